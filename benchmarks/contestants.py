@@ -1,0 +1,153 @@
+"""The engines that the benchmarks compare. Each runs in a process of its own, with its own threads and peak memory."""
+
+import multiprocessing
+import re
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+class Transformers:
+    """Any model behind plain `model.generate`."""
+
+    model: Any
+
+    def logits(self, ids: list[int]) -> np.ndarray:
+        import torch
+
+        with torch.no_grad():
+            return self.model(torch.tensor([ids])).logits[0].float().numpy()
+
+    def token_times(self, prompt: list[int], count: int) -> list[float]:
+        """The seconds from the start to each of `count` greedy tokens."""
+        import torch
+
+        times = []
+
+        def note_time(ids: torch.Tensor, scores: Any) -> torch.Tensor:
+            times.append(time.perf_counter() - start)
+            return torch.tensor([False])
+
+        ids = torch.tensor([prompt])
+        start = time.perf_counter()
+        options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "stopping_criteria": [note_time]}
+        self.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        return times
+
+
+class Ours(Transformers):
+    def __init__(self, path: Path, threads: int) -> None:
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        from ktransformers import optimize_and_load_gguf
+
+        with torch.device("meta"):
+            self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(GRANITE))
+        optimize_and_load_gguf(self.model, gguf_path=path, threads=threads, device="cpu")
+
+
+class Stock(Transformers):
+    """The unquantized checkpoint."""
+
+    def __init__(self, dtype: str, threads: int) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM, logging
+
+        logging.disable_progress_bar()
+        torch.set_num_threads(threads)
+        self.model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=dtype)
+
+
+class Dequantized(Stock):
+    """Stock transformers in fp32 on the file's weights, as gguf-py reads them. No code of ours is involved."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        import gguf
+        import torch
+
+        super().__init__("float32", threads)
+        stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+
+        def get(name: str) -> torch.Tensor:
+            tensor = stored[f"{name}.weight"]
+            return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+
+        def unpermuted(weight: torch.Tensor, heads: int) -> torch.Tensor:
+            return weight.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+
+        # The norms and routers are stored exactly, so the checkpoint's stay.
+        config = self.model.config
+        self.model.model.embed_tokens.weight.data = get("token_embd")  # the head is tied to it
+        for index, layer in enumerate(self.model.model.layers):
+            attention, experts, block = layer.self_attn, layer.block_sparse_moe.experts, f"blk.{index}"
+            attention.q_proj.weight.data = unpermuted(get(f"{block}.attn_q"), config.num_attention_heads)
+            attention.k_proj.weight.data = unpermuted(get(f"{block}.attn_k"), config.num_key_value_heads)
+            attention.v_proj.weight.data = get(f"{block}.attn_v")
+            attention.o_proj.weight.data = get(f"{block}.attn_output")
+            experts.gate_up_proj.data = torch.cat([get(f"{block}.ffn_gate_exps"), get(f"{block}.ffn_up_exps")], dim=1)
+            experts.down_proj.data = get(f"{block}.ffn_down_exps")
+
+
+class LlamaCpp:
+    def __init__(self, path: Path, threads: int, all_logits: bool = False, flash_attention: bool = False) -> None:
+        from llama_cpp import Llama
+
+        options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash_attention}
+        self.model = Llama(str(path), n_ctx=1024, n_batch=512, logits_all=all_logits, verbose=False, **options)
+
+    def logits(self, ids: list[int]) -> np.ndarray:
+        self.model.reset()
+        self.model.eval(ids)
+        return np.array(self.model.scores[: len(ids)])
+
+    def token_times(self, prompt: list[int], count: int) -> list[float]:
+        self.model.reset()
+        times, ids, start = [], prompt, time.perf_counter()
+        for _ in range(count):
+            self.model.eval(ids)
+            ids = [int(np.ctypeslib.as_array(self.model._ctx.get_logits(), (self.model.n_vocab(),)).argmax())]
+            times.append(time.perf_counter() - start)
+        return times
+
+
+_engine: Any = None
+
+
+def _start(engine: type, *arguments: Any) -> None:
+    global _engine
+    _engine = engine(*arguments)
+
+
+def _call(method: str, *arguments: Any) -> Any:
+    return getattr(_engine, method)(*arguments)
+
+
+def _peak_memory() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+class Contestant:
+    def __init__(self, engine: type, *arguments: Any) -> None:
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process.submit(_start, engine, *arguments).result()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self._process.submit(_call, method, *arguments).result()
+
+    def peak_memory(self) -> int:
+        return self._process.submit(_peak_memory).result()
+
+
+def first_tokens(text: Path, count: int) -> list[int]:
+    from transformers import AutoTokenizer
+
+    ids = AutoTokenizer.from_pretrained(GRANITE)(text.read_text()[: 20 * count]).input_ids[:count]
+    if len(ids) < count:
+        raise SystemExit(f"{text} has only {len(ids)} tokens; {count} are needed")
+    return ids

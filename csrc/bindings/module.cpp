@@ -1,0 +1,185 @@
+// ktransformers.kernels._native. Arrays are checked here and never converted; results are fresh arrays.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "formats/quantize.h"
+#include "kernels/dispatch.h"
+#include "runtime/check.h"
+#include "runtime/experts.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace kt {
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+
+template <class T>
+const T* aligned_data(const Array<T>& array) {
+  const void* data = array.py::array::data();
+  check(reinterpret_cast<uintptr_t>(data) % alignof(T) == 0, "an array is not aligned");
+  return static_cast<const T*>(data);
+}
+
+// Indices are copied: another thread could change them between their check and their use.
+template <class T>
+std::vector<T> copy_of(const Array<T>& array) {
+  const T* data = aligned_data(array);
+  return {data, data + array.size()};
+}
+
+Cpu make_cpu(std::string_view isa, int threads) {
+  check(threads >= 1 && threads <= kMaxThreads, "the number of threads must be between 1 and 1024");
+  return {find_target(isa), threads};
+}
+
+void pack(const Cpu& cpu, Matrix& matrix, int64_t index, int64_t first_row, const py::array_t<uint8_t, 0>& rows) {
+  check_equal("the number of dimensions of the rows", rows.ndim(), 2);
+  check(rows.size() == 0 || rows.strides(1) == 1, "each row must be contiguous");
+  const SourceRows source{reinterpret_cast<const std::byte*>(rows.data()), rows.shape(0), rows.shape(1),
+                          rows.strides(0)};
+  py::gil_scoped_release release;
+  matrix.pack(cpu, index, first_row, source);
+}
+
+Array<float> dequantize(const Cpu& cpu, const Matrix& matrix, int64_t index, const Array<int64_t>& rows) {
+  std::vector<py::ssize_t> shape(rows.shape(), rows.shape() + rows.ndim());
+  shape.push_back(matrix.columns());
+  const std::vector<int64_t> indices = copy_of(rows);
+  Array<float> out(shape);
+  float* results = out.mutable_data();
+  {
+    py::gil_scoped_release release;
+    matrix.dequantize(cpu, index, indices, results);
+  }
+  return out;
+}
+
+Array<uint8_t> quantize(const Cpu& cpu, std::string_view type, const Array<float>& weights) {
+  const Format& format = find_format(type);
+  const Quantizer quantizer = find_quantizer(format);
+  check_equal("the number of dimensions of the weights", weights.ndim(), 2);
+  const int64_t rows = weights.shape(0), columns = weights.shape(1), row_bytes = format.source_bytes(columns);
+  check(columns % format.block_columns == 0, "the weights' width must be a whole number of blocks");
+  const float* values = aligned_data(weights);
+  Array<uint8_t> out({rows, row_bytes});
+  auto* blocks = reinterpret_cast<std::byte*>(out.mutable_data());
+  {
+    py::gil_scoped_release release;
+    cpu.for_each_range(rows, 1, [&](Range range) {
+      quantizer(values + range.begin * columns, range.size() * columns, blocks + range.begin * row_bytes);
+    });
+  }
+  return out;
+}
+
+Array<float> linear(const Cpu& cpu, const Matrix& matrix, int64_t index, const Array<float>& input) {
+  check(input.ndim() >= 1, "the input must have at least one dimension");
+  check(matrix.columns() > 0, "the matrix has no columns");
+  std::vector<py::ssize_t> shape(input.shape(), input.shape() + input.ndim());
+  check_equal("the input's width", shape.back(), matrix.columns());
+  shape.back() = matrix.rows();
+  const float* values = aligned_data(input);
+  const int64_t tokens = input.size() / matrix.columns();
+  Array<float> out(shape);
+  float* results = out.mutable_data();
+  {
+    py::gil_scoped_release release;
+    matrix.linear(cpu, index, values, tokens, results);
+  }
+  return out;
+}
+
+using SliceArgument = std::tuple<std::shared_ptr<Matrix>, std::shared_ptr<Matrix>, std::shared_ptr<Matrix>>;
+using BiasArgument = std::optional<Array<float>>;
+
+Experts make_experts(const std::vector<SliceArgument>& arguments, const Gating& gating, const BiasArgument& gate_bias,
+                     const BiasArgument& up_bias, const BiasArgument& down_bias) {
+  std::vector<ExpertSlice> slices;
+  for (const auto& [gate, up, down] : arguments) slices.push_back({gate, up, down});
+  const auto values = [](const BiasArgument& bias) { return bias ? copy_of(*bias) : std::vector<float>{}; };
+  return Experts(std::move(slices), {values(gate_bias), values(up_bias), values(down_bias)}, gating);
+}
+
+Array<float> run_experts(const Cpu& cpu, const Experts& experts, const Array<float>& hidden, const Array<int64_t>& ids,
+                         const Array<float>& weights) {
+  check(hidden.ndim() == 2 && ids.ndim() == 2 && weights.ndim() == 2,
+        "hidden states, expert ids and weights must each have two dimensions");
+  const int64_t tokens = hidden.shape(0), top_k = ids.shape(1);
+  check_equal("the hidden states' width", hidden.shape(1), experts.hidden_size());
+  check_equal("the number of rows of expert ids", ids.shape(0), tokens);
+  check_equal("the number of rows of weights", weights.shape(0), tokens);
+  check_equal("the number of weights for a token", weights.shape(1), top_k);
+  const std::vector<int64_t> chosen = copy_of(ids);
+  const Routing routing{chosen.data(), aligned_data(weights), tokens, top_k};
+  const float* values = aligned_data(hidden);
+  Array<float> out({tokens, experts.hidden_size()});
+  float* results = out.mutable_data();
+  {
+    py::gil_scoped_release release;
+    experts.forward(cpu, values, routing, results);
+  }
+  return out;
+}
+
+void bind_weights(py::module_& module) {
+  module.def("tile_columns", [] {
+    py::dict columns;
+    for (const Format& format : formats()) columns[format.name] = format.tile_columns;
+    return columns;
+  });
+  module.def("packed_bytes", [](std::string_view type, int64_t count, int64_t rows, int64_t columns) {
+    return Matrix::packed_bytes(find_format(type), count, rows, columns);
+  });
+
+  py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix", py::buffer_protocol())
+      .def(py::init([](std::string_view type, int64_t count, int64_t rows, int64_t columns) {
+             return std::make_shared<Matrix>(find_format(type), count, rows, columns);
+           }),
+           "type"_a, "count"_a, "rows"_a, "columns"_a)
+      .def_buffer([](const Matrix& matrix) {
+        const Pages& pages = matrix.pages();
+        return py::buffer_info(reinterpret_cast<const uint8_t*>(pages.data()), static_cast<py::ssize_t>(pages.size()));
+      });
+
+  constexpr Gating kSilu;
+  py::class_<Gating>(module, "Gating")
+      .def(py::init<float, float, float, float, float, float>(), "alpha"_a = kSilu.alpha, "cubic"_a = kSilu.cubic,
+           "gate_limit"_a = kSilu.gate_limit, "activated_limit"_a = kSilu.activated_limit,
+           "up_limit"_a = kSilu.up_limit, "up_offset"_a = kSilu.up_offset);
+
+  py::class_<Experts>(module, "Experts")
+      .def(py::init(&make_experts), "slices"_a, "gating"_a, "gate_bias"_a.noconvert() = py::none(),
+           "up_bias"_a.noconvert() = py::none(), "down_bias"_a.noconvert() = py::none());
+}
+
+void bind_cpu(py::module_& module) {
+  module.attr("MAX_THREADS") = kMaxThreads;
+  module.def("prepare_to_fork", prepare_to_fork);
+  module.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Target* target : supported_targets()) names.emplace_back(target->name);
+    return names;
+  });
+
+  py::class_<Cpu>(module, "Cpu")
+      .def(py::init(&make_cpu), "isa"_a, "threads"_a)
+      .def_property_readonly("isa", [](const Cpu& cpu) { return cpu.target.name; })
+      .def_readonly("threads", &Cpu::threads)
+      .def("pack", pack, "matrix"_a, "index"_a, "first_row"_a, "rows"_a.noconvert())
+      .def("dequantize", dequantize, "matrix"_a, "index"_a, "rows"_a.noconvert())
+      .def("quantize", quantize, "type"_a, "weights"_a.noconvert())
+      .def("linear", linear, "matrix"_a, "index"_a, "input"_a.noconvert())
+      .def("experts", run_experts, "experts"_a, "hidden"_a.noconvert(), "ids"_a.noconvert(), "weights"_a.noconvert());
+}
+
+}  // namespace
+}  // namespace kt
+
+PYBIND11_MODULE(_native, module) {
+  kt::bind_weights(module);
+  kt::bind_cpu(module);
+}

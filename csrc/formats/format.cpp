@@ -1,0 +1,61 @@
+#include "formats/format.h"
+
+#include <array>
+#include <bit>
+#include <stdexcept>
+#include <string>
+
+#include "formats/all.h"
+
+namespace kt {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "the files and the packed layout are little-endian");
+
+template <class F>
+void pack_panel(const SourceRows& rows, std::byte* panel) {
+  using Block = typename F::Block;
+  using Tile = typename F::Tile;
+  static_assert(sizeof(Tile) == kPanelRows * sizeof(Block), "packing must not grow the weights");
+
+  auto* tile = reinterpret_cast<Tile*>(panel);
+  for (int64_t start = 0; start < rows.row_bytes; start += sizeof(Block), ++tile) {
+    const size_t left = rows.row_bytes - start;
+    for (int row = 0; row < rows.count; ++row) {
+      const std::byte* source = rows.data + row * rows.stride + start;
+      Block block;  // a copy, because the source may be unaligned or, for floats, end inside the block
+      if (left >= sizeof block) {
+        std::memcpy(&block, source, sizeof block);
+      } else {
+        block = {};
+        std::memcpy(&block, source, left);
+      }
+      F::pack(block, *tile, row);
+    }
+  }
+}
+
+template <class... F>
+constexpr auto describe(FormatList<F...>) {
+  return std::array{
+      Format{F::kName, F::kQuantized, F::kBlockColumns, F::kTileColumns, sizeof(typename F::Tile), pack_panel<F>}...};
+}
+
+constexpr auto kFormats = describe(AllFormats{});
+
+}  // namespace
+
+int Format::index() const { return static_cast<int>(this - kFormats.data()); }
+
+int64_t Format::source_bytes(int64_t columns) const { return columns * (tile_bytes / kPanelRows) / tile_columns; }
+
+std::span<const Format> formats() { return kFormats; }
+
+const Format& find_format(std::string_view name) {
+  for (const Format& format : kFormats) {
+    if (name == format.name) return format;
+  }
+  throw std::invalid_argument("no kernel reads weights of type " + std::string(name));
+}
+
+}  // namespace kt

@@ -1,0 +1,37 @@
+// A weight format as the runtime sees it: sizes, and the way from source blocks to tiles.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace kt {
+
+// Rows of source blocks, as a GGUF or safetensors file holds them.
+struct SourceRows {
+  const std::byte* data;
+  int64_t count;
+  int64_t row_bytes;
+  int64_t stride;
+};
+
+struct Format {
+  const char* name;
+  bool quantized;
+  int block_columns;  // a matrix's width is a multiple of this
+  int tile_columns;
+  int tile_bytes;
+  void (*pack_panel)(const SourceRows& rows, std::byte* panel);  // at most 16 rows, into zeroed memory
+
+  int index() const;  // in AllFormats
+  int64_t source_bytes(int64_t columns) const;
+  int64_t tiles(int64_t columns) const { return (columns + tile_columns - 1) / tile_columns; }
+};
+
+std::span<const Format> formats();
+
+// Throws std::invalid_argument for an unknown name.
+const Format& find_format(std::string_view name);
+
+}  // namespace kt

@@ -1,0 +1,41 @@
+#include "kernels/dispatch.h"
+
+#include <stdexcept>
+#include <string>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace kt {
+
+extern const Target kPortableTarget;
+
+#ifdef __x86_64__
+extern const Target kAvx2Target;
+
+static bool runs_avx2() {
+  unsigned eax, ebx, ecx, edx;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  // The builtin also checks that the operating system saves the wide registers.
+  return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+#endif
+
+std::vector<const Target*> supported_targets() {
+  std::vector<const Target*> targets;
+#ifdef __x86_64__
+  if (runs_avx2()) targets.push_back(&kAvx2Target);
+#endif
+  targets.push_back(&kPortableTarget);
+  return targets;
+}
+
+const Target& find_target(std::string_view name) {
+  for (const Target* target : supported_targets()) {
+    if (name == target->name) return *target;
+  }
+  throw std::invalid_argument("this CPU has no instruction set named " + std::string(name));
+}
+
+}  // namespace kt

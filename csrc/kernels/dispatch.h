@@ -1,0 +1,17 @@
+// Chooses among the compiled instruction sets at run time.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "kernels/target.h"
+
+namespace kt {
+
+// Those that this CPU and operating system can run, fastest first.
+std::vector<const Target*> supported_targets();
+
+// Throws std::invalid_argument unless the target is one of those.
+const Target& find_target(std::string_view name);
+
+}  // namespace kt

@@ -1,0 +1,204 @@
+#include "runtime/experts.h"
+
+#include <numeric>
+#include <optional>
+
+#include "formats/tile.h"
+#include "runtime/check.h"
+
+namespace kt {
+namespace {
+
+constexpr int64_t kPassTokens = 4096;  // bounds the scratch memory of a long prompt
+
+void check_shape(const std::shared_ptr<const Matrix>& matrix, int64_t count, int64_t rows, int64_t columns) {
+  check_equal("a projection's number of experts", matrix->count(), count);
+  check_equal("a projection's number of rows", matrix->rows(), rows);
+  check_equal("a projection's number of columns", matrix->columns(), columns);
+}
+
+void add_bias(float* values, const std::vector<float>& bias, int64_t start, int64_t count) {
+  if (bias.empty()) return;
+  for (int64_t i = 0; i < count; ++i) values[i] += bias[start + i];
+}
+
+}  // namespace
+
+// The work on one run of tokens. A slot is one (token, expert) pair; slots are sorted by expert.
+class Experts::Pass {
+ public:
+  Pass(const Experts& layer, const Cpu& cpu, const Routing& routing) : layer_(layer), cpu_(cpu), routing_(routing) {
+    group_by_expert();
+  }
+
+  void run(const float* hidden, float* out) {
+    encode_inputs(hidden);
+    expand_all();
+    // Each task owns its columns of the output and adds the experts in order of id, so a token's sum is the same
+    // whatever its batch and the number of threads.
+    cpu_.for_each_range(layer_.hidden_size_, kPanelRows, [&](Range rows) { contract(rows, out); });
+  }
+
+ private:
+  struct Slot {
+    int64_t token;
+    float weight;
+  };
+
+  // Slots of one expert, few enough for one product.
+  struct Batch {
+    int64_t expert;
+    Range slots;
+  };
+
+  void group_by_expert() {
+    const int64_t choices = routing_.tokens * routing_.top_k;
+    std::vector<int64_t> starts(layer_.count_ + 2);
+    for (int64_t i = 0; i < choices; ++i) ++starts[routing_.experts[i] + 1];
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+
+    for (int64_t expert = 0; expert < layer_.count_; ++expert) {
+      const Range all{starts[expert], starts[expert + 1]};
+      for_each_piece(all, kMaxProductTokens, [&](Range slots) { batches_.push_back({expert, slots}); });
+    }
+    slots_.resize(choices);
+    for (int64_t i = 0; i < choices; ++i) {
+      slots_[starts[routing_.experts[i]]++] = {i / routing_.top_k, routing_.weights[i]};
+    }
+  }
+
+  void encode_inputs(const float* hidden) {
+    const ExpertSlice& first = layer_.slices_.front();
+    const Format &gate = first.gate->format(), &up = first.up->format();
+    gate_inputs_.emplace(cpu_.kernels(gate), routing_.tokens, layer_.hidden_size_).encode_all(cpu_, hidden);
+    if (up.quantized != gate.quantized) {  // otherwise both read the same encoding
+      up_inputs_.emplace(cpu_.kernels(up), routing_.tokens, layer_.hidden_size_).encode_all(cpu_, hidden);
+    }
+  }
+
+  void expand_all() {
+    struct Task {
+      const Batch* batch;
+      size_t slice;
+      Range rows;
+    };
+    std::vector<Task> tasks;
+    const int64_t products = std::max<int64_t>(1, batches_.size() * layer_.slices_.size());
+    for (size_t slice = 0; slice < layer_.slices_.size(); ++slice) {
+      const Matrix& down = *layer_.slices_[slice].down;
+      activations_.emplace_back(cpu_.kernels(down.format()), slots_.size(), down.columns());
+      const Partition rows(down.columns(), ceil_div(cpu_.wanted_tasks(), products), kGroupColumns);
+      for (const Batch& batch : batches_) {
+        for (int64_t piece = 0; piece < rows.count(); ++piece) tasks.push_back({&batch, slice, rows[piece]});
+      }
+    }
+    // The largest first, so that the threads finish together.
+    std::ranges::stable_sort(tasks, std::greater{}, [](const Task& task) { return task.batch->slots.size(); });
+    parallel_for(cpu_.threads, tasks.size(),
+                 [&](int64_t i) { expand(*tasks[i].batch, tasks[i].slice, tasks[i].rows); });
+  }
+
+  // Gate, up and the activation, encoded as the input of down.
+  void expand(const Batch& batch, size_t slice, Range all_rows) {
+    const size_t count = batch.slots.size();
+    const std::byte *gate_inputs[kMaxProductTokens], *up_inputs[kMaxProductTokens];
+    for (size_t i = 0; i < count; ++i) {
+      const int64_t token = slots_[batch.slots.begin + i].token;
+      gate_inputs[i] = gate_inputs_->row(token);
+      up_inputs[i] = up_inputs_ ? up_inputs_->row(token) : gate_inputs[i];
+    }
+
+    ProductBlock gate, up;
+    const int64_t first_bias = batch.expert * layer_.intermediate_size_ + layer_.slice_starts_[slice];
+    for_each_piece(all_rows, ProductBlock::kRows, [&](Range rows) {
+      layer_.slices_[slice].gate->multiply(cpu_, batch.expert, rows, {gate_inputs, count}, gate);
+      layer_.slices_[slice].up->multiply(cpu_, batch.expert, rows, {up_inputs, count}, up);
+      for (size_t i = 0; i < count; ++i) {
+        add_bias(gate.values[i], layer_.biases_.gate, first_bias + rows.begin, rows.size());
+        add_bias(up.values[i], layer_.biases_.up, first_bias + rows.begin, rows.size());
+        cpu_.target.apply_gating(layer_.gating_, gate.values[i], up.values[i], static_cast<int>(rows.size()));
+        activations_[slice].encode(batch.slots.begin + i, rows, gate.values[i]);
+      }
+    });
+  }
+
+  // Down and the weighted sum, for some rows of down in every expert.
+  void contract(Range rows, float* out) const {
+    for (int64_t token = 0; token < routing_.tokens; ++token) {
+      std::fill_n(out + token * layer_.hidden_size_ + rows.begin, rows.size(), 0.0f);
+    }
+    for (size_t slice = 0; slice < layer_.slices_.size(); ++slice) {
+      for (const Batch& batch : batches_) contract(batch, slice, rows, out);
+    }
+  }
+
+  void contract(const Batch& batch, size_t slice, Range all_rows, float* out) const {
+    const size_t count = batch.slots.size();
+    const std::byte* inputs[kMaxProductTokens];
+    for (size_t i = 0; i < count; ++i) inputs[i] = activations_[slice].row(batch.slots.begin + i);
+
+    ProductBlock down;
+    for_each_piece(all_rows, ProductBlock::kRows, [&](Range rows) {
+      layer_.slices_[slice].down->multiply(cpu_, batch.expert, rows, {inputs, count}, down);
+      for (size_t i = 0; i < count; ++i) {
+        if (slice == 0) {
+          add_bias(down.values[i], layer_.biases_.down, batch.expert * layer_.hidden_size_ + rows.begin, rows.size());
+        }
+        const Slot slot = slots_[batch.slots.begin + i];
+        float* sums = out + slot.token * layer_.hidden_size_ + rows.begin;
+        for (int64_t row = 0; row < rows.size(); ++row) sums[row] += slot.weight * down.values[i][row];
+      }
+    });
+  }
+
+  const Experts& layer_;
+  const Cpu& cpu_;
+  const Routing routing_;
+  std::vector<Slot> slots_;
+  std::vector<Batch> batches_;
+  std::optional<Inputs> gate_inputs_, up_inputs_;  // a row a token
+  std::vector<Inputs> activations_;                // for each slice, a row a slot
+};
+
+Experts::Experts(std::vector<ExpertSlice> slices, ExpertBiases biases, Gating gating)
+    : biases_(std::move(biases)), gating_(gating) {
+  check(!slices.empty(), "experts need at least one slice");
+  for (const ExpertSlice& slice : slices) check(slice.gate && slice.up && slice.down, "a projection is missing");
+  const ExpertSlice& first = slices.front();
+  count_ = first.gate->count();
+  hidden_size_ = first.gate->columns();
+
+  for (const ExpertSlice& slice : slices) {
+    const int64_t width = slice.gate->rows();
+    check_shape(slice.gate, count_, width, hidden_size_);
+    check_shape(slice.up, count_, width, hidden_size_);
+    check_shape(slice.down, count_, hidden_size_, width);
+    check(&slice.gate->format() == &first.gate->format() && &slice.up->format() == &first.up->format(),
+          "a projection must have one format in all slices");
+    if (width == 0) continue;
+    slices_.push_back(slice);
+    slice_starts_.push_back(intermediate_size_);
+    intermediate_size_ += width;
+  }
+  check(count_ > 0 && hidden_size_ > 0 && intermediate_size_ > 0, "experts cannot be empty");
+
+  const auto check_bias = [&](const std::vector<float>& bias, int64_t rows) {
+    if (!bias.empty()) check_equal("the size of a bias", bias.size(), count_ * rows);
+  };
+  check_bias(biases_.gate, intermediate_size_);
+  check_bias(biases_.up, intermediate_size_);
+  check_bias(biases_.down, hidden_size_);
+}
+
+void Experts::forward(const Cpu& cpu, const float* hidden, const Routing& routing, float* out) const {
+  for (int64_t i = 0; i < routing.tokens * routing.top_k; ++i) {
+    if (routing.experts[i] != count_) check_below("expert", routing.experts[i], count_);
+  }
+  for_each_piece({0, routing.tokens}, kPassTokens, [&](Range tokens) {
+    const int64_t first_choice = tokens.begin * routing.top_k, first_value = tokens.begin * hidden_size_;
+    const Routing piece{routing.experts + first_choice, routing.weights + first_choice, tokens.size(), routing.top_k};
+    Pass(*this, cpu, piece).run(hidden + first_value, out + first_value);
+  });
+}
+
+}  // namespace kt

@@ -1,0 +1,118 @@
+#include "runtime/matrix.h"
+
+#include "formats/tile.h"
+#include "runtime/check.h"
+
+namespace kt {
+
+Inputs::Inputs(const FormatKernels& kernels, int64_t rows, int64_t columns)
+    : kernels_(kernels),
+      rows_(rows),
+      columns_(columns),
+      row_bytes_(ceil_div(columns, kGroupColumns) * kernels.input_group_bytes),
+      data_(new std::byte[rows * row_bytes_]) {}
+
+void Inputs::encode(int64_t row, Range columns, const float* values) {
+  const int64_t start = row * row_bytes_ + columns.begin / kGroupColumns * kernels_.input_group_bytes;
+  kernels_.encode(values, columns.size(), data_.get() + start);
+}
+
+void Inputs::encode_all(const Cpu& cpu, const float* values) {
+  constexpr int kRowsWorthATask = 8;
+  cpu.for_each_range(rows_, kRowsWorthATask, [&](Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) encode(row, {0, columns_}, values + row * columns_);
+  });
+}
+
+Matrix::Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns)
+    : format_(format),
+      count_(count),
+      rows_(rows),
+      columns_(columns),
+      pages_(packed_bytes(format, count, rows, columns)) {}
+
+int64_t Matrix::packed_bytes(const Format& format, int64_t count, int64_t rows, int64_t columns) {
+  for (const int64_t size : {count, rows, columns}) {
+    check(size >= 0 && size <= INT32_MAX, "a matrix's sizes must be between 0 and 2^31 - 1");
+  }
+  check(columns % format.block_columns == 0, "a matrix's width must be a whole number of blocks");
+  int64_t bytes;
+  const int64_t panels = count * ceil_div(rows, kPanelRows);
+  check(!__builtin_mul_overflow(panels, format.tiles(columns) * format.tile_bytes, &bytes), "the matrix is too large");
+  return bytes;
+}
+
+void Matrix::check_index(int64_t index) const { check_below("matrix", index, count_); }
+
+std::byte* Matrix::panel(int64_t index, int64_t row) const {
+  const int64_t panels_before = index * ceil_div(rows_, kPanelRows) + row / kPanelRows;
+  return pages_.data() + panels_before * format_.tiles(columns_) * format_.tile_bytes;
+}
+
+void Matrix::pack(const Cpu& cpu, int64_t index, int64_t first_row, const SourceRows& source) {
+  check_index(index);
+  check_equal("the size of a row in bytes", source.row_bytes, format_.source_bytes(columns_));
+  check(first_row >= 0 && first_row <= rows_ - source.count, "the rows lie outside the matrix");
+  check(first_row % kPanelRows == 0 && (source.count % kPanelRows == 0 || first_row + source.count == rows_),
+        "rows must be packed in whole panels of 16");
+  cpu.for_each_range(source.count, kPanelRows, [&](Range range) {
+    for_each_piece(range, kPanelRows, [&](Range rows) {
+      const SourceRows piece{source.data + rows.begin * source.stride, rows.size(), source.row_bytes, source.stride};
+      format_.pack_panel(piece, panel(index, first_row + rows.begin));
+    });
+  });
+}
+
+void Matrix::dequantize(const Cpu& cpu, int64_t index, std::span<const int64_t> rows, float* out) const {
+  check_index(index);
+  for (const int64_t row : rows) check_below("row", row, rows_);
+  cpu.for_each_range(rows.size(), kPanelRows, [&](Range range) {
+    for (int64_t i = range.begin; i < range.end;) {
+      const int lane = rows[i] % kPanelRows;
+      int run = 1;  // neighbours in one panel are decoded together
+      while (i + run < range.end && lane + run < kPanelRows && rows[i + run] == rows[i] + run) ++run;
+      cpu.kernels(format_).dequantize(panel(index, rows[i]), lane, run, columns_, out + i * columns_);
+      i += run;
+    }
+  });
+}
+
+void Matrix::multiply(const Cpu& cpu, int64_t index, Range rows, std::span<const std::byte* const> inputs,
+                      ProductBlock& block) const {
+  cpu.kernels(format_).multiply({
+      .panels = panel(index, rows.begin),
+      .panel_count = static_cast<int>(ceil_div(rows.size(), kPanelRows)),
+      .tiles = format_.tiles(columns_),
+      .inputs = inputs.data(),
+      .tokens = static_cast<int>(inputs.size()),
+      .out = block.values[0],
+      .out_stride = ProductBlock::kRows,
+  });
+}
+
+void Matrix::linear(const Cpu& cpu, int64_t index, const float* values, int64_t tokens, float* out) const {
+  check_index(index);
+  if (tokens == 0 || rows_ == 0) return;
+  Inputs inputs(cpu.kernels(format_), tokens, columns_);
+  inputs.encode_all(cpu, values);
+
+  // A task is some rows for one batch of tokens, whose inputs stay in cache while the rows stream past.
+  const int64_t batches = ceil_div(tokens, kMaxProductTokens);
+  const Partition row_ranges(rows_, ceil_div(cpu.wanted_tasks(), batches), kPanelRows);
+  parallel_for(cpu.threads, batches * row_ranges.count(), [&](int64_t task) {
+    const int64_t first_token = task % batches * kMaxProductTokens;
+    const size_t count = std::min<int64_t>(kMaxProductTokens, tokens - first_token);
+    const std::byte* batch[kMaxProductTokens];
+    for (size_t token = 0; token < count; ++token) batch[token] = inputs.row(first_token + token);
+
+    ProductBlock block;
+    for_each_piece(row_ranges[task / batches], ProductBlock::kRows, [&](Range rows) {
+      multiply(cpu, index, rows, {batch, count}, block);
+      for (size_t token = 0; token < count; ++token) {
+        std::copy_n(block.values[token], rows.size(), out + (first_token + token) * rows_ + rows.begin);
+      }
+    });
+  });
+}
+
+}  // namespace kt

@@ -1,0 +1,70 @@
+// Packed weights, and the inputs that they multiply.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "runtime/cpu.h"
+#include "runtime/pages.h"
+
+namespace kt {
+
+// Rows of activations in the form that one weight format's kernel reads.
+class Inputs {
+ public:
+  Inputs(const FormatKernels& kernels, int64_t rows, int64_t columns);
+
+  // `columns` starts on a multiple of 32, and `values` points at its first value.
+  void encode(int64_t row, Range columns, const float* values);
+  void encode_all(const Cpu& cpu, const float* values);
+  const std::byte* row(int64_t index) const { return data_.get() + index * row_bytes_; }
+
+ private:
+  const FormatKernels& kernels_;
+  int64_t rows_, columns_, row_bytes_;
+  std::unique_ptr<std::byte[]> data_;
+};
+
+// One piece of a product. It lives on a task's stack, and stays in cache while it is consumed.
+struct alignas(64) ProductBlock {
+  static constexpr int kRows = 128;
+
+  float values[kMaxProductTokens][kRows];
+};
+
+// `count` matrices of one shape and format: one for a linear layer, one an expert for a projection of a MoE layer.
+class Matrix {
+ public:
+  Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns);
+
+  static int64_t packed_bytes(const Format& format, int64_t count, int64_t rows, int64_t columns);
+
+  const Format& format() const { return format_; }
+  int64_t count() const { return count_; }
+  int64_t rows() const { return rows_; }
+  int64_t columns() const { return columns_; }
+  const Pages& pages() const { return pages_; }
+
+  // Stores whole panels from `first_row` on; only the matrix's last one may be short.
+  void pack(const Cpu& cpu, int64_t index, int64_t first_row, const SourceRows& source);
+
+  // out[i] = row rows[i] of matrix `index`.
+  void dequantize(const Cpu& cpu, int64_t index, std::span<const int64_t> rows, float* out) const;
+
+  // out[token] = matrix `index` times values[token].
+  void linear(const Cpu& cpu, int64_t index, const float* values, int64_t tokens, float* out) const;
+
+  // Unchecked, for use inside tasks. `rows` starts on a panel, and it and `inputs` fit the block.
+  void multiply(const Cpu& cpu, int64_t index, Range rows, std::span<const std::byte* const> inputs,
+                ProductBlock& block) const;
+
+ private:
+  void check_index(int64_t index) const;
+  std::byte* panel(int64_t index, int64_t row) const;
+
+  const Format& format_;
+  int64_t count_, rows_, columns_;
+  Pages pages_;
+};
+
+}  // namespace kt

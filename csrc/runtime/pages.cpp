@@ -1,0 +1,23 @@
+#include "runtime/pages.h"
+
+#include <sys/mman.h>
+
+#include <new>
+
+namespace kt {
+
+Pages::Pages(size_t size) : size_(size) {
+  if (size == 0) return;
+  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (address == MAP_FAILED) throw std::bad_alloc();
+  data_ = static_cast<std::byte*>(address);
+#ifdef MADV_HUGEPAGE
+  madvise(address, size, MADV_HUGEPAGE);  // only advice: failure leaves ordinary pages
+#endif
+}
+
+Pages::~Pages() {
+  if (data_) munmap(data_, size_);
+}
+
+}  // namespace kt

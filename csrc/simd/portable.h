@@ -1,0 +1,67 @@
+// Any little-endian CPU: 128-bit vectors that the compiler maps onto whatever the baseline offers.
+#pragma once
+
+#include <type_traits>
+
+#include "simd/vectors.h"
+
+namespace kt {
+
+struct Portable : Vectors<Portable, 4> {
+  static constexpr const char* kName = "portable";
+  static constexpr int kIntegerTokens = 2;
+  static constexpr int kFloatTokens = 2;
+
+  using SignedShorts = VectorOf<int16_t, 16>::Type;
+
+  KT_INLINE static Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+  KT_INLINE static Words load_uint16(const uint16_t* source) {
+    return Words{source[0], source[1], source[2], source[3]};
+  }
+  KT_INLINE static Ints load_int8(const int8_t* source) { return Ints{source[0], source[1], source[2], source[3]}; }
+  KT_INLINE static Words byte(Words words, int index) { return words >> 8 * index & 255; }
+
+  KT_INLINE static Floats load_f16(const Half* source) {
+    const Words bits = load_uint16(source);
+    const Words magnitude = bits & 0x7fff;
+    const Words normal = (magnitude << 13) + ((127 - 15) << 23);
+    const Words finite = magnitude < 0x400 ? Words(to_floats(magnitude) * 0x1p-24f) : normal;
+    return Floats((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | (bits & 0x8000) << 16);
+  }
+
+  KT_INLINE static void store_int8(int8_t* target, Ints values) {
+    for (int lane = 0; lane < kLanes; ++lane) target[lane] = static_cast<int8_t>(values[lane]);
+  }
+
+  KT_INLINE static Ints widen(Shorts pairs) { return (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16); }
+
+  // The exact sum of (code - Center) * activation over `Columns` columns, for one row a lane.
+  template <int Bits, int Center, int Columns>
+  struct Dot {
+    static constexpr bool kNarrow = fits_int16(Bits, Center, Columns);
+    using Sum = std::conditional_t<kNarrow, Shorts, Ints>;
+
+    KT_INLINE static Sum start(Shorts) { return Sum{}; }
+
+    KT_INLINE static Sum add(Sum sum, Words codes, Words activations) {
+      const Shorts even =
+          ((Shorts(codes) & 255) - uint16_t{Center}) * Shorts(SignedShorts(Shorts(activations) << 8) >> 8);
+      const Shorts odd = ((Shorts(codes) >> 8) - uint16_t{Center}) * Shorts(SignedShorts(activations) >> 8);
+      if constexpr (kNarrow) {
+        return sum + even + odd;
+      } else {
+        return sum + widen(even + odd);
+      }
+    }
+
+    KT_INLINE static Ints finish(Sum sum) {
+      if constexpr (kNarrow) {
+        return widen(sum);
+      } else {
+        return sum;
+      }
+    }
+  };
+};
+
+}  // namespace kt

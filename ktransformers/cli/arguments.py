@@ -1,0 +1,27 @@
+"""The arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+MODEL_HELP = "A GGUF file, a Hugging Face folder or a hub id."
+
+Weights = Annotated[
+    str | None,
+    typer.Option("--gguf-path", metavar="PATH", help="Take the weights from here, and only the rest from MODEL."),
+]
+Rules = Annotated[
+    str | None,
+    typer.Option("--rules", "--optimize-config-path", metavar="FILE", help="A rule file, or a shipped one's name."),
+]
+Threads = Annotated[
+    int | None,
+    typer.Option("--threads", "--cpu-infer", metavar="N", help="CPU threads. By default, one a physical core."),
+]
+Device = Annotated[
+    str | None,
+    typer.Option("--device", metavar="DEVICE", help="For what no rule places. 'cpu' overrides the rules too."),
+]
+Quantize = Annotated[
+    str | None, typer.Option("--quantize", metavar="q8_0|q4_0", help="Round float weights while loading.")
+]

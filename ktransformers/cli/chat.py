@@ -1,0 +1,81 @@
+"""`ktransformers chat`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ktransformers.cli import arguments
+from ktransformers.errors import KTransformersError
+from ktransformers.text import decode_text
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def chat(
+    model: Annotated[str | None, typer.Argument(help=f"{arguments.MODEL_HELP} By default, {DEFAULT_MODEL}.")] = None,
+    model_path: Annotated[str | None, typer.Option(metavar="MODEL", help="The same as MODEL.")] = None,
+    gguf_path: arguments.Weights = None,
+    rules: arguments.Rules = None,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this on stdout and exit.")] = None,
+    prompt_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take the first message from a file.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 4096,
+    chunk_size: Annotated[int, typer.Option(min=1, metavar="N", help="Prompt tokens read in one pass.")] = 2048,
+    force_think: Annotated[bool, typer.Option(help="Start each answer with <think>.")] = False,
+    use_cuda_graph: Annotated[bool, typer.Option(help="Accepted; no CUDA graphs are used.")] = True,
+    threads: arguments.Threads = None,
+    device: arguments.Device = None,
+    quantize: arguments.Quantize = None,
+) -> None:
+    """Chat with a model. With --prompt, or a message piped in, print one answer."""
+    if model and model_path and model != model_path:
+        raise KTransformersError("MODEL and --model_path name different models. Give one.")
+    is_interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
+    message = _first_message(prompt, prompt_file, is_interactive)
+
+    from ktransformers.cli.chat_session import answer, converse
+    from ktransformers.engine.conversation import Conversation
+    from ktransformers.optimize.optimize import _apply_plan
+    from ktransformers.optimize.options import Options
+    from ktransformers.optimize.pretrained import load_tokenizer, plan_pretrained
+
+    source = model or model_path or gguf_path or DEFAULT_MODEL
+    empty_model, plan = plan_pretrained(source, gguf_path, rules, Options(threads, device, quantize))
+    tokenizer = load_tokenizer(source)
+    if not tokenizer.chat_template:
+        raise KTransformersError(f"{source} has no chat template. Use the model's instruct or chat version.")
+    conversation = Conversation(
+        _apply_plan(empty_model, plan, empty_model.config),
+        tokenizer,
+        max_new_tokens=max_new_tokens,
+        chunk_size=chunk_size,
+        force_think=force_think,
+    )
+    if is_interactive:
+        converse(conversation, source, message)
+    elif message and not answer(conversation, message):
+        raise typer.Exit(130)
+
+
+def _first_message(prompt: str | None, file: Path | None, is_interactive: bool) -> str | None:
+    if prompt is not None and file is not None:
+        raise KTransformersError("give --prompt or --prompt_file, not both.")
+    if prompt is not None:
+        message, origin = decode_text(prompt.encode(errors="surrogateescape")), "--prompt"
+    elif file is not None:
+        try:
+            message, origin = decode_text(file.expanduser().read_bytes()), str(file)
+        except OSError as error:
+            raise KTransformersError(f"cannot read {file}: {error.strerror}.") from error
+    elif is_interactive:
+        return None
+    else:
+        message, origin = decode_text(sys.stdin.buffer.read() if sys.stdin else b""), "standard input"
+    if not message.strip():
+        raise KTransformersError(f"{origin} is empty, so there is nothing to answer.")
+    if "\0" in message:
+        raise KTransformersError(f"{origin} is not text.")
+    return message.rstrip().lstrip("\n")

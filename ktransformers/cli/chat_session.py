@@ -1,0 +1,113 @@
+"""The terminal side of a chat: reading messages, streaming answers, and Ctrl-C."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+
+from ktransformers.cli import terminal
+from ktransformers.engine.conversation import Conversation, Reply
+from ktransformers.errors import KTransformersError
+
+_QUOTES = '"""'
+_HELP = f"""Enter sends. Alt-Enter adds a line, and so does Enter between {_QUOTES} and {_QUOTES}.
+Ctrl-C stops an answer. /clear forgets the conversation. /exit or Ctrl-D leaves."""
+
+
+def converse(conversation: Conversation, name: str, first_message: str | None) -> None:
+    terminal.note(f"{name}\n{_HELP}")
+    session: PromptSession[str] = PromptSession(multiline=True, key_bindings=_keys(), prompt_continuation="... ")
+    message = first_message
+    while True:
+        try:
+            if message:
+                answer(conversation, message)
+            message = _read_message(session, conversation)
+        except KTransformersError as error:
+            terminal.note(f"error: {error}")
+            message = None
+        except KeyboardInterrupt:
+            message = None
+        except EOFError:
+            return
+
+
+def answer(conversation: Conversation, message: str) -> bool:
+    """Prints the answer and its speed. False if the user stopped it."""
+    try:
+        with _stopping_on_interrupt(conversation):
+            reply = conversation.reply(message, terminal.write)
+    except KeyboardInterrupt:
+        terminal.note("\n[stopped; the message was dropped]")
+        return False
+    terminal.write("\n")
+    terminal.note(_summary(reply, conversation.max_new_tokens))
+    return reply.ended_by != "user"
+
+
+def _read_message(session: PromptSession[str], conversation: Conversation) -> str | None:
+    """None if the line was a command."""
+    print()
+    text = session.prompt(">>> ").strip()
+    if text.lower() in ("/exit", "/quit", "/bye"):
+        raise EOFError
+    if text.lower() == "/clear":
+        conversation.clear()
+        terminal.note("[cleared]")
+        return None
+    if text.lower() in ("/help", "/?"):
+        terminal.note(_HELP)
+        return None
+    if text.startswith(_QUOTES) and text.endswith(_QUOTES):
+        return text[len(_QUOTES) : -len(_QUOTES)].strip("\n")
+    return text
+
+
+def _keys() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    def send_unless_quoted(event: KeyPressEvent) -> None:
+        text = event.current_buffer.text.strip()
+        if text.startswith(_QUOTES) and text.count(_QUOTES) % 2:
+            event.current_buffer.newline(copy_margin=False)
+        else:
+            event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def add_line(event: KeyPressEvent) -> None:
+        event.current_buffer.newline(copy_margin=False)
+
+    return keys
+
+
+@contextmanager
+def _stopping_on_interrupt(conversation: Conversation) -> Iterator[None]:
+    """Between tokens, an answer can end with its cache intact. Reading a prompt may take minutes, so that is cut off."""
+
+    def interrupt(*_: object) -> None:
+        if not conversation.is_answering:
+            raise KeyboardInterrupt
+        conversation.stop()
+
+    previous = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _summary(reply: Reply, max_new_tokens: int) -> str:
+    prompt = f"prompt: {reply.prompt_tokens} tokens, {reply.prompt_tokens / reply.prompt_seconds:.1f} tokens/s"
+    if reply.cached_tokens:
+        prompt += f", {reply.cached_tokens} more cached"
+    parts = [prompt, f"answer: {reply.new_tokens} tokens"]
+    if reply.decode_seconds:
+        parts[1] += f", {(reply.new_tokens - 1) / reply.decode_seconds:.1f} tokens/s"
+    if reply.ended_by == "user":
+        parts.append("stopped")
+    elif reply.ended_by == "length":
+        parts.append("cut off by --max_new_tokens" if reply.new_tokens == max_new_tokens else "the context is full")
+    return f"[{' | '.join(parts)}]"

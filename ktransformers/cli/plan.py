@@ -1,0 +1,66 @@
+"""`ktransformers plan`."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ktransformers.cli import arguments, terminal
+from ktransformers.errors import format_bytes
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
+    gguf_path: arguments.Weights = None,
+    rules: arguments.Rules = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    threads: arguments.Threads = None,
+    device: arguments.Device = None,
+    quantize: arguments.Quantize = None,
+) -> None:
+    """Show which rule takes which modules, where they run and how much memory they hold. Reads only headers."""
+    from ktransformers.optimize.options import Options
+    from ktransformers.optimize.pretrained import plan_pretrained
+    from ktransformers.optimize.report import report
+
+    empty_model, planned = plan_pretrained(model, gguf_path, rules, Options(threads, device, quantize))
+    summary = {"model": type(empty_model).__name__} | report(planned)
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        _print_table(summary)
+    planned.check_memory()
+
+
+def _print_table(summary: dict[str, Any]) -> None:
+    for name in ("model", "weights", "rules"):
+        print(terminal.printable(f"{name.capitalize() + ':':9}{summary[name]}"))
+    print(f"CPU:     {summary['isa']}, {summary['threads']} threads\n")
+
+    table = Table(box=None, pad_edge=False)
+    for title in ("Rule", "Modules", "Operator", "Device", "Type"):
+        table.add_column(title, overflow="fold")
+    table.add_column("Bytes", justify="right", no_wrap=True)
+    for group in summary["modules"]:
+        operator = (group["operator"] or "stock").rpartition(".")[2]
+        types = "+".join(group["types"])
+        if group["stored_types"] != group["types"]:
+            types += f" from {'+'.join(group['stored_types'])}"
+        cells = (
+            f"{group['rule']} (line {group['line']})" if group["rule"] else "-",
+            group["name"],
+            f"{operator} ({group['op']})" if group["op"] else operator,
+            group["device"],
+            types or "-",
+            format_bytes(group["bytes"]) if group["bytes"] else "tied" if types else "-",
+        )
+        table.add_row(*(Text(terminal.printable(cell)) for cell in cells))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+    print()
+    for device, memory in summary["memory"].items():
+        print(f"Total on {device}: {format_bytes(memory['bytes'])} of {format_bytes(memory['available'])} available")

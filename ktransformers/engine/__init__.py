@@ -1,0 +1,1 @@
+"""Generation for the commands, free of any terminal or protocol."""

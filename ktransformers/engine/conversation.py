@@ -1,0 +1,162 @@
+"""A chat whose cache carries over from turn to turn."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from jinja2 import TemplateError
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria, TextStreamer
+from transformers.cache_utils import DynamicLayer
+
+from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.errors import KTransformersError
+
+_THINK = "<think>"
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    ended_by: Literal["model", "length", "user"]
+    cached_tokens: int
+    prompt_tokens: int  # those that had to be computed
+    prompt_seconds: float
+    new_tokens: int
+    decode_seconds: float  # for all new tokens but the first, which the prompt's pass gives
+
+
+class Conversation:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        max_new_tokens: int,
+        chunk_size: int,
+        force_think: bool = False,
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.max_new_tokens = max_new_tokens
+        self.chunk_size = chunk_size
+        self.force_think = force_think
+        self.messages: list[dict[str, str]] = []
+        self.is_answering = False  # the prompt has been read, so `stop` takes effect within a token
+        self._stop = threading.Event()
+        self._cache: Any = None
+        self._cached_ids: list[int] = []
+
+    def clear(self) -> None:
+        self.messages, self._cache, self._cached_ids = [], None, []
+
+    def stop(self) -> None:
+        """Ends the answer after the next token. What was said so far stays in the history."""
+        self._stop.set()
+
+    def reply(self, message: str, on_text: Callable[[str], None]) -> Reply:
+        """Streams the answer to `on_text`. If this raises, the history is as it was."""
+        messages = [*self.messages, {"role": "user", "content": message}]
+        prompt = self._render(messages)
+        ids = self.tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids  # the template adds any BOS
+        budget = self._budget(len(ids))
+        opening = f"{_THINK}\n" if prompt.rstrip().endswith(_THINK) else ""
+        on_text(opening)
+
+        self._stop.clear()
+        watcher = _Watcher(self, on_text)
+        cache, cached = self._take_cache(ids)
+        started = time.perf_counter()
+        try:
+            output = self._generate(torch.tensor([ids], device=self.model.device), cache, cached, budget, watcher)
+        finally:
+            self.is_answering = False
+        self._cache, self._cached_ids = cache, output[:-1]  # the last token has not been fed
+
+        text = opening + "".join(watcher.pieces)
+        self.messages = [*messages, {"role": "assistant", "content": text}]
+        stops = self.model.generation_config.eos_token_id
+        finished = output[-1] in (stops if isinstance(stops, list) else [stops])
+        return Reply(
+            text=text,
+            ended_by="model" if finished else "user" if self._stop.is_set() else "length",
+            cached_tokens=cached,
+            prompt_tokens=len(ids) - cached,
+            prompt_seconds=watcher.times[0] - started,
+            new_tokens=len(output) - len(ids),
+            decode_seconds=watcher.times[-1] - watcher.times[0],
+        )
+
+    def _render(self, messages: list[dict[str, str]]) -> str:
+        try:
+            prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError as error:
+            raise KTransformersError(f"the model's chat template fails on this conversation: {error}") from error
+        return f"{prompt}{_THINK}\n" if self.force_think and not prompt.rstrip().endswith(_THINK) else prompt
+
+    def _budget(self, prompt_tokens: int) -> int:
+        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        if context is None:
+            return self.max_new_tokens
+        if prompt_tokens >= context:
+            raise KTransformersError(
+                f"the conversation would have {prompt_tokens:,} tokens, and the model's context holds {context:,}."
+            )
+        return min(self.max_new_tokens, context - prompt_tokens)
+
+    def _take_cache(self, ids: list[int]) -> tuple[Any, int]:
+        """The cache, cut back to what it shares with `ids`. It is given up, as a failed pass leaves its layers uneven."""
+        cache, cached_ids = self._cache, self._cached_ids
+        self._cache, self._cached_ids = None, []
+        pairs = list(zip(cached_ids, ids[:-1], strict=False))  # at least one token must be fed
+        shared = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
+        if shared and shared == len(cached_ids):
+            return cache, shared
+        # Sliding windows and recurrent states cannot go back.
+        if shared and all(type(layer) is DynamicLayer for layer in cache.layers):
+            cache.crop(shared - len(cached_ids))
+            return cache, shared
+        return DynamicCache(config=self.model.config), 0
+
+    @torch.inference_mode()
+    def _generate(self, ids: torch.Tensor, cache: Any, cached: int, budget: int, watcher: "_Watcher") -> list[int]:
+        # Not generate's own prefill_chunk_size, which feeds a warm cache twice before transformers 5.23.
+        for start in range(cached, ids.shape[1] - self.chunk_size, self.chunk_size):
+            self.model.base_model(ids[:, start : start + self.chunk_size], use_cache=True, **{CACHE_KEYWORD: cache})
+        output = self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=budget,
+            max_length=None,
+            num_beams=1,
+            use_cache=True,
+            cache_implementation=None,
+            return_dict_in_generate=False,
+            streamer=watcher,
+            stopping_criteria=[watcher],
+            **{CACHE_KEYWORD: cache},
+        )
+        return output[0].tolist()
+
+
+class _Watcher(TextStreamer, StoppingCriteria):  # type: ignore[misc]
+    """Passes on the text, times the tokens, and ends the answer when asked."""
+
+    def __init__(self, conversation: Conversation, on_text: Callable[[str], None]) -> None:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        super().__init__(conversation.tokenizer, skip_prompt=True, **options)
+        self.conversation = conversation
+        self.on_text = on_text
+        self.pieces: list[str] = []
+        self.times: list[float] = []
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.pieces.append(text)
+        self.on_text(text)
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+        self.times.append(time.perf_counter())
+        self.conversation.is_answering = True
+        return torch.tensor([self.conversation._stop.is_set()], device=input_ids.device)

@@ -1,0 +1,47 @@
+"""The errors and warnings that users see, and helpers for wording them."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class KTransformersError(Exception):
+    """The root of every error that a user's input can cause."""
+
+
+class KTransformersWarning(UserWarning):
+    """The work goes on, but probably not as the user meant it."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, KTransformersWarning, stacklevel=2)
+
+
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that `name` is most likely a misspelling of."""
+    by_lowercase = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=cutoff)
+    return by_lowercase[matches[0]] if matches else None
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """Words the complaint about a misspelt name, with the nearest valid one and, if they are few, all of them."""
+    choices = sorted(known)
+    message = f"unknown {kind} {name!r}."
+    if suggestion := nearest(name, choices):
+        message += f" Did you mean {suggestion!r}?"
+    if 0 < len(choices) <= 12:
+        message += f" Choose from: {', '.join(choices)}."
+    return message
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to end one of our sentences."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"

@@ -1,0 +1,1 @@
+"""The Python face of the native kernels, and the choice of devices."""

@@ -1,0 +1,42 @@
+"""The devices that a model can be placed on."""
+
+import re
+
+import torch
+
+from ktransformers import machine
+from ktransformers.errors import KTransformersError, unknown_name
+
+CPU = torch.device("cpu")
+AUTO = "auto"
+
+
+def normalize_name(name: object) -> str:
+    """Checks the spelling alone: `auto`, `cpu`, `cuda` or `cuda:N`."""
+    text = str(name).strip().lower()
+    if not re.fullmatch(r"auto|cpu(:0)?|cuda(:(0|[1-9]\d?))?", text):
+        raise KTransformersError(unknown_name("device", str(name), [AUTO, "cpu", "cuda", "cuda:0", "cuda:1"]))
+    return text.removesuffix(":0") if text.startswith("cpu") else text
+
+
+def resolve(name: str) -> torch.device:
+    """The device with this normalized name, if the machine has it."""
+    if name in (AUTO, "cpu"):
+        return CPU
+    index, count = torch.device(name).index or 0, torch.cuda.device_count()
+    if index >= count:
+        found = f"only {count} GPU{'s' * (count > 1)}" if count else "no GPU"
+        raise KTransformersError(
+            f"device {name!r} is asked for, but torch finds {found}. "
+            'default_device="cpu" (on the command line, --device cpu) sends every device to the CPU.'
+        )
+    return torch.device("cuda", index)
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """The type of activations and of dense weights, whatever the meta model's was."""
+    return torch.float32 if device == CPU else torch.bfloat16
+
+
+def available_memory(device: torch.device) -> int:
+    return machine.available_memory() if device == CPU else torch.cuda.mem_get_info(device)[0]

@@ -1,0 +1,1 @@
+"""The classes that rules name. See docs/operators.md."""

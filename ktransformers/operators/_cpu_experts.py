@@ -1,0 +1,93 @@
+"""One layer's experts, packed in RAM, and the ways to run them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from ktransformers.kernels.cpu import as_array, native, needs_gradient
+from ktransformers.operators._gating import apply_stock_gate, identify_gating
+from ktransformers.weights.packed import PackedMatrix, Progress, pack_by_columns, pack_by_rows, slice_bounds
+from ktransformers.weights.tensor import LazyTensor
+
+Linear = Callable[[PackedMatrix, torch.Tensor, int], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class ExpertSlice:
+    """A range of every expert's intermediate dimension, in memory of its own."""
+
+    inputs: Sequence[PackedMatrix]  # gate and up, or up alone
+    down: PackedMatrix
+
+
+def pack_slices(
+    cpu: native.Cpu, inputs: Sequence[LazyTensor], down: LazyTensor, count: int, progress: Progress
+) -> list[ExpertSlice]:
+    bounds = slice_bounds(down, count)
+    projections = [pack_by_rows(cpu, tensor, bounds, progress) for tensor in inputs]
+    downs = pack_by_columns(cpu, down, bounds, progress)
+    return [ExpertSlice(matrices[:-1], matrices[-1]) for matrices in zip(*projections, downs, strict=True)]
+
+
+class CpuExperts:
+    """`module` is the stock module, which keeps the biases and knows the activation."""
+
+    def __init__(self, module: Any, slices: list[ExpertSlice], count: int, use_kernels: bool) -> None:
+        self.module = module
+        self.slices = slices
+        self.count = count
+        self._cpu = slices[0].down.cpu
+        self._linear: Linear = PackedMatrix.linear if use_kernels else PackedMatrix.linear_in_torch
+        self._fused = self._fuse() if use_kernels else None
+
+    def __call__(self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """hidden [tokens, width] with ids and weights [tokens, top_k]. The id `count` means no expert."""
+        if self._fused is None or needs_gradient(hidden, weights):
+            return self._expert_by_expert(hidden.float(), ids, weights)
+        arrays = as_array(hidden), as_array(ids, torch.int64), as_array(weights)
+        return torch.from_numpy(self._cpu.experts(self._fused, *arrays))
+
+    def _fuse(self) -> native.Experts | None:
+        if (gating := identify_gating(self.module)) is None:
+            return None
+        biases = [*self._input_biases(), self.module.down_proj_bias] if self.module.has_bias else []
+        matrices = [(piece.inputs[0].native, piece.inputs[1].native, piece.down.native) for piece in self.slices]
+        return native.Experts(matrices, native.Gating(**asdict(gating)), *map(as_array, biases))
+
+    def _input_biases(self) -> Sequence[torch.Tensor]:
+        if not self.module.has_gate:
+            return [self.module.up_proj_bias]
+        bias = self.module.gate_up_proj_bias
+        return bias.chunk(2, -1) if self.module.is_concatenated else [bias[:, 0::2], bias[:, 1::2]]
+
+    def _expert_by_expert(self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The reference, and the way for any activation that the kernel lacks."""
+        out = torch.zeros_like(hidden)
+        for expert in ids.unique().tolist():
+            if expert != self.count:
+                tokens, places = torch.where(ids == expert)
+                out.index_add_(0, tokens, self._one_expert(expert, hidden[tokens]) * weights[tokens, places, None])
+        return out
+
+    def _one_expert(self, expert: int, x: torch.Tensor) -> torch.Tensor:
+        module, slices = self.module, [piece for piece in self.slices if piece.down.columns]
+        projected = [
+            torch.cat([self._linear(matrix, x, expert) for matrix in matrices], dim=-1)
+            for matrices in zip(*(piece.inputs for piece in slices), strict=True)
+        ]
+        if module.has_bias:
+            projected = [values + bias[expert] for values, bias in zip(projected, self._input_biases(), strict=True)]
+        activated = apply_stock_gate(module, *projected) if module.has_gate else module.act_fn(*projected)
+
+        parts = zip(slices, activated.split([piece.down.columns for piece in slices], dim=-1), strict=True)
+        out = torch.stack([self._linear(piece.down, part, expert) for piece, part in parts]).sum(0)
+        if module.has_bias:
+            out = out + module.down_proj_bias[expert]
+        if getattr(module, "has_post_expert_norm", False):
+            out = module._apply_post_expert_norm(out, torch.full((len(x),), expert))
+        return out
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CpuExperts":
+        return self  # never changed after loading

@@ -1,0 +1,28 @@
+"""What the planner asks an operator class about a module, before anything is built or read."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.tensor import LazyTensor
+
+
+@dataclass(frozen=True)
+class Request:
+    key: str
+    module: nn.Module
+    checkpoint: Checkpoint
+    kwargs: dict[str, Any]  # the rule's
+    device: torch.device
+    device_is_auto: bool  # the operator may choose another
+
+
+@dataclass(frozen=True)
+class Answer:
+    device: torch.device
+    op: str | None = None
+    # For each parameter of the module that is held packed, its matrices. The others are dense.
+    packed: dict[str, list[LazyTensor]] = field(default_factory=dict)

@@ -1,0 +1,77 @@
+"""The base class of every operator, ours and users' own."""
+
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ktransformers.operators._planning import Answer, Request
+from ktransformers.weights.loader import WeightLoader, join_key
+
+__all__ = ["BaseInjectedModule"]
+
+
+class BaseInjectedModule(nn.Module):
+    """Stands in for `orig_module`, to which attributes and `forward` fall through.
+
+    It is constructed by keyword on the meta device, with the rule's `kwargs`. `load()` is called once, after all
+    operators are in place, and owns the weights of the whole subtree.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        gguf_loader: WeightLoader,
+        config: PreTrainedConfig,
+        orig_module: nn.Module,
+        prefill_device: str = "cpu",
+        generate_device: str = "cpu",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self.key = key
+        self.gguf_loader = gguf_loader
+        self.config = config
+        self.prefill_device = prefill_device
+        self.generate_device = generate_device
+        self.device = generate_device
+        self.orig_module = orig_module
+
+    def load(self) -> None:
+        """Loads the original module's weights, dequantized, and calls `load()` on the operators inside it."""
+        _load_subtree(self.orig_module, self.key, self.gguf_loader)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.orig_module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "orig_module" or name.startswith("__"):
+                raise
+            return getattr(self.orig_module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assigning to one of the original's parameters, buffers or children replaces it there."""
+        original = self.__dict__.get("_modules", {}).get("orig_module")
+        if original is not None and any(
+            name in own for own in (original._parameters, original._buffers, original._modules)
+        ):
+            setattr(original, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    @classmethod
+    def _plan(cls, request: Request) -> Answer:
+        """Raises KTransformersError if the operator cannot replace the module."""
+        return Answer(request.device)
+
+
+def _load_subtree(module: nn.Module, key: str, loader: WeightLoader) -> None:
+    if isinstance(module, BaseInjectedModule):
+        module.load()
+        return
+    loader.fill(module, key)
+    for name, child in module.named_children():
+        _load_subtree(child, join_key(key, name), loader)

@@ -1,0 +1,66 @@
+"""The checkpoint's stop tokens and sampling defaults, which a model built from its config alone lacks."""
+
+from contextlib import suppress
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedModel
+
+from ktransformers.errors import KTransformersError, first_line
+from ktransformers.weights.files import Repository, locate
+from ktransformers.weights.gguf_file import GGUFModel
+from ktransformers.weights.sources import StoredModel
+
+_FILE = "generation_config.json"
+_GGUF_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def read_generation_config(model: PreTrainedModel, stored: StoredModel) -> GenerationConfig | None:
+    """What the user has set on the model wins, then generation_config.json, then a GGUF's metadata."""
+    if not model.can_generate():
+        return None
+    current = model.generation_config.to_diff_dict()
+    untouched = GenerationConfig.from_model_config(model.config).to_diff_dict()
+    chosen = {name: value for name, value in current.items() if untouched.get(name) != value}
+
+    values = current | _from_json(model, stored)
+    if isinstance(stored, GGUFModel):
+        values = _sampling_from_gguf(stored) | values
+        if stops := list(dict.fromkeys([*_as_list(values.get("eos_token_id")), *_stop_tokens(stored)])):
+            values["eos_token_id"] = stops if stops[1:] else stops[0]
+    values = values | chosen
+    values.pop("_from_model_config", None)
+    try:
+        return GenerationConfig(**values)
+    except (ValueError, TypeError) as error:
+        raise KTransformersError(f"the generation defaults of {stored} are invalid: {first_line(error)}") from error
+
+
+def _from_json(model: PreTrainedModel, stored: StoredModel) -> dict[str, Any]:
+    # A folder of GGUF files may hold several models, so a file there need not be this one's.
+    file = None if isinstance(stored, GGUFModel) else stored.files[0].repository.find(_FILE)
+    if file is None and model.name_or_path:
+        with suppress(KTransformersError):  # the config's origin may be out of reach, and the weights suffice
+            origin = locate(model.name_or_path)
+            file = (origin if isinstance(origin, Repository) else origin.repository).find(_FILE)
+    return file.read_json() if file else {}
+
+
+def _sampling_from_gguf(file: GGUFModel) -> dict[str, Any]:
+    stored = {ours: file.metadata.get(f"general.sampling.{theirs}") for theirs, ours in _GGUF_SAMPLING.items()}
+    values = {name: round(value, 6) for name, value in stored.items() if isinstance(value, int | float) and value > 0}
+    return values | {"do_sample": True} if "temperature" in values else {}
+
+
+def _stop_tokens(file: GGUFModel) -> list[int]:
+    ids = (file.metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
+    return [token for token in ids if isinstance(token, int)]
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else ids

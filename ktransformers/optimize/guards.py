@@ -1,0 +1,44 @@
+"""Stops what an optimized model cannot do, before it does harm. Only the instance is touched, never its class."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ktransformers.errors import KTransformersError
+from ktransformers.kernels.devices import compute_dtype
+from ktransformers.operators._packing_operator import refuse_conversion
+from ktransformers.optimize.plan import Plan
+
+
+def install_guards(model: PreTrainedModel, plan: Plan) -> None:
+    model.register_forward_hook(_check_logits)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module._apply = partial(_stay_in_place, module, plan.device)
+            module.save_pretrained = partial(_refuse, "saved: its weights are packed for the kernels")
+            module.resize_token_embeddings = partial(_refuse, "resized: its weights are packed for the kernels")
+
+
+def _stay_in_place(
+    module: nn.Module, device: torch.device, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+) -> nn.Module:
+    refuse_conversion(convert, torch.empty(0, device=device, dtype=compute_dtype(device)))
+    return module
+
+
+def _refuse(reason: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise KTransformersError(f"an optimized model cannot be {reason}. Work from the original files instead.")
+
+
+def _check_logits(model: nn.Module, args: Any, output: Any) -> None:
+    # Some models rule tokens out with -inf, so only the maximum is checked. A NaN anywhere makes it NaN.
+    logits = getattr(output, "logits", None)
+    if logits is not None and logits.numel() and not math.isfinite(logits.detach().max()):
+        raise KTransformersError(
+            "the model gave non-finite logits. Its weights may be corrupt: compare the file's checksum with its source."
+        )

@@ -1,0 +1,108 @@
+"""Carries out a plan: puts the operators in place, and loads every weight."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ktransformers.errors import KTransformersError, first_line
+from ktransformers.operators.base_operator import _load_subtree
+from ktransformers.optimize.plan import Placement, Plan
+from ktransformers.optimize.progress import progress_bar
+from ktransformers.weights.loader import WeightLoader, join_key, own_tensors
+
+
+def inject_and_load(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> None:
+    loader = WeightLoader(plan.checkpoint, {key: placement.device for key, placement in plan.placements.items()})
+    modules = dict(model.named_modules(remove_duplicate=False))
+    _restore_computed_buffers(model, "", model, plan)
+    # All are built before any is put in place, so that a constructor which fails leaves the model as it was.
+    operators = {
+        key: _construct(placement, modules[key], loader, config)
+        for key, placement in plan.placements.items()
+        if placement.operator
+    }
+    for file in plan.checkpoint.stored.files:
+        file.fetch()
+    for key, operator in operators.items():
+        parent, _, name = key.rpartition(".")
+        setattr(modules[parent], name, operator)
+
+    total = sum(holding.weights for placement in plan.placements.values() for holding in placement.holdings)
+    with progress_bar("Loading", total) as advance, torch.no_grad(), torch.device("cpu"):
+        loader.progress = advance
+        try:
+            _load_subtree(model, "", loader)
+        except MemoryError as error:
+            raise KTransformersError("the system refused memory for the weights. Is a `ulimit` in force?") from error
+    loader.progress = lambda weights: None
+    _check_loaded(model, plan)
+
+
+def _construct(placement: Placement, module: nn.Module, loader: WeightLoader, config: PreTrainedConfig) -> nn.Module:
+    rule, operator = placement.rule, placement.operator
+    assert rule is not None and operator is not None
+    parameters = inspect.signature(operator).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    devices = {"generate_device": placement.device, "prefill_device": placement.device}
+    devices |= {name: placement.device for name in ("device",) if name in parameters}
+    devices |= {"out_device": placement.out_device} if placement.out_device else {}
+    kwargs: dict[str, Any] = {name: str(device) for name, device in devices.items() if takes_any or name in parameters}
+    try:
+        with torch.device("meta"):
+            return operator(
+                key=placement.key, gguf_loader=loader, config=config, orig_module=module, **kwargs, **rule.kwargs
+            )
+    except Exception as error:  # a user's constructor can raise anything
+        raise KTransformersError(
+            f"{rule.where}: {operator.__name__} cannot replace {placement.key}: "
+            f"{type(error).__name__}: {first_line(error)}"
+        ) from error
+
+
+def _restore_computed_buffers(module: nn.Module, key: str, owner: PreTrainedModel, plan: Plan) -> None:
+    """Buffers that no checkpoint holds, such as rotary frequencies, are lost on meta. The model can compute them."""
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    lost = {
+        name: buffer
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if buffer.is_meta and join_key(key, name) not in plan.checkpoint.tensors
+    }
+    if lost:
+        # Two runs from different garbage agree only where the model really wrote a value.
+        first, second = (_initialized(module, lost, owner, garbage) for garbage in (0, 1))
+        for name in lost:
+            if not torch.equal(first[name], second[name]):
+                setattr(module, name, lost[name])
+                raise KTransformersError(
+                    f"{join_key(key, name)} is in no checkpoint, and the model cannot compute it again. "
+                    "Build the model under accelerate.init_empty_weights(), which keeps such buffers."
+                )
+    for name, child in module.named_children():
+        _restore_computed_buffers(child, join_key(key, name), owner, plan)
+
+
+def _initialized(
+    module: nn.Module, buffers: dict[str, torch.Tensor], owner: PreTrainedModel, garbage: int
+) -> dict[str, torch.Tensor]:
+    with torch.no_grad(), torch.device("cpu"):
+        for name, buffer in buffers.items():
+            dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+            setattr(module, name, torch.full(buffer.shape, garbage, dtype=dtype))
+        owner._init_weights(module)
+    return {name: getattr(module, name) for name in buffers}
+
+
+def _check_loaded(model: PreTrainedModel, plan: Plan) -> None:
+    for path, module in model.named_modules():
+        for attribute, tensor in own_tensors(module).items():
+            if tensor.is_meta:
+                name = ".".join(part for part in join_key(path, attribute).split(".") if part != "orig_module")
+                owners = [p for key, p in plan.placements.items() if p.operator and name.startswith(f"{key}.")]
+                culprits = " or ".join(dict.fromkeys(owner.operator.__name__ for owner in owners if owner.operator))
+                raise KTransformersError(
+                    f"{name} is still on the meta device. The load() of {culprits or 'its operator'} must give it "
+                    "values or delete it; super().load() loads the original module's weights."
+                )

@@ -1,0 +1,108 @@
+"""Pairs a model's parameters with stored tensors, and proves from the headers that they fit."""
+
+import re
+
+from transformers import PreTrainedModel
+
+from ktransformers.errors import KTransformersError, warn
+from ktransformers.families import all_families
+from ktransformers.families.base import MissingTensor
+from ktransformers.optimize.layers import layer_index
+from ktransformers.weights.conversion import convert_names
+from ktransformers.weights.gguf_file import GGUFModel
+from ktransformers.weights.sources import StoredModel
+from ktransformers.weights.tensor import LazyTensor
+
+# Where configs count the multi-token-prediction layers that follow the model's own in a checkpoint.
+_EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
+
+def match_tensors(model: PreTrainedModel, stored: StoredModel) -> dict[str, LazyTensor]:
+    """A tensor of the right shape for every name in the model's state dict."""
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    problems: dict[str, KTransformersError] = {}
+    if isinstance(stored, GGUFModel):
+        tensors, unused = _from_gguf(model, stored, list(shapes), problems)
+    else:
+        _refuse_quantized(model, stored)
+        tensors, unused = convert_names(stored.tensors, model)
+
+    for target, source in model.all_tied_weights_keys.items():
+        if shared := tensors.get(source) or tensors.get(target):
+            tensors.setdefault(target, shared)
+            tensors.setdefault(source, shared)
+
+    # Shapes come first: they best explain weights from another model.
+    for name, shape in shapes.items():
+        if (tensor := tensors.get(name)) and tensor.shape != shape:
+            raise KTransformersError(
+                f"{stored} holds weights for another model: {tensor.name} gives the shape {list(tensor.shape)}, "
+                f"but the model's {name} is {list(shape)}."
+            )
+    if isinstance(stored, GGUFModel):
+        _check_architecture(model, stored)
+    if missing := [name for name in shapes if name not in tensors]:
+        problem = problems.get(missing[0]) or f"{stored} lacks the tensor {missing[0]}."
+        raise KTransformersError(f"{problem} {len(missing) - 1} more are missing." if missing[1:] else problem)
+    _check_unused(model, stored, unused)
+    return tensors
+
+
+def _from_gguf(
+    model: PreTrainedModel, file: GGUFModel, names: list[str], problems: dict[str, KTransformersError]
+) -> tuple[dict[str, LazyTensor], list[str]]:
+    families = all_families()
+    if model.config.model_type not in families:
+        raise KTransformersError(
+            f"models of type {model.config.model_type!r} load from safetensors, but not from GGUF. "
+            f"These do: {', '.join(sorted(families))}."
+        )
+    family = families[model.config.model_type](file, model.config)
+    tensors = {}
+    for name in names:
+        try:
+            tensors[name] = family.tensor(name)
+        except MissingTensor as error:
+            problems[name] = error
+    return tensors, sorted(family.unused)
+
+
+def _refuse_quantized(model: PreTrainedModel, stored: StoredModel) -> None:
+    if getattr(model.config, "quantization_config", None):
+        raise KTransformersError(f"{stored} is a quantized safetensors checkpoint. Use a GGUF file or float weights.")
+
+
+def _check_architecture(model: PreTrainedModel, file: GGUFModel) -> None:
+    expected = all_families()[model.config.model_type].architecture
+    if file.architecture != expected:
+        raise KTransformersError(
+            f"{file} holds weights for another model: its architecture is {file.architecture!r}, "
+            f"and a {type(model).__name__} needs {expected!r}."
+        )
+
+
+def _check_unused(model: PreTrainedModel, stored: StoredModel, unused: list[str]) -> None:
+    """Stored weights that the model would leave out mean that it is not quite the stored model."""
+    config = model.config.get_text_config()
+    layers = getattr(config, "num_hidden_layers", None) or 0
+    if isinstance(stored, GGUFModel):
+        extra_layers = stored.metadata.get(f"{stored.architecture}.nextn_predict_layers", 0)
+    else:
+        extra_layers = max(getattr(config, key, None) or 0 for key in _EXTRA_LAYER_KEYS)
+    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$", r"^mtp\."]
+    if model.get_output_embeddings() is None:
+        ignored.append(r"^(lm_head|output)\.")
+
+    leftovers = []
+    for name in unused:
+        layer = layer_index(name) if re.match(r"(blk|model\.layers)\.", name) else None
+        if any(re.search(pattern, name) for pattern in ignored) or layer in range(layers, layers + extra_layers):
+            continue
+        if layer is not None and layer >= layers > 0:
+            raise KTransformersError(
+                f"{stored} holds weights for another model: it has {name}, and this has {layers} layers."
+            )
+        leftovers.append(name)
+    if leftovers:
+        others = f" and {len(leftovers) - 1} more tensors" if leftovers[1:] else ""
+        warn(f"{stored} holds {leftovers[0]}{others}, for which the model has no place. Is the config the right one?")

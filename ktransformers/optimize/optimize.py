@@ -1,0 +1,70 @@
+"""The entry point: rules and weights onto a stock model."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ktransformers.errors import KTransformersError
+from ktransformers.kernels.cpu import share_threads_with_torch
+from ktransformers.operators.base_operator import BaseInjectedModule
+from ktransformers.optimize.generation_defaults import read_generation_config
+from ktransformers.optimize.guards import install_guards
+from ktransformers.optimize.inject import inject_and_load
+from ktransformers.optimize.options import Options
+from ktransformers.optimize.plan import Plan, make_plan
+from ktransformers.optimize.rules import load_rules
+from ktransformers.optimize.transfers import connect_devices
+from ktransformers.weights.files import Source
+from ktransformers.weights.sources import open_weights
+
+__all__ = ["optimize_and_load_gguf"]
+
+
+def optimize_and_load_gguf(
+    module: PreTrainedModel,
+    rule_file: Source | None = None,
+    gguf_path: Source | None = None,
+    model_config: PreTrainedConfig | None = None,
+    default_device: str | torch.device | None = None,
+    **options: Any,
+) -> PreTrainedModel:
+    """Replaces the modules that the rules match, loads the weights, and returns the same model in eval mode.
+
+    Args:
+        module: A stock transformers model, best built on the meta device.
+        rule_file: A path, or the name of a shipped file. By default, the shipped `default.yaml`.
+        gguf_path: A GGUF or safetensors file, a folder or a hub id. By default the rule file's `weights`, or else the
+            model's `name_or_path`.
+        model_config: What operators get as `config`. By default, the model's.
+        default_device: For modules that no rule places. "cpu" sends every module to the CPU, whatever the rules say.
+        **options: `threads`, `device` (the same as `default_device`) and `quantize` ("q8_0" or "q4_0").
+
+    Raises:
+        KTransformersError: For a mistake in the rules, the files or the options, before any weight is read.
+    """
+    plan = _plan_model(module, rule_file, gguf_path, Options.from_keywords(options, default_device))
+    return _apply_plan(module, plan, model_config or module.config)
+
+
+def _plan_model(model: PreTrainedModel, rules: Source | None, weights: Source | None, options: Options) -> Plan:
+    if not isinstance(model, PreTrainedModel):
+        raise KTransformersError(f"expected a transformers model, not a {type(model).__name__}.")
+    if "_apply" in vars(model) or any(isinstance(module, BaseInjectedModule) for module in model.modules()):
+        raise KTransformersError("the model has been through optimize_and_load_gguf already. Build a fresh one.")
+    rule_file = load_rules(rules)
+    if weights is None and not (weights := rule_file.weights or model.name_or_path):
+        raise KTransformersError("no weights are named. Pass gguf_path, or put `weights:` in the rule file.")
+    return make_plan(model, rule_file, open_weights(weights), options)
+
+
+def _apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> PreTrainedModel:
+    plan.check_memory()
+    generation_config = read_generation_config(model, plan.checkpoint.stored)
+    share_threads_with_torch(plan.checkpoint.cpu)
+    inject_and_load(model, plan, config)
+    if generation_config is not None:
+        model.generation_config = generation_config
+    connect_devices(model, plan)
+    install_guards(model, plan)
+    return model.eval()

@@ -1,0 +1,54 @@
+"""A plan as JSON data, with like modules of different layers folded into one entry."""
+
+from collections import defaultdict
+from typing import Any
+
+from ktransformers.kernels import devices
+from ktransformers.optimize.layers import fold, layer_index, with_layers
+from ktransformers.optimize.plan import Placement, Plan
+
+
+def report(plan: Plan) -> dict[str, Any]:
+    groups: dict[object, list[Placement]] = defaultdict(list)
+    for placement in plan.placements.values():
+        if placement.holdings or placement.is_matched:
+            likeness = (with_layers(placement.key, "*"), *_traits(placement).values())
+            groups[likeness].append(placement)
+    # In the model's order, with each module's variants together.
+    order = {name: index for index, name in enumerate(dict.fromkeys(with_layers(key, "*") for key in plan.placements))}
+    ordered = sorted(groups.values(), key=lambda group: order[with_layers(group[0].key, "*")])
+    return {
+        "weights": str(plan.checkpoint.stored),
+        "rules": str(plan.rule_file.path),
+        "isa": plan.checkpoint.cpu.isa,
+        "threads": plan.checkpoint.cpu.threads,
+        "modules": [_entry(group) for group in ordered],
+        "memory": {
+            str(device): {"bytes": size, "available": devices.available_memory(device)}
+            for device, size in plan.bytes_by_device().items()
+        },
+    }
+
+
+def _traits(placement: Placement) -> dict[str, Any]:
+    rule, operator = placement.rule, placement.operator
+    return {
+        "rule": rule.number if rule else None,
+        "line": rule.line if rule else None,
+        "operator": f"{operator.__module__}.{operator.__name__}" if operator else None,
+        "op": placement.op,
+        "device": str(placement.device),
+        "types": tuple(dict.fromkeys(holding.type for holding in placement.holdings)),
+        "stored_types": tuple(dict.fromkeys(holding.stored_type for holding in placement.holdings)),
+    }
+
+
+def _entry(group: list[Placement]) -> dict[str, Any]:
+    layers = fold(layer for placement in group if (layer := layer_index(placement.key)) is not None)
+    return {
+        "name": with_layers(group[0].key, f"[{layers}]") if group[1:] else group[0].key,
+        "layers": layers or None,
+        "count": len(group),
+        **_traits(group[0]),
+        "bytes": sum(placement.bytes for placement in group),
+    }

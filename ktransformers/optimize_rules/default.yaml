@@ -1,0 +1,22 @@
+# For any MoE or dense model, on any machine: the experts and the embedding stay in RAM, and the linear layers go to
+# the default device. All three keep their weights as the file has them.
+
+- match:
+    class: ktransformers.operators.experts.StockExperts
+  replace:
+    class: ktransformers.operators.experts.KTransformersExperts
+    kwargs:
+      generate_op: KExpertsCPU
+  recursive: false
+
+- match:
+    class: torch.nn.Linear
+  replace:
+    class: ktransformers.operators.linear.KTransformersLinear
+    kwargs:
+      generate_device: auto
+
+- match:
+    class: torch.nn.Embedding
+  replace:
+    class: ktransformers.operators.embedding.KTransformersEmbedding

@@ -1,0 +1,33 @@
+"""A model's stored weights, under the model's own names and in its own layouts."""
+
+from dataclasses import dataclass, field
+
+from ktransformers.errors import KTransformersError
+from ktransformers.kernels.cpu import native
+from ktransformers.weights.packed import TILE_COLUMNS
+from ktransformers.weights.sources import StoredModel
+from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.types import F32, WeightType
+from ktransformers.weights.views import Computed, Quantized
+
+
+@dataclass
+class Checkpoint:
+    stored: StoredModel
+    tensors: dict[str, LazyTensor]  # by state-dict name; tied weights are one object
+    cpu: native.Cpu
+    quantize: WeightType | None
+    _quantized: dict[LazyTensor, LazyTensor] = field(default_factory=dict)
+
+    def for_kernel(self, tensor: LazyTensor, *, exact: bool = False) -> LazyTensor:
+        """The tensor as the kernels will hold it: as stored, unless the user asked for floats to be quantized."""
+        if tensor.type.is_float and self.quantize and not exact and tensor.columns % self.quantize.block_columns == 0:
+            return self._quantized.setdefault(tensor, Quantized(tensor, self.quantize, self.cpu))
+        if tensor.type.name in TILE_COLUMNS:
+            return tensor
+        if tensor.type.is_float:
+            return Computed(tensor.name, F32, tensor.shape, lambda: tensor.decode(0, tensor.rows))
+        raise KTransformersError(
+            f"{tensor.name} in {self.stored} has the type {tensor.type.name}, which has no kernel. "
+            f"These have one: {', '.join(TILE_COLUMNS)}."
+        )

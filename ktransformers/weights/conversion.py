@@ -1,0 +1,103 @@
+"""From a safetensors checkpoint's names and layouts to the model's, by transformers' own conversion rules."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from ktransformers.errors import KTransformersError, first_line
+from ktransformers.weights import views
+from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.types import type_of
+
+Inputs = dict[str, list[LazyTensor]]  # a converter's, by source pattern
+
+
+def convert_names(stored: Mapping[str, LazyTensor], model: PreTrainedModel) -> tuple[dict[str, LazyTensor], list[str]]:
+    """The tensors under the names of the model's state dict, and the stored names that have no place in it."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    state = model.state_dict()
+
+    tensors: dict[str, LazyTensor] = {}
+    unused = []
+    collected: dict[str, Inputs] = defaultdict(lambda: defaultdict(list))
+    for name in sorted(stored, key=dot_natural_key):
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if target not in state and name in state:
+            target, pattern = name, None
+        if target not in state:
+            unused.append(name)
+        elif pattern is None:
+            tensors[target] = stored[name]
+        else:
+            collected[target][pattern].append(stored[name])
+
+    for target, inputs in collected.items():
+        converter = by_pattern[next(iter(inputs))]
+        _check_complete(converter, inputs)
+        view = _as_view(converter, inputs)
+        tensors |= {target: view} if view else _computed(converter, inputs, target, model)
+    return tensors, unused
+
+
+def _check_complete(converter: WeightConverter, inputs: Inputs) -> None:
+    """Names a missing expert, which would otherwise show only as a wrong shape."""
+    if all("*" in pattern for pattern in converter.source_patterns):
+        expected = max(map(len, inputs.values()))
+        for pattern in converter.source_patterns:
+            names = [tensor.name for tensor in inputs.get(pattern, [])]
+            numbers = [next(int(part) for part in reversed(name.split(".")) if part.isdigit()) for name in names]
+            if missing := sorted(set(range(expected)) - set(numbers)):
+                beside = next(iter(inputs.values()))[0].name
+                raise KTransformersError(
+                    f"a tensor is missing: {pattern.replace('*', str(missing[0])).lstrip('.')}, beside {beside}."
+                )
+
+
+def _as_view(converter: WeightConverter, inputs: Inputs) -> LazyTensor | None:
+    """Stacking and joining, which is what happens to experts, need no weight to be read."""
+    groups = [inputs[pattern] for pattern in converter.source_patterns if pattern in inputs]
+    for operation in converter.operations:
+        kind, parts = type(operation).__name__, [part for group in groups for part in group]
+        if kind == "MergeModulelist" and operation.dim == 0:
+            groups = [[views.stack(group)] for group in groups]
+        elif kind == "Concatenate" and 0 <= operation.dim < len(parts[0].shape) - 1:
+            groups = [[views.Joined(parts, operation.dim)]]
+        else:
+            return None
+    return groups[0][0] if len(groups) == 1 else None
+
+
+def _computed(converter: WeightConverter, inputs: Inputs, target: str, model: PreTrainedModel) -> dict[str, LazyTensor]:
+    """Runs the converter on meta tensors to learn the shapes, and again on real ones when a result is read."""
+    source = next(iter(inputs.values()))[0].name
+
+    def run(load: Callable[[LazyTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+        instance = copy.deepcopy(converter)
+        for pattern, parts in inputs.items():
+            for part in parts:
+                instance.add_tensor(target, part.name, pattern, partial(load, part))
+        results = instance.convert(target, model=model, config=model.config)
+        return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+
+    def compute(name: str) -> torch.Tensor:
+        return run(lambda part: part.to_torch(part.type.dtype or torch.float32))[name]
+
+    try:
+        shapes = run(lambda part: torch.empty(part.shape, dtype=part.type.dtype, device="meta"))
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise KTransformersError(
+            f"{source} cannot be converted to the model's {target}: {first_line(error)}"
+        ) from error
+    return {
+        name: views.Computed(source, type_of(result.dtype), tuple(result.shape), partial(compute, name))
+        for name, result in shapes.items()
+    }

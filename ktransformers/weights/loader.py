@@ -1,0 +1,91 @@
+"""What operators load their weights through."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from ktransformers.errors import KTransformersError, unknown_name
+from ktransformers.kernels.devices import CPU, compute_dtype
+from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.packed import PackedMatrix, Progress, pack_by_rows
+from ktransformers.weights.tensor import LazyTensor
+
+
+class WeightLoader:
+    """Operators get it as `gguf_loader`, whatever the files' format. `has_tensor` and `load_gguf_tensor` are public."""
+
+    def __init__(self, checkpoint: Checkpoint, devices: Mapping[str, torch.device]) -> None:
+        self.checkpoint = checkpoint
+        self.devices = devices  # by module key
+        self.progress: Progress = lambda weights: None
+        # Tied weights are loaded once.
+        self._packed: dict[LazyTensor, PackedMatrix] = {}
+        self._parameters: dict[tuple[LazyTensor, torch.device], nn.Parameter] = {}
+        self._filled: set[tuple[str, str]] = set()
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self.checkpoint.tensors or name in self.checkpoint.stored.tensors
+
+    def load_gguf_tensor(
+        self, name: str, device: torch.device | str = "cpu", target_dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """Dequantizes a tensor: in the model's layout for a state-dict name, and as stored for a name in the file."""
+        if not self.has_tensor(name):
+            raise KTransformersError(
+                f"{self.checkpoint.stored}: {unknown_name('tensor', name, self.checkpoint.tensors)}"
+            )
+        tensor = self.checkpoint.tensors.get(name) or self.checkpoint.stored.tensors[name]
+        self.progress(tensor.rows * tensor.columns)
+        return tensor.to_torch(target_dtype or dense_dtype(tensor, torch.device(device)), device)
+
+    def packed(self, tensor: LazyTensor) -> PackedMatrix:
+        if tensor not in self._packed:
+            [self._packed[tensor]] = pack_by_rows(self.checkpoint.cpu, tensor, [0, tensor.rows], self.progress)
+        return self._packed[tensor]
+
+    def fill(self, module: nn.Module, key: str) -> None:
+        """Loads the module's own parameters and buffers, once, as dense tensors on its planned device."""
+        device = self.devices.get(key, CPU)
+        for attribute, current in own_tensors(module).items():
+            name = join_key(key, attribute)
+            if (key, attribute) in self._filled:
+                continue
+            self._filled.add((key, attribute))
+            if name not in self.checkpoint.tensors:  # a computed buffer, or what an operator added
+                if not current.is_meta and not isinstance(current, nn.Parameter):
+                    setattr(module, attribute, _placed(current, device))
+            elif isinstance(current, nn.Parameter):
+                setattr(module, attribute, self._parameter(name, device))
+            else:
+                setattr(module, attribute, self.load_gguf_tensor(name, device))
+
+    def _parameter(self, name: str, device: torch.device) -> nn.Parameter:
+        identity = self.checkpoint.tensors[name], device
+        if identity not in self._parameters:
+            self._parameters[identity] = nn.Parameter(self.load_gguf_tensor(name, device), requires_grad=False)
+        return self._parameters[identity]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "WeightLoader":
+        return self
+
+
+def dense_dtype(tensor: LazyTensor, device: torch.device) -> torch.dtype:
+    """Integer tensors stay as stored."""
+    return compute_dtype(device) if tensor.type.dtype is None or tensor.type.is_float else tensor.type.dtype
+
+
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
+        **dict(module.named_buffers(recurse=False, remove_duplicate=False)),
+    }
+
+
+def join_key(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent else child
+
+
+def _placed(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
+    # Computed buffers, such as rotary frequencies, need fp32 on every device.
+    return buffer.to(device, torch.float32 if buffer.is_floating_point() else buffer.dtype)

@@ -1,0 +1,94 @@
+"""Weights in the kernels' layout: the one copy that stays in memory."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from ktransformers.errors import KTransformersError
+from ktransformers.kernels.cpu import as_array, native, needs_gradient
+from ktransformers.weights.tensor import LazyTensor, row_chunks
+from ktransformers.weights.types import WeightType
+
+Progress = Callable[[int], None]  # called with each number of weights that has been loaded
+
+TILE_COLUMNS = native.tile_columns()  # for each type that has a kernel
+
+
+class PackedMatrix:
+    """`count` matrices of [rows, columns]: one for a linear layer, one an expert for a MoE projection."""
+
+    def __init__(self, cpu: native.Cpu, kind: WeightType, count: int, rows: int, columns: int) -> None:
+        self.cpu = cpu
+        self.type = kind
+        self.rows = rows
+        self.columns = columns
+        self.native = native.Matrix(kind.name, count, rows, columns)
+
+    def linear(self, x: torch.Tensor, index: int = 0) -> torch.Tensor:
+        """x @ matrix.T in the kernel."""
+        if needs_gradient(x):
+            return self.linear_in_torch(x, index)
+        return torch.from_numpy(self.cpu.linear(self.native, index, as_array(x)))
+
+    def linear_in_torch(self, x: torch.Tensor, index: int = 0) -> torch.Tensor:
+        """The reference: fp32 throughout, dequantizing a few megabytes at a time."""
+        weights = (self.dequantize(torch.arange(*chunk), index) for chunk in row_chunks(self.rows, self.columns))
+        return torch.cat([torch.nn.functional.linear(x.float(), rows) for rows in weights], dim=-1)
+
+    def dequantize(self, rows: torch.Tensor | None = None, index: int = 0) -> torch.Tensor:
+        """The given rows, or all, as fp32 [*rows.shape, columns]."""
+        rows = torch.arange(self.rows) if rows is None else rows
+        return torch.from_numpy(self.cpu.dequantize(self.native, index, as_array(rows, torch.int64)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedMatrix":
+        return self  # never changed after loading
+
+    def __reduce__(self) -> Any:
+        raise KTransformersError("an optimized model cannot be pickled. Load it from its weight files instead.")
+
+
+def packed_bytes(tensor: LazyTensor) -> int:
+    return native.packed_bytes(tensor.type.name, *_dimensions(tensor))
+
+
+def slice_bounds(down: LazyTensor, slices: int) -> list[int]:
+    """Cuts the experts' intermediate dimension as evenly as the blocks of `down` allow. A slice may be empty."""
+    step = TILE_COLUMNS[down.type.name]
+    steps = -(-down.columns // step)
+    return [min(down.columns, -(-steps * index // slices) * step) for index in range(slices + 1)]
+
+
+def pack_by_rows(cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress) -> list[PackedMatrix]:
+    """One PackedMatrix for each range of rows between `bounds`."""
+    count, rows, columns = _dimensions(tensor)
+    matrices = [PackedMatrix(cpu, tensor.type, count, stop - start, columns) for start, stop in pairwise(bounds)]
+    for index in range(count):
+        for matrix, bound in zip(matrices, bounds, strict=False):
+            first = index * rows + bound
+            for start, stop in row_chunks(matrix.rows, columns):
+                cpu.pack(matrix.native, index, start, tensor.read(first + start, first + stop))
+                progress((stop - start) * columns)
+    return matrices
+
+
+def pack_by_columns(
+    cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress
+) -> list[PackedMatrix]:
+    """One PackedMatrix for each range of columns between `bounds`, which lie on block boundaries."""
+    count, rows, columns = _dimensions(tensor)
+    matrices = [PackedMatrix(cpu, tensor.type, count, rows, stop - start) for start, stop in pairwise(bounds)]
+    byte_ranges = list(pairwise(map(tensor.type.row_bytes, bounds)))
+    for index in range(count):
+        for start, stop in row_chunks(rows, columns):
+            stored = tensor.read(index * rows + start, index * rows + stop)
+            for matrix, (left, right) in zip(matrices, byte_ranges, strict=True):
+                cpu.pack(matrix.native, index, start, stored[:, left:right])
+            progress((stop - start) * columns)
+    return matrices
+
+
+def _dimensions(tensor: LazyTensor) -> tuple[int, int, int]:
+    count, rows, columns = (1, *tensor.shape)[-3:]
+    return count, rows, columns
