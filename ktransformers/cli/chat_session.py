@@ -85,7 +85,7 @@ def _keys() -> KeyBindings:
 
 @contextmanager
 def _stopping_on_interrupt(conversation: Conversation) -> Iterator[None]:
-    """Between tokens, an answer can end with its cache intact. Reading a prompt may take minutes, so that is cut off."""
+    """Between tokens, an answer can end with its cache intact. A prompt may take minutes, so that is cut off."""
 
     def interrupt(*_: object) -> None:
         if not conversation.is_answering:

@@ -21,6 +21,7 @@ app = typer.Typer(
     help="Run huge mixture-of-experts models on one workstation. Options take dashes or underscores.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={
         "token_normalize_func": lambda name: name.replace("_", "-"),

@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 import torch
 from jinja2 import TemplateError
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria, TextStreamer
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.cache_utils import DynamicLayer
 
 from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.engine.detokenizer import Detokenizer
 from ktransformers.errors import KTransformersError
 
 _THINK = "<think>"
@@ -62,11 +63,11 @@ class Conversation:
         prompt = self._render(messages)
         ids = self.tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids  # the template adds any BOS
         budget = self._budget(len(ids))
-        opening = f"{_THINK}\n" if prompt.rstrip().endswith(_THINK) else ""
-        on_text(opening)
-
         self._stop.clear()
         watcher = _Watcher(self, on_text)
+        if prompt.rstrip().endswith(_THINK):  # the prompt has opened the reasoning, and the answer will close it
+            watcher.emit(f"{_THINK}\n")
+
         cache, cached = self._take_cache(ids)
         started = time.perf_counter()
         try:
@@ -75,7 +76,8 @@ class Conversation:
             self.is_answering = False
         self._cache, self._cached_ids = cache, output[:-1]  # the last token has not been fed
 
-        text = opening + "".join(watcher.pieces)
+        watcher.emit(watcher.detokenizer.finish())
+        text = "".join(watcher.pieces)
         self.messages = [*messages, {"role": "assistant", "content": text}]
         stops = self.model.generation_config.eos_token_id
         finished = output[-1] in (stops if isinstance(stops, list) else [stops])
@@ -107,7 +109,7 @@ class Conversation:
         return min(self.max_new_tokens, context - prompt_tokens)
 
     def _take_cache(self, ids: list[int]) -> tuple[Any, int]:
-        """The cache, cut back to what it shares with `ids`. It is given up, as a failed pass leaves its layers uneven."""
+        """The cache, cut back to what it shares with `ids`. We let go of it: a failed pass leaves its layers uneven."""
         cache, cached_ids = self._cache, self._cached_ids
         self._cache, self._cached_ids = None, []
         pairs = list(zip(cached_ids, ids[:-1], strict=False))  # at least one token must be fed
@@ -134,29 +136,28 @@ class Conversation:
             use_cache=True,
             cache_implementation=None,
             return_dict_in_generate=False,
-            streamer=watcher,
             stopping_criteria=[watcher],
             **{CACHE_KEYWORD: cache},
         )
         return output[0].tolist()
 
 
-class _Watcher(TextStreamer, StoppingCriteria):  # type: ignore[misc]
-    """Passes on the text, times the tokens, and ends the answer when asked."""
+class _Watcher:
+    """A stopping criterion for `generate` that also times the tokens and passes on their text."""
 
     def __init__(self, conversation: Conversation, on_text: Callable[[str], None]) -> None:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        super().__init__(conversation.tokenizer, skip_prompt=True, **options)
         self.conversation = conversation
         self.on_text = on_text
+        self.detokenizer = Detokenizer(conversation.tokenizer)
         self.pieces: list[str] = []
         self.times: list[float] = []
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self.pieces.append(text)
-        self.on_text(text)
-
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+    def __call__(self, ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
         self.times.append(time.perf_counter())
         self.conversation.is_answering = True
-        return torch.tensor([self.conversation._stop.is_set()], device=input_ids.device)
+        self.emit(self.detokenizer.feed(int(ids[0, -1])))
+        return torch.tensor([self.conversation._stop.is_set()], device=ids.device)
+
+    def emit(self, text: str) -> None:
+        self.pieces.append(text)
+        self.on_text(text)

@@ -15,17 +15,17 @@ class PackedWeight(torch.Tensor):
     """A read-only fp32 tensor without storage. `linear` and `embedding` use the kernels; all else dequantizes it."""
 
     matrix: PackedMatrix
-    multiply: Callable[[torch.Tensor], torch.Tensor]
+    _product: Callable[[torch.Tensor], torch.Tensor]
 
     def __new__(cls, matrix: PackedMatrix, native: bool = True) -> "PackedWeight":
         shape = matrix.rows, matrix.columns
         weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
         weight.matrix = matrix
-        weight.multiply = matrix.linear if native else matrix.linear_in_torch
+        weight._product = matrix.linear if native else matrix.linear_in_torch
         return weight
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return self.multiply(x) if bias is None else self.multiply(x).add_(bias)
+        return self._product(x) if bias is None else self._product(x).add_(bias)
 
     def embedding(self, ids: torch.Tensor) -> torch.Tensor:
         if ids.dtype not in (torch.int64, torch.int32):
@@ -60,5 +60,5 @@ class PackedWeight(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({self.matrix.type.name}, {list(self.shape)})"

@@ -76,7 +76,7 @@ def _read_text(path: Path) -> str:
     return decode_text(content)
 
 
-def _construct_mapping(loader: yaml.SafeLoader, node: Any, path: Path) -> Iterator[Located]:
+def _construct_mapping(loader: Any, node: Any, path: Path) -> Iterator[Located]:
     mapping = Located()
     mapping.path, mapping.line = path, node.start_mark.line + 1
     yield mapping

@@ -1,9 +1,9 @@
 """From a safetensors checkpoint's names and layouts to the model's, by transformers' own conversion rules."""
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 
 import torch
 from transformers import PreTrainedModel
@@ -40,18 +40,27 @@ def convert_names(stored: Mapping[str, LazyTensor], model: PreTrainedModel) -> t
         else:
             collected[target][pattern].append(stored[name])
 
+    # Converters look up shapes in the model, which will hold operators by the time that they run.
+    stock_twin = cache(partial(_meta_twin, model))
+    expert_counts: Counter[str] = Counter()  # by module
+    for target, inputs in collected.items():
+        expert_counts |= Counter({target.rpartition(".")[0]: max(map(len, inputs.values()))})
     for target, inputs in collected.items():
         converter = by_pattern[next(iter(inputs))]
-        _check_complete(converter, inputs)
+        _check_complete(converter, inputs, expert_counts[target.rpartition(".")[0]])
         view = _as_view(converter, inputs)
-        tensors |= {target: view} if view else _computed(converter, inputs, target, model)
+        tensors |= {target: view} if view else _computed(converter, inputs, target, stock_twin())
     return tensors, unused
 
 
-def _check_complete(converter: WeightConverter, inputs: Inputs) -> None:
+def _meta_twin(model: PreTrainedModel) -> PreTrainedModel:
+    with torch.device("meta"):
+        return type(model)(model.config)
+
+
+def _check_complete(converter: WeightConverter, inputs: Inputs, expected: int) -> None:
     """Names a missing expert, which would otherwise show only as a wrong shape."""
     if all("*" in pattern for pattern in converter.source_patterns):
-        expected = max(map(len, inputs.values()))
         for pattern in converter.source_patterns:
             names = [tensor.name for tensor in inputs.get(pattern, [])]
             numbers = [next(int(part) for part in reversed(name.split(".")) if part.isdigit()) for name in names]

@@ -1,0 +1,60 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
+
+.PHONY: chat test test-full test-oldest lint format bench
+
+# make chat ARGS="model.gguf --threads 8"
+chat: .venv/installed
+	@$(BIN)/ktransformers chat $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q $(ARGS)
+
+test-full: .venv/installed-bench lint test-oldest
+	$(BIN)/pytest -q --full $(ARGS)
+
+# The oldest supported transformers, laid over the environment's own.
+test-oldest: .venv/installed-dev .venv/oldest
+	PYTHONPATH=$(abspath .venv/oldest) $(BIN)/pytest -q -m "not download" --ignore tests/kernels $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/lint-imports
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+# make bench TEXT=wiki.test.raw
+TEXT ?= LICENSE
+bench: .venv/installed-bench models/granite-Q4_K_M.gguf
+	$(BIN)/python benchmarks/accuracy.py models/granite-Q4_K_M.gguf $(TEXT)
+	$(BIN)/python benchmarks/speed.py models/granite-Q4_K_M.gguf $(firstword $(TEXT))
+
+models/granite-Q4_K_M.gguf: | .venv/installed-bench
+	$(BIN)/python benchmarks/granite_gguf.py $@
+
+# Set-up writes to standard error, so that `make chat` can be piped.
+$(BIN)/pip:
+	@$(PYTHON) -m venv .venv >&2
+
+.venv/installed: pyproject.toml setup.py constraints.txt $(NATIVE) | $(BIN)/pip
+	@echo "Installing into .venv and building the C++ extension. This takes a few minutes." >&2
+	@$(BIN)/pip install -q -c constraints.txt -e . >&2
+	@touch $@
+
+.venv/installed-dev: requirements-dev.txt .venv/installed
+	$(BIN)/pip install -q -c constraints.txt -r $<
+	@touch $@
+
+.venv/installed-bench: benchmarks/requirements.txt .venv/installed-dev
+	$(BIN)/pip install -q -c constraints.txt -r $<
+	@touch $@
+
+.venv/oldest: | $(BIN)/pip
+	$(BIN)/pip install -q --target $@ 'transformers==5.17.*'

@@ -1,0 +1,151 @@
+"""The fused experts call, against transformers' own experts modules on gguf-py's dequantized weights."""
+
+import mmap
+
+import numpy as np
+import pytest
+import torch
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+from ktransformers.kernels.cpu import native
+from ktransformers.operators._cpu_experts import CpuExperts, pack_slices
+from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.types import TYPES
+from tests.support import blocks, tiny
+
+EXPERTS, HIDDEN = 5, 256
+
+
+class Stored(LazyTensor):
+    def __init__(self, kind, rows, columns, seed):
+        super().__init__("test", TYPES[kind], (EXPERTS, rows, columns))
+        self.data = blocks.random_rows(kind, EXPERTS * rows, columns, seed)
+        self.values = torch.tensor(blocks.dequantize(self.data, kind)).view(self.shape)
+
+    def read(self, start, stop):
+        return self.data[start:stop]
+
+
+class Layer:
+    def __init__(self, kinds, width=512, activation="silu", gpt_oss=False):
+        self.gate, self.up = Stored(kinds[0], width, HIDDEN, 1), Stored(kinds[1], width, HIDDEN, 2)
+        self.down = Stored(kinds[2], HIDDEN, width, 3)
+        sizes = {"hidden_size": HIDDEN, "experts_implementation": "eager"}
+        if gpt_oss:
+            self.stock = GptOssExperts(
+                tiny.config("gpt_oss", num_local_experts=EXPERTS, intermediate_size=width, **sizes)
+            )
+            self.stock.limit = 1.0
+            self.stock.gate_up_proj.data = torch.stack([self.gate.values, self.up.values], 2).flatten(1, 2).mT
+            self.stock.down_proj.data = self.down.values.mT
+            self.stock.gate_up_proj_bias.data.normal_(std=0.3)
+            self.stock.down_proj_bias.data.normal_(std=0.3)
+        else:
+            sizes |= {"num_local_experts": EXPERTS, "moe_intermediate_size": width, "hidden_act": activation}
+            self.stock = Qwen3MoeExperts(tiny.config("qwen3_moe", **sizes))
+            self.stock.gate_up_proj.data = torch.cat([self.gate.values, self.up.values], dim=1)
+            self.stock.down_proj.data = self.down.values
+        self.stock.requires_grad_(False)
+
+    def ours(self, isa=blocks.ISAS[0], threads=2, slices=1, use_kernels=True):
+        pieces = pack_slices(native.Cpu(isa, threads), [self.gate, self.up], self.down, slices, lambda _: None)
+        return CpuExperts(self.stock, pieces, EXPERTS, use_kernels)
+
+
+def batch(tokens, top_k=3):
+    return torch.randn(tokens, HIDDEN), torch.rand(tokens, EXPERTS).topk(top_k).indices, torch.rand(tokens, top_k)
+
+
+def worst_error(actual, expected):
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+@pytest.mark.parametrize("isa", blocks.ISAS)
+@pytest.mark.parametrize("slices", [1, 3])
+@pytest.mark.parametrize(
+    "kinds", [*([kind] * 3 for kind in blocks.TYPES), ["Q4_K", "BF16", "Q6_K"], ["F16", "Q5_0", "F32"]], ids="-".join
+)
+def test_matches_stock_experts(isa, slices, kinds):
+    layer = Layer(kinds)
+    ours = layer.ours(isa, slices=slices)
+    assert ours._fused is not None
+    # Rounding to int8 costs 0.55% in each of gate and up, and more in their heavy-tailed product.
+    limit = 1e-5 if set(kinds) <= set(blocks.FLOAT_TYPES) else 0.025
+    for tokens in (1, 7, 150):
+        inputs = batch(tokens)
+        assert worst_error(ours(*inputs), layer.stock(*inputs)) < limit
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "expected"),
+    [
+        ("Q4_K", 512, [256, 256, 0]),
+        ("Q6_K", 1024, [512, 256, 256]),
+        ("Q8_0", 160, [64, 64, 32]),
+        ("F32", 40, [32, 8, 0]),
+    ],
+)
+def test_three_slices_are_block_aligned_in_pages_of_their_own_and_change_only_rounding(kind, width, expected):
+    layer = Layer([kind] * 3, width)
+    sliced = layer.ours(slices=3)
+    assert [piece.down.columns for piece in sliced.slices] == expected
+    matrices = [matrix for piece in sliced.slices if piece.down.columns for matrix in (*piece.inputs, piece.down)]
+    addresses = {np.frombuffer(matrix.native, np.uint8).ctypes.data for matrix in matrices}
+    assert len(addresses) == len(matrices)
+    assert all(address % mmap.PAGESIZE == 0 for address in addresses)
+    inputs = batch(20)
+    assert worst_error(sliced(*inputs), layer.ours()(*inputs)) < 1e-5
+
+
+@pytest.mark.parametrize("isa", blocks.ISAS)
+@pytest.mark.parametrize("slices", [1, 3])
+@pytest.mark.parametrize(
+    ("options", "is_fused"),
+    [
+        ({"gpt_oss": True}, True),
+        ({"activation": "gelu_pytorch_tanh"}, True),
+        ({"activation": "gelu"}, False),
+        ({"activation": "relu"}, False),
+    ],
+)
+def test_activations_and_biases(isa, slices, options, is_fused):
+    layer = Layer(["F32"] * 3, width=100, **options)
+    ours = layer.ours(isa, slices=slices)
+    assert (ours._fused is not None) == is_fused
+    hidden, ids, weights = batch(30)
+    hidden *= torch.logspace(-2, 3, 30)[:, None]
+    assert worst_error(ours(hidden, ids, weights), layer.stock(hidden, ids, weights)) < 1e-4
+
+
+@pytest.mark.parametrize("gpt_oss", [False, True])
+def test_the_torch_op_rounds_nothing(gpt_oss):
+    layer, inputs = Layer(["Q4_K", "Q5_K", "Q6_K"], gpt_oss=gpt_oss), batch(9)
+    assert worst_error(layer.ours(slices=3, use_kernels=False)(*inputs), layer.stock(*inputs)) < 1e-5
+
+
+@pytest.mark.parametrize("isa", blocks.ISAS)
+@pytest.mark.parametrize("kinds", [["Q4_K", "Q4_K", "Q6_K"], ["BF16"] * 3], ids="-".join)
+def test_a_token_is_bit_identical_in_any_batch_on_any_threads(isa, kinds):
+    layer, inputs = Layer(kinds), batch(200)
+    whole = layer.ours(isa, threads=1, slices=3)(*inputs)
+    for threads, count in [(2, 1), (3, 2), (7, 5), (4, 130), (16, 200)]:
+        part = layer.ours(isa, threads, slices=3)(*(tensor[-count:] for tensor in inputs))
+        assert torch.equal(part, whole[-count:])
+
+
+def test_a_prompt_longer_than_one_pass():
+    layer, inputs = Layer(["F32"] * 3, width=32), batch(4096 + 3)
+    assert worst_error(layer.ours()(*inputs), layer.stock(*inputs)) < 1e-5
+
+
+@pytest.mark.parametrize("use_kernels", [True, False])
+def test_skipped_and_repeated_experts_and_no_tokens(use_kernels):
+    layer = Layer(["F32"] * 3, width=32)
+    ours = layer.ours(use_kernels=use_kernels)
+    hidden, _, weights = batch(3)
+    ids = torch.tensor([[1, EXPERTS, 0], [2, 2, 2], [EXPERTS] * 3])
+    expected = layer.stock(hidden, ids % EXPERTS, weights * (ids != EXPERTS))
+    torch.testing.assert_close(ours(hidden, ids, weights), expected)
+    assert not ours(hidden[2:], ids[2:], weights[2:]).any()
+    assert ours(*batch(0)).shape == (0, HIDDEN)

@@ -1,0 +1,158 @@
+"""Tiny random stock models."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY = 300
+LAYERS = 4
+
+# A config takes those that it has.
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+    "num_experts": 8,
+    "num_local_experts": 8,
+    "n_routed_experts": 8,
+    "moe_num_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "max_position_embeddings": 512,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_LINEAR_HEADS = {"linear_head_dim": 16, "linear_num_heads": 4, "num_experts_per_token": 2, "num_expert_group": 2}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64}
+_QWEN4 = _INDEXER | {"indexer_compress_ratio": 4, "hc_lowrank": 16}
+_INKLING = {"unpadded_vocab_size": VOCABULARY - 4, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2}
+SPECIAL_SIZES = {
+    "bailing_hybrid": _HYBRID | _LINEAR_HEADS,
+    "dots3_note_text": {"layer_types": ["indexed_attention"] * LAYERS, "shared_experts_intermediate_size": 32},
+    "gemma4_text": {"vocab_size_per_layer_input": VOCABULARY, "enable_moe_block": True, "top_k_experts": 2},
+    "granitemoehybrid": _HYBRID | {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16},
+    "inkling2_loop_text": _INKLING
+    | {"loop_layer_index_start": 2, "loop_layer_index_end": 4, "n_layers_per_attn_res_block": 2},
+    "inkling2_text": _INKLING,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": _HYBRID | _LINEAR_HEADS,
+    "kolibri1_1": {
+        "index_num_heads": 2,
+        "index_layers": [3],
+        "layer_types": ["sliding_attention"] * 3 + ["indexed_attention"],
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {
+        "num_layers": 2,
+        "ffn_hidden_size": 64,
+        "moe_topk": 2,
+        "zero_expert_num": 2,
+        "expert_ffn_hidden_size": 32,
+    },
+    "qwen4_exp_text": _QWEN4,
+    "qwen4_moe_text": _QWEN4,
+    "zaya": {"num_experts_per_tok": 1},
+}
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def config(model_type, **overrides):
+    kind = CONFIG_MAPPING[model_type]
+    defaults = kind().to_dict()
+    sizes = {name: value for name, value in SIZES.items() if name in defaults}
+    if "kv_lora_rank" in sizes:
+        sizes["num_key_value_heads"] = sizes["num_attention_heads"]
+    return kind(**sizes | SPECIAL_SIZES.get(model_type, {}) | overrides)
+
+
+def stock(model_config):
+    """Every weight is random, so that none can be dropped or swapped unnoticed."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(copy.deepcopy(model_config), dtype=torch.float32).eval()
+    for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
+        if tensor.ndim == 1 or name.endswith("bias"):
+            tensor.copy_(tensor.nan_to_num().clamp(-3, 3) + 0.1 * torch.randn_like(tensor))
+        else:
+            tensor.normal_(std=tensor.shape[-1] ** -0.5)
+    return model
+
+
+def empty(model_config, **options):
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(model_config), **options)
+
+
+def tokenizer():
+    tokens = ["<|pad|>", "<|start|>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokens += [f"<{number}>" for number in range(len(tokens), VOCABULARY)]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    specials = dict(zip(("pad_token", "bos_token", "eos_token"), tokens, strict=False))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHAT_TEMPLATE, **specials)
+
+
+@dataclass
+class Saved:
+    stock: object
+    folder: Path
+
+    def empty(self, **options):
+        return empty(AutoConfig.from_pretrained(self.folder), **options)
+
+
+def saved(model_type, folder, with_tokenizer=False, **overrides):
+    model = stock(config(model_type, **overrides))
+    model.save_pretrained(folder)
+    if with_tokenizer:
+        tokenizer().save_pretrained(folder)
+    return Saved(model, folder)
+
+
+def ids(length=24, batch=1):
+    return torch.randint(3, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(length))
+
+
+@torch.no_grad()
+def logits(model, input_ids=None):
+    return model(ids() if input_ids is None else input_ids).logits
+
+
+def relative_error(actual, expected):
+    """The median over positions: a router may tip either way on a near tie."""
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
+
+
+def assert_same_logits(model, reference):
+    """For float weights, where only the order of fp32 sums differs."""
+    torch.testing.assert_close(logits(model), logits(reference), atol=1e-4, rtol=1e-4)

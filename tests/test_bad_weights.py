@@ -1,0 +1,166 @@
+"""Wrong files and options are refused, by name, before any weight is read."""
+
+import shutil
+import struct
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from ktransformers import KTransformersError, optimize_and_load_gguf
+from ktransformers.errors import KTransformersWarning
+from ktransformers.weights.sources import open_weights
+from tests.support import tiny
+from tests.test_loading import FIXTURES, fixture_model
+
+pytestmark = pytest.mark.usefixtures("no_reads")
+MIXTRAL = (FIXTURES / "mixtral.gguf").read_bytes()
+
+
+def refusal(model, source=None, **options):
+    with pytest.raises(KTransformersError) as error:
+        optimize_and_load_gguf(model, gguf_path=source, **options)
+    assert all(parameter.is_meta for parameter in model.parameters())
+    return str(error.value)
+
+
+def with_type(name, number):
+    """The Mixtral file, with another type number on a two-dimensional tensor."""
+    place = MIXTRAL.index(name) + len(name) + 4 + 2 * 8
+    return MIXTRAL[:place] + struct.pack("<I", number) + MIXTRAL[place + 4 :]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ({"hidden_size": 256}, ["token_embd.weight", "[384, 128]", "[384, 256]"]),
+        ({"num_local_experts": 4}, ["blk.0.ffn_gate_inp.weight", "[8, 128]", "[4, 128]"]),
+        ({"intermediate_size": 32}, ["blk.0.ffn_gate_exps.weight", "[8, 128, 128]", "[8, 64, 128]"]),
+        ({"num_key_value_heads": 1}, ["blk.0.attn_k.weight", "[64, 128]", "[32, 128]"]),
+        ({"num_hidden_layers": 3}, ["lacks the tensor blk.2.attn_q.weight", "model.layers.2.self_attn.q_proj.weight"]),
+        ({"num_hidden_layers": 1}, ["another model", "blk.1.", "1 layers"]),
+    ],
+    ids=str,
+)
+def test_weights_from_another_model(overrides, words):
+    message = refusal(fixture_model("mixtral", **overrides), FIXTURES / "mixtral.gguf")
+    assert all(word in message for word in words), message
+
+
+def test_another_architecture_with_the_same_shapes():
+    model = fixture_model("qwen3_moe", head_dim=32)
+    assert "its architecture is 'llama'" in refusal(model, FIXTURES / "mixtral.gguf")
+
+
+def test_a_model_with_no_gguf_family():
+    assert "from safetensors, but not from GGUF" in refusal(
+        tiny.empty(tiny.config("phimoe")), FIXTURES / "mixtral.gguf"
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (MIXTRAL[:-100], "is truncated"),
+        (MIXTRAL[:3000], "truncated or corrupt"),
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git-lfs pointer"),
+        (b"\n<!DOCTYPE html><html>", "HTML page"),
+        (b"PK\3\4" + bytes(100), "not a GGUF file"),
+        (b"GGUF\0\0\0\3" + MIXTRAL[8:], "big-endian"),
+        (MIXTRAL[:8] + struct.pack("<Q", 2**60) + MIXTRAL[16:], "tensors, more than"),
+        (MIXTRAL[:16] + struct.pack("<Q", 2**60) + MIXTRAL[24:], "metadata keys, more than"),
+        (MIXTRAL[:24] + struct.pack("<Q", 2**63) + MIXTRAL[32:], "header runs past"),
+        (with_type(b"blk.1.attn_q.weight", 9999), "blk.1.attn_q.weight has the type number 9999"),
+        (with_type(b"blk.1.attn_q.weight", 9), "blk.1.attn_q.weight in"),
+        (with_type(b"blk.1.attn_q.weight", 12), "no whole number of Q4_K blocks"),
+        (MIXTRAL.replace(b"blk.1.ffn_up_exps", b"blk.1.ffn_xx_exps"), "lacks the tensor blk.1.ffn_up_exps.weight"),
+        (MIXTRAL.replace(b"blk.1.attn_q.", b"blk.0.attn_q."), "twice"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_gguf(content, words, tmp_path):
+    (tmp_path / "model.gguf").write_bytes(content)
+    message = refusal(fixture_model("mixtral"), tmp_path / "model.gguf")
+    assert words in message
+    assert "model.gguf" in message
+
+
+def test_a_missing_or_misplaced_shard(tmp_path):
+    shards = [shutil.copy(shard, tmp_path) for shard in sorted(FIXTURES.glob("qwen3_moe-*.gguf"))]
+    shutil.move(shards[2], shards[3])
+    assert "qwen3_moe-00003-of-00004.gguf is missing" in refusal(fixture_model("qwen3_moe"), shards[0])
+    shutil.copy(shards[3], shards[2])
+    assert "00004-of-00004.gguf is from another set" in refusal(fixture_model("qwen3_moe"), shards[0])
+
+
+def test_a_folder_must_hold_one_model(tmp_path):
+    assert "holds no .gguf or .safetensors" in refusal(fixture_model("mixtral"), tmp_path)
+    for name in ("A.GGUF", "mmproj-F16.gguf", "._A.GGUF"):
+        (tmp_path / name).write_bytes(MIXTRAL)
+    assert str(open_weights(tmp_path)).endswith("/A.GGUF")
+    (tmp_path / "b.gguf").write_bytes(MIXTRAL)
+    assert "Name one of these files: A.GGUF, b.gguf." in refusal(fixture_model("mixtral"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("missing", "words"),
+    [
+        ("model.norm.weight", "lacks the tensor model.norm.weight"),
+        ("model.layers.1.mlp.experts.3.up_proj.weight", "experts.3.up_proj.weight"),
+        ("model.layers.1.mlp.experts.7.down_proj.weight", "experts.7.down_proj.weight"),
+    ],
+)
+def test_a_missing_safetensors_tensor(moe, tmp_path, missing, words):
+    tensors = load_file(moe.folder / "model.safetensors")
+    del tensors[missing]
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert words in refusal(moe.empty(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda content: content[:-1], "is truncated"),
+        (lambda content: content[:100], "claims a header"),
+        (lambda content: content.replace(b'"shape"', b'"shapy"', 1), "corrupt safetensors header"),
+        (lambda content: content.replace(b'"F32"', b'"F16"', 1), "but its shape needs"),
+        (lambda content: content.replace(b'"F32"', b'"X32"', 1), "has the type X32"),
+    ],
+)
+def test_damaged_safetensors(moe, tmp_path, damage, words):
+    (tmp_path / "model.safetensors").write_bytes(damage((moe.folder / "model.safetensors").read_bytes()))
+    assert words in refusal(moe.empty(), tmp_path)
+
+
+def test_weights_that_the_model_would_leave_out_warn(tmp_path):
+    tiny.saved("llama", tmp_path, attention_bias=True)
+    with pytest.raises(KTransformersWarning, match=r"k_proj\.bias and 15 more"):  # warnings are errors in these tests
+        optimize_and_load_gguf(tiny.empty(tiny.config("llama")), gguf_path=tmp_path)
+
+
+def test_a_model_too_large_for_memory(moe, monkeypatch):
+    monkeypatch.setattr("ktransformers.machine.available_memory", lambda: 500_000)
+    assert "needs 1.1 MB of memory on cpu, and 500.0 kB is available" in refusal(moe.empty())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"thread": 2}, "Did you mean 'threads'"),
+        ({"threads": 0}, "at least 1"),
+        ({"threads": "2"}, "whole number"),
+        ({"quantize": "q4_k"}, "Did you mean 'q4_0'"),
+        ({"default_device": "cuda:63"}, 'default_device="cpu"'),
+        ({"device": "gpu"}, "unknown device 'gpu'"),
+        ({"device": "cuda", "default_device": "cpu"}, "disagree"),
+        ({"source": "nowhere/model.gguf"}, "no such file"),
+        ({"source": 7}, "expected a path"),
+    ],
+    ids=str,
+)
+def test_bad_options(moe, options, words):
+    assert words in refusal(moe.empty(), **options)
+
+
+def test_no_weights_are_named():
+    assert "Pass gguf_path" in refusal(fixture_model("mixtral"))

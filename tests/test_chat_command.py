@@ -1,0 +1,109 @@
+import io
+import os
+import subprocess
+import sys
+
+import pexpect
+import pytest
+
+from ktransformers.cli import terminal
+from ktransformers.cli.main import main
+from tests.support import tiny
+from tests.test_conversation import cold_answer
+
+
+@pytest.fixture
+def expected(moe):
+    return cold_answer(moe, [{"role": "user", "content": "Grüße\nfrom here"}]) + "\n"
+
+
+@pytest.fixture
+def run(moe, capsys, monkeypatch):
+    def call(*arguments, piped=b""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
+        with pytest.raises(SystemExit) as exit_:
+            main(["chat", str(moe.folder), "--max-new-tokens", "12", *map(str, arguments)])
+        return exit_.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_a_prompt_a_file_and_a_pipe_give_only_the_answer_on_stdout(run, expected, tmp_path):
+    (tmp_path / "prompt.txt").write_bytes("Grüße\r\nfrom here\r\n".encode("utf-16"))
+    for code, out, err in (
+        run("--prompt", "Grüße\nfrom here"),
+        run("--prompt_file", tmp_path / "prompt.txt"),
+        run(piped="\ufeffGrüße\nfrom here\n".encode()),
+    ):
+        assert (code, out) == (0, expected)
+        assert "tokens/s" in err
+        assert "cut off by --max_new_tokens" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "thinks"),
+    [(["--force_think"], True), (["--force_think", "True"], True), (["--force-think=false"], False)],
+)
+def test_switches_may_have_values(run, arguments, thinks):
+    assert run(*arguments, "--prompt", "Hi")[1].startswith("<think>") == thinks
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "standard input is empty"),
+        (["--prompt_file", "nowhere.txt"], "cannot read nowhere.txt"),
+        (["--prompt", "Hi", "--model_path", "other"], "name different models"),
+        (["--prompt", "Hi", "--cpu_infer", "0"], "at least 1"),
+        (["--prompt", "Hi", "--device", "cuda:63"], "--device cpu"),
+        (["--prompt", "Hi", "--gguf_path", "nowhere.gguf"], "no such file"),
+    ],
+)
+def test_bad_input_is_one_line(run, no_reads, arguments, words):
+    code, out, err = run(*arguments)
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert words in err
+
+
+def test_local_chat_takes_ktransformers_command_line(moe, expected):
+    flags = f"--model_path {moe.folder} --gguf_path {moe.folder} --optimize_config_path default --max_new_tokens=12"
+    flags += " --cpu_infer 1 --chunk_size 5 --use_cuda_graph False --device cpu"
+    command = [sys.executable, "-m", "ktransformers.local_chat", *flags.split()]
+    result = subprocess.run(command, input="Grüße\nfrom here".encode(), capture_output=True, timeout=300)
+    assert (result.returncode, result.stdout.decode()) == (0, expected), result.stderr
+
+
+def test_control_characters_are_shown_not_obeyed():
+    assert terminal.printable("a\x1b]0;title\x07\r\n\tb\x9b\r") == "a\\x1b]0;title\\x07\n\tb\\x9b\\x0d"
+
+
+def test_in_a_terminal(tmp_path):
+    saved = tiny.saved("qwen3_moe", tmp_path, with_tokenizer=True, max_position_embeddings=10**6, eos_token_id=None)
+    arguments = ["-m", "ktransformers", "chat", str(saved.folder), "--max_new_tokens", "100000"]
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    chat = pexpect.spawn(sys.executable, arguments, env=environment, timeout=120)
+
+    def ask_and_interrupt(keys):
+        chat.expect_exact(">>>")
+        chat.send(keys)
+        chat.expect_exact(b"\x1b[?2004l")  # the line editor has let go of the terminal
+        chat.expect(rb"(?s).{60}")
+        chat.sendintr()
+        chat.expect(rb"\[prompt: (\d+) tokens, [\d.]+ tokens/s(, \d+ more cached)? \| answer: .*? \| stopped\]")
+        return int(chat.match[1]), bool(chat.match[2])
+
+    try:
+        chat.expect("Loading")
+        template = 19  # tokens around the message, which has one a byte
+        assert ask_and_interrupt('"""one\rtwo"""\r') == (template + len("one\ntwo"), False)
+        assert ask_and_interrupt("again\r")[1]
+        chat.expect_exact(">>>")
+        chat.send("/clear\r")
+        chat.expect_exact("[cleared]")
+        assert ask_and_interrupt("abXX\x7f\x7f\x1b\rc\r") == (template + len("ab\nc"), False)
+        chat.expect_exact(">>>")
+        chat.sendeof()
+        chat.expect(pexpect.EOF)
+    finally:
+        chat.close(force=True)
+    assert chat.exitstatus == 0

@@ -1,0 +1,61 @@
+"""Cores and memory, on machines described in a folder."""
+
+import psutil
+import pytest
+
+from ktransformers import machine
+
+
+@pytest.fixture
+def describe(tmp_path, monkeypatch):
+    """Eight cores with two threads each."""
+
+    def write(files, cpus=range(16)):
+        siblings = {
+            f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}" for n in cpus
+        }
+        for name, text in (siblings | files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\n")
+        monkeypatch.setattr(machine, "ROOT", tmp_path)
+        monkeypatch.setattr("os.sched_getaffinity", lambda _: set(cpus))
+
+    return write
+
+
+V2 = {"proc/self/cgroup": "0::/pod/box"}
+V1 = {"proc/self/cgroup": "4:memory:/docker/x\n3:cpu,cpuacct:/docker/x\n1:name=systemd:/docker/x"}
+V1_PERIOD = V1 | {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus", "cores"),
+    [
+        ({}, range(16), 8),
+        ({}, [0, 8, 1], 2),
+        (V2 | {"sys/fs/cgroup/pod/box/cpu.max": "max 100000"}, range(16), 8),
+        (V2 | {"sys/fs/cgroup/pod/box/cpu.max": "350000 100000"}, range(16), 3),
+        (V2 | {"sys/fs/cgroup/pod/box/cpu.max": "max 100000", "sys/fs/cgroup/pod/cpu.max": "20 10"}, range(16), 2),
+        (V2 | {"sys/fs/cgroup/cpu.max": "50000 100000"}, range(16), 1),
+        (V1_PERIOD | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "400000"}, range(16), 4),
+        (V1_PERIOD | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1"}, range(16), 8),
+    ],
+)
+def test_usable_cores(describe, files, cpus, cores):
+    describe(files, cpus)
+    assert machine.usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("groups", "folder", "limit", "usage"),
+    [(V2, "pod", "memory.max", "memory.current"), (V1, "memory", "memory.limit_in_bytes", "memory.usage_in_bytes")],
+)
+def test_a_memory_limit_counts_the_page_cache_as_free(describe, groups, folder, limit, usage):
+    files = {limit: "1000", usage: "900", "memory.stat": "anon 600\nactive_file 100\ninactive_file 200"}
+    describe(groups | {f"sys/fs/cgroup/{folder}/{name}": text for name, text in files.items()})
+    assert machine.available_memory() == 400
+
+
+def test_without_a_limit_the_system_decides(describe):
+    describe(V2 | {"sys/fs/cgroup/pod/memory.max": "max", "sys/fs/cgroup/pod/memory.current": "5"})
+    assert machine.available_memory() == pytest.approx(psutil.virtual_memory().available, rel=0.2)
