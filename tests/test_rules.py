@@ -94,10 +94,11 @@ def test_children_of_replaced_modules_are_injected_unless_the_rule_is_not_recurs
         codecs.BOM_UTF8 + GOOD.encode(),
         GOOD.encode("utf-16"),
         GOOD.encode("cp1252"),
+        GOOD.replace(" ", "\xa0").encode(),
         GOOD.replace("match", "Match").replace("cpu", "CPU").replace("KLinearTorch", "klineartorch").encode(),
         GOOD.replace("generate_op:", "<<: {generate_op: KLinearCPUInfer}\n      generate_op:").encode(),
     ],
-    ids=["crlf", "bom", "utf-16", "cp1252", "letter case", "merge key"],
+    ids=["crlf", "bom", "utf-16", "cp1252", "no-break spaces", "letter case", "merge key"],
 )
 def test_files_as_people_save_them(apply, content):
     assert {key: operator.generate_op for key, operator in apply(content).items()} == dict.fromkeys(

@@ -73,7 +73,7 @@ def _read_text(path: Path) -> str:
         raise KTransformersError(f"{path} holds weights, not rules. Pass it as gguf_path.")
     if len(content) > _MAX_BYTES:
         raise KTransformersError(f"{path} is over 1 MiB, which is too large for a rule file.")
-    return decode_text(content)
+    return decode_text(content).replace("\xa0", " ")  # web pages indent with no-break spaces
 
 
 def _construct_mapping(loader: Any, node: Any, path: Path) -> Iterator[Located]:
