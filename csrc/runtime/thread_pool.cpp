@@ -100,7 +100,7 @@ class ThreadPool {
     }
   }
 
-  const HostTeam host_team_;
+  const HostTeam host_team_{};
   std::mutex turn_;
   std::deque<Worker> workers_;
   alignas(64) std::atomic<Job*> job_{nullptr};
