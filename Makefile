@@ -16,7 +16,8 @@ test-full: .venv/installed-bench lint test-oldest
 
 # The oldest supported transformers, laid over the environment's own.
 test-oldest: .venv/installed-dev .venv/oldest
-	PYTHONPATH=$(abspath .venv/oldest) $(BIN)/pytest -q -m "not download" --ignore tests/kernels $(ARGS)
+	PYTHONPATH=$(abspath .venv/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -q -m "not download" --ignore tests/kernels $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -37,6 +37,8 @@ def with_type(name, number):
         ({"intermediate_size": 32}, ["blk.0.ffn_gate_exps.weight", "[8, 128, 128]", "[8, 64, 128]"]),
         ({"num_key_value_heads": 1}, ["blk.0.attn_k.weight", "[64, 128]", "[32, 128]"]),
         ({"num_hidden_layers": 3}, ["lacks the tensor blk.2.attn_q.weight", "model.layers.2.self_attn.q_proj.weight"]),
+        ({"num_attention_heads": 8, "num_key_value_heads": 4}, ["head_count is 4, and the model's is 8"]),
+        ({"num_experts_per_tok": 20}, ["would choose 20 of 8 experts"]),
         ({"num_hidden_layers": 1}, ["another model", "blk.1.", "1 layers"]),
     ],
     ids=str,
@@ -44,6 +46,11 @@ def with_type(name, number):
 def test_weights_from_another_model(overrides, words):
     message = refusal(fixture_model("mixtral", **overrides), FIXTURES / "mixtral.gguf")
     assert all(word in message for word in words), message
+
+
+def test_a_config_that_routes_differently_warns():
+    with pytest.raises(KTransformersWarning, match="expert_used_count is 2, and the model's is 3"):
+        optimize_and_load_gguf(fixture_model("mixtral", num_experts_per_tok=3), gguf_path=FIXTURES / "mixtral.gguf")
 
 
 def test_another_architecture_with_the_same_shapes():

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 
 from ktransformers import KTransformersError, load
@@ -22,7 +25,8 @@ def cold_answer(saved, messages):
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 512])
 @pytest.mark.parametrize(
-    ("model_type", "overrides"), [("qwen3_moe", {}), ("gpt_oss", {"sliding_window": 8}), ("qwen3_next", {})]
+    ("model_type", "overrides"),
+    [("qwen3_moe", {}), ("gpt_oss", {"sliding_window": 8}), ("qwen3_next", {}), ("jamba", {}), ("minimax", {})],
 )
 def test_each_turn_matches_a_cold_stock_run(model_type, overrides, chunk_size, tmp_path):
     saved = tiny.saved(model_type, tmp_path, with_tokenizer=True, **overrides)
@@ -80,3 +84,13 @@ def test_text_streams_without_waiting_for_a_space_and_never_splits_a_character()
     pieces = [detokenizer.feed(token) for token in tokenizer.encode(text + "é")[:-1]]
     assert [piece for piece in pieces if piece] == list(text)
     assert detokenizer.finish() == "\ufffd"
+
+
+def test_stop_strings_and_a_temperature_of_zero_in_the_checkpoint(moe, tmp_path):
+    expected = cold_answer(moe, [{"role": "user", "content": "Hello"}])
+    stop = next(character for character in expected if character.isascii())
+    folder = shutil.copytree(moe.folder, tmp_path / "model")
+    defaults = {"do_sample": True, "temperature": 0.0, "stop_strings": [stop]}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    reply = start(tiny.Saved(moe.stock, folder)).reply("Hello", ignore)
+    assert (reply.ended_by, expected.startswith(reply.text), stop in reply.text) == ("model", True, True)

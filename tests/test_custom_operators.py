@@ -37,6 +37,15 @@ class Forgetful(BaseInjectedModule):
         pass
 
 
+class ForgetsATable(BaseInjectedModule):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.table = torch.eye(3)
+
+    def load(self):
+        del self.weight
+
+
 class Picky(BaseInjectedModule):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
@@ -71,6 +80,8 @@ def test_mistakes_are_found_before_any_weight_is_read(moe, rules, no_reads, name
 def test_a_weight_left_on_meta_is_an_error(moe, rules):
     with pytest.raises(KTransformersError, match=r"lm_head\.weight is still on the meta device.*Forgetful"):
         optimize_and_load_gguf(moe.empty(), rules(head_rule("Forgetful")))
+    with pytest.raises(KTransformersError, match=r"lm_head\.table is still on the meta device"):
+        optimize_and_load_gguf(moe.empty(), rules(head_rule("ForgetsATable")))
 
 
 def test_wrapping_every_level_keeps_the_hidden_states(moe, rules):

@@ -107,6 +107,10 @@ def test_conversions_that_change_nothing_work(model):
         lambda model, _: model.lm_head.half(),
         lambda model, _: model.lm_head.weight.zero_(),
         lambda model, _: model.lm_head.weight.data.mul_(2),
+        lambda model, _: model.lm_head.weight.data[6].zero_(),
+        lambda model, _: model.lm_head.weight.__setitem__(5, 0),
+        lambda model, _: setattr(model.lm_head.weight, "data", torch.zeros(300, 64)),
+        lambda model, _: setattr(model.lm_head, "weight", torch.nn.Parameter(torch.zeros(300, 64))),
         lambda model, _: model.resize_token_embeddings(400),
         lambda model, _: pickle.dumps(model),
         lambda model, _: optimize_and_load_gguf(model),
@@ -134,6 +138,17 @@ def test_non_finite_logits_raise(tmp_path, quantize):
     saved.stock.save_pretrained(tmp_path)
     with pytest.raises(KTransformersError, match="non-finite"):
         optimize_and_load_gguf(saved.empty(), quantize=quantize).generate(tiny.ids(), max_new_tokens=2)
+    with pytest.raises(KTransformersError, match="non-finite"):
+        optimize_and_load_gguf(saved.empty(), quantize=quantize)(tiny.ids(), return_dict=False)
+
+
+def test_a_packed_weight_reads_like_the_stock_one(model, moe):
+    ours, stock = model.lm_head.weight, moe.stock.lm_head.weight.detach()
+    model.tie_weights()
+    assert ours[3, :5].tolist() == stock[3, :5].tolist()
+    assert (ours.numpy() == stock.numpy()).all()
+    torch.testing.assert_close(torch.ones(2, 64) @ ours.T, torch.ones(2, 64) @ stock.T)
+    assert not ours[2:4].clone().zero_().any()
 
 
 def test_the_checkpoints_generation_defaults_apply_unless_the_user_set_others(moe, tmp_path):

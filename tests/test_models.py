@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ktransformers import optimize_and_load_gguf
+from ktransformers import load_config, optimize_and_load_gguf
 from ktransformers.operators.experts import KTransformersExperts
 from tests.support import tiny
 
@@ -30,7 +30,7 @@ MODEL_TYPES = [
 
 
 def check_against_stock(saved, rules=None):
-    model = optimize_and_load_gguf(saved.empty(), rules)
+    model = optimize_and_load_gguf(tiny.empty(load_config(saved.folder)), rules)
     assert tiny.relative_error(tiny.logits(model), tiny.logits(saved.stock)) < 1e-4
     assert not any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()])
     return model

@@ -77,3 +77,12 @@ def test_an_error_is_one_plain_line(run, moe, rules):
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert err.startswith("error: ")
     assert "\x1b" not in err
+
+
+@pytest.mark.parametrize(
+    "change", [{"hidden_act": "foo"}, {"hidden_size": -4}, {"model_type": "qwen3moe"}, {"vocab_size": "x"}]
+)
+def test_a_bad_config_is_one_line(run, moe, tmp_path, change):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((moe.folder / "config.json").read_text()) | change))
+    code, _, err = run(tmp_path)
+    assert (code, err.count("\n"), "config" in err) == (1, 1, True)

@@ -189,6 +189,12 @@ def test_a_mistake_is_named_with_its_file_and_line(moe, rules, no_reads, old, ne
         ("rule: []", "Did you mean 'rules'"),
         ("[" * 5000, "broken YAML"),
         ("- \0", "broken YAML"),
+        ("- !!bool x", "broken YAML"),
+        (rule("class: typing.Any"), "class"),
+        (
+            rule("name: x", "ktransformers.operators.embedding.KTransformersEmbedding", "generate_op: X"),
+            "KEmbeddingCPU",
+        ),
         ("GGUF\3\0\0\0", "holds weights, not rules"),
         (rule("name: 'layers$'", WRAPPER), "a ModuleList"),
     ],

@@ -38,7 +38,7 @@ def chat(
 
     from ktransformers.cli.chat_session import answer, converse
     from ktransformers.engine.conversation import Conversation
-    from ktransformers.optimize.optimize import _apply_plan
+    from ktransformers.optimize.optimize import apply_plan
     from ktransformers.optimize.options import Options
     from ktransformers.optimize.pretrained import load_tokenizer, plan_pretrained
 
@@ -48,7 +48,7 @@ def chat(
     if not tokenizer.chat_template:
         raise KTransformersError(f"{source} has no chat template. Use the model's instruct or chat version.")
     conversation = Conversation(
-        _apply_plan(empty_model, plan, empty_model.config),
+        apply_plan(empty_model, plan, empty_model.config),
         tokenizer,
         max_new_tokens=max_new_tokens,
         chunk_size=chunk_size,

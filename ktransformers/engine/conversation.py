@@ -17,6 +17,9 @@ from ktransformers.errors import KTransformersError
 
 _THINK = "<think>"
 
+# Recurrent models that can take several tokens into a warm cache. Stock Mamba layers silently forget their state.
+_RESUMABLE_RECURRENT = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -46,7 +49,7 @@ class Conversation:
         self.force_think = force_think
         self.messages: list[dict[str, str]] = []
         self.is_answering = False  # the prompt has been read, so `stop` takes effect within a token
-        self._stop = threading.Event()
+        self.stop_requested = threading.Event()
         self._cache: Any = None
         self._cached_ids: list[int] = []
 
@@ -55,7 +58,7 @@ class Conversation:
 
     def stop(self) -> None:
         """Ends the answer after the next token. What was said so far stays in the history."""
-        self._stop.set()
+        self.stop_requested.set()
 
     def reply(self, message: str, on_text: Callable[[str], None]) -> Reply:
         """Streams the answer to `on_text`. If this raises, the history is as it was."""
@@ -63,7 +66,7 @@ class Conversation:
         prompt = self._render(messages)
         ids = self.tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids  # the template adds any BOS
         budget = self._budget(len(ids))
-        self._stop.clear()
+        self.stop_requested.clear()
         watcher = _Watcher(self, on_text)
         if prompt.rstrip().endswith(_THINK):  # the prompt has opened the reasoning, and the answer will close it
             watcher.emit(f"{_THINK}\n")
@@ -80,10 +83,12 @@ class Conversation:
         text = "".join(watcher.pieces)
         self.messages = [*messages, {"role": "assistant", "content": text}]
         stops = self.model.generation_config.eos_token_id
-        finished = output[-1] in (stops if isinstance(stops, list) else [stops])
+        at_limit = len(output) - len(ids) == budget and output[-1] not in (
+            stops if isinstance(stops, list) else [stops]
+        )
         return Reply(
             text=text,
-            ended_by="model" if finished else "user" if self._stop.is_set() else "length",
+            ended_by="user" if self.stop_requested.is_set() else "length" if at_limit else "model",
             cached_tokens=cached,
             prompt_tokens=len(ids) - cached,
             prompt_seconds=watcher.times[0] - started,
@@ -112,6 +117,8 @@ class Conversation:
         """The cache, cut back to what it shares with `ids`. We let go of it: a failed pass leaves its layers uneven."""
         cache, cached_ids = self._cache, self._cached_ids
         self._cache, self._cached_ids = None, []
+        if not _can_resume(self.model):
+            return None, 0
         pairs = list(zip(cached_ids, ids[:-1], strict=False))  # at least one token must be fed
         shared = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
         if shared and shared == len(cached_ids):
@@ -124,9 +131,12 @@ class Conversation:
 
     @torch.inference_mode()
     def _generate(self, ids: torch.Tensor, cache: Any, cached: int, budget: int, watcher: "_Watcher") -> list[int]:
-        # Not generate's own prefill_chunk_size, which feeds a warm cache twice before transformers 5.23.
-        for start in range(cached, ids.shape[1] - self.chunk_size, self.chunk_size):
-            self.model.base_model(ids[:, start : start + self.chunk_size], use_cache=True, **{CACHE_KEYWORD: cache})
+        options = {}
+        if cache is not None:
+            options = {CACHE_KEYWORD: cache, "cache_implementation": None}
+            # Not generate's own prefill_chunk_size, which feeds a warm cache twice before transformers 5.23.
+            for start in range(cached, ids.shape[1] - self.chunk_size, self.chunk_size):
+                self.model.base_model(ids[:, start : start + self.chunk_size], use_cache=True, **{CACHE_KEYWORD: cache})
         output = self.model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
@@ -134,12 +144,20 @@ class Conversation:
             max_length=None,
             num_beams=1,
             use_cache=True,
-            cache_implementation=None,
+            tokenizer=self.tokenizer,  # for stop_strings
             return_dict_in_generate=False,
             stopping_criteria=[watcher],
-            **{CACHE_KEYWORD: cache},
+            **options,
         )
         return output[0].tolist()
+
+
+def _can_resume(model: PreTrainedModel) -> bool:
+    """Whether the model takes a prompt in pieces. If not, each turn is read whole, into a cache of the model's own."""
+    if not model._supports_default_dynamic_cache():
+        return False
+    is_recurrent = any(hasattr(layer, "recurrent_states") for layer in DynamicCache(config=model.config).layers)
+    return not is_recurrent or model.config.model_type in _RESUMABLE_RECURRENT
 
 
 class _Watcher:
@@ -156,7 +174,7 @@ class _Watcher:
         self.times.append(time.perf_counter())
         self.conversation.is_answering = True
         self.emit(self.detokenizer.feed(int(ids[0, -1])))
-        return torch.tensor([self.conversation._stop.is_set()], device=ids.device)
+        return torch.tensor([self.conversation.stop_requested.is_set()], device=ids.device)
 
     def emit(self, text: str) -> None:
         self.pieces.append(text)

@@ -8,18 +8,67 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ktransformers.errors import KTransformersError
+from ktransformers.kernels.devices import CPU
 from ktransformers.weights.packed import PackedMatrix
 
+READ_ONLY = "packed weights are read-only. A rule with `class: default` keeps a module dense."
 
-class PackedWeight(torch.Tensor):
-    """A read-only fp32 tensor without storage. `linear` and `embedding` use the kernels; all else dequantizes it."""
+
+class _ReadOnly(torch.Tensor):
+    """A tensor without storage. Its views are read-only too, because a write to one would be lost."""
+
+    _read: Callable[[], torch.Tensor]
+
+    def __new__(cls, like: torch.Tensor, read: Callable[[], torch.Tensor]) -> Any:
+        tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=CPU)
+        tensor._read = read
+        return tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if len(args) >= 2 and isinstance(args[1], PackedWeight):
+            if func is functional.linear:
+                return args[1].linear(args[0], *args[2:], **kwargs)
+            if func is functional.embedding and kwargs.get("max_norm") is None:
+                return args[1].embedding(args[0])
+        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+            return func(args[0]._read(), *args[1:], **kwargs)
+        if getattr(func, "__self__", None) is torch.Tensor.data and func.__name__ == "__set__":
+            raise KTransformersError(READ_ONLY)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.detach.default:
+            return _ReadOnly(args[0], args[0]._read)
+        written = tree_leaves((args[0], kwargs.get("out"))) if func._schema.is_mutable else []
+        if any(isinstance(tensor, _ReadOnly) for tensor in written):
+            raise KTransformersError(READ_ONLY)
+        args, kwargs = tree_map_only(_ReadOnly, lambda tensor: tensor._read(), (args, kwargs))
+        result = func(*args, **kwargs)
+        return (
+            tree_map_only(torch.Tensor, lambda view: _ReadOnly(view, lambda: view), result) if func.is_view else result
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_ReadOnly":
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._read())
+
+
+class PackedWeight(_ReadOnly):
+    """Looks like the fp32 weights. `linear` and `embedding` use the kernels; anything else dequantizes them."""
 
     matrix: PackedMatrix
     _product: Callable[[torch.Tensor], torch.Tensor]
 
-    def __new__(cls, matrix: PackedMatrix, native: bool = True) -> "PackedWeight":
-        shape = matrix.rows, matrix.columns
-        weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
+    def __new__(cls, matrix: PackedMatrix, native: bool = True) -> Any:
+        like = torch.empty(matrix.rows, matrix.columns, dtype=torch.float32, device="meta")
+        weight = super().__new__(cls, like, matrix.dequantize)
         weight.matrix = matrix
         weight._product = matrix.linear if native else matrix.linear_in_torch
         return weight
@@ -36,29 +85,5 @@ class PackedWeight(torch.Tensor):
             outside = ids[(ids < 0) | (ids >= self.matrix.rows)][0]
             raise KTransformersError(f"token id {outside} is outside the vocabulary of {self.matrix.rows}.") from None
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if len(args) >= 2 and isinstance(args[1], cls):
-            if func is functional.linear:
-                return args[1].linear(args[0], *args[2:], **kwargs)
-            if func is functional.embedding and kwargs.get("max_norm") is None:
-                return args[1].embedding(args[0])
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if func is torch.ops.aten.detach.default:
-            return cls(args[0].matrix)
-        if func._schema.is_mutable and any(isinstance(x, cls) for x in tree_leaves((args[0], kwargs.get("out")))):
-            raise KTransformersError("packed weights are read-only. A rule with `class: default` keeps a module dense.")
-        args, kwargs = tree_map_only(cls, lambda weight: weight.matrix.dequantize(), (args, kwargs))
-        return func(*args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
-        return self
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({self.matrix.type.name}, {list(self.shape)})"

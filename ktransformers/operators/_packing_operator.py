@@ -9,6 +9,7 @@ from torch import nn
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import CPU
+from ktransformers.operators._packed_weight import READ_ONLY, PackedWeight
 from ktransformers.operators._planning import Answer, Request
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.weights.checkpoint import Checkpoint
@@ -32,6 +33,11 @@ class PackingOperator(BaseInjectedModule):
         if self.generate_device == str(CPU):
             self._pack(self._matrices(self.key, self.orig_module, self.gguf_loader.checkpoint))
         super().load()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(getattr(self, name, None), PackedWeight):
+            raise KTransformersError(READ_ONLY)
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return f"{self.generate_op} on {self.generate_device}"

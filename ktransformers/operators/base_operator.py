@@ -39,7 +39,7 @@ class BaseInjectedModule(nn.Module):
 
     def load(self) -> None:
         """Loads the original module's weights, dequantized, and calls `load()` on the operators inside it."""
-        _load_subtree(self.orig_module, self.key, self.gguf_loader)
+        load_subtree(self.orig_module, self.key, self.gguf_loader)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.orig_module(*args, **kwargs)
@@ -53,14 +53,21 @@ class BaseInjectedModule(nn.Module):
             return getattr(self.orig_module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Assigning to one of the original's parameters, buffers or children replaces it there."""
-        original = self.__dict__.get("_modules", {}).get("orig_module")
-        if original is not None and any(
-            name in own for own in (original._parameters, original._buffers, original._modules)
-        ):
-            setattr(original, name, value)
+        if self._is_originals(name):
+            setattr(self.orig_module, name, value)
         else:
             super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_originals(name):
+            delattr(self.orig_module, name)
+        else:
+            super().__delattr__(name)
+
+    def _is_originals(self, name: str) -> bool:
+        """Whether the name is one of the original's parameters, buffers or children."""
+        original = self.__dict__.get("_modules", {}).get("orig_module")
+        return original is not None and name in (original._parameters | original._buffers | original._modules)
 
     @classmethod
     def _plan(cls, request: Request) -> Answer:
@@ -68,10 +75,10 @@ class BaseInjectedModule(nn.Module):
         return Answer(request.device)
 
 
-def _load_subtree(module: nn.Module, key: str, loader: WeightLoader) -> None:
+def load_subtree(module: nn.Module, key: str, loader: WeightLoader) -> None:
     if isinstance(module, BaseInjectedModule):
         module.load()
         return
     loader.fill(module, key)
     for name, child in module.named_children():
-        _load_subtree(child, join_key(key, name), loader)
+        load_subtree(child, join_key(key, name), loader)

@@ -1,5 +1,7 @@
 """An embedding that stays quantized."""
 
+from typing import Any, Literal
+
 from torch import nn
 
 from ktransformers.operators._packed_weight import PackedWeight
@@ -8,6 +10,8 @@ from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.tensor import LazyTensor
 
 __all__ = ["KTransformersEmbedding"]
+
+_Op = Literal["KEmbeddingCPU", "KEmbeddingTorch"] | None
 
 
 class KTransformersEmbedding(PackingOperator):
@@ -18,6 +22,9 @@ class KTransformersEmbedding(PackingOperator):
     _native_op = "KEmbeddingCPU"
     _torch_op = "KEmbeddingTorch"
     _prefers_cpu = True
+
+    def __init__(self, *args: Any, generate_op: _Op = None, **kwargs: Any) -> None:
+        super().__init__(*args, generate_op=generate_op, **kwargs)
 
     @classmethod
     def _matrices(cls, key: str, module: nn.Module, checkpoint: Checkpoint) -> dict[str, list[LazyTensor]]:

@@ -66,7 +66,8 @@ class KTransformersExperts(PackingOperator):
         return matrices
 
     def _pack(self, matrices: dict[str, list[LazyTensor]]) -> None:
-        loader, (inputs, [down]) = self.gguf_loader, matrices.values()
+        loader = self.gguf_loader
+        inputs, [down] = matrices.get("gate_up_proj") or matrices["up_proj"], matrices["down_proj"]
         slices = pack_slices(loader.checkpoint.cpu, inputs, down, self._slices, loader.progress)
         for name in matrices:
             delattr(self.orig_module, name)

@@ -11,6 +11,7 @@ from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.sources import StoredModel
 
 _FILE = "generation_config.json"
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _GGUF_SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -33,6 +34,8 @@ def read_generation_config(model: PreTrainedModel, stored: StoredModel) -> Gener
         values = _sampling_from_gguf(stored) | values
         if stops := list(dict.fromkeys([*_as_list(values.get("eos_token_id")), *_stop_tokens(stored)])):
             values["eos_token_id"] = stops if stops[1:] else stops[0]
+    if values.get("temperature") == 0:  # other engines' way to say greedy, which transformers refuses
+        values = {name: value for name, value in values.items() if name not in _SAMPLING} | {"do_sample": False}
     values = values | chosen
     values.pop("_from_model_config", None)
     try:

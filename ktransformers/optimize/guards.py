@@ -20,6 +20,7 @@ def install_guards(model: PreTrainedModel, plan: Plan) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module._apply = partial(_stay_in_place, module, plan.device)
+            module.tie_weights = _already_tied
             module.save_pretrained = partial(_refuse, "saved: its weights are packed for the kernels")
             module.resize_token_embeddings = partial(_refuse, "resized: its weights are packed for the kernels")
 
@@ -31,13 +32,20 @@ def _stay_in_place(
     return module
 
 
+def _already_tied(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
 def _refuse(reason: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise KTransformersError(f"an optimized model cannot be {reason}. Work from the original files instead.")
 
 
 def _check_logits(model: nn.Module, args: Any, output: Any) -> None:
     # Some models rule tokens out with -inf, so only the maximum is checked. A NaN anywhere makes it NaN.
-    logits = getattr(output, "logits", None)
+    if isinstance(output, tuple):  # return_dict=False; a loss would come first
+        logits = next((item for item in output if isinstance(item, torch.Tensor) and item.ndim), None)
+    else:
+        logits = getattr(output, "logits", None)
     if logits is not None and logits.numel() and not math.isfinite(logits.detach().max()):
         raise KTransformersError(
             "the model gave non-finite logits. Its weights may be corrupt: compare the file's checksum with its source."

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
-from ktransformers.operators.base_operator import _load_subtree
+from ktransformers.operators.base_operator import load_subtree
 from ktransformers.optimize.plan import Placement, Plan
 from ktransformers.optimize.progress import progress_bar
 from ktransformers.weights.loader import WeightLoader, join_key, own_tensors
@@ -34,7 +34,7 @@ def inject_and_load(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig
     with progress_bar("Loading", total) as advance, torch.no_grad(), torch.device("cpu"):
         loader.progress = advance
         try:
-            _load_subtree(model, "", loader)
+            load_subtree(model, "", loader)
         except MemoryError as error:
             raise KTransformersError("the system refused memory for the weights. Is a `ulimit` in force?") from error
     loader.progress = lambda weights: None
@@ -97,8 +97,8 @@ def _initialized(
 
 def _check_loaded(model: PreTrainedModel, plan: Plan) -> None:
     for path, module in model.named_modules():
-        for attribute, tensor in own_tensors(module).items():
-            if tensor.is_meta:
+        for attribute, tensor in (vars(module) | own_tensors(module)).items():
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
                 name = ".".join(part for part in join_key(path, attribute).split(".") if part != "orig_module")
                 owners = [p for key, p in plan.placements.items() if p.operator and name.startswith(f"{key}.")]
                 culprits = " or ".join(dict.fromkeys(owner.operator.__name__ for owner in owners if owner.operator))

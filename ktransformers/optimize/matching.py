@@ -1,5 +1,6 @@
 """Pairs a model's parameters with stored tensors, and proves from the headers that they fit."""
 
+import math
 import re
 
 from transformers import PreTrainedModel
@@ -20,6 +21,7 @@ _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidd
 def match_tensors(model: PreTrainedModel, stored: StoredModel) -> dict[str, LazyTensor]:
     """A tensor of the right shape for every name in the model's state dict."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    _check_routing(model)
     problems: dict[str, KTransformersError] = {}
     if isinstance(stored, GGUFModel):
         tensors, unused = _from_gguf(model, stored, list(shapes), problems)
@@ -79,6 +81,28 @@ def _check_architecture(model: PreTrainedModel, file: GGUFModel) -> None:
             f"{file} holds weights for another model: its architecture is {file.architecture!r}, "
             f"and a {type(model).__name__} needs {expected!r}."
         )
+
+    # Shapes cannot show these. A user may mean to change the last two, but never the first.
+    config = model.config
+    rope = getattr(config, "rope_parameters", None) or {}
+    for key, ours in (
+        ("attention.head_count", config.num_attention_heads),
+        ("expert_used_count", getattr(config, "num_experts_per_tok", None)),
+        ("rope.freq_base", rope.get("rope_theta")),
+    ):
+        theirs = file.metadata.get(f"{expected}.{key}")
+        if isinstance(theirs, int | float) and theirs and ours and not math.isclose(theirs, ours, rel_tol=1e-6):
+            difference = f"its {key} is {theirs:g}, and the model's is {ours:g}"
+            if key == "attention.head_count":
+                raise KTransformersError(f"{file} holds weights for another model: {difference}.")
+            warn(f"{file} may be for another model: {difference}, which is what will be used.")
+
+
+def _check_routing(model: PreTrainedModel) -> None:
+    for key, module in model.named_modules():
+        top_k, experts = (getattr(module, name, None) for name in ("top_k", "num_experts"))
+        if isinstance(top_k, int) and isinstance(experts, int) and top_k > experts:
+            raise KTransformersError(f"the config is invalid: {key} would choose {top_k} of {experts} experts.")
 
 
 def _check_unused(model: PreTrainedModel, stored: StoredModel, unused: list[str]) -> None:

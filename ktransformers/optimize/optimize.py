@@ -43,11 +43,11 @@ def optimize_and_load_gguf(
     Raises:
         KTransformersError: For a mistake in the rules, the files or the options, before any weight is read.
     """
-    plan = _plan_model(module, rule_file, gguf_path, Options.from_keywords(options, default_device))
-    return _apply_plan(module, plan, model_config or module.config)
+    plan = plan_model(module, rule_file, gguf_path, Options.from_keywords(options, default_device))
+    return apply_plan(module, plan, model_config or module.config)
 
 
-def _plan_model(model: PreTrainedModel, rules: Source | None, weights: Source | None, options: Options) -> Plan:
+def plan_model(model: PreTrainedModel, rules: Source | None, weights: Source | None, options: Options) -> Plan:
     if not isinstance(model, PreTrainedModel):
         raise KTransformersError(f"expected a transformers model, not a {type(model).__name__}.")
     if "_apply" in vars(model) or any(isinstance(module, BaseInjectedModule) for module in model.modules()):
@@ -58,7 +58,7 @@ def _plan_model(model: PreTrainedModel, rules: Source | None, weights: Source | 
     return make_plan(model, rule_file, open_weights(weights), options)
 
 
-def _apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> PreTrainedModel:
+def apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> PreTrainedModel:
     plan.check_memory()
     generation_config = read_generation_config(model, plan.checkpoint.stored)
     share_threads_with_torch(plan.checkpoint.cpu)

@@ -1,10 +1,14 @@
 """From a model's name or path to a model that is ready to generate."""
 
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from transformers import (
     CONFIG_MAPPING,
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedConfig,
@@ -13,7 +17,7 @@ from transformers import (
 )
 
 from ktransformers.errors import KTransformersError, first_line, unknown_name
-from ktransformers.optimize.optimize import _apply_plan, _plan_model
+from ktransformers.optimize.optimize import apply_plan, plan_model
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan import Plan
 from ktransformers.weights.files import Repository, Source, locate
@@ -25,7 +29,7 @@ def load(
     """Builds the stock model of `source`, optimizes it and loads its weights. Returns it with its tokenizer."""
     model, plan = plan_pretrained(source, None, rules, Options.from_keywords(options))
     tokenizer = load_tokenizer(source)
-    return _apply_plan(model, plan, model.config), tokenizer
+    return apply_plan(model, plan, model.config), tokenizer
 
 
 def load_config(source: Source) -> PreTrainedConfig:
@@ -33,11 +37,13 @@ def load_config(source: Source) -> PreTrainedConfig:
     repository = _repository(source)
     if (file := repository.find("config.json")) is None:
         raise KTransformersError(f"{repository} has no config.json.")
-    values = file.read_json()
-    if not isinstance(kind := values.get("model_type"), str) or kind not in CONFIG_MAPPING:
+    if not isinstance(kind := file.read_json().get("model_type"), str) or kind not in CONFIG_MAPPING:
         raise KTransformersError(f"{file}: for this transformers, {unknown_name('model_type', kind, CONFIG_MAPPING)}")
     try:
-        config = CONFIG_MAPPING[kind].from_dict(values)
+        # Through a file, because transformers decodes infinities only when it reads one.
+        with TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(file.read_json()))
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the config classes validate with errors of their own
         raise KTransformersError(f"{file} is not a valid {kind} config: {' '.join(str(error).split())}") from error
     config.name_or_path = repository.location
@@ -63,11 +69,14 @@ def plan_pretrained(
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except (ValueError, ImportError) as error:
-        raise KTransformersError(f"cannot build a causal language model from {source}: {first_line(error)}") from error
+    except Exception as error:  # a wrong value in the config can raise anything
+        raise KTransformersError(
+            f"cannot build a causal language model from the config of {source}: "
+            f"{type(error).__name__}: {first_line(error)}"
+        ) from error
     if weights is None and not isinstance(locate(source), Repository):
         weights = source
-    return model, _plan_model(model, rules, weights, options)
+    return model, plan_model(model, rules, weights, options)
 
 
 def _repository(source: Source) -> Repository:

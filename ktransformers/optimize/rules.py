@@ -16,7 +16,7 @@ from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.optimize.classes import INJECTED_ARGUMENTS, Keywords, import_class, keywords_of
 from ktransformers.optimize.layers import LayerSet, layer_index
 from ktransformers.optimize.yaml_lines import Located, read_yaml
-from ktransformers.weights.files import Source
+from ktransformers.weights.files import Source, looks_like_hub_id
 
 SHIPPED = Path(__file__).parent.parent / "optimize_rules"
 DEFAULT = SHIPPED / "default.yaml"
@@ -87,9 +87,9 @@ def _find(source: Source | None) -> Path:
 
 
 def _weights_source(text: str, folder: Path) -> Source:
-    """Relative to the rule file, unless there is no such path: then it may be a hub id."""
+    """Relative to the rule file, unless there is no such path and it can be a hub id."""
     beside = folder / os.path.expanduser(text)
-    return beside if os.path.exists(beside) else text
+    return text if looks_like_hub_id(text) and not os.path.exists(beside) else beside
 
 
 def _rule(entry: object, number: int, path: Path) -> Rule:
@@ -111,7 +111,7 @@ def _rule(entry: object, number: int, path: Path) -> Rule:
         line=entry.line,
         where=entry.where(),
         name=_parse(match, "name", _regex),
-        module_class=_parse(match, "class", lambda value: import_class(_text(value), path.parent)),
+        module_class=_parse(match, "class", lambda value: _module_class(_text(value), path.parent)),
         layers=_parse(match, "layers", LayerSet.parse),
         operator=operator,
         kwargs={name: value for name, value in kwargs.items() if name not in DEVICE_KWARGS},
@@ -159,6 +159,15 @@ def _regex(value: object) -> re.Pattern[str]:
         return re.compile("" if value == "" else _text(value))
     except (re.error, OverflowError, RecursionError) as error:
         raise KTransformersError(f"{value!r} is not a valid regular expression: {error}.") from error
+
+
+def _module_class(path: str, folder: Path) -> type:
+    found = import_class(path, folder)
+    try:
+        isinstance(nn.Identity(), found)
+    except TypeError:
+        raise KTransformersError(f"{path} is no class that a module can be an instance of.") from None
+    return found
 
 
 def _operator(path: str, folder: Path) -> type[BaseInjectedModule] | None:

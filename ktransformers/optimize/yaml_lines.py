@@ -59,7 +59,7 @@ def read_yaml(path: Path) -> Any:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise KTransformersError(f"{path}:{line}: broken YAML: {error.reason}.") from error
-    except (RecursionError, ValueError) as error:  # nesting without end, or a date that does not exist
+    except (RecursionError, ValueError, KeyError, AttributeError) as error:  # deep nesting, or a bad date or tag
         raise KTransformersError(f"{path}: broken YAML: {error}.") from error
 
 

@@ -168,12 +168,12 @@ def locate(source: Source) -> ModelFile | Repository:
         return Folder(path)
     if os.path.isfile(path):
         return LocalFile(path)
-    if isinstance(source, str) and _looks_like_hub_id(source):
+    if isinstance(source, str) and looks_like_hub_id(source):
         return HubRepository(source)
     raise KTransformersError(f"{os.fspath(source)}: no such file or folder.")
 
 
-def _looks_like_hub_id(text: str) -> bool:
+def looks_like_hub_id(text: str) -> bool:
     try:
         hub.utils.validate_repo_id(text)
     except ValueError:

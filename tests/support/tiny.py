@@ -97,8 +97,9 @@ def stock(model_config):
     """Every weight is random, so that none can be dropped or swapped unnoticed."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(copy.deepcopy(model_config), dtype=torch.float32).eval()
+    constants = {name for name, _ in model.named_buffers() if not name.endswith("bias")}
     for name, tensor in model.state_dict().items():
-        if not tensor.is_floating_point():
+        if name in constants or not tensor.is_floating_point():
             continue
         if tensor.ndim == 1 or name.endswith("bias"):
             tensor.copy_(tensor.nan_to_num().clamp(-3, 3) + 0.1 * torch.randn_like(tensor))
