@@ -3,8 +3,14 @@
 import pkgutil
 from functools import cache
 from importlib import import_module
+from typing import Any
 
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from ktransformers.errors import KTransformersError, unknown_name
 from ktransformers.families.base import Family
+from ktransformers.families.metadata import Metadata
+from ktransformers.weights.gguf_file import GGUFModel
 
 
 @cache
@@ -16,3 +22,46 @@ def all_families() -> dict[str, type[Family]]:
             if isinstance(member, type) and issubclass(member, Family) and "model_type" in vars(member):
                 families[member.model_type] = member
     return families
+
+
+def config_from_gguf(file: GGUFModel) -> PreTrainedConfig:
+    """The stock config of the model that the file holds."""
+    metadata = Metadata(file)
+    family = _family_of(metadata)
+    values = family.config_values(metadata)
+    metadata.refuse_unread_features()
+    try:
+        return CONFIG_MAPPING[family.model_type](**values)
+    except Exception as error:  # the config classes validate with errors of their own
+        raise KTransformersError(f"{file} is no valid {family.model_type}: {' '.join(str(error).split())}") from error
+
+
+def stock_config_dict(values: dict[str, Any]) -> dict[str, Any]:
+    """The content of a maker's config.json, as stock transformers needs it for the text model."""
+    kind = values.get("model_type")
+    for family in all_families().values():
+        if kind in vars(family).get("aliases", ()):
+            text = values.get("text_config")
+            if isinstance(text, dict):
+                values = {key: value for key, value in values.items() if key in _SHARED_WITH_TEXT} | text
+            values = {key: value for key, value in values.items() if key not in ("architectures", "auto_map")}
+            return family.mend_config(values | {"model_type": family.model_type})
+        if kind == family.model_type:
+            return family.mend_config(values)
+    return values
+
+
+# What a multimodal config may say once, for all of its parts.
+_SHARED_WITH_TEXT = {"quantization_config", "tie_word_embeddings", "dtype", "bos_token_id", "eos_token_id"}
+
+
+def _family_of(metadata: Metadata) -> type[Family]:
+    families, architecture = all_families().values(), metadata.file.architecture
+    for family in families:
+        if family.architecture == architecture and family.describes(metadata):
+            return family
+    known = sorted({family.architecture for family in families})
+    raise KTransformersError(
+        f"{metadata.file}: {unknown_name('architecture', architecture, known)} "
+        f"GGUF files load for {', '.join(known)}. Other models load from safetensors."
+    )

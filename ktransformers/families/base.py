@@ -1,14 +1,24 @@
-"""How llama.cpp's converter names and lays out a model's tensors, and the way back."""
+"""How llama.cpp's converter describes a model and lays out its tensors, and the way back."""
 
 import re
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
+import numpy as np
+import torch
 from transformers import PreTrainedConfig
 
 from ktransformers.errors import KTransformersError
+from ktransformers.families.layouts import take_rows
+from ktransformers.families.metadata import Metadata
+from ktransformers.families.rope import FREQUENCY_DIVISORS, context_length, rope_parameters
 from ktransformers.weights import views
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.types import F32
+
+Shape = tuple[int, ...]
+Values = dict[str, Any]  # a config's keyword arguments
 
 _STATE_NAME = re.compile(r"(?:model\.)?(?:layers\.(?P<layer>\d+)\.)?(?P<stem>.*?)(?P<suffix>\.weight|\.bias)?")
 
@@ -18,12 +28,14 @@ class MissingTensor(KTransformersError):
 
 
 class Family:
-    """Reads one GGUF model as the stock model of `config`. Subclasses override what differs."""
+    """Reads a GGUF model as a stock one: first its config, then its tensors. Subclasses override what differs."""
 
     model_type: ClassVar[str]  # transformers' name
     architecture: ClassVar[str]  # GGUF's name
+    aliases: ClassVar[tuple[str, ...]] = ()  # other values of `model_type`, in checkpoints that hold this text model
+    rotates_part_of_head: ClassVar[bool] = False
 
-    # The model's names, without the layer and ".weight" or ".bias", to GGUF's. A GGUF name with a dot is complete.
+    # The model's names to GGUF's, without the layer. A final ".weight" or ".bias" in the model's is carried over.
     names: ClassVar[dict[str, str]] = {
         "embed_tokens": "token_embd",
         "norm": "output_norm",
@@ -41,38 +53,126 @@ class Family:
         "mlp.down_proj": "ffn_down",
         "mlp.gate": "ffn_gate_inp",
         "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
-        "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
-        "mlp.experts.down_proj": "ffn_down_exps",
+        "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+        "mlp.experts.down_proj": "ffn_down_exps.weight",
         "mlp.shared_experts.gate_proj": "ffn_gate_shexp",
         "mlp.shared_experts.up_proj": "ffn_up_shexp",
         "mlp.shared_experts.down_proj": "ffn_down_shexp",
     }
 
-    def __init__(self, file: GGUFModel, config: PreTrainedConfig) -> None:
+    # Tensors that some files hold in place of several, whose rows follow each other.
+    fused: ClassVar[dict[str, tuple[str, ...]]] = {
+        "attn_qkv.weight": ("attn_q.weight", "attn_k.weight", "attn_v.weight"),
+        "attn_qkv.bias": ("attn_q.bias", "attn_k.bias", "attn_v.bias"),
+    }
+
+    # Biases that the stock model may have though no layer of the file does. They are zero.
+    optional: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def describes(cls, metadata: Metadata) -> bool:
+        """Tells apart the families that share an architecture."""
+        return True
+
+    @classmethod
+    def config_values(cls, metadata: Metadata) -> Values:
+        return {
+            "vocab_size": metadata.vocabulary,
+            "hidden_size": metadata.count("embedding_length"),
+            "num_hidden_layers": metadata.layers,
+            "max_position_embeddings": context_length(metadata),
+            "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
+            "tie_word_embeddings": not metadata.has_tensor("output.weight"),
+            "bos_token_id": metadata.token_id("bos"),
+            "eos_token_id": metadata.token_id("eos"),
+            "pad_token_id": metadata.token_id("padding"),
+        } | cls.attention_values(metadata)
+
+    @classmethod
+    def attention_values(cls, metadata: Metadata) -> Values:
+        heads = metadata.count("attention.head_count")
+        if heads % (key_heads := metadata.count("attention.head_count_kv", heads)):
+            raise metadata.invalid("attention.head_count_kv", f"a divisor of the {heads} heads")
+        width = metadata.count("attention.key_length", metadata.count("embedding_length") // heads)
+        metadata.expect("attention.value_length", width)
+        rotated = metadata.count("rope.dimension_count", width)
+        if rotated % 2 or not 0 < rotated <= width:
+            raise metadata.invalid("rope.dimension_count", f"even, and at most the head's width of {width}")
+        rope = rope_parameters(metadata, rotated)
+        if cls.rotates_part_of_head:
+            share = rotated / width  # transformers multiplies it back, and rounds down
+            rope["partial_rotary_factor"] = share if int(share * width) == rotated else (rotated + 0.5) / width
+        elif rotated != width:
+            raise metadata.inexpressible("rope.dimension_count")
+        return {
+            "num_attention_heads": heads,
+            "num_key_value_heads": key_heads,
+            "head_dim": width,
+            "rope_parameters": rope,
+        }
+
+    @classmethod
+    def mend_config(cls, values: Values) -> Values:
+        """Rewrites what a maker's config.json says in a way that stock transformers would misread."""
+        return values
+
+    def __init__(self, file: GGUFModel, config: PreTrainedConfig, shapes: Mapping[str, Shape]) -> None:
+        """`shapes` are those of the model's state dict."""
         self.file = file
         self.config = config
-        self.unused = set(file.tensors) - {"rope_freqs.weight"}  # transformers computes those from the config
+        self.metadata = Metadata(file)
+        self.metadata.refuse_rotated_weights()
+        skipped = (FREQUENCY_DIVISORS, *(f"blk.{block}." for block in self.metadata.mtp_blocks))
+        self.unused = {name for name in file.tensors if not name.startswith(skipped)}
+        self.shapes = {"".join(place): shape for name, shape in shapes.items() if (place := self._place(name))}
 
     def tensor(self, name: str) -> LazyTensor:
         """The tensor with this state-dict name, in the model's layout."""
-        parts = _STATE_NAME.fullmatch(name)
-        assert parts is not None
-        if (stem := self.names.get(parts["stem"])) is None:
+        if (place := self._place(name)) is None:
             raise MissingTensor(f"{self.architecture} files have no tensor for the model's {name}.")
-        block = f"blk.{parts['layer']}." if parts["layer"] else ""
+        shape = self.shapes["".join(place)]
         try:
-            return self.read(block, stem if "." in stem else stem + (parts["suffix"] or ".weight"))
+            return self.checked(self.read(*place), shape)
         except MissingTensor as error:
+            if place[1] in self.optional and not self.metadata.has_tensor(place[1]):
+                return views.Computed("".join(place), F32, shape, lambda: torch.zeros(shape))
             raise MissingTensor(f"{self.file} lacks the tensor {error}, which the model needs as {name}.") from None
 
     def read(self, block: str, name: str) -> LazyTensor:
         """Undoes what the converter did to the tensor `block + name`."""
-        if name == "ffn_gate_up_exps.weight" and block + name not in self.file.tensors:
-            return views.Joined([self.stored(f"{block}ffn_{half}_exps.weight") for half in ("gate", "up")], dim=1)
+        if block + name not in self.file.tensors:
+            if name == "ffn_gate_up_exps.weight":
+                return views.Joined([self.read(block, f"ffn_{half}_exps.weight") for half in ("gate", "up")], dim=1)
+            for whole, parts in self.fused.items():
+                if name in parts and block + whole in self.file.tensors:
+                    return self._part(block + whole, [block + part for part in parts], parts.index(name))
         return self.stored(block + name)
 
-    def stored(self, name: str) -> LazyTensor:
+    def stored(self, name: str, shape: Shape | None = None) -> LazyTensor:
+        """Pass the `shape` if the tensor is to be rearranged, after which a wrong one might not show."""
         if name not in self.file.tensors:
             raise MissingTensor(name)
         self.unused.discard(name)
-        return self.file.tensors[name]
+        return self.file.tensors[name] if shape is None else self.checked(self.file.tensors[name], shape)
+
+    def checked(self, tensor: LazyTensor, shape: Shape) -> LazyTensor:
+        if tensor.shape != shape:
+            raise KTransformersError(
+                f"{self.file} holds weights for another model: {tensor.name} gives the shape {list(tensor.shape)}, "
+                f"but the model needs {list(shape)}."
+            )
+        return tensor
+
+    def _part(self, whole: str, parts: list[str], index: int) -> LazyTensor:
+        if not all(part in self.shapes for part in parts):
+            raise MissingTensor(parts[index])
+        bounds = np.cumsum([0, *(self.shapes[part][0] for part in parts)]).tolist()
+        tensor = self.stored(whole, (bounds[-1], *self.shapes[parts[index]][1:]))
+        return take_rows(tensor, np.arange(bounds[index], bounds[index + 1]))
+
+    def _place(self, name: str) -> tuple[str, str] | None:
+        """The block and the name in it, for a state-dict name."""
+        parts = _STATE_NAME.fullmatch(name)
+        if parts is None or parts["stem"] not in self.names:
+            return None
+        return f"blk.{parts['layer']}." if parts["layer"] else "", self.names[parts["stem"]] + (parts["suffix"] or "")

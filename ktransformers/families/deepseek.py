@@ -1,13 +1,23 @@
-"""DeepSeek-V3."""
+"""DeepSeek-V2, V3 and R1, and Kimi-K2, which is V3 at another size."""
 
-from ktransformers.families.base import Family
+from typing import ClassVar
+
+from ktransformers.errors import warn
+from ktransformers.families.base import Family, Values
+from ktransformers.families.metadata import Metadata
+from ktransformers.families.rope import rope_parameters
+from ktransformers.families.routing import SIGMOID, SOFTMAX, deepseek_style_experts
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 
+_GLM_VOCABULARY = 154880
 
-class DeepseekV3(Family):
-    model_type = "deepseek_v3"
+
+class LatentAttention(Family):
+    """What the families of the architecture deepseek2 share."""
+
     architecture = "deepseek2"
+    gating: ClassVar[int]
     names = Family.names | {
         "self_attn.q_a_proj": "attn_q_a",
         "self_attn.q_a_layernorm": "attn_q_a_norm",
@@ -16,14 +26,97 @@ class DeepseekV3(Family):
         "self_attn.kv_a_layernorm": "attn_kv_a_norm",
         "self_attn.kv_b_proj": "attn_kv_b",
     }
+    optional = ("exp_probs_b.bias",)
+
+    # Older files have no keys for expert groups. (experts, chosen) to the maker's (groups, chosen groups).
+    true_groups: ClassVar[dict[tuple[int, int], tuple[int, int]]] = {}
+
+    @classmethod
+    def describes(cls, metadata: Metadata) -> bool:
+        # Only sigmoid routers have the bias.
+        implied = SIGMOID if metadata.has_tensor("exp_probs_b.bias") else SOFTMAX
+        return cls.gating == (metadata.choice("expert_gating_func", (0, SOFTMAX, SIGMOID), 0) or implied)
+
+    @classmethod
+    def config_values(cls, metadata: Metadata) -> Values:
+        values = super().config_values(metadata) | deepseek_style_experts(metadata, cls.gating)
+        groups = cls.true_groups.get((values["n_routed_experts"], values["num_experts_per_tok"]))
+        if groups and "expert_group_count" not in metadata:
+            values["n_group"], values["topk_group"] = groups
+            warn(
+                f"{metadata.file} has no deepseek2.expert_group_count. Its experts are those of {cls.model_type}, "
+                f"so they are routed as in that model: in {groups[0]} groups, of which the top {groups[1]} are used."
+            )
+        return values
+
+    @classmethod
+    def attention_values(cls, metadata: Metadata) -> Values:
+        # Files with split keys and values give the usual head keys to the latent, as if it were one wide head.
+        suffix = "_mla" if "attention.key_length_mla" in metadata else ""
+        key_width = metadata.count(f"attention.key_length{suffix}")
+        rotated = metadata.count("rope.dimension_count")
+        if rotated % 2 or rotated >= key_width:
+            raise metadata.invalid("rope.dimension_count", f"even, and less than the head's width of {key_width}")
+        rope = rope_parameters(metadata, rotated)
+        tenth = metadata.number("rope.scaling.yarn_log_multiplier", 0.0)
+        if tenth and rope["rope_type"] == "yarn":
+            rope["mscale"] = rope["mscale_all_dim"] = round(10 * tenth, 6)
+        heads = metadata.count("attention.head_count")
+        return {
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads,
+            "q_lora_rank": None if metadata.has_tensor("attn_q.weight") else metadata.count("attention.q_lora_rank"),
+            "kv_lora_rank": metadata.count("attention.kv_lora_rank"),
+            "qk_nope_head_dim": key_width - rotated,
+            "qk_rope_head_dim": rotated,
+            "v_head_dim": metadata.count(f"attention.value_length{suffix}"),
+            "attention_bias": metadata.has_tensor("attn_output.bias"),
+            "rope_parameters": rope,
+        }
 
     def read(self, block: str, name: str) -> LazyTensor:
         if name != "attn_kv_b.weight":
             return super().read(block, name)
-        keys, values = f"{block}attn_k_b.weight", f"{block}attn_v_b.weight"
         if block + name in self.file.tensors:
-            self.unused -= {keys, values}  # some files hold both layouts
+            self.unused -= {f"{block}attn_k_b.weight", f"{block}attn_v_b.weight"}  # some files hold both layouts
             return self.stored(block + name)
         # Keys are [heads, rank, nope], ready to be absorbed into the query; values are [heads, v, rank].
-        heads = views.Joined([views.transpose(self.stored(keys)), self.stored(values)], dim=1)
+        rank = self.config.kv_lora_rank
+        keys = self._by_head(f"{block}attn_k_b.weight", rank, self.config.qk_nope_head_dim)
+        values = self._by_head(f"{block}attn_v_b.weight", self.config.v_head_dim, rank)
+        heads = views.Joined([views.transpose(keys), values], dim=1)
         return views.Reshaped(heads, (heads.rows, heads.columns))
+
+    def _by_head(self, name: str, rows: int, columns: int) -> LazyTensor:
+        heads, tensor = self.config.num_attention_heads, self.stored(name)
+        if tensor.shape == (heads * rows, columns):  # as ik_llama.cpp writes it
+            return views.Reshaped(tensor, (heads, rows, columns))
+        return self.checked(tensor, (heads, rows, columns))
+
+
+class DeepseekV2(LatentAttention):
+    model_type = "deepseek_v2"
+    gating = SOFTMAX
+    true_groups: ClassVar = {(160, 6): (8, 3)}
+
+    @classmethod
+    def config_values(cls, metadata: Metadata) -> Values:
+        metadata.expect("expert_weights_norm", False)
+        values = super().config_values(metadata)
+        return values | {"topk_method": "group_limited_greedy" if values["n_group"] > 1 else "greedy"}
+
+
+class DeepseekV3(LatentAttention):
+    model_type = "deepseek_v3"
+    aliases = ("kimi_k2", "kimi_k25")
+    gating = SIGMOID
+    true_groups: ClassVar = {(256, 8): (8, 4)}
+
+    @classmethod
+    def describes(cls, metadata: Metadata) -> bool:
+        return super().describes(metadata) and not is_glm(metadata)
+
+
+def is_glm(metadata: Metadata) -> bool:
+    """GLM's "lite" computes what V3 does. Only the vocabulary tells them apart."""
+    return metadata.file.metadata.get("tokenizer.ggml.pre") == "glm4" or metadata.vocabulary == _GLM_VOCABULARY

@@ -1,13 +1,29 @@
 """IBM's Granite-MoE."""
 
-from ktransformers.families.llama import Llama
+from ktransformers.families.base import Values
+from ktransformers.families.llama import AdjacentPairs
+from ktransformers.families.metadata import Metadata
+from ktransformers.families.routing import expert_counts
 
 
-class GraniteMoe(Llama):
+class GraniteMoe(AdjacentPairs):
     model_type = "granitemoe"
     architecture = "granitemoe"
-    names = Llama.names | {
+    names = AdjacentPairs.names | {
         "block_sparse_moe.router": "ffn_gate_inp",
-        "block_sparse_moe.experts.gate_up_proj": "ffn_gate_up_exps",
-        "block_sparse_moe.experts.down_proj": "ffn_down_exps",
+        "block_sparse_moe.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+        "block_sparse_moe.experts.down_proj": "ffn_down_exps.weight",
     }
+
+    @classmethod
+    def config_values(cls, metadata: Metadata) -> Values:
+        metadata.expect("expert_weights_norm", True)
+        metadata.expect("expert_shared_feed_forward_length", 0)
+        values = super().config_values(metadata) | expert_counts(metadata, "num_local_experts")
+        return values | {
+            "attention_bias": metadata.has_attention_bias,
+            "attention_multiplier": metadata.number("attention.scale", values["head_dim"] ** -0.5),
+            "embedding_multiplier": metadata.number("embedding_scale", 1.0),
+            "residual_multiplier": metadata.number("residual_scale", 1.0),
+            "logits_scaling": metadata.number("logit_scale"),
+        }

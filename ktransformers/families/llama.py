@@ -1,31 +1,64 @@
-"""Dense Llama models."""
+"""Dense Llama, and Mistral, which GGUF files under the same architecture."""
 
-import numpy as np
-import torch
-
-from ktransformers.families.base import Family
-from ktransformers.weights import views
+from ktransformers.families.base import Family, Values
+from ktransformers.families.layouts import swapped_axes, take_rows
+from ktransformers.families.metadata import Metadata
 from ktransformers.weights.tensor import LazyTensor
 
 
-class Llama(Family):
-    model_type = "llama"
-    architecture = "llama"
+class AdjacentPairs(Family):
+    """llama.cpp rotates adjacent rows of a head together, and transformers row i with row i + half."""
+
+    optional = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_output.bias")
+
+    @classmethod
+    def config_values(cls, metadata: Metadata) -> Values:
+        return super().config_values(metadata) | {"intermediate_size": metadata.count("feed_forward_length")}
 
     def read(self, block: str, name: str) -> LazyTensor:
         tensor = super().read(block, name)
-        if name.startswith("attn_q."):
-            return _pairs_to_halves(tensor, self.config.num_attention_heads)
-        if name.startswith("attn_k."):
-            return _pairs_to_halves(tensor, self.config.num_key_value_heads)
-        return tensor
+        if not name.startswith(("attn_q.", "attn_k.")):
+            return tensor
+        heads = self.config.num_attention_heads if name.startswith("attn_q.") else self.config.num_key_value_heads
+        tensor = self.checked(tensor, self.shapes[block + name])
+        return take_rows(tensor, swapped_axes(heads, tensor.shape[0] // heads // 2, 2, 1))
 
 
-def _pairs_to_halves(tensor: LazyTensor, heads: int) -> LazyTensor:
-    """llama.cpp rotates adjacent rows of a head together, and transformers row i with row i + half."""
-    if tensor.shape[0] % (2 * heads):
-        return tensor  # from another model, as the check of shapes will say
-    order = np.arange(tensor.shape[0]).reshape(heads, -1, 2).swapaxes(1, 2).ravel()
-    if len(tensor.shape) == 1:
-        return views.Computed(tensor.name, tensor.type, tensor.shape, lambda: tensor.to_torch(torch.float32)[order])
-    return views.Selected(tensor, tensor.shape, order.take)
+class Llama(AdjacentPairs):
+    model_type = "llama"
+    architecture = "llama"
+    optional = (*AdjacentPairs.optional, "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")
+
+    @classmethod
+    def describes(cls, metadata: Metadata) -> bool:
+        return not has_experts(metadata) and not sliding_window(metadata)
+
+    @classmethod
+    def config_values(cls, metadata: Metadata) -> Values:
+        return super().config_values(metadata) | {
+            "attention_bias": metadata.has_attention_bias,
+            "mlp_bias": any(metadata.has_tensor(f"ffn_{name}.bias") for name in ("gate", "up", "down")),
+        }
+
+
+class Mistral(AdjacentPairs):
+    """Without a window it is a Llama, and that is how llama.cpp's converter writes it."""
+
+    model_type = "mistral"
+    architecture = "llama"
+
+    @classmethod
+    def describes(cls, metadata: Metadata) -> bool:
+        return not has_experts(metadata) and bool(sliding_window(metadata))
+
+    @classmethod
+    def config_values(cls, metadata: Metadata) -> Values:
+        return super().config_values(metadata) | {"sliding_window": sliding_window(metadata)}
+
+
+def has_experts(metadata: Metadata) -> bool:
+    return metadata.has_tensor("ffn_gate_inp.weight")
+
+
+def sliding_window(metadata: Metadata) -> int | None:
+    return metadata.count("attention.sliding_window", 0) or None

@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections.abc import Mapping
 
 from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError, warn
 from ktransformers.families import all_families
-from ktransformers.families.base import MissingTensor
+from ktransformers.families.base import MissingTensor, Shape
 from ktransformers.optimize.layers import layer_index
 from ktransformers.weights.conversion import convert_names
 from ktransformers.weights.gguf_file import GGUFModel
@@ -16,18 +17,21 @@ from ktransformers.weights.tensor import LazyTensor
 
 # Where configs count the multi-token-prediction layers that follow the model's own in a checkpoint.
 _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+_TEXT = "language_model."
 
 
 def match_tensors(model: PreTrainedModel, stored: StoredModel) -> dict[str, LazyTensor]:
     """A tensor of the right shape for every name in the model's state dict."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     _check_routing(model)
+    # A config that was built from a maker's file keeps a name, such as kimi_k2, for which nothing is registered.
+    model.config.model_type = type(model.config).model_type or model.config.model_type
     problems: dict[str, KTransformersError] = {}
     if isinstance(stored, GGUFModel):
-        tensors, unused = _from_gguf(model, stored, list(shapes), problems)
+        tensors, unused = _from_gguf(model, stored, shapes, problems)
     else:
         _refuse_quantized(model, stored)
-        tensors, unused = convert_names(stored.tensors, model)
+        tensors, unused = convert_names(_text_part(stored.tensors, model), model)
 
     for target, source in model.all_tied_weights_keys.items():
         if shared := tensors.get(source) or tensors.get(target):
@@ -51,7 +55,7 @@ def match_tensors(model: PreTrainedModel, stored: StoredModel) -> dict[str, Lazy
 
 
 def _from_gguf(
-    model: PreTrainedModel, file: GGUFModel, names: list[str], problems: dict[str, KTransformersError]
+    model: PreTrainedModel, file: GGUFModel, shapes: dict[str, Shape], problems: dict[str, KTransformersError]
 ) -> tuple[dict[str, LazyTensor], list[str]]:
     families = all_families()
     if model.config.model_type not in families:
@@ -59,14 +63,22 @@ def _from_gguf(
             f"models of type {model.config.model_type!r} load from safetensors, but not from GGUF. "
             f"These do: {', '.join(sorted(families))}."
         )
-    family = families[model.config.model_type](file, model.config)
+    family = families[model.config.model_type](file, model.config, shapes)
     tensors = {}
-    for name in names:
+    for name in shapes:
         try:
             tensors[name] = family.tensor(name)
         except MissingTensor as error:
             problems[name] = error
     return tensors, sorted(family.unused)
+
+
+def _text_part(tensors: Mapping[str, LazyTensor], model: PreTrainedModel) -> Mapping[str, LazyTensor]:
+    """Some multimodal checkpoints hold a whole text model under one prefix, beside their other parts."""
+    if "text_config" in model.config.sub_configs:
+        return tensors
+    text = {name.removeprefix(_TEXT): tensor for name, tensor in tensors.items() if name.startswith(_TEXT)}
+    return text if any(name.startswith("model.") for name in text) else tensors
 
 
 def _refuse_quantized(model: PreTrainedModel, stored: StoredModel) -> None:
@@ -109,9 +121,8 @@ def _check_unused(model: PreTrainedModel, stored: StoredModel, unused: list[str]
     """Stored weights that the model would leave out mean that it is not quite the stored model."""
     config = model.config.get_text_config()
     layers = getattr(config, "num_hidden_layers", None) or 0
-    if isinstance(stored, GGUFModel):
-        extra_layers = stored.metadata.get(f"{stored.architecture}.nextn_predict_layers", 0)
-    else:
+    extra_layers = 0  # a GGUF's family has left them out
+    if not isinstance(stored, GGUFModel):
         extra_layers = max(getattr(config, key, None) or 0 for key in _EXTRA_LAYER_KEYS)
     ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$", r"^mtp\."]
     if model.get_output_embeddings() is None:
@@ -129,4 +140,9 @@ def _check_unused(model: PreTrainedModel, stored: StoredModel, unused: list[str]
         leftovers.append(name)
     if leftovers:
         others = f" and {len(leftovers) - 1} more tensors" if leftovers[1:] else ""
-        warn(f"{stored} holds {leftovers[0]}{others}, for which the model has no place. Is the config the right one?")
+        problem = f"{stored} holds {leftovers[0]}{others}, for which the model has no place."
+        if isinstance(stored, GGUFModel):  # converters keep only what the model computes with
+            raise KTransformersError(
+                f"{problem} Either the config is another model's, or transformers lacks that part."
+            )
+        warn(f"{problem} Is the config the right one?")

@@ -1,0 +1,37 @@
+"""GLM-4 MoE (GLM-4.5 to 4.7), and its "lite" with latent attention (GLM-4.7-Flash)."""
+
+from ktransformers.families.base import Family, Values
+from ktransformers.families.deepseek import LatentAttention, is_glm
+from ktransformers.families.metadata import Metadata
+from ktransformers.families.routing import SIGMOID, deepseek_style_experts
+
+
+class Glm4Moe(Family):
+    model_type = "glm4_moe"
+    architecture = "glm4moe"
+    rotates_part_of_head = True
+    names = Family.names | {"post_attention_layernorm": "post_attention_norm"}
+
+    @classmethod
+    def config_values(cls, metadata: Metadata) -> Values:
+        return {
+            **super().config_values(metadata),
+            **deepseek_style_experts(metadata, SIGMOID),
+            "attention_bias": metadata.has_attention_bias,
+            "use_qk_norm": metadata.has_tensor("attn_q_norm.weight"),
+        }
+
+
+class Glm4MoeLite(LatentAttention):
+    model_type = "glm4_moe_lite"
+    gating = SIGMOID
+
+    @classmethod
+    def describes(cls, metadata: Metadata) -> bool:
+        return super().describes(metadata) and is_glm(metadata)
+
+    @classmethod
+    def config_values(cls, metadata: Metadata) -> Values:
+        values = super().config_values(metadata)
+        dense = values.pop("first_k_dense_replace")
+        return values | {"mlp_layer_types": ["dense" if i < dense else "sparse" for i in range(metadata.layers)]}

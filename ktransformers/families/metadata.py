@@ -1,0 +1,167 @@
+"""A GGUF file's hyperparameters, checked as they are read."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ktransformers.errors import KTransformersError
+from ktransformers.weights.gguf_file import GGUFModel
+
+_LARGEST_COUNT = 1 << 24
+_BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
+
+# Keys that change what a model computes, with the values that leave it as it is. Only some families can follow them.
+_FEATURES: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.rope_pattern": (True,),
+    "attention.scale": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "expert_group_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "final_logit_softcapping": (0,),
+    "hidden_activation": ("silu", "swish", "swiglu"),
+    "logit_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "swiglu_clamp_exp": (0,),
+    "swiglu_clamp_shexp": (0,),
+}
+
+
+class Metadata:
+    """Keys are given without the architecture's prefix. One with no default is required."""
+
+    def __init__(self, file: GGUFModel) -> None:
+        self.file = file
+        self._read: set[str] = set()
+
+    def __contains__(self, key: str) -> bool:
+        return self._full(key) in self.file.metadata
+
+    def count(self, key: str, default: int | None = None, *, most: int = _LARGEST_COUNT) -> int:
+        """With a default, a stored 0 means the same as no key, as it does in llama.cpp."""
+        least = 1 if default is None else 0
+        wanted = f"a whole number from {least} to {most:,}"
+        return self._get(key, default, wanted, lambda value: type(value) is int and least <= value <= most) or default
+
+    def number(self, key: str, default: float | None = None) -> float:
+        def is_valid(value: Any) -> bool:
+            return type(value) in (int, float) and 0 <= value < math.inf and (value > 0 or default is not None)
+
+        # The shortest decimal that rounds to the stored fp32 is what the maker wrote.
+        return float(str(np.float32(self._get(key, default, "a positive number", is_valid) or default)))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._get(key, default, "true or false", lambda value: value in (True, False)))
+
+    def choice(self, key: str, choices: tuple[Any, ...], default: Any) -> Any:
+        return self._get(key, default, f"one of {', '.join(map(repr, choices))}", lambda value: value in choices)
+
+    def listed(self, key: str, least: int) -> list[int] | None:
+        """None if the key holds no list."""
+        if not isinstance(values := self.file.metadata.get(self._full(key)), list):
+            return None
+        if len(values) < least or not all(isinstance(value, int) and value >= 0 for value in values):
+            raise self.invalid(key, f"at least {least} whole numbers")
+        return values
+
+    def token_id(self, kind: str) -> int | None:
+        token = self.file.metadata.get(key := f"tokenizer.ggml.{kind}_token_id")
+        if token is not None and type(token) is not int:
+            raise KTransformersError(f"{self.file}: {key} is {token!r:.60}, and must be a whole number.")
+        return token if token is not None and 0 <= token < self.vocabulary else None  # old files say -1 for none
+
+    def has_tensor(self, name: str) -> bool:
+        """In any block, or outside them."""
+        return name in self.file.tensors or any(name in names for names in self.blocks.values())
+
+    @property
+    def has_attention_bias(self) -> bool:
+        return any(self.has_tensor(f"attn_{name}.bias") for name in ("q", "k", "v", "qkv", "output"))
+
+    @cached_property
+    def blocks(self) -> dict[int, set[str]]:
+        """The names of each block's tensors."""
+        blocks: dict[int, set[str]] = {}
+        for parts in filter(None, map(_BLOCK.fullmatch, self.file.tensors)):
+            blocks.setdefault(int(parts[1]), set()).add(parts[2])
+        return blocks
+
+    @cached_property
+    def mtp_blocks(self) -> set[int]:
+        """Multi-token prediction follows the model's own layers. Files differ in whether they count and store it."""
+        count = self.count("block_count")
+        declared = range(count - self.count("nextn_predict_layers", 0, most=count - 1), count)
+        return {
+            block
+            for block, names in self.blocks.items()
+            if block in declared or any(name.startswith("nextn.") for name in names)
+        }
+
+    @cached_property
+    def layers(self) -> int:
+        count = self.count("block_count")
+        layers = min([count - self.count("nextn_predict_layers", 0, most=count - 1), *self.mtp_blocks])
+        if (empty := next((block for block in range(layers or 1) if block not in self.blocks), None)) is not None:
+            raise KTransformersError(f"{self.file} has no tensor of blk.{empty}, though its block_count is {count}.")
+        return layers
+
+    @cached_property
+    def vocabulary(self) -> int:
+        if (embedding := self.file.tensors.get("token_embd.weight")) is None:
+            raise KTransformersError(f"{self.file} lacks the tensor token_embd.weight.")
+        return embedding.rows
+
+    def invalid(self, key: str, wanted: str) -> KTransformersError:
+        value = self.file.metadata.get(self._full(key))
+        found = "missing" if value is None else f"{value!r:.60}"
+        return KTransformersError(f"{self.file}: {self._full(key)} is {found}, and must be {wanted}.")
+
+    def inexpressible(self, key: str) -> KTransformersError:
+        value = self.file.metadata.get(self._full(key))
+        return KTransformersError(
+            f"{self.file}: {self._full(key)} is {value!r:.60}, which the model in transformers cannot express."
+        )
+
+    def expect(self, key: str, *values: object) -> None:
+        """For what the stock model has built in. The key may be absent."""
+        stored = self.file.metadata.get(self._full(key), values[0])
+        if any(value not in values for value in (stored if isinstance(stored, list) else [stored])):
+            raise self.inexpressible(key)
+
+    def refuse_unread_features(self) -> None:
+        for key, neutral in _FEATURES.items():
+            if key not in self._read:
+                self.expect(key, *neutral)
+
+    def refuse_rotated_weights(self) -> None:
+        """Such weights look like any others, but need their inputs rotated too."""
+        if "prism.hadamard.version" in self.file.metadata:
+            raise KTransformersError(f"{self.file} has Hadamard-rotated weights (prism.hadamard), which cannot be run.")
+
+    def _full(self, key: str) -> str:
+        return f"{self.file.architecture}.{key}"
+
+    def _get(self, key: str, default: Any, wanted: str, is_valid: Callable[[Any], bool]) -> Any:
+        self._read.add(key)
+        if default is not None and key not in self:
+            return default
+        value = self.file.require(self._full(key))
+        if isinstance(value, list) and value:  # one for each layer
+            if any(each != value[0] for each in value):
+                raise self.inexpressible(key)
+            value = value[0]
+        if not is_valid(value):
+            raise self.invalid(key, wanted)
+        return value

@@ -1,0 +1,38 @@
+"""The config values that say how tokens choose their experts."""
+
+from gguf import ExpertGatingFuncType
+
+from ktransformers.families.base import Values
+from ktransformers.families.metadata import Metadata
+
+SOFTMAX, SIGMOID = ExpertGatingFuncType.SOFTMAX.value, ExpertGatingFuncType.SIGMOID.value
+
+
+def expert_counts(metadata: Metadata, count_name: str, gating: int = SOFTMAX) -> Values:
+    """`gating` is what the stock router applies."""
+    metadata.expect("expert_gating_func", gating, 0)
+    experts = metadata.count("expert_count")
+    return {count_name: experts, "num_experts_per_tok": metadata.count("expert_used_count", most=experts)}
+
+
+def deepseek_style_experts(metadata: Metadata, gating: int) -> Values:
+    """Dense layers first, then routed experts in groups beside shared ones."""
+    values = expert_counts(metadata, "n_routed_experts", gating)
+    experts, chosen = values.values()
+    groups = metadata.count("expert_group_count", 1)
+    if experts % groups or (groups > 1 and experts // groups < 2):
+        raise metadata.invalid("expert_group_count", f"a number of equal groups, of two or more of {experts} experts")
+    top_groups = metadata.count("expert_group_used_count", most=groups) if groups > 1 else 1
+    if top_groups * (experts // groups) < chosen:
+        raise metadata.invalid("expert_group_used_count", f"enough groups to choose {chosen} experts from")
+    dense_layers = metadata.count("leading_dense_block_count", 0)
+    return values | {
+        "n_group": groups,
+        "topk_group": top_groups,
+        "first_k_dense_replace": dense_layers,
+        "intermediate_size": metadata.count("feed_forward_length", None if dense_layers else 1),
+        "moe_intermediate_size": metadata.count("expert_feed_forward_length"),
+        "n_shared_experts": metadata.count("expert_shared_count"),
+        "routed_scaling_factor": metadata.number("expert_weights_scale", 1.0),
+        "norm_topk_prob": metadata.flag("expert_weights_norm", False),
+    }
