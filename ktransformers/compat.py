@@ -1,8 +1,16 @@
 """What differs between the supported versions of transformers."""
 
+from typing import Any
+
 import transformers
 
 _VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 
 # The name of the cache among the arguments and outputs of `forward` and `generate`.
 CACHE_KEYWORD = "cache" if _VERSION >= (5, 24) else "past_key_values"
+
+
+def cache_among(kwargs: dict[str, Any]) -> Any:
+    """The cache among the keyword arguments of a `forward`, or None. Newer versions still take the old name."""
+    cache = kwargs.get(CACHE_KEYWORD)
+    return kwargs.get("past_key_values") if cache is None else cache

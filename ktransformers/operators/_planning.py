@@ -26,3 +26,5 @@ class Answer:
     op: str | None = None
     # For each parameter of the module that is held packed, its matrices. The others are dense.
     packed: dict[str, list[LazyTensor]] = field(default_factory=dict)
+    # By name, the children that the operator holds itself. Only a user's own operator takes one from it.
+    children: dict[str, "Answer"] = field(default_factory=dict)

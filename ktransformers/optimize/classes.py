@@ -39,6 +39,10 @@ def import_class(path: str, folder: Path) -> type:
     return found
 
 
+def is_shipped(operator: type) -> bool:
+    return operator.__module__.startswith(_SHIPPED)
+
+
 @dataclass(frozen=True)
 class Keywords:
     choices: dict[str, tuple[object, ...]]  # for each keyword, its `Literal` values if it has any
@@ -63,7 +67,7 @@ def keywords_of(operator: type[BaseInjectedModule]) -> Keywords:
                     required.append(parameter.name)
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             break
-        is_open |= not base.__module__.startswith(_SHIPPED)
+        is_open |= not is_shipped(base)
     return Keywords(
         {name: values for name, values in choices.items() if name not in INJECTED_ARGUMENTS},
         [name for name in required if name not in INJECTED_ARGUMENTS],

@@ -8,6 +8,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
+from ktransformers.operators._masks import defer_masks
+from ktransformers.operators.attention import KDeepseekV2Attention
 from ktransformers.operators.base_operator import load_subtree
 from ktransformers.optimize.plan import Placement, Plan
 from ktransformers.optimize.progress import progress_bar
@@ -39,6 +41,15 @@ def inject_and_load(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig
             raise KTransformersError("the system refused memory for the weights. Is a `ulimit` in force?") from error
     loader.progress = lambda weights: None
     _check_loaded(model, plan)
+    for decoder in filter(_has_only_our_attention, model.modules()):
+        defer_masks(model, decoder)
+
+
+def _has_only_our_attention(module: nn.Module) -> bool:
+    layers = module._modules.get("layers") if isinstance(module, PreTrainedModel) else None
+    return isinstance(layers, nn.ModuleList) and all(
+        isinstance(getattr(layer, "self_attn", None), KDeepseekV2Attention) for layer in layers
+    )
 
 
 def _construct(placement: Placement, module: nn.Module, loader: WeightLoader, config: PreTrainedConfig) -> nn.Module:

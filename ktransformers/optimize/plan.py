@@ -13,6 +13,7 @@ from ktransformers.kernels import devices
 from ktransformers.kernels.cpu import select_cpu
 from ktransformers.operators._planning import Answer, Request
 from ktransformers.operators.base_operator import BaseInjectedModule
+from ktransformers.optimize.classes import is_shipped
 from ktransformers.optimize.layers import layer_index
 from ktransformers.optimize.matching import match_tensors
 from ktransformers.optimize.options import Options
@@ -41,7 +42,7 @@ class Placement:
     device: torch.device
     holdings: tuple[Holding, ...]
     rule: Rule | None = None
-    is_matched: bool = False  # if not, `rule` is the non-recursive one that took an ancestor
+    is_matched: bool = False  # if not, `rule` is the one that took an ancestor, and this module with it
     op: str | None = None
     out_device: torch.device | None = None
 
@@ -113,22 +114,27 @@ class _Planner:
         self.cpu_only = options.device == "cpu"
         self.default_device = devices.resolve(options.device or devices.AUTO)
         self._counted: set[tuple[LazyTensor, torch.device, bool]] = set()
+        self._held: dict[str, tuple[Rule, Answer]] = {}  # by key, the modules that their parent's operator holds
 
     def place_children(self, parent: nn.Module, parent_key: str, closed_by: Placement | None) -> Iterator[Placement]:
         """Walks in pre-order. `closed_by` is the ancestor, if any, whose rule is not recursive."""
         for name, module in parent.named_children():
             key = join_key(parent_key, name)
-            if closed_by:
-                holdings = self.holdings(module, key, Answer(closed_by.device))
-                placement = Placement(key, closed_by.device, holdings, closed_by.rule)
+            rule = None if closed_by else next((rule for rule in self.rules if rule.matches(key, module)), None)
+            if key in self._held and not (rule and rule.operator and not is_shipped(rule.operator)):
+                placement = self._place_with_ancestor(key, module, *self._held[key])
+            elif closed_by:
+                placement = self._place_with_ancestor(key, module, closed_by.rule, Answer(closed_by.device))
             else:
-                placement = self._place(key, module)
+                placement = self._place(key, module, rule)
             yield placement
             closes = placement.rule is not None and not placement.rule.recursive
             yield from self.place_children(module, key, placement if closes else None)
 
-    def _place(self, key: str, module: nn.Module) -> Placement:
-        rule = next((rule for rule in self.rules if rule.matches(key, module)), None)
+    def _place_with_ancestor(self, key: str, module: nn.Module, rule: Rule | None, answer: Answer) -> Placement:
+        return Placement(key, answer.device, self.holdings(module, key, answer), rule, op=answer.op)
+
+    def _place(self, key: str, module: nn.Module, rule: Rule | None) -> Placement:
         named = self._named_devices(rule) if rule else {}
         device = named.get("generate_device") or named.get("device")
         answer = Answer(device or self.default_device)
@@ -143,6 +149,7 @@ class _Planner:
                 )
             except KTransformersError as error:
                 raise KTransformersError(f"{rule.where}: {error}") from None
+            self._held |= {join_key(key, name): (rule, child) for name, child in answer.children.items()}
         holdings = self.holdings(module, key, answer)
         return Placement(key, answer.device, holdings, rule, rule is not None, answer.op, named.get("out_device"))
 

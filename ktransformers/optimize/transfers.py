@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from ktransformers.kernels.devices import compute_dtype
+from ktransformers.operators._masks import DeferredMask
 from ktransformers.optimize.plan import Plan
 from ktransformers.weights.loader import own_tensors
 
@@ -40,7 +41,7 @@ def connect_devices(model: PreTrainedModel, plan: Plan) -> None:
 
 
 def _move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if tensor.device == device:
+    if tensor.device == device or isinstance(tensor, DeferredMask):  # moving that would build it
         return tensor
     if not tensor.is_floating_point():
         return tensor.to(device)

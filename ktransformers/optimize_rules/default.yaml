@@ -1,5 +1,5 @@
-# For any MoE or dense model, on any machine: the experts and the embedding stay in RAM, and the linear layers go to
-# the default device. All three keep their weights as the file has them.
+# For any MoE or dense model, on any machine: the experts and the embedding stay in RAM, and the linear layers and
+# latent attention go to the default device. All keep their weights as the file has them.
 
 - match:
     class: ktransformers.operators.experts.StockExperts
@@ -8,6 +8,11 @@
     kwargs:
       generate_op: KExpertsCPU
   recursive: false
+
+- match:
+    class: ktransformers.operators.attention.StockMLA
+  replace:
+    class: ktransformers.operators.attention.KDeepseekV2Attention
 
 - match:
     class: torch.nn.Linear

@@ -1,5 +1,5 @@
-# The same weights as under default.yaml, multiplied by torch in fp32. Slow: it is for telling a fault in a kernel
-# from a fault in the file.
+# The same weights as under default.yaml, multiplied by torch in fp32, with the stock attention. Slow: it is for
+# telling a fault in a kernel from a fault in the file.
 
 - match:
     class: ktransformers.operators.experts.StockExperts

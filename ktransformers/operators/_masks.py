@@ -1,0 +1,142 @@
+"""Attention masks that are applied a tile at a time.
+
+For padded input, or a prompt that continues a cache, a stock model builds a dense [queries, keys] mask. But it passes
+on any 4D tensor that it is given, so `defer_masks` gives it one without storage.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, find_packed_sequence_indices
+
+from ktransformers import compat
+from ktransformers.kernels.devices import compute_dtype
+
+
+@dataclass(frozen=True)
+class CausalMask:
+    cached: int  # the number of keys before the first query's own
+    is_token: torch.Tensor | None = None  # [batch, keys], false for padding
+
+    def reach(self, queries: int) -> int:
+        """How many keys the first so many queries can see."""
+        return self.cached + queries
+
+    def apply(self, scores: torch.Tensor, heads: slice, queries: slice, keys: slice) -> torch.Tensor:
+        if keys.stop > self.reach(queries.start + 1):
+            is_future = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device)
+            scores.masked_fill_(is_future.triu_(self.reach(queries.start + 1) - keys.start), -torch.inf)
+        if self.is_token is not None:
+            scores.masked_fill_(~self.is_token[:, None, None, keys].to(scores.device), -torch.inf)
+        return scores
+
+
+@dataclass(frozen=True)
+class DenseMask:
+    values: torch.Tensor  # [batch, heads, queries, keys]: true where a key is seen, or a term of the score
+
+    def reach(self, queries: int) -> int:
+        return self.values.shape[-1]
+
+    def apply(self, scores: torch.Tensor, heads: slice, queries: slice, keys: slice) -> torch.Tensor:
+        tile = self.values[:, heads, queries, keys]
+        return scores.masked_fill_(~tile, -torch.inf) if tile.dtype == torch.bool else scores.add_(tile)
+
+
+TiledMask = CausalMask | DenseMask
+
+
+class DeferredMask(torch.Tensor):
+    """Looks like the stock mask, and builds it for any code that computes with it."""
+
+    causal: CausalMask
+    _implementation: str
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, causal: CausalMask, shape: tuple[int, ...], device: torch.device, implementation: str) -> Any:
+        dtype = torch.bool if implementation == "sdpa" else compute_dtype(device)
+        mask = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        mask.causal, mask._implementation = causal, implementation
+        return mask
+
+    def dense(self, device: torch.device) -> torch.Tensor:
+        is_token = self.causal.is_token
+        return ALL_MASK_ATTENTION_FUNCTIONS[self._implementation](
+            batch_size=self.shape[0],
+            q_length=self.shape[2],
+            kv_length=self.shape[3],
+            q_offset=self.causal.cached,
+            attention_mask=None if is_token is None else is_token.to(device),
+            allow_is_causal_skip=False,
+            dtype=compute_dtype(device),
+            device=device,
+        )
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(DeferredMask, lambda mask: mask.dense(mask.device), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def tiled(mask: torch.Tensor | None, query: torch.Tensor, cache: Cache | None, layer: int) -> TiledMask:
+    """What an attention module was given as its mask, before it adds to the cache. None means causal."""
+    if isinstance(mask, DeferredMask):
+        return mask.causal
+    if mask is None:
+        return CausalMask(0 if cache is None else int(cache.get_seq_length(layer)))
+    keys = query.shape[2] if cache is None else cache.get_mask_sizes(query.shape[2], layer)[0]
+    return DenseMask(mask.expand(*query.shape[:3], keys))
+
+
+def with_dense_mask(kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    mask = kwargs.get("attention_mask")
+    return kwargs | {"attention_mask": mask.dense(device)} if isinstance(mask, DeferredMask) else kwargs
+
+
+def is_plainly_causal(config: PreTrainedConfig, kwargs: dict[str, Any]) -> bool:
+    """Whether a call is one that these masks describe: flash, flex and paged attention have their own."""
+    cache = compat.cache_among(kwargs)
+    return (
+        config._attn_implementation in ("sdpa", "eager")
+        and getattr(config, "is_causal", True)
+        and kwargs.get("is_causal") is not False
+        and (cache is None or (isinstance(cache, Cache) and not any(cache.is_sliding)))
+    )
+
+
+def defer_masks(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
+    """For a decoder whose attention modules all take a DeferredMask."""
+    decoder.register_forward_pre_hook(_defer_mask, with_kwargs=True)
+    if decoder is model.base_model:
+        model.create_masks_for_generate = _leave_to_the_decoder  # `generate` builds the mask of a static cache itself
+
+
+def _leave_to_the_decoder(attention_mask: torch.Tensor | None, **kwargs: Any) -> torch.Tensor | None:
+    return attention_mask
+
+
+def _defer_mask(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    tokens = next((x for x in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None)
+    is_token, positions, cache = kwargs.get("attention_mask"), kwargs.get("position_ids"), compat.cache_among(kwargs)
+    config: Any = decoder.config
+    if tokens is None or tokens.ndim < 2 or len(args) > 1 or not is_plainly_causal(config, kwargs):
+        return None
+    if is_token is None:
+        if cache is None and positions is not None and find_packed_sequence_indices(positions) is not None:
+            return None
+    elif not isinstance(is_token, torch.Tensor) or is_token.ndim != 2:
+        return None
+
+    batch, queries = tokens.shape[:2]
+    cached = 0 if cache is None else int(cache.get_seq_length())
+    keys = queries if cache is None else cache.get_mask_sizes(queries, 0)[0]
+    if is_token is not None:
+        is_token = functional.pad(is_token.bool(), (0, cached + queries - is_token.shape[1]))
+    causal = CausalMask(cached, None if is_token is None or is_token.all() else is_token)
+    mask = DeferredMask(causal, (batch, 1, queries, keys), tokens.device, config._attn_implementation)
+    return args, kwargs | {"attention_mask": mask}
