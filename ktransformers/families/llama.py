@@ -2,14 +2,16 @@
 
 from ktransformers.families.base import Family, Values
 from ktransformers.families.layouts import swapped_axes, take_rows
-from ktransformers.families.metadata import Metadata
+from ktransformers.families.metadata import ATTENTION_BIASES, Metadata
 from ktransformers.weights.tensor import LazyTensor
+
+_MLP_BIASES = ("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")
 
 
 class AdjacentPairs(Family):
     """llama.cpp rotates adjacent rows of a head together, and transformers row i with row i + half."""
 
-    optional = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_output.bias")
+    optional = ATTENTION_BIASES
 
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:
@@ -27,7 +29,7 @@ class AdjacentPairs(Family):
 class Llama(AdjacentPairs):
     model_type = "llama"
     architecture = "llama"
-    optional = (*AdjacentPairs.optional, "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")
+    optional = ATTENTION_BIASES + _MLP_BIASES
 
     @classmethod
     def describes(cls, metadata: Metadata) -> bool:
@@ -37,7 +39,7 @@ class Llama(AdjacentPairs):
     def config_values(cls, metadata: Metadata) -> Values:
         return super().config_values(metadata) | {
             "attention_bias": metadata.has_attention_bias,
-            "mlp_bias": any(metadata.has_tensor(f"ffn_{name}.bias") for name in ("gate", "up", "down")),
+            "mlp_bias": any(map(metadata.has_tensor, _MLP_BIASES)),
         }
 
 

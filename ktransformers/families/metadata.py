@@ -11,6 +11,8 @@ import numpy as np
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.gguf_file import GGUFModel
 
+ATTENTION_BIASES: tuple[str, ...] = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_output.bias")
+
 _LARGEST_COUNT = 1 << 24
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 
@@ -53,7 +55,8 @@ class Metadata:
         """With a default, a stored 0 means the same as no key, as it does in llama.cpp."""
         least = 1 if default is None else 0
         wanted = f"a whole number from {least} to {most:,}"
-        return self._get(key, default, wanted, lambda value: type(value) is int and least <= value <= most) or default
+        count = self._get(key, default, wanted, lambda value: type(value) is int and least <= value <= most)
+        return count or default or 0
 
     def number(self, key: str, default: float | None = None) -> float:
         def is_valid(value: Any) -> bool:
@@ -88,7 +91,7 @@ class Metadata:
 
     @property
     def has_attention_bias(self) -> bool:
-        return any(self.has_tensor(f"attn_{name}.bias") for name in ("q", "k", "v", "qkv", "output"))
+        return any(map(self.has_tensor, (*ATTENTION_BIASES, "attn_qkv.bias")))
 
     @cached_property
     def blocks(self) -> dict[int, set[str]]:

@@ -2,7 +2,7 @@
 
 from ktransformers.families.base import Family, Values
 from ktransformers.families.layouts import mapped
-from ktransformers.families.metadata import Metadata
+from ktransformers.families.metadata import ATTENTION_BIASES, Metadata
 from ktransformers.families.routing import expert_counts
 from ktransformers.weights.tensor import LazyTensor
 
@@ -16,7 +16,7 @@ class Qwen(Family):
         "mlp.shared_expert.down_proj": "ffn_down_shexp",
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     }
-    optional = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_output.bias")
+    optional = ATTENTION_BIASES
 
     def read(self, block: str, name: str) -> LazyTensor:
         tensor = super().read(block, name)
