@@ -40,13 +40,20 @@ def chat(
     from ktransformers.engine.conversation import Conversation
     from ktransformers.optimize.optimize import apply_plan
     from ktransformers.optimize.options import Options
-    from ktransformers.optimize.pretrained import load_tokenizer, plan_pretrained
+    from ktransformers.optimize.pretrained import plan_pretrained
+    from ktransformers.optimize.source_tokenizer import read_tokenizer
+    from ktransformers.weights.sources import ModelSource
 
-    source = model or model_path or gguf_path or DEFAULT_MODEL
-    empty_model, plan = plan_pretrained(source, gguf_path, rules, Options(threads, device, quantize))
-    tokenizer = load_tokenizer(source)
+    name = model or model_path or gguf_path or DEFAULT_MODEL
+    source = ModelSource(name)
+    weights = source if gguf_path == name else gguf_path
+    empty_model, plan = plan_pretrained(source, weights, rules, Options(threads, device, quantize))
+    tokenizer = read_tokenizer(source, plan.checkpoint.stored)
     if not tokenizer.chat_template:
-        raise KTransformersError(f"{source} has no chat template. Use the model's instruct or chat version.")
+        raise KTransformersError(
+            f"{source} has no chat template. Use the model's instruct or chat version or, if this is one, "
+            "put its tokenizer files and chat_template.jinja beside the weights."
+        )
     conversation = Conversation(
         apply_plan(empty_model, plan, empty_model.config),
         tokenizer,
@@ -55,7 +62,7 @@ def chat(
         force_think=force_think,
     )
     if is_interactive:
-        converse(conversation, source, message)
+        converse(conversation, name, message)
     elif message and not answer(conversation, message):
         raise typer.Exit(130)
 

@@ -6,9 +6,10 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
-from ktransformers.weights.files import Repository, locate
+from ktransformers.optimize.source_config import own_config_file
 from ktransformers.weights.gguf_file import GGUFModel
-from ktransformers.weights.sources import StoredModel
+from ktransformers.weights.sources import ModelSource, StoredModel
+from ktransformers.weights.tokenizer.gguf_tokens import stop_tokens
 
 _FILE = "generation_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
@@ -29,10 +30,13 @@ def read_generation_config(model: PreTrainedModel, stored: StoredModel) -> Gener
     untouched = GenerationConfig.from_model_config(model.config).to_diff_dict()
     chosen = {name: value for name, value in current.items() if untouched.get(name) != value}
 
-    values = current | _from_json(model, stored)
+    from_json = _from_json(model, stored)
+    values = current | from_json
     if isinstance(stored, GGUFModel):
         values = _sampling_from_gguf(stored) | values
-        if stops := list(dict.fromkeys([*_as_list(values.get("eos_token_id")), *_stop_tokens(stored)])):
+        stops = list(dict.fromkeys([*_as_list(values.get("eos_token_id")), *stop_tokens(stored)]))
+        # A config.json names one stop token of several, and so does a generation_config.json derived from it.
+        if stops and (from_json.get("eos_token_id") is None or from_json.get("_from_model_config")):
             values["eos_token_id"] = stops if stops[1:] else stops[0]
     if values.get("temperature") == 0:  # other engines' way to say greedy, which transformers refuses
         values = {name: value for name, value in values.items() if name not in _SAMPLING} | {"do_sample": False}
@@ -49,8 +53,9 @@ def _from_json(model: PreTrainedModel, stored: StoredModel) -> dict[str, Any]:
     file = None if isinstance(stored, GGUFModel) else stored.files[0].repository.find(_FILE)
     if file is None and model.name_or_path:
         with suppress(KTransformersError):  # the config's origin may be out of reach, and the weights suffice
-            origin = locate(model.name_or_path)
-            file = (origin if isinstance(origin, Repository) else origin.repository).find(_FILE)
+            origin = ModelSource(model.name_or_path)
+            found = origin.repository.find(_FILE)
+            file = found if found and (origin.file is None or own_config_file(origin, stored)) else None
     return file.read_json() if file else {}
 
 
@@ -60,10 +65,5 @@ def _sampling_from_gguf(file: GGUFModel) -> dict[str, Any]:
     return values | {"do_sample": True} if "temperature" in values else {}
 
 
-def _stop_tokens(file: GGUFModel) -> list[int]:
-    ids = (file.metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
-    return [token for token in ids if isinstance(token, int)]
-
-
 def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else ids
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]

@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face hub. Reading a header downloads no weights."""
 
+import glob
 import json
 import os
 from abc import ABC, abstractmethod
@@ -24,6 +25,10 @@ class ModelFile(ABC):
     def fetch(self) -> Path:
         """The whole file on disk."""
 
+    def aliases(self) -> Iterator["ModelFile"]:
+        """The file itself, and then each step of the way if it is a symbolic link."""
+        yield self
+
     def _open(self) -> IO[bytes]:
         return self.fetch().open("rb")
 
@@ -40,12 +45,16 @@ class ModelFile(ABC):
         except OSError as error:
             raise KTransformersError(f"cannot read {self}: {error.strerror or first_line(error)}") from error
 
-    def read_json(self) -> dict[str, Any]:
+    def read_bytes(self) -> bytes:
+        self.fetch()  # into the cache, for working offline
         with self.open() as (stream, _):
-            try:
-                content = json.loads(stream.read())  # from bytes, json skips a BOM
-            except ValueError as error:
-                raise KTransformersError(f"{self} is not valid JSON: {error}") from error
+            return stream.read()
+
+    def read_json(self) -> dict[str, Any]:
+        try:
+            content = json.loads(self.read_bytes())  # from bytes, json skips a BOM
+        except (ValueError, RecursionError) as error:
+            raise KTransformersError(f"{self} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise KTransformersError(f"{self} does not hold a JSON object.")
         return content
@@ -67,6 +76,11 @@ class Repository(ABC):
     def names(self) -> list[str]:
         """The files' paths inside the repository."""
 
+    @property
+    def nested_names(self) -> list[str]:
+        """With those in subfolders, where listing them is a step of its own."""
+        return self.names
+
     @abstractmethod
     def file(self, name: str) -> ModelFile: ...
 
@@ -87,9 +101,15 @@ class Folder(Repository):
     @cached_property
     def names(self) -> list[str]:
         try:
-            return sorted(entry.name for entry in self.path.iterdir() if not entry.is_dir())
+            return sorted(entry.name for entry in self.path.iterdir() if not os.path.isdir(entry))
         except OSError as error:
             raise KTransformersError(f"cannot list {self}: {error.strerror}") from error
+
+    @cached_property
+    def nested_names(self) -> list[str]:
+        # One level, since the folder may be a whole home. glob passes over what is hidden or cannot be listed.
+        nested = [Path(name) for name in glob.glob("*/*", root_dir=self.path)]
+        return self.names + sorted(name.as_posix() for name in nested if not os.path.isdir(self.path / name))
 
     def file(self, name: str) -> ModelFile:
         return LocalFile(self.path / name)
@@ -103,6 +123,11 @@ class LocalFile(ModelFile):
 
     def fetch(self) -> Path:
         return self.path
+
+    def aliases(self) -> Iterator[ModelFile]:
+        yield self
+        if self.path.is_symlink():
+            yield from LocalFile(self.path.parent / self.path.readlink()).aliases()
 
     def __str__(self) -> str:
         return str(self.path)
@@ -132,7 +157,7 @@ class HubRepository(Repository):
             snapshot = Path(hub.snapshot_download(self.location, local_files_only=True, allow_patterns=[]))
         except (OSError, ValueError):
             return []
-        return sorted(str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file())
+        return sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file())
 
 
 class HubFile(ModelFile):
@@ -151,7 +176,7 @@ class HubFile(ModelFile):
         return self._path
 
     def _open(self) -> IO[bytes]:
-        if self._path is not None or self.name.endswith(".json"):
+        if self._path is not None:
             return super()._open()
         return hub.HfFileSystem().open(str(self), "rb", block_size=1 << 20)
 
@@ -168,6 +193,8 @@ def locate(source: Source) -> ModelFile | Repository:
         return Folder(path)
     if os.path.isfile(path):
         return LocalFile(path)
+    if os.path.islink(path):
+        raise KTransformersError(f"{path} is a link to {os.readlink(path)}, which leads to no file or folder.")
     if isinstance(source, str) and looks_like_hub_id(source):
         return HubRepository(source)
     raise KTransformersError(f"{os.fspath(source)}: no such file or folder.")

@@ -1,8 +1,12 @@
 """From what the user names to one model's weight files."""
 
+import os
+from functools import cached_property
+
 from ktransformers.errors import KTransformersError
-from ktransformers.weights.files import ModelFile, Repository, Source, locate
-from ktransformers.weights.gguf_file import SHARD_NAME, GGUFModel, read_gguf
+from ktransformers.weights.files import HubRepository, ModelFile, Repository, Source, locate, looks_like_hub_id
+from ktransformers.weights.gguf_file import GGUFModel, read_gguf
+from ktransformers.weights.gguf_names import gguf_models, tags, with_tag
 from ktransformers.weights.safetensors_file import SafetensorsModel, indexed_shards, read_safetensors
 
 StoredModel = GGUFModel | SafetensorsModel
@@ -10,14 +14,89 @@ StoredModel = GGUFModel | SafetensorsModel
 _INDEX = "model.safetensors.index.json"
 
 
+class ModelSource(os.PathLike[str]):
+    """A file, a folder, a hub id, or either with a `:tag`. It passes for its name, and reads its headers once."""
+
+    def __init__(self, source: Source) -> None:
+        name, tag = _split_tag(source)
+        place = locate(name)
+        self.repository = place if isinstance(place, Repository) else place.repository
+        self.file = None if isinstance(place, Repository) else place  # None for a whole repository
+        self._name = str(place)
+        if tag is not None:
+            self.file, self._name = self._tagged_file(tag), f"{place}:{tag}"
+
+    @classmethod
+    def of(cls, source: Source) -> "ModelSource":
+        return source if isinstance(source, cls) else cls(source)
+
+    @property
+    def has_gguf(self) -> bool:
+        return not _is_safetensors(self.file.name) if self.file else bool(self._ggufs)
+
+    @cached_property
+    def weights(self) -> StoredModel:
+        if self.file:
+            return _open_file(self.file)
+        safetensors = _safetensors_files(self.repository)
+        if len(self._ggufs) + bool(safetensors) > 1:
+            raise self._several(self._ggufs, safetensors)
+        if self._ggufs:
+            return read_gguf(self.repository.file(self._ggufs[0]))
+        if safetensors:
+            return read_safetensors(safetensors)
+        raise KTransformersError(f"{self} holds no .gguf or .safetensors file.")
+
+    @cached_property
+    def _ggufs(self) -> list[str]:
+        """Large sets lie in a subfolder each. Under a safetensors checkpoint, those are only its by-products."""
+        top = [name for name in self.repository.names if "/" not in name]
+        return gguf_models(top if any(map(_is_safetensors, top)) else self.repository.nested_names)
+
+    def _tagged_file(self, tag: str) -> ModelFile:
+        if not (models := gguf_models(self.repository.nested_names)):
+            raise KTransformersError(f"{self.repository} holds no .gguf file, so :{tag} selects nothing.")
+        if not (matches := with_tag(models, tag)):
+            raise KTransformersError(f"{self.repository} has no {tag!r}. Choose from: {', '.join(tags(models))}.")
+        if matches[1:]:
+            raise KTransformersError(
+                f"{self.repository} has several {tag!r}. Put one of these after the colon: {', '.join(matches)}."
+            )
+        return self.repository.file(matches[0])
+
+    def _several(self, ggufs: list[str], safetensors: list[ModelFile]) -> KTransformersError:
+        if isinstance(self.repository, HubRepository):
+            advice, choices = f"Choose one, as in {self}:{tags(ggufs)[0]}, from", tags(ggufs)
+        else:
+            advice, choices = "Name one of these files", [*ggufs, *(file.name for file in safetensors[:1])]
+        return KTransformersError(f"{self} holds several models. {advice}: {', '.join(choices)}.")
+
+    def __fspath__(self) -> str:
+        return self._name
+
+    __str__ = __fspath__
+
+
 def open_weights(source: Source) -> StoredModel:
-    """Reads the headers behind a GGUF file or shard, a safetensors file, a folder or a hub id."""
-    place = locate(source)
-    return _open_repository(place) if isinstance(place, Repository) else _open_file(place)
+    """Reads the headers behind a GGUF file or shard, a safetensors file, a folder, a hub id or `hub/id:Q4_K_M`."""
+    return ModelSource.of(source).weights
+
+
+def _split_tag(source: Source) -> tuple[Source, str | None]:
+    """A path that has a colon in its name wins."""
+    if isinstance(source, str) and not os.path.lexists(os.path.expanduser(source)):
+        name, _, tag = source.rpartition(":")
+        if tag and (os.path.isdir(os.path.expanduser(name)) or ("/" in name and looks_like_hub_id(name))):
+            return name, tag
+    return source, None
+
+
+def _is_safetensors(name: str) -> bool:
+    return name.lower().endswith(".safetensors") and not name.startswith("._")
 
 
 def _open_file(file: ModelFile) -> StoredModel:
-    if not file.name.lower().endswith(".safetensors"):
+    if not _is_safetensors(file.name):
         return read_gguf(file)
     if "-of-" in file.name.lower() and (index := file.repository.find(_INDEX)):
         shards = indexed_shards(index)
@@ -26,35 +105,10 @@ def _open_file(file: ModelFile) -> StoredModel:
     return read_safetensors([file])
 
 
-def _open_repository(repository: Repository) -> StoredModel:
-    # macOS leaves a "._" companion beside each file that it copies.
-    names = [name for name in repository.names if not name.rpartition("/")[2].startswith("._")]
-    ggufs = _gguf_models(names)
-    safetensors = _safetensors_files(repository, names)
-    if len(ggufs) + bool(safetensors) > 1:
-        choices = ", ".join([*ggufs, *(file.name for file in safetensors[:1])])
-        raise KTransformersError(f"{repository} holds several models. Name one of these files: {choices}.")
-    if ggufs:
-        return read_gguf(repository.file(ggufs[0]))
-    if safetensors:
-        return read_safetensors(safetensors)
-    raise KTransformersError(f"{repository} holds no .gguf or .safetensors file.")
-
-
-def _gguf_models(names: list[str]) -> list[str]:
-    """One file of each model. Vision projectors and importance matrices are none."""
-    models: dict[str, str] = {}
-    for name in names:
-        file_name = name.rpartition("/")[2].lower()
-        if file_name.endswith(".gguf") and "mmproj" not in file_name and not file_name.startswith("imatrix"):
-            shard = SHARD_NAME.fullmatch(name)
-            models.setdefault(f"{shard['stem']}-of-{shard['count']}" if shard else name, name)
-    return list(models.values())
-
-
-def _safetensors_files(repository: Repository, names: list[str]) -> list[ModelFile]:
+def _safetensors_files(repository: Repository) -> list[ModelFile]:
     if single := repository.find("model.safetensors"):
         return [single]
-    if index := repository.find(_INDEX):
-        return indexed_shards(index)
-    return [repository.file(name) for name in names if name.lower().endswith(".safetensors") and "/" not in name]
+    files = [repository.file(name) for name in repository.names if _is_safetensors(name) and "/" not in name]
+    index = repository.find(_INDEX)
+    # GGUF uploads often keep the index of the checkpoint that they were made from.
+    return indexed_shards(index) if index and (files or not gguf_models(repository.nested_names)) else files

@@ -1,0 +1,95 @@
+"""A source's config: from its config.json if that is the model's own, or else from a GGUF's metadata."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+from ktransformers.errors import KTransformersError, unknown_name, warn
+from ktransformers.families import all_families, config_from_gguf, stock_config_dict
+from ktransformers.families.metadata import Metadata
+from ktransformers.weights.files import ModelFile
+from ktransformers.weights.gguf_file import GGUFModel
+from ktransformers.weights.sources import ModelSource, StoredModel
+
+_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def read_config(source: ModelSource) -> PreTrainedConfig:
+    if file := own_config_file(source):
+        config = _from_json(file)
+    elif source.has_gguf and isinstance(source.weights, GGUFModel):
+        config = config_from_gguf(source.weights)
+    else:
+        raise KTransformersError(f"{source.repository} has no config.json.")
+    config.name_or_path = str(source)
+    return config
+
+
+def own_config_file(source: ModelSource, weights: StoredModel | None = None) -> ModelFile | None:
+    """A GGUF may lie among other downloads, and GGUF repositories often have a stub with only a `model_type`.
+
+    So a named folder's config.json must be whole, and one beside a named file must also agree with it. `weights` are
+    the source's, if they have been read.
+    """
+    file = source.repository.find("config.json")
+    if file is None or not source.has_gguf:
+        return file
+    if source.file is None:
+        return file if _is_whole(_values(file)) else None
+    try:
+        values = _values(file)
+    except KTransformersError as error:
+        warn(f"{str(error).rstrip('.')}. It is passed over.")
+        return None
+    weights = weights or source.weights
+    return file if _is_whole(values) and isinstance(weights, GGUFModel) and _describes(values, weights) else None
+
+
+def _values(file: ModelFile) -> dict[str, Any]:
+    values = file.read_json()
+    try:
+        return stock_config_dict(values)
+    except (TypeError, ValueError, AttributeError, KeyError) as error:  # a value of the wrong kind
+        raise KTransformersError(f"{file} is not a valid config: {type(error).__name__}: {error}") from error
+
+
+def _is_whole(values: dict[str, Any]) -> bool:
+    text = values["text_config"] if isinstance(values.get("text_config"), dict) else values
+    return "model_type" in values and all(name in text for name in _SIZES)
+
+
+def _describes(values: dict[str, Any], file: GGUFModel) -> bool:
+    family = all_families().get(str(values["model_type"]))
+    if family is None or family.architecture != file.architecture:
+        return False
+    metadata = Metadata(file)
+    experts = next((values[name] for name in _EXPERT_COUNTS if values.get(name)), None)
+    for ours, read_theirs in (
+        (values.get("hidden_size"), lambda: metadata.count("embedding_length")),
+        (values.get("num_hidden_layers"), lambda: metadata.layers),
+        (values.get("num_attention_heads"), lambda: metadata.count("attention.head_count")),
+        (values.get("vocab_size"), lambda: metadata.vocabulary),
+        (experts, lambda: metadata.count("expert_count") if metadata.has_tensor("ffn_gate_inp.weight") else None),
+    ):
+        with suppress(KTransformersError):  # a config.json is the way to mend metadata that lacks a key
+            if ours != read_theirs():
+                return False
+    return True
+
+
+def _from_json(file: ModelFile) -> PreTrainedConfig:
+    values = _values(file)
+    if not isinstance(kind := values.get("model_type"), str) or kind not in CONFIG_MAPPING:
+        raise KTransformersError(f"{file}: for this transformers, {unknown_name('model_type', kind, CONFIG_MAPPING)}")
+    try:
+        # Through a file, because transformers decodes infinities only when it reads one.
+        with TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(values))
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the config classes validate with errors of their own
+        raise KTransformersError(f"{file} is not a valid {kind} config: {' '.join(str(error).split())}") from error

@@ -1,0 +1,81 @@
+"""A source's tokenizer: from its files if they are the model's own, or else from a GGUF's metadata."""
+
+from contextlib import suppress
+
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from ktransformers.errors import KTransformersError, first_line, warn
+from ktransformers.optimize.source_config import own_config_file
+from ktransformers.weights.files import ModelFile, Repository
+from ktransformers.weights.gguf_file import GGUFModel
+from ktransformers.weights.sources import ModelSource, StoredModel
+from ktransformers.weights.tokenizer.from_gguf import complete_from_gguf, has_vocabulary_of, tokenizer_from_gguf
+from ktransformers.weights.tokenizer.from_tiktoken import tokenizer_from_tiktoken
+from ktransformers.weights.tokenizer.gguf_tokens import TOKENS
+
+_FILES = ("tokenizer.json", "tiktoken.model", "tokenizer.model", "vocab.json")
+
+
+def read_tokenizer(source: ModelSource, weights: StoredModel | None = None) -> PreTrainedTokenizerBase:
+    """`weights` are those that will be loaded, which may come from elsewhere."""
+    config = own_config_file(source)
+    has_files = any(map(source.repository.find, _FILES))
+    if has_files and (not source.has_gguf or (config and source.file is None)):
+        return _from_model_folder(source, config, weights)
+
+    if source.has_gguf and (source.file or not isinstance(weights, GGUFModel)):
+        weights = source.weights
+    if not isinstance(weights, GGUFModel):
+        raise KTransformersError(f"{source.repository} has no tokenizer: none of {', '.join(_FILES)}.")
+    return _from_beside(source, config, weights) if has_files else tokenizer_from_gguf(weights)
+
+
+def _from_model_folder(
+    source: ModelSource, config: ModelFile | None, weights: StoredModel | None
+) -> PreTrainedTokenizerBase:
+    """The user has named it, so it wins."""
+    tokenizer = _from_files(source.repository, config)
+    if weights is None and source.has_gguf:
+        with suppress(KTransformersError):  # it may hold several
+            weights = source.weights
+    if isinstance(weights, GGUFModel) and TOKENS in weights.metadata:
+        if has_vocabulary_of(tokenizer, weights):
+            complete_from_gguf(tokenizer, weights)
+        elif source.has_gguf:
+            warn(f"the tokenizer of {source} has other tokens than {weights}. To use the file's own, name the file.")
+    return tokenizer
+
+
+def _from_beside(source: ModelSource, config: ModelFile | None, file: GGUFModel) -> PreTrainedTokenizerBase:
+    """Tokenizer files beside a GGUF may be another model's."""
+    try:
+        tokenizer = _from_files(source.repository, config)
+    except KTransformersError as error:
+        warn(f"{str(error).rstrip('.')}. It is passed over.")
+        return tokenizer_from_gguf(file)
+    if TOKENS in file.metadata and has_vocabulary_of(tokenizer, file):
+        complete_from_gguf(tokenizer, file)
+        return tokenizer
+    try:
+        return tokenizer_from_gguf(file)
+    except KTransformersError:
+        if config or (source.file is None and TOKENS not in file.metadata):
+            return tokenizer
+        raise
+
+
+def _from_files(repository: Repository, config: ModelFile | None) -> PreTrainedTokenizerBase:
+    first = next(filter(None, map(repository.find, _FILES)))
+    with first.open():  # names a git-lfs pointer
+        pass
+    try:
+        if first.name.lower() == "tiktoken.model":
+            return tokenizer_from_tiktoken(first)
+        # AutoTokenizer goes by the config.json, even a stranger's, and asks for remote code if it does not know it.
+        is_known = config is not None and config.read_json().get("model_type") in CONFIG_MAPPING
+        loader = PreTrainedTokenizerFast if first.name == "tokenizer.json" and not is_known else AutoTokenizer
+        return loader.from_pretrained(repository.location, trust_remote_code=False)
+    except KTransformersError:
+        raise
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise KTransformersError(f"cannot load the tokenizer of {repository}: {first_line(error)}") from error

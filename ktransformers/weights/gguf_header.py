@@ -1,0 +1,143 @@
+"""The bytes of one GGUF header. Every count is checked against the file's size before it is used."""
+
+import struct
+from itertools import pairwise
+from typing import IO, Any
+
+import gguf
+
+from ktransformers.errors import KTransformersError
+from ktransformers.weights.files import ModelFile
+from ktransformers.weights.foreign_types import describe_foreign_type
+from ktransformers.weights.tensor import FileTensor
+from ktransformers.weights.types import TYPES
+
+_STRING, _ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # struct codes
+_LENGTH = struct.Struct("<Q")
+_MAX_DIMENSIONS = 4
+_MAX_NESTING = 8
+_MAX_HEADER_BYTES = 100_000_000  # real ones reach 16 MB; in a huge file, a wrong count would fit the file's size
+_READ_BYTES = 1 << 18
+
+
+def read_header(file: ModelFile) -> tuple[dict[str, Any], dict[str, FileTensor]]:
+    """The metadata and the tensors."""
+    with file.open() as (stream, size):
+        header = _Header(file, stream, size)
+        header.check_version()
+        tensor_count, key_count = header.count("tensors", 24), header.count("metadata keys", 13)
+        metadata: dict[str, Any] = {}
+        for _ in range(key_count):
+            if (key := header.string()) in metadata:
+                raise header.corrupt(f"it has the key {key[:80]!r} twice")
+            metadata[key] = header.value(header.scalar("I"))
+        listed = [header.tensor() for _ in range(tensor_count)]
+
+    alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int) or alignment <= 0:
+        raise header.corrupt(f"its alignment is {alignment!r}")
+    tensors: dict[str, FileTensor] = {}
+    for tensor in listed:
+        tensor.offset += header.position + -header.position % alignment
+        tensor.check_inside(size)
+        if tensors.setdefault(tensor.name, tensor) is not tensor:
+            raise header.corrupt(f"it lists {tensor.name} twice")
+    listed.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
+    for tensor, following in pairwise(listed):
+        if tensor.offset + tensor.nbytes > following.offset:
+            raise header.corrupt(f"{tensor.name}, as {tensor.type.name} of its shape, runs into {following.name}")
+    return metadata, tensors
+
+
+class _Header:
+    def __init__(self, file: ModelFile, stream: IO[bytes], size: int) -> None:
+        self.file = file
+        self.stream = stream
+        self.limit = min(size, _MAX_HEADER_BYTES)
+        self.room = f"its {size:,} bytes" if size == self.limit else f"the {self.limit:,} bytes that a header may have"
+        self.content = bytearray()  # the file's start, as far as it has been read
+        self.position = 0
+
+    def corrupt(self, reason: str) -> KTransformersError:
+        return KTransformersError(f"{self.file} is truncated or corrupt: {reason}.")
+
+    def check_version(self) -> None:
+        if self.take(4) != b"GGUF":
+            raise KTransformersError(f"{self.file} is not a GGUF file: it does not start with 'GGUF'.")
+        if (version := self.scalar("I")) not in (2, 3):
+            problem = "big-endian" if version >> 24 in (2, 3) else f"of GGUF version {version}"
+            raise KTransformersError(f"{self.file} is {problem}; only little-endian versions 2 and 3 can be read.")
+
+    def read_to(self, end: int) -> None:
+        if len(self.content) < end <= self.limit:
+            self.content += self.stream.read(min(end + _READ_BYTES, self.limit) - len(self.content))
+        if end > len(self.content):
+            raise self.corrupt(f"its header runs past {self.room}")
+
+    def take(self, count: int) -> bytearray:
+        self.position += count
+        self.read_to(self.position)
+        return self.content[self.position - count : self.position]
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
+
+    def count(self, what: str, least_bytes_each: int) -> int:
+        count = self.scalar("Q")
+        if count * least_bytes_each > self.limit - self.position:
+            raise self.corrupt(f"it claims {count:,} {what}, more than {self.room} can hold")
+        return count
+
+    def string(self) -> str:
+        return self.take(self.scalar("Q")).decode(errors="replace")
+
+    def strings(self, count: int) -> list[str]:
+        """Nearly all of a header is tokens and merges, so this loop calls no method for what is already read.
+
+        A token that is no UTF-8 gets surrogates, which keeps it apart from the real U+FFFD.
+        """
+        strings, content, end, length_at = [], self.content, self.position, _LENGTH.unpack_from
+        for _ in range(count):
+            if (start := end + 8) > len(content):
+                self.read_to(start)
+            if (end := start + length_at(content, end)[0]) > len(content):
+                self.read_to(end)
+            strings.append(content[start:end].decode("utf-8", "surrogateescape"))
+        self.position = end
+        return strings
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _SCALARS:
+            return self.scalar(_SCALARS[kind])
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            raise self.corrupt(f"a metadata value has the unknown type {kind}")
+        if depth == _MAX_NESTING:
+            raise self.corrupt(f"its arrays nest more than {_MAX_NESTING} deep")
+        item_kind = self.scalar("I")
+        item_bytes = struct.calcsize(_SCALARS.get(item_kind, "Q"))  # a string starts with its length
+        count = self.count("array items", item_bytes)
+        if item_kind in _SCALARS:
+            return list(struct.unpack(f"<{count}{_SCALARS[item_kind]}", self.take(count * item_bytes)))
+        if item_kind == _STRING:
+            return self.strings(count)
+        return [self.value(item_kind, depth + 1) for _ in range(count)]
+
+    def tensor(self) -> FileTensor:
+        name, dimensions = self.string(), self.scalar("I")
+        if not 1 <= dimensions <= _MAX_DIMENSIONS:
+            raise self.corrupt(f"{name[:80] or 'a tensor'} has {dimensions} dimensions")
+        shape = tuple(reversed([self.scalar("Q") for _ in range(dimensions)]))
+        number = self.scalar("I")
+        try:
+            kind = TYPES[gguf.GGMLQuantizationType(number).name]
+        except ValueError:
+            raise KTransformersError(
+                f"{self.file}: {name} has the type {describe_foreign_type(number)}. "
+                "Use a file with standard types, such as a Q4_K_M."
+            ) from None
+        if shape[-1] % kind.block_columns:
+            raise self.corrupt(f"{name} is {shape[-1]} wide, which is no whole number of {kind.name} blocks")
+        return FileTensor(name, kind, shape, self.file, self.scalar("Q"))

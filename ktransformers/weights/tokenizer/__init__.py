@@ -1,0 +1,1 @@
+"""Stock transformers tokenizers from files that transformers cannot read itself, or misreads."""

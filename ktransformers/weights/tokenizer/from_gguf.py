@@ -1,0 +1,125 @@
+"""The tokenizer that a GGUF's metadata describes."""
+
+from gguf import TokenType
+from tokenizers import Tokenizer, normalizers
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from ktransformers.errors import KTransformersError, warn
+from ktransformers.weights.gguf_file import GGUFModel
+from ktransformers.weights.tokenizer.gguf_tokens import TOKENS, read_vocabulary, token_id
+from ktransformers.weights.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from ktransformers.weights.tokenizer.vocabulary import Merge, Vocabulary
+
+_TEMPLATE = "tokenizer.chat_template"
+_ADVICE = "Put the original model's config.json, tokenizer.json and tokenizer_config.json beside the file."
+
+
+def tokenizer_from_gguf(file: GGUFModel) -> PreTrainedTokenizerBase:
+    if TOKENS not in file.metadata:
+        raise KTransformersError(f"{file} holds no tokenizer: it lacks the metadata key {TOKENS}. {_ADVICE}")
+    vocabulary = read_vocabulary(file)
+    kind = file.require("tokenizer.ggml.model")
+    if kind == "gpt2":
+        pre_tokenizer = _pre_tokenizer(file)
+        backend, add_bos = _byte_level(file, vocabulary, pre_tokenizer), pre_tokenizer.add_bos
+    elif kind == "llama":
+        backend, add_bos = _sentencepiece(file, vocabulary), True
+    else:
+        raise KTransformersError(
+            f"{file} has the unknown tokenizer model {kind!r}; 'gpt2' and 'llama' can be read. {_ADVICE}"
+        )
+
+    markers = _markers(file, vocabulary)
+    added = {}
+    for role, default in (("bos", add_bos), ("eos", False)):
+        added[f"add_{role}_token"] = bool(file.metadata.get(f"tokenizer.ggml.add_{role}_token", default))
+        if added[f"add_{role}_token"] and f"{role}_token" not in markers:
+            key = f"tokenizer.ggml.{role}_token_id"
+            raise KTransformersError(f"{file} has the {key} {file.require(key)}, which is no special token.")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        chat_template=_chat_templates(file, markers["bos_token"] if added["add_bos_token"] else None),
+        padding_side="left",  # as generating needs it
+        **markers,
+        **added,
+    )
+
+
+def complete_from_gguf(tokenizer: PreTrainedTokenizerBase, file: GGUFModel) -> None:
+    """Gives a tokenizer with the file's vocabulary what its own files leave out."""
+    if not tokenizer.chat_template:
+        for name, token in _markers(file, read_vocabulary(file)).items():  # the template may use them
+            if getattr(tokenizer, name) is None:
+                setattr(tokenizer, name, token)
+        adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+        tokenizer.chat_template = _chat_templates(file, tokenizer.bos_token if adds_bos else None)
+
+
+def has_vocabulary_of(tokenizer: PreTrainedTokenizerBase, file: GGUFModel) -> bool:
+    """Whether both give their ids the same meaning. The file may have more, to pad the embedding."""
+    vocabulary, ids = read_vocabulary(file), tokenizer.get_vocab()
+    return len(ids) <= len(vocabulary.tokens) and all(
+        ids.get(token) == index or vocabulary.types[index] == TokenType.UNUSED
+        for index, token in enumerate(vocabulary.tokens)
+    )
+
+
+def _pre_tokenizer(file: GGUFModel) -> PreTokenizer:
+    key = "tokenizer.ggml.pre"
+    if not (name := str(file.metadata.get(key, ""))):
+        warn(f"{file} lacks the metadata key {key}, so text may be split otherwise than in training. {_ADVICE}")
+    elif name not in PRE_TOKENIZERS:
+        raise KTransformersError(f"{file} has the unknown pre-tokenizer {name!r} ({key}). {_ADVICE}")
+    return PRE_TOKENIZERS[name or "default"]
+
+
+def _byte_level(file: GGUFModel, vocabulary: Vocabulary, pre_tokenizer: PreTokenizer) -> Tokenizer:
+    key = "tokenizer.ggml.merges"
+    if pre_tokenizer is PRE_TOKENIZERS["kimi-k2"] and not file.metadata.get(key):
+        merges = vocabulary.merges_by_score()
+    else:
+        merges = _listed_merges(file.array(key, str), vocabulary.ids)
+    backend = vocabulary.byte_level(merges, pre_tokenizer)
+    if file.metadata.get("tokenizer.ggml.normalizer.nfc"):
+        backend.normalizer = normalizers.NFC()
+    return backend
+
+
+def _listed_merges(lines: list[str], ids: dict[str, int]) -> list[Merge]:
+    """The first of a repeated merge counts, and one that leaves the vocabulary does not."""
+    halves = (line.partition(" ") for line in dict.fromkeys(lines))
+    return [(left, right) for left, _, right in halves if left in ids and right in ids and left + right in ids]
+
+
+def _sentencepiece(file: GGUFModel, vocabulary: Vocabulary) -> Tokenizer:
+    key = "tokenizer.ggml.scores"
+    scores = file.array(key, float, at_least=len(vocabulary.tokens)) if key in file.metadata else []
+    # A file converted from tokenizer.json has one score for all. Its ids are still in the order of the true ones.
+    distinct = {score for score, kind in zip(scores, vocabulary.types, strict=False) if kind == TokenType.NORMAL}
+    return vocabulary.sentencepiece(
+        vocabulary.merges_by_score(scores if len(distinct) > 1 else None),
+        _markers(file, vocabulary).get("unk_token"),
+        bool(file.metadata.get("tokenizer.ggml.add_space_prefix", True)),
+    )
+
+
+def _markers(file: GGUFModel, vocabulary: Vocabulary) -> dict[str, str]:
+    """transformers keeps a named token whole, so one that is plain text must stay unnamed."""
+    roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+    markers = {
+        name: vocabulary.tokens[index]
+        for name, role in roles.items()
+        if (index := token_id(file, role)) is not None and vocabulary.types[index] != TokenType.NORMAL
+    }
+    return {"pad_token": markers["eos_token"]} | markers if "eos_token" in markers else markers
+
+
+def _chat_templates(file: GGUFModel, bos: str | None) -> str | dict[str, str] | None:
+    """transformers leaves the BOS to the template, where llama.cpp adds `bos` if the template does not."""
+    templates = {}
+    for key, template in file.metadata.items():
+        if key.split(".")[:2] == _TEMPLATE.split(".") and isinstance(template, str) and template.strip():
+            lacks_bos = bos is not None and "bos_token" not in template and bos not in template
+            name = key.removeprefix(_TEMPLATE)[1:] or "default"
+            templates[name] = "{{ bos_token }}{# as the file asks #}\n" + template if lacks_bos else template
+    return templates if templates.keys() - {"default"} else templates.get("default")
