@@ -11,6 +11,7 @@ import typer
 
 from ktransformers.cli import terminal
 from ktransformers.cli.chat import chat
+from ktransformers.cli.convert import convert
 from ktransformers.cli.plan import plan
 from ktransformers.errors import KTransformersError
 
@@ -30,6 +31,7 @@ app = typer.Typer(
 )
 app.command()(chat)
 app.command()(plan)
+app.command()(convert)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

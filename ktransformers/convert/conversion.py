@@ -1,0 +1,151 @@
+"""Works out every file of the output from the source's headers, and then writes them."""
+
+import copy
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ktransformers.convert import side_files
+from ktransformers.convert.destination import Destination, OutputFile
+from ktransformers.convert.entries import Copied, Entry, Rounded, Scheme
+from ktransformers.convert.selection import StockLoader, Weight
+from ktransformers.convert.shards import index_of, make_shards
+from ktransformers.convert.side_files import SmallFile
+from ktransformers.errors import KTransformersError, format_bytes, unknown_name, warn
+from ktransformers.optimize.options import Options
+from ktransformers.optimize.pretrained import plan_pretrained
+from ktransformers.optimize.progress import progress_bar
+from ktransformers.weights.files import LocalFile, ModelFile
+from ktransformers.weights.safetensors_file import SafetensorsModel
+from ktransformers.weights.sources import ModelSource
+from ktransformers.weights.tensor import LazyTensor
+
+_BITS = {"w4a16": 4, "w8a16": 8}
+_GROUP_SIZES = (128, 64, 32)  # those that GPU kernels take
+
+
+@dataclass(frozen=True)
+class Summary:
+    scheme: Scheme
+    rounded_matrices: int
+    source_bytes: int
+    output_bytes: int
+
+
+def convert(source_name: str, output: str, to: str, group_size: int | None, experts_only: bool) -> Summary:
+    """Every mistake but a non-finite weight is found before anything is written."""
+    if to.lower() not in _BITS:
+        raise KTransformersError(unknown_name("format", to, _BITS))
+    if group_size is not None and (group_size <= 0 or group_size % 32):
+        raise KTransformersError(f"the group size must be a positive multiple of 32, not {group_size}.")
+    source = ModelSource.of(source_name)
+    destination = _destination(output, source)
+    config_file, stored, tensors = _open(source)
+    model, plan = plan_pretrained(source, None, None, Options())  # proves that the tensors fit the config
+
+    loader = StockLoader(model)
+    weights = loader.weights(tensors, plan.checkpoint.tensors)
+    group_size, rounded = _choose(weights, group_size, experts_only, source)
+    scheme = Scheme(_BITS[to.lower()], group_size)
+
+    def entry(weight: Weight) -> Entry:
+        return (
+            Rounded(weight.name, weight.tensor, scheme)
+            if weight.name in rounded
+            else Copied(weight.name, weight.tensor)
+        )
+
+    by_file = groupby(weights, lambda weight: stored.tensors[weight.stored_name].file)
+    shards = make_shards([entry(weight) for weight in group] for _, group in by_file)
+    config = side_files.stock_config(config_file.read_json(), type(model).__name__)
+    config["quantization_config"] = side_files.quantization_config(
+        scheme, _float_modules(weights, rounded, loader, config)
+    )
+    small = side_files.carried_files(source.repository)
+    if len(shards) > 1:
+        small["model.safetensors.index.json"] = SmallFile.of_json(index_of(shards))
+    small["config.json"] = SmallFile.of_json(config)  # last: without it, nothing takes the folder for a model
+
+    files: dict[str, OutputFile] = {**shards, **small}
+    total = sum(file.size for file in files.values())
+    with progress_bar("Converting", total) as advance:
+        destination.fill(files, _fingerprint(stored, config_file, small), advance)
+    return Summary(scheme, len(rounded), sum(tensor.nbytes for tensor in stored.tensors.values()), total)
+
+
+def _destination(output: str, source: ModelSource) -> Destination:
+    if not output:
+        raise KTransformersError("the output folder has no name.")
+    folder = Path(os.path.expanduser(output))
+    with suppress(OSError):  # either may be no folder
+        if folder.samefile(source.repository.location):
+            raise KTransformersError(f"{folder} is the source's own folder. Name a new one for the output.")
+    destination = Destination(folder)
+    destination.check_usable()
+    return destination
+
+
+def _open(source: ModelSource) -> tuple[ModelFile, SafetensorsModel, dict[str, LazyTensor]]:
+    """The config, the files, and their weights in the files' order."""
+    advice = "Rounding twice loses accuracy: convert the BF16 or FP8 original, or load this as it is."
+    if not isinstance(stored := source.weights, SafetensorsModel):
+        raise KTransformersError(f"{source} is a GGUF model. {advice}")
+    if (config_file := source.repository.find("config.json")) is None:
+        raise KTransformersError(f"{source.repository} has no config.json.")
+    tensors = dict(stored.tensors)
+    for tensor in tensors.values():
+        if tensor.type.dtype is None and not tensor.type.name.startswith("FP8"):
+            raise KTransformersError(f"{source} is quantized already: {tensor.name} is {tensor.type.name}. {advice}")
+    return config_file, stored, {name: tensors[name] for name in stored.tensors if name in tensors}
+
+
+def _choose(
+    weights: list[Weight], group_size: int | None, experts_only: bool, source: ModelSource
+) -> tuple[int, set[str]]:
+    """The group size, and the names of the weights to round."""
+    wanted = [weight for weight in weights if weight.is_expert or (weight.is_linear and not experts_only)]
+    if not wanted:
+        raise KTransformersError(f"{source} has no {'experts' if experts_only else 'linear layers'} to round.")
+    widths = {weight.tensor.columns for weight in wanted if weight.tensor.columns % _GROUP_SIZES[-1] == 0}
+    fitting = next(size for size in _GROUP_SIZES if all(width % size == 0 for width in widths))
+    group_size = group_size or fitting
+
+    if misfits := [weight for weight in wanted if weight.tensor.columns % group_size]:
+        first = next((weight for weight in misfits if weight.is_expert), misfits[0])
+        problem = f"groups of {group_size} do not divide the {first.tensor.columns} columns of {first.name}"
+        advice = f" Groups of {fitting} would." if first.tensor.columns in widths else ""
+        if first.is_expert or len(misfits) == len(wanted):  # transformers takes all experts in one format
+            raise KTransformersError(f"{problem}.{advice}")
+        size = format_bytes(sum(weight.tensor.nbytes for weight in misfits))
+        warn(f"{problem}, so {len(misfits)} such matrices stay float ({size}).{advice}")
+    return group_size, {weight.name for weight in wanted if weight.tensor.columns % group_size == 0}
+
+
+def _float_modules(weights: list[Weight], rounded: set[str], loader: StockLoader, config: dict[str, Any]) -> set[str]:
+    """By every name that a reader may know them by: the file's, the text model's and the multimodal model's."""
+    matrices = (weight.name for weight in weights if len(weight.tensor.shape) == 2 and weight.name not in rounded)
+    names = {name.removesuffix(".weight") for name in matrices if name.endswith(".weight")}
+    names |= loader.float_linears(rounded)
+    if "text_config" in config:
+        with suppress(Exception), torch.device("meta"):  # if transformers cannot build it, it will not load it either
+            whole = getattr(transformers, config["architectures"][0])
+            names |= StockLoader(whole(whole.config_class.from_dict(copy.deepcopy(config)))).float_linears(rounded)
+    return names
+
+
+def _fingerprint(stored: SafetensorsModel, config_file: ModelFile, small: dict[str, SmallFile]) -> str:
+    """Of the source and, through the new config, the options. Hashing the weights would take as long as converting."""
+    digest = hashlib.sha256(b"".join(file.content for file in small.values()))
+    if isinstance(config_file, LocalFile):
+        stats = [(file.name, file.fetch().stat()) for file in stored.files]
+        digest.update(repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]).encode())
+    else:
+        digest.update(config_file.fetch().parent.name.encode())  # the hub's cache names it after the commit
+    return digest.hexdigest()

@@ -1,0 +1,126 @@
+"""The output folder. Files wait in a subfolder, under other names, until all of them are whole."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Protocol
+
+from ktransformers.errors import KTransformersError, first_line, format_bytes
+
+Progress = Callable[[int], None]  # called with each number of bytes that has been written
+
+_STAGING = "unfinished"
+_JOB = "job"  # holds the fingerprint of the source and the options, and is locked while a conversion runs
+_ALL_DONE = "all-done"  # from here on, files may have been moved out
+
+
+class OutputFile(Protocol):
+    size: int
+
+    def write(self, stream: IO[bytes], progress: Progress) -> None: ...
+
+
+class Destination:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._staging = folder / _STAGING
+
+    def check_usable(self) -> None:
+        with self._explaining_errors():
+            if os.path.lexists(self.folder) and not self.folder.is_dir():
+                raise KTransformersError(f"{self.folder} exists and is not a folder.")
+            if self.folder.is_dir() and not (self._staging / _ALL_DONE).exists():
+                ours = [_STAGING] if (self._staging / _JOB).exists() or _is_empty_folder(self._staging) else []
+                if others := sorted(set(os.listdir(self.folder)) - {"lost+found", *ours}):
+                    raise KTransformersError(f"{self.folder} is not empty: it holds {others[0]}. Name a new folder.")
+
+    def fill(self, files: Mapping[str, OutputFile], fingerprint: str, progress: Progress) -> None:
+        """Writes the files that an earlier run has not. They appear in the given order."""
+        with self._explaining_errors(), self._claimed(fingerprint):
+            if not (self._staging / _ALL_DONE).exists():
+                missing = {name: file for name, file in files.items() if not self._has(name, file.size)}
+                progress(sum(file.size for name, file in files.items() if name not in missing))
+                self._check_space(sum(file.size for file in missing.values()))
+                for name, file in missing.items():
+                    self._write(name, file, progress)
+                self.check_usable()
+                (self._staging / _ALL_DONE).touch()
+            for name in files:
+                self._publish(name)
+            shutil.rmtree(self._staging, ignore_errors=True)  # NFS keeps a trace of the file that we hold open
+
+    @contextmanager
+    def _claimed(self, fingerprint: str) -> Iterator[None]:
+        self._staging.mkdir(parents=True, exist_ok=True)
+        with (self._staging / _JOB).open("a+") as job:
+            try:
+                fcntl.flock(job, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise KTransformersError(f"another conversion is writing to {self.folder}.") from None
+            job.seek(0)
+            if job.read() != fingerprint:
+                if any(self._staging.glob("*done")):
+                    raise KTransformersError(
+                        f"{self.folder} holds an unfinished conversion, from other files or with other options. "
+                        "Repeat that command to finish it, or delete the folder."
+                    )
+                job.truncate(0)
+                job.write(fingerprint)
+                _flush(job)
+            self._part.unlink(missing_ok=True)  # of a run that was killed
+            try:
+                yield
+            finally:
+                self._part.unlink(missing_ok=True)
+
+    @property
+    def _part(self) -> Path:
+        return self._staging / "part"
+
+    def _done(self, name: str) -> Path:
+        return self._staging / f"{name.replace('/', '--')}.done"
+
+    def _has(self, name: str, size: int) -> bool:
+        return self._done(name).exists() and self._done(name).stat().st_size == size
+
+    def _check_space(self, needed: int) -> None:
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise KTransformersError(
+                f"the conversion needs {format_bytes(needed)} more in {self.folder}, and {format_bytes(free)} is free."
+            )
+
+    def _write(self, name: str, file: OutputFile, progress: Progress) -> None:
+        with self._part.open("xb") as stream:
+            file.write(stream, progress)
+            _flush(stream)
+        self._part.rename(self._done(name))
+
+    def _publish(self, name: str) -> None:
+        done, path = self._done(name), self.folder / name
+        if not os.path.lexists(path):
+            path.parent.mkdir(exist_ok=True)
+            done.rename(path)
+        elif done.exists():
+            raise KTransformersError(f"{path} is in the way. Move it, and repeat the command.")
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = " When that is mended, the same command resumes." if os.path.exists(self._staging) else ""
+            raise KTransformersError(
+                f"cannot write to {self.folder}: {error.strerror or first_line(error)}.{advice}"
+            ) from error
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
+def _flush(stream: IO[str] | IO[bytes]) -> None:
+    stream.flush()
+    os.fsync(stream.fileno())
