@@ -37,7 +37,7 @@ def chat(
     message = _first_message(prompt, prompt_file, is_interactive)
 
     from ktransformers.cli.chat_session import answer, converse
-    from ktransformers.engine.conversation import Conversation
+    from ktransformers.engine.conversation import Conversation, render
     from ktransformers.optimize.optimize import apply_plan
     from ktransformers.optimize.options import Options
     from ktransformers.optimize.pretrained import plan_pretrained
@@ -54,6 +54,7 @@ def chat(
             f"{source} has no chat template. Use the model's instruct or chat version or, if this is one, "
             "put its tokenizer files and chat_template.jinja beside the weights."
         )
+    render(tokenizer, [{"role": "user", "content": message or "Hello"}])  # fails now, not after minutes of loading
     conversation = Conversation(
         apply_plan(empty_model, plan, empty_model.config),
         tokenizer,

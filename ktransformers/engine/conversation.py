@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from jinja2 import TemplateError
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.cache_utils import DynamicLayer
 
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.engine.detokenizer import Detokenizer
-from ktransformers.errors import KTransformersError
+from ktransformers.engine.channels import detokenizer_for
+from ktransformers.errors import KTransformersError, first_line
 
 _THINK = "<think>"
 
@@ -81,7 +80,7 @@ class Conversation:
 
         watcher.emit(watcher.detokenizer.finish())
         text = "".join(watcher.pieces)
-        self.messages = [*messages, {"role": "assistant", "content": text}]
+        self.messages = [*messages, {"role": "assistant", "content": watcher.detokenizer.for_history(text)}]
         stops = self.model.generation_config.eos_token_id
         at_limit = len(output) - len(ids) == budget and output[-1] not in (
             stops if isinstance(stops, list) else [stops]
@@ -97,10 +96,7 @@ class Conversation:
         )
 
     def _render(self, messages: list[dict[str, str]]) -> str:
-        try:
-            prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except TemplateError as error:
-            raise KTransformersError(f"the model's chat template fails on this conversation: {error}") from error
+        prompt = render(self.tokenizer, messages)
         return f"{prompt}{_THINK}\n" if self.force_think and not prompt.rstrip().endswith(_THINK) else prompt
 
     def _budget(self, prompt_tokens: int) -> int:
@@ -152,6 +148,15 @@ class Conversation:
         return output[0].tolist()
 
 
+def render(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]) -> str:
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template is a program, and can raise anything
+        raise KTransformersError(
+            f"the model's chat template fails on this conversation: {first_line(error)}"
+        ) from error
+
+
 def _can_resume(model: PreTrainedModel) -> bool:
     """Whether the model takes a prompt in pieces. If not, each turn is read whole, into a cache of the model's own."""
     if not model._supports_default_dynamic_cache():
@@ -166,7 +171,7 @@ class _Watcher:
     def __init__(self, conversation: Conversation, on_text: Callable[[str], None]) -> None:
         self.conversation = conversation
         self.on_text = on_text
-        self.detokenizer = Detokenizer(conversation.tokenizer)
+        self.detokenizer = detokenizer_for(conversation.tokenizer)
         self.pieces: list[str] = []
         self.times: list[float] = []
 

@@ -27,5 +27,9 @@ class Detokenizer:
     def finish(self) -> str:
         return self._decode(self._context + self._pending)[self._shown :]
 
+    def for_history(self, text: str) -> str:
+        """What the chat template should get back of the whole answer."""
+        return text
+
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

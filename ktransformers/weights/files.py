@@ -70,6 +70,7 @@ class ModelFile(ABC):
 
 class Repository(ABC):
     location: str  # what transformers' from_pretrained takes
+    is_offline = False  # if so, `names` are only those in the hub's cache
 
     @property
     @abstractmethod
@@ -143,6 +144,7 @@ class HubRepository(Repository):
             return sorted(hub.list_repo_files(self.location))
         except Exception as error:  # the hub client has no root for its own and its transport's errors
             if cached := self._cached_names():
+                self.is_offline = True
                 return cached
             raise KTransformersError(
                 f"{self.location!r} is neither a path on this machine nor a hub model that can be reached "

@@ -54,9 +54,13 @@ class ModelSource(os.PathLike[str]):
         return gguf_models(top if any(map(_is_safetensors, top)) else self.repository.nested_names)
 
     def _tagged_file(self, tag: str) -> ModelFile:
-        if not (models := gguf_models(self.repository.nested_names)):
+        models = gguf_models(self.repository.nested_names)
+        matches = with_tag(models, tag)
+        if not matches and self.repository.is_offline:
+            raise KTransformersError(f"{self.repository} cannot be reached, and the cache has no {tag!r}.")
+        if not models:
             raise KTransformersError(f"{self.repository} holds no .gguf file, so :{tag} selects nothing.")
-        if not (matches := with_tag(models, tag)):
+        if not matches:
             raise KTransformersError(f"{self.repository} has no {tag!r}. Choose from: {', '.join(tags(models))}.")
         if matches[1:]:
             raise KTransformersError(

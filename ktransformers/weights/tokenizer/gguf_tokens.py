@@ -40,6 +40,11 @@ def read_vocabulary(file: GGUFModel) -> Vocabulary:
             tokens[index], types[index] = _NOT_UTF8.sub("\ufffd", token) + placeholder(index), TokenType.UNUSED
         elif token == placeholder(index):
             types[index] = TokenType.UNUSED
+
+    # Kimi's converter marks these as control tokens, so a decoded answer would not show where its reasoning ends.
+    if "</think>" in str(file.metadata.get("tokenizer.chat_template")):
+        for index in (last[token] for token in ("<think>", "</think>") if token in last):
+            types[index] = TokenType.USER_DEFINED if types[index] == TokenType.CONTROL else types[index]
     return Vocabulary(tokens, types)
 
 
