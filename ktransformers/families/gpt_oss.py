@@ -3,10 +3,11 @@
 import torch
 
 from ktransformers.families.base import Family, Values
-from ktransformers.families.layouts import Interleaved, mapped
+from ktransformers.families.layouts import mapped
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import expert_counts
 from ktransformers.weights import views
+from ktransformers.weights.rearranged import Interleaved
 from ktransformers.weights.tensor import LazyTensor
 
 
@@ -40,25 +41,15 @@ class GptOss(Family):
 
     def read(self, block: str, name: str) -> LazyTensor:
         """The model's experts are transposed, with gate and up interleaved."""
-        experts, width = self.config.num_local_experts, self.config.intermediate_size
-        if name == "ffn_gate_up_exps.weight":
-            return views.transpose(Interleaved(*self._halves(block, name, experts, width, self.config.hidden_size)))
         if name == "ffn_gate_up_exps.bias":
-            gate, up = self._halves(block, name, experts, width)
-            return mapped(
-                gate, lambda values: torch.stack([values, up.to_torch(values.dtype)], -1), (experts, 2 * width)
-            )
-        if name == "ffn_down_exps.weight":
-            return views.transpose(self.stored(block + name, (experts, self.config.hidden_size, width)))
-        return super().read(block, name)
-
-    def _halves(self, block: str, name: str, *shape: int) -> list[LazyTensor]:
-        if block + name not in self.file.tensors:
-            return [self.stored(block + name.replace("gate_up", half), shape) for half in ("gate", "up")]
-        fused = self.stored(block + name, (shape[0], 2 * shape[1], *shape[2:]))
-        if len(shape) == 3:
-            return list(views.split_in_two(fused, interleaved=False))
-        return [
-            mapped(fused, lambda bias: bias[:, : shape[1]], shape),
-            mapped(fused, lambda bias: bias[:, shape[1] :], shape),
-        ]
+            experts, width = shape = self.shapes[block + name]
+            gate, up = (self.stored(f"{block}ffn_{half}_exps.bias", (experts, width // 2)) for half in ("gate", "up"))
+            return mapped(gate, lambda bias: torch.stack([bias, up.to_torch(bias.dtype)], dim=-1), shape)
+        tensor = super().read(block, name)
+        if name not in ("ffn_gate_up_exps.weight", "ffn_down_exps.weight"):
+            return tensor
+        experts, columns, rows = self.shapes[block + name]
+        tensor = self.checked(tensor, (experts, rows, columns))
+        if name == "ffn_gate_up_exps.weight":
+            tensor = Interleaved(*views.split_in_two(tensor, interleaved=False))
+        return views.transpose(tensor)

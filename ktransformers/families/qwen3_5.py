@@ -3,10 +3,11 @@
 import numpy as np
 
 from ktransformers.families.base import Values
-from ktransformers.families.layouts import TakenColumns, swapped_axes, take_rows
+from ktransformers.families.layouts import swapped_axes, take_rows
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import routed_experts, shared_expert
 from ktransformers.families.qwen3_next import GatedDeltaNet
+from ktransformers.weights.rearranged import Rearranged
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import RowIndex
 
@@ -42,7 +43,7 @@ class TiledValueHeads(GatedDeltaNet):
         tensor = self.checked(tensor, self.shapes[block + name])
         order = self._grouped(1 if name in _ROW_A_HEAD else self.config.linear_value_head_dim)
         if name == "ssm_out.weight":
-            return TakenColumns(tensor, order)
+            return Rearranged([tensor], column_order=order)
         start = tensor.shape[0] - len(order)
         return take_rows(tensor, np.concatenate([np.arange(start), start + order]))
 

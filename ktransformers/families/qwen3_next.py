@@ -3,10 +3,11 @@
 import numpy as np
 
 from ktransformers.families.base import Values
-from ktransformers.families.layouts import mapped, take_rows
+from ktransformers.families.layouts import mapped
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import Qwen, dense_layers, routed_experts, shared_expert
 from ktransformers.weights import views
+from ktransformers.weights.rearranged import Rearranged
 from ktransformers.weights.tensor import LazyTensor
 
 
@@ -77,6 +78,7 @@ class Qwen3Next(GatedDeltaNet):
         keys = config.linear_num_key_heads * config.linear_key_head_dim
         values = config.linear_num_value_heads * config.linear_value_head_dim
         qkv = self.stored(f"{block}attn_qkv.weight", (2 * keys + values, config.hidden_size))
-        joined = views.Joined([qkv, self.stored(f"{block}attn_gate.weight", (values, config.hidden_size))], dim=0)
-        kinds = np.split(np.arange(joined.rows), [keys, 2 * keys, 2 * keys + values])
-        return take_rows(joined, np.hstack([rows.reshape(config.linear_num_key_heads, -1) for rows in kinds]).ravel())
+        gate = self.stored(f"{block}attn_gate.weight", (values, config.hidden_size))
+        kinds = np.split(np.arange(qkv.rows + gate.rows), [keys, 2 * keys, 2 * keys + values])
+        by_head = np.hstack([rows.reshape(config.linear_num_key_heads, -1) for rows in kinds])
+        return Rearranged([qkv, gate], row_order=by_head.ravel())

@@ -17,7 +17,8 @@ _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_positi
 
 def rope_parameters(metadata: Metadata, rotated: int) -> dict[str, Any]:
     """`rotated` is how many of a head's dimensions turn."""
-    theta = metadata.number("rope.freq_base", 10000.0)
+    if (theta := metadata.number("rope.freq_base", 10000.0)) <= 1:
+        raise metadata.invalid("rope.freq_base", "more than 1")
     kind = metadata.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
     factor = metadata.number("rope.scaling.factor", metadata.number("rope.scale_linear", 1.0))
     is_scaled = kind != "none" and factor != 1

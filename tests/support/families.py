@@ -17,8 +17,8 @@ _COMMON = {
 }
 _PLAIN = {"rope_type": "default", "rope_theta": 300.0}
 _LINEAR = _PLAIN | {"rope_type": "linear", "factor": 2.5}
-_YARN = _PLAIN | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-_YARN |= {"beta_fast": 6.0, "beta_slow": 2.0}
+YARN = _PLAIN | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+YARN |= {"beta_fast": 6.0, "beta_slow": 2.0}
 _LLAMA3 = _PLAIN | {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 _TOP_3 = {"num_experts_per_tok": 3}
@@ -42,18 +42,18 @@ _QWEN35 = _DELTA_NET | {"rope_parameters": _PLAIN | _HALF | {"mrope_section": [3
 CASES = {
     "deepseek_v2": _MLA
     | _SHARED
-    | {"n_group": 1, "rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
-    "deepseek_v3": _MLA | _GROUPS | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    | {"n_group": 1, "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    "deepseek_v3": _MLA | _GROUPS | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "deepseek_v3-unnormed": _MLA | _SHARED | {"n_group": 1, "norm_topk_prob": False, "tie_word_embeddings": True},
     # llama.cpp knows V2-Lite, which has no latent for queries, by its depth.
     "deepseek_v2-lite": _MLA | {"n_group": 1, "q_lora_rank": None, "num_hidden_layers": 27},
     "glm4_moe": _GROUPS
     | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True, "first_k_dense_replace": 2}
-    | {"rope_parameters": _YARN | {"partial_rotary_factor": 0.25}},
+    | {"rope_parameters": YARN | {"partial_rotary_factor": 0.25}},
     "glm4_moe-air": {"head_dim": 32, "norm_topk_prob": False, "rope_parameters": _PLAIN | _HALF},
     "glm4_moe_lite": _MLA | _GROUPS | {"mlp_layer_types": ["dense", "dense", "sparse"]},
     "gpt_oss": _TOP_3
-    | {"head_dim": 32, "sliding_window": 5, "rope_parameters": _YARN | {"truncate": True}}
+    | {"head_dim": 32, "sliding_window": 5, "rope_parameters": YARN | {"truncate": True}}
     | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]},
     "granitemoe": _TOP_3
     | {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 2.0}
@@ -67,14 +67,14 @@ CASES = {
     "llama-other-divisors": {"rope_parameters": _LLAMA3 | {"original_max_position_embeddings": 32}},
     "minimax_m2": _TOP_3 | {"head_dim": 32, "rope_parameters": _PLAIN | {"partial_rotary_factor": 0.75}},
     "mistral": {"head_dim": 32, "sliding_window": 100},
-    "mixtral": _TOP_3 | {"head_dim": 32, "rope_parameters": _YARN},
+    "mixtral": _TOP_3 | {"head_dim": 32, "rope_parameters": YARN},
     "olmoe": _TOP_3 | {"num_key_value_heads": 4},
-    "qwen2": {"tie_word_embeddings": True, "rope_parameters": _YARN},
+    "qwen2": {"tie_word_embeddings": True, "rope_parameters": YARN},
     "qwen2_moe": _TOP_3 | {"shared_expert_intermediate_size": 160},
     "qwen3": {"head_dim": 32, "rope_parameters": _LINEAR},
     "qwen3_5_moe_text": _QWEN35 | _TOP_3,
     "qwen3_5_text": _QWEN35 | {"tie_word_embeddings": True},
-    "qwen3_moe": _TOP_3 | {"head_dim": 32, "norm_topk_prob": True, "rope_parameters": _YARN},
+    "qwen3_moe": _TOP_3 | {"head_dim": 32, "norm_topk_prob": True, "rope_parameters": YARN},
     "qwen3_next": _DELTA_NET | _TOP_3 | {"rope_parameters": _PLAIN | _HALF},
 }
 
@@ -90,6 +90,7 @@ def stock(case):
 
 
 def contents(model):
+    """With a vocabulary that is just enough for llama.cpp and `load`."""
     tokens = [f"<|{number}|>" for number in range(8)] + sorted(pre_tokenizers.ByteLevel.alphabet()) + ["ab"]
     tokens += [f"<{number}>" for number in range(len(tokens), tiny.VOCABULARY)]
     pre = "glm4" if model.config.model_type.startswith("glm") else "qwen2"

@@ -78,6 +78,9 @@ _NAMES = {
     r"\.experts\.down_proj": "ffn_down_exps.weight",
     r"block_sparse_moe\.router\.weight": "ffn_gate_inp.weight",
     r"\.mlp\.gate\.weight": "ffn_gate_inp.weight",
+    r"\.mlp\.gate_proj\.weight": "ffn_gate.weight",
+    r"\.mlp\.up_proj\.weight": "ffn_up.weight",
+    r"\.mlp\.down_proj\.weight": "ffn_down.weight",
     r"e_score_correction_bias": "exp_probs_b.bias",
     r"dt_bias": "ssm_dt.bias",
     r"sinks": "attn_sinks.weight",
@@ -221,7 +224,9 @@ def _delta_net(name, tensor, config):
     if name == "ssm_in.weight":
         heads = tensor.unflatten(0, (config.linear_num_key_heads, -1))
         value_rows = heads.shape[1] // 2 - config.linear_key_head_dim
-        q, k, v, z = (part.flatten(0, 1) for part in heads.split([config.linear_key_head_dim] * 2 + [value_rows] * 2, 1))
+        q, k, v, z = (
+            part.flatten(0, 1) for part in heads.split([config.linear_key_head_dim] * 2 + [value_rows] * 2, 1)
+        )
         return {"attn_qkv.weight": torch.cat([q, k, v]), "attn_gate.weight": z}
     return {name: tensor}
 

@@ -1,0 +1,266 @@
+"""Each family from a lone GGUF, against stock transformers and against llama.cpp."""
+
+import re
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from ktransformers import load_config, optimize_and_load_gguf
+from ktransformers.families import all_families
+from ktransformers.operators._packed_weight import PackedWeight
+from tests.support import families, gguf_writer, llama_cpp, tiny
+from tests.test_loading import FIXTURES
+
+
+def loaded(path, rules=None):
+    return optimize_and_load_gguf(tiny.empty(load_config(path)), rules, path)
+
+
+def stems(contents, name):
+    """The prefixes of the blocks that have the tensor."""
+    return [stored.removesuffix(name) for stored in contents.tensors if stored.endswith(f".{name}")]
+
+
+def fuse(contents, whole, parts, dim=0):
+    for block in stems(contents, parts[0]):
+        contents.tensors[block + whole] = torch.cat([contents.tensors.pop(block + part) for part in parts], dim)
+
+
+def as_written(contents, model):
+    pass
+
+
+def fused_experts(contents, model):
+    fuse(contents, "ffn_gate_up_exps.weight", ["ffn_gate_exps.weight", "ffn_up_exps.weight"], dim=1)
+
+
+def fused_qkv(contents, model):
+    for suffix in ("weight", "bias"):
+        fuse(contents, f"attn_qkv.{suffix}", [f"attn_{letter}.{suffix}" for letter in "qkv"])
+
+
+def fused_delta_net(contents, model):
+    fuse(contents, "attn_qkv_gate.weight", ["attn_qkv.weight", "attn_gate.weight"])
+    fuse(contents, "ssm_beta_alpha.weight", ["ssm_beta.weight", "ssm_alpha.weight"])
+
+
+def early_delta_net(contents, model):
+    """One input projection, in the model's order, and a period in place of a list of layers."""
+    for block in stems(contents, "attn_gate.weight"):
+        del contents.tensors[f"{block}attn_qkv.weight"], contents.tensors[f"{block}attn_gate.weight"]
+        contents.tensors[f"{block}ssm_in.weight"] = layer(model, block).linear_attn.in_proj_qkvz.weight.data
+    del contents.keys["attention.recurrent_layers"]
+    contents.keys["full_attention_interval"] = 2
+
+
+def early_qwen_moe(contents, model):
+    """No key for the shared expert's width, which is the dense one."""
+    contents.keys["feed_forward_length"] = contents.keys.pop("expert_shared_feed_forward_length")
+    del contents.keys["expert_weights_norm"]
+
+
+def early_rope_scale(contents, model):
+    contents.keys["rope.scale_linear"] = contents.keys.pop("rope.scaling.factor")
+    del contents.keys["rope.scaling.type"]
+
+
+def no_gating_key(contents, model):
+    del contents.keys["expert_gating_func"]
+
+
+def kv_b_alone(contents, model):
+    kv_b_beside_its_halves(contents, model)
+    contents.tensors = {name: data for name, data in contents.tensors.items() if not re.search("attn_[kv]_b", name)}
+    contents.keys["attention.head_count_kv"] = contents.keys["attention.head_count"]
+    for kind in ("key", "value"):
+        contents.keys[f"attention.{kind}_length"] = contents.keys.pop(f"attention.{kind}_length_mla")
+
+
+def kv_b_beside_its_halves(contents, model):
+    for block in stems(contents, "attn_k_b.weight"):
+        contents.tensors[f"{block}attn_kv_b.weight"] = layer(model, block).self_attn.kv_b_proj.weight.data
+
+
+def flat_halves(contents, model):
+    """ik_llama.cpp's shapes."""
+    for name, tensor in contents.tensors.items():
+        contents.tensors[name] = tensor.flatten(0, 1) if re.search("attn_[kv]_b", name) else tensor
+
+
+def tensor_for_each_expert(contents, model):
+    for name in [name for name in contents.tensors if "_exps" in name]:
+        contents.tensors |= {name.replace("_exps", f".{i}"): one for i, one in enumerate(contents.tensors.pop(name))}
+
+
+def mtp_counted_only(contents, model):
+    contents.keys["block_count"] += 1
+    contents.keys["nextn_predict_layers"] = 1
+    if "attention.recurrent_layers" in contents.keys:
+        contents.keys["attention.recurrent_layers"].append(False)
+
+
+def mtp_stored_only(contents, model):
+    width, last = model.config.hidden_size, stems(contents, "attn_output.weight")[-1]
+    block = f"blk.{model.config.num_hidden_layers}."
+    contents.tensors |= {name.replace(last, block): data for name, data in contents.tensors.items() if last in name}
+    contents.tensors[f"{block}nextn.eh_proj.weight"] = torch.ones(width, 2 * width)
+    contents.tensors |= {f"{block}nextn.{norm}.weight": torch.ones(width) for norm in ("enorm", "hnorm")}
+
+
+def mtp(contents, model):
+    mtp_counted_only(contents, model)
+    mtp_stored_only(contents, model)
+
+
+def layer(model, block):
+    return model.model.layers[int(block.split(".")[1])]
+
+
+LAYOUTS = [
+    *((case, as_written) for case in families.CASES),
+    ("deepseek_v3", fused_experts),
+    ("deepseek_v3", kv_b_alone),
+    ("deepseek_v2", kv_b_alone),
+    ("glm4_moe", mtp),
+    ("glm4_moe", mtp_counted_only),
+    ("glm4_moe", no_gating_key),
+    ("glm4_moe_lite", mtp),
+    ("llama", early_rope_scale),
+    ("llama", fused_qkv),
+    ("qwen2_moe", early_qwen_moe),
+    ("qwen3_5_moe_text", fused_experts),
+    ("qwen3_5_moe_text", mtp),
+    ("qwen3_5_text", fused_delta_net),
+    ("qwen3_next", early_delta_net),
+    ("qwen3_next", fused_qkv),
+]
+# Other converters write these, or llama.cpp once did. Today's refuses or misreads them.
+FOREIGN_LAYOUTS = [
+    ("deepseek_v3", flat_halves),
+    ("deepseek_v3", kv_b_beside_its_halves),
+    ("deepseek_v3", mtp_stored_only),
+    ("glm4_moe_lite", no_gating_key),
+    ("gpt_oss", fused_experts),
+    ("mixtral", tensor_for_each_expert),
+    ("qwen3_moe", fused_experts),
+]
+
+
+def written(case, layout, folder):
+    contents = families.contents(families.stock(case))
+    layout(contents, families.stock(case))
+    return contents.write(folder / "model.gguf")
+
+
+def test_every_family_has_a_case():
+    assert {case.partition("-")[0] for case in families.CASES} == set(all_families()) == set(gguf_writer.ARCHITECTURES)
+
+
+@pytest.mark.parametrize(("case", "layout"), LAYOUTS + FOREIGN_LAYOUTS)
+def test_a_lone_gguf_matches_stock(case, layout, tmp_path):
+    stock, model = families.stock(case), loaded(written(case, layout, tmp_path))
+    assert type(model) is type(stock)
+    tiny.assert_same_logits(model, stock)
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings", "rms_norm_eps"):
+        assert getattr(model.config, name) == getattr(stock.config, name)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("case", "layout"), LAYOUTS)
+def test_llama_cpp_reads_the_same_model(case, layout, tmp_path):
+    stock = families.stock(case)
+    rope = stock.config.rope_parameters  # llama.cpp takes YaRN's betas from its options, not from the file
+    betas = {f"yarn_{name}": rope[name] for name in ("beta_fast", "beta_slow") if name in rope}
+    logits = llama_cpp.logits(written(case, layout, tmp_path), tiny.ids(), **betas)
+    torch.testing.assert_close(logits, tiny.logits(stock), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("case", "overrides"),
+    [
+        ("deepseek_v2", {"n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy"}),
+        ("gpt_oss", {"rope_parameters": families.YARN | {"truncate": False}}),
+        ("mistral", {"sliding_window": 5}),
+        ("mixtral", {"sliding_window": 5}),
+        ("olmoe", {"clip_qkv": 0.5, "norm_topk_prob": True}),
+        ("qwen2_moe", {"mlp_only_layers": [1], "qkv_bias": False, "norm_topk_prob": True}),
+        ("qwen3_moe", {"attention_bias": True, "rope_parameters": families.YARN | {"attention_factor": 1.5}}),
+        ("qwen3_next", {"linear_value_head_dim": 16}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_llama_cpp_leaves_out_is_followed(case, overrides, tmp_path):
+    stock = tiny.stock(families.config(case, **overrides))
+    tiny.assert_same_logits(loaded(families.contents(stock).write(tmp_path / "model.gguf")), stock)
+
+
+@pytest.mark.parametrize(
+    ("case", "absent"),
+    [("llama", "(o_proj|up_proj).bias"), ("qwen2", "bias"), ("deepseek_v3", "e_score_correction_bias")],
+)
+def test_a_bias_that_no_layer_has_is_zero(case, absent, tmp_path):
+    stock = tiny.stock(families.config(case))
+    for name, tensor in stock.state_dict().items():
+        if re.search(absent, name):
+            tensor.zero_()
+    contents = families.contents(stock)
+    contents.tensors = {name: tensor for name, tensor in contents.tensors.items() if tensor.any()}
+    tiny.assert_same_logits(loaded(contents.write(tmp_path / "model.gguf")), stock)
+
+
+@pytest.mark.parametrize("case", ["gpt_oss", "qwen3_next", "qwen3_5_moe_text"])
+def test_rearranged_tensors_can_be_read_in_pieces_or_dense(case, tmp_path, rules, monkeypatch):
+    monkeypatch.setattr("ktransformers.weights.tensor.CHUNK_WEIGHTS", 1)
+    tiny.assert_same_logits(loaded(written(case, as_written, tmp_path), rules("[]")), families.stock(case))
+
+
+@pytest.mark.parametrize(
+    "name", ["mixtral.gguf", "deepseek_v3.kv_b.gguf", "deepseek_v3.split_kv_b.gguf", "qwen3_moe-00002-of-00004.gguf"]
+)
+def test_lone_files_from_another_converter(name):
+    expected = np.load(FIXTURES / f"{re.split('[.-]', name)[0]}.npz")
+    logits = tiny.logits(loaded(FIXTURES / name), torch.tensor(expected["input_ids"]).view(1, -1))[0]
+    assert tiny.relative_error(logits, torch.tensor(expected["logits"]).float()) < 0.03
+
+
+def wide_model(case):
+    """Its rows are whole K-quant blocks. Every expert is chosen, so that rounding cannot tip a router."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
+    sizes |= {"shared_expert_intermediate_size": 256, "linear_num_value_heads": 8, "v_head_dim": 64, "n_group": 1}
+    sizes |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 4)
+    present = families.config(case).to_dict()
+    if "kv_lora_rank" in present:
+        del sizes["head_dim"]  # which is the rotated part there
+    return tiny.stock(families.config(case, topk_group=1, **{name: sizes[name] for name in sizes if name in present}))
+
+
+def quantized_and_twin(case, kind, folder):
+    """A file from llama.cpp's quantizer, and one with the same values in F32."""
+    contents = families.contents(wide_model(case))
+    path = llama_cpp.quantize(contents.write(folder / "f32.gguf"), folder / "quantized.gguf", kind)
+    for tensor in gguf.GGUFReader(path).tensors:
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        contents.tensors[tensor.name] = values.view(contents.tensors[tensor.name].shape)
+    return path, contents.write(folder / "f32.gguf")
+
+
+def packed_types(model):
+    weights = {name: vars(module).get("weight") for name, module in model.named_modules()}
+    return {name: weight.matrix.type for name, weight in weights.items() if isinstance(weight, PackedWeight)}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
+@pytest.mark.parametrize("case", [case for case in families.CASES if "-" not in case])
+def test_files_from_llama_cpps_quantizer(case, kind, tmp_path, rules):
+    path, twin = quantized_and_twin(case, kind, tmp_path)
+    expected = tiny.logits(loaded(twin))
+    assert tiny.relative_error(tiny.logits(loaded(path, rules("[]"))), expected) < 1e-4
+    model = loaded(path)
+    # The kernels round activations to 8 bits.
+    assert tiny.relative_error(tiny.logits(model), expected) < 0.05
+    if kind == "Q8_0":
+        floats = [name for name, weight_type in packed_types(model).items() if weight_type.is_float]
+        assert all("shared_expert_gate" in name for name in floats), floats

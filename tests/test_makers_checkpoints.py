@@ -1,0 +1,163 @@
+"""Safetensors checkpoints with the configs, names and extra parts that their makers publish."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, DeepseekV3Config
+
+from ktransformers import load_config, optimize_and_load_gguf
+from tests.support import families, tiny
+
+
+class Folder:
+    """A saved stock model, to be changed into a maker's."""
+
+    def __init__(self, stock, path):
+        stock.save_pretrained(path)
+        self.stock, self.path = stock, path
+        self.config = json.loads((path / "config.json").read_text())
+        self.tensors = load_file(path / "model.safetensors")
+
+    def rename(self, pattern, replacement):
+        self.tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in self.tensors.items()}
+
+    def add(self, *names):
+        self.tensors |= {name: torch.ones(4, 4) for name in names}
+
+    def save(self):
+        (self.path / "config.json").write_text(json.dumps(self.config))
+        save_file(self.tensors, self.path / "model.safetensors")
+        return self.path
+
+    def check(self, config=None):
+        """Warnings are errors here, so nothing may be reported as left over."""
+        model = optimize_and_load_gguf(tiny.empty(config or load_config(self.save())), gguf_path=self.save())
+        tiny.assert_same_logits(model, self.stock)
+
+
+def use_older_rope_keys(config):
+    rope = config.pop("rope_parameters")
+    config |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    kind = rope.pop("rope_type")
+    config["rope_scaling"] = None if kind == "default" else rope | {"type": kind}
+
+
+@pytest.mark.parametrize("case", [case for case in families.CASES if "-" not in case and "qwen3_5" not in case])
+def test_a_config_from_transformers_4(case, tmp_path):
+    folder = Folder(families.stock(case), tmp_path)
+    use_older_rope_keys(folder.config)
+    folder.check()
+
+
+@pytest.mark.parametrize("case", ["deepseek_v3", "glm4_moe", "glm4_moe_lite"])
+def test_an_mtp_layer_after_the_last(case, tmp_path):
+    folder = Folder(families.stock(case), tmp_path)
+    folder.config.pop("num_mtp_layers", None)
+    folder.config["num_nextn_predict_layers"] = 1
+    folder.tensors |= {n.replace("layers.2.", "layers.3."): t.clone() for n, t in folder.tensors.items()}
+    folder.add(*(f"model.layers.3.{name}.weight" for name in ("eh_proj", "enorm", "embed_tokens", "shared_head.head")))
+    folder.check()
+
+
+def test_qwen3_next_with_mtp(tmp_path):
+    folder = Folder(families.stock("qwen3_next"), tmp_path)
+    folder.add("mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight")
+    folder.check()
+
+
+def test_minimax_says_rotary_dim(tmp_path):
+    folder = Folder(families.stock("minimax_m2"), tmp_path)
+    use_older_rope_keys(folder.config)
+    folder.config["rotary_dim"] = int(folder.config.pop("partial_rotary_factor") * folder.config["head_dim"])
+    folder.check()
+
+
+def kimi(path):
+    folder = Folder(families.stock("deepseek_v3"), path)
+    use_older_rope_keys(folder.config)
+    folder.config |= {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
+    return folder
+
+
+def test_kimi_k2(tmp_path):
+    folder = kimi(tmp_path)
+    folder.check()
+    folder.check(DeepseekV3Config.from_dict(folder.config))
+
+
+def test_the_text_model_of_kimi_k2_5(tmp_path):
+    folder = kimi(tmp_path)
+    folder.config = {"model_type": "kimi_k25", "text_config": folder.config, "vision_config": {}}
+    folder.rename("^", "language_model.")
+    folder.add("vision_tower.encoder.blocks.0.wqkv.weight", "mm_projector.proj.0.weight")
+    folder.check()
+
+
+@pytest.mark.parametrize(
+    ("case", "fused"), [("qwen3_5_moe_text", True), ("qwen3_5_moe_text", False), ("qwen3_5_text", False)]
+)
+def test_the_text_model_of_qwen3_5(case, fused, tmp_path):
+    folder = Folder(families.stock(case), tmp_path)
+    if fused:  # as in the BF16 releases; the FP8 ones have a tensor for each expert
+        folder.tensors = dict(folder.stock.state_dict())
+    folder.rename(r"^model\.(language_model\.)?", "model.language_model.")
+    folder.add("model.visual.blocks.0.attn.qkv.weight", "mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight")
+    tied = {"tie_word_embeddings": folder.config["tie_word_embeddings"]}
+    folder.config = tied | {"model_type": case.removesuffix("_text"), "text_config": folder.config, "vision_config": {}}
+    folder.check()
+    folder.check(AutoConfig.from_pretrained(tmp_path))
+
+
+def test_a_multimodal_config_keeps_its_quantization(tmp_path):
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config = {"model_type": "qwen3_5_moe", "text_config": {"hidden_size": 64}, "quantization_config": quantization}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    loaded = load_config(tmp_path)
+    assert (loaded.model_type, loaded.hidden_size, loaded.quantization_config) == ("qwen3_5_moe_text", 64, quantization)
+
+
+# The model's names to DeepSeek's, which are those that llama.cpp's converter reads.
+V4_NAMES = {
+    r"^model\.": "",
+    r"^embed_tokens": "embed",
+    r"^lm_head": "head",
+    r"^hc_head\.hc_": "hc_head_",
+    r"(attn|ffn)_hc\.": r"hc_\1_",
+    r"input_layernorm": "attn_norm",
+    r"post_attention_layernorm": "ffn_norm",
+    r"self_attn": "attn",
+    r"mlp": "ffn",
+    r"sinks": "attn_sink",
+    r"compressor\.indexer\.(scorer\.)?(q_b_proj|weights_proj)": r"indexer.\2",
+    r"compressor\.indexer": "indexer.compressor",
+    r"compressor\.kv_norm": "compressor.norm",
+    r"compressor\.gate_proj": "compressor.wgate",
+    r"position_bias": "ape",
+    r"q_a_norm": "q_norm",
+    r"\.(q_a|q_b|o_a|o_b|kv)_proj": r".w\1",
+    r"e_score_correction_bias": "bias",
+    r"shared_experts\.gate_proj": "shared_experts.w1",
+    r"shared_experts\.down_proj": "shared_experts.w2",
+    r"shared_experts\.up_proj": "shared_experts.w3",
+}
+
+
+def test_deepseek_v4_under_its_official_names(tmp_path):
+    folder = Folder(tiny.stock(tiny.config("deepseek_v4")), tmp_path)
+    folder.tensors = {}
+    for name, tensor in folder.stock.state_dict().items():
+        stem, _, kind = name.rpartition(".")
+        if kind in ("gate_up_proj", "down_proj"):
+            parts = {"w2": tensor} if kind == "down_proj" else dict(zip(("w1", "w3"), tensor.chunk(2, 1), strict=True))
+            folder.tensors |= {f"{stem}.{i}.{w}.weight": one.clone() for w in parts for i, one in enumerate(parts[w])}
+        else:
+            folder.tensors[name] = tensor
+    for pattern, replacement in V4_NAMES.items():
+        folder.rename(pattern, replacement)
+    assert {"norm.weight", "layers.0.attn.kv_norm.weight", "layers.0.ffn.experts.0.w1.weight"} < set(folder.tensors)
+    assert any(name.endswith("attn.indexer.compressor.norm.weight") for name in folder.tensors)
+    folder.add("mtp.0.e_proj.weight")
+    folder.check()
