@@ -1,19 +1,22 @@
 """Wrong files and options are refused, by name, before any weight is read."""
 
+import os
+import re
 import shutil
 import struct
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from ktransformers import KTransformersError, optimize_and_load_gguf
+from ktransformers import KTransformersError, load, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
 from ktransformers.weights.sources import open_weights
-from tests.support import tiny
+from tests.support import tiny, vocabularies
 from tests.test_loading import FIXTURES, fixture_model
 
 pytestmark = pytest.mark.usefixtures("no_reads")
 MIXTRAL = (FIXTURES / "mixtral.gguf").read_bytes()
+SECOND = "qwen3_moe-00002-of-00004.gguf"
 
 
 def refusal(model, source=None, **options):
@@ -21,6 +24,12 @@ def refusal(model, source=None, **options):
         optimize_and_load_gguf(model, gguf_path=source, **options)
     assert all(parameter.is_meta for parameter in model.parameters())
     return str(error.value)
+
+
+def with_count(key, count):
+    """The Mixtral file, with another length on an array."""
+    place = MIXTRAL.index(key) + len(key) + 2 * 4
+    return MIXTRAL[:place] + struct.pack("<Q", count) + MIXTRAL[place + 8 :]
 
 
 def with_type(name, number):
@@ -77,6 +86,17 @@ def test_a_model_with_no_gguf_family():
         (MIXTRAL[:8] + struct.pack("<Q", 2**60) + MIXTRAL[16:], "tensors, more than"),
         (MIXTRAL[:16] + struct.pack("<Q", 2**60) + MIXTRAL[24:], "metadata keys, more than"),
         (MIXTRAL[:24] + struct.pack("<Q", 2**63) + MIXTRAL[32:], "header runs past"),
+        (with_count(b"tokenizer.ggml.tokens", 2**40), "1,099,511,627,776 array items, more than"),
+        (with_count(b"tokenizer.ggml.tokens", 1000), "header runs past"),
+        (with_count(b"tokenizer.ggml.token_type", 2**62), "array items, more than"),
+        (MIXTRAL.replace(b"ggml.bos_token_id", b"ggml.eos_token_id"), "the key 'tokenizer.ggml.eos_token_id' twice"),
+        (with_type(b"blk.0.attn_q.weight", 0), "blk.0.attn_q.weight, as F32 of its shape, runs into"),
+        (with_type(b"blk.1.attn_q.weight", 139), "blk.1.attn_q.weight has the type IQ4_K, which only ik_llama.cpp"),
+        (with_type(b"blk.1.attn_q.weight", 144), "blk.1.attn_q.weight has the type IQ4_KS, which only ik_llama.cpp"),
+        (with_type(b"blk.1.attn_q.weight", 153), "blk.1.attn_q.weight has the type IQ2_KT, which only ik_llama.cpp"),
+        (with_type(b"blk.1.attn_q.weight", 212), "blk.1.attn_q.weight has the type Q4_K_R4, which only ik_llama.cpp"),
+        (with_type(b"blk.1.attn_q.weight", 36), "I2_S of ik_llama.cpp and BitNet, or IQ4_NL_4_4"),
+        (with_type(b"blk.1.attn_q.weight", 31), "Q4_0_4_4, which llama.cpp has dropped"),
         (with_type(b"blk.1.attn_q.weight", 9999), "blk.1.attn_q.weight has the type number 9999"),
         (with_type(b"blk.1.attn_q.weight", 9), "blk.1.attn_q.weight in"),
         (with_type(b"blk.1.attn_q.weight", 12), "no whole number of Q4_K blocks"),
@@ -90,6 +110,64 @@ def test_a_damaged_gguf(content, words, tmp_path):
     message = refusal(fixture_model("mixtral"), tmp_path / "model.gguf")
     assert words in message
     assert "model.gguf" in message
+    with pytest.raises(KTransformersError, match=re.escape(words)):
+        load(tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("header", "words"),
+    [
+        (with_count(b"tokenizer.ggml.token_type", 2**29), "more than the 100,000,000 bytes that a header may have"),
+        (MIXTRAL[:24] + struct.pack("<Q", 2**31), "runs past the 100,000,000 bytes"),
+        (MIXTRAL[:16] + struct.pack("<Q", 10**6), "the key '' twice"),
+    ],
+    ids=["array", "string", "zeros"],
+)
+def test_a_wrong_count_that_a_huge_file_could_hold(header, words, tmp_path):
+    (tmp_path / "model.gguf").write_bytes(header)
+    os.truncate(tmp_path / "model.gguf", 2**32)
+    assert words in refusal(fixture_model("mixtral"), tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"general.architecture": None}, "lacks the required metadata key general.architecture"),
+        ({"general.architecture": "lama"}, "unknown architecture 'lama'"),
+        ({"llama.block_count": None}, "lacks the required metadata key llama.block_count"),
+        ({"llama.expert_used_count": None}, "lacks the required metadata key llama.expert_used_count"),
+        ({"tokenizer.ggml.pre": "qwen9"}, "unknown pre-tokenizer 'qwen9'"),
+        ({"tokenizer.ggml.tokens": None}, "holds no tokenizer"),
+        ({"split.count": 3}, "is one of 3 shards, but is not named like"),
+    ],
+    ids=str,
+)
+def test_bad_metadata_in_a_lone_gguf(change, words, tmp_path):
+    with pytest.raises(KTransformersError, match=f"model.gguf.* {words}"):
+        load(vocabularies.rewrite(FIXTURES / "mixtral.gguf", tmp_path / "model.gguf", change))
+
+
+def test_pieces_that_were_never_joined(tmp_path):
+    (tmp_path / "model.gguf.part1of2").write_bytes(MIXTRAL[:50_000])
+    for source in (tmp_path, tmp_path / "model.gguf.part1of2"):
+        assert "Join the pieces with `cat`" in refusal(fixture_model("mixtral"), source)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda path: os.truncate(path, 50_000), "00003-of-00004.gguf is truncated"),
+        (lambda path: path.write_text("version https://git-lfs.github.com"), "00003-of-00004.gguf is a git-lfs"),
+        (lambda path: path.write_bytes(MIXTRAL), "00003-of-00004.gguf is from another set: its split.no is missing"),
+        (lambda path: vocabularies.rewrite(FIXTURES / path.name, path, {"split.tensors.count": 99}), "is 99, not 27"),
+        (lambda path: vocabularies.rewrite(FIXTURES / SECOND, path, {"split.no": 2}), "are from different sets"),
+    ],
+)
+def test_a_bad_shard_is_named_from_any_other(damage, words, tmp_path):
+    for shard in FIXTURES.glob("qwen3_moe-*.gguf"):
+        shutil.copyfile(shard, tmp_path / shard.name)
+    damage(tmp_path / "qwen3_moe-00003-of-00004.gguf")
+    assert words in refusal(fixture_model("qwen3_moe"), tmp_path / SECOND)
 
 
 def test_a_missing_or_misplaced_shard(tmp_path):

@@ -6,10 +6,12 @@ import sys
 import pexpect
 import pytest
 
+from ktransformers import load, load_config
 from ktransformers.cli import terminal
 from ktransformers.cli.main import main
-from tests.support import tiny
+from tests.support import tiny, vocabularies
 from tests.test_conversation import cold_answer
+from tests.test_loading import FIXTURES
 
 
 @pytest.fixture
@@ -19,10 +21,10 @@ def expected(moe):
 
 @pytest.fixture
 def run(moe, capsys, monkeypatch):
-    def call(*arguments, piped=b""):
+    def call(*arguments, piped=b"", model=moe.folder):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
         with pytest.raises(SystemExit) as exit_:
-            main(["chat", str(moe.folder), "--max-new-tokens", "12", *map(str, arguments)])
+            main(["chat", str(model), "--max-new-tokens", "12", *map(str, arguments)])
         return exit_.value.code, *capsys.readouterr()
 
     return call
@@ -63,6 +65,25 @@ def test_bad_input_is_one_line(run, no_reads, arguments, words):
     code, out, err = run(*arguments)
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert words in err
+
+
+def test_a_gguf_brings_its_tokenizer_and_template(run, tmp_path):
+    model, tokenizer = load(path := FIXTURES / "mixtral.gguf")
+    ids = tokenizer("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", return_tensors="pt").input_ids
+    answer = tokenizer.decode(model.generate(ids, max_new_tokens=12)[0, ids.shape[1] :], skip_special_tokens=True)
+    assert run("--prompt", "Hi", model=path)[:2] == (0, answer + "\n")
+    load_config(path).save_pretrained(tmp_path)
+    assert run("--prompt", "Hi", "--gguf_path", path, model=tmp_path)[:2] == (0, answer + "\n")
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [(None, "has no chat template"), ("{% if %}", "chat template fails"), ("{{ 1 + messages }}", "template fails")],
+)
+def test_a_missing_or_broken_template_shows_before_loading(run, no_reads, tmp_path, template, words):
+    path = vocabularies.rewrite(FIXTURES / "mixtral.gguf", tmp_path / "m.gguf", {"tokenizer.chat_template": template})
+    code, _, err = run("--prompt", "Hi", model=path)
+    assert (code, err.count("\n"), words in err) == (1, 1, True)
 
 
 def test_local_chat_takes_ktransformers_command_line(moe, expected):

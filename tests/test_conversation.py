@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from ktransformers import KTransformersError, load
 from ktransformers.engine.conversation import Conversation
@@ -94,3 +95,19 @@ def test_stop_strings_and_a_temperature_of_zero_in_the_checkpoint(moe, tmp_path)
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     reply = start(tiny.Saved(moe.stock, folder)).reply("Hello", ignore)
     assert (reply.ended_by, expected.startswith(reply.text), stop in reply.text) == ("model", True, True)
+
+
+def test_gpt_oss_reasoning_is_marked_and_stays_out_of_the_history(tmp_path):
+    saved = tiny.saved("gpt_oss", tmp_path, vocab_size=320, eos_token_id=302)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<|channel|>", "<|message|>", "<|return|>"], special_tokens=True)
+    tokenizer.chat_template += "{# <|channel|> #}"
+    tokenizer.save_pretrained(tmp_path)
+    chat = start(saved, max_new_tokens=100)
+    said = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi!<|return|>"
+    script = iter(tokenizer.encode(said))
+    chat.model.lm_head.register_forward_hook(
+        lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(script)), 99)
+    )
+    assert chat.reply("Hello", ignore).text == "<think>\nHm.\n</think>\n\nHi!"
+    assert chat.messages[-1]["content"] == "Hi!"

@@ -335,7 +335,8 @@ def test_llama_cpps_published_ids():
 @pytest.mark.download
 @pytest.mark.parametrize(
     ("name", "pre"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"), ("ibm-granite/granite-3.1-1b-a400m-instruct", "refact")],
+    # Granite's tokenizer.json has GPT-2's pattern, though llama.cpp's converter writes "refact" for it.
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"), ("ibm-granite/granite-3.1-1b-a400m-instruct", "gpt-2")],
 )
 def test_against_the_original_tokenizer(build, name, pre):
     original = PreTrainedTokenizerFast.from_pretrained(name)

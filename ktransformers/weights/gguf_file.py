@@ -58,10 +58,8 @@ def read_gguf(file: ModelFile) -> GGUFModel:
     for index, shard in enumerate(shards):
         expected = {"split.no": index} | {key: given.require(key) for key in ("split.count", "split.tensors.count")}
         for key, value in expected.items():
-            if shard.require(key) != value:
-                raise KTransformersError(
-                    f"{shard} is from another set: its {key} is {shard.require(key)}, not {value}."
-                )
+            if (found := shard.metadata.get(key, "missing")) != value:
+                raise KTransformersError(f"{shard} is from another set: its {key} is {found}, not {value}.")
 
     tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
     if not len(tensors) == sum(len(shard.tensors) for shard in shards) == given.require("split.tensors.count"):
