@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ktransformers import load_config, optimize_and_load_gguf
+from ktransformers import load, load_config, optimize_and_load_gguf
 from ktransformers.families import all_families
 from ktransformers.operators._packed_weight import PackedWeight
 from tests.support import families, gguf_writer, llama_cpp, tiny
@@ -167,6 +167,14 @@ def test_a_lone_gguf_matches_stock(case, layout, tmp_path):
         assert getattr(model.config, name) == getattr(stock.config, name)
 
 
+@pytest.mark.parametrize("case", families.cases(default=("gpt_oss", "qwen3_5_moe_text")))
+def test_load_generates_as_stock_does(case, tmp_path):
+    model, tokenizer = load(written(case, as_written, tmp_path))
+    ids = tokenizer("a tabby cat", return_tensors="pt").input_ids
+    ours, theirs = (each.generate(ids, max_new_tokens=8, do_sample=False) for each in (model, families.stock(case)))
+    assert torch.equal(ours, theirs)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("case", "layout"), LAYOUTS)
 def test_llama_cpp_reads_the_same_model(case, layout, tmp_path):
@@ -253,7 +261,7 @@ def packed_types(model):
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
-@pytest.mark.parametrize("case", [case for case in families.CASES if "-" not in case])
+@pytest.mark.parametrize("case", families.cases())
 def test_files_from_llama_cpps_quantizer(case, kind, tmp_path, rules):
     path, twin = quantized_and_twin(case, kind, tmp_path)
     expected = tiny.logits(loaded(twin))

@@ -183,6 +183,13 @@ def test_harmless_oddities(edited):
     assert (config.pad_token_id, config.num_attention_heads, config.vocab_size) == (None, 4, tiny.VOCABULARY)
 
 
+def test_a_passed_config_needs_no_metadata(edited, monkeypatch):
+    monkeypatch.undo()  # weights are read here
+    path = edited("qwen3", dict.fromkeys(EVERYWHERE.split()))
+    stock = families.stock("qwen3")
+    tiny.assert_same_logits(optimize_and_load_gguf(tiny.empty(stock.config), gguf_path=path), stock)
+
+
 def without_groups(experts, chosen):
     return {"expert_count": experts, "expert_used_count": chosen, "expert_group_count": None}
 

@@ -42,10 +42,10 @@ def use_older_rope_keys(config):
     rope = config.pop("rope_parameters")
     config |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     kind = rope.pop("rope_type")
-    config["rope_scaling"] = None if kind == "default" else rope | {"type": kind}
+    config["rope_scaling"] = None if kind == "default" and not rope else rope | {"type": kind}
 
 
-@pytest.mark.parametrize("case", [case for case in families.CASES if "-" not in case and "qwen3_5" not in case])
+@pytest.mark.parametrize("case", families.cases(default=("deepseek_v2", "glm4_moe", "gpt_oss")))
 def test_a_config_from_transformers_4(case, tmp_path):
     folder = Folder(families.stock(case), tmp_path)
     use_older_rope_keys(folder.config)

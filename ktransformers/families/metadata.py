@@ -14,6 +14,7 @@ from ktransformers.weights.gguf_file import GGUFModel
 ATTENTION_BIASES: tuple[str, ...] = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_output.bias")
 
 _LARGEST_COUNT = 1 << 24
+_MOST_MTP = 64
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 
 # Keys that change what a model computes, with the values that leave it as it is. Only some families can follow them.
@@ -104,18 +105,16 @@ class Metadata:
     @cached_property
     def mtp_blocks(self) -> set[int]:
         """Multi-token prediction follows the model's own layers. Files differ in whether they count and store it."""
+        blocks = {block for block, names in self.blocks.items() if any(name.startswith("nextn.") for name in names)}
+        if "nextn_predict_layers" not in self:
+            return blocks
         count = self.count("block_count")
-        declared = range(count - self.count("nextn_predict_layers", 0, most=count - 1), count)
-        return {
-            block
-            for block, names in self.blocks.items()
-            if block in declared or any(name.startswith("nextn.") for name in names)
-        }
+        return blocks.union(range(count - self.count("nextn_predict_layers", 0, most=min(count - 1, _MOST_MTP)), count))
 
     @cached_property
     def layers(self) -> int:
         count = self.count("block_count")
-        layers = min([count - self.count("nextn_predict_layers", 0, most=count - 1), *self.mtp_blocks])
+        layers = min([count, *self.mtp_blocks])
         if (empty := next((block for block in range(layers or 1) if block not in self.blocks), None)) is not None:
             raise KTransformersError(f"{self.file} has no tensor of blk.{empty}, though its block_count is {count}.")
         return layers

@@ -3,6 +3,7 @@
 import copy
 from functools import cache
 
+import pytest
 from tokenizers import pre_tokenizers
 
 from tests.support import gguf_writer, tiny
@@ -77,6 +78,11 @@ CASES = {
     "qwen3_moe": _TOP_3 | {"head_dim": 32, "norm_topk_prob": True, "rope_parameters": YARN},
     "qwen3_next": _DELTA_NET | _TOP_3 | {"rope_parameters": _PLAIN | _HALF},
 }
+
+
+def cases(default=()):
+    """One of each family, as test parameters. All but the `default` ones are marked `full`."""
+    return [pytest.param(case, marks=() if case in default else pytest.mark.full) for case in CASES if "-" not in case]
 
 
 def config(case, **overrides):
