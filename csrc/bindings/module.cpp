@@ -31,6 +31,11 @@ std::vector<T> copy_of(const Array<T>& array) {
   return {data, data + array.size()};
 }
 
+template <class T>
+std::vector<T> copy_of(const std::optional<Array<T>>& array) {
+  return array ? copy_of(*array) : std::vector<T>{};
+}
+
 Cpu make_cpu(std::string_view isa, int threads) {
   check(threads >= 1 && threads <= kMaxThreads, "the number of threads must be between 1 and 1024");
   return {find_target(isa), threads};
@@ -79,6 +84,7 @@ Array<uint8_t> quantize(const Cpu& cpu, std::string_view type, const Array<float
 Array<float> linear(const Cpu& cpu, const Matrix& matrix, int64_t index, const Array<float>& input) {
   check(input.ndim() >= 1, "the input must have at least one dimension");
   check(matrix.columns() > 0, "the matrix has no columns");
+  check_below("matrix", index, matrix.count());
   std::vector<py::ssize_t> shape(input.shape(), input.shape() + input.ndim());
   check_equal("the input's width", shape.back(), matrix.columns());
   shape.back() = matrix.rows();
@@ -88,7 +94,26 @@ Array<float> linear(const Cpu& cpu, const Matrix& matrix, int64_t index, const A
   float* results = out.mutable_data();
   {
     py::gil_scoped_release release;
-    matrix.linear(cpu, index, values, tokens, results);
+    matrix.linear(cpu, {index, index + 1}, values, tokens, results);
+  }
+  return out;
+}
+
+Array<float> linear_each(const Cpu& cpu, const Matrix& matrix, const Array<float>& input, bool transposed) {
+  check_equal("the number of dimensions of the input", input.ndim(), 3);
+  check_equal("the number of inputs", input.shape(0), matrix.count());
+  check_equal("the input's width", input.shape(2), transposed ? matrix.rows() : matrix.columns());
+  const float* values = aligned_data(input);
+  const int64_t tokens = input.shape(1);
+  Array<float> out({matrix.count(), tokens, transposed ? matrix.columns() : matrix.rows()});
+  float* results = out.mutable_data();
+  if (out.size() > 0) {
+    py::gil_scoped_release release;
+    if (transposed) {
+      matrix.transposed_linear(cpu, values, tokens, results);
+    } else {
+      matrix.linear(cpu, {0, matrix.count()}, values, tokens, results);
+    }
   }
   return out;
 }
@@ -100,8 +125,7 @@ Experts make_experts(const std::vector<SliceArgument>& arguments, const Gating& 
                      const BiasArgument& up_bias, const BiasArgument& down_bias) {
   std::vector<ExpertSlice> slices;
   for (const auto& [gate, up, down] : arguments) slices.push_back({gate, up, down});
-  const auto values = [](const BiasArgument& bias) { return bias ? copy_of(*bias) : std::vector<float>{}; };
-  return Experts(std::move(slices), {values(gate_bias), values(up_bias), values(down_bias)}, gating);
+  return Experts(std::move(slices), {copy_of(gate_bias), copy_of(up_bias), copy_of(down_bias)}, gating);
 }
 
 Array<float> run_experts(const Cpu& cpu, const Experts& experts, const Array<float>& hidden, const Array<int64_t>& ids,
@@ -131,15 +155,26 @@ void bind_weights(py::module_& module) {
     for (const Format& format : formats()) columns[format.name] = format.tile_columns;
     return columns;
   });
+  module.def("codebook_types", [] {
+    std::vector<std::string> names;
+    for (const Format& format : formats()) {
+      if (!format.codebook.empty()) names.emplace_back(format.name);
+    }
+    return names;
+  });
+  module.def("install_codebook", [](std::string_view type, const Array<uint8_t>& ranks) {
+    find_format(type).install_codebook(copy_of(ranks));
+  });
   module.def("packed_bytes", [](std::string_view type, int64_t count, int64_t rows, int64_t columns) {
     return Matrix::packed_bytes(find_format(type), count, rows, columns);
   });
 
   py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix", py::buffer_protocol())
-      .def(py::init([](std::string_view type, int64_t count, int64_t rows, int64_t columns) {
-             return std::make_shared<Matrix>(find_format(type), count, rows, columns);
+      .def(py::init([](std::string_view type, int64_t count, int64_t rows, int64_t columns,
+                       const std::optional<Array<int32_t>>& orders) {
+             return std::make_shared<Matrix>(find_format(type), count, rows, columns, copy_of(orders));
            }),
-           "type"_a, "count"_a, "rows"_a, "columns"_a)
+           "type"_a, "count"_a, "rows"_a, "columns"_a, "column_orders"_a.noconvert() = py::none())
       .def_buffer([](const Matrix& matrix) {
         const Pages& pages = matrix.pages();
         return py::buffer_info(reinterpret_cast<const uint8_t*>(pages.data()), static_cast<py::ssize_t>(pages.size()));
@@ -173,6 +208,7 @@ void bind_cpu(py::module_& module) {
       .def("dequantize", dequantize, "matrix"_a, "index"_a, "rows"_a.noconvert())
       .def("quantize", quantize, "type"_a, "weights"_a.noconvert())
       .def("linear", linear, "matrix"_a, "index"_a, "input"_a.noconvert())
+      .def("linear_each", linear_each, "matrix"_a, "input"_a.noconvert(), "transposed"_a = false)
       .def("experts", run_experts, "experts"_a, "hidden"_a.noconvert(), "ids"_a.noconvert(), "weights"_a.noconvert());
 }
 

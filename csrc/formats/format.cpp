@@ -1,5 +1,6 @@
 #include "formats/format.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <stdexcept>
@@ -35,10 +36,20 @@ void pack_panel(const SourceRows& rows, std::byte* panel) {
   }
 }
 
+template <class F>
+constexpr Format describe() {
+  Format format{F::kName, F::kInteger, F::kBlockColumns, F::kTileColumns, sizeof(typename F::Tile), pack_panel<F>, {},
+                0};
+  if constexpr (requires { F::codebook; }) {
+    format.codebook = F::codebook;
+    format.entry_columns = F::kEntryColumns;
+  }
+  return format;
+}
+
 template <class... F>
 constexpr auto describe(FormatList<F...>) {
-  return std::array{
-      Format{F::kName, F::kQuantized, F::kBlockColumns, F::kTileColumns, sizeof(typename F::Tile), pack_panel<F>}...};
+  return std::array{describe<F>()...};
 }
 
 constexpr auto kFormats = describe(AllFormats{});
@@ -46,6 +57,19 @@ constexpr auto kFormats = describe(AllFormats{});
 }  // namespace
 
 int Format::index() const { return static_cast<int>(this - kFormats.data()); }
+
+void Format::install_codebook(std::span<const uint8_t> ranks) const {
+  if (ranks.size() != codebook.size() * entry_columns ||
+      std::ranges::any_of(ranks, [](int rank) { return rank > 7; })) {
+    throw std::invalid_argument("that is not the codebook of " + std::string(name));
+  }
+  const uint8_t* rank = ranks.data();
+  for (uint32_t& entry : codebook) {
+    uint32_t nibbles = 0;
+    for (int column = 0; column < entry_columns; ++column) nibbles |= *rank++ << (column % 4 * 8 + column / 4 * 4);
+    entry = nibbles;
+  }
+}
 
 int64_t Format::source_bytes(int64_t columns) const { return columns * (tile_bytes / kPanelRows) / tile_columns; }
 

@@ -18,13 +18,17 @@ struct SourceRows {
 
 struct Format {
   const char* name;
-  bool quantized;
+  bool integer;       // multiplies int8 activations, not fp32 ones
   int block_columns;  // a matrix's width is a multiple of this
   int tile_columns;
   int tile_bytes;
   void (*pack_panel)(const SourceRows& rows, std::byte* panel);  // at most 16 rows, into zeroed memory
+  std::span<uint32_t> codebook;                                  // empty for most
+  int entry_columns;
 
   int index() const;  // in AllFormats
+  // ranks[entry][column] is the place of that weight among the codebook's distinct values.
+  void install_codebook(std::span<const uint8_t> ranks) const;
   int64_t source_bytes(int64_t columns) const;
   int64_t tiles(int64_t columns) const { return (columns + tile_columns - 1) / tile_columns; }
 };

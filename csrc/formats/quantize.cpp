@@ -12,7 +12,7 @@ namespace kt {
 namespace {
 
 // Rounds to nearest, ties to even.
-Half to_half(float value) {
+uint16_t half_bits(float value) {
   const uint32_t sign = std::bit_cast<uint32_t>(value) >> 16 & 0x8000;
   const float magnitude = std::fabs(value);
   if (std::isnan(value)) return 0x7e00;
@@ -32,24 +32,24 @@ float extreme_of(const float* values) {
 
 void fill(Q8_0::Block& block, const float* values) {
   const float scale = std::fabs(extreme_of(values)) / 127;
-  block = {to_half(scale), {}};
+  block = {Half{half_bits(scale)}, {}};
   if (!std::isnormal(scale)) return;
   const float inverse = 1 / scale;
   for (int i = 0; i < 32; ++i) {
     const float scaled = values[i] * inverse;
     const int whole = static_cast<int>(scaled);
-    block.values[i] = whole + static_cast<int>(2 * (scaled - whole));  // halves round away from zero
+    block.codes.values[i] = whole + static_cast<int>(2 * (scaled - whole));  // halves round away from zero
   }
 }
 
 void fill(Q4_0::Block& block, const float* values) {
   const float scale = extreme_of(values) / -8;
-  block.scale = to_half(scale);
-  std::fill_n(block.nibbles, 16, Q4_0::kZero * 0x11);
+  block.scale = Half{half_bits(scale)};
+  std::fill_n(block.codes.bytes, 16, Q4_0::kCoding.zero * 0x11);
   if (!std::isnormal(scale)) return;
   const float inverse = 1 / scale;
   const auto code = [&](int i) { return std::min(15, static_cast<int>(values[i] * inverse + 8.5f)); };
-  for (int i = 0; i < 16; ++i) block.nibbles[i] = code(i) | code(i + 16) << 4;
+  for (int i = 0; i < 16; ++i) block.codes.bytes[i] = code(i) | code(i + 16) << 4;
 }
 
 template <class F>

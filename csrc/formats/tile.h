@@ -4,8 +4,10 @@
 // Inside a tile, every field is stored row by row, so that a vector's lanes are different output rows.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #define KT_INLINE [[gnu::always_inline]] inline
 #define KT_PRAGMA(text) _Pragma(#text)
@@ -19,19 +21,21 @@ constexpr int kGroupColumns = 32;  // the kernels' step; activations have one sc
 constexpr int kQuadColumns = 4;    // one byte each in a 32-bit lane
 constexpr int kGroupQuads = kGroupColumns / kQuadColumns;
 
-using Half = uint16_t;  // the bits of an IEEE binary16
+// The bits of floats that C++20 lacks.
+enum class Half : uint16_t {};
+enum class Bfloat : uint16_t {};
 
-// `Quads` quads of `Width`-bit fields. A row's word holds 8 / Width quads, the first in the low bits of each byte.
-template <int Width, int Quads>
+// `Width` bits of each code of a group. A row's word holds 8 / Width quads, the first in the low bits of each byte.
+template <int Width>
 struct Plane {
   static constexpr int kQuadsPerWord = 8 / Width;
   static constexpr uint32_t kMask = ((1u << Width) - 1) * 0x01010101u;
 
-  uint32_t words[Quads / kQuadsPerWord][kPanelRows];
+  uint32_t words[Width][kPanelRows];
 
-  // Stores bits [first_bit, first_bit + Width) of the row's 4 * Quads codes.
+  // Stores bits [first_bit, first_bit + Width) of the row's 32 codes.
   void store(int row, const uint8_t* codes, int first_bit) {
-    for (int word = 0; word < Quads / kQuadsPerWord; ++word) {
+    for (int word = 0; word < Width; ++word) {
       uint32_t packed = 0;
       for (int field = 0; field < kQuadsPerWord; ++field, codes += kQuadColumns) {
         uint32_t quad;
@@ -50,10 +54,10 @@ struct Plane {
   }
 };
 
-// Unsigned codes of `Bits` bits, with no padding: one plane, or a 4-bit plane and one for the bits above it.
-template <int Bits, int Quads = kGroupQuads, bool Split = (8 % Bits != 0)>
+// A group's unsigned codes of `Bits` bits, with no padding: one plane, or one for the low bits and one for the rest.
+template <unsigned Bits, bool Split = !std::has_single_bit(Bits)>
 struct Codes {
-  Plane<Bits, Quads> plane;
+  Plane<Bits> plane;
 
   void store(int row, const uint8_t* codes) { plane.store(row, codes, 0); }
 
@@ -64,33 +68,81 @@ struct Codes {
   }
 };
 
-template <int Bits, int Quads>
-struct Codes<Bits, Quads, true> {
-  Plane<4, Quads> low;
-  Plane<Bits - 4, Quads> high;
+template <unsigned Bits>
+struct Codes<Bits, true> {
+  static constexpr int kLowBits = std::bit_floor(Bits);
+
+  Plane<kLowBits> low;
+  Plane<Bits - kLowBits> high;
 
   void store(int row, const uint8_t* codes) {
     low.store(row, codes, 0);
-    high.store(row, codes, 4);
+    high.store(row, codes, kLowBits);
   }
 
   template <class Isa>
   KT_INLINE typename Isa::Words load(int quad, int first_row) const {
-    return low.template load<Isa, 0>(quad, first_row) | high.template load<Isa, 4>(quad, first_row);
+    return low.template load<Isa, 0>(quad, first_row) | high.template load<Isa, kLowBits>(quad, first_row);
   }
 };
 
-// Every integer format means  weight = scale * (code - kZero) - offset,  with one scale and offset for each span of
-// kSpanColumns columns. A format adds its source `Block`, its `Tile`, `pack`, `scale` and, if it has one, `offset`.
-template <int Columns, int Bits, int Zero, int SpanColumns, bool HasOffset>
+// `Count` unsigned numbers a row, such as scales or codebook indices, as one stream of bits.
+template <int Bits, int Count>
+struct Numbers {
+  using Word = std::conditional_t<Bits * Count % 32 == 0, uint32_t, uint16_t>;
+  static constexpr int kWordBits = 8 * sizeof(Word);
+
+  Word words[Bits * Count / kWordBits][kPanelRows];
+
+  // Stores number(0) to number(Count - 1).
+  template <class Source>
+  KT_INLINE void store(int row, const Source& number) {
+    uint64_t pending = 0;
+    KT_UNROLL_BY(64)
+    for (int i = 0; i < Count; ++i) {
+      const int word = i * Bits / kWordBits, shift = i * Bits % kWordBits;
+      pending |= static_cast<uint64_t>(number(i)) << shift;
+      if (shift + Bits >= kWordBits) {
+        words[word][row] = static_cast<Word>(pending);
+        pending >>= kWordBits;
+      }
+    }
+  }
+
+  // One row a lane.
+  template <class Isa>
+  KT_INLINE typename Isa::Words load(int index, int first_row) const {
+    const int word = index * Bits / kWordBits, shift = index * Bits % kWordBits;
+    auto bits = Isa::load_words(&words[word][first_row]) >> shift;
+    if (shift + Bits > kWordBits) bits |= Isa::load_words(&words[word + 1][first_row]) << (kWordBits - shift);
+    return bits & ((1u << Bits) - 1);
+  }
+};
+
+// Bit i of a nibble, moved to bit 0 of byte i. The product copies the nibble 7 places apart.
+constexpr uint32_t spread_bits(uint32_t nibble) { return nibble * 0x204081 & 0x01010101; }
+
+// Every integer format means  weight = scale * (code - zero) - offset,  with one scale and offset for each span.
+// Formats with the same coding share their arithmetic.
+struct Coding {
+  int highest;  // codes run from 0 to here
+  int zero = 0;
+  int span_columns = kGroupColumns;
+  bool has_offset = false;
+};
+
+// A format adds its `kName`, its source `Block`, its `Tile`, `pack`, `scale` and maybe `offset` or `zero_point`.
+template <int Columns, Coding TheCoding>
 struct IntegerFormat {
-  static constexpr bool kQuantized = true;
+  static constexpr bool kInteger = true;
   static constexpr int kBlockColumns = Columns;
   static constexpr int kTileColumns = Columns;
-  static constexpr int kBits = Bits;
-  static constexpr int kZero = Zero;
-  static constexpr int kSpanColumns = SpanColumns;
-  static constexpr bool kHasOffset = HasOffset;
+  static constexpr Coding kCoding = TheCoding;
+
+  template <class Isa>
+  KT_INLINE static typename Isa::Words codes(const auto& tile, int group, int quad, int first_row) {
+    return tile.codes[group].template load<Isa>(quad, first_row);
+  }
 };
 
 }  // namespace kt

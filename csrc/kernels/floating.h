@@ -5,10 +5,9 @@
 
 namespace kt {
 
-template <class Isa, class Format>
+template <class Isa, bool Scaled>
 struct FloatKernel {
   using Floats = typename Isa::Floats;
-  using Tile = typename Format::Tile;
 
   struct Input {
     float values[kGroupColumns];
@@ -18,26 +17,42 @@ struct FloatKernel {
   static constexpr int kParts = Isa::kParts;
 
   // A group of weights that is widened as it is read.
+  template <class Format>
   struct Packed {
-    const Tile& tile;
-    int group;  // always 0: a tile is one group
+    const typename Format::Tile& tile;
+    int group;
 
-    KT_INLINE Floats weights(int column, int part) const {
-      return Format::template load<Isa>(&tile.values[column][part * Isa::kLanes]);
+    KT_INLINE Floats values(int column, int part) const {
+      return Format::template values<Isa>(tile, group * kGroupColumns + column, part * Isa::kLanes);
+    }
+    KT_INLINE Floats scale(int part) const { return Format::template scale<Isa>(tile, part * Isa::kLanes); }
+
+    // The weights of one quad's columns.
+    KT_INLINE void widen(int quad, int part, Floats* weights) const {
+      for (int i = 0; i < kQuadColumns; ++i) {
+        weights[i] = values(quad * kQuadColumns + i, part);
+        if constexpr (Scaled) weights[i] *= scale(part);
+      }
     }
   };
 
   // The same, widened once for many tokens.
   struct Unpacked {
-    Floats values[kGroupColumns][kParts];
+    Floats all_values[kGroupColumns][kParts];
+    Floats scales[kParts];
 
-    KT_INLINE void assign(const Packed& packed) {
+    KT_INLINE void assign(const auto& packed) {
+      KT_UNROLL_BY(4)
       for (int column = 0; column < kGroupColumns; ++column) {
-        for (int part = 0; part < kParts; ++part) values[column][part] = packed.weights(column, part);
+        for (int part = 0; part < kParts; ++part) all_values[column][part] = packed.values(column, part);
+      }
+      if constexpr (Scaled) {
+        for (int part = 0; part < kParts; ++part) scales[part] = packed.scale(part);
       }
     }
 
-    KT_INLINE Floats weights(int column, int part) const { return values[column][part]; }
+    KT_INLINE Floats values(int column, int part) const { return all_values[column][part]; }
+    KT_INLINE Floats scale(int part) const { return scales[part]; }
   };
 
   KT_INLINE static void encode(const float* values, Input& input) { std::memcpy(&input, values, sizeof input); }
@@ -50,7 +65,7 @@ struct FloatKernel {
     KT_UNROLL_BY(4)
     for (int column = 0; column < kGroupColumns; ++column) {
       Floats values[kParts];
-      for (int part = 0; part < kParts; ++part) values[part] = weights.weights(column, part);
+      for (int part = 0; part < kParts; ++part) values[part] = weights.values(column, part);
       KT_UNROLL
       for (int token = 0; token < Tokens; ++token) {
         const Floats activation = Isa::splat(inputs[token][group].values[column]);
@@ -61,7 +76,10 @@ struct FloatKernel {
     }
     KT_UNROLL
     for (int token = 0; token < Tokens; ++token) {
-      for (int part = 0; part < kParts; ++part) sums[token][part] += dots[token][part];
+      for (int part = 0; part < kParts; ++part) {
+        if constexpr (Scaled) dots[token][part] *= weights.scale(part);
+        sums[token][part] += dots[token][part];
+      }
     }
   }
 };

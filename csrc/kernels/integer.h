@@ -9,9 +9,11 @@ namespace kt {
 struct QuantizedGroup {
   int8_t codes[kGroupColumns];  // -127 to 127: the kernels negate them
   float scale;
-  float negated_sum;  // of the codes; multiplies the weights' offset
-  // The same for each half of the group, apart for the first and last two columns of the quads, as a row's two int16
-  // lanes see them. They center the weights' codes.
+  // Of the codes, and of each half of them. They multiply the weights' offsets.
+  float negated_sum;
+  float negated_half_sums[2];
+  // The same, apart for the first and last two columns of the quads, as a row's two int16 lanes see them. They center
+  // the weights' codes.
   int16_t negated_lane_sums[2][2];
 };
 
@@ -31,9 +33,8 @@ void quantize_group(const float* values, QuantizedGroup& group) {
   const float inverse = magnitude > 0x1p-120f ? 127 / magnitude : 0;
   group.scale = magnitude / 127;
 
-  uint32_t total = 0;  // unsigned: a non-finite group may wrap around
   for (int half = 0; half < 2; ++half) {
-    typename Isa::Words sums{};
+    typename Isa::Words sums{};  // unsigned: a non-finite group may wrap around
     for (int i = 16 * half; i < 16 * half + 16; i += Isa::kLanes) {
       const Ints codes = Isa::round(Isa::load_floats(values + i) * inverse);
       Isa::store_int8(group.codes + i, codes);
@@ -43,53 +44,72 @@ void quantize_group(const float* values, QuantizedGroup& group) {
     KT_UNROLL
     for (int lane = 0; lane < Isa::kLanes; ++lane) lane_sums[lane / 2 % 2] += sums[lane];
     for (int lane = 0; lane < 2; ++lane) group.negated_lane_sums[half][lane] = static_cast<int16_t>(lane_sums[lane]);
-    total += lane_sums[0] + lane_sums[1];
+    group.negated_half_sums[half] = static_cast<float>(static_cast<int32_t>(lane_sums[0] + lane_sums[1]));
   }
-  group.negated_sum = static_cast<float>(static_cast<int32_t>(total));
+  group.negated_sum = group.negated_half_sums[0] + group.negated_half_sums[1];
 }
 
-template <class Isa, class Format>
+template <class Isa, Coding kCoding>
 struct IntegerKernel {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
   using Shorts = typename Isa::Shorts;
-  using Tile = typename Format::Tile;
   using Input = QuantizedGroup;
 
   static constexpr int kTokens = Isa::kIntegerTokens;
   static constexpr int kParts = Isa::kParts;
-  static constexpr int kSpans = kGroupColumns / Format::kSpanColumns;
+  static constexpr int kSpans = kGroupColumns / kCoding.span_columns;
   static constexpr int kSpanQuads = kGroupQuads / kSpans;
-  // Codes that would overflow int16 as they are get centered, and the offset makes up for it.
-  static constexpr int kCenter =
-      fits_int16(Format::kBits, Format::kZero, Format::kSpanColumns) ? Format::kZero : 1 << (Format::kBits - 1);
-  static_assert(kCenter == Format::kZero || Format::kHasOffset);
-  static_assert(kSpans == 1 || !Format::kHasOffset, "QuantizedGroup has one sum for offsets");
+  // Codes that would overflow int16 as they are get centered, if there is an offset to make up for it.
+  static constexpr int kCenter = !kCoding.has_offset || fits_int16(kCoding.highest, kCoding.zero, kCoding.span_columns)
+                                     ? kCoding.zero
+                                     : (kCoding.highest + 1) / 2;
 
-  using Dot = typename Isa::template Dot<Format::kBits, kCenter, Format::kSpanColumns>;
+  using Dot = typename Isa::template Dot<kCoding.highest, kCenter, kCoding.span_columns>;
 
   // A group of weights that is decoded as it is read.
+  template <class Format>
   struct Packed {
-    const Tile& tile;
+    const typename Format::Tile& tile;
     int group;
 
+    static constexpr bool kHasZeroPoints = requires { &Format::Tile::zero_point; };
+
     KT_INLINE Words codes(int quad, int part) const {
-      return tile.codes[group].template load<Isa>(quad, part * Isa::kLanes);
+      return Format::template codes<Isa>(tile, group, quad, part * Isa::kLanes);
     }
     KT_INLINE Floats scale(int span, int part) const {
       return Format::template scale<Isa>(tile, group * kSpans + span, part * Isa::kLanes);
     }
-    KT_INLINE Floats offset(int part) const {
-      const Floats stored = Format::template offset<Isa>(tile, group, part * Isa::kLanes);
-      if constexpr (kCenter == Format::kZero) return stored;
-      return Isa::multiply_add(scale(0, part), Isa::splat(Format::kZero - kCenter), stored);
+    KT_INLINE Words zero(int part) const {
+      if constexpr (kHasZeroPoints) return Format::template zero_point<Isa>(tile, part * Isa::kLanes);
+      return Words{} + kCoding.zero;
+    }
+    KT_INLINE Floats stored_offset(int span, int part) const {
+      return Format::template offset<Isa>(tile, group * kSpans + span, part * Isa::kLanes);
     }
 
-    KT_INLINE Floats weights(int column, int part) const {
-      const Floats code = Isa::to_floats(Isa::byte(codes(column / kQuadColumns, part), column % kQuadColumns));
-      const Floats scaled = scale(column / Format::kSpanColumns, part) * (code - float{Format::kZero});
-      if constexpr (Format::kHasOffset) return scaled - Format::template offset<Isa>(tile, group, part * Isa::kLanes);
-      return scaled;
+    // What is left to subtract once the codes are centered.
+    KT_INLINE Floats offset(int span, int part) const {
+      const Floats shift = Isa::to_floats(zero(part) - kCenter);
+      if constexpr (kHasZeroPoints) {
+        return scale(span, part) * shift;
+      } else if constexpr (kCenter == kCoding.zero) {
+        return stored_offset(span, part);
+      } else {
+        return Isa::multiply_add(scale(span, part), shift, stored_offset(span, part));
+      }
+    }
+
+    // The weights of one quad's columns.
+    KT_INLINE void widen(int quad, int part, Floats* weights) const {
+      const int span = quad / kSpanQuads;
+      const Words bytes = codes(quad, part);
+      const Floats factor = scale(span, part);
+      for (int i = 0; i < kQuadColumns; ++i) {
+        weights[i] = factor * Isa::to_floats((bytes >> 8 * i & 255) - zero(part));
+        if constexpr (kCoding.has_offset && !kHasZeroPoints) weights[i] -= stored_offset(span, part);
+      }
     }
   };
 
@@ -97,21 +117,24 @@ struct IntegerKernel {
   struct Unpacked {
     Words all_codes[kGroupQuads][kParts];
     Floats scales[kSpans][kParts];
-    Floats offsets[kParts];
+    Floats offsets[kSpans][kParts];
 
-    KT_INLINE void assign(const Packed& packed) {
+    KT_INLINE void assign(const auto& packed) {
       KT_UNROLL
       for (int part = 0; part < kParts; ++part) {
         KT_UNROLL
         for (int quad = 0; quad < kGroupQuads; ++quad) all_codes[quad][part] = packed.codes(quad, part);
-        for (int span = 0; span < kSpans; ++span) scales[span][part] = packed.scale(span, part);
-        if constexpr (Format::kHasOffset) offsets[part] = packed.offset(part);
+        KT_UNROLL
+        for (int span = 0; span < kSpans; ++span) {
+          scales[span][part] = packed.scale(span, part);
+          if constexpr (kCoding.has_offset) offsets[span][part] = packed.offset(span, part);
+        }
       }
     }
 
     KT_INLINE Words codes(int quad, int part) const { return all_codes[quad][part]; }
     KT_INLINE Floats scale(int span, int part) const { return scales[span][part]; }
-    KT_INLINE Floats offset(int part) const { return offsets[part]; }
+    KT_INLINE Floats offset(int span, int part) const { return offsets[span][part]; }
   };
 
   KT_INLINE static void encode(const float* values, Input& input) { quantize_group<Isa>(values, input); }
@@ -149,12 +172,14 @@ struct IntegerKernel {
 
       KT_UNROLL
       for (int token = 0; token < Tokens; ++token) {
-        const Floats scale = Isa::splat(inputs[token][group].scale);
-        const Floats negated_sum = Isa::splat(inputs[token][group].negated_sum);
+        const Input& input = inputs[token][group];
+        const Floats scale = Isa::splat(input.scale);
+        const Floats negated_sum = Isa::splat(kSpans == 2 ? input.negated_half_sums[span] : input.negated_sum);
         KT_UNROLL
         for (int part = 0; part < kParts; ++part) {
           Floats product = Isa::to_floats(Dot::finish(dots[token][part])) * weights.scale(span, part);
-          if constexpr (Format::kHasOffset) product = Isa::multiply_add(weights.offset(part), negated_sum, product);
+          if constexpr (kCoding.has_offset)
+            product = Isa::multiply_add(weights.offset(span, part), negated_sum, product);
           sums[token][part] = Isa::multiply_add(product, scale, sums[token][part]);
         }
       }

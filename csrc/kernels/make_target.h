@@ -15,7 +15,7 @@ constexpr FormatKernels kFormatKernels[] = {PanelKernels<Isa, Formats>::table().
 
 template <class Isa, class... Formats>
 constexpr Target make_target(FormatList<Formats...>) {
-  return {Isa::kName, kFormatKernels<Isa, Formats...>, apply_gating<Isa>};
+  return {Isa::kName, kFormatKernels<Isa, Formats...>, apply_gating<Isa>, add_scaled_rows<Isa>};
 }
 
 }  // namespace kt

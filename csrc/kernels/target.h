@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <limits>
 
+#include "formats/tile.h"
+
 namespace kt {
 
 constexpr int kMaxProductTokens = 64;
@@ -20,12 +22,16 @@ struct Product {
   int out_stride;
 };
 
+// One group of a panel, in fp32.
+struct alignas(64) WideGroup {
+  float values[kGroupColumns][kPanelRows];
+};
+
 struct FormatKernels {
   int input_group_bytes;                                                  // the size of 32 encoded inputs
   void (*encode)(const float* values, int64_t count, std::byte* groups);  // pads the last group with zeros
   void (*multiply)(const Product& product);
-  // Writes rows [first_row, first_row + rows) of one panel, each `columns` wide.
-  void (*dequantize)(const std::byte* panel, int first_row, int rows, int64_t columns, float* out);
+  void (*widen)(const std::byte* panel, int64_t group, WideGroup& out);
 };
 
 // An expert's gated activation, which covers SiLU, tanh-GELU and their clamped variants:
@@ -45,6 +51,7 @@ struct Target {
   const FormatKernels* formats;  // in the order of AllFormats
   // Overwrites `gate` with the result. Works in whole panels, so both arrays must reach a multiple of 16.
   void (*apply_gating)(const Gating& gating, float* gate, const float* up, int count);
+  void (*add_scaled_rows)(const WideGroup& weights, const float* factors, WideGroup& sums);
 };
 
 }  // namespace kt

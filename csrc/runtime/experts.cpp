@@ -27,12 +27,13 @@ void add_bias(float* values, const std::vector<float>& bias, int64_t start, int6
 // The work on one run of tokens. A slot is one (token, expert) pair; slots are sorted by expert.
 class Experts::Pass {
  public:
-  Pass(const Experts& layer, const Cpu& cpu, const Routing& routing) : layer_(layer), cpu_(cpu), routing_(routing) {
+  Pass(const Experts& layer, const Cpu& cpu, const float* hidden, const Routing& routing)
+      : layer_(layer), cpu_(cpu), hidden_(hidden), routing_(routing) {
     group_by_expert();
   }
 
-  void run(const float* hidden, float* out) {
-    encode_inputs(hidden);
+  void run(float* out) {
+    encode_inputs();
     expand_all();
     // Each task owns its columns of the output and adds the experts in order of id, so a token's sum is the same
     // whatever its batch and the number of threads.
@@ -51,6 +52,11 @@ class Experts::Pass {
     Range slots;
   };
 
+  struct BatchInputs {
+    const std::byte* rows[kMaxProductTokens];
+    std::optional<Inputs> own;
+  };
+
   void group_by_expert() {
     const int64_t choices = routing_.tokens * routing_.top_k;
     std::vector<int64_t> starts(layer_.count_ + 2);
@@ -67,12 +73,12 @@ class Experts::Pass {
     }
   }
 
-  void encode_inputs(const float* hidden) {
+  void encode_inputs() {
     const ExpertSlice& first = layer_.slices_.front();
     const Format &gate = first.gate->format(), &up = first.up->format();
-    gate_inputs_.emplace(cpu_.kernels(gate), routing_.tokens, layer_.hidden_size_).encode_all(cpu_, hidden);
-    if (up.quantized != gate.quantized) {  // otherwise both read the same encoding
-      up_inputs_.emplace(cpu_.kernels(up), routing_.tokens, layer_.hidden_size_).encode_all(cpu_, hidden);
+    gate_inputs_.emplace(cpu_.kernels(gate), routing_.tokens, layer_.hidden_size_).encode_all(cpu_, hidden_);
+    if (up.integer != gate.integer) {  // otherwise both read the same encoding
+      up_inputs_.emplace(cpu_.kernels(up), routing_.tokens, layer_.hidden_size_).encode_all(cpu_, hidden_);
     }
   }
 
@@ -98,21 +104,30 @@ class Experts::Pass {
                  [&](int64_t i) { expand(*tasks[i].batch, tasks[i].slice, tasks[i].rows); });
   }
 
+  // An expert with a column order of its own cannot read the inputs that the others share.
+  BatchInputs inputs_of(const Batch& batch, const Matrix& matrix, const Inputs& shared) const {
+    BatchInputs inputs;
+    if (matrix.is_reordered()) inputs.own.emplace(cpu_.kernels(matrix.format()), batch.slots.size(), matrix.columns());
+    for (int64_t i = 0; i < batch.slots.size(); ++i) {
+      const int64_t token = slots_[batch.slots.begin + i].token;
+      if (inputs.own) inputs.own->encode(i, matrix.order(batch.expert), hidden_ + token * layer_.hidden_size_);
+      inputs.rows[i] = inputs.own ? inputs.own->row(i) : shared.row(token);
+    }
+    return inputs;
+  }
+
   // Gate, up and the activation, encoded as the input of down.
   void expand(const Batch& batch, size_t slice, Range all_rows) {
     const size_t count = batch.slots.size();
-    const std::byte *gate_inputs[kMaxProductTokens], *up_inputs[kMaxProductTokens];
-    for (size_t i = 0; i < count; ++i) {
-      const int64_t token = slots_[batch.slots.begin + i].token;
-      gate_inputs[i] = gate_inputs_->row(token);
-      up_inputs[i] = up_inputs_ ? up_inputs_->row(token) : gate_inputs[i];
-    }
+    const ExpertSlice& matrices = layer_.slices_[slice];
+    const BatchInputs gate_inputs = inputs_of(batch, *matrices.gate, *gate_inputs_);
+    const BatchInputs up_inputs = inputs_of(batch, *matrices.up, up_inputs_ ? *up_inputs_ : *gate_inputs_);
 
     ProductBlock gate, up;
     const int64_t first_bias = batch.expert * layer_.intermediate_size_ + layer_.slice_starts_[slice];
     for_each_piece(all_rows, ProductBlock::kRows, [&](Range rows) {
-      layer_.slices_[slice].gate->multiply(cpu_, batch.expert, rows, {gate_inputs, count}, gate);
-      layer_.slices_[slice].up->multiply(cpu_, batch.expert, rows, {up_inputs, count}, up);
+      matrices.gate->multiply(cpu_, batch.expert, rows, {gate_inputs.rows, count}, gate);
+      matrices.up->multiply(cpu_, batch.expert, rows, {up_inputs.rows, count}, up);
       for (size_t i = 0; i < count; ++i) {
         add_bias(gate.values[i], layer_.biases_.gate, first_bias + rows.begin, rows.size());
         add_bias(up.values[i], layer_.biases_.up, first_bias + rows.begin, rows.size());
@@ -153,6 +168,7 @@ class Experts::Pass {
 
   const Experts& layer_;
   const Cpu& cpu_;
+  const float* hidden_;
   const Routing routing_;
   std::vector<Slot> slots_;
   std::vector<Batch> batches_;
@@ -175,6 +191,7 @@ Experts::Experts(std::vector<ExpertSlice> slices, ExpertBiases biases, Gating ga
     check_shape(slice.down, count_, hidden_size_, width);
     check(&slice.gate->format() == &first.gate->format() && &slice.up->format() == &first.up->format(),
           "a projection must have one format in all slices");
+    check(!slice.down->is_reordered(), "down's column order must be folded into the rows of gate and up");
     if (width == 0) continue;
     slices_.push_back(slice);
     slice_starts_.push_back(intermediate_size_);
@@ -197,7 +214,7 @@ void Experts::forward(const Cpu& cpu, const float* hidden, const Routing& routin
   for_each_piece({0, routing.tokens}, kPassTokens, [&](Range tokens) {
     const int64_t first_choice = tokens.begin * routing.top_k, first_value = tokens.begin * hidden_size_;
     const Routing piece{routing.experts + first_choice, routing.weights + first_choice, tokens.size(), routing.top_k};
-    Pass(*this, cpu, piece).run(hidden + first_value, out + first_value);
+    Pass(*this, cpu, hidden + first_value, piece).run(out + first_value);
   });
 }
 

@@ -1,9 +1,12 @@
 #include "runtime/matrix.h"
 
-#include "formats/tile.h"
+#include <numeric>
+
 #include "runtime/check.h"
 
 namespace kt {
+
+constexpr int kRowsWorthATask = 8;  // of inputs to encode
 
 Inputs::Inputs(const FormatKernels& kernels, int64_t rows, int64_t columns)
     : kernels_(kernels),
@@ -17,19 +20,42 @@ void Inputs::encode(int64_t row, Range columns, const float* values) {
   kernels_.encode(values, columns.size(), data_.get() + start);
 }
 
-void Inputs::encode_all(const Cpu& cpu, const float* values) {
-  constexpr int kRowsWorthATask = 8;
-  cpu.for_each_range(rows_, kRowsWorthATask, [&](Range rows) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) encode(row, {0, columns_}, values + row * columns_);
+void Inputs::encode(int64_t row, ColumnOrder order, const float* values) {
+  if (order.empty()) return encode(row, Range{0, columns_}, values);
+  for_each_piece({0, columns_}, kGroupColumns, [&](Range columns) {
+    float group[kGroupColumns];
+    for (int64_t i = 0; i < columns.size(); ++i) group[i] = values[order[columns.begin + i]];
+    encode(row, columns, group);
   });
 }
 
-Matrix::Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns)
+void Inputs::encode_all(const Cpu& cpu, const float* values) {
+  cpu.for_each_range(rows_, kRowsWorthATask, [&](Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) encode(row, Range{0, columns_}, values + row * columns_);
+  });
+}
+
+Matrix::Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns, std::vector<int32_t> orders)
     : format_(format),
       count_(count),
       rows_(rows),
       columns_(columns),
-      pages_(packed_bytes(format, count, rows, columns)) {}
+      pages_(packed_bytes(format, count, rows, columns)),
+      orders_(std::move(orders)) {
+  if (!is_reordered()) return;
+  check_equal("the size of the column orders", orders_.size(), count * columns);
+  for (int64_t index = 0; index < count; ++index) {
+    std::vector<bool> seen(columns);
+    for (const int32_t column : order(index)) {
+      check(column >= 0 && column < columns && !seen[column], "a column order must name each column once");
+      seen[column] = true;
+    }
+  }
+}
+
+ColumnOrder Matrix::order(int64_t index) const {
+  return is_reordered() ? ColumnOrder(orders_).subspan(index * columns_, columns_) : ColumnOrder();
+}
 
 int64_t Matrix::packed_bytes(const Format& format, int64_t count, int64_t rows, int64_t columns) {
   for (const int64_t size : {count, rows, columns}) {
@@ -71,7 +97,15 @@ void Matrix::dequantize(const Cpu& cpu, int64_t index, std::span<const int64_t> 
       const int lane = rows[i] % kPanelRows;
       int run = 1;  // neighbours in one panel are decoded together
       while (i + run < range.end && lane + run < kPanelRows && rows[i + run] == rows[i] + run) ++run;
-      cpu.kernels(format_).dequantize(panel(index, rows[i]), lane, run, columns_, out + i * columns_);
+      for_each_piece({0, columns_}, kGroupColumns, [&](Range columns) {
+        WideGroup weights;
+        cpu.kernels(format_).widen(panel(index, rows[i]), columns.begin / kGroupColumns, weights);
+        for (int row = 0; row < run; ++row) {
+          for (int64_t column = 0; column < columns.size(); ++column) {
+            out[(i + row) * columns_ + real_column(index, columns.begin + column)] = weights.values[column][lane + row];
+          }
+        }
+      });
       i += run;
     }
   });
@@ -90,28 +124,54 @@ void Matrix::multiply(const Cpu& cpu, int64_t index, Range rows, std::span<const
   });
 }
 
-void Matrix::linear(const Cpu& cpu, int64_t index, const float* values, int64_t tokens, float* out) const {
-  check_index(index);
+void Matrix::linear(const Cpu& cpu, Range indices, const float* values, int64_t tokens, float* out) const {
+  check(indices.begin >= 0 && indices.end <= count_ && indices.size() > 0, "there are no such matrices");
   if (tokens == 0 || rows_ == 0) return;
-  Inputs inputs(cpu.kernels(format_), tokens, columns_);
-  inputs.encode_all(cpu, values);
+  Inputs inputs(cpu.kernels(format_), indices.size() * tokens, columns_);
+  cpu.for_each_range(indices.size() * tokens, kRowsWorthATask, [&](Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      inputs.encode(row, order(indices.begin + row / tokens), values + row * columns_);
+    }
+  });
 
   // A task is some rows for one batch of tokens, whose inputs stay in cache while the rows stream past.
-  const int64_t batches = ceil_div(tokens, kMaxProductTokens);
+  const int64_t batches_each = ceil_div(tokens, kMaxProductTokens), batches = indices.size() * batches_each;
   const Partition row_ranges(rows_, ceil_div(cpu.wanted_tasks(), batches), kPanelRows);
   parallel_for(cpu.threads, batches * row_ranges.count(), [&](int64_t task) {
-    const int64_t first_token = task % batches * kMaxProductTokens;
+    const int64_t matrix = task % batches / batches_each, first_token = task % batches_each * kMaxProductTokens;
+    const int64_t first_input = matrix * tokens + first_token;
     const size_t count = std::min<int64_t>(kMaxProductTokens, tokens - first_token);
     const std::byte* batch[kMaxProductTokens];
-    for (size_t token = 0; token < count; ++token) batch[token] = inputs.row(first_token + token);
+    for (size_t token = 0; token < count; ++token) batch[token] = inputs.row(first_input + token);
 
     ProductBlock block;
     for_each_piece(row_ranges[task / batches], ProductBlock::kRows, [&](Range rows) {
-      multiply(cpu, index, rows, {batch, count}, block);
+      multiply(cpu, indices.begin + matrix, rows, {batch, count}, block);
       for (size_t token = 0; token < count; ++token) {
-        std::copy_n(block.values[token], rows.size(), out + (first_token + token) * rows_ + rows.begin);
+        std::copy_n(block.values[token], rows.size(), out + (first_input + token) * rows_ + rows.begin);
       }
     });
+  });
+}
+
+void Matrix::transposed_linear(const Cpu& cpu, const float* values, int64_t tokens, float* out) const {
+  cpu.for_each_range(count_ * tokens, 1, [&](Range inputs) {
+    std::vector<float> factors(ceil_div(rows_, kPanelRows) * kPanelRows);  // zeros for the last panel's padding
+    for (int64_t input = inputs.begin; input < inputs.end; ++input) {
+      const int64_t index = input / tokens;
+      std::copy_n(values + input * rows_, rows_, factors.begin());
+      for_each_piece({0, columns_}, kGroupColumns, [&](Range columns) {
+        WideGroup weights, sums{};
+        for (int64_t row = 0; row < rows_; row += kPanelRows) {
+          cpu.kernels(format_).widen(panel(index, row), columns.begin / kGroupColumns, weights);
+          cpu.target.add_scaled_rows(weights, &factors[row], sums);
+        }
+        for (int64_t column = 0; column < columns.size(); ++column) {
+          const float* lanes = sums.values[column];
+          out[input * columns_ + real_column(index, columns.begin + column)] = std::reduce(lanes, lanes + kPanelRows);
+        }
+      });
+    }
   });
 }
 

@@ -3,11 +3,15 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "runtime/cpu.h"
 #include "runtime/pages.h"
 
 namespace kt {
+
+// Column i of a packed matrix is column order[i] of the real one. Empty for the natural order.
+using ColumnOrder = std::span<const int32_t>;
 
 // Rows of activations in the form that one weight format's kernel reads.
 class Inputs {
@@ -16,6 +20,7 @@ class Inputs {
 
   // `columns` starts on a multiple of 32, and `values` points at its first value.
   void encode(int64_t row, Range columns, const float* values);
+  void encode(int64_t row, ColumnOrder order, const float* values);
   void encode_all(const Cpu& cpu, const float* values);
   const std::byte* row(int64_t index) const { return data_.get() + index * row_bytes_; }
 
@@ -35,7 +40,8 @@ struct alignas(64) ProductBlock {
 // `count` matrices of one shape and format: one for a linear layer, one an expert for a projection of a MoE layer.
 class Matrix {
  public:
-  Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns);
+  // `orders` is empty, or [count][columns]. GPTQ's act-order needs them, because its groups are scattered columns.
+  Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns, std::vector<int32_t> orders = {});
 
   static int64_t packed_bytes(const Format& format, int64_t count, int64_t rows, int64_t columns);
 
@@ -44,6 +50,8 @@ class Matrix {
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
   const Pages& pages() const { return pages_; }
+  bool is_reordered() const { return !orders_.empty(); }
+  ColumnOrder order(int64_t index) const;
 
   // Stores whole panels from `first_row` on; only the matrix's last one may be short.
   void pack(const Cpu& cpu, int64_t index, int64_t first_row, const SourceRows& source);
@@ -51,8 +59,11 @@ class Matrix {
   // out[i] = row rows[i] of matrix `index`.
   void dequantize(const Cpu& cpu, int64_t index, std::span<const int64_t> rows, float* out) const;
 
-  // out[token] = matrix `index` times values[token].
-  void linear(const Cpu& cpu, int64_t index, const float* values, int64_t tokens, float* out) const;
+  // out[i][token] = matrix `indices.begin + i` times values[i][token].
+  void linear(const Cpu& cpu, Range indices, const float* values, int64_t tokens, float* out) const;
+
+  // out[i][token] = the transpose of matrix i times values[i][token], in fp32. Made for a few tokens.
+  void transposed_linear(const Cpu& cpu, const float* values, int64_t tokens, float* out) const;
 
   // Unchecked, for use inside tasks. `rows` starts on a panel, and it and `inputs` fit the block.
   void multiply(const Cpu& cpu, int64_t index, Range rows, std::span<const std::byte* const> inputs,
@@ -61,10 +72,14 @@ class Matrix {
  private:
   void check_index(int64_t index) const;
   std::byte* panel(int64_t index, int64_t row) const;
+  int64_t real_column(int64_t index, int64_t column) const {
+    return is_reordered() ? orders_[index * columns_ + column] : column;
+  }
 
   const Format& format_;
   int64_t count_, rows_, columns_;
   Pages pages_;
+  std::vector<int32_t> orders_;
 };
 
 }  // namespace kt

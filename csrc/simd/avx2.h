@@ -13,11 +13,23 @@ struct Avx2 : Vectors<Avx2, 8> {
   static constexpr int kFloatTokens = 6;
 
   KT_INLINE static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-  KT_INLINE static Floats load_f16(const Half* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
-  KT_INLINE static Words load_uint16(const uint16_t* source) {
+
+  using Vectors::load_floats;
+  using Vectors::load_words;
+  KT_INLINE static Floats load_floats(const Half* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
+  KT_INLINE static Words load_words(const uint16_t* source) {
     return Words(_mm256_cvtepu16_epi32(load<__m128i>(source)));
   }
-  KT_INLINE static Ints load_int8(const int8_t* source) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(source))); }
+  KT_INLINE static Words load_words(const uint8_t* source) {
+    return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
+  }
+  KT_INLINE static Ints load_ints(const int8_t* source) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(source))); }
+
+  // An E4M3 float's bits, in the places of an fp16's, are a 256th of its value.
+  KT_INLINE static Floats load_fp8_over_256(const int8_t* source) {
+    const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(source)), 7);
+    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
+  }
 
   KT_INLINE static void store_int8(int8_t* target, Ints values) {
     const auto all = __m256i(values);
@@ -25,10 +37,13 @@ struct Avx2 : Vectors<Avx2, 8> {
     _mm_storeu_si64(target, _mm_packs_epi16(shorts, shorts));
   }
 
-  // Byte `index` of each lane.
-  KT_INLINE static Words byte(Words words, int index) {
-    const Words picks = Words{0, 4, 8, 12, 0, 4, 8, 12} + (0x80808000u + index);
-    return Words(_mm256_shuffle_epi8(__m256i(words), __m256i(picks)));
+  // Replaces each byte, which is under 16, by that entry of the table.
+  KT_INLINE static Words look_up(const uint8_t (&table)[16], Words bytes) {
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
+  }
+
+  KT_INLINE static Words gather(const uint32_t* table, Words indices) {
+    return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
   }
 
   // Stops the compiler from regrouping a chain of sums, which would spill the products.
@@ -38,24 +53,37 @@ struct Avx2 : Vectors<Avx2, 8> {
     return value;
   }
 
-  KT_INLINE static Ints widen(__m256i pairs) { return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
+  // Adds each lane's two int16 halves.
+  KT_INLINE static Ints widen(__m256i pairs, int16_t factor = 1) {
+    return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(factor)));
+  }
 
   // The exact sum of (code - Center) * activation over `Columns` columns, for one row a lane.
-  template <int Bits, int Center, int Columns>
+  template <int Highest, int Center, int Columns>
   struct Dot {
-    static_assert(fits_int16(Bits, Center, Columns));
-    using Sum = Shorts;
+    static_assert(2 * Highest * 127 <= INT16_MAX, "a pair of products must not saturate");
+    static constexpr bool kNarrow = fits_int16(Highest, Center, Columns);
+    using Sum = std::conditional_t<kNarrow, Shorts, Ints>;
 
-    KT_INLINE static Sum start(Shorts negated_sums) { return negated_sums * uint16_t{Center}; }
-    KT_INLINE static Sum add(Sum sum, Words codes, Words activations) {
-      return in_register(sum + Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(activations))));
+    KT_INLINE static Sum start(Shorts negated_sums) {
+      if constexpr (kNarrow) {
+        return negated_sums * uint16_t{Center};
+      } else {
+        return widen(__m256i(negated_sums), Center);
+      }
     }
-    KT_INLINE static Ints finish(Sum sum) { return widen(__m256i(sum)); }
+
+    KT_INLINE static Sum add(Sum sum, Words codes, Words activations) {
+      const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(activations));
+      return in_register(sum + (kNarrow ? Sum(pairs) : Sum(widen(pairs))));
+    }
+
+    KT_INLINE static Ints finish(Sum sum) { return kNarrow ? widen(__m256i(sum)) : Ints(sum); }
   };
 
   // Two products of full bytes would saturate, so the weight's sign moves to the activation.
   template <int Columns>
-  struct Dot<8, 128, Columns> {
+  struct Dot<255, 128, Columns> {
     using Sum = Ints;
 
     KT_INLINE static Sum start(Shorts) { return Sum{}; }

@@ -1,8 +1,6 @@
 // Any little-endian CPU: 128-bit vectors that the compiler maps onto whatever the baseline offers.
 #pragma once
 
-#include <type_traits>
-
 #include "simd/vectors.h"
 
 namespace kt {
@@ -15,14 +13,33 @@ struct Portable : Vectors<Portable, 4> {
   using SignedShorts = VectorOf<int16_t, 16>::Type;
 
   KT_INLINE static Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
-  KT_INLINE static Words load_uint16(const uint16_t* source) {
+
+  using Vectors::load_floats;
+  using Vectors::load_words;
+  KT_INLINE static Words load_words(const uint16_t* source) {
     return Words{source[0], source[1], source[2], source[3]};
   }
-  KT_INLINE static Ints load_int8(const int8_t* source) { return Ints{source[0], source[1], source[2], source[3]}; }
-  KT_INLINE static Words byte(Words words, int index) { return words >> 8 * index & 255; }
+  KT_INLINE static Words load_words(const uint8_t* source) { return Words{source[0], source[1], source[2], source[3]}; }
+  KT_INLINE static Ints load_ints(const int8_t* source) { return Ints{source[0], source[1], source[2], source[3]}; }
+  KT_INLINE static Floats load_floats(const Half* source) {
+    return from_half_bits(load_words(reinterpret_cast<const uint16_t*>(source)));
+  }
+  KT_INLINE static Floats load_fp8_over_256(const int8_t* source) {
+    return from_half_bits(Words(load_ints(source)) << 7 & 0xbfff);
+  }
 
-  KT_INLINE static Floats load_f16(const Half* source) {
-    const Words bits = load_uint16(source);
+  // Not inlined: written out for every quad, these two would multiply the time of the build.
+  [[gnu::noinline, gnu::pure]] static Words look_up(const uint8_t (&table)[16], Words bytes) {
+    auto entries = VectorOf<uint8_t, 16>::Type(bytes);
+    for (int i = 0; i < 16; ++i) entries[i] = table[entries[i]];
+    return Words(entries);
+  }
+
+  [[gnu::noinline, gnu::pure]] static Words gather(const uint32_t* table, Words indices) {
+    return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+  }
+
+  KT_INLINE static Floats from_half_bits(Words bits) {
     const Words magnitude = bits & 0x7fff;
     const Words normal = (magnitude << 13) + ((127 - 15) << 23);
     const Words finite = magnitude < 0x400 ? Words(to_floats(magnitude) * 0x1p-24f) : normal;
@@ -36,9 +53,9 @@ struct Portable : Vectors<Portable, 4> {
   KT_INLINE static Ints widen(Shorts pairs) { return (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16); }
 
   // The exact sum of (code - Center) * activation over `Columns` columns, for one row a lane.
-  template <int Bits, int Center, int Columns>
+  template <int Highest, int Center, int Columns>
   struct Dot {
-    static constexpr bool kNarrow = fits_int16(Bits, Center, Columns);
+    static constexpr bool kNarrow = fits_int16(Highest, Center, Columns);
     using Sum = std::conditional_t<kNarrow, Shorts, Ints>;
 
     KT_INLINE static Sum start(Shorts) { return Sum{}; }

@@ -1,7 +1,7 @@
 // What every instruction set shares, in GCC's and Clang's vector extensions.
 //
 // An instruction set derives from Vectors and adds: kName, kIntegerTokens and kFloatTokens (how many tokens fit its
-// registers), multiply_add, load_f16, load_uint16, load_int8, store_int8, byte and Dot.
+// registers), multiply_add, the loads that widen, store_int8, look_up, gather and Dot.
 #pragma once
 
 #include "formats/tile.h"
@@ -33,6 +33,9 @@ struct Vectors {
 
   KT_INLINE static Words load_words(const uint32_t* source) { return load<Words>(source); }
   KT_INLINE static Floats load_floats(const float* source) { return load<Floats>(source); }
+  KT_INLINE static Floats load_floats(const Bfloat* source) {
+    return Floats(Isa::load_words(reinterpret_cast<const uint16_t*>(source)) << 16);
+  }
   KT_INLINE static void store_floats(float* target, Floats values) { std::memcpy(target, &values, sizeof values); }
 
   KT_INLINE static Floats splat(float value) { return value - Floats{}; }
@@ -53,9 +56,9 @@ struct Vectors {
 
 // Whether a span's sum of (code - center) * activation fits the two int16 lanes that a row has. Each lane takes half
 // of the columns. Partial sums may wrap around; only the final one has to fit.
-constexpr bool fits_int16(int bits, int center, int columns) {
-  const int largest = center > 0 ? center : (1 << bits) - 1;
-  return largest * 127 * (columns / 2) <= INT16_MAX;
+constexpr bool fits_int16(int highest, int center, int columns) {
+  const int reach = center > highest - center ? center : highest - center;
+  return reach * 127 * (columns / 2) <= INT16_MAX;
 }
 
 }  // namespace kt

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import gguf
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -16,6 +18,16 @@ except ImportError as error:
         f"the C++ extension is not built for this Python ({error}). Run `pip install -e .` in the clone."
     ) from error
 
+
+def _install_codebooks() -> None:
+    """The IQ types' tables are part of the GGUF format, and gguf-py keeps them."""
+    for name in native.codebook_types():
+        codec = getattr(gguf.quants, name)
+        codec.init_grid()
+        native.install_codebook(name, np.searchsorted(codec.grid_map, codec.grid).astype(np.uint8))
+
+
+_install_codebooks()
 os.register_at_fork(before=native.prepare_to_fork)
 
 

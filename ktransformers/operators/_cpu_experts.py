@@ -4,11 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from ktransformers.kernels.cpu import as_array, native, needs_gradient
 from ktransformers.operators._gating import apply_stock_gate, identify_gating
-from ktransformers.weights.packed import PackedMatrix, Progress, pack_by_columns, pack_by_rows, slice_bounds
+from ktransformers.weights import views
+from ktransformers.weights.packed import (
+    PackedMatrix,
+    Progress,
+    column_orders,
+    pack_by_columns,
+    pack_by_rows,
+    slice_bounds,
+)
 from ktransformers.weights.tensor import LazyTensor
 
 Linear = Callable[[PackedMatrix, torch.Tensor, int], torch.Tensor]
@@ -25,6 +34,10 @@ class ExpertSlice:
 def pack_slices(
     cpu: native.Cpu, inputs: Sequence[LazyTensor], down: LazyTensor, count: int, progress: Progress
 ) -> list[ExpertSlice]:
+    if (orders := column_orders(down)) is not None:
+        # The rows that feed down take on its order, and so nothing has to be permuted between them.
+        sources = (orders + np.arange(len(orders))[:, None] * down.columns).ravel()
+        inputs = [views.Selected(tensor, tensor.shape, sources.take) for tensor in inputs]
     bounds = slice_bounds(down, count)
     projections = [pack_by_rows(cpu, tensor, bounds, progress) for tensor in inputs]
     downs = pack_by_columns(cpu, down, bounds, progress)

@@ -62,6 +62,8 @@ class KTransformersExperts(PackingOperator):
             tensor = views.transpose(tensor) if module.is_transposed else tensor
             fused = name == "gate_up_proj"
             parts = views.split_in_two(tensor, interleaved=not module.is_concatenated) if fused else (tensor,)
+            if name == "down_proj" and tensor.is_reordered and module.has_bias:
+                parts = (views.Widened(tensor),)  # the biases of gate and up would not follow its order
             matrices[name] = [checkpoint.for_kernel(part) for part in parts]
         return matrices
 

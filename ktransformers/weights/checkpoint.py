@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import native
+from ktransformers.weights.group_types import GroupType
 from ktransformers.weights.packed import TILE_COLUMNS
 from ktransformers.weights.sources import StoredModel
 from ktransformers.weights.tensor import LazyTensor
-from ktransformers.weights.types import F32, WeightType
-from ktransformers.weights.views import Computed, Quantized
+from ktransformers.weights.types import TYPES, WeightType
+from ktransformers.weights.views import Quantized, Widened
 
 
 @dataclass
@@ -25,9 +26,9 @@ class Checkpoint:
             return self._quantized.setdefault(tensor, Quantized(tensor, self.quantize, self.cpu))
         if tensor.type.name in TILE_COLUMNS:
             return tensor
-        if tensor.type.is_float:
-            return Computed(tensor.name, F32, tensor.shape, lambda: tensor.decode(0, tensor.rows))
+        if tensor.type.is_float or isinstance(tensor.type, GroupType):  # F64, or groups under 32 columns
+            return Widened(tensor)
         raise KTransformersError(
             f"{tensor.name} in {self.stored} has the type {tensor.type.name}, which has no kernel. "
-            f"These have one: {', '.join(TILE_COLUMNS)}."
+            f"These have one: {', '.join(name for name in TILE_COLUMNS if name in TYPES)}."
         )

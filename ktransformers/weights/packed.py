@@ -4,33 +4,50 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import as_array, native, needs_gradient
-from ktransformers.weights.tensor import LazyTensor, row_chunks
+from ktransformers.weights.tensor import ColumnOrder, LazyTensor, row_chunks
 from ktransformers.weights.types import WeightType
 
 Progress = Callable[[int], None]  # called with each number of weights that has been loaded
 
 TILE_COLUMNS = native.tile_columns()  # for each type that has a kernel
 
+_TRANSPOSED_KERNEL_TOKENS = 8  # that kernel decodes the weights again for each token
+
 
 class PackedMatrix:
     """`count` matrices of [rows, columns]: one for a linear layer, one an expert for a MoE projection."""
 
-    def __init__(self, cpu: native.Cpu, kind: WeightType, count: int, rows: int, columns: int) -> None:
+    def __init__(
+        self, cpu: native.Cpu, kind: WeightType, count: int, rows: int, columns: int, orders: ColumnOrder | None = None
+    ) -> None:
         self.cpu = cpu
         self.type = kind
         self.rows = rows
         self.columns = columns
-        self.native = native.Matrix(kind.name, count, rows, columns)
+        self.native = native.Matrix(kind.name, count, rows, columns, orders)
 
     def linear(self, x: torch.Tensor, index: int = 0) -> torch.Tensor:
         """x @ matrix.T in the kernel."""
         if needs_gradient(x):
             return self.linear_in_torch(x, index)
         return torch.from_numpy(self.cpu.linear(self.native, index, as_array(x)))
+
+    def linear_each(self, x: torch.Tensor) -> torch.Tensor:
+        """x[i] @ matrix[i].T, from [count, tokens, columns] to [count, tokens, rows]."""
+        if needs_gradient(x):
+            return torch.stack([self.linear_in_torch(part, index) for index, part in enumerate(x)])
+        return torch.from_numpy(self.cpu.linear_each(self.native, as_array(x)))
+
+    def transposed_linear_each(self, x: torch.Tensor) -> torch.Tensor:
+        """x[i] @ matrix[i] in fp32, from [count, tokens, rows] to [count, tokens, columns]."""
+        if needs_gradient(x) or x.shape[1] > _TRANSPOSED_KERNEL_TOKENS:
+            return torch.stack([part.float() @ self.dequantize(index=index) for index, part in enumerate(x)])
+        return torch.from_numpy(self.cpu.linear_each(self.native, as_array(x), transposed=True))
 
     def linear_in_torch(self, x: torch.Tensor, index: int = 0) -> torch.Tensor:
         """The reference: fp32 throughout, dequantizing a few megabytes at a time."""
@@ -53,6 +70,15 @@ def packed_bytes(tensor: LazyTensor) -> int:
     return native.packed_bytes(tensor.type.name, *_dimensions(tensor))
 
 
+def column_orders(tensor: LazyTensor) -> ColumnOrder | None:
+    """[count, columns], or None if every matrix has its columns in their own order."""
+    count, rows, columns = _dimensions(tensor)
+    orders = [tensor.column_order(index * rows) for index in range(count)] if tensor.is_reordered else []
+    if all(order is None for order in orders):
+        return None
+    return np.stack([np.arange(columns, dtype=np.int32) if order is None else order for order in orders])
+
+
 def slice_bounds(down: LazyTensor, slices: int) -> list[int]:
     """Cuts the experts' intermediate dimension as evenly as the blocks of `down` allow. A slice may be empty."""
     step = TILE_COLUMNS[down.type.name]
@@ -63,7 +89,10 @@ def slice_bounds(down: LazyTensor, slices: int) -> list[int]:
 def pack_by_rows(cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress) -> list[PackedMatrix]:
     """One PackedMatrix for each range of rows between `bounds`."""
     count, rows, columns = _dimensions(tensor)
-    matrices = [PackedMatrix(cpu, tensor.type, count, stop - start, columns) for start, stop in pairwise(bounds)]
+    orders = column_orders(tensor)
+    matrices = [
+        PackedMatrix(cpu, tensor.type, count, stop - start, columns, orders) for start, stop in pairwise(bounds)
+    ]
     for index in range(count):
         for matrix, bound in zip(matrices, bounds, strict=False):
             first = index * rows + bound
@@ -76,7 +105,10 @@ def pack_by_rows(cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], pro
 def pack_by_columns(
     cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress
 ) -> list[PackedMatrix]:
-    """One PackedMatrix for each range of columns between `bounds`, which lie on block boundaries."""
+    """One PackedMatrix for each range of columns between `bounds`, which lie on block boundaries.
+
+    Columns stay as they are read: the caller answers for their order.
+    """
     count, rows, columns = _dimensions(tensor)
     matrices = [PackedMatrix(cpu, tensor.type, count, rows, stop - start) for start, stop in pairwise(bounds)]
     byte_ranges = list(pairwise(map(tensor.type.row_bytes, bounds)))

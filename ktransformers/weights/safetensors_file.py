@@ -17,6 +17,24 @@ class SafetensorsModel:
     files: list[ModelFile]
     tensors: dict[str, FileTensor]
 
+    def quantization_config(self) -> dict[str, Any] | None:
+        """From the config.json beside the weights, or else from the file that older quantizers wrote."""
+        repository = self.files[0].repository
+        if file := repository.find("config.json"):
+            config = file.read_json()
+            for holder in (config, config.get("text_config")):
+                found = isinstance(holder, dict) and (
+                    holder.get("quantization_config") or holder.get("compression_config")
+                )
+                if found and not isinstance(found, dict):
+                    raise KTransformersError(f"{file}: quantization_config is not a JSON object.")
+                if found:
+                    return found
+        for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+            if file := repository.find(name):
+                return {"quant_method": method} | file.read_json()
+        return None
+
     def __str__(self) -> str:
         return str(self.files[0] if len(self.files) == 1 else self.files[0].repository)
 

@@ -2,20 +2,25 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.files import ModelFile
 from ktransformers.weights.types import Rows, WeightType
+
+ColumnOrder = NDArray[np.int32]  # column i of the rows that are read is column order[i] of the tensor
 
 CHUNK_WEIGHTS = 1 << 22  # read at a time, so that loading needs little memory beyond the model's
 
 
 class LazyTensor(ABC):
     """Blocks of quantized weights run along the last dimension. The others are flattened into rows."""
+
+    is_reordered = False  # if so, each of its matrices may have a column order
 
     def __init__(self, name: str, kind: WeightType, shape: tuple[int, ...]) -> None:
         self.name = name  # in the file, for messages
@@ -43,8 +48,19 @@ class LazyTensor(ABC):
     def read(self, start: int, stop: int) -> Rows:
         """Rows [start, stop), in this tensor's type."""
 
+    def column_order(self, row: int) -> ColumnOrder | None:
+        """Of the matrix that the row is in. GPTQ's act-order makes blocks of scattered columns."""
+        return None
+
     def decode(self, start: int, stop: int) -> torch.Tensor:
-        return self.type.decode(self.read(start, stop))
+        values = self.type.decode(self.read(start, stop))
+        if self.is_reordered:
+            height = self.shape[-2]
+            for first in range(start - start % height, stop, height):
+                if (order := self.column_order(first)) is not None:
+                    matrix = values[max(first - start, 0) : first + height - start]
+                    matrix.copy_(matrix[:, np.argsort(order)])
+        return values
 
     def to_torch(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
         values = torch.empty(self.rows, self.columns, dtype=dtype, device=device)
@@ -69,16 +85,33 @@ class FileTensor(LazyTensor):
         self.offset = offset
 
     def read(self, start: int, stop: int) -> Rows:
-        rows = np.empty((stop - start, self.type.row_bytes(self.columns)), np.uint8)
+        return self.read_as_rows(self.rows, start, stop)
+
+    def read_as_rows(self, rows: int, start: int, stop: int) -> Rows:
+        """Rows [start, stop) of its bytes, were they cut into `rows` rows."""
+        row_bytes = self.nbytes // max(rows, 1)
+        return self._read_runs([start * row_bytes], (stop - start) * row_bytes).reshape(stop - start, row_bytes)
+
+    def read_columns(self, start: int, stop: int) -> Rows:
+        """Those columns of every row."""
+        left, right, row_bytes = map(self.type.row_bytes, (start, stop, self.columns))
+        if 4 * (right - left) >= row_bytes:  # one read is faster, and takes little more memory
+            return np.ascontiguousarray(self.read(0, self.rows)[:, left:right])
+        return self._read_runs(range(left, self.nbytes, row_bytes), right - left)
+
+    def _read_runs(self, starts: Sequence[int], length: int) -> Rows:
+        runs = np.empty((len(starts), length), np.uint8)
         try:
             with self.file.fetch().open("rb") as stream:
-                stream.seek(self.offset + start * rows.shape[1])
-                complete = stream.readinto(rows.data) == rows.size
+                for start, run in zip(starts, runs, strict=True):
+                    stream.seek(self.offset + start)
+                    if stream.readinto(run.data) != length:
+                        raise KTransformersError(
+                            f"{self.file} ends inside {self.name}: it was cut short while loading."
+                        )
         except OSError as error:
             raise KTransformersError(f"cannot read {self.name} from {self.file}: {error.strerror}") from error
-        if not complete:
-            raise KTransformersError(f"{self.file} ends inside {self.name}: it was cut short while loading.")
-        return rows
+        return runs
 
     def check_inside(self, file_size: int) -> None:
         if (end := self.offset + self.nbytes) > file_size:

@@ -1,5 +1,6 @@
 """Lazy rearrangements of tensors. Whatever only moves whole rows keeps quantized weights as they are."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import as_array, native
-from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.tensor import ColumnOrder, LazyTensor
 from ktransformers.weights.types import F32, Rows, WeightType
 
 RowIndex = NDArray[np.int64]
@@ -22,6 +23,10 @@ class Selected(LazyTensor):
         super().__init__(source.name, source.type, shape)
         self.source = source
         self.source_rows = source_rows
+        self.is_reordered = source.is_reordered
+
+    def column_order(self, row: int) -> ColumnOrder | None:
+        return self.source.column_order(int(self.source_rows(np.array([row]))[0]))
 
     def read(self, start: int, stop: int) -> Rows:
         rows = self.source_rows(np.arange(start, stop))
@@ -30,13 +35,16 @@ class Selected(LazyTensor):
 
 
 class Joined(LazyTensor):
-    """The parts concatenated along `dim`, which is not the last. Parts of different types are read as F32."""
+    """The parts concatenated along `dim`, which is not the last. Parts that one matrix cannot hold are read as F32."""
 
     def __init__(self, parts: Sequence[LazyTensor], dim: int) -> None:
         first = parts[0]
         _check_alike(parts, lambda shape: shape[:dim] + shape[dim + 1 :])
         shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
-        super().__init__(first.name, first.type if len({part.type for part in parts}) == 1 else F32, shape)
+        any_reordered = any(part.is_reordered for part in parts)
+        is_uniform = len({part.type for part in parts}) == 1 and not (any_reordered and dim == len(shape) - 2)
+        super().__init__(first.name, first.type if is_uniform else F32, shape)
+        self.is_reordered = any_reordered and is_uniform
         self.parts = parts
         self.dim = dim
         # The rows cycle through the parts, with a run from each.
@@ -46,15 +54,22 @@ class Joined(LazyTensor):
     def read(self, start: int, stop: int) -> Rows:
         pieces = []
         while start < stop:
-            cycle, place = divmod(start, self._run_starts[-1])
-            index = int(np.searchsorted(self._run_starts, place, side="right")) - 1
-            part, (run_start, run_stop) = self.parts[index], self._run_starts[index : index + 2]
-            first = cycle * (run_stop - run_start) + place - run_start
-            count = min(stop - start, run_stop - place)
-            rows = part.read(first, first + count)
-            pieces.append(rows if part.type == self.type else self.type.encode(part.type.decode(rows)))
+            part, first, left = self._locate(start)
+            count = min(stop - start, left)
+            pieces.append((part if part.type == self.type else Widened(part)).read(first, first + count))
             start += count
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def column_order(self, row: int) -> ColumnOrder | None:
+        part, part_row, _ = self._locate(row)
+        return part.column_order(part_row) if self.is_reordered else None
+
+    def _locate(self, row: int) -> tuple[LazyTensor, int, int]:
+        """The part that has the row, the row's place there, and the length of the run from it on."""
+        cycle, place = divmod(row, self._run_starts[-1])
+        index = bisect_right(self._run_starts, place) - 1
+        run_start, run_stop = self._run_starts[index : index + 2]
+        return self.parts[index], cycle * (run_stop - run_start) + place - run_start, run_stop - place
 
 
 class Reshaped(LazyTensor):
@@ -63,9 +78,28 @@ class Reshaped(LazyTensor):
     def __init__(self, source: LazyTensor, shape: tuple[int, ...]) -> None:
         super().__init__(source.name, source.type, shape)
         self.source = source
+        self.is_reordered = source.is_reordered
 
     def read(self, start: int, stop: int) -> Rows:
         return self.source.read(start, stop)
+
+    def column_order(self, row: int) -> ColumnOrder | None:
+        return self.source.column_order(row)
+
+
+class Widened(LazyTensor):
+    """The same values as F32."""
+
+    def __init__(self, source: LazyTensor) -> None:
+        super().__init__(source.name, F32, source.shape)
+        self.source = source
+
+    @property
+    def stored_type(self) -> WeightType:
+        return self.source.type
+
+    def read(self, start: int, stop: int) -> Rows:
+        return F32.encode(self.source.decode(start, stop))
 
 
 class Transposed(LazyTensor):

@@ -11,7 +11,6 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 from ktransformers.kernels.cpu import native
 from ktransformers.operators._cpu_experts import CpuExperts, pack_slices
 from ktransformers.weights.tensor import LazyTensor
-from ktransformers.weights.types import TYPES
 from tests.support import blocks, tiny
 
 EXPERTS, HIDDEN = 5, 256
@@ -19,7 +18,7 @@ EXPERTS, HIDDEN = 5, 256
 
 class Stored(LazyTensor):
     def __init__(self, kind, rows, columns, seed):
-        super().__init__("test", TYPES[kind], (EXPERTS, rows, columns))
+        super().__init__("test", blocks.BY_NAME[kind], (EXPERTS, rows, columns))
         self.data = blocks.random_rows(kind, EXPERTS * rows, columns, seed)
         self.values = torch.tensor(blocks.dequantize(self.data, kind)).view(self.shape)
 
@@ -71,7 +70,7 @@ def test_matches_stock_experts(isa, slices, kinds):
     ours = layer.ours(isa, slices=slices)
     assert ours._fused is not None
     # Rounding to int8 costs 0.55% in each of gate and up, and more in their heavy-tailed product.
-    limit = 1e-5 if set(kinds) <= set(blocks.FLOAT_TYPES) else 0.025
+    limit = 1e-5 if set(kinds).isdisjoint(blocks.INTEGER_TYPES) else 0.025
     for tokens in (1, 7, 150):
         inputs = batch(tokens)
         assert worst_error(ours(*inputs), layer.stock(*inputs)) < limit

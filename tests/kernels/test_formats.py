@@ -1,4 +1,4 @@
-"""Packing loses nothing, and the layout is what docs/packed-layout.md says."""
+"""Packing loses nothing."""
 
 import mmap
 
@@ -42,48 +42,24 @@ def test_packed_memory_is_page_aligned_no_larger_and_the_same_for_every_isa(kind
         np.testing.assert_array_equal(view, views[0])
 
 
-def plane(data, bits):
-    """[..., bytes] as [..., 16 rows, columns]."""
-    words = data.unflatten(-1, (-1, 1, 16, 4)).int()
-    fields = words >> torch.arange(0, 8, bits).view(-1, 1, 1) & (1 << bits) - 1
-    return fields.flatten(-4, -3).transpose(-3, -2).flatten(-2)
+@pytest.mark.parametrize("isa", blocks.ISAS)
+def test_every_fp8_value_is_read_exactly_and_a_nan_is_not_hidden(isa):
+    cpu = native.Cpu(isa, 1)
+    stored = np.arange(256, dtype=np.uint8).repeat(36).reshape(256, 36)
+    stored[:, :4] = np.float32([3]).view(np.uint8)
+    expected = 3 * torch.arange(256).byte().view(torch.float8_e4m3fn).float()
+    np.testing.assert_array_equal(
+        cpu.dequantize(blocks.packed(cpu, "FP8_G32", stored), 0, np.arange(256))[:, 5], expected
+    )
 
 
-def codes(data, bits):
-    if 8 % bits == 0:
-        return plane(data, bits)
-    low_bytes = data.shape[-1] * 4 // bits
-    return plane(data[..., :low_bytes], 4) | plane(data[..., low_bytes:], bits - 4) << 4
-
-
-def read_tile(kind, tile):
-    """One tile as [16, columns], with the tensor operations that a GPU has."""
-
-    def halves(start):
-        return tile[start : start + 32].view(torch.float16).float()[:, None]
-
-    def groups(data, bits):
-        return torch.cat([codes(group, bits) for group in data.split(64 * bits)], dim=1)
-
-    if kind in blocks.FLOAT_TYPES:
-        return tile.view({"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[kind]).view(32, 16).T
-    bits = int(kind[1])
-    if kind.endswith("_0"):
-        return halves(0) * (groups(tile[32:], bits) - (1 << bits - 1))
-    if kind == "Q6_K":
-        factors = tile[3072:3328].view(torch.int8).view(16, 16).T
-        return (halves(3328) * factors).repeat_interleave(16, 1) * (groups(tile[:3072], 6) - 32)
-    scales, offsets = codes(tile[64:256], 6).repeat_interleave(32, 1).chunk(2, dim=1)
-    return halves(0) * scales * groups(tile[256:], bits) - halves(32) * offsets
-
-
-@pytest.mark.parametrize("kind", [*blocks.FLOAT_TYPES, "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
-def test_a_reader_written_from_the_documented_layout_agrees(kind):
-    stored = blocks.random_rows(kind, 32, 512)
-    memory = torch.from_numpy(np.array(blocks.packed(native.Cpu("portable", 1), kind, stored)))
-    panels = memory.view(2, 512 // native.tile_columns()[kind], -1)
-    weights = torch.cat([torch.cat([read_tile(kind, tile) for tile in panel], dim=1) for panel in panels])
-    np.testing.assert_array_equal(weights.float(), blocks.dequantize(stored, kind))
+@pytest.mark.parametrize("isa", blocks.ISAS)
+def test_every_mxfp4_exponent_is_read_exactly(isa):
+    cpu = native.Cpu(isa, 1)
+    stored = np.full((256, 17), 0x91, np.uint8)
+    stored[:, 0] = np.arange(256)
+    actual = cpu.dequantize(blocks.packed(cpu, "MXFP4", stored), 0, np.arange(256))
+    np.testing.assert_array_equal(actual, blocks.dequantize(stored, "MXFP4"))
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])

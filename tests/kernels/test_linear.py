@@ -28,7 +28,7 @@ def test_ragged_products(isa, kind, rows, steps, tokens, threads):
 
 
 @pytest.mark.parametrize("isa", blocks.ISAS)
-@pytest.mark.parametrize("kind", blocks.QUANTIZED_TYPES)
+@pytest.mark.parametrize("kind", blocks.INTEGER_TYPES)
 @pytest.mark.parametrize("fill", [0x00, 0xFF, 0x80, 0x7F, 0x77, 0x88])
 @pytest.mark.parametrize("tokens", [1, 2, 6])
 def test_extreme_codes_overflow_nothing(isa, kind, fill, tokens):
@@ -63,3 +63,31 @@ def test_leading_dimensions_and_empty_batches():
     matrix = blocks.packed(cpu, "Q8_0", blocks.random_rows("Q8_0", 5, 32))
     for shape in [(), (2, 3), (0,), (2, 0)]:
         assert cpu.linear(matrix, 0, np.ones((*shape, 32), np.float32)).shape == (*shape, 5)
+
+
+@pytest.mark.parametrize("isa", blocks.ISAS)
+@pytest.mark.parametrize("kind", ["BF16", "Q4_K", "IQ2_XS", "INT4_G128", "FP8_G64"])
+@pytest.mark.parametrize("reordered", [False, True])
+def test_a_product_for_each_matrix_and_for_its_transpose(isa, kind, reordered):
+    cpu, rng = native.Cpu(isa, 3), np.random.default_rng(0)
+    count, rows, columns = 3, 37, 75 if kind == "BF16" else 512
+    orders = np.stack([rng.permutation(columns) if reordered else np.arange(columns) for _ in range(count)])
+    stored = blocks.random_rows(kind, count * rows, columns)
+    plain = blocks.packed(cpu, kind, stored, count)
+    matrix = blocks.packed(cpu, kind, stored, count, orders.astype(np.int32) if reordered else None)
+    weights = np.take_along_axis(blocks.dequantize(stored, kind).reshape(count, rows, -1), orders.argsort()[:, None], 2)
+    np.testing.assert_array_equal(
+        cpu.dequantize(matrix, 2, np.arange(rows)), cpu.dequantize(plain, 2, np.arange(rows))[:, orders[2].argsort()]
+    )
+
+    for tokens in (0, 1, 70):
+        x = rng.normal(size=(count, tokens, columns)).astype(np.float32)
+        expected = [
+            cpu.linear(plain, index, np.ascontiguousarray(x[index][:, orders[index]])) for index in range(count)
+        ]
+        np.testing.assert_array_equal(cpu.linear_each(matrix, x), expected)
+        np.testing.assert_array_equal(cpu.linear(matrix, 1, x[1]), expected[1])
+        y = rng.normal(size=(count, tokens, rows)).astype(np.float32)
+        np.testing.assert_allclose(
+            cpu.linear_each(matrix, y, transposed=True), y @ weights.astype(np.float64), atol=1e-6
+        )

@@ -1,62 +1,99 @@
-"""Random weights of every type, and gguf-py's reading of them."""
+"""Random weights of every type, and their reading in Python: gguf-py's for GGUF's types."""
 
 import gguf
 import numpy as np
+import torch
 
 from ktransformers.kernels.cpu import native
+from ktransformers.weights import group_types, types
 
 ISAS = native.supported_isas()
 TYPES = list(native.tile_columns())
 FLOAT_TYPES = ["F32", "F16", "BF16"]
-QUANTIZED_TYPES = [kind for kind in TYPES if kind not in FLOAT_TYPES]
+INTEGER_TYPES = [kind for kind in TYPES if kind not in FLOAT_TYPES and not kind.startswith("FP8")]
 
-# The offsets of a block's fp16 fields. Random bytes there could be infinite.
-_HALVES = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+_GROUP_TYPES = [
+    group_types.group_type(element, columns, dtype, has_zero_points)
+    for element in (*group_types.INTEGERS.values(), group_types.FP8, group_types.MXFP4)
+    for columns in (32, 64, 128)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16)
+    for has_zero_points in (False, True)
+]
+BY_NAME = types.TYPES | {kind.name: kind for kind in _GROUP_TYPES}
+
+# The offsets of a block's scales. Random bytes there could be infinite.
+_SCALES = {
+    "Q4_1": [0, 2],
+    "Q5_1": [0, 2],
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "Q4_K": [0, 2],
+    "Q5_K": [0, 2],
+    "Q6_K": [208],
+}
 
 
 def block_columns(kind):
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+    return BY_NAME[kind].block_columns
 
 
 def dequantize(rows, kind):
+    if isinstance(BY_NAME[kind], group_types.GroupType):
+        return BY_NAME[kind].decode(rows).numpy()
     return gguf.dequantize(np.ascontiguousarray(rows), gguf.GGMLQuantizationType[kind])
 
 
 def random_rows(kind, rows, columns, seed=0, fill=None):
     """uint8 [rows, row bytes], with weights of about 1 / sqrt(columns). `fill` sets every other byte."""
     rng = np.random.default_rng(seed)
-    ggml_type = gguf.GGMLQuantizationType[kind]
     if kind in FLOAT_TYPES:
         values = rng.normal(0, columns**-0.5, (rows, columns)).astype(np.float32)
-        return gguf.quantize(values, ggml_type).view(np.uint8)
+        return gguf.quantize(values, gguf.GGMLQuantizationType[kind]).view(np.uint8)
 
-    width, size = gguf.GGML_QUANT_SIZES[ggml_type]
-    blocks = rng.integers(0, 256, (rows, columns // width, size), dtype=np.uint8)
+    shape = (rows, columns // block_columns(kind))
+    blocks = rng.integers(0, 256, (*shape, BY_NAME[kind].block_bytes), dtype=np.uint8)
     if fill is not None:
         blocks[:] = fill
-    factors = rng.uniform(0.5, 1, (rows, columns // width, 1)) * rng.choice([-1, 1], (rows, columns // width, 1))
+    if getattr(BY_NAME[kind], "has_zero_point", False):  # a code, and as far from `fill` as can be
+        place = BY_NAME[kind].scale_dtype.itemsize
+        blocks[..., place] = ~blocks[..., place] >> 8 - BY_NAME[kind].element.bits
+    if kind.startswith("FP8"):
+        blocks[blocks & 127 == 127] -= 1  # NaN
+    factors = torch.from_numpy(rng.uniform(0.5, 1, (*shape, 1)) * rng.choice([-1, 1], (*shape, 1)))
 
     def with_scales(scale):
-        for offset in _HALVES.get(kind, [0]):
-            blocks[..., offset : offset + 2] = (factors * scale).astype(np.float16).view(np.uint8)
+        _set_scales(blocks, kind, factors * scale)
         return blocks.reshape(rows, -1)
 
     spread = np.sqrt(np.mean(dequantize(with_scales(1), kind) ** 2))
     return with_scales(1 if fill is not None else columns**-0.5 / spread)
 
 
-def packed(cpu, kind, rows, count=1):
+def _set_scales(blocks, kind, scales):
+    if kind.startswith("MXFP4"):
+        blocks[..., :1] = (scales.abs().log2().round() + 127).byte()
+    elif kind == "IQ1_M":  # a nibble at the top of each of the last four uint16
+        nibbles = scales.half().numpy().view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
+    else:
+        stored = scales.to(getattr(BY_NAME[kind], "scale_dtype", torch.float16)).view(torch.uint8).numpy()
+        for offset in _SCALES.get(kind, [0]):
+            blocks[..., offset : offset + stored.shape[-1]] = stored
+
+
+def packed(cpu, kind, rows, count=1, orders=None):
     """A native matrix from `count` stacked matrices' rows."""
-    width, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    matrix = native.Matrix(kind, count, len(rows) // count, rows.shape[1] // size * width)
+    matrix = native.Matrix(
+        kind, count, len(rows) // count, rows.shape[1] // BY_NAME[kind].block_bytes * block_columns(kind), orders
+    )
     for index, part in enumerate(np.split(rows, count)):
         cpu.pack(matrix, index, 0, part)
     return matrix
 
 
 def as_the_kernel_sees(x, kind):
-    """Quantized weights multiply int8 activations with a scale for each 32."""
-    if kind in FLOAT_TYPES:
+    """Integer weights multiply int8 activations with a scale for each 32."""
+    if kind not in INTEGER_TYPES:
         return x.astype(np.float64)
     groups = x.astype(np.float32).reshape(-1, 32)
     largest = np.abs(groups).max(axis=1, keepdims=True)

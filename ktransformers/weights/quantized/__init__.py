@@ -1,0 +1,52 @@
+"""Quantized safetensors. A checkpoint spreads each weight over several tensors, and here they become one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ktransformers.errors import KTransformersError
+from ktransformers.weights.quantized import compressed_tensors, gptq, scaled
+from ktransformers.weights.quantized.parts import Parts
+from ktransformers.weights.tensor import FileTensor, LazyTensor
+
+_METHODS = ("auto-round", "awq", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8")
+
+# How activations and the cache would be rounded. We keep both more exactly.
+_ACTIVATION_SUFFIXES = (
+    *(f".{name}_{part}" for name in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")),
+    ".activation_scale",
+)
+
+
+def fold(tensors: Mapping[str, FileTensor], config: Mapping[str, Any] | None) -> dict[str, LazyTensor]:
+    """The tensors under the names that a float checkpoint would give them. `config` is its quantization_config."""
+    parts = Parts(tensors, config or {})
+    if parts.method and parts.method not in _METHODS:
+        raise KTransformersError(
+            f"{next(iter(tensors.values())).file.repository} is quantized with {parts.method!r}, which cannot be read. "
+            f"These can: {', '.join(_METHODS)}, and GGUF."
+        )
+    weights: dict[str, LazyTensor] = {}
+    for name, tensor in tensors.items():
+        try:
+            weights |= _fold_one(name, tensor, parts)
+        except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise parts.error(tensor, f"does not fit the checkpoint's quantization_config ({error})") from error
+    rest = {name: tensor for name, tensor in tensors.items() if name not in parts.taken}
+    if weights:
+        rest = {name: tensor for name, tensor in rest.items() if not name.endswith(_ACTIVATION_SUFFIXES)}
+    return rest | weights
+
+
+def _fold_one(name: str, tensor: FileTensor, parts: Parts) -> dict[str, LazyTensor]:
+    """Nothing, unless `tensor` holds the codes of a weight."""
+    module, _, attribute = name.rpartition(".")
+    if attribute == "qweight":
+        return {f"{module}.weight": gptq.read(module, parts)}
+    if attribute == "weight_packed":
+        return {f"{module}.weight": compressed_tensors.read(tensor, parts)}
+    if attribute.endswith("proj_blocks"):
+        return {name.removesuffix("_blocks"): scaled.read_gpt_oss(tensor, parts)}
+    if scaled.holds_codes(tensor, parts):
+        reader = compressed_tensors if parts.method == "compressed-tensors" else scaled
+        return {name: reader.read(tensor, parts)}
+    return {}

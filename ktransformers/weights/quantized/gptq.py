@@ -1,0 +1,126 @@
+"""GPTQ, AWQ and AutoRound, which writes either. All their tensors are transposed: a weight's row is a column."""
+
+import numpy as np
+
+from ktransformers.weights.group_types import INTEGERS, pack_nibbles, unpack_nibbles
+from ktransformers.weights.quantized.grouped import GroupedTensor
+from ktransformers.weights.quantized.parts import FLOAT_TYPES, Parts
+from ktransformers.weights.tensor import FileTensor, LazyTensor
+from ktransformers.weights.types import Rows
+
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's eight rows
+_FORMATS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}  # the others are laid out for one GPU kernel
+
+
+class _Gptq(GroupedTensor):
+    """A word of `qweight` holds neighbouring columns of one row; a word of `qzeros`, neighbouring rows."""
+
+    def __init__(self, codes: FileTensor, scales: FileTensor, zeros: FileTensor, parts: Parts) -> None:
+        groups, rows = scales.shape
+        self._bits = 32 * zeros.columns // rows
+        if self._bits not in INTEGERS:
+            raise parts.error(codes, f"holds {self._bits}-bit weights. Those of 4 and 8 bits can be read")
+        self._word_fields = 32 // self._bits
+        columns = self._check_codes(codes, rows, parts)
+        parts.check(scales, FLOAT_TYPES)
+        parts.check(zeros, ("I32",), (groups, rows // self._word_fields))
+        if group_index := parts.take(codes.name.removesuffix("qweight") + "g_idx"):
+            parts.check(group_index, ("I32", "I64"), (columns,))
+        elif parts.config.get("desc_act") and not parts.config.get("static_groups") and groups > 1:
+            parts.require(codes.name.removesuffix("qweight") + "g_idx", codes)
+
+        # The config has one group size, but a layer may have its own.
+        group_columns = parts.config.get("group_size") or -1
+        if -(-columns // group_columns) != groups:
+            group_columns = columns // groups
+            parts.check(scales, FLOAT_TYPES, (columns // group_columns, rows))
+        super().__init__(codes.name, INTEGERS[self._bits], (rows, columns), group_columns, scales, True, group_index)
+        self._codes = codes
+        self._zeros = zeros
+        self._stores_zeros_less_one = _stores_zeros_less_one(parts)
+        # GPTQModel subtracts from whole words, so that a zero point of 0 borrows from its neighbour.
+        self._borrows = "gptqmodel" in str(parts.config.get("meta"))
+
+    def _check_codes(self, codes: FileTensor, rows: int, parts: Parts) -> int:
+        """Returns the number of columns."""
+        parts.check(codes, ("I32",), (codes.rows, rows))
+        return codes.rows * self._word_fields
+
+    def _read_codes(self, start: int, stop: int) -> Rows:
+        return _transposed(self._codes, start, stop)
+
+    def _read_scales(self, start: int, stop: int) -> Rows:
+        return _transposed(self._scales, start, stop)
+
+    def _read_zero_points(self, start: int, stop: int) -> Rows:
+        if self._stores_zeros_less_one and self._borrows:
+            return self._fields(self._zeros, start, stop, added=0xFFFFFFFF // ((1 << self._bits) - 1))
+        zero_points = self._fields(self._zeros, start, stop) + np.uint8(self._stores_zeros_less_one)
+        return zero_points & np.uint8((1 << self._bits) - 1)
+
+    def _fields(self, tensor: FileTensor, start: int, stop: int, added: int = 0) -> Rows:
+        """Rows of a tensor whose words hold neighbouring rows, a byte for each field."""
+        words = tensor.read_columns(start // self._word_fields, -(-stop // self._word_fields)).view(np.uint32)
+        packed = np.ascontiguousarray((words + np.uint32(added)).T).view(np.uint8)
+        fields = (unpack_nibbles(packed) if self._bits == 4 else packed).reshape(len(packed), -1, self._word_fields)
+        rows = self._in_order(fields.swapaxes(1, 2)).reshape(len(packed) * self._word_fields, -1)
+        return rows[start % self._word_fields :][: stop - start]
+
+    def _in_order(self, fields: Rows) -> Rows:
+        return fields
+
+
+class _Awq(_Gptq):
+    """The words of both `qweight` and `qzeros` hold neighbouring rows, the even ones first."""
+
+    def _check_codes(self, codes: FileTensor, rows: int, parts: Parts) -> int:
+        parts.check(codes, ("I32",), (codes.rows, rows // 8))
+        return codes.rows
+
+    def _read_codes(self, start: int, stop: int) -> Rows:
+        return pack_nibbles(self._fields(self._codes, start, stop))
+
+    def _read_zero_points(self, start: int, stop: int) -> Rows:
+        return self._fields(self._zeros, start, stop)
+
+    def _in_order(self, fields: Rows) -> Rows:
+        return fields.take(_AWQ_NIBBLES, axis=1)
+
+
+def read(module: str, parts: Parts) -> LazyTensor:
+    codes = parts.tensors[f"{module}.qweight"]
+    parts.take(codes.name)
+    if parts.method not in ("gptq", "awq", "auto-round"):
+        raise parts.error(codes, "is quantized, but no quantization_config in config.json says whether by GPTQ or AWQ")
+    if (known := _FORMATS.get(parts.method)) and (layout := _layout(parts) or known[0]) not in known:
+        raise parts.error(
+            codes, f"is in the {layout!r} layout of {parts.method}. These can be read: {', '.join(known)}"
+        )
+    scales, zeros = (parts.require(f"{module}.{name}", codes) for name in ("scales", "qzeros"))
+    is_awq = parts.method == "awq" or "awq" in _packing(parts)
+    return (_Awq if is_awq else _Gptq)(codes, scales, zeros, parts)
+
+
+def _layout(parts: Parts) -> str:
+    layout = next(filter(None, map(parts.config.get, ("checkpoint_format", "version", "format"))), "")
+    is_release = parts.method == "gptq" and layout == parts.config.get("version")
+    return "" if is_release else str(getattr(layout, "value", layout)).lower()
+
+
+def _packing(parts: Parts) -> str:
+    """AutoRound's, which its older releases call the backend."""
+    if parts.method != "auto-round":
+        return ""
+    packing = str(parts.config.get("packing_format") or parts.config.get("backend") or "auto")
+    return "auto_round:auto_gptq" if packing == "auto" else packing
+
+
+def _stores_zeros_less_one(parts: Parts) -> bool:
+    if parts.method == "auto-round":
+        return "gptq" in _packing(parts).replace("gptqmodel", "")
+    return _layout(parts) != "gptq_v2"
+
+
+def _transposed(tensor: FileTensor, start: int, stop: int) -> Rows:
+    items = tensor.read_columns(start, stop).view(f"u{tensor.type.block_bytes}")
+    return np.ascontiguousarray(items.T).view(np.uint8)

@@ -1,0 +1,71 @@
+"""What all quantized safetensors come to: codes, with a scale and maybe a zero point for each group of columns."""
+
+import math
+from abc import abstractmethod
+
+import numpy as np
+import torch
+
+from ktransformers.weights.group_types import Element, group_type, pack_nibbles, unpack_nibbles
+from ktransformers.weights.quantized.parts import EXPONENT_TYPES, Parts
+from ktransformers.weights.tensor import ColumnOrder, FileTensor, LazyTensor
+from ktransformers.weights.types import Rows
+
+
+class GroupedTensor(LazyTensor):
+    """Joins the parts into blocks as rows are read. `group_index` is act-order's group for each column."""
+
+    def __init__(
+        self,
+        name: str,
+        element: Element,
+        shape: tuple[int, ...],
+        group_columns: int,
+        scales: FileTensor,
+        has_zero_points: bool,
+        group_index: FileTensor | None = None,
+    ) -> None:
+        block_columns = math.gcd(group_columns, shape[-1], 128)
+        self._blocks = group_type(element, block_columns, scales.type.dtype, has_zero_points)
+        super().__init__(name, self._blocks, shape)
+        self.is_reordered = group_index is not None
+        self._group_columns = group_columns
+        self._scales = scales
+        self._group_index = group_index
+
+    @abstractmethod
+    def _read_codes(self, start: int, stop: int) -> Rows:
+        """In the order of their columns, the first in the low bits. Integers are unsigned."""
+
+    @abstractmethod
+    def _read_scales(self, start: int, stop: int) -> Rows:
+        """One for each group, in their stored type."""
+
+    @abstractmethod
+    def _read_zero_points(self, start: int, stop: int) -> Rows | None:
+        """One for each group, or None for the middle code."""
+
+    def read(self, start: int, stop: int) -> Rows:
+        codes = self._read_codes(start, stop)
+        if (order := self.column_order(start)) is not None:
+            in_nibbles = self._blocks.element.bits == 4
+            codes = pack_nibbles(unpack_nibbles(codes).take(order, axis=1)) if in_nibbles else codes.take(order, axis=1)
+
+        groups = np.arange(0, self.columns, self._blocks.block_columns) // self._group_columns  # of each block
+        scales = torch.from_numpy(np.ascontiguousarray(self._read_scales(start, stop)))
+        is_exponent = self._scales.type.name in EXPONENT_TYPES
+        scales = scales.view(torch.float8_e8m0fnu if is_exponent else self._scales.type.dtype)  # type: ignore[arg-type]
+        zero_points = self._read_zero_points(start, stop)
+        return self._blocks.join(codes, scales, zero_points, groups)
+
+    def column_order(self, row: int) -> ColumnOrder | None:
+        if self._group_index is None:
+            return None
+        stored = self._group_index.decode(0, 1).numpy().ravel()
+        in_order = np.arange(self.columns) // self._group_columns
+        if np.array_equal(stored, in_order) or (stored == -1).all():  # compressed-tensors' mark for unset
+            return None
+        order = np.argsort(stored, kind="stable")
+        if not np.array_equal(stored[order], in_order):
+            raise Parts.error(self._group_index, f"does not give each group {self._group_columns} columns")
+        return order.astype(np.int32)
