@@ -25,3 +25,6 @@ Device = Annotated[
 Quantize = Annotated[
     str | None, typer.Option("--quantize", metavar="q8_0|q4_0", help="Round float weights while loading.")
 ]
+ExpertWeights = Annotated[
+    str | None, typer.Option("--expert-weights", metavar="PATH", help="Take the routed experts from this source.")
+]

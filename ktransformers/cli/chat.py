@@ -29,6 +29,7 @@ def chat(
     threads: arguments.Threads = None,
     device: arguments.Device = None,
     quantize: arguments.Quantize = None,
+    expert_weights: arguments.ExpertWeights = None,
 ) -> None:
     """Chat with a model. With --prompt, or a message piped in, print one answer."""
     if model and model_path and model != model_path:
@@ -47,7 +48,7 @@ def chat(
     name = model or model_path or gguf_path or DEFAULT_MODEL
     source = ModelSource(name)
     weights = source if gguf_path == name else gguf_path
-    empty_model, plan = plan_pretrained(source, weights, rules, Options(threads, device, quantize))
+    empty_model, plan = plan_pretrained(source, weights, rules, Options(threads, device, quantize, expert_weights))
     tokenizer = read_tokenizer(source, plan.checkpoint.stored)
     if not tokenizer.chat_template:
         raise KTransformersError(

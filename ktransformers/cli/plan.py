@@ -21,13 +21,14 @@ def plan(
     threads: arguments.Threads = None,
     device: arguments.Device = None,
     quantize: arguments.Quantize = None,
+    expert_weights: arguments.ExpertWeights = None,
 ) -> None:
     """Show which rule takes which modules, where they run and how much memory they hold. Reads only headers."""
     from ktransformers.optimize.options import Options
     from ktransformers.optimize.pretrained import plan_pretrained
     from ktransformers.optimize.report import report
 
-    empty_model, planned = plan_pretrained(model, gguf_path, rules, Options(threads, device, quantize))
+    empty_model, planned = plan_pretrained(model, gguf_path, rules, Options(threads, device, quantize, expert_weights))
     summary = {"model": type(empty_model).__name__} | report(planned)
     if as_json:
         print(json.dumps(summary, indent=2))
@@ -37,8 +38,9 @@ def plan(
 
 
 def _print_table(summary: dict[str, Any]) -> None:
-    for name in ("model", "weights", "rules"):
-        print(terminal.printable(f"{name.capitalize() + ':':9}{summary[name]}"))
+    for title, name in (("Model", "model"), ("Weights", "weights"), ("Experts", "expert_weights"), ("Rules", "rules")):
+        if summary[name]:
+            print(terminal.printable(f"{title + ':':9}{summary[name]}"))
     print(f"CPU:     {summary['isa']}, {summary['threads']} threads\n")
 
     table = Table(box=None, pad_edge=False)

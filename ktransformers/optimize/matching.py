@@ -3,35 +3,62 @@
 import math
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError, warn
 from ktransformers.families import all_families
 from ktransformers.families.base import MissingTensor, Shape
+from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.layers import layer_index
+from ktransformers.weights import quantized
 from ktransformers.weights.conversion import convert_names
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.sources import StoredModel
-from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.tensor import FileTensor, LazyTensor
 
 # Where configs count the multi-token-prediction layers that follow the model's own in a checkpoint.
 _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _TEXT = "language_model."
+_EXPERT_NAME = re.compile(r"\.experts\.")
 
 
-def match_tensors(model: PreTrainedModel, stored: StoredModel) -> dict[str, LazyTensor]:
+def match_tensors(
+    model: PreTrainedModel, stored: StoredModel, stored_experts: StoredModel | None
+) -> dict[str, LazyTensor]:
     """A tensor of the right shape for every name in the model's state dict."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     _check_routing(model)
     # A config that was built from a maker's file keeps a name, such as kimi_k2, for which nothing is registered.
     model.config.model_type = type(model.config).model_type or model.config.model_type
+    if stored_experts is None:
+        return _match(model, stored, shapes, list(shapes))
+
+    modules = tuple(f"{key}." for key, module in model.named_modules() if isinstance(module, StockExperts))
+    if not modules:
+        raise KTransformersError(
+            f"expert_weights is given, but a {type(model).__name__} has no routed experts to take them."
+        )
+    experts = [name for name in shapes if name.startswith(modules)]
+    others = [name for name in shapes if not name.startswith(modules)]
+    return _match(model, stored, shapes, others, _EXPERT_NAME) | _match(model, stored_experts, shapes, experts)
+
+
+def _match(
+    model: PreTrainedModel,
+    stored: StoredModel,
+    shapes: dict[str, Shape],
+    wanted: list[str],
+    skipped: re.Pattern[str] | None = None,
+) -> dict[str, LazyTensor]:
+    """Safetensors that are `skipped` may be incomplete, or in a format that we cannot read."""
     problems: dict[str, KTransformersError] = {}
     if isinstance(stored, GGUFModel):
         tensors, unused = _from_gguf(model, stored, shapes, problems)
     else:
-        _refuse_quantized(model, stored)
-        tensors, unused = convert_names(_text_part(stored.tensors, model), model)
+        parts = {name: tensor for name, tensor in stored.tensors.items() if not (skipped and skipped.search(name))}
+        tensors, unused = _from_safetensors(model, parts, stored.quantization_config())
 
     for target, source in model.all_tied_weights_keys.items():
         if shared := tensors.get(source) or tensors.get(target):
@@ -47,11 +74,11 @@ def match_tensors(model: PreTrainedModel, stored: StoredModel) -> dict[str, Lazy
             )
     if isinstance(stored, GGUFModel):
         _check_architecture(model, stored)
-    if missing := [name for name in shapes if name not in tensors]:
+    if missing := [name for name in wanted if name not in tensors]:
         problem = problems.get(missing[0]) or f"{stored} lacks the tensor {missing[0]}."
         raise KTransformersError(f"{problem} {len(missing) - 1} more are missing." if missing[1:] else problem)
     _check_unused(model, stored, unused)
-    return tensors
+    return {name: tensors[name] for name in wanted}
 
 
 def _from_gguf(
@@ -73,17 +100,27 @@ def _from_gguf(
     return tensors, sorted(family.unused)
 
 
+def _from_safetensors(
+    model: PreTrainedModel, stored: Mapping[str, FileTensor], quantization: Mapping[str, Any] | None
+) -> tuple[dict[str, LazyTensor], list[str]]:
+    if quantization is None and (declared := getattr(model.config, "quantization_config", None)):
+        quantization = declared if isinstance(declared, Mapping) else declared.to_dict()
+    weights = _text_part(quantized.fold(stored, quantization), model)
+    tensors, unused = convert_names(weights, model)
+    for name, parameter in model.named_parameters():
+        if (tensor := tensors.get(name)) and parameter.is_floating_point() and tensor.type.is_integer:
+            raise KTransformersError(f"{tensor.name} holds {tensor.type.name} codes, and their scales are missing.")
+    # AutoGPTQ gave every layer that it quantized a bias, of zeros if there was none.
+    padding = {name.removesuffix("qweight") + "bias" for name in stored if name.endswith(".qweight")}
+    return tensors, [name for name in unused if name not in padding]
+
+
 def _text_part(tensors: Mapping[str, LazyTensor], model: PreTrainedModel) -> Mapping[str, LazyTensor]:
     """Some multimodal checkpoints hold a whole text model under one prefix, beside their other parts."""
     if "text_config" in model.config.sub_configs:
         return tensors
     text = {name.removeprefix(_TEXT): tensor for name, tensor in tensors.items() if name.startswith(_TEXT)}
     return text if any(name.startswith("model.") for name in text) else tensors
-
-
-def _refuse_quantized(model: PreTrainedModel, stored: StoredModel) -> None:
-    if getattr(model.config, "quantization_config", None):
-        raise KTransformersError(f"{stored} is a quantized safetensors checkpoint. Use a GGUF file or float weights.")
 
 
 def _check_architecture(model: PreTrainedModel, file: GGUFModel) -> None:

@@ -38,7 +38,8 @@ def optimize_and_load_gguf(
             model's `name_or_path`.
         model_config: What operators get as `config`. By default, the model's.
         default_device: For modules that no rule places. "cpu" sends every module to the CPU, whatever the rules say.
-        **options: `threads`, `device` (the same as `default_device`) and `quantize` ("q8_0" or "q4_0").
+        **options: `threads`, `device` (the same as `default_device`), `quantize` ("q8_0" or "q4_0") and
+            `expert_weights` (a second source, for the routed experts).
 
     Raises:
         KTransformersError: For a mistake in the rules, the files or the options, before any weight is read.

@@ -6,6 +6,7 @@ from typing import Any
 
 from ktransformers.errors import KTransformersError, unknown_name
 from ktransformers.kernels import devices
+from ktransformers.weights.files import Source
 
 QUANTIZE_CHOICES = ("q8_0", "q4_0")
 
@@ -15,6 +16,7 @@ class Options:
     threads: int | None = None  # by default, one for each usable physical core
     device: str | None = None  # of what no rule places; "cpu" overrides the rules too
     quantize: str | None = None  # rounds float weights while loading
+    expert_weights: Source | None = None  # a second source, for the routed experts
 
     def __post_init__(self) -> None:
         if self.threads is not None:

@@ -21,7 +21,7 @@ from ktransformers.optimize.rules import DEFAULT, Rule, RuleFile
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.loader import dense_dtype, join_key, own_tensors
 from ktransformers.weights.packed import packed_bytes
-from ktransformers.weights.sources import StoredModel
+from ktransformers.weights.sources import StoredModel, open_weights
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.types import TYPES, type_of
 
@@ -94,7 +94,9 @@ class Plan:
 def make_plan(model: PreTrainedModel, rule_file: RuleFile, stored: StoredModel, options: Options) -> Plan:
     """Changes nothing and reads no weight."""
     quantize = TYPES[options.quantize.upper()] if options.quantize else None
-    checkpoint = Checkpoint(stored, match_tensors(model, stored), select_cpu(options.threads), quantize)
+    stored_experts = None if options.expert_weights is None else open_weights(options.expert_weights)
+    tensors = match_tensors(model, stored, stored_experts)
+    checkpoint = Checkpoint(stored, stored_experts, tensors, select_cpu(options.threads), quantize)
     planner = _Planner(rule_file, checkpoint, options)
     placements = {placement.key: placement for placement in planner.place_children(model, "", None)}
 

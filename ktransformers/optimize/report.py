@@ -19,6 +19,7 @@ def report(plan: Plan) -> dict[str, Any]:
     ordered = sorted(groups.values(), key=lambda group: order[with_layers(group[0].key, "*")])
     return {
         "weights": str(plan.checkpoint.stored),
+        "expert_weights": plan.checkpoint.stored_experts and str(plan.checkpoint.stored_experts),
         "rules": str(plan.rule_file.path),
         "isa": plan.checkpoint.cpu.isa,
         "threads": plan.checkpoint.cpu.threads,

@@ -15,6 +15,7 @@ from ktransformers.weights.views import Quantized, Widened
 @dataclass
 class Checkpoint:
     stored: StoredModel
+    stored_experts: StoredModel | None
     tensors: dict[str, LazyTensor]  # by state-dict name; tied weights are one object
     cpu: native.Cpu
     quantize: WeightType | None
@@ -28,7 +29,8 @@ class Checkpoint:
             return tensor
         if tensor.type.is_float or isinstance(tensor.type, GroupType):  # F64, or groups under 32 columns
             return Widened(tensor)
+        sources = " or ".join(str(source) for source in (self.stored, self.stored_experts) if source)
         raise KTransformersError(
-            f"{tensor.name} in {self.stored} has the type {tensor.type.name}, which has no kernel. "
+            f"{tensor.name} in {sources} has the type {tensor.type.name}, which has no kernel. "
             f"These have one: {', '.join(name for name in TILE_COLUMNS if name in TYPES)}."
         )

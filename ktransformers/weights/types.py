@@ -21,6 +21,10 @@ class WeightType:
     def is_float(self) -> bool:
         return self.dtype is not None and self.dtype.is_floating_point
 
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype is not None and not self.dtype.is_floating_point
+
     def row_bytes(self, columns: int) -> int:
         return columns // self.block_columns * self.block_bytes
 
