@@ -14,7 +14,6 @@ from ktransformers.kernels.cpu import select_cpu
 from ktransformers.weights.packed import pack_by_rows
 from ktransformers.weights.quantized import fold
 from ktransformers.weights.sources import open_weights
-from tests.support import tiny
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, words
 
 FIXTURE = Path(__file__).parent / "fixtures" / "quantized_layers.safetensors"
@@ -50,7 +49,7 @@ def check(tensor, expected, kind):
     [matrix] = pack_by_rows(select_cpu(1), tensor, [0, tensor.rows], lambda _: None)
     assert torch.equal(matrix.dequantize(), expected)
     x = torch.randn(9, tensor.columns).sign()  # int8 holds these exactly
-    assert tiny.relative_error(matrix.linear(x), x @ expected.T) < 1e-5
+    assert (matrix.linear(x) - x @ expected.T).norm() < 1e-5 * (x @ expected.T).norm()
 
 
 @pytest.mark.parametrize(
