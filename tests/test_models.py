@@ -1,5 +1,6 @@
 """Every model on the common experts interface, and some that are not, from safetensors under the default rules."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,11 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ktransformers import load_config, optimize_and_load_gguf
+from ktransformers.families import all_families
 from ktransformers.operators.experts import KTransformersExperts
 from tests.support import tiny
+
+MANUAL = (Path(__file__).parent.parent / "docs/models.md").read_text()
 
 # Between them: both routers' paths, biases, transposed and ungated experts, a learned activation, and converters.
 REPRESENTATIVE = {"deepseek_v3", "ergo", "gpt_oss", "granitemoe", "inkling2_text", "lara_mini", "mixtral", "nemotron_h"}
@@ -41,6 +45,23 @@ def test_every_moe_matches_stock(model_type, tmp_path):
     model = check_against_stock(tiny.saved(model_type, tmp_path))
     assert any(isinstance(module, KTransformersExperts) for module in model.modules())
     assert not any(name.endswith(("gate_up_proj", "experts.orig_module.down_proj")) for name in model.state_dict())
+
+
+def documented(row_start):
+    """The names in the last column of the manual's table rows."""
+    rows = re.findall(rf"^\| {row_start}.*\|(.*)\|$", MANUAL, re.MULTILINE)
+    return {name for row in rows for name in re.findall(r"`(\w+)`", row)}
+
+
+def test_the_manual_lists_what_is_swept():
+    swept = {parameter.values[0] for parameter in MODEL_TYPES}
+    oldest, newest = documented(r"5\.17"), documented(r"5\.[12]7")
+    exact = {"5.17": oldest, "5.27": newest}.get(".".join(transformers.__version__.split(".")[:2]), swept)
+    assert oldest <= swept == exact <= newest
+
+
+def test_the_manual_lists_every_family():
+    assert documented(r"[^|]+\| `[\w`, -]+` (?=\|)") == set(all_families())
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "nemotron_h", "qwen3_moe"])

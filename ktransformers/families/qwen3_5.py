@@ -7,7 +7,7 @@ from ktransformers.families.layouts import swapped_axes, take_rows
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import routed_experts, shared_expert
 from ktransformers.families.qwen3_next import GatedDeltaNet
-from ktransformers.weights.rearranged import Rearranged
+from ktransformers.weights.rearranged import TakenColumns
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import RowIndex
 
@@ -43,7 +43,7 @@ class TiledValueHeads(GatedDeltaNet):
         tensor = self.checked(tensor, self.shapes[block + name])
         order = self._grouped(1 if name in _ROW_A_HEAD else self.config.linear_value_head_dim)
         if name == "ssm_out.weight":
-            return Rearranged([tensor], column_order=order)
+            return TakenColumns(tensor, order)
         start = tensor.shape[0] - len(order)
         return take_rows(tensor, np.concatenate([np.arange(start), start + order]))
 

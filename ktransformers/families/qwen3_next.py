@@ -7,7 +7,7 @@ from ktransformers.families.layouts import mapped
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import Qwen, dense_layers, routed_experts, shared_expert
 from ktransformers.weights import views
-from ktransformers.weights.rearranged import Rearranged
+from ktransformers.weights.rearranged import Shuffled
 from ktransformers.weights.tensor import LazyTensor
 
 
@@ -81,4 +81,4 @@ class Qwen3Next(GatedDeltaNet):
         gate = self.stored(f"{block}attn_gate.weight", (values, config.hidden_size))
         kinds = np.split(np.arange(qkv.rows + gate.rows), [keys, 2 * keys, 2 * keys + values])
         by_head = np.hstack([rows.reshape(config.linear_num_key_heads, -1) for rows in kinds])
-        return Rearranged([qkv, gate], row_order=by_head.ravel())
+        return Shuffled([qkv, gate], by_head.ravel())

@@ -1,4 +1,4 @@
-"""Views that may have to be read as F32, and so keep their parts for operators that can use those as they are."""
+"""Views that move columns, or that mix the rows of several tensors."""
 
 from collections.abc import Sequence
 
@@ -9,28 +9,37 @@ from ktransformers.weights.types import F32, Rows
 from ktransformers.weights.views import Joined, RowIndex
 
 
-class Rearranged(LazyTensor):
-    """The matrix `cat(parts)[row_order][:, column_order]`. It keeps the parts' one type if only whole blocks move."""
+class TakenColumns(LazyTensor):
+    """The matrix `source[:, order]`. It stays quantized if only whole blocks move, and otherwise becomes F32."""
 
-    def __init__(
-        self, parts: Sequence[LazyTensor], *, row_order: RowIndex | None = None, column_order: RowIndex | None = None
-    ) -> None:
-        self._joined = joined = Joined(parts, dim=0)
-        self.parts = parts
-        self.row_order = np.arange(joined.rows) if row_order is None else row_order
-        self.column_order = np.arange(joined.columns) if column_order is None else column_order
-        width = joined.type.block_columns
-        self._blocks = self.column_order[::width] // width
-        moves_blocks = np.array_equal(self.column_order, (self._blocks[:, None] * width + np.arange(width)).ravel())
-        super().__init__(joined.name, joined.type if moves_blocks else F32, joined.shape)
+    def __init__(self, source: LazyTensor, order: RowIndex) -> None:
+        width = source.type.block_columns
+        self._blocks = order[::width] // width
+        moves_blocks = np.array_equal(order, (self._blocks[:, None] * width + np.arange(width)).ravel())
+        super().__init__(source.name, source.type if moves_blocks else F32, source.shape)
+        self.source = source
+        self._order = order
 
     def read(self, start: int, stop: int) -> Rows:
-        order = self.row_order[start:stop]
-        runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
-        rows = np.concatenate([self._joined.read(int(run[0]), int(run[-1]) + 1) for run in runs])
-        if self.type != self._joined.type:
-            return self.type.encode(self._joined.type.decode(rows)[:, self.column_order])
-        return rows.reshape(len(rows), len(self._blocks), -1).take(self._blocks, axis=1).reshape(len(rows), -1)
+        if self.type != self.source.type:
+            return self.type.encode(self.source.decode(start, stop)[:, self._order])
+        blocks = self.source.read(start, stop).reshape(stop - start, len(self._blocks), -1)
+        return blocks.take(self._blocks, axis=1).reshape(stop - start, -1)
+
+
+class Shuffled(LazyTensor):
+    """The matrix `cat(parts)[order]`, where rows move in long runs. Parts of different types are read as F32."""
+
+    def __init__(self, parts: Sequence[LazyTensor], order: RowIndex) -> None:
+        self._joined = Joined(parts, dim=0)
+        super().__init__(self._joined.name, self._joined.type, self._joined.shape)
+        self.parts = parts
+        self.order = order
+
+    def read(self, start: int, stop: int) -> Rows:
+        rows = self.order[start:stop]
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+        return np.concatenate([self._joined.read(int(run[0]), int(run[-1]) + 1) for run in runs])
 
 
 class Interleaved(LazyTensor):
