@@ -19,6 +19,7 @@ from ktransformers.operators.linear import KTransformersLinear
 from ktransformers.optimize.optimize import apply_plan, plan_model
 from ktransformers.optimize.options import Options
 from tests.support import blocks, tiny
+from tests.support.quantizers import BlockFp8, Gptq, quantized
 from tests.test_loading import FIXTURES, fixture_model
 from tests.test_rules import operators, rule
 
@@ -373,3 +374,12 @@ def test_quantized_weights_stay_as_they_are_in_one_copy(layout, types, tmp_path,
     # An input that needs gradients is not rounded to int8, which leaves only the order of the sums.
     embeddings = model.get_input_embeddings()(tiny.ids()).requires_grad_()
     assert tiny.relative_error(model(inputs_embeds=embeddings).logits, logits) < 1e-4
+
+
+@pytest.mark.parametrize("writer", [BlockFp8((16, 32)), Gptq(act_order=True)], ids=["fp8", "act-order"])
+def test_quantized_safetensors_are_split_by_head(saved, writer, tmp_path, each_form):
+    saved = quantized(saved, tmp_path / "model", lambda name: writer if "kv_b_proj" in name else None)
+    model = optimize_and_load_gguf(saved.empty())
+    assert model.model.layers[0].self_attn._packed.keys.type.dtype is None
+    for sizes in (24, 1):
+        assert tiny.relative_error(in_pieces(model, tiny.ids(), sizes), tiny.logits(saved.stock)) < 0.03

@@ -8,12 +8,10 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from compressed_tensors.compressors import PackedQuantizationCompressor
-from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
@@ -22,6 +20,7 @@ from ktransformers.cli.main import main
 from ktransformers.convert.conversion import convert
 from ktransformers.convert.shards import Shard
 from tests.support import tiny
+from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantized
 from tests.test_loading import FIXTURES
 from tests.test_models import MODEL_TYPES
 
@@ -77,12 +76,7 @@ def rewrite(folder, change, **config):
 
 def by_the_library(weight, bits, group_size):
     """What compressed-tensors stores for a weight, and what it reads back."""
-    arguments = QuantizationArgs(num_bits=bits, type="int", symmetric=True, strategy="group", group_size=group_size)
-    scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
-    scale, zero = calculate_qparams(*weight.unflatten(1, (-1, group_size)).aminmax(dim=-1), arguments)
-    state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
-    stored = PackedQuantizationCompressor.compress(state, scheme)
-    return stored, PackedQuantizationCompressor.decompress(stored, scheme)["weight"]
+    return CompressedTensors(dtype=weight.dtype, num_bits=bits, group_size=group_size)(weight)
 
 
 def assert_rounded_by_the_library(out, original, bits, group_size):
@@ -135,13 +129,46 @@ def test_every_stored_value_is_the_librarys(run, source, out, dtype, bits, monke
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "mixtral", "qwen2_moe"])
 @pytest.mark.parametrize("options", [(*W4,), ("--to", "w8a16", "--experts-only")], ids=" ".join)
-def test_stock_transformers_loads_the_result(run, tmp_path, out, model_type, options):
+def test_stock_transformers_and_we_load_the_same_model(run, tmp_path, out, model_type, options):
     saved = tiny.saved(model_type, tmp_path / "source", with_tokenizer=True, num_hidden_layers=2)
     assert run(saved.folder, out, *options)[0] == 0
-    assert_stock_holds_the_rounded_model(out, saved.stock, int(options[1][1]), 32)
+    stock = assert_stock_holds_the_rounded_model(out, saved.stock, int(options[1][1]), 32)
+    assert tiny.relative_error(tiny.logits(load(out, rules="reference")[0]), tiny.logits(stock)) < 1e-4
     rounded = [name for name in tensors_in(out) if name.endswith("_packed")]
     assert all(".experts." in name for name in rounded) == ("--experts-only" in options)
     assert not any("gate." in name or "lm_head" in name for name in rounded)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_kernels_run_the_result_as_it_is(run, source, out, bits):
+    assert run(source, out, "--to", f"w{bits}a16")[0] == 0
+    model, stock = load(out)[0], AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    layer = model.model.layers[0]
+    for matrix in (layer.self_attn.q_proj.weight.matrix, layer.mlp.experts._cpu_experts.slices[0].down):
+        assert matrix.type.name.startswith(f"INT{bits}_G32")
+    assert tiny.relative_error(tiny.logits(model), tiny.logits(stock)) < 0.03  # the fixtures' limit
+
+
+@pytest.mark.parametrize("options", [(), ("--experts-only",)], ids=str)
+@pytest.mark.parametrize(
+    "writer",
+    [BlockFp8(), CompressedTensors("float-quantized", num_bits=8, type="float", strategy="channel")],
+    ids=["block", "channel"],
+)
+def test_fp8_is_rounded_as_the_bf16_that_it_stands_for(run, tmp_path, out, writer, options):
+    floats = tiny.saved("deepseek_v3", tmp_path / "float", num_hidden_layers=2)
+    fp8 = quantized(floats, tmp_path / "fp8", lambda _: writer)
+    fp8.stock.save_pretrained(tmp_path / "values")
+    assert run(fp8.folder, out, *W4, *options)[0] == 0
+    values = {name: x.bfloat16() if "_proj" in name else x for name, x in tensors_in(tmp_path / "values").items()}
+    assert len(assert_rounded_by_the_library(out, values, 4, 32)) == (24 if options else 40)
+    load_in_stock(out)
+
+
+@pytest.mark.parametrize("writer", [Gptq(), CompressedTensors(num_bits=8, group_size=32)], ids=["gptq", "w8a16"])
+def test_integers_are_not_rounded_again(run, moe, tmp_path, out, writer):
+    code, text = run(quantized(moe, tmp_path / "source", lambda _: writer).folder, out, *W4)
+    assert (code, "is quantized already" in text, out.exists()) == (1, True, False)
 
 
 @pytest.mark.full
@@ -313,13 +340,13 @@ def test_only_the_same_conversion_resumes_and_one_at_a_time(run, source, out, sh
 
 
 def test_a_run_that_stops_while_moving_its_files_overwrites_nothing(run, source, out, tmp_path, monkeypatch):
-    def fail_at_the_config(path, target, real=type(out).rename):
+    def fail_at_the_config(path, target, real=Path.rename):
         if target.name == "config.json":
             raise KeyboardInterrupt
         return real(path, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(type(out), "rename", fail_at_the_config)
+        patch.setattr(Path, "rename", fail_at_the_config)
         assert run(source, out, *W4)[0] == 130
     (out / "config.json").write_text("mine")
     assert "config.json is in the way" in run(source, out, *W4)[1]
@@ -349,3 +376,14 @@ def test_a_killed_run_resumes(run, source, out, tmp_path):
     assert_nothing_looks_whole(out)
     assert run(source, out, *W4)[0] == run(source, tmp_path / "at once", *W4)[0] == 0
     assert files_in(out) == files_in(tmp_path / "at once")
+
+
+@pytest.mark.full
+@pytest.mark.download
+def test_a_real_model_from_the_hub(run, out):
+    assert run("HuggingFaceTB/SmolLM2-135M-Instruct", out, "--to", "w8a16")[0] == 0
+    model, tokenizer = load(out)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+    for each in (model, load_in_stock(out)):
+        assert "Paris" in tokenizer.decode(each.generate(**inputs, max_new_tokens=10)[0])

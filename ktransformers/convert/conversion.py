@@ -22,6 +22,7 @@ from ktransformers.errors import KTransformersError, format_bytes, unknown_name,
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.pretrained import plan_pretrained
 from ktransformers.optimize.progress import progress_bar
+from ktransformers.weights import quantized
 from ktransformers.weights.files import LocalFile, ModelFile
 from ktransformers.weights.safetensors_file import SafetensorsModel
 from ktransformers.weights.sources import ModelSource
@@ -99,7 +100,7 @@ def _open(source: ModelSource) -> tuple[ModelFile, SafetensorsModel, dict[str, L
         raise KTransformersError(f"{source} is a GGUF model. {advice}")
     if (config_file := source.repository.find("config.json")) is None:
         raise KTransformersError(f"{source.repository} has no config.json.")
-    tensors = dict(stored.tensors)
+    tensors = quantized.fold(stored.tensors, stored.quantization_config())
     for tensor in tensors.values():
         if tensor.type.dtype is None and not tensor.type.name.startswith("FP8"):
             raise KTransformersError(f"{source} is quantized already: {tensor.name} is {tensor.type.name}. {advice}")

@@ -65,12 +65,10 @@ def _is_carried(name: str) -> bool:
 
 
 def _copy(file: ModelFile) -> SmallFile:
-    if (
-        not file.fetch().is_file() or file.fetch().stat().st_size
-    ):  # `open` explains a broken link, but rejects no content
-        with file.open() as (stream, _):
-            return SmallFile(stream.read())
-    return SmallFile(b"")
+    if file.fetch().is_file() and not file.fetch().stat().st_size:  # such as __init__.py
+        return SmallFile(b"")
+    with file.open() as (stream, _):  # which refuses a git-lfs pointer
+        return SmallFile(stream.read())
 
 
 def _without_quantization(values: dict[str, Any]) -> dict[str, Any]:

@@ -53,12 +53,10 @@ class PackedUpProjection:
         self.weight = _ReadOnly(like, self._stock_weight)  # for stock code
 
     def absorb(self, query: torch.Tensor) -> torch.Tensor:
-        if self.keys_are_transposed:
-            return _by_head(lambda x: torch.stack([self.keys.linear(r, i) for i, r in enumerate(x)]), query)
-        return _by_head(lambda x: torch.stack([r @ self.keys.dequantize(index=i) for i, r in enumerate(x)]), query)
+        return _by_head(self.keys.linear_each if self.keys_are_transposed else self.keys.transposed_linear_each, query)
 
     def release(self, latent: torch.Tensor) -> torch.Tensor:
-        return _by_head(lambda x: torch.stack([self.values.linear(r, i) for i, r in enumerate(x)]), latent)
+        return _by_head(self.values.linear_each, latent)
 
     def dense(self, heads: slice) -> tuple[torch.Tensor, torch.Tensor]:
         keys, values = (
