@@ -82,7 +82,38 @@ def test_what_the_folder_lacks_comes_from_the_metadata(file, tmp_path):
         assert (tokenizer.eos_token, 378 in model.generation_config.eos_token_id) == ("<|im_end|>", True)
         assert tokenizer.apply_chat_template(HELLO, tokenize=False).startswith("<|im_start|>user")
     (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "chat_template.jinja").write_text("mended")
     assert load_tokenizer(tmp_path).get_vocab() == load_tokenizer(MIXTRAL).get_vocab()
+    assert load_tokenizer(file).chat_template == "mended"
+    (tmp_path / "config.json").unlink()
+    assert load_tokenizer(file).chat_template == load_tokenizer(MIXTRAL).chat_template
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-8"])
+def test_files_saved_with_a_bom_or_in_capitals(encoding, tmp_path):
+    save_own_files(tmp_path)
+    for path in list(tmp_path.iterdir()):
+        text = path.read_text("utf-8")
+        path.unlink()
+        path.with_name(path.name.upper() if encoding == "utf-8" else path.name).write_text(text, encoding)
+    tokenizer = load_tokenizer(tmp_path)
+    assert (tokenizer.chat_template, tokenizer.eos_token) == ("the folder's", "<|im_end|>")
+    assert tokenizer(vocabularies.TEXTS).input_ids == load_tokenizer(MIXTRAL)(vocabularies.TEXTS).input_ids
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("generation_config.json", '{"eos_token_id": "5"}', "eos_token_id is '5', and must be token ids"),
+        ("tokenizer_config.json", '{"model_max_length": "many"}', "cannot load the tokenizer"),
+        ("tokenizer_config.json", "{,}", "tokenizer_config.json is not valid JSON"),
+    ],
+)
+def test_bad_settings(name, content, words, file, tmp_path, no_reads):
+    save_own_files(tmp_path)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(KTransformersError, match=words):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def chat(
     if not tokenizer.chat_template:
         raise KTransformersError(
             f"{source} has no chat template. Use the model's instruct or chat version or, if this is one, "
-            "put its tokenizer files and chat_template.jinja beside the weights."
+            "put its config.json and chat_template.jinja beside the weights."
         )
     render(tokenizer, [{"role": "user", "content": message or "Hello"}])  # fails now, not after minutes of loading
     conversation = Conversation(

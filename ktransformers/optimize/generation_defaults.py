@@ -56,7 +56,10 @@ def _from_json(model: PreTrainedModel, stored: StoredModel) -> dict[str, Any]:
             origin = ModelSource(model.name_or_path)
             found = origin.repository.find(_FILE)
             file = found if found and (origin.file is None or own_config_file(origin, stored)) else None
-    return file.read_json() if file else {}
+    values = file.read_json() if file else {}
+    if not all(type(token) is int for token in _as_list(values.get("eos_token_id"))):
+        raise KTransformersError(f"{file}: eos_token_id is {values['eos_token_id']!r:.60}, and must be token ids.")
+    return values
 
 
 def _sampling_from_gguf(file: GGUFModel) -> dict[str, Any]:

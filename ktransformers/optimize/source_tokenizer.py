@@ -2,39 +2,42 @@
 
 from contextlib import suppress
 
-from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase
 
-from ktransformers.errors import KTransformersError, first_line, warn
+from ktransformers.errors import KTransformersError, warn
 from ktransformers.optimize.source_config import own_config_file
-from ktransformers.weights.files import ModelFile, Repository
+from ktransformers.weights.files import ModelFile
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.sources import ModelSource, StoredModel
+from ktransformers.weights.tokenizer.from_folder import VOCABULARY_FILES, chat_template_in, tokenizer_from_folder
 from ktransformers.weights.tokenizer.from_gguf import complete_from_gguf, has_vocabulary_of, tokenizer_from_gguf
-from ktransformers.weights.tokenizer.from_tiktoken import tokenizer_from_tiktoken
 from ktransformers.weights.tokenizer.gguf_tokens import TOKENS
-
-_FILES = ("tokenizer.json", "tiktoken.model", "tokenizer.model", "vocab.json")
 
 
 def read_tokenizer(source: ModelSource, weights: StoredModel | None = None) -> PreTrainedTokenizerBase:
     """`weights` are those that will be loaded, which may come from elsewhere."""
     config = own_config_file(source)
-    has_files = any(map(source.repository.find, _FILES))
+    has_files = any(map(source.repository.find, VOCABULARY_FILES))
     if has_files and (not source.has_gguf or (config and source.file is None)):
         return _from_model_folder(source, config, weights)
 
     if source.has_gguf and (source.file or not isinstance(weights, GGUFModel)):
         weights = source.weights
     if not isinstance(weights, GGUFModel):
-        raise KTransformersError(f"{source.repository} has no tokenizer: none of {', '.join(_FILES)}.")
-    return _from_beside(source, config, weights) if has_files else tokenizer_from_gguf(weights)
+        raise KTransformersError(f"{source.repository} has no tokenizer: none of {', '.join(VOCABULARY_FILES)}.")
+    if has_files:
+        return _from_beside(source, config, weights)
+    tokenizer = tokenizer_from_gguf(weights)
+    if config or source.file is None:
+        tokenizer.chat_template = chat_template_in(source.repository) or tokenizer.chat_template
+    return tokenizer
 
 
 def _from_model_folder(
     source: ModelSource, config: ModelFile | None, weights: StoredModel | None
 ) -> PreTrainedTokenizerBase:
     """The user has named it, so it wins."""
-    tokenizer = _from_files(source.repository, config)
+    tokenizer = tokenizer_from_folder(source.repository, config)
     if weights is None and source.has_gguf:
         with suppress(KTransformersError):  # it may hold several
             weights = source.weights
@@ -49,7 +52,7 @@ def _from_model_folder(
 def _from_beside(source: ModelSource, config: ModelFile | None, file: GGUFModel) -> PreTrainedTokenizerBase:
     """Tokenizer files beside a GGUF may be another model's."""
     try:
-        tokenizer = _from_files(source.repository, config)
+        tokenizer = tokenizer_from_folder(source.repository, config)
     except KTransformersError as error:
         warn(f"{str(error).rstrip('.')}. It is passed over.")
         return tokenizer_from_gguf(file)
@@ -62,20 +65,3 @@ def _from_beside(source: ModelSource, config: ModelFile | None, file: GGUFModel)
         if config or (source.file is None and TOKENS not in file.metadata):
             return tokenizer
         raise
-
-
-def _from_files(repository: Repository, config: ModelFile | None) -> PreTrainedTokenizerBase:
-    first = next(filter(None, map(repository.find, _FILES)))
-    with first.open():  # names a git-lfs pointer
-        pass
-    try:
-        if first.name.lower() == "tiktoken.model":
-            return tokenizer_from_tiktoken(first)
-        # AutoTokenizer goes by the config.json, even a stranger's, and asks for remote code if it does not know it.
-        is_known = config is not None and config.read_json().get("model_type") in CONFIG_MAPPING
-        loader = PreTrainedTokenizerFast if first.name == "tokenizer.json" and not is_known else AutoTokenizer
-        return loader.from_pretrained(repository.location, trust_remote_code=False)
-    except KTransformersError:
-        raise
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        raise KTransformersError(f"cannot load the tokenizer of {repository}: {first_line(error)}") from error

@@ -32,7 +32,8 @@ class ModelSource(os.PathLike[str]):
 
     @property
     def has_gguf(self) -> bool:
-        return not _is_safetensors(self.file.name) if self.file else bool(self._ggufs)
+        """A named file needs no suffix to be a GGUF: Ollama's have none."""
+        return not self.file.name.lower().endswith((".safetensors", ".json")) if self.file else bool(self._ggufs)
 
     @cached_property
     def weights(self) -> StoredModel:

@@ -4,7 +4,7 @@ from gguf import TokenType
 from tokenizers import Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from ktransformers.errors import KTransformersError, warn
+from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.tokenizer.gguf_tokens import TOKENS, read_vocabulary, token_id
 from ktransformers.weights.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
@@ -36,13 +36,16 @@ def tokenizer_from_gguf(file: GGUFModel) -> PreTrainedTokenizerBase:
         if added[f"add_{role}_token"] and f"{role}_token" not in markers:
             key = f"tokenizer.ggml.{role}_token_id"
             raise KTransformersError(f"{file} has the {key} {file.require(key)}, which is no special token.")
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        chat_template=_chat_templates(file, markers["bos_token"] if added["add_bos_token"] else None),
-        padding_side="left",  # as generating needs it
-        **markers,
-        **added,
-    )
+    try:
+        return PreTrainedTokenizerFast(
+            tokenizer_object=backend,
+            chat_template=_chat_templates(file, markers["bos_token"] if added["add_bos_token"] else None),
+            padding_side="left",  # as generating needs it
+            **markers,
+            **added,
+        )
+    except ValueError as error:
+        raise KTransformersError(f"transformers refuses the tokenizer of {file}: {first_line(error)}") from error
 
 
 def complete_from_gguf(tokenizer: PreTrainedTokenizerBase, file: GGUFModel) -> None:

@@ -16,10 +16,10 @@ _KIMI_CLASS = "TikTokenTokenizer"
 _RESERVED_TOKENS = 256
 
 
-def tokenizer_from_tiktoken(file: ModelFile) -> PreTrainedTokenizerBase:
-    if (settings_file := file.repository.find("tokenizer_config.json")) is None:
+def tokenizer_from_tiktoken(file: ModelFile, settings: dict[str, Any] | None) -> PreTrainedTokenizerBase:
+    """`settings` is the content of tokenizer_config.json."""
+    if settings is None:
         raise KTransformersError(f"{file} needs the model's tokenizer_config.json beside it.")
-    settings = settings_file.read_json()
     if (kind := settings.get("tokenizer_class", _KIMI_CLASS)) != _KIMI_CLASS:
         raise KTransformersError(
             f"{file} is for a {kind}, whose way to split text is only in its Python code, which is never run. "
@@ -34,11 +34,8 @@ def tokenizer_from_tiktoken(file: ModelFile) -> PreTrainedTokenizerBase:
         tokens.append(token["content"])
         types.append(TokenType.CONTROL if token.get("special", True) else TokenType.USER_DEFINED)
     vocabulary = Vocabulary(tokens, types)
-
-    template = file.repository.find("chat_template.jinja")
     return PreTrainedTokenizerFast(
         tokenizer_object=vocabulary.byte_level(vocabulary.merges_by_score(), PRE_TOKENIZERS["kimi-k2"]),
-        chat_template=decode_text(template.read_bytes()) if template else settings.get("chat_template"),
         **{name: _text(settings.get(name)) for name in ("bos_token", "eos_token", "unk_token", "pad_token")},
     )
 

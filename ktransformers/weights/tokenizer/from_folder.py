@@ -1,0 +1,64 @@
+"""The tokenizer of a Hugging Face folder. None of the folder's code is run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from ktransformers.errors import KTransformersError, first_line
+from ktransformers.text import decode_text
+from ktransformers.weights.files import ModelFile, Repository
+from ktransformers.weights.tokenizer.from_tiktoken import tokenizer_from_tiktoken
+
+VOCABULARY_FILES = ("tokenizer.json", "tiktoken.model", "tokenizer.model", "vocab.json")  # in order of preference
+
+_SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_OTHER_FILES = (_SETTINGS, _TEMPLATE, "config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
+_BOMS = (b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
+
+
+def tokenizer_from_folder(repository: Repository, config: ModelFile | None) -> PreTrainedTokenizerBase:
+    """`config` is the folder's config.json, if that is the model's own."""
+    name = next(name for name in VOCABULARY_FILES if repository.find(name))
+    settings = file.read_json() if (file := repository.find(_SETTINGS)) else None
+    try:
+        if name == "tiktoken.model" and (ranks := repository.find(name)):
+            tokenizer = tokenizer_from_tiktoken(ranks, settings)
+            tokenizer.chat_template = chat_template_in(repository)
+        else:
+            # AutoTokenizer goes by the config.json, even a stranger's, and wants remote code for an unknown one.
+            is_known = config is not None and config.read_json().get("model_type") in CONFIG_MAPPING
+            loader = PreTrainedTokenizerFast if name == "tokenizer.json" and not is_known else AutoTokenizer
+            with _clean_location(repository, name) as location:
+                tokenizer = loader.from_pretrained(location, trust_remote_code=False)
+            tokenizer.name_or_path = repository.location
+        tokenizer("a", verbose=False)  # some settings fail only when they are used
+    except KTransformersError:
+        raise
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise KTransformersError(f"cannot load the tokenizer of {repository} ({name}): {first_line(error)}") from error
+    return tokenizer
+
+
+def chat_template_in(repository: Repository) -> Any:
+    if file := repository.find(_TEMPLATE):
+        return decode_text(file.read_bytes())
+    template = file.read_json().get("chat_template") if (file := repository.find(_SETTINGS)) else None
+    return template if isinstance(template, str) else None
+
+
+@contextmanager
+def _clean_location(repository: Repository, vocabulary: str) -> Iterator[str]:
+    """transformers misses a name in another letter case, and fails on a BOM or puts it into every prompt."""
+    files = {name: file for name in (vocabulary, *_OTHER_FILES) if (file := repository.find(name))}
+    contents = {name: file.read_bytes() for name, file in files.items()}
+    if all(file.name == name and not contents[name].startswith(_BOMS) for name, file in files.items()):
+        yield repository.location
+        return
+    with TemporaryDirectory() as folder:
+        for name, content in contents.items():
+            Path(folder, name).write_bytes(decode_text(content).encode() if content.startswith(_BOMS) else content)
+        yield folder
