@@ -128,7 +128,7 @@ def _call(method: str, *arguments: Any) -> Any:
     return getattr(_engine, method)(*arguments)
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
@@ -141,7 +141,7 @@ class Contestant:
         return self._process.submit(_call, method, *arguments).result()
 
     def peak_memory(self) -> int:
-        return self._process.submit(_peak_memory).result()
+        return self._process.submit(peak_memory).result()
 
 
 def first_tokens(text: Path, count: int) -> list[int]:

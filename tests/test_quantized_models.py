@@ -69,6 +69,13 @@ def test_matches_stock_on_the_same_values(model_type, choose, kinds, tmp_path, c
     assert model.generate(tiny.ids(), min_new_tokens=3, max_new_tokens=3).shape == (1, 27)
 
 
+def test_a_lack_of_memory_is_named(moe, tmp_path, monkeypatch):
+    saved = quantized(moe, tmp_path / "int4", everywhere(KIMI))
+    monkeypatch.setattr("ktransformers.kernels.devices.available_memory", lambda device: 1000)
+    with pytest.raises(KTransformersError, match=r"1\.0 kB is available"):
+        loaded(saved)
+
+
 def test_an_old_gptq_folder(moe, tmp_path):
     """Its settings are in a file of their own, and every layer has a bias."""
     saved = quantized(moe, tmp_path / "gptq", everywhere(Gptq()))

@@ -23,7 +23,7 @@ from ktransformers.weights.loader import dense_dtype, join_key, own_tensors
 from ktransformers.weights.packed import packed_bytes
 from ktransformers.weights.sources import StoredModel, open_weights
 from ktransformers.weights.tensor import LazyTensor
-from ktransformers.weights.types import TYPES, type_of
+from ktransformers.weights.types import FLOAT_TYPES, TYPES, type_of
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Plan:
         if device != devices.CPU:
             return "Place more of it on the CPU."
         holdings = [holding for placement in self.placements.values() for holding in placement.holdings]
-        floats = [holding for holding in holdings if TYPES[holding.type].is_float]
+        floats = [holding for holding in holdings if holding.type in FLOAT_TYPES]
         if 2 * sum(holding.bytes for holding in floats) < sum(holding.bytes for holding in holdings):
             return "Use a smaller quantization."
         return (

@@ -59,6 +59,7 @@ TYPES = {kind.name: WeightType(kind.name, *sizes) for kind, sizes in gguf.GGML_Q
 # Codes and scales in safetensors, which mean something only together.
 TYPES |= {name: WeightType(name, 1, 1) for name in ("F8_E4M3", "F8_E5M2", "F8_E8M0")} | {"F4": WeightType("F4", 2, 1)}
 F32 = TYPES["F32"]
+FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
 def type_of(dtype: torch.dtype) -> WeightType:

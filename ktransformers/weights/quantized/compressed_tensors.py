@@ -8,9 +8,9 @@ import numpy as np
 
 from ktransformers.weights.group_types import INTEGERS, unpack_nibbles
 from ktransformers.weights.quantized import scaled
-from ktransformers.weights.quantized.parts import FLOAT_TYPES, Parts
+from ktransformers.weights.quantized.parts import Parts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
-from ktransformers.weights.types import Rows
+from ktransformers.weights.types import FLOAT_TYPES, Rows
 
 
 class _Integers(scaled.ScaledRows):

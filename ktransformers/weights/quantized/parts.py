@@ -6,7 +6,6 @@ from typing import Any
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 
-FLOAT_TYPES = ("F32", "F16", "BF16")
 EXPONENT_TYPES = ("F8_E8M0", "U8")  # scales that are 2^(byte - 127)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from ktransformers.weights import views
 from ktransformers.weights.group_types import FP8, MXFP4, Element
 from ktransformers.weights.quantized.grouped import GroupedTensor
-from ktransformers.weights.quantized.parts import EXPONENT_TYPES, FLOAT_TYPES, Parts
+from ktransformers.weights.quantized.parts import EXPONENT_TYPES, Parts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
-from ktransformers.weights.types import Rows
+from ktransformers.weights.types import FLOAT_TYPES, Rows
 
 _MICROSCALED_BLOCK = (1, 32)
 
