@@ -15,7 +15,7 @@ from tests.test_loading import FIXTURES
 
 
 def loaded(path, rules=None):
-    return optimize_and_load_gguf(tiny.empty(load_config(path)), rules, path)
+    return optimize_and_load_gguf(tiny.empty(load_config(path)), rules, path, threads=1)
 
 
 def stems(contents, name):
@@ -119,7 +119,8 @@ def layer(model, block):
 
 
 LAYOUTS = [
-    *((case, as_written) for case in families.CASES),
+    *((case, as_written) for case in families.CASES if case != "deepseek_v2-lite"),
+    pytest.param("deepseek_v2-lite", as_written, marks=pytest.mark.full),
     ("deepseek_v3", fused_experts),
     ("deepseek_v3", kv_b_alone),
     ("deepseek_v2", kv_b_alone),
@@ -169,7 +170,7 @@ def test_a_lone_gguf_matches_stock(case, layout, tmp_path):
 
 @pytest.mark.parametrize("case", families.cases(default=("gpt_oss", "qwen3_5_moe_text")))
 def test_load_generates_as_stock_does(case, tmp_path):
-    model, tokenizer = load(written(case, as_written, tmp_path))
+    model, tokenizer = load(written(case, as_written, tmp_path), threads=1)
     ids = tokenizer("a tabby cat", return_tensors="pt").input_ids
     ours, theirs = (each.generate(ids, max_new_tokens=8, do_sample=False) for each in (model, families.stock(case)))
     assert torch.equal(ours, theirs)
@@ -189,6 +190,7 @@ def test_llama_cpp_reads_the_same_model(case, layout, tmp_path):
     ("case", "overrides"),
     [
         ("deepseek_v2", {"n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy"}),
+        ("deepseek_v2", {"q_lora_rank": None}),
         ("gpt_oss", {"rope_parameters": families.YARN | {"truncate": False}}),
         ("mistral", {"sliding_window": 5}),
         ("mixtral", {"sliding_window": 5}),
@@ -234,9 +236,10 @@ def test_lone_files_from_another_converter(name):
 
 
 def wide_model(case):
-    """Its rows are whole K-quant blocks. Every expert is chosen, so that rounding cannot tip a router."""
+    """Its rows are whole K-quant blocks, which Qwen3.5's value heads are not."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
     sizes |= {"shared_expert_intermediate_size": 256, "linear_num_value_heads": 8, "v_head_dim": 64, "n_group": 1}
+    # Every expert is chosen, so that rounding cannot tip a router.
     sizes |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 4)
     present = families.config(case).to_dict()
     if "kv_lora_rank" in present:
@@ -269,6 +272,6 @@ def test_files_from_llama_cpps_quantizer(case, kind, tmp_path, rules):
     model = loaded(path)
     # The kernels round activations to 8 bits.
     assert tiny.relative_error(tiny.logits(model), expected) < 0.05
-    if kind == "Q8_0":
+    if (case, kind) != ("qwen3_next", "Q4_K_M"):  # where the two parts of in_proj_qkvz differ in type
         floats = [name for name, weight_type in packed_types(model).items() if weight_type.is_float]
         assert all("shared_expert_gate" in name for name in floats), floats

@@ -187,7 +187,7 @@ def test_a_passed_config_needs_no_metadata(edited, monkeypatch):
     monkeypatch.undo()  # weights are read here
     path = edited("qwen3", dict.fromkeys(EVERYWHERE.split()))
     stock = families.stock("qwen3")
-    tiny.assert_same_logits(optimize_and_load_gguf(tiny.empty(stock.config), gguf_path=path), stock)
+    tiny.assert_same_logits(optimize_and_load_gguf(tiny.empty(stock.config), gguf_path=path, threads=1), stock)
 
 
 def without_groups(experts, chosen):

@@ -34,7 +34,7 @@ class Folder:
 
     def check(self, config=None):
         """Warnings are errors here, so nothing may be reported as left over."""
-        model = optimize_and_load_gguf(tiny.empty(config or load_config(self.save())), gguf_path=self.save())
+        model = optimize_and_load_gguf(tiny.empty(config or load_config(self.save())), gguf_path=self.save(), threads=1)
         tiny.assert_same_logits(model, self.stock)
 
 

@@ -4,27 +4,30 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.tensor import ColumnOrder, LazyTensor
 from ktransformers.weights.types import F32, Rows
 from ktransformers.weights.views import Joined, RowIndex
 
 
 class TakenColumns(LazyTensor):
-    """The matrix `source[:, order]`. It stays quantized if only whole blocks move, and otherwise becomes F32."""
+    """The matrix `source[:, order]`. Whole blocks are moved. If the order cuts them, it becomes the column order."""
 
     def __init__(self, source: LazyTensor, order: RowIndex) -> None:
+        super().__init__(source.name, source.type, source.shape)
+        self.source = source
         width = source.type.block_columns
         self._blocks = order[::width] // width
-        moves_blocks = np.array_equal(order, (self._blocks[:, None] * width + np.arange(width)).ravel())
-        super().__init__(source.name, source.type if moves_blocks else F32, source.shape)
-        self.source = source
-        self._order = order
+        self._destinations = np.argsort(order).astype(np.int32)
+        self.is_reordered = not np.array_equal(order, (self._blocks[:, None] * width + np.arange(width)).ravel())
+
+    def column_order(self, row: int) -> ColumnOrder | None:
+        return self._destinations if self.is_reordered else None
 
     def read(self, start: int, stop: int) -> Rows:
-        if self.type != self.source.type:
-            return self.type.encode(self.source.decode(start, stop)[:, self._order])
-        blocks = self.source.read(start, stop).reshape(stop - start, len(self._blocks), -1)
-        return blocks.take(self._blocks, axis=1).reshape(stop - start, -1)
+        rows = self.source.read(start, stop)
+        if self.is_reordered:
+            return rows
+        return rows.reshape(len(rows), len(self._blocks), -1).take(self._blocks, axis=1).reshape(rows.shape)
 
 
 class Shuffled(LazyTensor):
