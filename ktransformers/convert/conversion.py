@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -55,20 +56,11 @@ def convert(source_name: str, output: str, to: str, group_size: int | None, expe
     weights = loader.weights(tensors, plan.checkpoint.tensors)
     group_size, rounded = _choose(weights, group_size, experts_only, source)
     scheme = Scheme(_BITS[to.lower()], group_size)
+    shards = make_shards(_entries_by_file(weights, rounded, scheme, stored))
 
-    def entry(weight: Weight) -> Entry:
-        return (
-            Rounded(weight.name, weight.tensor, scheme)
-            if weight.name in rounded
-            else Copied(weight.name, weight.tensor)
-        )
-
-    by_file = groupby(weights, lambda weight: stored.tensors[weight.stored_name].file)
-    shards = make_shards([entry(weight) for weight in group] for _, group in by_file)
     config = side_files.stock_config(config_file.read_json(), type(model).__name__)
-    config["quantization_config"] = side_files.quantization_config(
-        scheme, _float_modules(weights, rounded, loader, config)
-    )
+    float_modules = _float_modules(weights, rounded, loader, config)
+    config["quantization_config"] = side_files.quantization_config(scheme, float_modules)
     small = side_files.carried_files(source.repository)
     if len(shards) > 1:
         small["model.safetensors.index.json"] = SmallFile.of_json(index_of(shards))
@@ -127,6 +119,13 @@ def _choose(
         size = format_bytes(sum(weight.tensor.nbytes for weight in misfits))
         warn(f"{problem}, so {len(misfits)} such matrices stay float ({size}).{advice}")
     return group_size, {weight.name for weight in wanted if weight.tensor.columns % group_size == 0}
+
+
+def _entries_by_file(
+    weights: list[Weight], rounded: set[str], scheme: Scheme, stored: SafetensorsModel
+) -> Iterator[list[Entry]]:
+    for _, group in groupby(weights, lambda weight: stored.tensors[weight.stored_name].file):
+        yield [Rounded(w.name, w.tensor, scheme) if w.name in rounded else Copied(w.name, w.tensor) for w in group]
 
 
 def _float_modules(weights: list[Weight], rounded: set[str], loader: StockLoader, config: dict[str, Any]) -> set[str]:
