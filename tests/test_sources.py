@@ -277,6 +277,12 @@ class TestHub:
         assert_is_fixture(optimize_and_load_gguf(tiny.empty(config)), "mixtral")
         assert server.downloaded == {"config.json", "m-BF16.gguf"}
 
+    def test_a_rule_file_may_name_a_tag(self, server, rules, tmp_path):
+        copy_shards(tmp_path / "local" / "Q4_K_M")
+        for source in (f"{hub.REPOSITORY}:UD-Q4_K_XL", "local:Q4_K_M"):
+            path = rules(f"weights: {source}\nrules: []")
+            assert_is_fixture(optimize_and_load_gguf(fixture_model("qwen3_moe"), path), "qwen3_moe")
+
     @pytest.mark.parametrize(
         ("source", "words"),
         [

@@ -203,8 +203,10 @@ def locate(source: Source) -> ModelFile | Repository:
 
 
 def looks_like_hub_id(text: str) -> bool:
+    """`owner/name` may have a `:tag`."""
+    name, _, tag = text.partition(":")
     try:
-        hub.utils.validate_repo_id(text)
+        hub.utils.validate_repo_id(name if tag and "/" in name else text)
     except ValueError:
         return False
-    return not text.lower().endswith((".gguf", ".safetensors"))
+    return not name.lower().endswith((".gguf", ".safetensors"))

@@ -89,9 +89,10 @@ def open_weights(source: Source) -> StoredModel:
 
 def _split_tag(source: Source) -> tuple[Source, str | None]:
     """A path that has a colon in its name wins."""
-    if isinstance(source, str) and not os.path.lexists(os.path.expanduser(source)):
-        name, _, tag = source.rpartition(":")
-        if tag and (os.path.isdir(os.path.expanduser(name)) or ("/" in name and looks_like_hub_id(name))):
+    if isinstance(source, str | os.PathLike) and not os.path.lexists(os.path.expanduser(source)):
+        name, _, tag = os.fspath(source).rpartition(":")
+        is_on_hub = isinstance(source, str) and looks_like_hub_id(source)
+        if name and tag and (is_on_hub or os.path.isdir(os.path.expanduser(name))):
             return name, tag
     return source, None
 
