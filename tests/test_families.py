@@ -272,6 +272,19 @@ def test_files_from_llama_cpps_quantizer(case, kind, tmp_path, rules):
     model = loaded(path)
     # The kernels round activations to 8 bits.
     assert tiny.relative_error(tiny.logits(model), expected) < 0.05
-    if (case, kind) != ("qwen3_next", "Q4_K_M"):  # where the two parts of in_proj_qkvz differ in type
-        floats = [name for name, weight_type in packed_types(model).items() if weight_type.is_float]
-        assert all("shared_expert_gate" in name for name in floats), floats
+    floats = [name for name, weight_type in packed_types(model).items() if weight_type.is_float]
+    assert all("shared_expert_gate" in name for name in floats), floats
+
+
+@pytest.mark.parametrize("rules", [None, "reference"])
+def test_a_projection_whose_parts_differ_in_type(rules, tmp_path):
+    stock = tiny.stock(families.config("qwen3_next"))
+    expected = stock.model.layers[0].linear_attn.in_proj_qkvz.weight.data
+    expected.copy_(expected.bfloat16())
+    contents = families.contents(stock)
+    contents.tensors["blk.0.attn_gate.weight"] = contents.tensors["blk.0.attn_gate.weight"].bfloat16()
+    model = loaded(contents.write(tmp_path / "model.gguf"), rules)
+    weight = model.model.layers[0].linear_attn.in_proj_qkvz.weight
+    assert [part.type.name for part in weight.matrix.parts] == ["F32", "BF16"]
+    assert torch.equal(weight + 0, expected)
+    assert tiny.relative_error(tiny.logits(model), tiny.logits(stock)) < 1e-4

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import CPU
-from ktransformers.weights.packed import PackedMatrix
+from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
 
 READ_ONLY = "packed weights are read-only. A rule with `class: default` keeps a module dense."
 
@@ -63,10 +63,10 @@ class _ReadOnly(torch.Tensor):
 class PackedWeight(_ReadOnly):
     """Looks like the fp32 weights. `linear` and `embedding` use the kernels; anything else dequantizes them."""
 
-    matrix: PackedMatrix
+    matrix: PackedMatrix | ShuffledMatrix
     _product: Callable[[torch.Tensor], torch.Tensor]
 
-    def __new__(cls, matrix: PackedMatrix, native: bool = True) -> Any:
+    def __new__(cls, matrix: PackedMatrix | ShuffledMatrix, native: bool = True) -> Any:
         like = torch.empty(matrix.rows, matrix.columns, dtype=torch.float32, device="meta")
         weight = super().__new__(cls, like, matrix.dequantize)
         weight.matrix = matrix

@@ -9,6 +9,7 @@ from ktransformers.operators._cpu_experts import CpuExperts, pack_slices
 from ktransformers.operators._packing_operator import PackingOperator
 from ktransformers.weights import views
 from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.rearranged import Interleaved
 from ktransformers.weights.tensor import LazyTensor
 
 __all__ = ["KTransformersExperts", "StockExperts"]
@@ -62,6 +63,8 @@ class KTransformersExperts(PackingOperator):
             tensor = views.transpose(tensor) if module.is_transposed else tensor
             fused = name == "gate_up_proj"
             parts = views.split_in_two(tensor, interleaved=not module.is_concatenated) if fused else (tensor,)
+            if isinstance(tensor, Interleaved):
+                parts = tensor.parts  # each in its own type, and read once
             if name == "down_proj" and tensor.is_reordered and module.has_bias:
                 parts = (views.Widened(tensor),)  # the biases of gate and up would not follow its order
             matrices[name] = [checkpoint.for_kernel(part) for part in parts]

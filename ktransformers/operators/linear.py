@@ -8,6 +8,8 @@ from torch import nn
 from ktransformers.operators._packed_weight import PackedWeight
 from ktransformers.operators._packing_operator import PackingOperator
 from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
+from ktransformers.weights.rearranged import Shuffled
 from ktransformers.weights.tensor import LazyTensor
 
 __all__ = ["KTransformersLinear"]
@@ -41,10 +43,17 @@ class KTransformersLinear(PackingOperator):
     @classmethod
     def _matrices(cls, key: str, module: nn.Module, checkpoint: Checkpoint) -> dict[str, list[LazyTensor]]:
         is_router = not _ROUTER_NAMES.isdisjoint(key.split(".")[-2:])
-        return {"weight": [checkpoint.for_kernel(checkpoint.tensors[f"{key}.weight"], exact=is_router)]}
+        tensor = checkpoint.tensors[f"{key}.weight"]
+        parts = tensor.parts if isinstance(tensor, Shuffled) and tensor.mixes_types else [tensor]
+        return {"weight": [checkpoint.for_kernel(part, exact=is_router) for part in parts]}
 
     def _pack(self, matrices: dict[str, list[LazyTensor]]) -> None:
-        weight = PackedWeight(self.gguf_loader.packed(*matrices["weight"]), self.generate_op == self._native_op)
+        parts = [self.gguf_loader.packed(part) for part in matrices["weight"]]
+        tensor = self.gguf_loader.checkpoint.tensors[f"{self.key}.weight"]
+        matrix: PackedMatrix | ShuffledMatrix = parts[0]
+        if isinstance(tensor, Shuffled) and tensor.mixes_types:
+            matrix = ShuffledMatrix(parts, torch.from_numpy(tensor.order))
+        weight = PackedWeight(matrix, self.generate_op == self._native_op)
         del self.orig_module.weight
         self.orig_module.weight = weight
         if type(self.orig_module).forward is nn.Linear.forward:  # a subclass keeps its own forward

@@ -66,6 +66,26 @@ class PackedMatrix:
         raise KTransformersError("an optimized model cannot be pickled. Load it from its weight files instead.")
 
 
+class ShuffledMatrix:
+    """`cat(parts)[order]`, for parts that differ in type. It serves a linear layer as one PackedMatrix would."""
+
+    def __init__(self, parts: Sequence[PackedMatrix], order: torch.Tensor) -> None:
+        self.parts = parts
+        self.order = order
+        self.type = parts[0].type
+        self.rows = len(order)
+        self.columns = parts[0].columns
+
+    def linear(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part.linear(x) for part in self.parts], dim=-1).index_select(-1, self.order)
+
+    def linear_in_torch(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part.linear_in_torch(x) for part in self.parts], dim=-1).index_select(-1, self.order)
+
+    def dequantize(self, rows: torch.Tensor | None = None) -> torch.Tensor:
+        return torch.cat([part.dequantize() for part in self.parts])[self.order if rows is None else self.order[rows]]
+
+
 def packed_bytes(tensor: LazyTensor) -> int:
     return native.packed_bytes(tensor.type.name, *_dimensions(tensor))
 

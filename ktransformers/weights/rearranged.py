@@ -38,6 +38,7 @@ class Shuffled(LazyTensor):
         super().__init__(self._joined.name, self._joined.type, self._joined.shape)
         self.parts = parts
         self.order = order
+        self.mixes_types = len({part.type for part in parts}) > 1
 
     def read(self, start: int, stop: int) -> Rows:
         rows = self.order[start:stop]
