@@ -11,7 +11,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from ktransformers.errors import KTransformersError
 from ktransformers.operators.experts import StockExperts
-from ktransformers.operators.linear import _ROUTER_NAMES
+from ktransformers.operators.linear import ROUTER_NAMES
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 
@@ -78,7 +78,7 @@ class StockLoader:
         return (
             type(module) is nn.Linear
             and module is not self.model.get_output_embeddings()
-            and _ROUTER_NAMES.isdisjoint(key.split(".")[-2:])
+            and ROUTER_NAMES.isdisjoint(key.split(".")[-2:])
             and not any(re.search(rf"(^|\.){pattern}($|\.)", f"{key}.weight") for pattern in in_fp32)
         )
 

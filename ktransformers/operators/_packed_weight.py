@@ -14,7 +14,7 @@ from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
 READ_ONLY = "packed weights are read-only. A rule with `class: default` keeps a module dense."
 
 
-class _ReadOnly(torch.Tensor):
+class ReadOnly(torch.Tensor):
     """A tensor without storage. Its views are read-only too, because a write to one would be lost."""
 
     _read: Callable[[], torch.Tensor]
@@ -43,24 +43,24 @@ class _ReadOnly(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func is torch.ops.aten.detach.default:
-            return _ReadOnly(args[0], args[0]._read)
+            return ReadOnly(args[0], args[0]._read)
         written = tree_leaves((args[0], kwargs.get("out"))) if func._schema.is_mutable else []
-        if any(isinstance(tensor, _ReadOnly) for tensor in written):
+        if any(isinstance(tensor, ReadOnly) for tensor in written):
             raise KTransformersError(READ_ONLY)
-        args, kwargs = tree_map_only(_ReadOnly, lambda tensor: tensor._read(), (args, kwargs))
+        args, kwargs = tree_map_only(ReadOnly, lambda tensor: tensor._read(), (args, kwargs))
         result = func(*args, **kwargs)
         return (
-            tree_map_only(torch.Tensor, lambda view: _ReadOnly(view, lambda: view), result) if func.is_view else result
+            tree_map_only(torch.Tensor, lambda view: ReadOnly(view, lambda: view), result) if func.is_view else result
         )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_ReadOnly":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ReadOnly":
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._read())
 
 
-class PackedWeight(_ReadOnly):
+class PackedWeight(ReadOnly):
     """Looks like the fp32 weights. `linear` and `embedding` use the kernels; anything else dequantizes them."""
 
     matrix: PackedMatrix | ShuffledMatrix

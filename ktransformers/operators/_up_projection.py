@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ktransformers.operators._packed_weight import _ReadOnly
+from ktransformers.operators._packed_weight import ReadOnly
 from ktransformers.weights import views
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.loader import WeightLoader
@@ -50,7 +50,7 @@ class PackedUpProjection:
         )
         self.heads = attention.num_heads
         like = torch.empty(attention.kv_b_proj.weight.shape, dtype=torch.float32, device="meta")
-        self.weight = _ReadOnly(like, self._stock_weight)  # for stock code
+        self.weight = ReadOnly(like, self._stock_weight)  # for stock code
 
     def absorb(self, query: torch.Tensor) -> torch.Tensor:
         return _by_head(self.keys.linear_each if self.keys_are_transposed else self.keys.transposed_linear_each, query)

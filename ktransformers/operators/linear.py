@@ -17,7 +17,7 @@ __all__ = ["KTransformersLinear"]
 _Op = Literal["KLinearCPUInfer", "KLinearTorch"] | None
 
 # Routers that are plain linear layers. They are tiny, and rounding them would change which experts run.
-_ROUTER_NAMES = {"gate", "router", "wg", "shared_expert_gate"}
+ROUTER_NAMES = {"gate", "router", "wg", "shared_expert_gate"}
 
 
 class KTransformersLinear(PackingOperator):
@@ -42,7 +42,7 @@ class KTransformersLinear(PackingOperator):
 
     @classmethod
     def _matrices(cls, key: str, module: nn.Module, checkpoint: Checkpoint) -> dict[str, list[LazyTensor]]:
-        is_router = not _ROUTER_NAMES.isdisjoint(key.split(".")[-2:])
+        is_router = not ROUTER_NAMES.isdisjoint(key.split(".")[-2:])
         tensor = checkpoint.tensors[f"{key}.weight"]
         parts = tensor.parts if isinstance(tensor, Shuffled) and tensor.mixes_types else [tensor]
         return {"weight": [checkpoint.for_kernel(part, exact=is_router) for part in parts]}
