@@ -37,8 +37,8 @@ bench: .venv/installed-bench models/granite-Q4_K_M.gguf
 	$(BIN)/python benchmarks/accuracy.py models/granite-Q4_K_M.gguf $(TEXT)
 	$(BIN)/python benchmarks/speed.py models/granite-Q4_K_M.gguf $(firstword $(TEXT))
 
-models/granite-Q4_K_M.gguf: | .venv/installed-bench
-	$(BIN)/python benchmarks/granite_gguf.py $@
+models/%.gguf: | .venv/installed-bench
+	$(BIN)/python benchmarks/write_gguf.py $@
 
 # Set-up writes to standard error, so that `make chat` can be piped.
 $(BIN)/pip:

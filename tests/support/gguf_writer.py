@@ -95,7 +95,7 @@ class Contents:
     keys: dict  # without the architecture's prefix, unless they have a prefix of their own
     tensors: dict
 
-    def write(self, path):
+    def writer_with_keys(self, path):
         writer = gguf.GGUFWriter(path, self.architecture)
         for key, value in self.keys.items():
             name = key if key.startswith(("tokenizer.", "general.", "prism.")) else f"{self.architecture}.{key}"
@@ -103,6 +103,10 @@ class Contents:
             writer.add_key_value(
                 name, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
             )
+        return writer
+
+    def write(self, path):
+        writer = self.writer_with_keys(path)
         for name, tensor in self.tensors.items():
             if tensor.dtype == torch.bfloat16 and tensor.ndim > 1 and "gate_inp" not in name:
                 data = tensor.contiguous().view(torch.uint8).numpy()

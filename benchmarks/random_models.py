@@ -1,0 +1,168 @@
+"""Large models' geometry with random weights. Speed depends on shapes, types and routing, and not on the values."""
+
+import ctypes
+import math
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import llama_cpp
+import numpy as np
+
+from tests.support.gguf_writer import Contents
+
+HIDDEN = 2048
+VOCABULARY = 49216  # cut down with the layers, so that the head keeps about its share of a token's bytes
+POOL_PIECES = 4096
+
+
+class Tensor(NamedTuple):
+    type: str
+    shape: tuple[int, ...]
+    deviation: float = 0.02
+    mean: float = 0
+
+
+def qwen3moe(layers: int, expert_type: str | None = None) -> Contents:
+    keys = {
+        "context_length": 40960,
+        "feed_forward_length": 6144,
+        "attention.head_count": 32,
+        "attention.head_count_kv": 4,
+        "attention.key_length": 128,
+        "attention.value_length": 128,
+        "rope.freq_base": 1e6,
+        "expert_count": 128,
+        "expert_used_count": 8,
+        "expert_feed_forward_length": 768,
+    }
+
+    def layer(index: int) -> dict[str, Tensor]:
+        rich = "Q4_K" if index % 2 else "Q6_K"
+        return {
+            "attn_q": Tensor("Q4_K", (32 * 128, HIDDEN)),
+            "attn_k": Tensor("Q4_K", (4 * 128, HIDDEN)),
+            "attn_v": Tensor(rich, (4 * 128, HIDDEN)),
+            "attn_output": Tensor("Q4_K", (HIDDEN, 32 * 128)),
+            "attn_q_norm": _norm(128),
+            "attn_k_norm": _norm(128),
+            "ffn_gate_inp": Tensor("F32", (128, HIDDEN)),
+            **_mlp("_exps", (128,), 768, expert_type or "Q4_K", expert_type or rich),
+        }
+
+    return _model("qwen3moe", keys, [layer(index) for index in range(layers)])
+
+
+def deepseek2(layers: int) -> Contents:
+    keys = {
+        "context_length": 32768,
+        "feed_forward_length": 11264,
+        "leading_dense_block_count": 1,
+        "attention.head_count": 16,
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": 768,
+        "attention.kv_lora_rank": 512,
+        "attention.key_length": 576,
+        "attention.value_length": 512,
+        "attention.key_length_mla": 192,
+        "attention.value_length_mla": 128,
+        "rope.dimension_count": 64,
+        "rope.freq_base": 5e4,
+        "expert_count": 64,
+        "expert_used_count": 6,
+        "expert_feed_forward_length": 1408,
+        "expert_shared_count": 2,
+        "expert_weights_scale": 2.446,
+        "expert_weights_norm": True,
+        "expert_gating_func": int(gguf.ExpertGatingFuncType.SIGMOID),
+    }
+    attention = {
+        "attn_q_a": Tensor("Q4_K", (768, HIDDEN)),
+        "attn_q_a_norm": _norm(768),
+        "attn_q_b": Tensor("Q4_K", (16 * 192, 768)),
+        "attn_kv_a_mqa": Tensor("Q4_K", (576, HIDDEN)),
+        "attn_kv_a_norm": _norm(512),
+        "attn_k_b": Tensor("Q5_0", (16, 512, 128)),
+        "attn_v_b": Tensor("Q4_K", (16, 128, 512)),
+        "attn_output": Tensor("Q4_K", (HIDDEN, 16 * 128)),
+    }
+
+    def feed_forward(index: int) -> dict[str, Tensor]:
+        if index == 0:
+            return _mlp("", (), 11264, "Q4_K", "Q6_K")
+        return {
+            "ffn_gate_inp": Tensor("F32", (64, HIDDEN)),
+            "exp_probs_b.bias": Tensor("F32", (64,)),
+            **_mlp("_shexp", (), 2 * 1408, "Q4_K", "Q6_K"),
+            # 1408 is no multiple of 256, so llama.cpp's quantizer falls back to blocks of 32.
+            **_mlp("_exps", (64,), 1408, "Q4_K", "Q5_0" if index % 2 else "Q8_0"),
+        }
+
+    return _model("deepseek2", keys, [attention | feed_forward(index) for index in range(layers)])
+
+
+def write(model: Contents, path: Path) -> None:
+    """With one tensor in memory at a time."""
+    writer, random = model.writer_with_keys(path), np.random.default_rng(0)
+    for name, tensor in model.tensors.items():
+        kind = gguf.GGMLQuantizationType[tensor.type]
+        shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor in model.tensors.values():
+        writer.write_tensor_data(_draw(tensor, random))
+    writer.close()
+
+
+def _model(architecture: str, keys: dict, layers: list[dict[str, Tensor]]) -> Contents:
+    tensors = {
+        # Large embeddings keep tokens distinct through the stack, so routing stays spread out.
+        "token_embd": Tensor("Q4_K", (VOCABULARY, HIDDEN), deviation=4),
+        "output": Tensor("Q6_K", (VOCABULARY, HIDDEN)),
+        "output_norm": _norm(HIDDEN),
+    }
+    norms = {"attn_norm": _norm(HIDDEN), "ffn_norm": _norm(HIDDEN)}
+    for index, layer in enumerate(layers):
+        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in (norms | layer).items()}
+    common = {
+        "block_count": len(layers),
+        "embedding_length": HIDDEN,
+        "vocab_size": VOCABULARY,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+    }
+    named = {name if name.endswith(".bias") else f"{name}.weight": tensor for name, tensor in tensors.items()}
+    return Contents(architecture, common | keys, named)
+
+
+def _norm(width: int) -> Tensor:
+    return Tensor("F32", (width,), deviation=0, mean=1)
+
+
+def _mlp(suffix: str, experts: tuple[int, ...], width: int, up_type: str, down_type: str) -> dict[str, Tensor]:
+    up, down = Tensor(up_type, (*experts, width, HIDDEN)), Tensor(down_type, (*experts, HIDDEN, width))
+    return {f"ffn_gate{suffix}": up, f"ffn_up{suffix}": up, f"ffn_down{suffix}": down}
+
+
+def _draw(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
+    """Quantizing billions of weights would take hours, so their blocks come from a pool."""
+    kind = gguf.GGMLQuantizationType[tensor.type]
+    columns = max(gguf.GGML_QUANT_SIZES[kind][0], 32)
+    picks = random.integers(POOL_PIECES, size=math.prod(tensor.shape) // columns)
+    return _pool(kind, columns, tensor.mean, tensor.deviation).take(picks, axis=0)
+
+
+@cache
+def _pool(kind: gguf.GGMLQuantizationType, columns: int, mean: float, deviation: float) -> np.ndarray:
+    """Rows of normal values, as ggml itself quantizes them."""
+    ggml = ctypes.CDLL(str(next(Path(llama_cpp.__file__).with_name("lib").glob("libggml-base.*"))))
+    ggml.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
+    ggml.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    values = np.random.default_rng(0).normal(mean, deviation, (POOL_PIECES, columns)).astype(np.float32)
+    pool = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+    importance = np.ones(columns, np.float32)
+    weighted = importance.ctypes.data if ggml.ggml_quantize_requires_imatrix(kind) else None
+    ggml.ggml_quantize_chunk(kind, values.ctypes.data, pool.ctypes.data, 0, POOL_PIECES, columns, weighted)
+    return pool

@@ -1,0 +1,76 @@
+"""Writes the files that speed and accuracy are measured on, in llama.cpp's conventions. A file's name says which.
+
+python benchmarks/write_gguf.py models/NAME.gguf...
+
+granite-Q4_K_M  the real granite, through llama.cpp's quantizer; or any other file type
+qwen3moe        12 layers of Qwen3-30B-A3B's geometry, with random weights in the types of Q4_K_M
+deepseek2       8 of DeepSeek-V3's layers at V2-Lite's widths, likewise
+experts-IQ2_XS  4 layers of qwen3moe, whose experts have this or any other tensor type
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import gguf
+import torch
+from contestants import GRANITE
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM
+
+sys.path.append(str(Path(__file__).parent.parent))
+
+import random_models
+
+from tests.support import gguf_writer, llama_cpp
+
+
+def tokenizer_keys(size: int | None = None) -> dict:
+    """Granite's tokenizer, padded to `size` tokens."""
+    folder = Path(snapshot_download(GRANITE, allow_patterns=["*.json"]))
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    added = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+    known = {index: token for token, index in tokenizer["model"]["vocab"].items()} | added
+    tokens = [known.get(index, f"[PAD{index}]") for index in range(size or len(known))]
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    keys = {"tokenizer.chat_template": template, "tokenizer.ggml.bos_token_id": 0, "tokenizer.ggml.eos_token_id": 0}
+    return gguf_writer.byte_level_keys(tokens, merges, added, "refact") | keys
+
+
+def write_granite(path: Path, kind: str) -> None:
+    model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
+    unquantized = gguf_writer.contents(model, tokenizer_keys()).write(path.with_name("unquantized.gguf"))
+    llama_cpp.quantize(unquantized, path, kind)
+
+
+def write(path: Path) -> None:
+    match path.stem.split("-"):
+        case ["granite", kind] if f"MOSTLY_{kind}" in gguf.LlamaFileType.__members__:
+            return write_granite(path, kind)
+        case ["qwen3moe"]:
+            model = random_models.qwen3moe(layers=12)
+        case ["deepseek2"]:
+            model = random_models.deepseek2(layers=8)
+        case ["experts", kind] if kind in gguf.GGMLQuantizationType.__members__:
+            model = random_models.qwen3moe(layers=4, expert_type=kind)
+        case _:
+            raise SystemExit(f"{path.name} is none of the names that --help lists")
+    model.keys |= tokenizer_keys(random_models.VOCABULARY)
+    random_models.write(model, path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("files", type=Path, nargs="+")
+    for path in parser.parse_args().files:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # so that `make` never sees half a file
+            write(Path(scratch, path.name))
+            Path(scratch, path.name).rename(path)
+
+
+if __name__ == "__main__":
+    main()
