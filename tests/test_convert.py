@@ -19,12 +19,15 @@ from ktransformers import KTransformersError, load
 from ktransformers.cli.main import main
 from ktransformers.convert.conversion import convert
 from ktransformers.convert.shards import Shard
+from ktransformers.errors import KTransformersWarning
+from ktransformers.operators.experts import KTransformersExperts, StockExperts
 from tests.support import tiny
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantized
 from tests.test_loading import FIXTURES
 from tests.test_models import MODEL_TYPES
 
 W4 = ("--to", "w4a16")
+ONLY_OURS = "stock transformers cannot load the quantized experts"
 
 
 @pytest.fixture
@@ -171,17 +174,57 @@ def test_integers_are_not_rounded_again(run, moe, tmp_path, out, writer):
     assert (code, "is quantized already" in text, out.exists()) == (1, True, False)
 
 
+def assert_we_run_the_rounded_experts(out, original, bits):
+    """`out` has only its experts rounded. This rounds the original's too."""
+    for module in original.modules():
+        if isinstance(module, StockExperts):
+            for name, weight in module.named_parameters(recurse=False):
+                if weight.ndim == 3 and "bias" not in name:
+                    for matrix in weight.data.mT if module.is_transposed else weight.data:
+                        matrix.copy_(by_the_library(matrix.contiguous(), bits, 32)[1])
+    assert tiny.relative_error(tiny.logits(load(out, rules="reference")[0]), tiny.logits(original)) < 1e-4
+    model = load(out)[0]
+    experts = next(module for module in model.modules() if isinstance(module, KTransformersExperts))
+    assert experts._cpu_experts.slices[0].down.type.name.startswith(f"INT{bits}_G32")
+    return model
+
+
+@pytest.mark.filterwarnings(f"always:{ONLY_OURS}")
+@pytest.mark.parametrize(("model_type", "bits"), [("granitemoe", 4), ("gpt_oss", 8)])
+def test_experts_that_stock_loads_only_fused_stay_fused(run, tmp_path, out, model_type, bits):
+    saved = tiny.saved(model_type, tmp_path / "source", with_tokenizer=True, num_hidden_layers=2)
+    code, text = run(saved.folder, out, "--to", f"w{bits}a16", "--experts-only")
+    assert (code, ONLY_OURS in text, "with 32 matrices" in text) == (0, True, True), text
+    model = assert_we_run_the_rounded_experts(out, saved.stock, bits)
+    assert tiny.relative_error(tiny.logits(model), tiny.logits(saved.stock)) < 0.03
+
+
+def test_fused_experts_are_stored_as_the_library_stores_each_and_the_warning_comes_first(tmp_path, out):
+    source = tiny.saved("granitemoe", tmp_path / "source", num_hidden_layers=1).folder
+    with pytest.raises(KTransformersWarning, match=ONLY_OURS):
+        convert(str(source), str(out), "w4a16", None, False)
+    assert not out.exists()
+    with pytest.warns(match=ONLY_OURS):
+        convert(str(source), str(out), "w4a16", None, False)
+    written, stem = tensors_in(out), "model.layers.0.block_sparse_moe.input_linear"
+    fused = tensors_in(source)[f"{stem}.weight"]
+    for key in ("weight_packed", "weight_scale"):
+        assert torch.equal(written[f"{stem}.{key}"], torch.stack([by_the_library(x, 4, 32)[0][key] for x in fused]))
+    assert written[f"{stem}.weight_shape"].tolist() == list(fused.shape)
+
+
 @pytest.mark.full
-@pytest.mark.filterwarnings("ignore:groups of 32 do not divide")
-@pytest.mark.parametrize(
-    "model_type", [*(case.values[0] for case in MODEL_TYPES), "llama", "gemma3_text", "llama4_text"]
-)
-def test_every_model_loads_in_stock_transformers_or_is_refused(run, tmp_path, out, model_type):
-    saved = tiny.saved(model_type, tmp_path / "source")
+@pytest.mark.filterwarnings("ignore:groups of 32 do not divide", f"always:{ONLY_OURS}")
+@pytest.mark.parametrize("model_type", [*(case.values[0] for case in MODEL_TYPES), "llama", "gemma3_text"])
+def test_every_model_loads_in_stock_transformers_or_else_in_ours(run, tmp_path, out, model_type):
+    saved = tiny.saved(model_type, tmp_path / "source", with_tokenizer=True)
     code, text = run(saved.folder, out, *W4)
-    if code:
-        assert "no rule to load the quantized experts" in text
+    assert code == 0, text
+    if ONLY_OURS in text:
         assert not any(".experts.0." in name for name in tensors_in(saved.folder))
+        load(out)
+        assert run(saved.folder, tmp_path / "experts", *W4, "--experts-only")[0] == 0
+        assert_we_run_the_rounded_experts(tmp_path / "experts", saved.stock, 4)
     else:
         assert_stock_holds_the_rounded_model(out, saved.stock, 4, 32)
 
@@ -261,7 +304,7 @@ def test_mistakes_are_one_line_and_write_nothing(run, source, out, tmp_path, no_
 
 
 @pytest.mark.parametrize(
-    ("model_type", "words"), [("granitemoe", "no rule to load the quantized experts"), ("llama", "has no experts")]
+    ("model_type", "words"), [("llama4_text", "not on transformers' common interface"), ("llama", "has no experts")]
 )
 def test_models_without_experts_to_round(run, tmp_path, out, no_reads, model_type, words):
     code, text = run(tiny.saved(model_type, tmp_path / "source").folder, out, *W4, "--experts-only")

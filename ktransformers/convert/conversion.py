@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -66,11 +67,18 @@ def convert(source_name: str, output: str, to: str, group_size: int | None, expe
         small["model.safetensors.index.json"] = SmallFile.of_json(index_of(shards))
     small["config.json"] = SmallFile.of_json(config)  # last: without it, nothing takes the folder for a model
 
+    matrices = [weight.tensor.shape for weight in weights if weight.name in rounded]
+    if any(len(shape) == 3 for shape in matrices):
+        warn(
+            f"stock transformers cannot load the quantized experts of a {model.config.model_type} model, and would "
+            "give them random values. Load the result with ktransformers only."
+        )
     files: dict[str, OutputFile] = {**shards, **small}
     total = sum(file.size for file in files.values())
     with progress_bar("Converting", total) as advance:
         destination.fill(files, _fingerprint(stored, config_file, small), advance)
-    return Summary(scheme, len(rounded), sum(tensor.nbytes for tensor in stored.tensors.values()), total)
+    count = sum(math.prod(shape[:-2]) for shape in matrices)
+    return Summary(scheme, count, sum(tensor.nbytes for tensor in stored.tensors.values()), total)
 
 
 def _destination(output: str, source: ModelSource) -> Destination:

@@ -41,11 +41,11 @@ class Rounded:
     scheme: Scheme
 
     def layout(self) -> Layout:
-        rows, columns = self.source.shape
+        *leading, columns = self.source.shape
         return {
-            f"{self.name}_packed": (torch.int32, (rows, columns * self.scheme.bits // 32)),
-            f"{self.name}_scale": (_dtype(self.source), (rows, columns // self.scheme.group_size)),
-            f"{self.name}_shape": (torch.int64, (2,)),
+            f"{self.name}_packed": (torch.int32, (*leading, columns * self.scheme.bits // 32)),
+            f"{self.name}_scale": (_dtype(self.source), (*leading, columns // self.scheme.group_size)),
+            f"{self.name}_shape": (torch.int64, (len(self.source.shape),)),
         }
 
     def pieces(self) -> Pieces:

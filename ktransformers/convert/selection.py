@@ -1,4 +1,4 @@
-"""Which stored tensors are rounded, and under what names, so that stock transformers loads the result."""
+"""Which stored tensors are rounded, and under what names, so that stock transformers loads them if it can."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -14,6 +14,8 @@ from ktransformers.operators.experts import StockExperts
 from ktransformers.operators.linear import ROUTER_NAMES
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
+
+_TEXT = "language_model."  # the text part of a multimodal checkpoint
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,13 @@ class StockLoader:
                 return [Weight(name, tensor, name, is_expert=True)]
             if pattern is None and (parts := self._split(name, tensor, target)):
                 return parts
+            if isinstance(module, StockExperts):
+                matrices = views.transpose(loaded[target]) if module.is_transposed else loaded[target]
+                fused_name = _fused_name(name, target, is_renamed_only=pattern is None, module=module)
+                return [Weight(fused_name, matrices, name, is_expert=True)]
             raise KTransformersError(
-                f"transformers has no rule to load the quantized experts of a {self.model.config.model_type} model "
-                f"into {target}. To run it quantized, use a GGUF file, or --quantize q4_0 or q8_0 while loading."
+                f"the experts of a {self.model.config.model_type} model are not on transformers' common interface, "
+                f"so our kernels could not run {target} quantized."
             )
         if pattern is not None and name.endswith(".weight") and loaded[target].rows > tensor.rows:
             # Beside quantized weights, transformers 5.27 fails to join float ones. So they are written joined.
@@ -98,13 +104,22 @@ class StockLoader:
 
     def _target(self, name: str) -> tuple[str, str | None]:
         """The model's name for a stored tensor, and the pattern of the converter that it goes through, if any."""
-        for candidate in (name, name.removeprefix("language_model.")):  # the text part of a multimodal checkpoint
+        for candidate in (name, name.removeprefix(_TEXT)):
             if (result := self._rename(candidate))[0] in self._state:
                 return result
         return name, None
 
     def _rename(self, name: str) -> tuple[str, str | None]:
         return rename_source_key(name, self._renamings, self._converters, self.model.base_model_prefix, self._state)
+
+
+def _fused_name(name: str, target: str, is_renamed_only: bool, module: StockExperts) -> str:
+    """Of [experts, outputs, inputs]. Granite stores just that as a `weight`; others get one below their parameter."""
+    if is_renamed_only and not name.endswith(".weight"):
+        return f"{name}.weight"
+    if is_renamed_only and not module.is_transposed:
+        return name
+    return f"{_TEXT if name.startswith(_TEXT) else ''}{target}.weight"
 
 
 def _rows_of(tensor: LazyTensor, first: int, count: int) -> LazyTensor:

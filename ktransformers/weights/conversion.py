@@ -26,13 +26,22 @@ def convert_names(stored: Mapping[str, LazyTensor], model: PreTrainedModel) -> t
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     state = model.state_dict()
 
+    def place(name: str) -> tuple[str, str | None]:
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        return (name, None) if target not in state and name in state else (target, pattern)
+
     tensors: dict[str, LazyTensor] = {}
     unused = []
     collected: dict[str, Inputs] = defaultdict(lambda: defaultdict(list))
     for name in sorted(stored, key=dot_natural_key):
-        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
-        if target not in state and name in state:
-            target, pattern = name, None
+        target, pattern = place(name)
+        if target not in state and len(stored[name].shape) == 3:
+            # Quantized fused experts: a `weight` of [experts, outputs, inputs] below the name of their parameter.
+            parameter, pattern = place(name.removesuffix(".weight"))
+            if parameter in state and pattern is None:
+                is_transposed = getattr(model.get_submodule(parameter.rpartition(".")[0]), "is_transposed", False)
+                tensors[parameter] = views.transpose(stored[name]) if is_transposed else stored[name]
+                continue
         if target not in state:
             unused.append(name)
         elif pattern is None:
