@@ -52,7 +52,7 @@ def test_granite_from_the_hub():
 def test_granite_q4_k_m_answers_and_is_as_accurate_as_llama_cpp():
     path = ROOT / "models/granite-Q4_K_M.gguf"
     if not path.exists():
-        python("benchmarks/granite_gguf.py", path)
+        python("benchmarks/write_gguf.py", path)
     assert "Paris" in python("examples/generate.py", path)
     ours, theirs = (
         float(row.split("|")[3]) for row in python("benchmarks/accuracy.py", path, "LICENSE").splitlines()[2:]
