@@ -8,16 +8,14 @@ from typing import Any, Literal
 
 import torch
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.cache_utils import DynamicLayer
 
 from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.engine import caches
 from ktransformers.engine.channels import detokenizer_for
+from ktransformers.engine.generate_sampling import sampling_options
 from ktransformers.errors import KTransformersError, first_line
 
 _THINK = "<think>"
-
-# Recurrent models that can take several tokens into a warm cache. Stock Mamba layers silently forget their state.
-_RESUMABLE_RECURRENT = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
 
 
 @dataclass(frozen=True)
@@ -100,7 +98,7 @@ class Conversation:
         return f"{prompt}{_THINK}\n" if self.force_think and not prompt.rstrip().endswith(_THINK) else prompt
 
     def _budget(self, prompt_tokens: int) -> int:
-        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        context = caches.context_length(self.model)
         if context is None:
             return self.max_new_tokens
         if prompt_tokens >= context:
@@ -113,26 +111,25 @@ class Conversation:
         """The cache, cut back to what it shares with `ids`. We let go of it: a failed pass leaves its layers uneven."""
         cache, cached_ids = self._cache, self._cached_ids
         self._cache, self._cached_ids = None, []
-        if not _can_resume(self.model):
+        if not caches.can_resume(self.model):
             return None, 0
         pairs = list(zip(cached_ids, ids[:-1], strict=False))  # at least one token must be fed
         shared = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
         if shared and shared == len(cached_ids):
             return cache, shared
-        # Sliding windows and recurrent states cannot go back.
-        if shared and all(type(layer) is DynamicLayer for layer in cache.layers):
+        if shared and caches.can_crop(cache):
             cache.crop(shared - len(cached_ids))
             return cache, shared
         return DynamicCache(config=self.model.config), 0
 
     @torch.inference_mode()
     def _generate(self, ids: torch.Tensor, cache: Any, cached: int, budget: int, watcher: "_Watcher") -> list[int]:
-        options = {}
+        options = sampling_options(self.model.generation_config)
         if cache is not None:
-            options = {CACHE_KEYWORD: cache, "cache_implementation": None}
+            options |= {CACHE_KEYWORD: cache, "cache_implementation": None}
             # Not generate's own prefill_chunk_size, which feeds a warm cache twice before transformers 5.23.
             for start in range(cached, ids.shape[1] - self.chunk_size, self.chunk_size):
-                self.model.base_model(ids[:, start : start + self.chunk_size], use_cache=True, **{CACHE_KEYWORD: cache})
+                caches.feed(self.model, cache, ids[:, start : start + self.chunk_size])
         output = self.model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
@@ -155,14 +152,6 @@ def render(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]) -
         raise KTransformersError(
             f"the model's chat template fails on this conversation: {first_line(error)}"
         ) from error
-
-
-def _can_resume(model: PreTrainedModel) -> bool:
-    """Whether the model takes a prompt in pieces. If not, each turn is read whole, into a cache of the model's own."""
-    if not model._supports_default_dynamic_cache():
-        return False
-    is_recurrent = any(hasattr(layer, "recurrent_states") for layer in DynamicCache(config=model.config).layers)
-    return not is_recurrent or model.config.model_type in _RESUMABLE_RECURRENT
 
 
 class _Watcher:

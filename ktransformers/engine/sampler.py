@@ -1,0 +1,137 @@
+"""Draws tokens from the distribution that transformers' logits processors give, without sorting the vocabulary."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ktransformers.errors import KTransformersError
+from ktransformers.kernels.cpu import as_array
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+_BLOCK = 256
+_FLOORS = (1e-3, 1e-5, 1e-7, 0.0)  # relative to the likeliest token; top-p looks no lower than it has to
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """In the order in which they apply. The defaults change nothing."""
+
+    repetition_penalty: float = 1.0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    min_tokens_to_keep: int = 1
+
+    def __post_init__(self) -> None:
+        for name, kind, low, high in (
+            ("repetition_penalty", float, 1e-6, 1e6),
+            ("temperature", float, 0, 1e6),
+            ("top_k", int, 0, math.inf),
+            ("top_p", float, 0, 1),
+            ("min_p", float, 0, 1),
+            ("min_tokens_to_keep", int, 1, math.inf),
+        ):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, (int, kind)) or not low <= value <= high:
+                wanted = f"a whole number of at least {low}" if kind is int else f"a number from {low:g} to {high:g}"
+                raise KTransformersError(f"{name} must be {wanted}, not {value!r:.40}.")
+
+
+class Sampler:
+    """One request's settings, random numbers and past tokens. With a seed, other requests cannot change its draws."""
+
+    def __init__(self, sampling: Sampling, prompt: Iterable[int] = (), seed: int | None = None) -> None:
+        self._sampling = sampling
+        self._random = np.random.default_rng(None if seed is None else seed % 2**64)
+        self._seen = np.unique(np.fromiter(prompt, np.intp))
+
+    def sample(self, logits: torch.Tensor) -> int:
+        """The next token, from logits of [vocabulary]. From now on it counts as seen."""
+        ids, weights = self.candidates(logits)
+        # A block first, and then a token in it: a running sum over the whole vocabulary is slow.
+        start = _BLOCK * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+        token = int(ids[start + self._draw(weights[start : start + _BLOCK])])
+        if token not in self._seen:
+            self._seen = np.append(self._seen, token)
+        return token
+
+    def candidates(self, logits: torch.Tensor) -> tuple[Ids, Floats]:
+        """The tokens that no filter removes, and their probabilities as multiples of the largest."""
+        sampling = self._sampling
+        scores = self._penalized(as_array(logits))
+        best = scores.argmax()  # or the first NaN
+        if not math.isfinite(scores[best]):  # elsewhere, -inf only rules a token out
+            raise KTransformersError("the logits hold a NaN or an infinity, or rule out every token.")
+        if sampling.temperature == 0:
+            return np.array([best]), np.ones(1, np.float32)
+
+        peak = scores[best]
+        if 0 < (top_k := sampling.top_k and max(sampling.top_k, sampling.min_tokens_to_keep)) < len(scores):
+            ids = np.flatnonzero(scores >= _nth_largest(scores, top_k))  # ties stay
+            scores = scores[ids]
+        else:
+            ids = _all_ids(len(scores))
+        with np.errstate(over="ignore", under="ignore"):
+            weights = scores - peak  # then in place, as fresh memory costs more than the arithmetic
+            weights /= np.float32(max(sampling.temperature, 1e-30))
+            np.exp(weights, out=weights)
+
+        # Both of these keep the likeliest tokens, and min-p's ratios do not depend on what top-p has removed.
+        count = len(ids) if sampling.top_p == 1 else _nucleus_size(weights, sampling.top_p)
+        if sampling.min_p:
+            count = min(count, int(np.count_nonzero(weights >= sampling.min_p)))
+        if (count := max(count, sampling.min_tokens_to_keep)) >= len(ids):
+            return ids, weights
+        kept = _largest(scores, count)
+        return ids[kept], weights[kept]
+
+    def _draw(self, weights: Floats) -> int:
+        """Never one with a weight of 0."""
+        ends = weights.cumsum(dtype=np.float64)
+        return int(ends.searchsorted(self._random.random() * ends[-1], side="right"))
+
+    def _penalized(self, scores: Floats) -> Floats:
+        if (penalty := np.float32(self._sampling.repetition_penalty)) == 1:
+            return scores
+        scores, seen = scores.copy(), scores[self._seen]
+        with np.errstate(over="ignore"):
+            scores[self._seen] = np.where(seen < 0, seen * penalty, seen / penalty)
+        return scores
+
+
+@cache
+def _all_ids(count: int) -> Ids:
+    ids = np.arange(count)
+    ids.flags.writeable = False
+    return ids
+
+
+def _nucleus_size(weights: Floats, top_p: float) -> int:
+    """How many of the largest weights it takes to reach `top_p` of their sum."""
+    wanted = top_p * weights.sum(dtype=np.float64)
+    for floor in _FLOORS:
+        head = weights.compress(weights > floor)
+        if head.sum(dtype=np.float64) >= wanted:
+            break
+    return int(np.sort(head)[::-1].cumsum(dtype=np.float64).searchsorted(wanted)) + 1
+
+
+def _nth_largest(scores: Floats, n: int) -> np.float32:
+    return np.partition(scores, -n)[-n]
+
+
+def _largest(scores: Floats, count: int) -> Ids:
+    """The places of exactly `count` scores. Of equal ones, the last win, as in transformers' ascending sort."""
+    last = _nth_largest(scores, count)
+    kept = scores >= last
+    if surplus := np.count_nonzero(kept) - count:
+        kept[np.flatnonzero(scores == last)[:surplus]] = False
+    return np.flatnonzero(kept)
