@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import typer
 
 from ktransformers.cli import terminal
+from ktransformers.cli.bench import bench
 from ktransformers.cli.chat import chat
 from ktransformers.cli.convert import convert
 from ktransformers.cli.plan import plan
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 app.command()(chat)
 app.command()(plan)
+app.command()(bench)
 app.command()(convert)
 
 

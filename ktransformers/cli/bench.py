@@ -1,0 +1,109 @@
+"""`ktransformers bench`."""
+
+import json
+import re
+from statistics import median
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ktransformers.cli import arguments, terminal
+from ktransformers.errors import KTransformersError, format_bytes
+
+if TYPE_CHECKING:
+    from ktransformers.engine.speed import Trial
+
+_ROW = "{:>7}  {:>25}  {:>22}  {:>12}  {:>11}\n"
+
+
+def bench(
+    model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
+    prompt_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens to prefill.")] = 512,
+    new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens to decode.")] = 64,
+    depths: Annotated[str, typer.Option(metavar="N,N,...", help="Tokens in the cache beforehand.")] = "0",
+    repetitions: Annotated[int, typer.Option(min=1, metavar="N", help="Measurements at each depth.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    gguf_path: arguments.Weights = None,
+    rules: arguments.Rules = None,
+    threads: arguments.Threads = None,
+    device: arguments.Device = None,
+    quantize: arguments.Quantize = None,
+    expert_weights: arguments.ExpertWeights = None,
+) -> None:
+    """Measure prefill and decode through model.generate, and how near decode comes to the memory's bandwidth."""
+    chosen_depths = _parse_depths(depths)
+
+    from ktransformers.engine import speed, traffic
+    from ktransformers.optimize.optimize import apply_plan
+    from ktransformers.optimize.options import Options
+    from ktransformers.optimize.pretrained import plan_pretrained
+
+    empty_model, plan = plan_pretrained(model, gguf_path, rules, Options(threads, device, quantize, expert_weights))
+    speed.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
+    plan.check_memory()
+    weight_bytes = traffic.weight_bytes(empty_model, plan)
+    summary: dict[str, Any] = {
+        "model": type(empty_model).__name__,
+        "weights": str(plan.checkpoint.stored),
+        "isa": plan.checkpoint.cpu.isa,
+        "threads": plan.checkpoint.cpu.threads,
+        "bandwidth": traffic.read_bandwidth(plan.checkpoint.cpu),  # while the memory is still free
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": new_tokens,
+        "results": [],
+    }
+    loaded = apply_plan(empty_model, plan, empty_model.config)
+    if not as_json:
+        _print_heading(summary, repetitions)
+    for depth in chosen_depths:
+        result = {"depth": depth} | _measure(speed.Trial(loaded, depth), summary, repetitions, weight_bytes)
+        summary["results"].append(result)
+        if not as_json:
+            _print_row(result)
+    if as_json:
+        print(json.dumps(summary, indent=2))
+
+
+def _parse_depths(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    # A thousands separator would silently make two depths of one.
+    if not all(re.fullmatch(r"0|[1-9][0-9]{0,17}", part) for part in parts):
+        raise KTransformersError(f"--depths takes whole numbers between commas, such as 0,8192, and not {text!r:.60}.")
+    return list(dict.fromkeys(map(int, parts)))
+
+
+def _measure(trial: "Trial", summary: dict[str, Any], repetitions: int, weight_bytes: int) -> dict[str, Any]:
+    from ktransformers.engine.traffic import cache_bytes
+
+    # The cache of the middle token stands for all. Getting there warms the model up, too.
+    token_bytes = weight_bytes + cache_bytes(trial.cache_after(summary["new_tokens"] // 2))
+    prefill = [trial.prefill(summary["prompt_tokens"]) for _ in range(repetitions)]
+    decode = [trial.decode(summary["new_tokens"]) for _ in range(repetitions)]
+    return {
+        "prefill": _spread([speed for speed in prefill if speed is not None]),
+        "decode": _spread(decode),
+        "bytes_per_token": token_bytes,
+        "bytes_per_second": token_bytes * median(decode),
+    }
+
+
+def _spread(speeds: list[float]) -> dict[str, float] | None:
+    return {"median": median(speeds), "min": min(speeds), "max": max(speeds)} if speeds else None
+
+
+def _print_heading(summary: dict[str, Any], repetitions: int) -> None:
+    terminal.write(
+        f"Model:   {summary['model']}\n"
+        f"Weights: {summary['weights']}\n"
+        f"CPU:     {summary['isa']}, {summary['threads']} threads, which read {summary['bandwidth'] / 1e9:.1f} GB/s\n"
+        f"Speeds:  tokens/s, as the median (and range) of {repetitions}\n\n"
+    )
+    prefill, decode = f"Prefill {summary['prompt_tokens']}", f"Decode {summary['new_tokens']}"
+    terminal.write(_ROW.format("Depth", prefill, decode, "Read a token", "Decode GB/s"))
+
+
+def _print_row(result: dict[str, Any]) -> None:
+    speeds = (result[name] for name in ("prefill", "decode"))
+    cells = ("{median:.1f} ({min:.1f}-{max:.1f})".format(**speed) if speed else "-" for speed in speeds)
+    reached = f"{result['bytes_per_second'] / 1e9:.1f}"
+    terminal.write(_ROW.format(result["depth"], *cells, format_bytes(result["bytes_per_token"]), reached))

@@ -1,0 +1,67 @@
+"""The bytes that decoding a token reads, and how fast this machine can read at all."""
+
+import time
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+
+from ktransformers import machine
+from ktransformers.kernels.cpu import native, share_threads_with_torch
+from ktransformers.operators.experts import StockExperts
+from ktransformers.optimize.plan import Plan
+
+_PROBE_BYTES = 1 << 30  # well past the CPU's caches
+_PROBE_PASSES = 5
+_ACTIVE_EXPERTS = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk")  # on a router or a config
+_CACHED = ("keys", "values", "indexer_keys", "conv_states", "recurrent_states")
+
+
+def weight_bytes(model: PreTrainedModel, plan: Plan) -> int:
+    """Of each embedding one row, and of the experts the active ones. `model` is the stock one, before the plan acts."""
+    total = 0.0
+    for key, placement in plan.placements.items():
+        module = model.get_submodule(key)
+        if isinstance(module, nn.Embedding):
+            total += placement.bytes / module.num_embeddings
+        elif isinstance(module, StockExperts):
+            total += placement.bytes * _active_experts(model, key) / len(module.down_proj)  # type: ignore[attr-defined]
+        elif module is model.get_output_embeddings() and not placement.bytes:  # tied, and counted with the embedding
+            total += next(
+                plan.placements[name].bytes
+                for name, other in model.named_modules()
+                if other is model.get_input_embeddings()
+            )
+        else:
+            total += placement.bytes
+    return round(total)
+
+
+def cache_bytes(cache: Any) -> int:
+    """What the layers hold, without their spare room."""
+    held = [getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in _CACHED]
+    return sum(tensor.nbytes for tensor in tree_leaves(held) if isinstance(tensor, torch.Tensor))
+
+
+def read_bandwidth(cpu: native.Cpu) -> float:
+    """Bytes a second on the threads of `cpu`, in the best of a few passes."""
+    share_threads_with_torch(cpu)
+    probe = torch.ones(min(_PROBE_BYTES, machine.available_memory() // 2) // 8, dtype=torch.int64)
+    seconds = []
+    for _ in range(_PROBE_PASSES):
+        start = time.perf_counter()
+        _read_through(cpu, probe)
+        seconds.append(time.perf_counter() - start)
+    return probe.nbytes / min(seconds)
+
+
+def _read_through(cpu: native.Cpu, probe: torch.Tensor) -> None:
+    probe.sum()
+
+
+def _active_experts(model: PreTrainedModel, key: str) -> int:
+    owners = [*model.get_submodule(key.rpartition(".")[0]).modules(), model.config.get_text_config()]
+    counts = (getattr(owner, name, None) for owner in owners for name in _ACTIVE_EXPERTS)
+    return next(count for count in counts if isinstance(count, int))
