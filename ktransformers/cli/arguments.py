@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-MODEL_HELP = "A GGUF file, a Hugging Face folder or a hub id."
+MODEL_HELP = "A GGUF file, a Hugging Face folder, a hub id, or hub/id:TAG for one GGUF set (as in :Q4_K_M)."
 
 Weights = Annotated[
     str | None,
