@@ -75,6 +75,7 @@ def test_layers_that_the_libraries_packed(name, kind, read):
         ("awq", {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}, "INT4_G128"),
         ("awq", {"quant_method": "AWQ", "version": "GEMM", "q_group_size": 128}, "INT4_G128"),
         ("auto_round", {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}, "INT4_G64"),
+        ("auto_round", {"quant_method": "gptq", "format": "gptq_v2", "version": "1.7.0"}, "INT4_G64"),
         ("auto_round_gptq", {"quant_method": "intel/auto-round", "backend": "auto_round:gptq:exllamav2"}, "INT4_G128"),
         ("gptq_8bit", {"quant_method": "gptq", "bits": 4, "group_size": 128, "version": "1.7.0"}, "INT8_G64"),
     ],

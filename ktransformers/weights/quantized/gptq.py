@@ -102,9 +102,9 @@ def read(module: str, parts: Parts) -> LazyTensor:
 
 
 def _layout(parts: Parts) -> str:
-    layout = next(filter(None, map(parts.config.get, ("checkpoint_format", "version", "format"))), "")
-    is_release = parts.method == "gptq" and layout == parts.config.get("version")
-    return "" if is_release else str(getattr(layout, "value", layout)).lower()
+    keys = ("checkpoint_format", "version", "format") if parts.method == "awq" else ("checkpoint_format", "format")
+    layout = next(filter(None, map(parts.config.get, keys)), "")
+    return str(getattr(layout, "value", layout)).lower()
 
 
 def _packing(parts: Parts) -> str:
