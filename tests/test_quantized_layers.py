@@ -185,6 +185,7 @@ ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
         (FP8_PARTS, BlockFp8((128, 128)).config, "does not fit weights of [32, 128] in blocks of [128, 128]"),
         (FP8_PARTS | {"weight": WEIGHT.to(torch.float8_e5m2)}, FP8.config, "F8_E5M2"),
         ({"weight": WEIGHT.byte(), "weight_scale": FP8_PARTS["weight"][:, :16]}, {"quant_method": "modelopt"}, "NVFP4"),
+        ({"weight": WEIGHT.char(), "weight_scale": WEIGHT[:, :1]}, None, "holds integer codes"),
         (PACKED_PARTS, None, "no group of a quantization_config"),
         (PACKED_PARTS, CompressedTensors(num_bits=8, group_size=32).config, "layer.weight_scale has the shape"),
         (PACKED_PARTS, CompressedTensors(num_bits=2, group_size=32).config, "2-bit int"),

@@ -71,10 +71,10 @@ def read_fp8(codes: FileTensor, block: Sequence[int] | None, parts: Parts) -> La
 
 
 def read_mxfp4(codes: FileTensor, scales: FileTensor, parts: Parts) -> LazyTensor:
-    if scales.type.name not in EXPONENT_TYPES:
-        raise parts.error(
-            codes, f"has {scales.type.name} scales. Of the 4-bit floats, MXFP4 can be read, but not NVFP4"
-        )
+    if scales.type.is_float:
+        raise parts.error(codes, "holds integer codes, which can be read only as compressed-tensors, GPTQ or AWQ")
+    if scales.type.name == "F8_E4M3":
+        raise parts.error(codes, "is in NVFP4. Of the 4-bit floats, only MXFP4 can be read")
     shape = (*codes.shape[:-1], 2 * codes.type.row_bytes(codes.columns))
     parts.check(scales, EXPONENT_TYPES, (*shape[:-1], shape[-1] // 32))
     return ScaledRows(codes, MXFP4, shape, scales, _MICROSCALED_BLOCK)
