@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from ktransformers import KTransformersError, load_config, optimize_and_load_gguf
 from ktransformers.cli.main import main
+from ktransformers.errors import KTransformersWarning
 from tests.support import tiny
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, Mxfp4, quantized, set_quantization
 
@@ -67,6 +68,12 @@ def test_matches_stock_on_the_same_values(model_type, choose, kinds, tmp_path, c
     model = loaded(saved)
     assert tiny.relative_error(tiny.logits(model), expected) < 0.03
     assert model.generate(tiny.ids(), min_new_tokens=3, max_new_tokens=3).shape == (1, 27)
+
+
+def test_experts_of_several_types_are_widened_with_a_warning(moe, tmp_path):
+    saved = quantized(moe, tmp_path / "mixed", lambda name: KIMI if ".experts.1." in name else None)
+    with pytest.warns(KTransformersWarning, match=r"experts\.1\..* is INT4_G32_SYM, .* held as F32"):
+        tiny.assert_same_logits(loaded(saved), saved.stock)
 
 
 def test_a_lack_of_memory_is_named(moe, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from ktransformers.errors import KTransformersError, first_line
+from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.types import type_of
@@ -59,6 +59,7 @@ def convert_names(stored: Mapping[str, LazyTensor], model: PreTrainedModel) -> t
         _check_complete(converter, inputs, expert_counts[target.rpartition(".")[0]])
         view = _as_view(converter, inputs)
         tensors |= {target: view} if view else _computed(converter, inputs, target, stock_twin())
+    _warn_of_mixed_types([parts for inputs in collected.values() for parts in inputs.values()])
     return tensors, unused
 
 
@@ -78,6 +79,16 @@ def _check_complete(converter: WeightConverter, inputs: Inputs, expected: int) -
                 raise KTransformersError(
                     f"a tensor is missing: {pattern.replace('*', str(missing[0])).lstrip('.')}, beside {beside}."
                 )
+
+
+def _warn_of_mixed_types(stacks: list[list[LazyTensor]]) -> None:
+    odd = [(first, part) for first, *rest in stacks for part in rest if part.type != first.type]
+    if odd:
+        first, part = odd[0]
+        warn(
+            f"{part.name} is {part.type.name}, and {first.name} is {first.type.name}. Where a layer's experts differ "
+            "in type, they are all held as F32."
+        )
 
 
 def _as_view(converter: WeightConverter, inputs: Inputs) -> LazyTensor | None:
