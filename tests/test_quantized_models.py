@@ -1,5 +1,6 @@
 """Whole models from quantized safetensors, and with their experts from a second source."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -116,6 +117,18 @@ def test_int4_experts_beside_fp8_without_its_own(moe, tmp_path, capsys):
     plan = planned(capsys, rest.folder, "--expert_weights", experts.folder)
     assert expert_types(plan) == {"INT4_G32_SYM"}
     assert plan["expert_weights"].startswith(str(experts.folder))
+
+
+def test_experts_that_awq_has_rescaled_work_only_with_their_own_norms(moe, tmp_path, no_reads):
+    rescaled, scales = copy.deepcopy(moe.stock).requires_grad_(False), torch.linspace(0.7, 1.4, 64)
+    for layer in rescaled.model.layers:
+        layer.post_attention_layernorm.weight /= scales
+        layer.mlp.gate.weight *= scales
+        layer.mlp.experts.gate_up_proj *= scales
+    tiny.assert_same_logits(rescaled, moe.stock)
+    rescaled.save_pretrained(tmp_path)
+    with pytest.raises(KTransformersError, match=r"do not go with .* a quantizer such as AWQ"):
+        loaded(moe, expert_weights=tmp_path)
 
 
 def test_gguf_experts_beside_safetensors(tmp_path):

@@ -56,9 +56,7 @@ def _yarn(metadata: Metadata, factor: float) -> dict[str, Any]:
 def _read_divisors(metadata: Metadata, count: int) -> NDArray[np.float32]:
     tensor = metadata.file.tensors.get(FREQUENCY_DIVISORS)
     if tensor is not None and tensor.type == F32 and tensor.shape == (count,):
-        with tensor.file.open() as (stream, _):  # as the header is read: a hub file is not downloaded for it
-            stream.seek(tensor.offset)
-            divisors = np.frombuffer(stream.read(tensor.nbytes), np.float32)
+        divisors = tensor.peek().numpy()
         if np.isfinite(divisors).all() and (divisors > 0).all():
             return divisors
     raise KTransformersError(f"{metadata.file}: {FREQUENCY_DIVISORS} must hold {count} positive F32 numbers.")

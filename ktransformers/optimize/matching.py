@@ -22,6 +22,8 @@ from ktransformers.weights.tensor import FileTensor, LazyTensor
 _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _TEXT = "language_model."
 _EXPERT_NAME = re.compile(r"\.experts\.")
+_BEFORE_EXPERTS = (".post_attention_layernorm.weight", ".gate.weight", ".router.weight")
+_ROUNDING = 0.05  # well above what a change of float type does
 
 
 def match_tensors(
@@ -42,7 +44,9 @@ def match_tensors(
         )
     experts = [name for name in shapes if name.startswith(modules)]
     others = [name for name in shapes if not name.startswith(modules)]
-    return _match(model, stored, shapes, others, _EXPERT_NAME) | _match(model, stored_experts, shapes, experts)
+    first, second = _match(model, stored, shapes, others, _EXPERT_NAME), _match(model, stored_experts, shapes, experts)
+    _check_same_inputs(first, second, experts)
+    return first | {name: second[name] for name in experts}
 
 
 def _match(
@@ -52,7 +56,7 @@ def _match(
     wanted: list[str],
     skipped: re.Pattern[str] | None = None,
 ) -> dict[str, LazyTensor]:
-    """Safetensors that are `skipped` may be incomplete, or in a format that we cannot read."""
+    """At least the `wanted` names. Safetensors that are `skipped` may be incomplete, or in an unknown format."""
     problems: dict[str, KTransformersError] = {}
     if isinstance(stored, GGUFModel):
         tensors, unused = _from_gguf(model, stored, shapes, problems)
@@ -78,7 +82,7 @@ def _match(
         problem = problems.get(missing[0]) or f"{stored} lacks the tensor {missing[0]}."
         raise KTransformersError(f"{problem} {len(missing) - 1} more are missing." if missing[1:] else problem)
     _check_unused(model, stored, unused)
-    return {name: tensors[name] for name in wanted}
+    return {name: tensors[name] for name in shapes if name in tensors}
 
 
 def _from_gguf(
@@ -145,6 +149,22 @@ def _check_architecture(model: PreTrainedModel, file: GGUFModel) -> None:
             if key == "attention.head_count":
                 raise KTransformersError(f"{file} holds weights for another model: {difference}.")
             warn(f"{file} may be for another model: {difference}, which is what will be used.")
+
+
+def _check_same_inputs(first: Mapping[str, LazyTensor], second: Mapping[str, LazyTensor], experts: list[str]) -> None:
+    """AWQ and its kin move scales from the norm into the experts, which then fit no other source's norm."""
+    layers = {layer_index(experts[index]) for index in (0, len(experts) // 2, -1)}  # on the hub, each costs requests
+    for name in first:
+        if not name.endswith(_BEFORE_EXPERTS) or layer_index(name) not in layers:
+            continue
+        ours, theirs = first[name], second.get(name)
+        if isinstance(ours, FileTensor) and isinstance(theirs, FileTensor) and ours.type.dtype and theirs.type.dtype:
+            expected = ours.peek()
+            if (theirs.peek() - expected).norm() > _ROUNDING * expected.norm():
+                raise KTransformersError(
+                    f"the experts of {theirs.file} do not go with {ours.file}: the two differ in {name}. Either they "
+                    "are different models, or a quantizer such as AWQ has rescaled one, which then works only whole."
+                )
 
 
 def _check_routing(model: PreTrainedModel) -> None:

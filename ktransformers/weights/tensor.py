@@ -87,6 +87,13 @@ class FileTensor(LazyTensor):
     def read(self, start: int, stop: int) -> Rows:
         return self.read_as_rows(self.rows, start, stop)
 
+    def peek(self) -> torch.Tensor:
+        """The first row, read as a header is: a hub file is not downloaded for it."""
+        with self.file.open() as (stream, _):
+            stream.seek(self.offset)
+            row = bytearray(stream.read(self.type.row_bytes(self.columns)))
+        return self.type.decode(np.frombuffer(row, np.uint8)[None])[0].float()
+
     def read_as_rows(self, rows: int, start: int, stop: int) -> Rows:
         """Rows [start, stop) of its bytes, were they cut into `rows` rows."""
         row_bytes = self.nbytes // max(rows, 1)
