@@ -31,11 +31,13 @@ format: .venv/installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-# make bench TEXT=wiki.test.raw
+# make bench TEXT=wiki.test.raw MODELS="qwen3moe experts-Q2_K" ARGS="--llama-bench ik 'path/llama-bench -rtr 1'"
 TEXT ?= LICENSE
-bench: .venv/installed-bench models/granite-Q4_K_M.gguf
+MODELS ?= granite-Q4_K_M qwen3moe deepseek2
+bench: .venv/installed-bench models/granite-Q4_K_M.gguf $(MODELS:%=models/%.gguf)
 	$(BIN)/python benchmarks/accuracy.py models/granite-Q4_K_M.gguf $(TEXT)
-	$(BIN)/python benchmarks/speed.py models/granite-Q4_K_M.gguf $(firstword $(TEXT))
+	$(BIN)/python benchmarks/speed.py $(MODELS:%=models/%.gguf) --json models/speed.json $(ARGS)
+	$(BIN)/python benchmarks/chart.py models/speed.json models/speed.svg
 
 models/%.gguf: | .venv/installed-bench
 	$(BIN)/python benchmarks/write_gguf.py $@

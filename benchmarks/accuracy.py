@@ -25,7 +25,7 @@ def main() -> None:
     reference = Contestant(Dequantized, arguments.gguf, arguments.threads)
     contestants = {
         "ktransformers": Contestant(Ours, arguments.gguf, arguments.threads),
-        "llama.cpp": Contestant(LlamaCpp, arguments.gguf, arguments.threads, True),
+        "llama.cpp": Contestant(LlamaCpp, arguments.gguf, arguments.threads, {"n_ctx": 1024, "logits_all": True}),
     }
     print("| Text | Engine | Mean KL | Same top token |\n|---|---|---|---|")
     for text in arguments.texts:

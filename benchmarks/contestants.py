@@ -23,33 +23,21 @@ class Transformers:
         with torch.no_grad():
             return self.model(torch.tensor([ids])).logits[0].float().numpy()
 
-    def token_times(self, prompt: list[int], count: int) -> list[float]:
-        """The seconds from the start to each of `count` greedy tokens."""
-        import torch
+    def fill(self, depth: int) -> None:
+        from ktransformers.engine.speed import Trial
 
-        times = []
+        self.trial = None  # frees the last cache first
+        self.trial = Trial(self.model, depth)
 
-        def note_time(ids: torch.Tensor, scores: Any) -> torch.Tensor:
-            times.append(time.perf_counter() - start)
-            return torch.tensor([False])
-
-        ids = torch.tensor([prompt])
-        start = time.perf_counter()
-        options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "stopping_criteria": [note_time]}
-        self.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        return times
+    def measure(self, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
+        return {"prefill": self.trial.prefill(prompt_tokens), "decode": self.trial.decode(new_tokens)}
 
 
 class Ours(Transformers):
     def __init__(self, path: Path, threads: int) -> None:
-        import torch
-        from transformers import AutoConfig, AutoModelForCausalLM
+        import ktransformers
 
-        from ktransformers import optimize_and_load_gguf
-
-        with torch.device("meta"):
-            self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(GRANITE))
-        optimize_and_load_gguf(self.model, gguf_path=path, threads=threads, device="cpu")
+        self.model, _ = ktransformers.load(path, threads=threads, device="cpu")
 
 
 class Stock(Transformers):
@@ -95,25 +83,32 @@ class Dequantized(Stock):
 
 
 class LlamaCpp:
-    def __init__(self, path: Path, threads: int, all_logits: bool = False, flash_attention: bool = False) -> None:
+    def __init__(self, path: Path, threads: int, options: dict[str, Any]) -> None:
         from llama_cpp import Llama
 
-        options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash_attention}
-        self.model = Llama(str(path), n_ctx=1024, n_batch=512, logits_all=all_logits, verbose=False, **options)
+        self.model = Llama(str(path), n_threads=threads, n_threads_batch=threads, verbose=False, **options)
+        self.random = np.random.default_rng(0)
 
     def logits(self, ids: list[int]) -> np.ndarray:
         self.model.reset()
         self.model.eval(ids)
         return np.array(self.model.scores[: len(ids)])
 
-    def token_times(self, prompt: list[int], count: int) -> list[float]:
-        self.model.reset()
-        times, ids, start = [], prompt, time.perf_counter()
-        for _ in range(count):
+    def fill(self, depth: int) -> None:
+        self.depth = 0
+        self._speed(1, depth)
+        self.depth = depth
+
+    def measure(self, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
+        return {"prefill": self._speed(1, prompt_tokens), "decode": self._speed(new_tokens, 1)}
+
+    def _speed(self, passes: int, tokens: int) -> float:
+        batches = self.random.integers(self.model.n_vocab(), size=(passes, tokens)).tolist()
+        self.model.n_tokens = self.depth  # eval crops the cache to this
+        start = time.perf_counter()
+        for ids in batches:
             self.model.eval(ids)
-            ids = [int(np.ctypeslib.as_array(self.model._ctx.get_logits(), (self.model.n_vocab(),)).argmax())]
-            times.append(time.perf_counter() - start)
-        return times
+        return passes * tokens / (time.perf_counter() - start)
 
 
 _engine: Any = None
@@ -133,6 +128,8 @@ def peak_memory() -> int:
 
 
 class Contestant:
+    """An engine in its own process."""
+
     def __init__(self, engine: type, *arguments: Any) -> None:
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._process.submit(_start, engine, *arguments).result()
@@ -142,6 +139,17 @@ class Contestant:
 
     def peak_memory(self) -> int:
         return self._process.submit(peak_memory).result()
+
+    def fill(self, depth: int) -> None:
+        self.call("fill", depth)
+        self.measure(32, 4)  # warms up
+
+    def measure(self, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
+        """Prefill and decode at the depth of the last `fill`, in tokens a second."""
+        return self.call("measure", prompt_tokens, new_tokens)
+
+    def close(self) -> None:
+        self._process.shutdown()
 
 
 def first_tokens(text: Path, count: int) -> list[int]:

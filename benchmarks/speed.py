@@ -1,53 +1,124 @@
-"""Prefill, decode and peak memory against llama.cpp and stock transformers, in interleaved rounds.
+"""Prefill, decode and peak memory against other engines, on random tokens, in interleaved rounds.
 
-python benchmarks/speed.py models/granite-Q4_K_M.gguf TEXT
+python benchmarks/speed.py models/*.gguf --json speed.json
+python benchmarks/speed.py models/qwen3moe.gguf --against --llama-bench ik_llama.cpp "ik/build/bin/llama-bench -rtr 1"
 """
 
 import argparse
+import json
+import re
+import shlex
+import shutil
+import sys
 import time
 from pathlib import Path
 from statistics import median
 
-from contestants import Contestant, LlamaCpp, Ours, Stock, first_tokens
+from contestants import Contestant, LlamaCpp, Ours, Stock
+from llama_bench import LlamaBench
 
-PREFILL_TOKENS, DECODE_TOKENS, DECODE_PROMPT_TOKENS = 512, 64, 8
+OURS = "ktransformers"
+PEERS = ("llama.cpp", "llama.cpp-no-flash", "transformers-float32", "transformers-bfloat16")
+PROMPT_TOKENS, NEW_TOKENS = 512, 64
+PHASES = ("prefill", "decode")
 
 
-def measure(contestant: Contestant, ids: list[int]) -> tuple[float, float]:
-    """Prefill and decode, in tokens a second."""
-    time.sleep(0.3)  # the last contestant's threads stop spinning
-    [prefill_seconds] = contestant.call("token_times", ids, 1)
-    times = contestant.call("token_times", ids[:DECODE_PROMPT_TOKENS], DECODE_TOKENS + 1)
-    return len(ids) / prefill_seconds, DECODE_TOKENS / (times[DECODE_TOKENS] - times[0])
+def start(path: Path, arguments: argparse.Namespace) -> dict[str, Contestant | LlamaBench]:
+    threads = arguments.threads
+    contestants = {OURS: Contestant(Ours, path, threads)}
+    for name in arguments.against:
+        if name.startswith("llama.cpp"):
+            options = {"n_ctx": max(arguments.depths) + PROMPT_TOKENS, "flash_attn": name == "llama.cpp"}
+            contestants[name] = Contestant(LlamaCpp, path, threads, options)
+        elif path.name.startswith("granite"):  # the only one with a checkpoint
+            contestants[name] = Contestant(Stock, name.removeprefix("transformers-"), threads)
+    return contestants | {name: LlamaBench(command, path, threads) for name, command in arguments.llama_bench}
+
+
+def race(contestants: dict[str, Contestant | LlamaBench], depth: int, rounds: int) -> dict[str, dict]:
+    """By engine: each round's tokens a second, and the peak memory so far."""
+    results = {name: {phase: [] for phase in PHASES} for name in contestants}
+    for contestant in contestants.values():
+        contestant.fill(depth)
+    for _ in range(rounds):
+        for name, contestant in contestants.items():
+            time.sleep(0.3)  # the last contestant's threads stop spinning
+            speeds = contestant.measure(PROMPT_TOKENS, NEW_TOKENS)
+            print(f"  {name}: prefill {speeds['prefill']:.1f}, decode {speeds['decode']:.1f}", file=sys.stderr)
+            for phase in PHASES:
+                results[name][phase].append(speeds[phase])
+    for name, contestant in contestants.items():
+        results[name]["peak_memory"] = contestant.peak_memory()
+        results[name]["estimated"] = ["prefill"] if depth and not getattr(contestant, "takes_depth", True) else []
+    return results
+
+
+def table(races: list[dict]) -> str:
+    lines = [
+        "| File | Depth | Engine | Prefill, tokens/s | Our lead | Decode, tokens/s | Our lead | Peak memory, MB |",
+        "|---" * 8 + "|",
+    ]
+    for entry in races:
+        for name, result in entry["engines"].items():
+            cells = [f"{entry['file']} ({entry['bytes'] / 1e6:.0f} MB)", entry["depth"]] if name == OURS else ["", ""]
+            cells.append(name)
+            for phase in PHASES:
+                speeds, mark = result[phase], "≈" if phase in result["estimated"] else ""
+                cells.append(f"{mark}{median(speeds):.1f} ({min(speeds):.1f}-{max(speeds):.1f})")
+                lead = median(entry["engines"][OURS][phase]) / median(speeds)
+                cells.append("" if name == OURS else f"{mark}{lead:.2f}x")
+            lines.append(f"| {' | '.join(map(str, cells))} | {result['peak_memory'] / 1e6:.0f} |")
+    if any("≈" in line for line in lines):
+        lines.append("\n≈ Estimated from a short prompt and the time to fill the cache: that llama-bench has no `-d`.")
+    return "\n".join(lines)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--against", nargs="*", choices=PEERS, default=PEERS[:1], help="by default, llama.cpp")
+    parser.add_argument("--llama-bench", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
+    parser.add_argument("--depths", type=int, nargs="+", default=[0, 8192])
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="saves every measurement, for chart.py")
+    arguments = parser.parse_args()
+
+    programs = [Path(shlex.split(command)[0]).expanduser() for _, command in arguments.llama_bench]
+    missing = [path for path in arguments.files if not path.is_file()]
+    if missing := missing + [program for program in programs if not shutil.which(program)]:
+        parser.error(f"{missing[0]} was not found")
+    names = [OURS, *arguments.against, *(name for name, _ in arguments.llama_bench)]
+    if len(set(names)) < len(names):
+        parser.error(f"two engines have one name: {', '.join(names)}")
+    if min(arguments.depths) < 0 or min(arguments.threads, arguments.rounds) < 1:
+        parser.error("depths start at 0, and threads and rounds at 1")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("gguf", type=Path)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-
-    path, threads = arguments.gguf, arguments.threads
-    ids = first_tokens(arguments.text, PREFILL_TOKENS)
-    contestants = {
-        "ktransformers": Contestant(Ours, path, threads),
-        "llama.cpp": Contestant(LlamaCpp, path, threads),
-        "llama.cpp, flash attention": Contestant(LlamaCpp, path, threads, False, True),
-        "transformers, fp32": Contestant(Stock, "float32", threads),
-        "transformers, bf16": Contestant(Stock, "bfloat16", threads),
+    arguments = parse_arguments()
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    report = {
+        "cpu": cpu[1] if cpu else "an unnamed CPU",
+        "threads": arguments.threads,
+        "prompt_tokens": PROMPT_TOKENS,
+        "new_tokens": NEW_TOKENS,
+        "races": [],
     }
-    for contestant in contestants.values():
-        contestant.call("token_times", ids[:DECODE_PROMPT_TOKENS], 4)  # warms up
-    rounds = [{name: measure(each, ids) for name, each in contestants.items()} for _ in range(arguments.rounds)]
-
-    print("| Engine | Prefill, tokens/s | Decode, tokens/s | Peak memory, MB |\n|---|---|---|---|")
-    for name, contestant in contestants.items():
-        speeds = zip(*(results[name] for results in rounds), strict=True)
-        cells = [f"{median(values):.1f} ({min(values):.1f}-{max(values):.1f})" for values in speeds]
-        print(f"| {name} | {' | '.join(cells)} | {contestant.peak_memory() / 1e6:.0f} |")
-    print(f"\nThe file has {path.stat().st_size / 1e6:.0f} MB.")
+    try:
+        for path in arguments.files:
+            contestants = start(path, arguments)
+            for depth in sorted(set(arguments.depths)):  # so that each depth's peak memory is its own
+                print(f"{path.stem} at depth {depth}", file=sys.stderr)
+                entry = {"file": path.stem, "bytes": path.stat().st_size, "depth": depth}
+                report["races"].append(entry | {"engines": race(contestants, depth, arguments.rounds)})
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(report, indent=1))
+            for contestant in contestants.values():
+                contestant.close()
+    finally:  # a run that is cut short still shows what it has
+        print(table(report["races"]))
 
 
 if __name__ == "__main__":
