@@ -108,6 +108,17 @@ def test_it_is_a_stock_tokenizer(values, build, tmp_path):
         assert "".join(map(detokenizer.feed, tokenizer.encode(text))) + detokenizer.finish() == text
 
 
+@pytest.mark.parametrize("named", ["LlamaTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_a_folders_own_pre_tokenizer_wins_over_the_class_that_it_names(named, build, tmp_path):
+    original, folder = build(byte_level("deepseek-v3")), tmp_path / "folder"
+    original.save_pretrained(folder)
+    (folder / "config.json").write_text('{"model_type": "qwen3"}')
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named, "eos_token": "<eos>"}))
+    texts, tokenizer = vocabularies.shuffled_texts(20), load_tokenizer(folder)
+    assert tokenizer(texts).input_ids == original(texts).input_ids
+    assert tokenizer.batch_decode(tokenizer(texts).input_ids) == texts
+
+
 def test_pipeline():
     model, tokenizer = load(FIXTURES / "mixtral.gguf")
     ids = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_tensors="pt").input_ids

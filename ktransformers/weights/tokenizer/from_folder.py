@@ -1,5 +1,6 @@
 """The tokenizer of a Hugging Face folder. None of the folder's code is run."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ VOCABULARY_FILES = ("tokenizer.json", "tiktoken.model", "tokenizer.model", "voca
 
 _SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _OTHER_FILES = (_SETTINGS, _TEMPLATE, "config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
+_BYTE_LEVEL = re.compile(rb'"type":\s*"ByteLevel"')
 _BOMS = (b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
 
 
@@ -29,9 +31,7 @@ def tokenizer_from_folder(repository: Repository, config: ModelFile | None) -> P
             tokenizer = tokenizer_from_tiktoken(ranks, settings)
             tokenizer.chat_template = chat_template_in(repository)
         else:
-            # AutoTokenizer goes by the config.json, even a stranger's, and wants remote code for an unknown one.
-            is_known = config is not None and config.read_json().get("model_type") in CONFIG_MAPPING
-            loader = PreTrainedTokenizerFast if name == "tokenizer.json" and not is_known else AutoTokenizer
+            loader = PreTrainedTokenizerFast if _is_taken_as_written(repository, config, settings) else AutoTokenizer
             with _clean_location(repository, name) as location:
                 tokenizer = loader.from_pretrained(location, trust_remote_code=False)
             tokenizer.name_or_path = repository.location
@@ -41,6 +41,18 @@ def tokenizer_from_folder(repository: Repository, config: ModelFile | None) -> P
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise KTransformersError(f"cannot load the tokenizer of {repository} ({name}): {first_line(error)}") from error
     return tokenizer
+
+
+def _is_taken_as_written(repository: Repository, config: ModelFile | None, settings: dict[str, Any] | None) -> bool:
+    """Whether tokenizer.json is read without the class that AutoTokenizer would choose."""
+    if (file := repository.find("tokenizer.json")) is None:
+        return False
+    # AutoTokenizer goes by the config.json, even a stranger's, and wants remote code for an unknown one.
+    if config is None or config.read_json().get("model_type") not in CONFIG_MAPPING:
+        return True
+    # A class puts its own pre-tokenizer in place of the file's, and makers name any class. Only its default special
+    # tokens, and its repairs of SentencePiece, are worth having.
+    return "eos_token" in (settings or {}) and _BYTE_LEVEL.search(file.read_bytes()) is not None
 
 
 def chat_template_in(repository: Repository) -> Any:
