@@ -64,7 +64,7 @@ def test_the_manual_lists_every_family():
     assert documented(r"[^|]+\| `[\w`, -]+` (?=\|)") == set(all_families())
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "nemotron_h", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", ["gpt_oss", "llama", "nemotron_h", "qwen3_moe"])
 def test_the_reference_rules_match_stock(model_type, tmp_path):
     check_against_stock(tiny.saved(model_type, tmp_path), "reference")
 

@@ -17,7 +17,7 @@ from ktransformers.optimize.classes import is_shipped
 from ktransformers.optimize.layers import layer_index
 from ktransformers.optimize.matching import match_tensors
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.rules import DEFAULT, Rule, RuleFile
+from ktransformers.optimize.rules import SHIPPED, Rule, RuleFile
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.loader import dense_dtype, join_key, own_tensors
 from ktransformers.weights.packed import packed_bytes
@@ -190,7 +190,7 @@ def _warn_of_idle_input(model: PreTrainedModel, plan: Plan) -> None:
     placements = plan.placements.values()
     used = {placement.rule for placement in placements}
     for rule in plan.rule_file.rules:
-        if rule in used or plan.rule_file.path == DEFAULT:  # the default rules cover more than any one model has
+        if rule in used or plan.rule_file.path.parent == SHIPPED:  # they cover more than any one model has
             continue
         key = next((key for key, module in model.named_modules() if key and rule.matches(key, module)), None)
         if key is not None and (winner := plan.placements[key].rule):
