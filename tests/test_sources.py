@@ -297,3 +297,26 @@ class TestHub:
             load(source)
         assert words in str(error.value)
         assert server.downloaded <= {"config.json"}
+
+
+def test_shards_of_experts_that_come_from_elsewhere_are_not_needed(moe, tmp_path, monkeypatch):
+    moe.stock.save_pretrained(tmp_path / "sharded", max_shard_size="50KB")
+    files = {path.name: path.read_bytes() for path in (tmp_path / "sharded").iterdir()}
+    shard_of = json.loads(files["model.safetensors.index.json"])["weight_map"]
+    needless = set(shard_of.values()) - {shard for name, shard in shard_of.items() if ".experts." not in name}
+    with hub.serving(files, tmp_path, monkeypatch) as server:
+        for is_offline in (False, True):
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+            model = optimize_and_load_gguf(moe.empty(), None, hub.REPOSITORY, expert_weights=moe.folder)
+            tiny.assert_same_logits(model, moe.stock)
+    assert needless and not needless & server.downloaded
+
+
+def test_a_failed_download_of_the_experts_leaves_the_model_as_it_was(tmp_path, monkeypatch):
+    model = fixture_model("mixtral")
+    stock = list(model.modules())
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: 1 / 0)
+    files = {"m.gguf": MIXTRAL.read_bytes()}
+    with hub.serving(files, tmp_path, monkeypatch), pytest.raises(KTransformersError, match="cannot download"):
+        optimize_and_load_gguf(model, None, MIXTRAL, expert_weights=hub.REPOSITORY)
+    assert list(model.modules()) == stock

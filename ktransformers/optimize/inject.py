@@ -26,7 +26,7 @@ def inject_and_load(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig
         for key, placement in plan.placements.items()
         if placement.operator
     }
-    for file in plan.checkpoint.stored.files:
+    for file in plan.checkpoint.files:
         file.fetch()
     for key, operator in operators.items():
         parent, _, name = key.rpartition(".")

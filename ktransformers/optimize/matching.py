@@ -15,13 +15,13 @@ from ktransformers.optimize.layers import layer_index
 from ktransformers.weights import quantized
 from ktransformers.weights.conversion import convert_names
 from ktransformers.weights.gguf_file import GGUFModel
+from ktransformers.weights.safetensors_file import ROUTED_EXPERTS
 from ktransformers.weights.sources import StoredModel
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 
 # Where configs count the multi-token-prediction layers that follow the model's own in a checkpoint.
 _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _TEXT = "language_model."
-_EXPERT_NAME = re.compile(r"\.experts\.")
 _BEFORE_EXPERTS = (".post_attention_layernorm.weight", ".gate.weight", ".router.weight")
 _ROUNDING = 0.05  # well above what a change of float type does
 
@@ -44,7 +44,10 @@ def match_tensors(
         )
     experts = [name for name in shapes if name.startswith(modules)]
     others = [name for name in shapes if not name.startswith(modules)]
-    first, second = _match(model, stored, shapes, others, _EXPERT_NAME), _match(model, stored_experts, shapes, experts)
+    first, second = (
+        _match(model, stored, shapes, others, ROUTED_EXPERTS),
+        _match(model, stored_experts, shapes, experts),
+    )
     _check_same_inputs(first, second, experts)
     return first | {name: second[name] for name in experts}
 
@@ -54,14 +57,14 @@ def _match(
     stored: StoredModel,
     shapes: dict[str, Shape],
     wanted: list[str],
-    skipped: re.Pattern[str] | None = None,
+    skipped: str | None = None,
 ) -> dict[str, LazyTensor]:
-    """At least the `wanted` names. Safetensors that are `skipped` may be incomplete, or in an unknown format."""
+    """At least the `wanted` names. Safetensors with `skipped` in their name may be incomplete, or unreadable."""
     problems: dict[str, KTransformersError] = {}
     if isinstance(stored, GGUFModel):
         tensors, unused = _from_gguf(model, stored, shapes, problems)
     else:
-        parts = {name: tensor for name, tensor in stored.tensors.items() if not (skipped and skipped.search(name))}
+        parts = {name: tensor for name, tensor in stored.tensors.items() if not (skipped and skipped in name)}
         tensors, unused = _from_safetensors(model, parts, stored.quantization_config())
 
     for target, source in model.all_tied_weights_keys.items():

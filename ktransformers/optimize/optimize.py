@@ -56,7 +56,7 @@ def plan_model(model: PreTrainedModel, rules: Source | None, weights: Source | N
     rule_file = load_rules(rules)
     if weights is None and not (weights := rule_file.weights or model.name_or_path):
         raise KTransformersError("no weights are named. Pass gguf_path, or put `weights:` in the rule file.")
-    return make_plan(model, rule_file, open_weights(weights), options)
+    return make_plan(model, rule_file, open_weights(weights, experts=options.expert_weights is None), options)
 
 
 def apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> PreTrainedModel:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import native
+from ktransformers.weights.files import ModelFile
 from ktransformers.weights.group_types import GroupType
 from ktransformers.weights.packed import TILE_COLUMNS
 from ktransformers.weights.sources import StoredModel
@@ -20,6 +21,10 @@ class Checkpoint:
     cpu: native.Cpu
     quantize: WeightType | None
     _quantized: dict[LazyTensor, LazyTensor] = field(default_factory=dict)
+
+    @property
+    def files(self) -> list[ModelFile]:
+        return self.stored.files + (self.stored_experts.files if self.stored_experts else [])
 
     def for_kernel(self, tensor: LazyTensor, *, exact: bool = False) -> LazyTensor:
         """The tensor as the kernels will hold it: as stored, unless the user asked for floats to be quantized."""

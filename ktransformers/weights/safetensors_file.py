@@ -9,6 +9,8 @@ from ktransformers.weights.files import ModelFile
 from ktransformers.weights.tensor import FileTensor
 from ktransformers.weights.types import TYPES
 
+ROUTED_EXPERTS = ".experts."  # in a tensor's name
+
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -48,16 +50,18 @@ def read_safetensors(files: list[ModelFile]) -> SafetensorsModel:
     return SafetensorsModel(files, tensors)
 
 
-def indexed_shards(index: ModelFile) -> list[ModelFile]:
-    """The files that a model.safetensors.index.json names."""
+def indexed_shards(index: ModelFile, experts: bool) -> list[ModelFile]:
+    """The files that a model.safetensors.index.json names. Without `experts`, not those that hold only them."""
     weight_map = index.read_json().get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise KTransformersError(f"{index} has no weight_map.")
     shards = []
-    for name in sorted(set(map(str, weight_map.values()))):
+    for name in sorted({str(shard) for tensor, shard in weight_map.items() if experts or ROUTED_EXPERTS not in tensor}):
         if (shard := index.repository.find(name)) is None:
             raise KTransformersError(f"the shard {name} is missing from {index.repository}.")
         shards.append(shard)
+    if not shards:
+        raise KTransformersError(f"{index} names only experts.")
     return shards
 
 

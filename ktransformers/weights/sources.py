@@ -37,9 +37,13 @@ class ModelSource(os.PathLike[str]):
 
     @cached_property
     def weights(self) -> StoredModel:
+        return self.read_headers(experts=True)
+
+    def read_headers(self, experts: bool) -> StoredModel:
+        """Without `experts`, a folder's safetensors shards that hold only them are left out, and may be missing."""
         if self.file:
             return _open_file(self.file)
-        safetensors = _safetensors_files(self.repository)
+        safetensors = _safetensors_files(self.repository, experts)
         if len(self._ggufs) + bool(safetensors) > 1:
             raise self._several(self._ggufs, safetensors)
         if self._ggufs:
@@ -82,9 +86,10 @@ class ModelSource(os.PathLike[str]):
     __str__ = __fspath__
 
 
-def open_weights(source: Source) -> StoredModel:
+def open_weights(source: Source, experts: bool = True) -> StoredModel:
     """Reads the headers behind a GGUF file or shard, a safetensors file, a folder, a hub id or `hub/id:Q4_K_M`."""
-    return ModelSource.of(source).weights
+    source = ModelSource.of(source)
+    return source.weights if experts or source.has_gguf else source.read_headers(experts=False)
 
 
 def _split_tag(source: Source) -> tuple[Source, str | None]:
@@ -105,16 +110,16 @@ def _open_file(file: ModelFile) -> StoredModel:
     if not _is_safetensors(file.name):
         return read_gguf(file)
     if "-of-" in file.name.lower() and (index := file.repository.find(_INDEX)):
-        shards = indexed_shards(index)
+        shards = indexed_shards(index, experts=True)
         if any(shard.name == file.name for shard in shards):
             return read_safetensors(shards)
     return read_safetensors([file])
 
 
-def _safetensors_files(repository: Repository) -> list[ModelFile]:
+def _safetensors_files(repository: Repository, experts: bool) -> list[ModelFile]:
     if single := repository.find("model.safetensors"):
         return [single]
     files = [repository.file(name) for name in repository.names if _is_safetensors(name) and "/" not in name]
     index = repository.find(_INDEX)
     # GGUF uploads often keep the index of the checkpoint that they were made from.
-    return indexed_shards(index) if index and (files or not gguf_models(repository.nested_names)) else files
+    return indexed_shards(index, experts) if index and (files or not gguf_models(repository.nested_names)) else files
