@@ -15,6 +15,7 @@ TARGETS = Path("csrc/kernels/targets")
 TARGET_FLAGS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     TARGET_FLAGS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    TARGET_FLAGS["avx512"] = TARGET_FLAGS["avx2"] + [f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "vnni")]
 
 # A compiler that fused multiplies and adds by itself would make a token's result depend on its batch.
 FLAGS = ["-O3", "-ffp-contract=off", "-fno-wrapv", "-Wall", "-Wextra", "-pthread"]

@@ -1,40 +1,16 @@
 // ktransformers.kernels._native. Arrays are checked here and never converted; results are fresh arrays.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
+#include <atomic>
 
+#include "bindings/arrays.h"
 #include "formats/quantize.h"
 #include "kernels/dispatch.h"
-#include "runtime/check.h"
 #include "runtime/experts.h"
+#include "runtime/linear.h"
 
-namespace py = pybind11;
-using namespace py::literals;
+using namespace pybind11::literals;
 
 namespace kt {
 namespace {
-
-template <class T>
-using Array = py::array_t<T, py::array::c_style>;
-
-template <class T>
-const T* aligned_data(const Array<T>& array) {
-  const void* data = array.py::array::data();
-  check(reinterpret_cast<uintptr_t>(data) % alignof(T) == 0, "an array is not aligned");
-  return static_cast<const T*>(data);
-}
-
-// Indices are copied: another thread could change them between their check and their use.
-template <class T>
-std::vector<T> copy_of(const Array<T>& array) {
-  const T* data = aligned_data(array);
-  return {data, data + array.size()};
-}
-
-template <class T>
-std::vector<T> copy_of(const std::optional<Array<T>>& array) {
-  return array ? copy_of(*array) : std::vector<T>{};
-}
 
 Cpu make_cpu(std::string_view isa, int threads) {
   check(threads >= 1 && threads <= kMaxThreads, "the number of threads must be between 1 and 1024");
@@ -46,8 +22,7 @@ void pack(const Cpu& cpu, Matrix& matrix, int64_t index, int64_t first_row, cons
   check(rows.size() == 0 || rows.strides(1) == 1, "each row must be contiguous");
   const SourceRows source{reinterpret_cast<const std::byte*>(rows.data()), rows.shape(0), rows.shape(1),
                           rows.strides(0)};
-  py::gil_scoped_release release;
-  matrix.pack(cpu, index, first_row, source);
+  without_gil([&] { matrix.pack(cpu, index, first_row, source); });
 }
 
 Array<float> dequantize(const Cpu& cpu, const Matrix& matrix, int64_t index, const Array<int64_t>& rows) {
@@ -56,10 +31,7 @@ Array<float> dequantize(const Cpu& cpu, const Matrix& matrix, int64_t index, con
   const std::vector<int64_t> indices = copy_of(rows);
   Array<float> out(shape);
   float* results = out.mutable_data();
-  {
-    py::gil_scoped_release release;
-    matrix.dequantize(cpu, index, indices, results);
-  }
+  without_gil([&] { matrix.dequantize(cpu, index, indices, results); });
   return out;
 }
 
@@ -72,12 +44,11 @@ Array<uint8_t> quantize(const Cpu& cpu, std::string_view type, const Array<float
   const float* values = aligned_data(weights);
   Array<uint8_t> out({rows, row_bytes});
   auto* blocks = reinterpret_cast<std::byte*>(out.mutable_data());
-  {
-    py::gil_scoped_release release;
+  without_gil([&] {
     cpu.for_each_range(rows, 1, [&](Range range) {
       quantizer(values + range.begin * columns, range.size() * columns, blocks + range.begin * row_bytes);
     });
-  }
+  });
   return out;
 }
 
@@ -92,10 +63,10 @@ Array<float> linear(const Cpu& cpu, const Matrix& matrix, int64_t index, const A
   const int64_t tokens = input.size() / matrix.columns();
   Array<float> out(shape);
   float* results = out.mutable_data();
-  {
-    py::gil_scoped_release release;
-    matrix.linear(cpu, {index, index + 1}, values, tokens, results);
-  }
+  without_gil([&] {
+    const Projection projection{&matrix, index, values, matrix.columns(), results, matrix.rows()};
+    project(cpu, {&projection, 1}, tokens);
+  });
   return out;
 }
 
@@ -107,15 +78,27 @@ Array<float> linear_each(const Cpu& cpu, const Matrix& matrix, const Array<float
   const int64_t tokens = input.shape(1);
   Array<float> out({matrix.count(), tokens, transposed ? matrix.columns() : matrix.rows()});
   float* results = out.mutable_data();
-  if (out.size() > 0) {
-    py::gil_scoped_release release;
-    if (transposed) {
-      matrix.transposed_linear(cpu, values, tokens, results);
-    } else {
-      matrix.linear(cpu, {0, matrix.count()}, values, tokens, results);
-    }
+  const int64_t width = input.shape(2), out_width = out.shape(2);
+  std::vector<Projection> projections;
+  for (int64_t i = 0; i < matrix.count(); ++i) {
+    projections.push_back(
+        {&matrix, i, values + i * tokens * width, width, results + i * tokens * out_width, out_width});
   }
+  without_gil([&] { (transposed ? project_transposed : project)(cpu, projections, tokens); });
   return out;
+}
+
+// For measuring the bandwidth of memory. Returns the sum of the bytes as 32-bit words.
+uint32_t read_through(const Cpu& cpu, const Array<uint8_t>& bytes) {
+  const auto* words = reinterpret_cast<const uint32_t*>(bytes.data());
+  check(reinterpret_cast<uintptr_t>(words) % alignof(uint32_t) == 0, "an array is not aligned");
+  const int64_t count = bytes.size() / sizeof(uint32_t);
+  std::atomic<uint32_t> total = 0;
+  without_gil([&] {
+    cpu.for_each_range(count, 1024,
+                       [&](Range range) { total += cpu.target.sum_words(words + range.begin, range.size()); });
+  });
+  return total;
 }
 
 using SliceArgument = std::tuple<std::shared_ptr<Matrix>, std::shared_ptr<Matrix>, std::shared_ptr<Matrix>>;
@@ -142,10 +125,7 @@ Array<float> run_experts(const Cpu& cpu, const Experts& experts, const Array<flo
   const float* values = aligned_data(hidden);
   Array<float> out({tokens, experts.hidden_size()});
   float* results = out.mutable_data();
-  {
-    py::gil_scoped_release release;
-    experts.forward(cpu, values, routing, results);
-  }
+  without_gil([&] { experts.forward(cpu, values, routing, results); });
   return out;
 }
 
@@ -186,7 +166,7 @@ void bind_weights(py::module_& module) {
            "gate_limit"_a = kSilu.gate_limit, "activated_limit"_a = kSilu.activated_limit,
            "up_limit"_a = kSilu.up_limit, "up_offset"_a = kSilu.up_offset);
 
-  py::class_<Experts>(module, "Experts")
+  py::class_<Experts, std::shared_ptr<Experts>>(module, "Experts")
       .def(py::init(&make_experts), "slices"_a, "gating"_a, "gate_bias"_a.noconvert() = py::none(),
            "up_bias"_a.noconvert() = py::none(), "down_bias"_a.noconvert() = py::none());
 }
@@ -209,6 +189,7 @@ void bind_cpu(py::module_& module) {
       .def("quantize", quantize, "type"_a, "weights"_a.noconvert())
       .def("linear", linear, "matrix"_a, "index"_a, "input"_a.noconvert())
       .def("linear_each", linear_each, "matrix"_a, "input"_a.noconvert(), "transposed"_a = false)
+      .def("read_through", read_through, "bytes"_a.noconvert())
       .def("experts", run_experts, "experts"_a, "hidden"_a.noconvert(), "ids"_a.noconvert(), "weights"_a.noconvert());
 }
 
@@ -218,4 +199,5 @@ void bind_cpu(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   kt::bind_weights(module);
   kt::bind_cpu(module);
+  kt::bind_program(module);
 }

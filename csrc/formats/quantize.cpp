@@ -11,7 +11,6 @@
 namespace kt {
 namespace {
 
-// Rounds to nearest, ties to even.
 uint16_t half_bits(float value) {
   const uint32_t sign = std::bit_cast<uint32_t>(value) >> 16 & 0x8000;
   const float magnitude = std::fabs(value);
@@ -32,7 +31,7 @@ float extreme_of(const float* values) {
 
 void fill(Q8_0::Block& block, const float* values) {
   const float scale = std::fabs(extreme_of(values)) / 127;
-  block = {Half{half_bits(scale)}, {}};
+  block = {to_half(scale), {}};
   if (!std::isnormal(scale)) return;
   const float inverse = 1 / scale;
   for (int i = 0; i < 32; ++i) {
@@ -44,7 +43,7 @@ void fill(Q8_0::Block& block, const float* values) {
 
 void fill(Q4_0::Block& block, const float* values) {
   const float scale = extreme_of(values) / -8;
-  block.scale = Half{half_bits(scale)};
+  block.scale = to_half(scale);
   std::fill_n(block.codes.bytes, 16, Q4_0::kCoding.zero * 0x11);
   if (!std::isnormal(scale)) return;
   const float inverse = 1 / scale;
@@ -59,6 +58,8 @@ void quantize(const float* values, int64_t count, std::byte* blocks) {
 }
 
 }  // namespace
+
+Half to_half(float value) { return Half{half_bits(value)}; }
 
 Quantizer find_quantizer(const Format& format) {
   const std::string name = format.name;

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "formats/format.h"
+#include "formats/tile.h"
 
 namespace kt {
+
+// Rounds to nearest, ties to even.
+Half to_half(float value);
 
 // Writes `count` values (a multiple of 32) as source blocks.
 using Quantizer = void (*)(const float* values, int64_t count, std::byte* blocks);

@@ -12,7 +12,7 @@ namespace kt {
 extern const Target kPortableTarget;
 
 #ifdef __x86_64__
-extern const Target kAvx2Target;
+extern const Target kAvx2Target, kAvx512Target;
 
 static bool runs_avx2() {
   unsigned eax, ebx, ecx, edx;
@@ -20,11 +20,18 @@ static bool runs_avx2() {
   // The builtin also checks that the operating system saves the wide registers.
   return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
+
+static bool runs_avx512() {
+  return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vnni");
+}
 #endif
 
 std::vector<const Target*> supported_targets() {
   std::vector<const Target*> targets;
 #ifdef __x86_64__
+  if (runs_avx512()) targets.push_back(&kAvx512Target);
   if (runs_avx2()) targets.push_back(&kAvx2Target);
 #endif
   targets.push_back(&kPortableTarget);

@@ -14,18 +14,20 @@ struct FloatKernel {
   };
 
   static constexpr int kTokens = Isa::kFloatTokens;
-  static constexpr int kParts = Isa::kParts;
+  static constexpr int kParts = Isa::kPanels * Isa::kPanelParts;
 
   // A group of weights that is widened as it is read.
   template <class Format>
   struct Packed {
-    const typename Format::Tile& tile;
+    Tiles<Isa, typename Format::Tile> tiles;
     int group;
 
     KT_INLINE Floats values(int column, int part) const {
-      return Format::template values<Isa>(tile, group * kGroupColumns + column, part * Isa::kLanes);
+      return Format::template values<Isa>(tiles.of(part), group * kGroupColumns + column, tiles.first_row(part));
     }
-    KT_INLINE Floats scale(int part) const { return Format::template scale<Isa>(tile, part * Isa::kLanes); }
+    KT_INLINE Floats scale(int part) const {
+      return Format::template scale<Isa>(tiles.of(part), tiles.first_row(part));
+    }
 
     // The weights of one quad's columns.
     KT_INLINE void widen(int quad, int part, Floats* weights) const {

@@ -27,9 +27,7 @@ void quantize_group(const float* values, QuantizedGroup& group) {
     const Ints magnitudes = Ints(Isa::load_floats(values + i)) & 0x7fffffff;
     greatest = magnitudes > greatest ? magnitudes : greatest;
   }
-  int32_t bits = 0;
-  for (int lane = 0; lane < Isa::kLanes; ++lane) bits = greatest[lane] > bits ? greatest[lane] : bits;
-  const float magnitude = Isa::template load<float>(&bits);
+  const float magnitude = typename Isa::Floats(Isa::greatest(greatest))[0];
   const float inverse = magnitude > 0x1p-120f ? 127 / magnitude : 0;
   group.scale = magnitude / 127;
 
@@ -40,11 +38,10 @@ void quantize_group(const float* values, QuantizedGroup& group) {
       Isa::store_int8(group.codes + i, codes);
       sums -= typename Isa::Words(codes);
     }
-    uint32_t lane_sums[2] = {};
-    KT_UNROLL
-    for (int lane = 0; lane < Isa::kLanes; ++lane) lane_sums[lane / 2 % 2] += sums[lane];
-    for (int lane = 0; lane < 2; ++lane) group.negated_lane_sums[half][lane] = static_cast<int16_t>(lane_sums[lane]);
-    group.negated_half_sums[half] = static_cast<float>(static_cast<int32_t>(lane_sums[0] + lane_sums[1]));
+    sums = Isa::template sum<2>(sums);
+    group.negated_lane_sums[half][0] = static_cast<int16_t>(sums[0]);
+    group.negated_lane_sums[half][1] = static_cast<int16_t>(sums[2]);
+    group.negated_half_sums[half] = static_cast<float>(static_cast<int32_t>(sums[0] + sums[2]));
   }
   group.negated_sum = group.negated_half_sums[0] + group.negated_half_sums[1];
 }
@@ -57,36 +54,36 @@ struct IntegerKernel {
   using Input = QuantizedGroup;
 
   static constexpr int kTokens = Isa::kIntegerTokens;
-  static constexpr int kParts = Isa::kParts;
+  static constexpr int kParts = Isa::kPanels * Isa::kPanelParts;
   static constexpr int kSpans = kGroupColumns / kCoding.span_columns;
   static constexpr int kSpanQuads = kGroupQuads / kSpans;
   // Codes that would overflow int16 as they are get centered, if there is an offset to make up for it.
-  static constexpr int kCenter = !kCoding.has_offset || fits_int16(kCoding.highest, kCoding.zero, kCoding.span_columns)
-                                     ? kCoding.zero
-                                     : (kCoding.highest + 1) / 2;
+  static constexpr bool kRecentered =
+      Isa::kSumsInInt16 && kCoding.has_offset && !fits_int16(kCoding.highest, kCoding.zero, kCoding.span_columns);
+  static constexpr int kCenter = kRecentered ? (kCoding.highest + 1) / 2 : kCoding.zero;
 
   using Dot = typename Isa::template Dot<kCoding.highest, kCenter, kCoding.span_columns>;
 
   // A group of weights that is decoded as it is read.
   template <class Format>
   struct Packed {
-    const typename Format::Tile& tile;
+    Tiles<Isa, typename Format::Tile> tiles;
     int group;
 
     static constexpr bool kHasZeroPoints = requires { &Format::Tile::zero_point; };
 
     KT_INLINE Words codes(int quad, int part) const {
-      return Format::template codes<Isa>(tile, group, quad, part * Isa::kLanes);
+      return Format::template codes<Isa>(tiles.of(part), group, quad, tiles.first_row(part));
     }
     KT_INLINE Floats scale(int span, int part) const {
-      return Format::template scale<Isa>(tile, group * kSpans + span, part * Isa::kLanes);
+      return Format::template scale<Isa>(tiles.of(part), group * kSpans + span, tiles.first_row(part));
     }
     KT_INLINE Words zero(int part) const {
-      if constexpr (kHasZeroPoints) return Format::template zero_point<Isa>(tile, part * Isa::kLanes);
+      if constexpr (kHasZeroPoints) return Format::template zero_point<Isa>(tiles.of(part), tiles.first_row(part));
       return Words{} + kCoding.zero;
     }
     KT_INLINE Floats stored_offset(int span, int part) const {
-      return Format::template offset<Isa>(tile, group * kSpans + span, part * Isa::kLanes);
+      return Format::template offset<Isa>(tiles.of(part), group * kSpans + span, tiles.first_row(part));
     }
 
     // What is left to subtract once the codes are centered.
@@ -178,8 +175,9 @@ struct IntegerKernel {
         KT_UNROLL
         for (int part = 0; part < kParts; ++part) {
           Floats product = Isa::to_floats(Dot::finish(dots[token][part])) * weights.scale(span, part);
-          if constexpr (kCoding.has_offset)
+          if constexpr (kCoding.has_offset) {
             product = Isa::multiply_add(weights.offset(span, part), negated_sum, product);
+          }
           sums[token][part] = Isa::multiply_add(product, scale, sums[token][part]);
         }
       }

@@ -5,8 +5,9 @@
 #pragma once
 
 #include "formats/all.h"
-#include "kernels/gating.h"
+#include "kernels/attention.h"
 #include "kernels/panel.h"
+#include "kernels/rows.h"
 
 namespace kt {
 
@@ -15,7 +16,18 @@ constexpr FormatKernels kFormatKernels[] = {PanelKernels<Isa, Formats>::table().
 
 template <class Isa, class... Formats>
 constexpr Target make_target(FormatList<Formats...>) {
-  return {Isa::kName, kFormatKernels<Isa, Formats...>, apply_gating<Isa>, add_scaled_rows<Isa>};
+  return {Isa::kName,
+          kFormatKernels<Isa, Formats...>,
+          apply_gating<Isa>,
+          add_scaled_rows<Isa>,
+          add_scaled<Isa>,
+          normalize<Isa>,
+          rotate<Isa>,
+          convert<Isa, float, Half>,
+          convert<Isa, Half, float>,
+          multiply_dense<Isa>,
+          attend<Isa>,
+          sum_words<Isa>};
 }
 
 }  // namespace kt

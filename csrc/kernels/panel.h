@@ -7,20 +7,29 @@
 
 namespace kt {
 
+constexpr int kCacheLine = 64;
+
+// Takes an integer, because the last prefetches of a matrix point past its end.
+template <class Isa>
+KT_INLINE void prefetch(uintptr_t start, int bytes) {
+  KT_UNROLL_BY(32)
+  for (int line = 0; line < bytes; line += kCacheLine) __builtin_prefetch(reinterpret_cast<void*>(start + line));
+}
+
 // What depends on a format's arithmetic but not on its layout. Many formats share one copy.
 template <class Isa, class Kernel>
 struct SharedLoops {
   using Input = typename Kernel::Input;
-  using Sums = typename Isa::Floats[Isa::kParts];  // one token's, across a panel
+  using Sums = typename Isa::Floats[Kernel::kParts];  // one token's, across the panels
 
   static constexpr int kStripGroups = 8;  // unpacked at a time: they stay in L1 while every token passes over them
-  static constexpr int kCacheLine = 64;
 
   struct Strip {
     typename Kernel::Unpacked groups[kStripGroups];
     int count;
     int64_t first_group;
-    uintptr_t next_weights;  // what is still to prefetch of the next strip
+    uintptr_t next_weights;  // what is still to prefetch of the next strip, in the first panel
+    int64_t panel_distance;  // in bytes
     int prefetch_bytes;      // for each group that a batch of tokens passes over
   };
 
@@ -34,29 +43,36 @@ struct SharedLoops {
     }
   }
 
-  // Takes an integer, because the last prefetches of a matrix point past its end.
-  KT_INLINE static void prefetch(uintptr_t start, int bytes) {
-    KT_UNROLL
-    for (int line = 0; line < bytes; line += kCacheLine) __builtin_prefetch(reinterpret_cast<void*>(start + line));
-  }
-
   // Takes the tokens `Tokens` at a time, and hands the rest to a narrower copy of itself.
   template <int Tokens>
-  [[gnu::noinline]] static void pass_over(Strip& strip, const Input* const* inputs, int tokens, Sums* sums) {
+  [[gnu::noinline]] static void pass_over(Strip& strip, const Input* const* inputs, int tokens, Sums* all_sums) {
     const int count = strip.count, prefetch_bytes = strip.prefetch_bytes;
+    const int64_t panel_distance = strip.panel_distance;
     uintptr_t next_weights = strip.next_weights;
-    for (; tokens >= Tokens; tokens -= Tokens, inputs += Tokens, sums += Tokens) {
+    for (; tokens >= Tokens; tokens -= Tokens, inputs += Tokens, all_sums += Tokens) {
       const Input* batch[Tokens];
-      for (int token = 0; token < Tokens; ++token) batch[token] = inputs[token] + strip.first_group;
+      Sums sums[Tokens];
+      KT_UNROLL
+      for (int token = 0; token < Tokens; ++token) {
+        batch[token] = inputs[token] + strip.first_group;
+        for (int part = 0; part < Kernel::kParts; ++part) sums[token][part] = all_sums[token][part];
+      }
       KT_UNROLL_BY(1)
       for (int group = 0; group < count; ++group, next_weights += prefetch_bytes) {
-        for (int line = 0; line < prefetch_bytes; line += kCacheLine) prefetch(next_weights + line, 1);
+        for (int line = 0; line < prefetch_bytes; line += kCacheLine) {
+          for (int panel = 0; panel < Isa::kPanels; ++panel)
+            prefetch<Isa>(next_weights + panel * panel_distance + line, 1);
+        }
         Kernel::template accumulate<Tokens>(strip.groups[group], batch, group, sums);
+      }
+      KT_UNROLL
+      for (int token = 0; token < Tokens; ++token) {
+        for (int part = 0; part < Kernel::kParts; ++part) all_sums[token][part] = sums[token][part];
       }
     }
     strip.next_weights = next_weights;
     if constexpr (Tokens > 1) {
-      if (tokens > 0) pass_over<Tokens - 1>(strip, inputs, tokens, sums);
+      if (tokens > 0) pass_over<Tokens - 1>(strip, inputs, tokens, all_sums);
     }
   }
 };
@@ -81,73 +97,90 @@ class PanelKernels {
 
   static constexpr int kTileGroups = Format::kTileColumns / kGroupColumns;
   static constexpr int kStripTiles = Shared::kStripGroups / kTileGroups;
-  static constexpr int kPrefetchDistance = 1024;
+  static constexpr int kPrefetchDistance = 2048;
+
+  // The panels that are multiplied together: each has `count` tiles, and starts `distance` tiles after the last.
+  struct Panels {
+    const Tile* tiles;
+    int64_t count, distance;
+
+    KT_INLINE Packed group(int64_t tile, int group) const { return {{tiles + tile, distance}, group}; }
+  };
 
  public:
   static constexpr FormatKernels table() { return {sizeof(Input), Shared::encode, multiply, widen}; }
 
  private:
+  // The panels are cut into Isa::kPanels runs, so that each run is read as one stream.
   static void multiply(const Product& product) {
-    const Input* inputs[kMaxProductTokens];
-    for (int token = 0; token < product.tokens; ++token) {
-      inputs[token] = reinterpret_cast<const Input*>(product.inputs[token]);
-    }
+    static_assert(Isa::kPanels <= 2);
+    const auto* const* inputs = reinterpret_cast<const Input* const*>(product.inputs);
+    const int run = (product.panel_count + Isa::kPanels - 1) / Isa::kPanels;
     Sums sums[kMaxProductTokens];
-    for (int panel = 0; panel < product.panel_count; ++panel) {
-      const Tile* tiles = reinterpret_cast<const Tile*>(product.panels) + panel * product.tiles;
+    for (int first = 0; first < run; ++first) {
+      const int apart = first + run < product.panel_count ? run : 0;  // a panel without a partner is its own
+      const Tile* tiles = reinterpret_cast<const Tile*>(product.panels) + first * product.tiles;
+      const Panels panels{tiles, product.tiles, apart * product.tiles};
       if (product.tokens == 1) {
-        multiply_directly(tiles, product.tiles, inputs, sums);
+        multiply_directly(panels, inputs, sums);
       } else {
-        multiply_by_strips(tiles, product.tiles, inputs, product.tokens, sums);
+        multiply_by_strips(panels, inputs, product.tokens, sums);
       }
       for (int token = 0; token < product.tokens; ++token) {
-        std::memcpy(product.out + token * product.out_stride + panel * kPanelRows, sums[token], sizeof(Sums));
+        for (int panel = 0; panel < Isa::kPanels; ++panel) {
+          float* out = product.out + token * product.out_stride + (first + panel * apart) * kPanelRows;
+          std::memcpy(out, &sums[token][panel * Isa::kPanelParts], kPanelRows * sizeof(float));
+        }
       }
     }
   }
 
   // One token: the weights go from memory to registers, and memory sets the pace.
-  static void multiply_directly(const Tile* tiles, int64_t count, const Input* const* inputs, Sums* out) {
+  static void multiply_directly(const Panels& panels, const Input* const* inputs, Sums* out) {
     constexpr int kGroupBytes = sizeof(Tile) / kTileGroups;
+    const Input* input = inputs[0];
     Sums sums[1] = {};
-    for (int64_t tile = 0; tile < count; ++tile) {
+    for (int64_t tile = 0; tile < panels.count; ++tile) {
       KT_UNROLL
       for (int group = 0; group < kTileGroups; ++group) {
-        Shared::prefetch(reinterpret_cast<uintptr_t>(tiles + tile) + group * kGroupBytes + kPrefetchDistance,
-                         kGroupBytes);
-        Kernel::template accumulate<1>(Packed{tiles[tile], group}, inputs, tile * kTileGroups + group, sums);
+        for (int panel = 0; panel < Isa::kPanels; ++panel) {
+          const auto start = reinterpret_cast<uintptr_t>(panels.tiles + panel * panels.distance + tile);
+          prefetch<Isa>(start + group * kGroupBytes + kPrefetchDistance, kGroupBytes);
+        }
+        Kernel::template accumulate<1>(panels.group(tile, group), &input, tile * kTileGroups + group, sums);
         asm volatile("");  // or the compiler bunches the tile's prefetches, and they stall the core
       }
     }
-    std::memcpy(out, sums, sizeof sums);
+    for (int part = 0; part < Kernel::kParts; ++part) out[0][part] = sums[0][part];
   }
 
   // Several tokens: each strip is unpacked once, and the next one is fetched while the tokens pass over it.
-  static void multiply_by_strips(const Tile* tiles, int64_t count, const Input* const* inputs, int tokens, Sums* sums) {
+  static void multiply_by_strips(const Panels& panels, const Input* const* inputs, int tokens, Sums* sums) {
     std::memset(sums, 0, tokens * sizeof(Sums));
     const int steps = (tokens + Kernel::kTokens - 1) / Kernel::kTokens * Shared::kStripGroups;
     typename Shared::Strip strip;
     strip.prefetch_bytes = (kStripTiles * static_cast<int>(sizeof(Tile)) + steps - 1) / steps;
-    for (int64_t first = 0; first < count; first += kStripTiles) {
-      const int strip_tiles = count - first < kStripTiles ? static_cast<int>(count - first) : kStripTiles;
-      for (int tile = 0; tile < strip_tiles; ++tile) {
+    strip.panel_distance = panels.distance * sizeof(Tile);
+    for (int64_t first = 0; first < panels.count; first += kStripTiles) {
+      const int tiles = panels.count - first < kStripTiles ? static_cast<int>(panels.count - first) : kStripTiles;
+      for (int tile = 0; tile < tiles; ++tile) {
         KT_UNROLL
         for (int group = 0; group < kTileGroups; ++group) {
-          strip.groups[tile * kTileGroups + group].assign(Packed{tiles[first + tile], group});
+          strip.groups[tile * kTileGroups + group].assign(panels.group(first + tile, group));
         }
       }
-      strip.count = strip_tiles * kTileGroups;
+      strip.count = tiles * kTileGroups;
       strip.first_group = first * kTileGroups;
-      strip.next_weights = reinterpret_cast<uintptr_t>(tiles + first + strip_tiles);
+      strip.next_weights = reinterpret_cast<uintptr_t>(panels.tiles + first + tiles);
       Shared::template pass_over<Kernel::kTokens>(strip, inputs, tokens, sums);
     }
   }
 
   static void widen(const std::byte* panel, int64_t group, WideGroup& out) {
-    const Tile& tile = reinterpret_cast<const Tile*>(panel)[group / kTileGroups];
-    const Packed packed{tile, static_cast<int>(static_cast<uint64_t>(group) % kTileGroups)};
+    const Panels panels{reinterpret_cast<const Tile*>(panel), 0, 0};
+    const Packed packed = panels.group(group / kTileGroups, static_cast<uint64_t>(group) % kTileGroups);
     KT_UNROLL_BY(1)
-    for (int part = 0; part < Isa::kParts; ++part) {
+    for (int part = 0; part < Isa::kPanelParts; ++part) {
       KT_UNROLL
       for (int quad = 0; quad < kGroupQuads; ++quad) {
         typename Isa::Floats weights[kQuadColumns];

@@ -9,7 +9,14 @@
 
 namespace kt {
 
-constexpr int kMaxProductTokens = 64;
+constexpr int kTokenMultiple = 12;  // every instruction set multiplies this many tokens without a remainder
+constexpr int kMaxProductTokens = 8 * kTokenMultiple;
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+};
 
 // out[token][row] = the row of a run of panels, times the token's encoded input.
 struct Product {
@@ -46,12 +53,62 @@ struct Gating {
   float up_offset = 0;
 };
 
+constexpr float kLog2E = 1.44269504f;
+
+// out = values / rms(values) * (weights + offset)
+struct Norm {
+  const float* weights;
+  float epsilon, offset;
+};
+
+// out[rows][columns] = left[rows][depth] * right, which is [depth][columns], or [columns][depth] if it is transposed.
+// The rows of `right` are a multiple of 16 long.
+struct DenseProduct {
+  const float* left;
+  int64_t left_stride;
+  const float* right;
+  float* out;
+  int64_t out_stride;
+  int rows, depth, columns;
+  bool is_transposed;
+};
+
+constexpr int kTileKeys = 64;
+
+// Up to kTileKeys consecutive tokens' keys and values, in fp16 or fp32.
+struct KeyTile {
+  const void *keys, *values;
+  int64_t stride;  // in elements
+  bool is_half;
+  int64_t first;
+  int count;
+};
+
+// Queries in order of position, and what they have gathered so far. Both widths are multiples of 16.
+struct QueryBlock {
+  int rows, key_width, value_width;
+  const float* queries;  // [rows][key_width], scaled so that a key's weight is 2^score
+  const Range* visible;  // the tokens that each row sees
+  float* peaks;          // [rows]; the next two are relative to 2^peak
+  float* totals;         // [rows][16], whose sum is that of the weights
+  float* sums;           // [rows][value_width], of the weighted values
+  float* scratch;        // [key_width][kTileKeys]
+};
+
 struct Target {
   const char* name;
   const FormatKernels* formats;  // in the order of AllFormats
   // Overwrites `gate` with the result. Works in whole panels, so both arrays must reach a multiple of 16.
   void (*apply_gating)(const Gating& gating, float* gate, const float* up, int count);
   void (*add_scaled_rows)(const WideGroup& weights, const float* factors, WideGroup& sums);
+  void (*add_scaled)(const float* values, float factor, int64_t count, float* sums);
+  void (*normalize)(const float* values, const Norm& norm, int count, float* out);
+  void (*rotate)(float* first, float* second, const float* cos, const float* sin, int count);
+  void (*to_halves)(const float* values, int count, Half* out);  // both in multiples of 16
+  void (*from_halves)(const Half* values, int count, float* out);
+  void (*multiply_dense)(const DenseProduct& product);
+  void (*attend)(const QueryBlock& block, const KeyTile& tile);
+  uint32_t (*sum_words)(const uint32_t* words, int64_t count);
 };
 
 }  // namespace kt

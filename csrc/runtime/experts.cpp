@@ -37,7 +37,7 @@ class Experts::Pass {
     expand_all();
     // Each task owns its columns of the output and adds the experts in order of id, so a token's sum is the same
     // whatever its batch and the number of threads.
-    cpu_.for_each_range(layer_.hidden_size_, kPanelRows, [&](Range rows) { contract(rows, out); });
+    cpu_.for_each_range(layer_.hidden_size_, kTaskRows, [&](Range rows) { contract(rows, out); });
   }
 
  private:
@@ -65,7 +65,9 @@ class Experts::Pass {
 
     for (int64_t expert = 0; expert < layer_.count_; ++expert) {
       const Range all{starts[expert], starts[expert + 1]};
-      for_each_piece(all, kMaxProductTokens, [&](Range slots) { batches_.push_back({expert, slots}); });
+      if (all.size() == 0) continue;
+      const int64_t step = Partition(all.size(), ceil_div(all.size(), kMaxProductTokens), kTokenMultiple).step();
+      for_each_piece(all, step, [&](Range slots) { batches_.push_back({expert, slots}); });
     }
     slots_.resize(choices);
     for (int64_t i = 0; i < choices; ++i) {
@@ -161,7 +163,7 @@ class Experts::Pass {
         }
         const Slot slot = slots_[batch.slots.begin + i];
         float* sums = out + slot.token * layer_.hidden_size_ + rows.begin;
-        for (int64_t row = 0; row < rows.size(); ++row) sums[row] += slot.weight * down.values[i][row];
+        cpu_.target.add_scaled(down.values[i], slot.weight, rows.size(), sums);
       }
     });
   }

@@ -29,6 +29,7 @@ class Experts {
  public:
   Experts(std::vector<ExpertSlice> slices, ExpertBiases biases, Gating gating);
 
+  int64_t count() const { return count_; }
   int64_t hidden_size() const { return hidden_size_; }
 
   // out[token] = the weighted sum of the token's experts, each down(gating(gate(x), up(x))).

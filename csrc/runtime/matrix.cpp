@@ -1,23 +1,19 @@
 #include "runtime/matrix.h"
 
-#include <numeric>
-
 #include "runtime/check.h"
 
 namespace kt {
-
-constexpr int kRowsWorthATask = 8;  // of inputs to encode
 
 Inputs::Inputs(const FormatKernels& kernels, int64_t rows, int64_t columns)
     : kernels_(kernels),
       rows_(rows),
       columns_(columns),
       row_bytes_(ceil_div(columns, kGroupColumns) * kernels.input_group_bytes),
-      data_(new std::byte[rows * row_bytes_]) {}
+      data_(rows * row_bytes_) {}
 
 void Inputs::encode(int64_t row, Range columns, const float* values) {
   const int64_t start = row * row_bytes_ + columns.begin / kGroupColumns * kernels_.input_group_bytes;
-  kernels_.encode(values, columns.size(), data_.get() + start);
+  kernels_.encode(values, columns.size(), data_.data() + start);
 }
 
 void Inputs::encode(int64_t row, ColumnOrder order, const float* values) {
@@ -30,9 +26,7 @@ void Inputs::encode(int64_t row, ColumnOrder order, const float* values) {
 }
 
 void Inputs::encode_all(const Cpu& cpu, const float* values) {
-  cpu.for_each_range(rows_, kRowsWorthATask, [&](Range rows) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) encode(row, Range{0, columns_}, values + row * columns_);
-  });
+  cpu.for_each_row(rows_, columns_, [&](int64_t row) { encode(row, Range{0, columns_}, values + row * columns_); });
 }
 
 Matrix::Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns, std::vector<int32_t> orders)
@@ -99,7 +93,7 @@ void Matrix::dequantize(const Cpu& cpu, int64_t index, std::span<const int64_t> 
       while (i + run < range.end && lane + run < kPanelRows && rows[i + run] == rows[i] + run) ++run;
       for_each_piece({0, columns_}, kGroupColumns, [&](Range columns) {
         WideGroup weights;
-        cpu.kernels(format_).widen(panel(index, rows[i]), columns.begin / kGroupColumns, weights);
+        widen(cpu, index, rows[i], columns.begin, weights);
         for (int row = 0; row < run; ++row) {
           for (int64_t column = 0; column < columns.size(); ++column) {
             out[(i + row) * columns_ + real_column(index, columns.begin + column)] = weights.values[column][lane + row];
@@ -124,55 +118,8 @@ void Matrix::multiply(const Cpu& cpu, int64_t index, Range rows, std::span<const
   });
 }
 
-void Matrix::linear(const Cpu& cpu, Range indices, const float* values, int64_t tokens, float* out) const {
-  check(indices.begin >= 0 && indices.end <= count_ && indices.size() > 0, "there are no such matrices");
-  if (tokens == 0 || rows_ == 0) return;
-  Inputs inputs(cpu.kernels(format_), indices.size() * tokens, columns_);
-  cpu.for_each_range(indices.size() * tokens, kRowsWorthATask, [&](Range rows) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      inputs.encode(row, order(indices.begin + row / tokens), values + row * columns_);
-    }
-  });
-
-  // A task is some rows for one batch of tokens, whose inputs stay in cache while the rows stream past.
-  const int64_t batches_each = ceil_div(tokens, kMaxProductTokens), batches = indices.size() * batches_each;
-  const Partition row_ranges(rows_, ceil_div(cpu.wanted_tasks(), batches), kPanelRows);
-  parallel_for(cpu.threads, batches * row_ranges.count(), [&](int64_t task) {
-    const int64_t matrix = task % batches / batches_each, first_token = task % batches_each * kMaxProductTokens;
-    const int64_t first_input = matrix * tokens + first_token;
-    const size_t count = std::min<int64_t>(kMaxProductTokens, tokens - first_token);
-    const std::byte* batch[kMaxProductTokens];
-    for (size_t token = 0; token < count; ++token) batch[token] = inputs.row(first_input + token);
-
-    ProductBlock block;
-    for_each_piece(row_ranges[task / batches], ProductBlock::kRows, [&](Range rows) {
-      multiply(cpu, indices.begin + matrix, rows, {batch, count}, block);
-      for (size_t token = 0; token < count; ++token) {
-        std::copy_n(block.values[token], rows.size(), out + (first_input + token) * rows_ + rows.begin);
-      }
-    });
-  });
-}
-
-void Matrix::transposed_linear(const Cpu& cpu, const float* values, int64_t tokens, float* out) const {
-  cpu.for_each_range(count_ * tokens, 1, [&](Range inputs) {
-    std::vector<float> factors(ceil_div(rows_, kPanelRows) * kPanelRows);  // zeros for the last panel's padding
-    for (int64_t input = inputs.begin; input < inputs.end; ++input) {
-      const int64_t index = input / tokens;
-      std::copy_n(values + input * rows_, rows_, factors.begin());
-      for_each_piece({0, columns_}, kGroupColumns, [&](Range columns) {
-        WideGroup weights, sums{};
-        for (int64_t row = 0; row < rows_; row += kPanelRows) {
-          cpu.kernels(format_).widen(panel(index, row), columns.begin / kGroupColumns, weights);
-          cpu.target.add_scaled_rows(weights, &factors[row], sums);
-        }
-        for (int64_t column = 0; column < columns.size(); ++column) {
-          const float* lanes = sums.values[column];
-          out[input * columns_ + real_column(index, columns.begin + column)] = std::reduce(lanes, lanes + kPanelRows);
-        }
-      });
-    }
-  });
+void Matrix::widen(const Cpu& cpu, int64_t index, int64_t row, int64_t column, WideGroup& out) const {
+  cpu.kernels(format_).widen(panel(index, row), column / kGroupColumns, out);
 }
 
 }  // namespace kt

@@ -22,13 +22,15 @@ class Inputs {
   void encode(int64_t row, Range columns, const float* values);
   void encode(int64_t row, ColumnOrder order, const float* values);
   void encode_all(const Cpu& cpu, const float* values);
-  const std::byte* row(int64_t index) const { return data_.get() + index * row_bytes_; }
+  const std::byte* row(int64_t index) const { return data_.data() + index * row_bytes_; }
 
  private:
   const FormatKernels& kernels_;
   int64_t rows_, columns_, row_bytes_;
-  std::unique_ptr<std::byte[]> data_;
+  Scratch<std::byte> data_;
 };
+
+constexpr int kTaskRows = 2 * kPanelRows;  // an instruction set may multiply two panels together
 
 // One piece of a product. It lives on a task's stack, and stays in cache while it is consumed.
 struct alignas(64) ProductBlock {
@@ -59,15 +61,11 @@ class Matrix {
   // out[i] = row rows[i] of matrix `index`.
   void dequantize(const Cpu& cpu, int64_t index, std::span<const int64_t> rows, float* out) const;
 
-  // out[i][token] = matrix `indices.begin + i` times values[i][token].
-  void linear(const Cpu& cpu, Range indices, const float* values, int64_t tokens, float* out) const;
-
-  // out[i][token] = the transpose of matrix i times values[i][token], in fp32. Made for a few tokens.
-  void transposed_linear(const Cpu& cpu, const float* values, int64_t tokens, float* out) const;
-
   // Unchecked, for use inside tasks. `rows` starts on a panel, and it and `inputs` fit the block.
   void multiply(const Cpu& cpu, int64_t index, Range rows, std::span<const std::byte* const> inputs,
                 ProductBlock& block) const;
+  // Unchecked too. The panel and the group that hold this row and column.
+  void widen(const Cpu& cpu, int64_t index, int64_t row, int64_t column, WideGroup& out) const;
 
  private:
   void check_index(int64_t index) const;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
+#include <new>
 
 namespace kt {
 
@@ -19,6 +21,24 @@ class Pages {
  private:
   std::byte* data_ = nullptr;
   size_t size_;
+};
+
+// Uninitialized memory for the length of a call, aligned to a cache line.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(size_t count) : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {}
+
+  T* data() const { return data_.get(); }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+
+  struct Free {
+    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+  };
+
+  std::unique_ptr<T, Free> data_;
 };
 
 }  // namespace kt

@@ -1,6 +1,7 @@
 // The process's one pool of compute threads.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 
 namespace kt {
@@ -11,11 +12,30 @@ using TaskFunction = void (*)(const void* context, int64_t task) noexcept;
 
 void run_tasks(int threads, int64_t tasks, TaskFunction function, const void* context);
 
+struct Interrupted {};
+
+// While it exists, its thread asks `should_stop` between tasks, a few times a second. If the answer is yes, the tasks
+// that have not started are dropped, and parallel_for throws Interrupted.
+class Watch {
+ public:
+  explicit Watch(bool (*should_stop)());
+  ~Watch();
+  Watch(const Watch&) = delete;
+
+  bool wants_to_stop() const;
+
+ private:
+  bool (*should_stop_)();
+  const Watch* outer_;
+  mutable std::chrono::steady_clock::time_point next_question_;
+};
+
 // Ends the calling thread's OpenMP team, which a forked child would wait for forever. It restarts when needed.
 void prepare_to_fork();
 
 // Calls body(0) ... body(tasks - 1) on up to `threads` threads, the caller among them, and returns when all are done.
-// Tasks start in order. Callers on several threads take turns. `body` must neither throw nor call parallel_for.
+// Tasks start roughly in order. Callers on several threads take turns. `body` must not throw; a parallel_for inside
+// it runs on its own thread.
 template <class Body>
 void parallel_for(int threads, int64_t tasks, const Body& body) {
   const TaskFunction call = [](const void* context, int64_t task) noexcept {

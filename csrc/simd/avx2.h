@@ -9,13 +9,17 @@ namespace kt {
 
 struct Avx2 : Vectors<Avx2, 8> {
   static constexpr const char* kName = "avx2";
-  static constexpr int kIntegerTokens = 4;
+  static constexpr int kPanels = 1;         // multiplied together
+  static constexpr int kIntegerTokens = 4;  // multiplied together
   static constexpr int kFloatTokens = 6;
+  static constexpr int kAccumulators = 12;  // of a product of plain matrices
+  static constexpr bool kSumsInInt16 = true;
 
   KT_INLINE static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
   using Vectors::load_floats;
   using Vectors::load_words;
+  using Vectors::store_floats;
   KT_INLINE static Floats load_floats(const Half* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
   KT_INLINE static Words load_words(const uint16_t* source) {
     return Words(_mm256_cvtepu16_epi32(load<__m128i>(source)));
@@ -29,6 +33,10 @@ struct Avx2 : Vectors<Avx2, 8> {
   KT_INLINE static Floats load_fp8_over_256(const int8_t* source) {
     const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(source)), 7);
     return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
+  }
+
+  KT_INLINE static void store_floats(Half* target, Floats values) {
+    store(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
 
   KT_INLINE static void store_int8(int8_t* target, Ints values) {
@@ -45,6 +53,9 @@ struct Avx2 : Vectors<Avx2, 8> {
   KT_INLINE static Words gather(const uint32_t* table, Words indices) {
     return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
   }
+
+  // Whether a comparison held in any lane.
+  KT_INLINE static bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)); }
 
   // Stops the compiler from regrouping a chain of sums, which would spill the products.
   template <class Vector>

@@ -1,14 +1,18 @@
 // Any little-endian CPU: 128-bit vectors that the compiler maps onto whatever the baseline offers.
 #pragma once
 
+#include "formats/quantize.h"
 #include "simd/vectors.h"
 
 namespace kt {
 
 struct Portable : Vectors<Portable, 4> {
   static constexpr const char* kName = "portable";
+  static constexpr int kPanels = 1;
   static constexpr int kIntegerTokens = 2;
   static constexpr int kFloatTokens = 2;
+  static constexpr int kAccumulators = 12;
+  static constexpr bool kSumsInInt16 = true;
 
   using SignedShorts = VectorOf<int16_t, 16>::Type;
 
@@ -16,6 +20,7 @@ struct Portable : Vectors<Portable, 4> {
 
   using Vectors::load_floats;
   using Vectors::load_words;
+  using Vectors::store_floats;
   KT_INLINE static Words load_words(const uint16_t* source) {
     return Words{source[0], source[1], source[2], source[3]};
   }
@@ -45,6 +50,12 @@ struct Portable : Vectors<Portable, 4> {
     const Words finite = magnitude < 0x400 ? Words(to_floats(magnitude) * 0x1p-24f) : normal;
     return Floats((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | (bits & 0x8000) << 16);
   }
+
+  KT_INLINE static void store_floats(Half* target, Floats values) {
+    for (int lane = 0; lane < kLanes; ++lane) target[lane] = to_half(values[lane]);
+  }
+
+  KT_INLINE static bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
   KT_INLINE static void store_int8(int8_t* target, Ints values) {
     for (int lane = 0; lane < kLanes; ++lane) target[lane] = static_cast<int8_t>(values[lane]);

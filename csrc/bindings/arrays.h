@@ -1,0 +1,54 @@
+// What the bindings share: checked NumPy arrays, and running without the GIL.
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "runtime/check.h"
+#include "runtime/thread_pool.h"
+
+namespace kt {
+
+namespace py = pybind11;
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+
+template <class T>
+const T* aligned_data(const Array<T>& array) {
+  const void* data = array.py::array::data();
+  check(reinterpret_cast<uintptr_t>(data) % alignof(T) == 0, "an array is not aligned");
+  return static_cast<const T*>(data);
+}
+
+// Indices are copied: another thread could change them between their check and their use.
+template <class T>
+std::vector<T> copy_of(const Array<T>& array) {
+  const T* data = aligned_data(array);
+  return {data, data + array.size()};
+}
+
+template <class T>
+std::vector<T> copy_of(const std::optional<Array<T>>& array) {
+  return array ? copy_of(*array) : std::vector<T>{};
+}
+
+// Python's signal handlers still run, and what they raise, such as KeyboardInterrupt, ends the work.
+template <class Work>
+void without_gil(const Work& work) {
+  try {
+    const py::gil_scoped_release release;
+    const Watch watch([] {
+      const py::gil_scoped_acquire acquire;
+      return PyErr_CheckSignals() != 0;
+    });
+    work();
+  } catch (const Interrupted&) {
+    throw py::error_already_set();
+  }
+}
+
+void bind_program(py::module_& module);
+
+}  // namespace kt

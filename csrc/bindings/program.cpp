@@ -1,0 +1,154 @@
+// The decoder stack's programs. They read norms, biases and dense weights in place, and keep those arrays alive.
+#include "stack/program.h"
+
+#include "bindings/arrays.h"
+
+using namespace pybind11::literals;
+
+namespace kt {
+namespace {
+
+using Floats = std::optional<Array<float>>;
+
+struct BoundProgram : Program {
+  using Program::Program;
+
+  std::span<const float> hold(const Floats& array) {
+    if (!array) return {};
+    held.push_back(*array);
+    return {aligned_data(*array), static_cast<size_t>(array->size())};
+  }
+
+  std::vector<Array<float>> held;
+};
+
+Cache cache_of(py::array& array, int64_t origin) {
+  const char type = array.dtype().char_();
+  check(type == 'e' || type == 'f', "a cache must hold fp16 or fp32");
+  check(array.ndim() == 4 && array.flags() & py::array::c_style, "a cache must be contiguous, with four dimensions");
+  auto* data = static_cast<std::byte*>(array.mutable_data());
+  check(reinterpret_cast<uintptr_t>(data) % alignof(float) == 0, "a cache is not aligned");
+  return {data, type == 'e', array.shape(0), array.shape(1), array.shape(2), array.shape(3), origin};
+}
+
+// Its new tokens, its cached ones, its padding, how many of its last outputs are wanted, and its pages.
+using SequenceArgument = std::tuple<int32_t, int32_t, int32_t, int32_t, std::vector<int32_t>>;
+
+Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>& hidden, const Array<float>& cos,
+                 const Array<float>& sin, const std::vector<SequenceArgument>& sequence_arguments,
+                 std::vector<std::pair<py::array, int64_t>> cache_arguments, int64_t chunk) {
+  std::vector<Sequence> sequences;
+  int64_t tokens = 0, outputs = 0;
+  for (const auto& [count, cached, padding, wanted, pages] : sequence_arguments) {
+    check(count > 0 && cached >= 0 && padding >= 0 && wanted >= 0 && wanted <= count, "a sequence's counts do not fit");
+    sequences.push_back({{tokens, tokens + count}, cached, padding, int64_t{cached} + count - wanted, pages});
+    tokens += count;
+    outputs += wanted;
+  }
+  std::vector<Cache> caches;
+  for (auto& [array, origin] : cache_arguments) caches.push_back(cache_of(array, origin));
+
+  const int64_t width = program.hidden().width;
+  for (const Array<float>* array : {&hidden, &cos, &sin}) {
+    check_equal("the number of dimensions of an input", array->ndim(), 2);
+    check_equal("the number of rows of an input", array->shape(0), tokens);
+  }
+  check_equal("the hidden states' width", hidden.shape(1), width);
+  check(cos.shape(1) == sin.shape(1) && cos.shape(1) >= program.angles(), "there are too few angles");
+
+  Array<float> out({outputs, width});
+  const Batch batch{sequences, aligned_data(hidden), aligned_data(cos), aligned_data(sin), cos.shape(1),
+                    caches,    out.mutable_data()};
+  without_gil([&] { program.run(cpu, batch, chunk); });
+  return out;
+}
+
+}  // namespace
+
+void bind_program(py::module_& module) {
+  py::class_<Slice>(module, "Slice")
+      .def_readonly("width", &Slice::width)
+      .def(
+          "heads",
+          [](Slice slice, int32_t width) {
+            check(slice.count == 1 && width > 0 && slice.width % width == 0, "the slice has no such heads");
+            return Slice{slice.index, slice.first, width, slice.width / width, width};
+          },
+          "width"_a)
+      .def(
+          "columns",
+          [](Slice slice, int32_t first, int32_t width) {
+            check(first >= 0 && width > 0 && first <= slice.width - width, "the slice has no such columns");
+            return Slice{slice.index, slice.first + first, width, slice.count, slice.stride};
+          },
+          "first"_a, "width"_a);
+
+  py::enum_<Pairing>(module, "Pairing")
+      .value("HALVES", Pairing::kHalves)
+      .value("NEIGHBOURS", Pairing::kNeighbours)
+      .value("NEIGHBOURS_TO_HALVES", Pairing::kNeighboursToHalves);
+
+  py::class_<Router>(module, "Router")
+      .def(py::init([](int32_t top_k, bool is_sigmoid, bool normalizes, float scale, int32_t groups, int32_t top_groups,
+                       int32_t group_votes) {
+             return Router{top_k, is_sigmoid, normalizes, scale, groups, top_groups, group_votes, nullptr};
+           }),
+           "top_k"_a, "is_sigmoid"_a, "normalizes"_a, "scale"_a, "groups"_a, "top_groups"_a, "group_votes"_a);
+
+  using Self = BoundProgram;
+  py::class_<Self>(module, "Program")
+      .def(py::init<int64_t>(), "hidden_size"_a)
+      .def_property_readonly("hidden", &Self::hidden)
+      .def("add_register", &Self::add_register, "width"_a)
+      .def(
+          "norm",
+          [](Self& self, Slice in, const Floats& weights, float epsilon, float offset, Slice out) {
+            self.norm(in, self.hold(weights), epsilon, offset, out);
+          },
+          "source"_a, "weights"_a.noconvert(), "epsilon"_a, "offset"_a, "out"_a)
+      .def(
+          "linear",
+          [](Self& self, Slice in, const std::vector<std::tuple<std::shared_ptr<Matrix>, Floats, Slice>>& arguments) {
+            std::vector<Program::Linear> linears;
+            for (const auto& [matrix, bias, out] : arguments) linears.push_back({matrix, self.hold(bias), out});
+            self.linear(in, std::move(linears));
+          },
+          "source"_a, "linears"_a.noconvert())
+      .def(
+          "dense",
+          [](Self& self, Slice in, const Floats& weights, const Floats& bias, Slice out) {
+            self.dense(in, self.hold(weights), self.hold(bias), out);
+          },
+          "source"_a, "weights"_a.noconvert(), "bias"_a.noconvert(), "out"_a)
+      .def("clamp", &Self::clamp, "values"_a, "limit"_a)
+      .def("rotate", &Self::rotate, "values"_a, "pairing"_a)
+      .def(
+          "grouped_attention",
+          [](Self& self, Slice queries, Slice keys, Slice values, float scale, int64_t window, const Floats& sinks,
+             Slice out) { self.grouped_attention(queries, keys, values, scale, window, self.hold(sinks), out); },
+          "queries"_a, "keys"_a, "values"_a, "scale"_a, "window"_a, "sinks"_a.noconvert(), "out"_a)
+      .def(
+          "latent_attention",
+          [](Self& self, Slice queries, Slice latents, std::shared_ptr<Matrix> keys, std::shared_ptr<Matrix> values,
+             bool keys_are_transposed, float scale, bool always_absorbs, Slice out) {
+            self.latent_attention(queries, latents, {keys, values, keys_are_transposed, scale, always_absorbs}, out);
+          },
+          "queries"_a, "latents"_a, "keys"_a, "values"_a, "keys_are_transposed"_a, "scale"_a, "always_absorbs"_a,
+          "out"_a)
+      .def(
+          "experts",
+          [](Self& self, Slice in, Slice logits, Router router, const Floats& bias, std::shared_ptr<Experts> experts,
+             Slice out) { self.experts(in, logits, router, self.hold(bias), experts, out); },
+          "source"_a, "logits"_a, "router"_a, "bias"_a.noconvert(), "experts"_a, "out"_a)
+      .def(
+          "mlp", [](Self& self, Slice in, std::shared_ptr<Experts> expert, Slice out) { self.mlp(in, expert, out); },
+          "source"_a, "only_expert"_a, "out"_a)
+      .def("activate", &Self::activate, "gate"_a, "up"_a)
+      .def("gate", &Self::gate, "values"_a, "logits"_a)
+      .def("add", &Self::add, "values"_a, "factor"_a)
+      .def("drop_unwanted", &Self::drop_unwanted, "still_needed"_a)
+      .def("run", run, "cpu"_a, "hidden"_a.noconvert(), "cos"_a.noconvert(), "sin"_a.noconvert(), "sequences"_a,
+           "caches"_a.noconvert(), "chunk"_a);
+}
+
+}  // namespace kt

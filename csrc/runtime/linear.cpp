@@ -1,0 +1,98 @@
+#include "runtime/linear.h"
+
+#include <numeric>
+
+namespace kt {
+namespace {
+
+bool reads_the_same(const Projection& a, const Projection& b) {
+  return a.input == b.input && a.matrix->format().integer == b.matrix->format().integer && !a.matrix->is_reordered() &&
+         !b.matrix->is_reordered();
+}
+
+struct Encoded {
+  const Projection* source;
+  Inputs inputs;
+};
+
+// Some rows of one matrix.
+struct Band {
+  const Projection* projection;
+  size_t encoded;
+  Range rows;
+};
+
+void multiply(const Cpu& cpu, const Band& band, const Inputs& inputs, Range tokens) {
+  const Projection& projection = *band.projection;
+  const size_t count = tokens.size();
+  const std::byte* batch[kMaxProductTokens];
+  for (size_t token = 0; token < count; ++token) batch[token] = inputs.row(tokens.begin + token);
+
+  ProductBlock block;
+  for_each_piece(band.rows, ProductBlock::kRows, [&](Range rows) {
+    projection.matrix->multiply(cpu, projection.index, rows, {batch, count}, block);
+    for (size_t token = 0; token < count; ++token) {
+      if (projection.bias) cpu.target.add_scaled(projection.bias + rows.begin, 1, rows.size(), block.values[token]);
+      float* out = projection.out + (tokens.begin + token) * projection.out_stride + rows.begin;
+      std::copy_n(block.values[token], rows.size(), out);
+    }
+  });
+}
+
+}  // namespace
+
+void project(const Cpu& cpu, std::span<const Projection> projections, int64_t tokens) {
+  int64_t all_rows = 0;
+  for (const Projection& projection : projections) all_rows += projection.matrix->rows();
+  if (tokens == 0 || all_rows == 0) return;
+
+  const Partition batches(tokens, ceil_div(tokens, kMaxProductTokens), kTokenMultiple);
+  const int64_t band_rows = Partition(all_rows, ceil_div(cpu.wanted_tasks(), batches.count()), kTaskRows).step();
+  std::vector<Encoded> encoded;
+  std::vector<Band> bands;
+  for (const Projection& projection : projections) {
+    const Matrix& matrix = *projection.matrix;
+    if (encoded.empty() || !reads_the_same(*encoded.back().source, projection)) {
+      encoded.push_back({&projection, Inputs(cpu.kernels(matrix.format()), tokens, matrix.columns())});
+    }
+    for_each_piece({0, matrix.rows()}, band_rows,
+                   [&](Range rows) { bands.push_back({&projection, encoded.size() - 1, rows}); });
+  }
+
+  cpu.for_each_row(encoded.size() * tokens, projections.front().matrix->columns(), [&](int64_t row) {
+    auto& [source, inputs] = encoded[row / tokens];
+    inputs.encode(row % tokens, source->matrix->order(source->index),
+                  source->input + row % tokens * source->input_stride);
+  });
+
+  // A task's inputs stay in cache while its band streams past, and the next task takes the same band.
+  parallel_for(cpu.threads, batches.count() * bands.size(), [&](int64_t task) {
+    const Band& band = bands[task / batches.count()];
+    multiply(cpu, band, encoded[band.encoded].inputs, batches[task % batches.count()]);
+  });
+}
+
+void project_transposed(const Cpu& cpu, std::span<const Projection> projections, int64_t tokens) {
+  parallel_for(cpu.threads, projections.size() * tokens, [&](int64_t task) {
+    const Projection& projection = projections[task / tokens];
+    const Matrix& matrix = *projection.matrix;
+    const ColumnOrder order = matrix.order(projection.index);
+    std::vector<float> factors(round_up(matrix.rows(), kPanelRows));  // zeros for the last panel's padding
+    std::copy_n(projection.input + task % tokens * projection.input_stride, matrix.rows(), factors.begin());
+    float* out = projection.out + task % tokens * projection.out_stride;
+
+    for_each_piece({0, matrix.columns()}, kGroupColumns, [&](Range columns) {
+      WideGroup weights, sums{};
+      for (int64_t row = 0; row < matrix.rows(); row += kPanelRows) {
+        matrix.widen(cpu, projection.index, row, columns.begin, weights);
+        cpu.target.add_scaled_rows(weights, &factors[row], sums);
+      }
+      for (int64_t column = columns.begin; column < columns.end; ++column) {
+        const float* lanes = sums.values[column - columns.begin];
+        out[order.empty() ? column : order[column]] = std::reduce(lanes, lanes + kPanelRows);
+      }
+    });
+  });
+}
+
+}  // namespace kt

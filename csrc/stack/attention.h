@@ -1,0 +1,41 @@
+// The two kinds of attention. Each adds the batch's tokens to the cache, and attends to it.
+#pragma once
+
+#include "runtime/matrix.h"
+#include "stack/flash.h"
+
+namespace kt {
+
+// A cache row is a key and then a value, each padded to a multiple of 16.
+struct GroupedAttention {
+  float scale;
+  int64_t window;
+  const float* sinks;
+
+  void run(const Cpu& cpu, std::span<const Sequence> sequences, const Cache& cache, Heads queries, Heads keys,
+           Heads values, Heads out) const;
+};
+
+// A head's key is W_k * latent beside a rotated part that all heads share, and its value is W_v * latent.
+// A cache row is the latent and the rotated part, padded to a multiple of 16.
+struct LatentAttention {
+  std::shared_ptr<const Matrix> keys, values;  // a matrix a head
+  bool keys_are_transposed;                    // as most GGUF files have them
+  float scale;
+  bool always_absorbs;
+
+  int64_t rank() const { return values->columns(); }
+  int64_t plain_width() const { return keys_are_transposed ? keys->columns() : keys->rows(); }
+
+  void run(const Cpu& cpu, std::span<const Sequence> sequences, const Cache& cache, Heads queries, Heads latents,
+           Heads out) const;
+
+ private:
+  bool is_cheaper_absorbed(const Sequence& sequence) const;
+  void absorbed(const Cpu& cpu, std::span<const Sequence> sequences, const Cache& cache, Heads queries,
+                Heads out) const;
+  TileReader expanding_reader(const Cpu& cpu, const Cache& cache, const Sequence& sequence, int64_t head,
+                              int64_t rotated_width) const;
+};
+
+}  // namespace kt

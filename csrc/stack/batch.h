@@ -1,0 +1,68 @@
+// A ragged batch of tokens, its activations, and the paged cache that it attends to.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/cpu.h"
+
+namespace kt {
+
+// For each row of the batch, `count` runs of `width` floats.
+struct Heads {
+  float* data;
+  int64_t row_stride;
+  int64_t count, stride, width;
+
+  float* at(int64_t row, int64_t head = 0) const { return data + row * row_stride + head * stride; }
+  Heads from_row(int64_t row) const { return {at(row), row_stride, count, stride, width}; }
+};
+
+// Tokens are numbered from the start of their sequence, whatever their rotary positions.
+struct Sequence {
+  Range rows;            // of its new tokens in the batch
+  int64_t cached;        // the number of its first new token
+  int64_t padding;       // tokens before this one are never attended to
+  int64_t first_wanted;  // the outputs of tokens before this one are not
+  std::span<const int32_t> pages;
+
+  int64_t token(int64_t row) const { return cached + row - rows.begin; }
+  int64_t end() const { return token(rows.end); }
+};
+
+// Calls body(first row, pieces) for runs of at most `step` rows. The pieces' rows count from that first one.
+template <class Body>
+void for_each_chunk(std::span<const Sequence> sequences, int64_t step, const Body& body) {
+  if (sequences.empty()) return;
+  std::vector<Sequence> pieces;
+  for_each_piece({sequences.front().rows.begin, sequences.back().rows.end}, step, [&](Range chunk) {
+    pieces.clear();
+    while (sequences.front().rows.end <= chunk.begin) sequences = sequences.subspan(1);
+    for (Sequence piece : sequences) {
+      if (piece.rows.begin >= chunk.end) break;
+      const int64_t first = std::max(piece.rows.begin, chunk.begin), last = std::min(piece.rows.end, chunk.end);
+      piece.cached = piece.token(first);
+      piece.rows = {first - chunk.begin, last - chunk.begin};
+      pieces.push_back(piece);
+    }
+    body(chunk.begin, std::span<const Sequence>(pieces));
+  });
+}
+
+// One layer's [pages][heads][page_tokens][width], in fp16 or fp32. A token's row holds its key and its value.
+struct Cache {
+  std::byte* data;
+  bool is_half;
+  int64_t pages, heads, page_tokens, width;
+  int64_t origin;  // the token at the start of a sequence's first page. A sliding window has dropped those before.
+
+  int64_t element_bytes() const { return is_half ? sizeof(Half) : sizeof(float); }
+  int64_t left_in_page(int64_t token) const { return page_tokens - (token - origin) % page_tokens; }
+
+  std::byte* row(const Sequence& sequence, int64_t head, int64_t token) const {
+    const int64_t page = sequence.pages[(token - origin) / page_tokens], slot = (token - origin) % page_tokens;
+    return data + ((page * heads + head) * page_tokens + slot) * width * element_bytes();
+  }
+};
+
+}  // namespace kt

@@ -1,0 +1,31 @@
+// Divides attention into tasks: blocks of queries, and when those are few, pieces of the context.
+#pragma once
+
+#include <functional>
+
+#include "stack/batch.h"
+
+namespace kt {
+
+constexpr int64_t padded(int64_t width) { return round_up(width, kPanelRows); }
+
+// Gives the first tile of a range of tokens. It need only last until the next call.
+using TileReader = std::function<KeyTile(Range tokens)>;
+
+struct Flash {
+  Heads queries, out;
+  int64_t key_heads;
+  float scale;
+  int64_t window = 0;            // how many tokens a query sees, with itself; 0 for all
+  const float* sinks = nullptr;  // for each head, a score that takes a share of the weight and has no value
+  int64_t block_rows = 192;      // the queries that meet each tile together
+
+  // Each task makes a reader of its own.
+  void run(const Cpu& cpu, std::span<const Sequence> sequences,
+           const std::function<TileReader(const Sequence&, int64_t key_head)>& make_reader) const;
+};
+
+// Reads the cache in place. Values start `value_column` into a row.
+TileReader cache_reader(const Cache& cache, const Sequence& sequence, int64_t head, int64_t value_column);
+
+}  // namespace kt

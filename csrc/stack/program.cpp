@@ -1,0 +1,312 @@
+#include "stack/program.h"
+
+#include <cmath>
+
+#include "runtime/check.h"
+#include "runtime/linear.h"
+
+namespace kt {
+namespace {
+
+const float* data_or_null(std::span<const float> values, int64_t size) {
+  if (!values.empty()) check_equal("the size of a bias", values.size(), size);
+  return values.empty() ? nullptr : values.data();
+}
+
+void rotate_neighbours(float* values, const float* cos, const float* sin, int64_t pairs, bool to_halves) {
+  const std::vector<float> before(values, values + 2 * pairs);
+  for (int64_t i = 0; i < pairs; ++i) {
+    const float x = before[2 * i], y = before[2 * i + 1];
+    values[to_halves ? i : 2 * i] = x * cos[i] - y * sin[i];
+    values[to_halves ? i + pairs : 2 * i + 1] = y * cos[i] + x * sin[i];
+  }
+}
+
+}  // namespace
+
+// One chunk of a batch, on its way through the steps.
+struct Program::Pass {
+  const Cpu& cpu;
+  const Batch& batch;
+  std::span<const Heads> registers;
+  std::span<const Sequence> sequences;
+  int64_t first_row, rows;
+
+  Heads operator[](Slice slice) const {
+    const Heads& whole = registers[slice.index];
+    return {whole.data + slice.first, whole.row_stride, slice.count, slice.stride, slice.width};
+  }
+
+  // Calls body(row, head).
+  template <class Body>
+  void for_each_head(Slice slice, const Body& body) const {
+    cpu.for_each_row(rows, slice.size(), [&](int64_t row) {
+      for (int64_t head = 0; head < slice.count; ++head) body(row, head);
+    });
+  }
+};
+
+Slice Program::add_register(int64_t width) {
+  check(width > 0 && width <= INT32_MAX, "a register's width must be between 1 and 2^31 - 1");
+  widths_.push_back(width);
+  return whole(widths_.size() - 1);
+}
+
+void Program::check_slices(std::initializer_list<Slice> slices) const {
+  for (const auto& [index, first, width, count, stride] : slices) {
+    check_below("register", index, widths_.size());
+    for (const int64_t size : {first, width - 1, count - 1, stride - 1})
+      check_below("a slice's size", size, widths_[index]);
+    check(width <= stride && first + (count - 1) * stride + width <= widths_[index],
+          "a slice lies outside its register");
+  }
+}
+
+void Program::check_whole(Slice slice, int64_t width) const {
+  check_slices({slice});
+  check(slice.count == 1 && slice.width == widths_[slice.index], "this step takes a whole register");
+  check_equal("a register's width", slice.width, width);
+}
+
+size_t Program::add_cache(CacheNeed need) {
+  check(!has_dropped_, "attention needs every token");
+  cache_needs_.push_back(need);
+  return cache_needs_.size() - 1;
+}
+
+void Program::norm(Slice in, std::span<const float> weights, float epsilon, float offset, Slice out) {
+  check_slices({in, out});
+  check(in.count == out.count && in.width == out.width, "a norm keeps its input's shape");
+  check_equal("the size of a norm's weights", weights.size(), in.width);
+  steps_.push_back([=, norm = Norm{weights.data(), epsilon, offset}](Pass& pass) {
+    pass.for_each_head(in, [&](int64_t row, int64_t head) {
+      pass.cpu.target.normalize(pass[in].at(row, head), norm, in.width, pass[out].at(row, head));
+    });
+  });
+}
+
+void Program::linear(Slice in, std::vector<Linear> linears) {
+  check_slices({in});
+  for (const auto& [matrix, bias, out] : linears) {
+    check(matrix && matrix->count() == 1, "a linear step takes single matrices");
+    check_equal("a linear step's input width", in.width, matrix->columns());
+    check_whole(out, matrix->rows());
+    data_or_null(bias, out.width);
+  }
+  steps_.push_back([=](Pass& pass) {
+    std::vector<Projection> projections;
+    for (const auto& [matrix, bias, out] : linears) {
+      projections.push_back({matrix.get(), 0, pass[in].data, pass[in].row_stride, pass[out].data, out.width,
+                             data_or_null(bias, out.width)});
+    }
+    project(pass.cpu, projections, pass.rows);
+  });
+}
+
+void Program::dense(Slice in, std::span<const float> weights, std::span<const float> bias, Slice out) {
+  check_slices({in});
+  check_whole(out, weights.size() / in.width);
+  check(in.width % kPanelRows == 0, "dense weights must be a multiple of 16 wide");
+  steps_.push_back([=, bias = data_or_null(bias, out.width)](Pass& pass) {
+    constexpr int64_t kTokens = 16, kColumns = 16;  // both stay in L1 and L2
+    const int64_t bands = ceil_div(out.width, kColumns);
+    parallel_for(pass.cpu.threads, ceil_div(pass.rows, kTokens) * bands, [&](int64_t task) {
+      const int64_t row = task / bands * kTokens, column = task % bands * kColumns;
+      const int rows = std::min(kTokens, pass.rows - row), columns = std::min(kColumns, out.width - column);
+      float* results = pass[out].at(row) + column;
+      pass.cpu.target.multiply_dense({pass[in].at(row), pass[in].row_stride, &weights[column * in.width], results,
+                                      out.width, rows, static_cast<int>(in.width), columns, true});
+      for (int i = 0; bias && i < rows; ++i)
+        pass.cpu.target.add_scaled(bias + column, 1, columns, results + i * out.width);
+    });
+  });
+}
+
+void Program::clamp(Slice values, float limit) {
+  check_slices({values});
+  check(limit >= 0, "a limit cannot be negative");
+  steps_.push_back([=](Pass& pass) {
+    pass.for_each_head(values, [&](int64_t row, int64_t head) {
+      for (float& value : std::span(pass[values].at(row, head), values.width)) value = std::clamp(value, -limit, limit);
+    });
+  });
+}
+
+void Program::rotate(Slice values, Pairing pairing) {
+  check_slices({values});
+  check(values.width % 2 == 0 && !has_dropped_, "a rotation takes pairs of columns, and every token");
+  const int64_t pairs = values.width / 2;
+  angles_ = std::max(angles_, pairs);
+  steps_.push_back([=](Pass& pass) {
+    pass.for_each_head(values, [&](int64_t row, int64_t head) {
+      const int64_t start = (pass.first_row + row) * pass.batch.angle_stride;
+      const float *cos = pass.batch.cos + start, *sin = pass.batch.sin + start;
+      float* first = pass[values].at(row, head);
+      if (pairing == Pairing::kHalves) return pass.cpu.target.rotate(first, first + pairs, cos, sin, pairs);
+      rotate_neighbours(first, cos, sin, pairs, pairing == Pairing::kNeighboursToHalves);
+    });
+  });
+}
+
+void Program::grouped_attention(Slice queries, Slice keys, Slice values, float scale, int64_t window,
+                                std::span<const float> sinks, Slice out) {
+  check_slices({queries, keys, values, out});
+  check(queries.width == keys.width && queries.count % keys.count == 0 && keys.count == values.count &&
+            out.count == queries.count && out.width == values.width && window >= 0,
+        "the heads of queries, keys, values and results do not fit");
+  const GroupedAttention attention{scale, window, data_or_null(sinks, queries.count)};
+  const size_t cache = add_cache({keys.count, padded(keys.width) + padded(values.width), window});
+  steps_.push_back([=](Pass& pass) {
+    attention.run(pass.cpu, pass.sequences, pass.batch.caches[cache], pass[queries], pass[keys], pass[values],
+                  pass[out]);
+  });
+}
+
+void Program::latent_attention(Slice queries, Slice latents, LatentAttention attention, Slice out) {
+  check_slices({queries, latents, out});
+  const auto &keys = attention.keys, &values = attention.values;
+  check(keys && values && keys->count() == queries.count && values->count() == queries.count &&
+            out.count == queries.count,
+        "latent attention takes two matrices a head");
+  const int64_t rank = attention.rank(), rotated_width = latents.width - rank;
+  check((attention.keys_are_transposed ? keys->rows() : keys->columns()) == rank && rank > 0 && rotated_width >= 0 &&
+            attention.plain_width() > 0 && queries.width == attention.plain_width() + rotated_width &&
+            out.width == values->rows(),
+        "the widths of queries, latents and results do not fit the matrices");
+  const size_t cache = add_cache({1, padded(latents.width), 0});
+  steps_.push_back([=](Pass& pass) {
+    attention.run(pass.cpu, pass.sequences, pass.batch.caches[cache], pass[queries], pass[latents], pass[out]);
+  });
+}
+
+void Program::experts(Slice in, Slice logits, Router router, std::span<const float> bias,
+                      std::shared_ptr<const Experts> experts, Slice out) {
+  check(experts != nullptr, "the experts are missing");
+  const int64_t count = experts->count(), top_k = router.top_k;
+  check_whole(in, experts->hidden_size());
+  check_whole(out, experts->hidden_size());
+  check_whole(logits, count);
+  check(router.top_groups >= 1 && router.top_groups <= router.groups && count % router.groups == 0,
+        "the router's groups do not fit its experts");
+  const int64_t group_size = count / router.groups;
+  check(top_k >= 1 && top_k <= router.top_groups * group_size && router.group_votes >= 1 &&
+            router.group_votes <= group_size,
+        "the router's groups are too small");
+  router.bias = data_or_null(bias, count);
+  steps_.push_back([=](Pass& pass) {
+    constexpr int64_t kCostOfAScore = 16;  // in floats copied
+    std::vector<int64_t> ids(pass.rows * top_k);
+    std::vector<float> weights(ids.size());
+    pass.cpu.for_each_row(pass.rows, kCostOfAScore * count, [&](int64_t row) {
+      router.route(pass[logits].at(row), count, &ids[row * top_k], &weights[row * top_k]);
+    });
+    experts->forward(pass.cpu, pass[in].data, {ids.data(), weights.data(), pass.rows, top_k}, pass[out].data);
+  });
+}
+
+void Program::mlp(Slice in, std::shared_ptr<const Experts> only_expert, Slice out) {
+  check(only_expert != nullptr, "the expert is missing");
+  check_whole(in, only_expert->hidden_size());
+  check_whole(out, only_expert->hidden_size());
+  steps_.push_back([=](Pass& pass) {
+    const std::vector<int64_t> ids(pass.rows, 0);
+    const std::vector<float> weights(pass.rows, 1);
+    only_expert->forward(pass.cpu, pass[in].data, {ids.data(), weights.data(), pass.rows, 1}, pass[out].data);
+  });
+}
+
+void Program::activate(Slice gate, Slice up) {
+  check_whole(gate, up.width);
+  check_whole(up, gate.width);
+  check(gate.width % kPanelRows == 0, "the activation takes a multiple of 16 columns");
+  steps_.push_back([=](Pass& pass) {
+    pass.for_each_head(gate, [&](int64_t row, int64_t) {
+      pass.cpu.target.apply_gating({}, pass[gate].at(row), pass[up].at(row), gate.width);
+    });
+  });
+}
+
+void Program::gate(Slice values, Slice logits) {
+  check_slices({values, logits});
+  check(logits.count == values.count && (logits.width == values.width || logits.width == 1), "the gate does not fit");
+  steps_.push_back([=](Pass& pass) {
+    pass.for_each_head(values, [&](int64_t row, int64_t head) {
+      float *gated = pass[values].at(row, head), factor = 0;
+      for (int64_t i = 0; i < values.width; ++i) {
+        if (i < logits.width) factor = 1 / (1 + std::exp(-pass[logits].at(row, head)[i]));
+        gated[i] *= factor;
+      }
+    });
+  });
+}
+
+void Program::add(Slice values, float factor) {
+  check_whole(values, widths_[0]);
+  steps_.push_back([=, hidden = hidden()](Pass& pass) {
+    pass.for_each_head(values, [&](int64_t row, int64_t) {
+      pass.cpu.target.add_scaled(pass[values].at(row), factor, values.width, pass[hidden].at(row));
+    });
+  });
+}
+
+void Program::drop_unwanted(Slice still_needed) {
+  check_whole(still_needed, still_needed.width);
+  check(!has_dropped_ && still_needed.index != 0, "tokens are dropped once, from two registers");
+  has_dropped_ = true;
+  steps_.push_back([=, hidden = hidden()](Pass& pass) {
+    pass.rows = 0;
+    for (const Sequence& sequence : pass.sequences) {
+      const int64_t wanted = std::clamp<int64_t>(sequence.end() - sequence.first_wanted, 0, sequence.rows.size());
+      for (const Heads& values : {pass[hidden], pass[still_needed]}) {
+        const float* first = values.at(sequence.rows.end - wanted);
+        if (first != values.at(pass.rows)) std::copy_n(first, wanted * values.width, values.at(pass.rows));
+      }
+      pass.rows += wanted;
+    }
+  });
+}
+
+void Program::check_caches(const Batch& batch) const {
+  check_equal("the number of caches", batch.caches.size(), cache_needs_.size());
+  for (size_t i = 0; i < cache_needs_.size(); ++i) {
+    const Cache& cache = batch.caches[i];
+    const auto [heads, width, window] = cache_needs_[i];
+    check_equal("a cache's number of heads", cache.heads, heads);
+    check_equal("a cache's width", cache.width, width);
+    check(cache.page_tokens > 0, "a cache's pages are empty");
+    for (const Sequence& sequence : batch.sequences) {
+      const int64_t oldest = window ? std::max<int64_t>(0, sequence.cached - window + 1) : 0;
+      check(cache.origin >= 0 && cache.origin <= oldest, "a cache lacks tokens that would be attended to");
+      const int64_t pages = ceil_div(sequence.end() - cache.origin, cache.page_tokens);
+      check(pages <= std::ssize(sequence.pages), "a sequence has too few pages");
+      for (const int32_t page : sequence.pages.first(pages)) check_below("page", page, cache.pages);
+    }
+  }
+}
+
+void Program::run(const Cpu& cpu, const Batch& batch, int64_t chunk) const {
+  check(has_dropped_, "the program does not say when to drop the unwanted tokens");
+  check(chunk > 0, "a chunk must hold a token");
+  check_caches(batch);
+  if (batch.sequences.empty()) return;
+
+  const int64_t tokens = batch.sequences.back().rows.end, rows = ceil_div(tokens, ceil_div(tokens, chunk));
+  int64_t floats = 0;
+  for (const int64_t width : widths_) floats += padded(rows * width);
+  const Scratch<float> memory(floats);
+  std::vector<Heads> registers;
+  for (float* next = memory.data(); const int64_t width : widths_) {
+    registers.push_back({next, width, 1, width, width});
+    next += padded(rows * width);
+  }
+
+  float* out = batch.out;
+  for_each_chunk(batch.sequences, rows, [&](int64_t first_row, std::span<const Sequence> pieces) {
+    Pass pass{cpu, batch, registers, pieces, first_row, pieces.back().rows.end};
+    std::copy_n(batch.hidden + first_row * widths_[0], pass.rows * widths_[0], registers[0].data);
+    for (const auto& step : steps_) step(pass);
+    out = std::copy_n(registers[0].data, pass.rows * widths_[0], out);
+  });
+}
+
+}  // namespace kt

@@ -1,0 +1,88 @@
+// A run of decoder layers as a list of steps over registers, composed in Python and run in one call.
+#pragma once
+
+#include <functional>
+
+#include "runtime/experts.h"
+#include "stack/attention.h"
+#include "stack/router.h"
+
+namespace kt {
+
+// A register holds one row of floats for each token. A slice is `count` runs in each row, `stride` apart.
+struct Slice {
+  int64_t index;  // of the register
+  int64_t first, width, count, stride;
+
+  int64_t size() const { return width * count; }
+};
+
+// Which columns turn together, and where they are afterwards.
+enum class Pairing { kHalves, kNeighbours, kNeighboursToHalves };
+
+struct Batch {
+  std::span<const Sequence> sequences;
+  const float* hidden;     // [tokens][hidden size]
+  const float *cos, *sin;  // [tokens][angle_stride]
+  int64_t angle_stride;
+  std::span<const Cache> caches;  // one for each step of attention
+  float* out;                     // [wanted tokens][hidden size]
+};
+
+// Each method checks its arguments and adds a step. Spans must outlive the program; an empty one means none.
+class Program {
+ public:
+  struct Linear {
+    std::shared_ptr<const Matrix> matrix;
+    std::span<const float> bias;
+    Slice out;
+  };
+
+  explicit Program(int64_t hidden_size) { add_register(hidden_size); }
+
+  // The first register is the program's input and output.
+  Slice hidden() const { return whole(0); }
+  Slice add_register(int64_t width);
+
+  void norm(Slice in, std::span<const float> weights, float epsilon, float offset, Slice out);
+  void linear(Slice in, std::vector<Linear> linears);
+  void dense(Slice in, std::span<const float> weights, std::span<const float> bias, Slice out);
+  void clamp(Slice values, float limit);
+  void rotate(Slice values, Pairing pairing);
+  void grouped_attention(Slice queries, Slice keys, Slice values, float scale, int64_t window,
+                         std::span<const float> sinks, Slice out);
+  void latent_attention(Slice queries, Slice latents, LatentAttention attention, Slice out);
+  void experts(Slice in, Slice logits, Router router, std::span<const float> bias,
+               std::shared_ptr<const Experts> experts, Slice out);
+  void mlp(Slice in, std::shared_ptr<const Experts> only_expert, Slice out);
+  void activate(Slice gate, Slice up);     // gate = SiLU(gate) * up
+  void gate(Slice values, Slice logits);   // values *= sigmoid(logits), which has one column or as many
+  void add(Slice values, float factor);    // to the hidden states
+  void drop_unwanted(Slice still_needed);  // beside the hidden states. No attention or rotation may follow.
+
+  int64_t angles() const { return angles_; }
+
+  // Throws before anything is written if the caches do not fit. `chunk` bounds the tokens that are in flight.
+  void run(const Cpu& cpu, const Batch& batch, int64_t chunk) const;
+
+ private:
+  struct Pass;
+
+  struct CacheNeed {
+    int64_t heads, width, window;
+  };
+
+  Slice whole(int64_t index) const { return {index, 0, widths_[index], 1, widths_[index]}; }
+  void check_slices(std::initializer_list<Slice> slices) const;
+  void check_whole(Slice slice, int64_t width) const;
+  size_t add_cache(CacheNeed need);
+  void check_caches(const Batch& batch) const;
+
+  std::vector<int64_t> widths_;
+  std::vector<CacheNeed> cache_needs_;
+  std::vector<std::function<void(Pass&)>> steps_;
+  int64_t angles_ = 0;
+  bool has_dropped_ = false;
+};
+
+}  // namespace kt

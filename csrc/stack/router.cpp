@@ -1,0 +1,52 @@
+#include "stack/router.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+namespace kt {
+namespace {
+
+// The places of the `wanted` greatest values, greatest first. Ties go to the earlier one.
+void choose_best(const float* values, int64_t count, int64_t wanted, int64_t* places) {
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t rank = std::min(i, wanted);
+    for (; rank > 0 && values[i] > values[places[rank - 1]]; --rank) {
+      if (rank < wanted) places[rank] = places[rank - 1];
+    }
+    if (rank < wanted) places[rank] = i;
+  }
+}
+
+}  // namespace
+
+void Router::route(float* logits, int64_t experts, int64_t* ids, float* weights) const {
+  float* scores = logits;
+  const float peak = *std::max_element(logits, logits + experts);
+  for (int64_t i = 0; i < experts; ++i)
+    scores[i] = is_sigmoid ? 1 / (1 + std::exp(-logits[i])) : std::exp(logits[i] - peak);
+  const float total = std::reduce(scores, scores + experts);
+  const float unit = is_sigmoid ? 1 + 0 * total : 1 / total;
+
+  std::vector<float> merits(experts);
+  for (int64_t i = 0; i < experts; ++i) merits[i] = scores[i] * unit + (bias ? bias[i] : 0);
+  if (top_groups < groups) {
+    const int64_t size = experts / groups;
+    std::vector<float> group_merits(groups);
+    std::vector<int64_t> best(std::max(groups, group_votes));
+    for (int64_t group = 0; group < groups; ++group) {
+      choose_best(&merits[group * size], size, group_votes, best.data());
+      for (int64_t vote = 0; vote < group_votes; ++vote) group_merits[group] += merits[group * size + best[vote]];
+    }
+    choose_best(group_merits.data(), groups, groups, best.data());
+    for (int64_t rank = top_groups; rank < groups; ++rank) std::fill_n(&merits[best[rank] * size], size, -INFINITY);
+  }
+  choose_best(merits.data(), experts, top_k, ids);
+
+  for (int64_t i = 0; i < top_k; ++i) weights[i] = scores[ids[i]] * unit;
+  const float factor = normalizes ? scale / (std::reduce(weights, weights + top_k) + 1e-20f) : scale;
+  for (int64_t i = 0; i < top_k; ++i) weights[i] *= factor;
+}
+
+}  // namespace kt
