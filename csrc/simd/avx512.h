@@ -1,7 +1,14 @@
 // x86-64 with AVX-512 and VNNI: Cascade Lake, Zen 4 and later.
 #pragma once
 
+// GCC 12 warns of the undefined values that its own intrinsics pass on purpose.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #include "simd/vectors.h"
 

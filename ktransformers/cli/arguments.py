@@ -28,3 +28,6 @@ Quantize = Annotated[
 ExpertWeights = Annotated[
     str | None, typer.Option("--expert-weights", metavar="PATH", help="Take the routed experts from this source.")
 ]
+Fuse = Annotated[
+    bool, typer.Option("--fuse/--no-fuse", help="Run whole decoder layers natively, where that can be done.")
+]

@@ -30,6 +30,7 @@ def chat(
     device: arguments.Device = None,
     quantize: arguments.Quantize = None,
     expert_weights: arguments.ExpertWeights = None,
+    fuse: arguments.Fuse = True,
 ) -> None:
     """Chat with a model. With --prompt, or a message piped in, print one answer."""
     if model and model_path and model != model_path:
@@ -48,7 +49,9 @@ def chat(
     name = model or model_path or gguf_path or DEFAULT_MODEL
     source = ModelSource(name)
     weights = source if gguf_path == name else gguf_path
-    empty_model, plan = plan_pretrained(source, weights, rules, Options(threads, device, quantize, expert_weights))
+    empty_model, plan = plan_pretrained(
+        source, weights, rules, Options(threads, device, quantize, expert_weights, fuse)
+    )
     tokenizer = read_tokenizer(source, plan.checkpoint.stored)
     if not tokenizer.chat_template:
         raise KTransformersError(

@@ -22,13 +22,16 @@ def plan(
     device: arguments.Device = None,
     quantize: arguments.Quantize = None,
     expert_weights: arguments.ExpertWeights = None,
+    fuse: arguments.Fuse = True,
 ) -> None:
     """Show which rule takes which modules, where they run and how much memory they hold. Reads only headers."""
     from ktransformers.optimize.options import Options
     from ktransformers.optimize.pretrained import plan_pretrained
     from ktransformers.optimize.report import report
 
-    empty_model, planned = plan_pretrained(model, gguf_path, rules, Options(threads, device, quantize, expert_weights))
+    empty_model, planned = plan_pretrained(
+        model, gguf_path, rules, Options(threads, device, quantize, expert_weights, fuse)
+    )
     summary = {"model": type(empty_model).__name__} | report(planned)
     if as_json:
         print(json.dumps(summary, indent=2))
@@ -64,5 +67,8 @@ def _print_table(summary: dict[str, Any]) -> None:
     Console(width=None if sys.stdout.isatty() else 1000).print(table)
 
     print()
+    for group in summary["tiers"]:
+        how = "natively" if group["tier"] == "native" else "as modules"
+        print(terminal.printable(f"Layers {group['layers']} run {how}: {group['reason']}"))
     for device, memory in summary["memory"].items():
         print(f"Total on {device}: {format_bytes(memory['bytes'])} of {format_bytes(memory['available'])} available")

@@ -9,9 +9,11 @@ import torch
 from transformers import PreTrainedConfig
 
 from ktransformers.errors import KTransformersError
+from ktransformers.families.decoder import Routing
 from ktransformers.families.layouts import take_rows
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.rope import FREQUENCY_DIVISORS, context_length, rope_parameters
+from ktransformers.kernels.cpu import native
 from ktransformers.weights import views
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.tensor import LazyTensor
@@ -34,6 +36,7 @@ class Family:
     architecture: ClassVar[str]  # GGUF's name
     aliases: ClassVar[tuple[str, ...]] = ()  # other values of `model_type`, in checkpoints that hold this text model
     rotates_part_of_head: ClassVar[bool] = False
+    norm_offset: ClassVar[float] = 0  # what its norms add to their weights
 
     # The model's names to GGUF's, without the layer. A final ".weight" or ".bias" in the model's is carried over.
     names: ClassVar[dict[str, str]] = {
@@ -110,6 +113,19 @@ class Family:
             "head_dim": width,
             "rope_parameters": rope,
         }
+
+    @classmethod
+    def routing(cls, router: Any) -> Routing:
+        return Routing(router.top_k, normalizes=bool(getattr(router, "norm_topk_prob", True)))
+
+    @classmethod
+    def window(cls, attention: Any) -> int:
+        """How many tokens a query sees, or 0 for all."""
+        return getattr(attention, "sliding_window", None) or 0
+
+    @classmethod
+    def pairing(cls, attention: Any) -> native.Pairing:
+        return native.Pairing.HALVES
 
     @classmethod
     def mend_config(cls, values: Values) -> Values:

@@ -1,12 +1,14 @@
 """DeepSeek-V2, V3 and R1, and Kimi-K2, which is V3 at another size."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ktransformers.errors import warn
 from ktransformers.families.base import Family, Values
+from ktransformers.families.decoder import Routing
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.rope import rope_parameters
 from ktransformers.families.routing import SIGMOID, SOFTMAX, deepseek_style_experts
+from ktransformers.kernels.cpu import native
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 
@@ -93,6 +95,14 @@ class LatentAttention(Family):
             return views.Reshaped(tensor, (heads, rows, columns))
         return self.checked(tensor, (heads, rows, columns))
 
+    @classmethod
+    def routing(cls, router: Any) -> Routing:
+        return Routing.of_deepseek_v3(router)
+
+    @classmethod
+    def pairing(cls, attention: Any) -> native.Pairing:
+        return native.Pairing.NEIGHBOURS_TO_HALVES if attention.config.rope_interleave else native.Pairing.HALVES
+
 
 class DeepseekV2(LatentAttention):
     model_type = "deepseek_v2"
@@ -104,6 +114,15 @@ class DeepseekV2(LatentAttention):
         metadata.expect("expert_weights_norm", False)
         values = super().config_values(metadata)
         return values | {"topk_method": "group_limited_greedy" if values["n_group"] > 1 else "greedy"}
+
+    @classmethod
+    def routing(cls, router: Any) -> Routing:
+        groups = (router.num_group, router.topk_group) if router.topk_method == "group_limited_greedy" else (1, 1)
+        return Routing(router.top_k, False, False, router.routed_scaling_factor, *groups)
+
+    @classmethod
+    def pairing(cls, attention: Any) -> native.Pairing:
+        return native.Pairing.NEIGHBOURS
 
 
 class DeepseekV3(LatentAttention):

@@ -1,6 +1,9 @@
 """GLM-4 MoE (GLM-4.5 to 4.7), and its "lite" with latent attention (GLM-4.7-Flash)."""
 
+from typing import Any
+
 from ktransformers.families.base import Family, Values
+from ktransformers.families.decoder import Routing
 from ktransformers.families.deepseek import LatentAttention, is_glm
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import SIGMOID, deepseek_style_experts
@@ -20,6 +23,10 @@ class Glm4Moe(Family):
             "attention_bias": metadata.has_attention_bias,
             "use_qk_norm": metadata.has_tensor("attn_q_norm.weight"),
         }
+
+    @classmethod
+    def routing(cls, router: Any) -> Routing:
+        return Routing.of_deepseek_v3(router)
 
 
 class Glm4MoeLite(LatentAttention):

@@ -1,5 +1,7 @@
 """Dense Llama, and Mistral, which GGUF files under the same architecture."""
 
+from typing import Any
+
 from ktransformers.families.base import Family, Values
 from ktransformers.families.layouts import swapped_axes, take_rows
 from ktransformers.families.metadata import ATTENTION_BIASES, Metadata
@@ -56,6 +58,10 @@ class Mistral(AdjacentPairs):
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:
         return super().config_values(metadata) | {"sliding_window": sliding_window(metadata)}
+
+    @classmethod
+    def window(cls, attention: Any) -> int:
+        return attention.config.sliding_window or 0
 
 
 def has_experts(metadata: Metadata) -> bool:

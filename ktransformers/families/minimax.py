@@ -1,6 +1,9 @@
 """MiniMax-M2."""
 
+from typing import Any
+
 from ktransformers.families.base import Family, Values
+from ktransformers.families.decoder import Routing
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import SIGMOID, expert_counts
 
@@ -24,3 +27,7 @@ class MiniMaxM2(Family):
         if isinstance(rotated, int) and isinstance(width, int) and width > 0:
             return {"partial_rotary_factor": rotated / width} | values
         return values
+
+    @classmethod
+    def routing(cls, router: Any) -> Routing:
+        return Routing(router.top_k, is_sigmoid=True)

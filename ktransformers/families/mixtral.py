@@ -1,5 +1,7 @@
 """Mixtral, which GGUF files under the Llama architecture."""
 
+from typing import Any
+
 from ktransformers.families.base import Values
 from ktransformers.families.llama import AdjacentPairs, has_experts, sliding_window
 from ktransformers.families.metadata import Metadata
@@ -27,3 +29,7 @@ class Mixtral(AdjacentPairs):
         if f"{stem}.0.weight" in self.file.tensors:  # early files have a tensor for each expert
             return views.stack([self.stored(f"{stem}.{i}.weight") for i in range(self.config.num_local_experts)])
         return super().read(block, name)
+
+    @classmethod
+    def window(cls, attention: Any) -> int:
+        return attention.config.sliding_window or 0

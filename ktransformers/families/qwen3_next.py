@@ -15,6 +15,7 @@ class GatedDeltaNet(Qwen):
     """What Qwen3-Next and Qwen3.5 share."""
 
     rotates_part_of_head = True
+    norm_offset = 1
     names = Qwen.names | {
         "post_attention_layernorm": "post_attention_norm",
         "linear_attn.A_log": "ssm_a",

@@ -53,14 +53,14 @@ class CpuExperts:
         self.count = count
         self._cpu = slices[0].down.cpu
         self._linear: Linear = PackedMatrix.linear if use_kernels else PackedMatrix.linear_in_torch
-        self._fused = self._fuse() if use_kernels else None
+        self.fused = self._fuse() if use_kernels else None
 
     def __call__(self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """hidden [tokens, width] with ids and weights [tokens, top_k]. The id `count` means no expert."""
-        if self._fused is None or needs_gradient(hidden, weights):
+        if self.fused is None or needs_gradient(hidden, weights):
             return self._expert_by_expert(hidden.float(), ids, weights)
         arrays = as_array(hidden), as_array(ids, torch.int64), as_array(weights)
-        return torch.from_numpy(self._cpu.experts(self._fused, *arrays))
+        return torch.from_numpy(self._cpu.experts(self.fused, *arrays))
 
     def _fuse(self) -> native.Experts | None:
         if (gating := identify_gating(self.module)) is None:

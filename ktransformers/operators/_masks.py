@@ -15,7 +15,7 @@ from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, find_packed_sequence_indices
 
 from ktransformers import compat
-from ktransformers.kernels.devices import compute_dtype
+from ktransformers.kernels.devices import CPU, compute_dtype
 
 
 @dataclass(frozen=True)
@@ -98,15 +98,42 @@ def with_dense_mask(kwargs: dict[str, Any], device: torch.device) -> dict[str, A
     return kwargs | {"attention_mask": mask.dense(device)} if isinstance(mask, DeferredMask) else kwargs
 
 
-def is_plainly_causal(config: PreTrainedConfig, kwargs: dict[str, Any]) -> bool:
-    """Whether a call is one that these masks describe: flash, flex and paged attention have their own."""
-    cache = compat.cache_among(kwargs)
+def is_causal(config: PreTrainedConfig, kwargs: dict[str, Any]) -> bool:
+    """Whether a call has the usual masks: flash, flex and paged attention have their own."""
     return (
         config._attn_implementation in ("sdpa", "eager")
         and getattr(config, "is_causal", True)
         and kwargs.get("is_causal") is not False
-        and (cache is None or (isinstance(cache, Cache) and not any(cache.is_sliding)))
     )
+
+
+def is_plainly_causal(config: PreTrainedConfig, kwargs: dict[str, Any]) -> bool:
+    """Whether a call is one that the tiled masks describe."""
+    cache = compat.cache_among(kwargs)
+    return is_causal(config, kwargs) and (cache is None or (isinstance(cache, Cache) and not any(cache.is_sliding)))
+
+
+def left_padding(kwargs: dict[str, Any], sequences: int, keys: int) -> list[int] | None:
+    """How many tokens are masked at the start of each sequence of a decoder's call, or None if it masks others."""
+    is_token = kwargs.get("attention_mask")
+    if isinstance(is_token, DeferredMask):
+        is_token = is_token.causal.is_token
+    elif is_token is None and _is_packed(kwargs):
+        return None
+    if is_token is None:
+        return [0] * sequences
+    if not isinstance(is_token, torch.Tensor) or is_token.shape != (sequences, keys) or is_token.device != CPU:
+        return None
+    flags = is_token.bool().numpy()
+    return None if (flags[:, :-1] > flags[:, 1:]).any() else (keys - flags.sum(1)).tolist()
+
+
+def _is_packed(kwargs: dict[str, Any]) -> bool:
+    """Without a mask or a cache, stock models take positions that restart as several sequences in one row."""
+    positions = kwargs.get("position_ids")
+    if positions is None or compat.cache_among(kwargs) is not None:
+        return False
+    return positions.ndim != 2 or find_packed_sequence_indices(positions) is not None
 
 
 def defer_masks(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
@@ -122,12 +149,12 @@ def _leave_to_the_decoder(attention_mask: torch.Tensor | None, **kwargs: Any) ->
 
 def _defer_mask(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     tokens = next((x for x in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None)
-    is_token, positions, cache = kwargs.get("attention_mask"), kwargs.get("position_ids"), compat.cache_among(kwargs)
+    is_token, cache = kwargs.get("attention_mask"), compat.cache_among(kwargs)
     config: Any = decoder.config
     if tokens is None or tokens.ndim < 2 or len(args) > 1 or not is_plainly_causal(config, kwargs):
         return None
     if is_token is None:
-        if cache is None and positions is not None and find_packed_sequence_indices(positions) is not None:
+        if _is_packed(kwargs):
             return None
     elif not isinstance(is_token, torch.Tensor) or is_token.ndim != 2:
         return None

@@ -15,6 +15,7 @@ from ktransformers.operators import _latent_cache, _masks
 from ktransformers.operators._latent_attention import LatentAttention
 from ktransformers.operators._planning import Answer, Request
 from ktransformers.operators._up_projection import DenseUpProjection, PackedUpProjection, split_by_head
+from ktransformers.operators._watch import any_hook, hooks_of
 from ktransformers.operators.base_operator import BaseInjectedModule
 
 __all__ = ["KDeepseekV2Attention", "StockMLA"]
@@ -96,8 +97,7 @@ class KDeepseekV2Attention(BaseInjectedModule):
             or (stock.training and stock.attention_dropout > 0)
             or type(up) is not nn.Linear  # a user's operator, or an adapter
             or (self._packed is not None and up.weight is not self._packed.weight)
-            or _is_hooked(stock)
-            or _is_hooked(up)
+            or any_hook(hooks_of(stock) + hooks_of(up))
         )
 
     @classmethod
@@ -122,9 +122,3 @@ def _rotate(stock: Any, query: torch.Tensor, key: torch.Tensor, rotation: Any) -
     if stock.config.rope_interleave:
         return modeling.apply_rotary_pos_emb_interleave(query, key, *rotation)
     return modeling.apply_rotary_pos_emb(query, key, *rotation)
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    """transformers leaves its recording hooks in place for good, and they do nothing unless outputs are asked for."""
-    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hooks in kinds for hook in hooks.values())

@@ -12,11 +12,13 @@ from transformers import PreTrainedModel
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import compute_dtype
 from ktransformers.operators._packing_operator import refuse_conversion
+from ktransformers.optimize.input_check import InputCheck
 from ktransformers.optimize.plan import Plan
 
 
 def install_guards(model: PreTrainedModel, plan: Plan) -> None:
     model.register_forward_hook(_check_logits)
+    InputCheck(model).install(model)
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module._apply = partial(_stay_in_place, module, plan.device)

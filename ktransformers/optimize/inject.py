@@ -11,7 +11,8 @@ from ktransformers.errors import KTransformersError, first_line
 from ktransformers.operators._masks import defer_masks
 from ktransformers.operators.attention import KDeepseekV2Attention
 from ktransformers.operators.base_operator import load_subtree
-from ktransformers.optimize.plan import Placement, Plan
+from ktransformers.optimize.placement import Placement
+from ktransformers.optimize.plan import Plan
 from ktransformers.optimize.progress import progress_bar
 from ktransformers.weights.loader import WeightLoader, join_key, own_tensors
 

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import share_threads_with_torch
+from ktransformers.operators._stack.stack import DecoderStack
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.optimize.generation_defaults import read_generation_config
 from ktransformers.optimize.guards import install_guards
@@ -38,8 +39,8 @@ def optimize_and_load_gguf(
             model's `name_or_path`.
         model_config: What operators get as `config`. By default, the model's.
         default_device: For modules that no rule places. "cpu" sends every module to the CPU, whatever the rules say.
-        **options: `threads`, `device` (the same as `default_device`), `quantize` ("q8_0" or "q4_0") and
-            `expert_weights` (a second source, for the routed experts).
+        **options: `threads`, `device` (the same as `default_device`), `quantize` ("q8_0" or "q4_0"),
+            `expert_weights` (a second source, for the routed experts) and `fuse` (False keeps layers to their modules).
 
     Raises:
         KTransformersError: For a mistake in the rules, the files or the options, before any weight is read.
@@ -63,9 +64,13 @@ def apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> 
     plan.check_memory()
     generation_config = read_generation_config(model, plan.checkpoint.stored)
     share_threads_with_torch(plan.checkpoint.cpu)
+    decoder = model.base_model  # before an operator may take its place
     inject_and_load(model, plan, config)
     if generation_config is not None:
         model.generation_config = generation_config
     connect_devices(model, plan)
+    model.eval()
     install_guards(model, plan)
-    return model.eval()
+    if layers := plan.tiers.native_layers:
+        DecoderStack(decoder, layers, plan.checkpoint.cpu, plan.tiers.half_cache).install(model)
+    return model

@@ -17,12 +17,15 @@ class Options:
     device: str | None = None  # of what no rule places; "cpu" overrides the rules too
     quantize: str | None = None  # rounds float weights while loading
     expert_weights: Source | None = None  # a second source, for the routed experts
+    fuse: bool = True  # runs whole decoder layers as native steps
 
     def __post_init__(self) -> None:
         if self.threads is not None:
             if isinstance(self.threads, bool) or not hasattr(self.threads, "__index__") or self.threads < 1:
                 raise KTransformersError(f"threads must be a whole number of at least 1, not {self.threads!r}.")
             self.threads = operator.index(self.threads)
+        if not isinstance(self.fuse, bool):
+            raise KTransformersError(f"fuse must be True or False, not {self.fuse!r}.")
         if self.device is not None:
             self.device = devices.normalize_name(self.device)
         if self.quantize is not None:

@@ -12,12 +12,13 @@ from ktransformers.errors import KTransformersError, format_bytes, warn
 from ktransformers.kernels import devices
 from ktransformers.kernels.cpu import select_cpu
 from ktransformers.operators._planning import Answer, Request
-from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.optimize.classes import is_shipped
 from ktransformers.optimize.layers import layer_index
 from ktransformers.optimize.matching import match_tensors
 from ktransformers.optimize.options import Options
+from ktransformers.optimize.placement import Holding, Placement
 from ktransformers.optimize.rules import SHIPPED, Rule, RuleFile
+from ktransformers.optimize.tiers import Tiers, plan_tiers
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.loader import dense_dtype, join_key, own_tensors
 from ktransformers.weights.packed import packed_bytes
@@ -27,39 +28,11 @@ from ktransformers.weights.types import FLOAT_TYPES, TYPES, type_of
 
 
 @dataclass(frozen=True)
-class Holding:
-    """One tensor, as it will lie in memory."""
-
-    type: str
-    stored_type: str
-    bytes: int  # 0 if it is tied to an earlier one
-    weights: int
-
-
-@dataclass(frozen=True)
-class Placement:
-    key: str
-    device: torch.device
-    holdings: tuple[Holding, ...]
-    rule: Rule | None = None
-    is_matched: bool = False  # if not, `rule` is the one that took an ancestor, and this module with it
-    op: str | None = None
-    out_device: torch.device | None = None
-
-    @property
-    def operator(self) -> type[BaseInjectedModule] | None:
-        return self.rule.operator if self.rule and self.is_matched else None
-
-    @property
-    def bytes(self) -> int:
-        return sum(holding.bytes for holding in self.holdings)
-
-
-@dataclass(frozen=True)
 class Plan:
     rule_file: RuleFile
     checkpoint: Checkpoint
     placements: dict[str, Placement]  # of every module, parents first; the root's key is ""
+    tiers: Tiers
 
     @property
     def device(self) -> torch.device:
@@ -104,7 +77,7 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, stored: StoredModel, 
     first_layer = next((placement for key, placement in placements.items() if layer_index(key) == 0), None)
     device = first_layer.device if first_layer else planner.default_device
     root = Placement("", device, planner.holdings(model, "", Answer(device)))
-    plan = Plan(rule_file, checkpoint, {"": root} | placements)
+    plan = Plan(rule_file, checkpoint, {"": root} | placements, plan_tiers(model, placements, options.fuse))
     _warn_of_idle_input(model, plan)
     return plan
 

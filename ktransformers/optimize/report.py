@@ -5,7 +5,8 @@ from typing import Any
 
 from ktransformers.kernels import devices
 from ktransformers.optimize.layers import fold, layer_index, with_layers
-from ktransformers.optimize.plan import Placement, Plan
+from ktransformers.optimize.placement import Placement
+from ktransformers.optimize.plan import Plan
 
 
 def report(plan: Plan) -> dict[str, Any]:
@@ -24,11 +25,23 @@ def report(plan: Plan) -> dict[str, Any]:
         "isa": plan.checkpoint.cpu.isa,
         "threads": plan.checkpoint.cpu.threads,
         "modules": [_entry(group) for group in ordered],
+        "tiers": _tiers(plan),
         "memory": {
             str(device): {"bytes": size, "available": devices.available_memory(device)}
             for device, size in plan.bytes_by_device().items()
         },
     }
+
+
+def _tiers(plan: Plan) -> list[dict[str, Any]]:
+    layers = defaultdict(list)
+    for index, obstacle in enumerate(plan.tiers.obstacles):
+        layers[obstacle].append(index)
+    native = f"every module has a native step; the cache is {'fp16' if plan.tiers.half_cache else 'fp32'}"
+    return [
+        {"layers": fold(indices), "tier": "modules" if obstacle else "native", "reason": obstacle or native}
+        for obstacle, indices in layers.items()
+    ]
 
 
 def _traits(placement: Placement) -> dict[str, Any]:

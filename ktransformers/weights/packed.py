@@ -29,6 +29,7 @@ class PackedMatrix:
         self.type = kind
         self.rows = rows
         self.columns = columns
+        self.is_reordered = orders is not None
         self.native = native.Matrix(kind.name, count, rows, columns, orders)
 
     def linear(self, x: torch.Tensor, index: int = 0) -> torch.Tensor:

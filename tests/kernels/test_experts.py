@@ -68,7 +68,7 @@ def worst_error(actual, expected):
 def test_matches_stock_experts(isa, slices, kinds):
     layer = Layer(kinds)
     ours = layer.ours(isa, slices=slices)
-    assert ours._fused is not None
+    assert ours.fused is not None
     # Rounding to int8 costs 0.55% in each of gate and up, and more in their heavy-tailed product.
     limit = 1e-5 if set(kinds).isdisjoint(blocks.INTEGER_TYPES) else 0.025
     for tokens in (1, 7, 150):
@@ -111,7 +111,7 @@ def test_three_slices_are_block_aligned_in_pages_of_their_own_and_change_only_ro
 def test_activations_and_biases(isa, slices, options, is_fused):
     layer = Layer(["F32"] * 3, width=100, **options)
     ours = layer.ours(isa, slices=slices)
-    assert (ours._fused is not None) == is_fused
+    assert (ours.fused is not None) == is_fused
     hidden, ids, weights = batch(30)
     hidden *= torch.logspace(-2, 3, 30)[:, None]
     assert worst_error(ours(hidden, ids, weights), layer.stock(hidden, ids, weights)) < 1e-4

@@ -1,0 +1,68 @@
+"""Consecutive native layers, called as the first of them would be."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from ktransformers import compat
+from ktransformers.families.base import Family
+from ktransformers.kernels.cpu import as_array, native
+from ktransformers.operators._stack.cache import reserve
+from ktransformers.operators._stack.compose import Composer
+
+CHUNK_TOKENS = 2048  # in flight at a time. More would give each expert more tokens, and take more scratch memory.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What the stock loop over the layers does not tell them."""
+
+    cached: int
+    padding: list[int]  # for each sequence, how many of its first tokens are padding
+    wanted: int = 0  # only so many of each sequence's last outputs are used; 0 for all
+
+
+class Run:
+    def __init__(self, decoder: Any, indices: range, family: type[Family], cpu: native.Cpu, half_cache: bool) -> None:
+        composer = Composer(family, decoder.config.hidden_size, 2 * len(decoder.rotary_emb.inv_freq))
+        for index in indices:
+            composer.layer(decoder.layers[index], is_last=index == indices[-1])
+        self.indices = indices
+        self.layouts = composer.layouts
+        self._program = composer.program
+        self._cpu = cpu
+        self._dtype = np.float16 if half_cache else np.float32
+
+    def __call__(self, batch: Batch, hidden: torch.Tensor, *, position_embeddings: Any, **kwargs: Any) -> torch.Tensor:
+        sequences, tokens, width = hidden.shape
+        if (cache := compat.cache_among(kwargs)) is None:
+            cache = DynamicCache()
+        cache.layers.extend(DynamicLayer() for _ in range(self.indices.stop - len(cache.layers)))
+        layers = cache.layers[self.indices.start : self.indices.stop]
+        buffers = [
+            reserve(layer, layout, self._dtype, sequences, batch.cached, tokens)
+            for layer, layout in zip(layers, self.layouts, strict=True)
+        ]
+
+        if isinstance(position_embeddings, torch.Tensor):  # DeepSeek-V2's complex numbers
+            position_embeddings = position_embeddings.real, position_embeddings.imag
+        cos, sin = (
+            as_array(part.expand(sequences, -1, -1)).reshape(sequences * tokens, -1) for part in position_embeddings
+        )
+        wanted = min(batch.wanted or tokens, tokens)
+        out = self._program.run(
+            self._cpu,
+            as_array(hidden).reshape(-1, width),
+            cos,
+            sin,
+            [(tokens, batch.cached, padding, wanted, [page]) for page, padding in enumerate(batch.padding)],
+            [(buffer.array, buffer.origin) for buffer in buffers],
+            CHUNK_TOKENS,
+        )
+        for layer, buffer in zip(layers, buffers, strict=True):
+            buffer.commit(layer, batch.cached + tokens)
+        return torch.from_numpy(out.reshape(sequences, wanted, width))
