@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from functools import partial
 
 import gguf
 import pytest
@@ -10,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModel, DynamicCache, StaticCache
 
-from ktransformers import KTransformersError, optimize_and_load_gguf
+import ktransformers
+from ktransformers import KTransformersError
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.operators import _latent_attention, _latent_cache
 from ktransformers.operators._latent_attention import LatentAttention
@@ -29,6 +31,8 @@ SIZES = {"num_hidden_layers": 2, "kv_lora_rank": 96, "qk_nope_head_dim": 32, "v_
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 YARN |= {"mscale": 1.0, "mscale_all_dim": 0.7}
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+
+optimize_and_load_gguf = partial(ktransformers.optimize_and_load_gguf, fuse=False)  # test_stack.py has the native tier
 
 
 @pytest.fixture(scope="module")
@@ -271,6 +275,7 @@ def test_a_padded_prompt_needs_memory_in_proportion_to_its_length(tmp_path, rule
     widths = dict.fromkeys(["hidden_size", "intermediate_size", "q_lora_rank", "kv_lora_rank"], 8)
     widths |= dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_hidden_layers"], 1)
     widths |= dict.fromkeys(["head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 4)
+    widths["max_position_embeddings"] = 8192
     empty = tiny.saved("deepseek_v3", tmp_path, **widths).empty(attn_implementation=implementation)
     model = optimize_and_load_gguf(empty, rules(rule("name: 'self_attn$'", ATTENTION, kwargs)))
 

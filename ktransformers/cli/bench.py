@@ -29,6 +29,7 @@ def bench(
     device: arguments.Device = None,
     quantize: arguments.Quantize = None,
     expert_weights: arguments.ExpertWeights = None,
+    fuse: arguments.Fuse = True,
 ) -> None:
     """Measure prefill and decode through model.generate, and how near decode comes to the memory's bandwidth."""
     chosen_depths = _parse_depths(depths)
@@ -38,7 +39,7 @@ def bench(
     from ktransformers.optimize.options import Options
     from ktransformers.optimize.pretrained import plan_pretrained
 
-    empty_model, plan = plan_pretrained(model, gguf_path, rules, Options(threads, device, quantize, expert_weights))
+    empty_model, plan = plan_pretrained(model, gguf_path, rules, Options(threads, device, quantize, expert_weights, fuse))
     speed.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
     plan.check_memory()
     weight_bytes = traffic.weight_bytes(empty_model, plan)

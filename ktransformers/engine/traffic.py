@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -48,17 +49,13 @@ def cache_bytes(cache: Any) -> int:
 def read_bandwidth(cpu: native.Cpu) -> float:
     """Bytes a second on the threads of `cpu`, in the best of a few passes."""
     share_threads_with_torch(cpu)
-    probe = torch.ones(min(_PROBE_BYTES, machine.available_memory() // 2) // 8, dtype=torch.int64)
+    probe = np.ones(min(_PROBE_BYTES, machine.available_memory() // 2), np.uint8)
     seconds = []
     for _ in range(_PROBE_PASSES):
         start = time.perf_counter()
-        _read_through(cpu, probe)
+        cpu.read_through(probe)
         seconds.append(time.perf_counter() - start)
     return probe.nbytes / min(seconds)
-
-
-def _read_through(cpu: native.Cpu, probe: torch.Tensor) -> None:
-    probe.sum()
 
 
 def _active_experts(model: PreTrainedModel, key: str) -> int:
