@@ -11,6 +11,11 @@ namespace kt {
 
 constexpr uint32_t kSignBits = 0x88888888;
 
+// Where a column's rank lies in a codebook's entry of four or eight columns.
+constexpr int entry_bit(int column, int columns) {
+  return column % 2 * 8 + (columns == 4 ? column / 2 * 4 : column / 4 * 4 + column % 4 / 2 * 2);
+}
+
 // A group's signs. Bit `octet` of each nibble belongs to that octet.
 struct Signs {
   uint32_t words[kPanelRows];
@@ -71,15 +76,17 @@ struct EvenSigns {
   }
 };
 
-// `Self` adds `kLevels`, `kUnit`, `octet` and `factor`. A span's scale is  block scale * (2 * factor + 1) * kUnit.
+// `Self` adds `kLevels` and `kUnit`, and may replace `index`, `signs` and `factor`.
+// A span's scale is  block scale * (2 * factor + 1) * kUnit.
 template <class Self, int Entries, int EntryColumns, int Reach, int SpanColumns>
 struct CodebookFormat : IntegerFormat<256, Coding{.highest = 2 * Reach, .zero = Reach, .span_columns = SpanColumns}> {
   static constexpr int kEntryColumns = EntryColumns;
-  static inline uint32_t codebook[Entries];  // gguf-py's, installed at import
+  alignas(64) static inline uint16_t codebook[Entries];  // gguf-py's, installed at import as `entry_bit` says
 
   template <class Isa>
   KT_INLINE static typename Isa::Words codes(const auto& tile, int group, int quad, int first_row) {
-    const auto nibbles = Self::template octet<Isa>(tile, group, quad / 2, first_row);
+    const auto nibbles =
+        ranks<Isa>(tile, 4 * group + quad / 2, first_row) | Self::template signs<Isa>(tile, group, quad / 2, first_row);
     return Isa::look_up(Self::kLevels.codes, nibbles >> quad % 2 * 4 & 0x0f0f0f0f);
   }
 
@@ -89,15 +96,28 @@ struct CodebookFormat : IntegerFormat<256, Coding{.highest = 2 * Reach, .zero = 
     return Isa::load_floats(tile.scale + first_row) * Self::kUnit * Isa::to_floats(2 * factor + 1);
   }
 
-  // What most types do.
+  // Entries are looked up two at a time: an octet's two quads, or two octets.
   template <class Isa>
-  KT_INLINE static typename Isa::Words octet(const auto& tile, int group, int octet, int first_row) {
-    const auto entry = [&](int index) __attribute__((always_inline)) {
-      return Isa::gather(codebook, tile.indices.template load<Isa>(index, first_row));
-    };
-    const int place = 4 * group + octet;
-    const auto ranks = EntryColumns == 8 ? entry(place) : entry(2 * place) | entry(2 * place + 1) << 4;
-    return ranks | tile.signs[group].template load<Isa>(octet, first_row);
+  KT_INLINE static typename Isa::Words ranks(const auto& tile, int octet, int first_row) {
+    const int first = EntryColumns == 4 ? 2 * octet : octet & ~1;
+    const auto indices =
+        Self::template index<Isa>(tile, first, first_row) | Self::template index<Isa>(tile, first + 1, first_row) << 16;
+    const auto pair = Isa::look_up(codebook, indices);
+    if constexpr (EntryColumns == 4) {
+      const auto moved = (pair ^ pair >> 12) & 0xf0f0;
+      return pair ^ moved ^ moved << 12;
+    }
+    return octet % 2 ? (pair >> 16 & 0x3333) | (pair >> 2 & 0x33330000) : (pair & 0x3333) | (pair << 14 & 0x33330000);
+  }
+
+  template <class Isa>
+  KT_INLINE static typename Isa::Words index(const auto& tile, int place, int first_row) {
+    return tile.indices.template load<Isa>(place, first_row) & (Entries - 1);
+  }
+
+  template <class Isa>
+  KT_INLINE static typename Isa::Words signs(const auto& tile, int group, int octet, int first_row) {
+    return tile.signs[group].template load<Isa>(octet, first_row);
   }
 
   template <class Isa>
@@ -169,10 +189,9 @@ struct IQ2_XS : TwoBitCodebook<IQ2_XS, 512, 16> {
   }
 
   template <class Isa>
-  KT_INLINE static typename Isa::Words octet(const Tile& tile, int group, int octet, int first_row) {
-    const auto ninth_bit = tile.signs[group].spare<Isa>(first_row) << (8 - octet) & 256;
-    const auto index = tile.indices.load<Isa>(4 * group + octet, first_row) | ninth_bit;
-    return Isa::gather(codebook, index) | tile.signs[group].load<Isa>(octet, first_row);
+  KT_INLINE static typename Isa::Words index(const Tile& tile, int octet, int first_row) {
+    const auto ninth_bit = tile.signs[octet / 4].spare<Isa>(first_row) << (8 - octet % 4) & 256;
+    return tile.indices.load<Isa>(octet, first_row) | ninth_bit;
   }
 };
 
@@ -260,11 +279,6 @@ template <class Self, int SpanColumns>
 struct TernaryCodebook : CodebookFormat<Self, 2048, 8, 9, SpanColumns> {
   static constexpr Levels kLevels{{-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7}, 9};
   static constexpr float kUnit = 1 / 8.0f;
-
-  template <class Isa>
-  KT_INLINE static typename Isa::Words shifted(typename Isa::Words index, typename Isa::Words is_downward) {
-    return Isa::gather(Self::codebook, index) | (-is_downward & kSignBits);
-  }
 };
 
 struct IQ1_S : TernaryCodebook<IQ1_S, 32> {
@@ -289,9 +303,8 @@ struct IQ1_S : TernaryCodebook<IQ1_S, 32> {
   }
 
   template <class Isa>
-  KT_INLINE static typename Isa::Words octet(const Tile& tile, int group, int octet, int first_row) {
-    return shifted<Isa>(tile.indices.load<Isa>(4 * group + octet, first_row),
-                        tile.factors.load<Isa>(group, first_row) >> 3);
+  KT_INLINE static typename Isa::Words signs(const Tile& tile, int group, int /*octet*/, int first_row) {
+    return -(tile.factors.load<Isa>(group, first_row) >> 3) & kSignBits;
   }
 
   template <class Isa>
@@ -325,9 +338,8 @@ struct IQ1_M : TernaryCodebook<IQ1_M, 16> {
   }
 
   template <class Isa>
-  KT_INLINE static typename Isa::Words octet(const Tile& tile, int group, int octet, int first_row) {
-    const auto number = tile.indices.load<Isa>(4 * group + octet, first_row);
-    return shifted<Isa>(number & 2047, number >> 11);
+  KT_INLINE static typename Isa::Words signs(const Tile& tile, int group, int octet, int first_row) {
+    return -(tile.indices.load<Isa>(4 * group + octet, first_row) >> 11) & kSignBits;
   }
 };
 

@@ -64,10 +64,10 @@ void Format::install_codebook(std::span<const uint8_t> ranks) const {
     throw std::invalid_argument("that is not the codebook of " + std::string(name));
   }
   const uint8_t* rank = ranks.data();
-  for (uint32_t& entry : codebook) {
-    uint32_t nibbles = 0;
-    for (int column = 0; column < entry_columns; ++column) nibbles |= *rank++ << (column % 4 * 8 + column / 4 * 4);
-    entry = nibbles;
+  for (uint16_t& entry : codebook) {
+    uint16_t bits = 0;
+    for (int column = 0; column < entry_columns; ++column) bits |= *rank++ << entry_bit(column, entry_columns);
+    entry = bits;
   }
 }
 

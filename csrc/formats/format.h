@@ -23,7 +23,7 @@ struct Format {
   int tile_columns;
   int tile_bytes;
   void (*pack_panel)(const SourceRows& rows, std::byte* panel);  // at most 16 rows, into zeroed memory
-  std::span<uint32_t> codebook;                                  // empty for most
+  std::span<uint16_t> codebook;                                  // empty for most
   int entry_columns;
 
   int index() const;  // in AllFormats

@@ -24,7 +24,8 @@ struct OrderedCodes {
 
 // weight = scale * (code - zero point). Full bytes are centered, or the sum and its offset would nearly cancel.
 template <int Bits, int Columns, class Scale = float>
-struct IntegerGroups : IntegerFormat<Columns, Coding{.highest = (1 << Bits) - 1, .zero = Bits == 8 ? 128 : 0, .has_offset = true}> {
+struct IntegerGroups
+    : IntegerFormat<Columns, Coding{.highest = (1 << Bits) - 1, .zero = Bits == 8 ? 128 : 0, .has_offset = true}> {
   struct [[gnu::packed]] Block {
     Scale scale;
     uint8_t zero_point;

@@ -60,25 +60,25 @@ struct FloatKernel {
   KT_INLINE static void encode(const float* values, Input& input) { std::memcpy(&input, values, sizeof input); }
 
   // sums[token] += weights * inputs[token][group]. A token's arithmetic depends on neither `Tokens` nor `Weights`.
-  template <int Tokens, class Weights>
+  template <int Tokens, class Weights, int Parts>
   KT_INLINE static void accumulate(const Weights& weights, const Input* const* inputs, int64_t group,
-                                   Floats (*sums)[kParts]) {
-    Floats dots[Tokens][kParts] = {};  // a fresh chain for each group, so that consecutive groups overlap
+                                   Floats (*sums)[Parts]) {
+    Floats dots[Tokens][Parts] = {};  // a fresh chain for each group, so that consecutive groups overlap
     KT_UNROLL_BY(4)
     for (int column = 0; column < kGroupColumns; ++column) {
-      Floats values[kParts];
-      for (int part = 0; part < kParts; ++part) values[part] = weights.values(column, part);
+      Floats values[Parts];
+      for (int part = 0; part < Parts; ++part) values[part] = weights.values(column, part);
       KT_UNROLL
       for (int token = 0; token < Tokens; ++token) {
         const Floats activation = Isa::splat(inputs[token][group].values[column]);
-        for (int part = 0; part < kParts; ++part) {
+        for (int part = 0; part < Parts; ++part) {
           dots[token][part] = Isa::multiply_add(values[part], activation, dots[token][part]);
         }
       }
     }
     KT_UNROLL
     for (int token = 0; token < Tokens; ++token) {
-      for (int part = 0; part < kParts; ++part) {
+      for (int part = 0; part < Parts; ++part) {
         if constexpr (Scaled) dots[token][part] *= weights.scale(part);
         sums[token][part] += dots[token][part];
       }

@@ -142,26 +142,26 @@ struct IntegerKernel {
   }
 
   // sums[token] += weights * inputs[token][group]. A token's arithmetic depends on neither `Tokens` nor `Weights`.
-  template <int Tokens, class Weights>
+  template <int Tokens, class Weights, int Parts>
   KT_INLINE static void accumulate(const Weights& weights, const Input* const* inputs, int64_t group,
-                                   Floats (*sums)[kParts]) {
+                                   Floats (*sums)[Parts]) {
     KT_UNROLL
     for (int span = 0; span < kSpans; ++span) {
-      typename Dot::Sum dots[Tokens][kParts];
+      typename Dot::Sum dots[Tokens][Parts];
       KT_UNROLL
       for (int token = 0; token < Tokens; ++token) {
         const auto start = Dot::start(negated_lane_sums(inputs[token][group], span));
-        for (int part = 0; part < kParts; ++part) dots[token][part] = start;
+        for (int part = 0; part < Parts; ++part) dots[token][part] = start;
       }
 
       KT_UNROLL
       for (int quad = span * kSpanQuads; quad < (span + 1) * kSpanQuads; ++quad) {
-        Words codes[kParts];
-        for (int part = 0; part < kParts; ++part) codes[part] = weights.codes(quad, part);
+        Words codes[Parts];
+        for (int part = 0; part < Parts; ++part) codes[part] = weights.codes(quad, part);
         KT_UNROLL
         for (int token = 0; token < Tokens; ++token) {
           const Words activations = Isa::splat_word(inputs[token][group].codes + quad * kQuadColumns);
-          for (int part = 0; part < kParts; ++part) {
+          for (int part = 0; part < Parts; ++part) {
             dots[token][part] = Dot::add(dots[token][part], codes[part], activations);
           }
         }
@@ -173,7 +173,7 @@ struct IntegerKernel {
         const Floats scale = Isa::splat(input.scale);
         const Floats negated_sum = Isa::splat(kSpans == 2 ? input.negated_half_sums[span] : input.negated_sum);
         KT_UNROLL
-        for (int part = 0; part < kParts; ++part) {
+        for (int part = 0; part < Parts; ++part) {
           Floats product = Isa::to_floats(Dot::finish(dots[token][part])) * weights.scale(span, part);
           if constexpr (kCoding.has_offset) {
             product = Isa::multiply_add(weights.offset(span, part), negated_sum, product);

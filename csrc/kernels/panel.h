@@ -97,7 +97,6 @@ class PanelKernels {
 
   static constexpr int kTileGroups = Format::kTileColumns / kGroupColumns;
   static constexpr int kStripTiles = Shared::kStripGroups / kTileGroups;
-  static constexpr int kPrefetchDistance = 2048;
 
   // The panels that are multiplied together: each has `count` tiles, and starts `distance` tiles after the last.
   struct Panels {
@@ -111,8 +110,33 @@ class PanelKernels {
   static constexpr FormatKernels table() { return {sizeof(Input), Shared::encode, multiply, widen}; }
 
  private:
-  // The panels are cut into Isa::kPanels runs, so that each run is read as one stream.
-  static void multiply(const Product& product) {
+  static void multiply(const Product& product) { (product.tokens == 1 ? multiply_directly : multiply_many)(product); }
+
+  // One token: the weights go from memory to registers, and memory sets the pace. It is fastest as one unbroken stream.
+  static void multiply_directly(const Product& product) {
+    constexpr int kGroupBytes = sizeof(Tile) / kTileGroups;
+    const auto* input = reinterpret_cast<const Input*>(product.inputs[0]);
+    const auto* tile = reinterpret_cast<const Tile*>(product.panels);
+    const int64_t count = product.tiles;
+    const uintptr_t end = reinterpret_cast<uintptr_t>(tile + product.panel_count * count);
+    const uintptr_t jump = reinterpret_cast<uintptr_t>(product.next) - end;
+    for (int panel = 0; panel < product.panel_count; ++panel) {
+      typename Isa::Floats sums[1][Isa::kPanelParts] = {};
+      for (int64_t index = 0; index < count; ++index, ++tile) {
+        KT_UNROLL
+        for (int group = 0; group < kTileGroups; ++group) {
+          const uintptr_t ahead = reinterpret_cast<uintptr_t>(tile) + group * kGroupBytes + kPrefetchBytes;
+          prefetch<Isa>(ahead < end ? ahead : ahead + jump, kGroupBytes);
+          Kernel::template accumulate<1>(Packed{{tile, 0}, group}, &input, index * kTileGroups + group, sums);
+          asm volatile("");  // or the compiler bunches the tile's prefetches, and they stall the core
+        }
+      }
+      std::memcpy(product.out + panel * kPanelRows, sums, sizeof sums);
+    }
+  }
+
+  // The panels are cut into Isa::kPanels runs, each of which is read as a stream.
+  static void multiply_many(const Product& product) {
     static_assert(Isa::kPanels <= 2);
     const auto* const* inputs = reinterpret_cast<const Input* const*>(product.inputs);
     const int run = (product.panel_count + Isa::kPanels - 1) / Isa::kPanels;
@@ -120,12 +144,8 @@ class PanelKernels {
     for (int first = 0; first < run; ++first) {
       const int apart = first + run < product.panel_count ? run : 0;  // a panel without a partner is its own
       const Tile* tiles = reinterpret_cast<const Tile*>(product.panels) + first * product.tiles;
-      const Panels panels{tiles, product.tiles, apart * product.tiles};
-      if (product.tokens == 1) {
-        multiply_directly(panels, inputs, sums);
-      } else {
-        multiply_by_strips(panels, inputs, product.tokens, sums);
-      }
+      const void* next = first + 1 < run ? static_cast<const void*>(tiles + product.tiles) : product.next;
+      multiply_by_strips({tiles, product.tiles, apart * product.tiles}, next, inputs, product.tokens, sums);
       for (int token = 0; token < product.tokens; ++token) {
         for (int panel = 0; panel < Isa::kPanels; ++panel) {
           float* out = product.out + token * product.out_stride + (first + panel * apart) * kPanelRows;
@@ -135,27 +155,9 @@ class PanelKernels {
     }
   }
 
-  // One token: the weights go from memory to registers, and memory sets the pace.
-  static void multiply_directly(const Panels& panels, const Input* const* inputs, Sums* out) {
-    constexpr int kGroupBytes = sizeof(Tile) / kTileGroups;
-    const Input* input = inputs[0];
-    Sums sums[1] = {};
-    for (int64_t tile = 0; tile < panels.count; ++tile) {
-      KT_UNROLL
-      for (int group = 0; group < kTileGroups; ++group) {
-        for (int panel = 0; panel < Isa::kPanels; ++panel) {
-          const auto start = reinterpret_cast<uintptr_t>(panels.tiles + panel * panels.distance + tile);
-          prefetch<Isa>(start + group * kGroupBytes + kPrefetchDistance, kGroupBytes);
-        }
-        Kernel::template accumulate<1>(panels.group(tile, group), &input, tile * kTileGroups + group, sums);
-        asm volatile("");  // or the compiler bunches the tile's prefetches, and they stall the core
-      }
-    }
-    for (int part = 0; part < Kernel::kParts; ++part) out[0][part] = sums[0][part];
-  }
-
-  // Several tokens: each strip is unpacked once, and the next one is fetched while the tokens pass over it.
-  static void multiply_by_strips(const Panels& panels, const Input* const* inputs, int tokens, Sums* sums) {
+  // Each strip is unpacked once, and the next one is fetched while the tokens pass over it.
+  static void multiply_by_strips(const Panels& panels, const void* next, const Input* const* inputs, int tokens,
+                                 Sums* sums) {
     std::memset(sums, 0, tokens * sizeof(Sums));
     const int steps = (tokens + Kernel::kTokens - 1) / Kernel::kTokens * Shared::kStripGroups;
     typename Shared::Strip strip;
@@ -171,7 +173,8 @@ class PanelKernels {
       }
       strip.count = tiles * kTileGroups;
       strip.first_group = first * kTileGroups;
-      strip.next_weights = reinterpret_cast<uintptr_t>(panels.tiles + first + tiles);
+      strip.next_weights =
+          reinterpret_cast<uintptr_t>(first + tiles < panels.count ? panels.tiles + first + tiles : next);
       Shared::template pass_over<Kernel::kTokens>(strip, inputs, tokens, sums);
     }
   }

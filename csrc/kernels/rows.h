@@ -67,21 +67,17 @@ void convert(const From* values, int count, To* out) {
   for (int i = 0; i < count; i += Isa::kLanes) Isa::store_floats(out + i, Isa::load_floats(values + i));
 }
 
-// Reads as the kernels do, in several streams.
+// Reads as the kernels do.
 template <class Isa>
 uint32_t sum_words(const uint32_t* words, int64_t count) {
-  constexpr int kStreams = 4;
-  const int64_t length = count / (kStreams * kPanelRows) * kPanelRows;
   typename Isa::Words sums{};
-  for (int64_t i = 0; i < length; i += kPanelRows) {
-    for (int stream = 0; stream < kStreams; ++stream) {
-      const uint32_t* line = words + stream * length + i;
-      __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(line) + 1024));
-      for (int lane = 0; lane < kPanelRows; lane += Isa::kLanes) sums += Isa::load_words(line + lane);
-    }
+  int64_t i = 0;
+  for (; i + kPanelRows <= count; i += kPanelRows) {
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(words + i) + kPrefetchBytes));
+    for (int lane = 0; lane < kPanelRows; lane += Isa::kLanes) sums += Isa::load_words(words + i + lane);
   }
   uint32_t total = Isa::sum(sums)[0];
-  for (int64_t i = kStreams * length; i < count; ++i) total += words[i];
+  for (; i < count; ++i) total += words[i];
   return total;
 }
 

@@ -12,6 +12,8 @@ namespace kt {
 constexpr int kTokenMultiple = 12;  // every instruction set multiplies this many tokens without a remainder
 constexpr int kMaxProductTokens = 8 * kTokenMultiple;
 
+constexpr int kPrefetchBytes = 4096;  // ahead of reads that memory sets the pace of
+
 struct Range {
   int64_t begin, end;
 
@@ -21,6 +23,7 @@ struct Range {
 // out[token][row] = the row of a run of panels, times the token's encoded input.
 struct Product {
   const std::byte* panels;
+  const std::byte* next;  // the weights that this thread will probably read next; they are only prefetched
   int panel_count;
   int64_t tiles;  // in a panel
   const std::byte* const* inputs;

@@ -52,6 +52,13 @@ class Experts::Pass {
     Range slots;
   };
 
+  // Some rows of gate and up, for one batch.
+  struct Task {
+    const Batch* batch;
+    size_t slice;
+    Range rows;
+  };
+
   struct BatchInputs {
     const std::byte* rows[kMaxProductTokens];
     std::optional<Inputs> own;
@@ -85,11 +92,6 @@ class Experts::Pass {
   }
 
   void expand_all() {
-    struct Task {
-      const Batch* batch;
-      size_t slice;
-      Range rows;
-    };
     std::vector<Task> tasks;
     const int64_t products = std::max<int64_t>(1, batches_.size() * layer_.slices_.size());
     for (size_t slice = 0; slice < layer_.slices_.size(); ++slice) {
@@ -103,7 +105,7 @@ class Experts::Pass {
     // The largest first, so that the threads finish together.
     std::ranges::stable_sort(tasks, std::greater{}, [](const Task& task) { return task.batch->slots.size(); });
     parallel_for(cpu_.threads, tasks.size(),
-                 [&](int64_t i) { expand(*tasks[i].batch, tasks[i].slice, tasks[i].rows); });
+                 [&](int64_t i) { expand(tasks[i], tasks[std::min<size_t>(i + cpu_.threads, tasks.size() - 1)]); });
   }
 
   // An expert with a column order of its own cannot read the inputs that the others share.
@@ -119,7 +121,9 @@ class Experts::Pass {
   }
 
   // Gate, up and the activation, encoded as the input of down.
-  void expand(const Batch& batch, size_t slice, Range all_rows) {
+  void expand(const Task& task, const Task& next) {
+    const Batch& batch = *task.batch;
+    const size_t slice = task.slice;
     const size_t count = batch.slots.size();
     const ExpertSlice& matrices = layer_.slices_[slice];
     const BatchInputs gate_inputs = inputs_of(batch, *matrices.gate, *gate_inputs_);
@@ -127,9 +131,12 @@ class Experts::Pass {
 
     ProductBlock gate, up;
     const int64_t first_bias = batch.expert * layer_.intermediate_size_ + layer_.slice_starts_[slice];
-    for_each_piece(all_rows, ProductBlock::kRows, [&](Range rows) {
-      matrices.gate->multiply(cpu_, batch.expert, rows, {gate_inputs.rows, count}, gate);
-      matrices.up->multiply(cpu_, batch.expert, rows, {up_inputs.rows, count}, up);
+    const std::byte* next_task = layer_.slices_[next.slice].gate->panel(next.batch->expert, next.rows.begin);
+    for_each_piece(task.rows, ProductBlock::kRows, [&](Range rows) {
+      const std::byte* next_gate = rows.end < task.rows.end ? matrices.gate->panel(batch.expert, rows.end) : next_task;
+      matrices.gate->multiply(cpu_, batch.expert, rows, {gate_inputs.rows, count}, gate,
+                              matrices.up->panel(batch.expert, rows.begin));
+      matrices.up->multiply(cpu_, batch.expert, rows, {up_inputs.rows, count}, up, next_gate);
       for (size_t i = 0; i < count; ++i) {
         add_bias(gate.values[i], layer_.biases_.gate, first_bias + rows.begin, rows.size());
         add_bias(up.values[i], layer_.biases_.up, first_bias + rows.begin, rows.size());
@@ -145,18 +152,25 @@ class Experts::Pass {
       std::fill_n(out + token * layer_.hidden_size_ + rows.begin, rows.size(), 0.0f);
     }
     for (size_t slice = 0; slice < layer_.slices_.size(); ++slice) {
-      for (const Batch& batch : batches_) contract(batch, slice, rows, out);
+      for (size_t i = 0; i < batches_.size(); ++i) {
+        const bool is_last = i + 1 == batches_.size();  // then comes this thread's next task
+        const int64_t next_row = std::min(rows.begin + is_last * cpu_.threads * rows.size(), layer_.hidden_size_ - 1);
+        contract(batches_[i], slice, rows,
+                 layer_.slices_[slice].down->panel(batches_[is_last ? 0 : i + 1].expert, next_row), out);
+      }
     }
   }
 
-  void contract(const Batch& batch, size_t slice, Range all_rows, float* out) const {
+  void contract(const Batch& batch, size_t slice, Range all_rows, const std::byte* next, float* out) const {
     const size_t count = batch.slots.size();
     const std::byte* inputs[kMaxProductTokens];
     for (size_t i = 0; i < count; ++i) inputs[i] = activations_[slice].row(batch.slots.begin + i);
 
     ProductBlock down;
     for_each_piece(all_rows, ProductBlock::kRows, [&](Range rows) {
-      layer_.slices_[slice].down->multiply(cpu_, batch.expert, rows, {inputs, count}, down);
+      const Matrix& matrix = *layer_.slices_[slice].down;
+      matrix.multiply(cpu_, batch.expert, rows, {inputs, count}, down,
+                      rows.end < all_rows.end ? matrix.panel(batch.expert, rows.end) : next);
       for (size_t i = 0; i < count; ++i) {
         if (slice == 0) {
           add_bias(down.values[i], layer_.biases_.down, batch.expert * layer_.hidden_size_ + rows.begin, rows.size());

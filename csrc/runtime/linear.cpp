@@ -20,9 +20,11 @@ struct Band {
   const Projection* projection;
   size_t encoded;
   Range rows;
+
+  const std::byte* weights(int64_t row) const { return projection->matrix->panel(projection->index, row); }
 };
 
-void multiply(const Cpu& cpu, const Band& band, const Inputs& inputs, Range tokens) {
+void multiply(const Cpu& cpu, const Band& band, const Band& next, const Inputs& inputs, Range tokens) {
   const Projection& projection = *band.projection;
   const size_t count = tokens.size();
   const std::byte* batch[kMaxProductTokens];
@@ -30,7 +32,8 @@ void multiply(const Cpu& cpu, const Band& band, const Inputs& inputs, Range toke
 
   ProductBlock block;
   for_each_piece(band.rows, ProductBlock::kRows, [&](Range rows) {
-    projection.matrix->multiply(cpu, projection.index, rows, {batch, count}, block);
+    projection.matrix->multiply(cpu, projection.index, rows, {batch, count}, block,
+                                rows.end < band.rows.end ? band.weights(rows.end) : next.weights(next.rows.begin));
     for (size_t token = 0; token < count; ++token) {
       if (projection.bias) cpu.target.add_scaled(projection.bias + rows.begin, 1, rows.size(), block.values[token]);
       float* out = projection.out + (tokens.begin + token) * projection.out_stride + rows.begin;
@@ -68,7 +71,8 @@ void project(const Cpu& cpu, std::span<const Projection> projections, int64_t to
   // A task's inputs stay in cache while its band streams past, and the next task takes the same band.
   parallel_for(cpu.threads, batches.count() * bands.size(), [&](int64_t task) {
     const Band& band = bands[task / batches.count()];
-    multiply(cpu, band, encoded[band.encoded].inputs, batches[task % batches.count()]);
+    const Band& next = bands[std::min<size_t>((task + cpu.threads) / batches.count(), bands.size() - 1)];
+    multiply(cpu, band, next, encoded[band.encoded].inputs, batches[task % batches.count()]);
   });
 }
 

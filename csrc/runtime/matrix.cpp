@@ -75,6 +75,7 @@ void Matrix::pack(const Cpu& cpu, int64_t index, int64_t first_row, const Source
   check(first_row >= 0 && first_row <= rows_ - source.count, "the rows lie outside the matrix");
   check(first_row % kPanelRows == 0 && (source.count % kPanelRows == 0 || first_row + source.count == rows_),
         "rows must be packed in whole panels of 16");
+  if (index == 0 && first_row == 0) pages_.populate(cpu.threads);
   cpu.for_each_range(source.count, kPanelRows, [&](Range range) {
     for_each_piece(range, kPanelRows, [&](Range rows) {
       const SourceRows piece{source.data + rows.begin * source.stride, rows.size(), source.row_bytes, source.stride};
@@ -106,9 +107,10 @@ void Matrix::dequantize(const Cpu& cpu, int64_t index, std::span<const int64_t> 
 }
 
 void Matrix::multiply(const Cpu& cpu, int64_t index, Range rows, std::span<const std::byte* const> inputs,
-                      ProductBlock& block) const {
+                      ProductBlock& block, const std::byte* next) const {
   cpu.kernels(format_).multiply({
       .panels = panel(index, rows.begin),
+      .next = next,
       .panel_count = static_cast<int>(ceil_div(rows.size(), kPanelRows)),
       .tiles = format_.tiles(columns_),
       .inputs = inputs.data(),

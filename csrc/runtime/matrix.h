@@ -61,15 +61,17 @@ class Matrix {
   // out[i] = row rows[i] of matrix `index`.
   void dequantize(const Cpu& cpu, int64_t index, std::span<const int64_t> rows, float* out) const;
 
-  // Unchecked, for use inside tasks. `rows` starts on a panel, and it and `inputs` fit the block.
+  std::byte* panel(int64_t index, int64_t row) const;  // that holds the row
+
+  // Unchecked, for use inside tasks. `next` is as in Product. `rows` starts on a panel, and it and `inputs` fit the
+  // block.
   void multiply(const Cpu& cpu, int64_t index, Range rows, std::span<const std::byte* const> inputs,
-                ProductBlock& block) const;
+                ProductBlock& block, const std::byte* next) const;
   // Unchecked too. The panel and the group that hold this row and column.
   void widen(const Cpu& cpu, int64_t index, int64_t row, int64_t column, WideGroup& out) const;
 
  private:
   void check_index(int64_t index) const;
-  std::byte* panel(int64_t index, int64_t row) const;
   int64_t real_column(int64_t index, int64_t column) const {
     return is_reordered() ? orders_[index * columns_ + column] : column;
   }

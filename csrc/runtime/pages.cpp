@@ -2,7 +2,10 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <new>
+
+#include "runtime/thread_pool.h"
 
 namespace kt {
 
@@ -13,6 +16,15 @@ Pages::Pages(size_t size) : size_(size) {
   data_ = static_cast<std::byte*>(address);
 #ifdef MADV_HUGEPAGE
   madvise(address, size, MADV_HUGEPAGE);  // only advice: failure leaves ordinary pages
+#endif
+}
+
+void Pages::populate(int threads) const {
+#ifdef MADV_POPULATE_WRITE
+  constexpr size_t kPiece = 4 << 20;
+  parallel_for(threads, (size_ + kPiece - 1) / kPiece, [&](int64_t piece) {
+    madvise(data_ + piece * kPiece, std::min(kPiece, size_ - piece * kPiece), MADV_POPULATE_WRITE);  // only advice too
+  });
 #endif
 }
 

@@ -15,6 +15,9 @@ class Pages {
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;
 
+  // Gets the pages from the system, on several threads. Two that first write the same huge page would both clear one.
+  void populate(int threads) const;
+
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 

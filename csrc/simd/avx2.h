@@ -50,8 +50,21 @@ struct Avx2 : Vectors<Avx2, 8> {
     return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
   }
 
-  KT_INLINE static Words gather(const uint32_t* table, Words indices) {
-    return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
+  // The same for each 16-bit half. With plain loads, because gathers are slower on AMD and on patched Intel CPUs.
+  template <int Entries>
+  KT_INLINE static Words look_up(const uint16_t (&table)[Entries], Words halves) {
+    uint64_t indices[4];
+    store(indices, halves);
+    asm("" : "+m"(indices));  // or the compiler extracts each one from the register
+    __m128i entries[2];
+    KT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto entry = [&](int i) __attribute__((always_inline)) {
+        return static_cast<int16_t>(table[static_cast<uint16_t>(indices[2 * half + i / 4] >> i % 4 * 16)]);
+      };
+      entries[half] = _mm_setr_epi16(entry(0), entry(1), entry(2), entry(3), entry(4), entry(5), entry(6), entry(7));
+    }
+    return Words(_mm256_setr_m128i(entries[0], entries[1]));
   }
 
   // Whether a comparison held in any lane.

@@ -52,8 +52,21 @@ struct Avx512 : Vectors<Avx512, 16> {
     return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(bytes)));
   }
 
-  KT_INLINE static Words gather(const uint32_t* table, Words indices) {
-    return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4));
+  // A permutation covers 64 entries, and the indices' higher bits choose among the results.
+  template <int Entries>
+  KT_INLINE static Words look_up(const uint16_t (&table)[Entries], Words halves) {
+    return Words(look_up_part<Entries>(table, __m512i(halves)));
+  }
+
+  template <int Entries>
+  KT_INLINE static __m512i look_up_part(const uint16_t* part, __m512i indices) {
+    if constexpr (Entries == 64) {
+      return _mm512_permutex2var_epi16(load<__m512i>(part), indices, load<__m512i>(part + 32));
+    } else {
+      return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(Entries / 2)),
+                                     look_up_part<Entries / 2>(part, indices),
+                                     look_up_part<Entries / 2>(part + Entries / 2, indices));
+    }
   }
 
   KT_INLINE static bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }

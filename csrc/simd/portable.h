@@ -40,8 +40,10 @@ struct Portable : Vectors<Portable, 4> {
     return Words(entries);
   }
 
-  [[gnu::noinline, gnu::pure]] static Words gather(const uint32_t* table, Words indices) {
-    return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+  [[gnu::noinline, gnu::pure]] static Words look_up(const uint16_t* table, Words halves) {
+    auto entries = Shorts(halves);
+    for (int i = 0; i < 8; ++i) entries[i] = table[entries[i]];
+    return Words(entries);
   }
 
   KT_INLINE static Floats from_half_bits(Words bits) {

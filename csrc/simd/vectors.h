@@ -1,7 +1,7 @@
 // What every instruction set shares, in GCC's and Clang's vector extensions.
 //
 // An instruction set derives from Vectors and adds: kName; how much fits its registers (kPanels, kIntegerTokens,
-// kFloatTokens, kAccumulators); multiply_add; the loads that widen and the stores that narrow; look_up, gather, any
+// kFloatTokens, kAccumulators); multiply_add; the loads that widen and the stores that narrow; look_up, any
 // and Dot. avx2.h says what each does.
 #pragma once
 
