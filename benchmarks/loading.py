@@ -5,6 +5,8 @@ python benchmarks/loading.py FILE.gguf...
 
 import argparse
 import multiprocessing
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -16,9 +18,16 @@ from contestants import peak_memory
 Loader = Callable[[Path, int], tuple[float, int]]
 
 
+def recycle_memory(path: Path) -> None:
+    """A virtual machine hands idle memory back to its host, and is slow to get it again. Both engines get fresh pages."""
+    touch = f"import numpy; numpy.ones({path.stat().st_size}, numpy.uint8)"
+    subprocess.run([sys.executable, "-c", touch], check=True)
+
+
 def ours(path: Path, threads: int) -> tuple[float, int]:
     import ktransformers.optimize.pretrained
 
+    recycle_memory(path)
     start = time.perf_counter()
     ktransformers.load(path, threads=threads, device="cpu")
     return time.perf_counter() - start, peak_memory()
@@ -27,6 +36,7 @@ def ours(path: Path, threads: int) -> tuple[float, int]:
 def llama_cpp(path: Path, threads: int) -> tuple[float, int]:
     from llama_cpp import Llama
 
+    recycle_memory(path)
     start = time.perf_counter()
     model = Llama(str(path), n_ctx=512, n_threads=threads, verbose=False)
     seconds = time.perf_counter() - start

@@ -83,7 +83,9 @@ def test_sharded_checkpoints_of_any_float_type(dtype, moe, tmp_path, monkeypatch
     stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     monkeypatch.setenv("HOME", str(tmp_path))
     for source in ("~/modèle à moi", max(folder.glob("*.safetensors"))):
-        tiny.assert_same_logits(optimize_and_load_gguf(moe.empty(), gguf_path=source, fuse=False), stock)  # no fp16 cache
+        tiny.assert_same_logits(
+            optimize_and_load_gguf(moe.empty(), gguf_path=source, fuse=False), stock
+        )  # no fp16 cache
 
 
 @pytest.mark.parametrize("context", [init_empty_weights, lambda: torch.device("cpu")])

@@ -114,7 +114,8 @@ struct Numbers {
   KT_INLINE typename Isa::Words load(int index, int first_row) const {
     const int word = index * Bits / kWordBits, shift = index * Bits % kWordBits;
     auto bits = Isa::load_words(&words[word][first_row]) >> shift;
-    if (kWordBits % Bits != 0 && shift + Bits > kWordBits) bits |= Isa::load_words(&words[word + 1][first_row]) << (kWordBits - shift);
+    if (kWordBits % Bits != 0 && shift + Bits > kWordBits)
+      bits |= Isa::load_words(&words[word + 1][first_row]) << (kWordBits - shift);
     return bits & ((1u << Bits) - 1);
   }
 };

@@ -117,7 +117,10 @@ struct Dense {
 template <class Isa>
 void multiply_dense(const DenseProduct& product) {
   const auto& [left, left_stride, right, out, out_stride, rows, depth, columns, is_transposed] = product;
-  if (is_transposed) {
+  if (is_transposed && rows == 1) {  // memory sets the pace
+    Dense<Isa, float, true>{left, left_stride, right, depth, out, out_stride, 8 * depth}.multiply_transposed(
+        rows, columns, depth);
+  } else if (is_transposed) {
     Dense<Isa, float, false>{left, left_stride, right, depth, out, out_stride}.multiply_transposed(rows, columns,
                                                                                                    depth);
   } else {

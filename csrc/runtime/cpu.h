@@ -42,7 +42,8 @@ struct Cpu {
   const FormatKernels& kernels(const Format& format) const { return target.formats[format.index()]; }
 
   // Several tasks a thread even out threads that start late or run slowly, and let a long call be interrupted.
-  int64_t wanted_tasks() const { return 8 * threads; }
+  // A single token's are so short that handing out more of them costs more than it gains.
+  int64_t wanted_tasks(int64_t tokens = 2) const { return (tokens == 1 ? 2 : 8) * threads; }
 
   // Calls body(piece) in parallel for pieces of [0, size) that start on multiples of `alignment`.
   template <class Body>

@@ -37,7 +37,8 @@ class Experts::Pass {
     expand_all();
     // Each task owns its columns of the output and adds the experts in order of id, so a token's sum is the same
     // whatever its batch and the number of threads.
-    cpu_.for_each_range(layer_.hidden_size_, kTaskRows, [&](Range rows) { contract(rows, out); });
+    const Partition rows(layer_.hidden_size_, cpu_.wanted_tasks(routing_.tokens), kTaskRows);
+    parallel_for(cpu_.threads, rows.count(), [&](int64_t task) { contract(rows[task], out); });
   }
 
  private:
@@ -97,7 +98,7 @@ class Experts::Pass {
     for (size_t slice = 0; slice < layer_.slices_.size(); ++slice) {
       const Matrix& down = *layer_.slices_[slice].down;
       activations_.emplace_back(cpu_.kernels(down.format()), slots_.size(), down.columns());
-      const Partition rows(down.columns(), ceil_div(cpu_.wanted_tasks(), products), kGroupColumns);
+      const Partition rows(down.columns(), ceil_div(cpu_.wanted_tasks(routing_.tokens), products), kGroupColumns);
       for (const Batch& batch : batches_) {
         for (int64_t piece = 0; piece < rows.count(); ++piece) tasks.push_back({&batch, slice, rows[piece]});
       }

@@ -50,7 +50,7 @@ void project(const Cpu& cpu, std::span<const Projection> projections, int64_t to
   if (tokens == 0 || all_rows == 0) return;
 
   const Partition batches(tokens, ceil_div(tokens, kMaxProductTokens), kTokenMultiple);
-  const int64_t band_rows = Partition(all_rows, ceil_div(cpu.wanted_tasks(), batches.count()), kTaskRows).step();
+  const int64_t band_rows = Partition(all_rows, ceil_div(cpu.wanted_tasks(tokens), batches.count()), kTaskRows).step();
   std::vector<Encoded> encoded;
   std::vector<Band> bands;
   for (const Projection& projection : projections) {

@@ -39,7 +39,9 @@ def bench(
     from ktransformers.optimize.options import Options
     from ktransformers.optimize.pretrained import plan_pretrained
 
-    empty_model, plan = plan_pretrained(model, gguf_path, rules, Options(threads, device, quantize, expert_weights, fuse))
+    empty_model, plan = plan_pretrained(
+        model, gguf_path, rules, Options(threads, device, quantize, expert_weights, fuse)
+    )
     speed.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
     plan.check_memory()
     weight_bytes = traffic.weight_bytes(empty_model, plan)

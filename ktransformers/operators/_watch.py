@@ -1,4 +1,4 @@
-"""Notices what a user has done to a layer that its native program would miss."""
+"""Notices what a user has done to a module that a native program would miss."""
 
 import operator
 from itertools import chain
@@ -9,10 +9,11 @@ from torch.nn.modules import module as torch_module
 
 
 class Watch:
-    def __init__(self, layer: nn.Module) -> None:
-        self._modules = list(layer.modules())
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._modules = list(module.modules())
         self._state = self._current_state()
-        self.hooks = [hooks for module in self._modules for hooks in hooks_of(module)]
+        self.hooks = [hooks for each in self._modules for hooks in hooks_of(each)]
 
     def is_changed(self) -> bool:
         """Whether an attribute, a child, a parameter or a buffer has been set since."""

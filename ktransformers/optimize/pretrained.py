@@ -1,5 +1,8 @@
 """From a model's name or path to a model that is ready to generate."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +18,19 @@ from ktransformers.weights.files import Source
 from ktransformers.weights.sources import ModelSource
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A vocabulary is many small objects, and each collection that they set off walks all that torch has imported."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def load(
     source: Source, *, rules: Source | None = None, **options: Any
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:

@@ -43,7 +43,9 @@ def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse
     # As in the stock model, a checkpoint in fp32 gets a cache in fp32.
     keys = (placement for name, placement in placements.items() if name.endswith((".k_proj", ".kv_a_proj_with_mqa")))
     return Tiers(
-        key, obstacles, any(placement.holdings[0].stored_type not in ("F32", "F64") for placement in keys if placement.holdings)
+        key,
+        obstacles,
+        any(placement.holdings[0].stored_type not in ("F32", "F64") for placement in keys if placement.holdings),
     )
 
 

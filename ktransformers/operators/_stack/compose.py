@@ -31,7 +31,7 @@ class Composer:
         residual_factor = getattr(layer, "residual_multiplier", 1.0)
         normed = self._register("normed", hidden.width)
 
-        self._norm(layer.input_layernorm, hidden, normed)
+        self.norm(layer.input_layernorm, hidden, normed)
         attention = layer.self_attn
         attend = self._latent_attention if isinstance(attention, KDeepseekV2Attention) else self._grouped_attention
         attended = attend(attention, normed)
@@ -40,7 +40,7 @@ class Composer:
         [update] = self._linears(attended, update=attention.o_proj)
         program.add(update, residual_factor)
 
-        self._norm(layer.post_attention_layernorm, hidden, normed)
+        self.norm(layer.post_attention_layernorm, hidden, normed)
         block = child(layer, "mlp", "block_sparse_moe")
         program.add(
             self._experts(block, normed) if hasattr(block, "experts") else self._mlp(block, normed), residual_factor
@@ -63,7 +63,7 @@ class Composer:
         for name, whole, heads in (("q_norm", queries, query_heads), ("k_norm", keys, keys.heads(width))):
             if (norm := child(attention, name)) is not None:
                 normed_part = heads if len(norm.weight) == width else whole
-                self._norm(norm, normed_part, normed_part)
+                self.norm(norm, normed_part, normed_part)
         if (limit := getattr(attention.config, "clip_qkv", None)) is not None:
             for projected in (queries, keys, values):
                 program.clamp(projected, limit)
@@ -85,10 +85,10 @@ class Composer:
             queries, latents = self._linears(normed, queries=attention.q_proj, latents=attention.kv_a_proj_with_mqa)
         else:
             narrow, latents = self._linears(normed, narrow=attention.q_a_proj, latents=attention.kv_a_proj_with_mqa)
-            self._norm(attention.q_a_layernorm, narrow, narrow)
+            self.norm(attention.q_a_layernorm, narrow, narrow)
             [queries] = self._linears(narrow, queries=attention.q_b_proj)
         queries = queries.heads(plain + rotated)
-        self._norm(attention.kv_a_layernorm, latents.columns(0, rank), latents.columns(0, rank))
+        self.norm(attention.kv_a_layernorm, latents.columns(0, rank), latents.columns(0, rank))
         for part in (queries.columns(plain, rotated), latents.columns(rank, rotated)):
             self.program.rotate(part, self.family.pairing(attention))
 
@@ -142,7 +142,7 @@ class Composer:
             self.program.linear(source, packed)
         return results
 
-    def _norm(self, norm: Any, source: Slice, out: Slice) -> None:
+    def norm(self, norm: Any, source: Slice, out: Slice) -> None:
         epsilon = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
         self.program.norm(source, as_array(norm.weight), epsilon, self.family.norm_offset, out)
 

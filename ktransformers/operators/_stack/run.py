@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicLayer
 from ktransformers import compat
 from ktransformers.families.base import Family
 from ktransformers.kernels.cpu import as_array, native
+from ktransformers.operators._stack import angles
 from ktransformers.operators._stack.cache import reserve
 from ktransformers.operators._stack.compose import Composer
 
@@ -27,10 +28,14 @@ class Batch:
 
 
 class Run:
-    def __init__(self, decoder: Any, indices: range, family: type[Family], cpu: native.Cpu, half_cache: bool) -> None:
+    def __init__(
+        self, decoder: Any, indices: range, family: type[Family], cpu: native.Cpu, half_cache: bool, with_norm: bool
+    ) -> None:
         composer = Composer(family, decoder.config.hidden_size, 2 * len(decoder.rotary_emb.inv_freq))
         for index in indices:
             composer.layer(decoder.layers[index], is_last=index == indices[-1])
+        if with_norm:
+            composer.norm(decoder.norm, composer.program.hidden, composer.program.hidden)
         self.indices = indices
         self.layouts = composer.layouts
         self._program = composer.program
@@ -48,10 +53,10 @@ class Run:
             for layer, layout in zip(layers, self.layouts, strict=True)
         ]
 
-        if isinstance(position_embeddings, torch.Tensor):  # DeepSeek-V2's complex numbers
-            position_embeddings = position_embeddings.real, position_embeddings.imag
+        is_stock = not isinstance(position_embeddings[0], np.ndarray)
         cos, sin = (
-            as_array(part.expand(sequences, -1, -1)).reshape(sequences * tokens, -1) for part in position_embeddings
+            (part if len(part) == sequences else part.repeat(sequences, 0)).reshape(sequences * tokens, -1)
+            for part in (angles.from_stock(position_embeddings) if is_stock else position_embeddings)
         )
         wanted = min(batch.wanted or tokens, tokens)
         out = self._program.run(

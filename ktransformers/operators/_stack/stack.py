@@ -19,6 +19,7 @@ from ktransformers.errors import first_line, warn
 from ktransformers.families import all_families
 from ktransformers.kernels.cpu import native
 from ktransformers.operators import _masks
+from ktransformers.operators._stack import angles
 from ktransformers.operators._stack.cache import is_native
 from ktransformers.operators._stack.run import Batch, Run
 from ktransformers.operators._watch import Watch, any_global_hook, any_hook, hooks_of
@@ -41,6 +42,8 @@ class DecoderStack:
         self._watches = {index: Watch(decoder.layers[index]) for index in indices}
         self._hooks = [hooks for watch in self._watches.values() for hooks in watch.hooks]
         self._layers = list(decoder.layers)
+        self._ends = {name: Watch(decoder._modules[name]) for name in ("norm", "rotary_emb")}
+        self._ends_changed = False
         self._unchanged = list(indices)
         self._runs = _Runs()
         self.__signature__ = inspect.signature(decoder.forward)
@@ -59,11 +62,22 @@ class DecoderStack:
         if not indices or (batch := _batch(tokens, inputs, indices[0])) is None:
             return type(decoder).forward(decoder, *args, **kwargs)
 
-        if len(indices) == len(decoder.layers):
-            inputs["attention_mask"] = _NO_MASK
-        if decoder._forward_hooks or any_hook(hooks_of(decoder.norm)):
-            wanted = 0
-        return self._forward_through(self._with_runs(list(decoder.layers), indices, batch, wanted), inputs)
+        if decoder._forward_hooks or self._has_other_ends():
+            return self._forward_through(self._with_runs(self._layers, indices, batch), inputs)
+        batch = replace(batch, wanted=wanted)
+        if len(indices) < len(self._layers):
+            return self._forward_through(self._with_runs(self._layers, indices, batch), inputs)
+        # All is native. Python is a good part of a small model's token, so the ends take shortcuts too.
+        run = partial(self._run(range(len(indices)), with_norm=True), batch)
+        rotary = partial(angles.compute, decoder._modules["rotary_emb"])
+        return self._forward_through([run], inputs | {"attention_mask": _NO_MASK}, norm=_skip, rotary_emb=rotary)
+
+    def _has_other_ends(self) -> bool:
+        """Whether the final norm or the rotary module is not simply the stock one."""
+        modules = self._decoder._modules
+        return self._ends_changed or any(
+            modules[name] is not watch.module or any_hook(watch.hooks) for name, watch in self._ends.items()
+        )
 
     def _native_layers(self, tokens: Any, inputs: dict[str, Any]) -> list[int]:
         decoder, config, cache = self._decoder, self._decoder.config, compat.cache_among(inputs)
@@ -81,7 +95,11 @@ class DecoderStack:
         # Looking for changes would slow each token, so it is done when a prompt starts.
         if tokens.shape[1] > 1 or not isinstance(cache, Cache) or not cache.get_seq_length():
             self._unchanged = [index for index, watch in self._watches.items() if not watch.is_changed()]
-        if list(decoder.layers) != self._layers:
+            self._ends_changed = any(
+                watch.is_changed() or type(watch.module).__module__ != type(decoder).__module__
+                for watch in self._ends.values()
+            )
+        if list(decoder._modules["layers"]._modules.values()) != self._layers:
             return []
         indices = self._unchanged
         if any_hook(self._hooks):
@@ -98,20 +116,26 @@ class DecoderStack:
             or any(any_hook(hooks_of(module)) for module in self._decoder.modules() if module is not self._decoder)
         )
 
-    def _with_runs(self, layers: list[Layer], indices: Sequence[int], batch: Batch, wanted: int) -> list[Layer]:
+    def _with_runs(self, layers: Sequence[Layer], indices: Sequence[int], batch: Batch) -> list[Layer]:
+        layers = list(layers)
         for _, group in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
             members = [index for _, index in group]
             span = range(members[0], members[-1] + 1)
-            if span not in self._runs:
-                cpu = native.Cpu(*self._cpu_settings)
-                self._runs[span] = Run(self._decoder, span, self._family, cpu, self._half_cache)
-            own_batch = replace(batch, wanted=wanted) if wanted and span.stop == len(layers) else batch
-            layers[span.start : span.stop] = [partial(self._runs[span], own_batch), *[_skip] * (len(span) - 1)]
+            run = partial(
+                self._run(span, with_norm=False), batch if span.stop == len(layers) else replace(batch, wanted=0)
+            )
+            layers[span.start : span.stop] = [run, *[_skip] * (len(span) - 1)]
         return layers
 
-    def _forward_through(self, layers: list[Layer], inputs: dict[str, Any]) -> Any:
+    def _run(self, span: range, with_norm: bool) -> Run:
+        if (span, with_norm) not in self._runs:
+            cpu = native.Cpu(*self._cpu_settings)
+            self._runs[span, with_norm] = Run(self._decoder, span, self._family, cpu, self._half_cache, with_norm)
+        return self._runs[span, with_norm]
+
+    def _forward_through(self, layers: list[Layer], inputs: dict[str, Any], **others: Callable[..., Any]) -> Any:
         twin = object.__new__(type(self._decoder))
-        vars(twin).update(vars(self._decoder), layers=layers)
+        vars(twin).update(vars(self._decoder), layers=layers, **others)
         return type(twin).forward(twin, **inputs)
 
     def _drop_layers_that_disagree(self) -> None:
@@ -138,7 +162,7 @@ class DecoderStack:
         alone: list[Layer] = [layer if place == index else _skip for place, layer in enumerate(self._layers)]
         try:
             expected = self._forward_through(alone, inputs)[0]
-            actual = self._forward_through(self._with_runs(alone, [index], Batch(0, [0]), 0), inputs)[0]
+            actual = self._forward_through(self._with_runs(alone, [index], Batch(0, [0])), inputs)[0]
         except (ValueError, RuntimeError) as error:
             return first_line(error)
         # The median, because a router may tip either way. Weights that are not finite are reported when they are used.
@@ -148,7 +172,7 @@ class DecoderStack:
         return None
 
 
-class _Runs(dict[range, Run]):
+class _Runs(dict[tuple[range, bool], Run]):
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Runs":
         return _Runs()  # a copy of the model has its own norms and routers
 

@@ -38,7 +38,7 @@ def tokenizer_from_gguf(file: GGUFModel) -> PreTrainedTokenizerBase:
             raise KTransformersError(f"{file} has the {key} {file.require(key)}, which is no special token.")
     try:
         return PreTrainedTokenizerFast(
-            tokenizer_object=backend,
+            tokenizer_object=_Given(backend),
             chat_template=_chat_templates(file, markers["bos_token"] if added["add_bos_token"] else None),
             padding_side="left",  # as generating needs it
             **markers,
@@ -46,6 +46,16 @@ def tokenizer_from_gguf(file: GGUFModel) -> PreTrainedTokenizerBase:
         )
     except ValueError as error:
         raise KTransformersError(f"transformers refuses the tokenizer of {file}: {first_line(error)}") from error
+
+
+class _Given:
+    """transformers copies the backend that it is given, through JSON. Nobody else has this one."""
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self.backend = backend
+
+    def __deepcopy__(self, memo: object) -> Tokenizer:
+        return self.backend
 
 
 def complete_from_gguf(tokenizer: PreTrainedTokenizerBase, file: GGUFModel) -> None:
