@@ -13,6 +13,8 @@ struct FloatKernel {
     float values[kGroupColumns];
   };
 
+  static constexpr int kStripColumns = 128;
+  static constexpr bool kHoldsSums = false;
   static constexpr int kTokens = Isa::kFloatTokens;
   static constexpr int kParts = Isa::kPanels * Isa::kPanelParts;
 

@@ -53,6 +53,8 @@ struct IntegerKernel {
   using Shorts = typename Isa::Shorts;
   using Input = QuantizedGroup;
 
+  static constexpr int kStripColumns = 256;
+  static constexpr bool kHoldsSums = Isa::kAccumulators >= 24;  // in registers, from group to group
   static constexpr int kTokens = Isa::kIntegerTokens;
   static constexpr int kParts = Isa::kPanels * Isa::kPanelParts;
   static constexpr int kSpans = kGroupColumns / kCoding.span_columns;

@@ -8,6 +8,7 @@
 namespace kt {
 
 constexpr int kCacheLine = 64;
+constexpr int kIntoL2 = 2;  // as the locality of a prefetch
 
 // Takes an integer, because the last prefetches of a matrix point past its end.
 template <class Isa>
@@ -22,7 +23,8 @@ struct SharedLoops {
   using Input = typename Kernel::Input;
   using Sums = typename Isa::Floats[Kernel::kParts];  // one token's, across the panels
 
-  static constexpr int kStripGroups = 8;  // unpacked at a time: they stay in L1 while every token passes over them
+  // Unpacked at a time: they stay in L1 while every token passes over them.
+  static constexpr int kStripGroups = Kernel::kStripColumns / kGroupColumns;
 
   struct Strip {
     typename Kernel::Unpacked groups[kStripGroups];
@@ -43,6 +45,14 @@ struct SharedLoops {
     }
   }
 
+  template <int Tokens>
+  KT_INLINE static void copy(const Sums* source, Sums* target) {
+    KT_UNROLL
+    for (int token = 0; token < Tokens; ++token) {
+      for (int part = 0; part < Kernel::kParts; ++part) target[token][part] = source[token][part];
+    }
+  }
+
   // Takes the tokens `Tokens` at a time, and hands the rest to a narrower copy of itself.
   template <int Tokens>
   [[gnu::noinline]] static void pass_over(Strip& strip, const Input* const* inputs, int tokens, Sums* all_sums) {
@@ -51,24 +61,20 @@ struct SharedLoops {
     uintptr_t next_weights = strip.next_weights;
     for (; tokens >= Tokens; tokens -= Tokens, inputs += Tokens, all_sums += Tokens) {
       const Input* batch[Tokens];
-      Sums sums[Tokens];
-      KT_UNROLL
-      for (int token = 0; token < Tokens; ++token) {
-        batch[token] = inputs[token] + strip.first_group;
-        for (int part = 0; part < Kernel::kParts; ++part) sums[token][part] = all_sums[token][part];
-      }
+      for (int token = 0; token < Tokens; ++token) batch[token] = inputs[token] + strip.first_group;
+      Sums held[Tokens];
+      Sums* sums = Kernel::kHoldsSums ? held : all_sums;
+      if constexpr (Kernel::kHoldsSums) copy<Tokens>(all_sums, held);
       KT_UNROLL_BY(1)
       for (int group = 0; group < count; ++group, next_weights += prefetch_bytes) {
         for (int line = 0; line < prefetch_bytes; line += kCacheLine) {
-          for (int panel = 0; panel < Isa::kPanels; ++panel)
-            prefetch<Isa>(next_weights + panel * panel_distance + line, 1);
+          for (int panel = 0; panel < Isa::kPanels; ++panel) {
+            __builtin_prefetch(reinterpret_cast<void*>(next_weights + panel * panel_distance + line), 0, kIntoL2);
+          }
         }
         Kernel::template accumulate<Tokens>(strip.groups[group], batch, group, sums);
       }
-      KT_UNROLL
-      for (int token = 0; token < Tokens; ++token) {
-        for (int part = 0; part < Kernel::kParts; ++part) all_sums[token][part] = sums[token][part];
-      }
+      if constexpr (Kernel::kHoldsSums) copy<Tokens>(held, all_sums);
     }
     strip.next_weights = next_weights;
     if constexpr (Tokens > 1) {

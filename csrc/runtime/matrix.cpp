@@ -8,7 +8,8 @@ Inputs::Inputs(const FormatKernels& kernels, int64_t rows, int64_t columns)
     : kernels_(kernels),
       rows_(rows),
       columns_(columns),
-      row_bytes_(ceil_div(columns, kGroupColumns) * kernels.input_group_bytes),
+      // An odd number of cache lines, so that the same columns of several rows do not compete for one set.
+      row_bytes_((ceil_div(ceil_div(columns, kGroupColumns) * kernels.input_group_bytes, 64) | 1) * 64),
       data_(rows * row_bytes_) {}
 
 void Inputs::encode(int64_t row, Range columns, const float* values) {
