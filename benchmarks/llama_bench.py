@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
@@ -68,6 +69,7 @@ class LlamaBench:
                 _, status, usage = os.wait4(process.pid, 0)
             errors.seek(0)
             log = output + errors.read()
+        time.sleep(4)  # a virtual machine now hands the freed memory to its host, which would slow the next engine
         self._peak_memory = max(self._peak_memory, usage.ru_maxrss * 1024)
         # Not json.loads: ik_llama.cpp prints notes amid its JSON.
         seconds = [int(last) / 1e9 for last in re.findall(r'"samples_ns": \[[^\]]*?(\d+) \]', output)]

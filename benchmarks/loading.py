@@ -19,7 +19,7 @@ Loader = Callable[[Path, int], tuple[float, int]]
 
 
 def recycle_memory(path: Path) -> None:
-    """A virtual machine hands idle memory back to its host, and is slow to get it again. Both engines get fresh pages."""
+    """A virtual machine is slow to get idle memory back from its host. So both engines get used pages."""
     touch = f"import numpy; numpy.ones({path.stat().st_size}, numpy.uint8)"
     subprocess.run([sys.executable, "-c", touch], check=True)
 

@@ -166,6 +166,64 @@ def test_a_cropped_cache_is_extended_in_place(qwen):
     assert cache.layers[0].keys.data_ptr() == address
 
 
+@torch.no_grad()
+def test_a_snapshot_outlives_a_crop(qwen):
+    model, stock = qwen
+    ids = tiny.ids(30)
+    cache = cache_of(model, ids[:, :19])
+    model(ids[:, 19:20], **cache)
+    snapshot = copy.copy(cache[CACHE_KEYWORD])
+    snapshot.layers = [copy.copy(layer) for layer in snapshot.layers]
+    cache[CACHE_KEYWORD].crop(-9)
+    model(ids[:, :9], **cache)
+    assert_close(model(ids[:, 20:], **{CACHE_KEYWORD: snapshot}).logits, tiny.logits(stock, ids)[:, 20:])
+
+
+@torch.no_grad()
+def test_a_hook_that_is_added_between_two_tokens(qwen):
+    def run(each):
+        cache = cache_of(each, tiny.ids())
+        each(tiny.ids(1), **cache)
+        each.model.layers[1].mlp.register_forward_hook(lambda module, args, out: 2 * out)
+        return each(tiny.ids(1), **cache).logits
+
+    assert_close(*map(run, qwen))
+
+
+def test_gradients_reach_a_prefix_in_the_cache(qwen):
+    prefix = torch.randn(1, 2, 5, 32, requires_grad=True)
+
+    def gradient(each):
+        cache = DynamicCache([(prefix, prefix)] * 3)
+        return torch.autograd.grad(each(tiny.ids(), **{CACHE_KEYWORD: cache}).logits.sum(), prefix)
+
+    torch.testing.assert_close(*map(gradient, qwen), atol=1e-3, rtol=1e-3)
+
+
+def test_a_config_that_is_changed_later(tmp_path):
+    models = pair("mixtral", tmp_path)
+    tiny.assert_same_logits(*models)
+    for each in models:
+        each.config.sliding_window = 7
+    assert_close(*(each(tiny.ids(), use_cache=False).logits for each in models))
+
+
+def test_a_forward_that_the_user_set_before_loading(tmp_path):
+    _, stock = pair("llama", tmp_path)
+    empty = tiny.empty(stock.config)
+    for each in (empty, stock):
+        each.model.layers[2].mlp.forward = torch.tanh
+    tiny.assert_same_logits(optimize_and_load_gguf(empty, None, tmp_path), stock)
+
+
+@torch.no_grad()
+def test_a_hybrid_model_has_a_context_limit_too(tmp_path):
+    model, _ = pair("qwen3_next", tmp_path)
+    cache = cache_of(model, tiny.ids(256))
+    with pytest.raises(KTransformersError, match="would hold 257 tokens"):
+        model(tiny.ids(1), **cache)
+
+
 def test_a_hooked_layer_runs_as_modules_between_native_ones(qwen, native_runs):
     hooks = [each.model.layers[1].mlp.register_forward_hook(lambda module, args, out: 2 * out) for each in qwen]
     tiny.assert_same_logits(*qwen)
@@ -181,12 +239,15 @@ def test_a_hooked_layer_runs_as_modules_between_native_ones(qwen, native_runs):
         lambda layer: setattr(layer.mlp.gate, "top_k", 1),
         lambda layer: setattr(layer.self_attn, "q_norm", torch.nn.Identity()),
         lambda layer: setattr(layer.mlp, "forward", torch.tanh),
+        lambda layer: setattr(layer.input_layernorm.weight, "data", torch.ones(64)),
         lambda layer: setattr(layer.input_layernorm, "weight", torch.nn.Parameter(torch.ones(64), False)),
     ],
 )
 @pytest.mark.parametrize("is_copy", [False, True])
 def test_a_changed_layer_runs_as_modules(change, is_copy, qwen, native_runs):
     models = copy.deepcopy(qwen) if is_copy else qwen
+    tiny.assert_same_logits(*models)
+    native_runs.clear()
     for each in models:
         change(each.model.layers[0])
     tiny.assert_same_logits(*models)

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <deque>
+#include <exception>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -26,7 +27,10 @@ class Job {
       : function_(function), context_(context), tasks_(tasks), threads_(threads), queues_(threads) {}
 
   int threads() const { return threads_; }
-  bool was_stopped() const { return stopped_; }
+
+  void rethrow() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
 
   // Thread 0 is the caller. It looks into every queue, since another thread may never arrive.
   void work(int thread) {
@@ -37,8 +41,12 @@ class Job {
     for (int i = 0; i < threads_ && (thread == 0 || i < kNeighbours); ++i) {
       const int owner = (thread + i) % threads_;
       for (int64_t task; (task = take(owner)) < tasks_ && !stopped_.load(std::memory_order_relaxed);) {
-        function_(context_, task);
-        if (watch && watch->wants_to_stop()) stopped_ = true;
+        try {
+          function_(context_, task);
+          if (watch && watch->wants_to_stop()) throw Interrupted{};
+        } catch (...) {
+          if (!stopped_.exchange(true)) failure_ = std::current_exception();
+        }
       }
     }
     is_in_task = false;
@@ -61,6 +69,7 @@ class Job {
   const int threads_;
   std::vector<Queue> queues_;
   std::atomic<bool> stopped_{false};
+  std::exception_ptr failure_;
 };
 
 // The OpenMP threads of the host program, that is, torch's. They spin for milliseconds after each torch operation and
@@ -187,7 +196,7 @@ void run_tasks(int threads, int64_t tasks, TaskFunction function, const void* co
   } else {
     pool->run(threads, job);
   }
-  if (job.was_stopped()) throw Interrupted{};
+  job.rethrow();
 }
 
 void prepare_to_fork() { HostTeam().dismiss(); }

@@ -8,7 +8,7 @@ namespace kt {
 
 constexpr int kMaxThreads = 1024;
 
-using TaskFunction = void (*)(const void* context, int64_t task) noexcept;
+using TaskFunction = void (*)(const void* context, int64_t task);
 
 void run_tasks(int threads, int64_t tasks, TaskFunction function, const void* context);
 
@@ -34,13 +34,11 @@ class Watch {
 void prepare_to_fork();
 
 // Calls body(0) ... body(tasks - 1) on up to `threads` threads, the caller among them, and returns when all are done.
-// Tasks start roughly in order. Callers on several threads take turns. `body` must not throw; a parallel_for inside
-// it runs on its own thread.
+// Tasks start roughly in order. Callers on several threads take turns. If one throws, the rest are
+// dropped and the caller gets the exception. A parallel_for inside a task runs on that task's thread.
 template <class Body>
 void parallel_for(int threads, int64_t tasks, const Body& body) {
-  const TaskFunction call = [](const void* context, int64_t task) noexcept {
-    (*static_cast<const Body*>(context))(task);
-  };
+  const TaskFunction call = [](const void* context, int64_t task) { (*static_cast<const Body*>(context))(task); };
   run_tasks(threads, tasks, call, &body);
 }
 

@@ -1,19 +1,22 @@
 """What may be done with a model's stock cache between two calls of `generate`."""
 
+import math
 from typing import Any
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer
 
 from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.operators._stack.cache import is_plain
+from ktransformers.optimize.input_check import context_limit
 
 # Recurrent models that can take several tokens into a warm cache. Stock Mamba layers silently forget their state.
 _RESUMABLE_RECURRENT = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
 
 
 def context_length(model: PreTrainedModel) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    limit = context_limit(model.config)
+    return int(limit) if math.isfinite(limit) else None
 
 
 def can_resume(model: PreTrainedModel) -> bool:
@@ -26,7 +29,7 @@ def can_resume(model: PreTrainedModel) -> bool:
 
 def can_crop(cache: Any) -> bool:
     """Sliding windows and recurrent states cannot go back."""
-    return all(type(layer) is DynamicLayer for layer in cache.layers)
+    return all(map(is_plain, cache.layers))
 
 
 def feed(model: PreTrainedModel, cache: Any, ids: torch.Tensor) -> None:

@@ -6,19 +6,24 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 
 
 class Watch:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._modules = list(module.modules())
-        self._state = self._current_state()
         self.hooks = [hooks for each in self._modules for hooks in hooks_of(each)]
+        self._state = self._current_state()
+        self._tensors = [*module.parameters(), *module.buffers()]
+        self._addresses: list[int] | None = self._current_addresses()
 
-    def is_changed(self) -> bool:
-        """Whether an attribute, a child, a parameter or a buffer has been set since."""
-        state = self._current_state()
-        return len(state) != len(self._state) or not all(map(operator.is_, state, self._state))
+    def is_as_it_was(self) -> bool:
+        """No hook is in force, and no class, attribute, child, parameter, buffer or `.data` has been replaced."""
+        state, addresses = self._current_state(), self._current_addresses()
+        self._addresses = addresses if self._addresses is None else self._addresses
+        is_same = len(state) == len(self._state) and all(map(operator.is_, state, self._state))
+        return is_same and addresses == self._addresses and not any_hook(self.hooks)
 
     def _current_state(self) -> list[Any]:
         holders = (
@@ -26,7 +31,23 @@ class Watch:
             for module in self._modules
             for holder in (vars(module), module._modules, module._parameters, module._buffers)
         )
-        return list(chain.from_iterable(holder.values() for holder in holders))
+        return [*map(type, self._modules), *chain.from_iterable(holder.values() for holder in holders)]
+
+    def _current_addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in self._tensors]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_addresses": None}  # a copy's tensors lie elsewhere, and no program reads them yet
+
+
+def is_stock(module: nn.Module, decoder: nn.Module) -> bool:
+    """Whether it is from the decoder's own modeling file, with the `forward` of its class."""
+    return type(module).__module__ == type(decoder).__module__ and "forward" not in vars(module)
+
+
+def hook_count() -> int:
+    """How many have been added to anything in this process."""
+    return RemovableHandle.next_id
 
 
 def hooks_of(module: nn.Module) -> list[dict[int, Any]]:

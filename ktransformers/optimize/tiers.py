@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from ktransformers.families import all_families
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators._gating import identify_gating
+from ktransformers.operators._watch import is_stock
 from ktransformers.operators.attention import KDeepseekV2Attention, StockMLA
 from ktransformers.operators.experts import KTransformersExperts, StockExperts
 from ktransformers.operators.linear import KTransformersLinear
@@ -52,6 +53,8 @@ def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse
 def _decoder_obstacle(decoder: Any, key: str, placements: Mapping[str, Placement]) -> str | None:
     if decoder.config.model_type not in all_families() or not type(decoder).__module__.startswith("transformers."):
         return f"there are no native steps for {type(decoder).__name__}"
+    if "forward" in vars(decoder):
+        return "the decoder has a forward of its own"
     if decoder.config.hidden_size % 16:
         return "the hidden size is no multiple of 16"
     if key and placements[key].device != CPU and placements[key].rule:
@@ -63,12 +66,12 @@ def _layer_obstacle(layer: Any, key: str, decoder: nn.Module, placements: Mappin
     if not hasattr(layer, "self_attn"):
         return "there are no native steps for linear attention"
     for name, module in layer.named_modules():
-        if problem := _obstacle(module, placements[f"{key}.{name}" if name else key], type(decoder).__module__):
+        if problem := _obstacle(module, placements[f"{key}.{name}" if name else key], decoder):
             return f"{name or 'the layer'} {problem}"
     return None
 
 
-def _obstacle(module: Any, placement: Placement, stock_source: str) -> str | None:
+def _obstacle(module: Any, placement: Placement, decoder: nn.Module) -> str | None:
     operator = placement.operator
     if operator and operator not in _NATIVE_OPS:
         return f"is a {operator.__name__}"
@@ -78,6 +81,10 @@ def _obstacle(module: Any, placement: Placement, stock_source: str) -> str | Non
         return f"is on {elsewhere.pop()}"
     if operator and placement.op != _NATIVE_OPS[operator]:
         return f"runs as {placement.op}"
+    if "forward" in vars(module):
+        return "has a forward of its own"
+    if not (type(module) is nn.Linear or is_stock(module, decoder) or placement.key.endswith(".act_fn")):
+        return f"is a {type(module).__name__}"
 
     if isinstance(module, StockExperts):
         if not operator:
@@ -92,5 +99,4 @@ def _obstacle(module: Any, placement: Placement, stock_source: str) -> str | Non
         if not type(module.act_fn).__name__.startswith("SiLU"):
             return "has another activation than SiLU"
         return "is no multiple of 16 wide" if module.down_proj.in_features % 16 else None
-    is_known = type(module).__module__ == stock_source or placement.key.endswith(".act_fn")
-    return None if is_known else f"is a {type(module).__name__}"
+    return None

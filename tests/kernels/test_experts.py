@@ -63,7 +63,13 @@ def worst_error(actual, expected):
 @pytest.mark.parametrize("isa", blocks.ISAS)
 @pytest.mark.parametrize("slices", [1, 3])
 @pytest.mark.parametrize(
-    "kinds", [*([kind] * 3 for kind in blocks.TYPES), ["Q4_K", "BF16", "Q6_K"], ["F16", "Q5_0", "F32"]], ids="-".join
+    "kinds",
+    [
+        *(pytest.param([kind] * 3, marks=blocks.marks(kind)) for kind in blocks.TYPES),
+        ["Q4_K", "BF16", "Q6_K"],
+        ["F16", "Q5_0", "F32"],
+    ],
+    ids="-".join,
 )
 def test_matches_stock_experts(isa, slices, kinds):
     layer = Layer(kinds)

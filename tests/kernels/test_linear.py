@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 from ktransformers.kernels.cpu import native
 from tests.support import blocks
 
-every_kernel = pytest.mark.parametrize(("isa", "kind"), [(isa, kind) for isa in blocks.ISAS for kind in blocks.TYPES])
+every_kernel = pytest.mark.parametrize(
+    ("isa", "kind"), [pytest.param(isa, kind, marks=blocks.marks(kind)) for isa in blocks.ISAS for kind in blocks.TYPES]
+)
 
 
 def check_product(cpu, kind, stored, x):

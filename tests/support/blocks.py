@@ -2,6 +2,7 @@
 
 import gguf
 import numpy as np
+import pytest
 import torch
 
 from ktransformers.kernels.cpu import native
@@ -99,3 +100,23 @@ def as_the_kernel_sees(x, kind):
     largest = np.abs(groups).max(axis=1, keepdims=True)
     codes = np.rint(groups * (np.float32(127) / np.where(largest > 0, largest, 1)))
     return (codes.astype(np.float64) * (largest / np.float32(127))).reshape(x.shape)
+
+
+# One of each decoder and each kind of arithmetic.
+_REPRESENTATIVE = {
+    "BF16",
+    "Q5_0",
+    "Q8_0",
+    "Q2_K",
+    "Q4_K",
+    "Q6_K",
+    "IQ2_XS",
+    "IQ3_XXS",
+    "MXFP4",
+    "INT4_G128",
+    "FP8_G128",
+}
+
+
+def marks(kind):
+    return () if kind in _REPRESENTATIVE else pytest.mark.full

@@ -1,4 +1,4 @@
-"""Rotary angles for the native steps: cosines and sines, each [sequences or 1, tokens, at least the number of pairs]."""
+"""Rotary angles for the native steps: cos and sin, each [sequences or 1, tokens, at least the number of pairs]."""
 
 from typing import Any
 

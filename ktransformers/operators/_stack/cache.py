@@ -6,6 +6,7 @@ stays a stock one: cropping shortens the views, and whatever replaces them, such
 
 import math
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,77 +47,122 @@ class Buffer:
     """[sequences, heads, tokens, row]: one page for each sequence, which starts at token `origin`."""
 
     def __init__(self, layer: Any, layout: RowLayout, dtype: type, sequences: int, cached: int, new: int) -> None:
+        """Takes over the layer's tokens."""
         held = layer.keys.shape[2] if cached else 0
-        self.origin, self.first, self.end = cached - held, cached - held, cached
-        # Pages that are never written cost no memory.
-        self.capacity = max(_LEAST_TOKENS, 2 * (held + new))
+        self.origin, self.first, self.end = cached - held, cached - held, cached  # the layer holds [first, end)
+        self.capacity = max(_LEAST_TOKENS, 2 * (held + new))  # pages that are never written cost no memory
         self.array = _zeros((sequences, layout.heads, self.capacity, _padded(layout.values.stop)), dtype)
         rows = torch.from_numpy(self.array)
-        self._all_keys, self._all_values = rows[..., layout.keys], rows[..., layout.values]
+        self._all = rows[..., layout.keys], rows[..., layout.values]
         self._owner: weakref.ref[object] = weakref.ref(layer)
-        self.keys, self.values = self._views(self.first, cached)
+        self._own_users = self._users()
         if cached:
-            if (layer.keys.shape, layer.values.shape) != (self.keys.shape, self.values.shape):
-                raise KTransformersError(
-                    f"the cache is from another model or batch: its keys are {list(layer.keys.shape)} and its values "
-                    f"{list(layer.values.shape)}, where {list(self.keys.shape)} and {list(self.values.shape)} would fit."
-                )
-            self.keys.copy_(layer.keys.detach())
-            self.values.copy_(layer.values.detach())
+            for view, stored in zip(self.views(), (layer.keys, layer.values), strict=True):
+                if view.shape != stored.shape:
+                    raise KTransformersError(
+                        f"the cache is from another model or batch: it holds {list(stored.shape)}, "
+                        f"where {list(view.shape)} would fit."
+                    )
+                view.copy_(stored.detach())
+            layer.keys, layer.values = self.views()  # frees the old ones before the next layer's are copied
 
-    def can_extend(self, layer: Any, sequences: int, cached: int, new: int) -> bool:
-        """Whether the layer's tensors are still views of this, and it is of the right size."""
+    def views(self, end: int | None = None) -> list[torch.Tensor]:
+        return [part.narrow(2, self.first - self.origin, (end or self.end) - self.first) for part in self._all]
+
+    def has_room(self, sequences: int, end: int) -> bool:
+        is_mostly_past = self.first - self.origin > 2 * (self.end - self.first + _LEAST_TOKENS)  # of a sliding window
+        return len(self.array) == sequences and end - self.origin <= self.capacity and not is_mostly_past
+
+    def is_behind(self, layer: Any, cached: int) -> bool:
+        """Whether the layer's tensors are still views of this, past whose end nobody else looks."""
         is_own = self._owner() is layer
-        if not is_own or len(self.array) != sequences or not self.origin < cached <= self.end:
+        if not is_own or not self.origin < cached <= self.end or cached - layer.keys.shape[2] < self.origin:
             return False
-        if layer.keys is not self.keys or layer.values is not self.values:
-            self.first = cached - layer.keys.shape[2]
-            keys, values = self._views(max(self.first, self.origin), cached)
-            if not (layer.keys.is_set_to(keys) and layer.values.is_set_to(values)):
-                return False
-        is_mostly_past = self.first - self.origin > 2 * (cached - self.first + _LEAST_TOKENS)  # of a sliding window
-        return cached + new - self.origin <= self.capacity and not is_mostly_past
+        if cached < self.end and self._users() > self._own_users + 2:  # it was cropped, and a snapshot may live on
+            return False
+        self.first = cached - layer.keys.shape[2]
+        keys, values = self.views(cached)
+        return layer.keys.is_set_to(keys) and layer.values.is_set_to(values)
 
-    def commit(self, layer: Any, end: int) -> None:
+    def commit(self, layer: Any, end: int, lazily: bool) -> None:
         """Makes the layer hold the tokens up to `end`, as its own `update` would have."""
+        self.end = end
+        if type(layer) is _Decoding and lazily:
+            return
         if not layer.is_initialized:
-            layer.lazy_initialization(self.keys, self.values)
+            layer.lazy_initialization(*self._all)
         if layer.is_sliding:
             layer.cumulative_length = end
             if not getattr(layer, "record_past", False):
                 self.first = max(self.first, end - layer.sliding_window + 1)
-        self.end = end
-        layer.keys, layer.values = self.keys, self.values = self._views(self.first, end)
         layer._native_buffer = self
+        if lazily and type(layer) is DynamicLayer:
+            del layer.keys, layer.values
+            layer.__class__ = _Decoding
+        else:
+            layer.keys, layer.values = self.views()
 
-    def _views(self, first: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
-        start, length = first - self.origin, end - first
-        return self._all_keys.narrow(2, start, length), self._all_values.narrow(2, start, length)
+    def _users(self) -> int:
+        return torch._C._storage_Use_Count(self._all[0].untyped_storage()._cdata)
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a copy of the layer makes its own
 
 
-def is_native(cache: Any, index: int, window: int) -> bool:
-    """Whether updating that layer of the cache would do no more than a Buffer does."""
+class _Decoding(DynamicLayer):  # type: ignore[misc]
+    """A DynamicLayer from token to token, when making its views would cost a few percent. Any use turns it back."""
+
+    def get_seq_length(self) -> int:
+        return self._native_buffer.end
+
+    def _settle(self) -> None:
+        object.__setattr__(self, "__class__", DynamicLayer)
+        self.keys, self.values = self._native_buffer.views()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("keys", "values"):
+            raise AttributeError(name)
+        self._settle()
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._settle()
+        setattr(self, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._settle()
+        return self.__reduce_ex__(protocol)
+
+
+def is_plain(layer: Any) -> bool:
+    """Whether a cache's layer just grows, and can be cropped."""
+    return type(layer) in (DynamicLayer, _Decoding)
+
+
+def is_native(cache: Any, windows: Mapping[int, int]) -> bool:
+    """Whether updating those layers of the cache would do no more than a Buffer does."""
     if not isinstance(cache, Cache) or type(cache).update is not Cache.update or cache.offloading:
         return False
-    if index >= len(cache.layers):
-        return cache.layer_class_to_replicate is DynamicLayer
-    layer = cache.layers[index]
-    return type(layer) is DynamicLayer or (type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == window)
+    if max(windows) >= len(cache.layers) and cache.layer_class_to_replicate is not DynamicLayer:
+        return False
+    return all(
+        is_plain(layer) or (type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == windows[index])
+        for index, layer in enumerate(cache.layers)
+        if index in windows
+    )
 
 
 def reserve(layer: Any, layout: RowLayout, dtype: type, sequences: int, cached: int, new: int) -> Buffer:
-    """A buffer with the layer's tokens, and room for more. The layer itself changes only in `commit`."""
-    buffer: Buffer | None = vars(layer).get("_native_buffer")
-    is_untouched = buffer is not None and buffer.keys is layer.keys and buffer.end == cached
-    if not is_untouched and (length := layer.get_seq_length()) != cached:
+    """A buffer with the layer's tokens, and room for more. The layer gets the new ones only in `commit`."""
+    if (length := layer.get_seq_length()) != cached:
         raise KTransformersError(
-            f"the cache's layers hold {cached} and {length} tokens. It is from another model, or from a call that failed."
+            f"the cache's layers hold {cached} and {length} tokens. It is another model's, or a call with it failed."
         )
-    if buffer is not None and buffer.can_extend(layer, sequences, cached, new):
+    buffer: Buffer | None = vars(layer).get("_native_buffer")
+    is_current = buffer is not None and (type(layer) is _Decoding or buffer.is_behind(layer, cached))
+    if buffer is not None and is_current and buffer.has_room(sequences, cached + new):
         return buffer
+    buffer = layer._native_buffer = None
     return Buffer(layer, layout, dtype, sequences, cached, new)
 
 

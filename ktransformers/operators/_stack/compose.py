@@ -117,12 +117,10 @@ class Composer:
     def _mlp(self, mlp: Any, normed: Slice) -> Slice:
         linears = mlp.gate_proj, mlp.up_proj, mlp.down_proj
         gate, up, down = map(_matrix, linears)
-        if gate and up and down and not down.is_reordered:  # as one expert, the wide middle is never stored in fp32
-            biases = (_array(linear.bias) for linear in linears)
+        # As one expert, the wide middle is never stored in fp32. But that would copy the biases.
+        if gate and up and down and not down.is_reordered and all(linear.bias is None for linear in linears):
             update = self._register("update", normed.width)
-            self.program.mlp(
-                normed, native.Experts([(gate.native, up.native, down.native)], native.Gating(), *biases), update
-            )
+            self.program.mlp(normed, native.Experts([(gate.native, up.native, down.native)], native.Gating()), update)
             return update
         gated, factors = self._linears(normed, gated=mlp.gate_proj, factors=mlp.up_proj)
         self.program.activate(gated, factors)

@@ -9,7 +9,6 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from ktransformers import compat
-from ktransformers.families.base import Family
 from ktransformers.kernels.cpu import as_array, native
 from ktransformers.operators._stack import angles
 from ktransformers.operators._stack.cache import reserve
@@ -29,9 +28,8 @@ class Batch:
 
 class Run:
     def __init__(
-        self, decoder: Any, indices: range, family: type[Family], cpu: native.Cpu, half_cache: bool, with_norm: bool
+        self, composer: Composer, decoder: Any, indices: range, cpu: native.Cpu, half_cache: bool, with_norm: bool
     ) -> None:
-        composer = Composer(family, decoder.config.hidden_size, 2 * len(decoder.rotary_emb.inv_freq))
         for index in indices:
             composer.layer(decoder.layers[index], is_last=index == indices[-1])
         if with_norm:
@@ -69,5 +67,5 @@ class Run:
             CHUNK_TOKENS,
         )
         for layer, buffer in zip(layers, buffers, strict=True):
-            buffer.commit(layer, batch.cached + tokens)
+            buffer.commit(layer, batch.cached + tokens, lazily=tokens == 1)
         return torch.from_numpy(out.reshape(sequences, wanted, width))

@@ -1,14 +1,14 @@
 """Stands in for a decoder's `forward`, and decides for each call which layers run natively.
 
-The stock `forward` still runs, for the embedding, the rotary angles and the final norm. But it runs on a shallow copy of
-the decoder, in whose list of layers each native run takes the place of its first layer, and the others do nothing.
+The stock `forward` still runs, but on a shallow copy of the decoder. In its list of layers, each native run takes the
+place of its first layer, and the others do nothing.
 """
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -21,15 +21,26 @@ from ktransformers.kernels.cpu import native
 from ktransformers.operators import _masks
 from ktransformers.operators._stack import angles
 from ktransformers.operators._stack.cache import is_native
+from ktransformers.operators._stack.compose import Composer
 from ktransformers.operators._stack.run import Batch, Run
-from ktransformers.operators._watch import Watch, any_global_hook, any_hook, hooks_of
+from ktransformers.operators._watch import Watch, any_global_hook, any_hook, hook_count, hooks_of, is_stock
 
 _WANTED = "_wanted_outputs"
 _RECORDED = ("output_hidden_states", "output_attentions", "output_router_logits")
+_READ_ON_EACH_CALL = ("num_hidden_layers", "sliding_window", "clip_qkv", "rope_interleave")  # by stock code
 _NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # stock code builds no mask of its own when it is given a 4D one
 _TOLERANCE = 0.05  # of the comparison at load time. Rounding activations to 8 bits gives about 0.01.
 
 Layer = Callable[..., torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """What of the decoder is as it was loaded."""
+
+    windows: dict[int, int]  # of those layers, in order
+    has_stock_ends: bool  # the rotary module and the final norm, and nobody looks at the decoder's output
+    hook_count: int | None  # when it was made; None if it is to be made again at once
 
 
 class DecoderStack:
@@ -38,13 +49,13 @@ class DecoderStack:
         self._family = all_families()[decoder.config.model_type]
         self._cpu_settings = cpu.isa, cpu.threads
         self._half_cache = half_cache
-        self._windows = {index: self._family.window(decoder.layers[index].self_attn) for index in indices}
-        self._watches = {index: Watch(decoder.layers[index]) for index in indices}
-        self._hooks = [hooks for watch in self._watches.values() for hooks in watch.hooks]
+        self._rotated_width = 2 * len(decoder.rotary_emb.inv_freq)
         self._layers = list(decoder.layers)
+        self._settings = self._current_settings()
+        self._watches = {index: Watch(decoder.layers[index]) for index in indices}
         self._ends = {name: Watch(decoder._modules[name]) for name in ("norm", "rotary_emb")}
-        self._ends_changed = False
-        self._unchanged = list(indices)
+        self._windows = {index: self._family.window(decoder.layers[index].self_attn) for index in indices}
+        self._survey = _Survey({}, False, None)
         self._runs = _Runs()
         self.__signature__ = inspect.signature(decoder.forward)
 
@@ -56,64 +67,68 @@ class DecoderStack:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         decoder, wanted = self._decoder, kwargs.pop(_WANTED, 0)
-        inputs = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs
+        inputs = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs if args else kwargs
         tokens: Any = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
-        indices = self._native_layers(tokens, inputs)
-        if not indices or (batch := _batch(tokens, inputs, indices[0])) is None:
+        survey = self._survey_for(tokens, inputs)
+        if survey is None or (batch := _batch(tokens, inputs, next(iter(survey.windows)), wanted)) is None:
             return type(decoder).forward(decoder, *args, **kwargs)
 
-        if decoder._forward_hooks or self._has_other_ends():
-            return self._forward_through(self._with_runs(self._layers, indices, batch), inputs)
-        batch = replace(batch, wanted=wanted)
-        if len(indices) < len(self._layers):
-            return self._forward_through(self._with_runs(self._layers, indices, batch), inputs)
+        if not survey.has_stock_ends:
+            batch = replace(batch, wanted=0)
+        if not survey.has_stock_ends or len(survey.windows) < len(self._layers):
+            return self._forward_through(self._with_runs(self._layers, list(survey.windows), batch), inputs)
         # All is native. Python is a good part of a small model's token, so the ends take shortcuts too.
-        run = partial(self._run(range(len(indices)), with_norm=True), batch)
+        run = partial(self._run(range(len(self._layers)), with_norm=True), batch)
         rotary = partial(angles.compute, decoder._modules["rotary_emb"])
         return self._forward_through([run], inputs | {"attention_mask": _NO_MASK}, norm=_skip, rotary_emb=rotary)
 
-    def _has_other_ends(self) -> bool:
-        """Whether the final norm or the rotary module is not simply the stock one."""
-        modules = self._decoder._modules
-        return self._ends_changed or any(
-            modules[name] is not watch.module or any_hook(watch.hooks) for name, watch in self._ends.items()
-        )
-
-    def _native_layers(self, tokens: Any, inputs: dict[str, Any]) -> list[int]:
-        decoder, config, cache = self._decoder, self._decoder.config, compat.cache_among(inputs)
+    def _survey_for(self, tokens: Any, inputs: dict[str, Any]) -> _Survey | None:
+        """None if no layer of this call can run natively."""
+        cache = compat.cache_among(inputs)
         if (
             not isinstance(tokens, torch.Tensor)
             or tokens.ndim != 2 + tokens.is_floating_point()
-            or any(inputs.get(name, getattr(config, name, False)) for name in _RECORDED)
-            or not _masks.is_causal(config, inputs)
-            or config.num_hidden_layers != len(self._layers)
-            or (torch.is_grad_enabled() and self._may_need_gradients(tokens))
-            or any_global_hook()
+            or any(map(inputs.get, _RECORDED))
+            or inputs.get("is_causal") is False
+            or (cache is not None and not isinstance(cache, Cache))
+            or (torch.is_grad_enabled() and self._may_need_gradients(tokens, cache))
             or torch.compiler.is_compiling()
         ):
-            return []
-        # Looking for changes would slow each token, so it is done when a prompt starts.
-        if tokens.shape[1] > 1 or not isinstance(cache, Cache) or not cache.get_seq_length():
-            self._unchanged = [index for index, watch in self._watches.items() if not watch.is_changed()]
-            self._ends_changed = any(
-                watch.is_changed() or type(watch.module).__module__ != type(decoder).__module__
-                for watch in self._ends.values()
-            )
-        if list(decoder._modules["layers"]._modules.values()) != self._layers:
-            return []
-        indices = self._unchanged
-        if any_hook(self._hooks):
-            indices = [index for index in indices if not any_hook(self._watches[index].hooks)]
-        return (
-            indices if cache is None or all(is_native(cache, index, self._windows[index]) for index in indices) else []
-        )
+            return None
+        # A survey would slow each token. So it is made when a prompt starts, and when any hook has been added.
+        survey = self._survey
+        if survey.hook_count != hook_count() or tokens.shape[1] > 1 or cache is None or not cache.get_seq_length():
+            survey = self._survey = self._make_survey()
+        return survey if survey.windows and (cache is None or is_native(cache, survey.windows)) else None
 
-    def _may_need_gradients(self, tokens: torch.Tensor) -> bool:
+    def _make_survey(self) -> _Survey:
+        decoder, config = self._decoder, self._decoder.config
+        if (
+            self._current_settings() != self._settings
+            or list(decoder.layers) != self._layers
+            or any(getattr(config, name, False) for name in _RECORDED)
+            or not _masks.is_causal(config, {})
+            or any_global_hook()
+        ):
+            return _Survey({}, False, None)
+        watches = self._watches.items()
+        windows = {index: self._windows[index] for index, watch in watches if watch.is_as_it_was()}
+        has_stock_ends = not decoder._forward_hooks and all(
+            decoder._modules[name] is watch.module and is_stock(watch.module, decoder) and watch.is_as_it_was()
+            for name, watch in self._ends.items()
+        )
+        is_settled = has_stock_ends and len(windows) == len(watches)  # removing a hook leaves no trace
+        return _Survey(windows, has_stock_ends, hook_count() if is_settled else None)
+
+    def _current_settings(self) -> list[Any]:
+        return [getattr(self._decoder.config, name, None) for name in _READ_ON_EACH_CALL]
+
+    def _may_need_gradients(self, tokens: torch.Tensor, cache: Any) -> bool:
         """A hook may bring them in too."""
-        return (
-            tokens.requires_grad
-            or any(parameter.requires_grad for parameter in self._decoder.parameters())
-            or any(any_hook(hooks_of(module)) for module in self._decoder.modules() if module is not self._decoder)
+        cached = (getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in ("keys", "values"))
+        tensors = chain([tokens], self._decoder.parameters(), cached)
+        return any(tensor is not None and tensor.requires_grad for tensor in tensors) or any(
+            any_hook(hooks_of(module)) for module in self._decoder.modules() if module is not self._decoder
         )
 
     def _with_runs(self, layers: Sequence[Layer], indices: Sequence[int], batch: Batch) -> list[Layer]:
@@ -130,7 +145,8 @@ class DecoderStack:
     def _run(self, span: range, with_norm: bool) -> Run:
         if (span, with_norm) not in self._runs:
             cpu = native.Cpu(*self._cpu_settings)
-            self._runs[span, with_norm] = Run(self._decoder, span, self._family, cpu, self._half_cache, with_norm)
+            composer = Composer(self._family, self._decoder.config.hidden_size, self._rotated_width)
+            self._runs[span, with_norm] = Run(composer, self._decoder, span, cpu, self._half_cache, with_norm)
         return self._runs[span, with_norm]
 
     def _forward_through(self, layers: list[Layer], inputs: dict[str, Any], **others: Callable[..., Any]) -> Any:
@@ -146,12 +162,9 @@ class DecoderStack:
             if kind not in problems:
                 problems[kind] = None if any_hook(self._watches[index].hooks) else self._disagreement(index)
                 if problems[kind]:
-                    warn(
-                        f"decoder layer {index} and those like it will run as modules, which is slower: {problems[kind]}"
-                    )
+                    warn(f"decoder layer {index} and those like it will run as modules: {problems[kind]}")
             if problems[kind]:
                 del self._watches[index]
-        self._unchanged = list(self._watches)
         self._runs.clear()
 
     @torch.no_grad()
@@ -181,12 +194,12 @@ def _skip(hidden: torch.Tensor, **kwargs: Any) -> torch.Tensor:
     return hidden
 
 
-def _batch(tokens: torch.Tensor, inputs: dict[str, Any], first_layer: int) -> Batch | None:
+def _batch(tokens: torch.Tensor, inputs: dict[str, Any], first_layer: int, wanted: int) -> Batch | None:
     """None for a mask that is more than causal with padding on the left."""
     cache = compat.cache_among(inputs)
     cached = 0 if cache is None else cache.get_seq_length(first_layer)
     padding = _masks.left_padding(inputs, len(tokens), cached + tokens.shape[1])
-    return None if padding is None else Batch(cached, padding)
+    return None if padding is None else Batch(cached, padding, wanted)
 
 
 def _pass_on_logits_to_keep(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> Any:
