@@ -63,19 +63,12 @@ class Trial:
     def _generate(self, prompt_tokens: int, new_tokens: int) -> tuple[list[float], Any]:
         """The times of the start and of each new token, and the cache."""
         ids = torch.cat([self._history, self._random_tokens(prompt_tokens)], dim=1)
-        choices = iter(self._random_tokens(new_tokens)[0].tolist())
-
-        def choose(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            scores[0, next(choices)] = torch.inf
-            times.append(time.perf_counter())
-            return scores
-
         options = {"attention_mask": torch.ones_like(ids)} | self._cache_at_depth()
-        times = [time.perf_counter()]
+        chooser = _Chooser(self._random_tokens(new_tokens)[0].tolist())
         output = self._model.generate(
-            ids, max_new_tokens=new_tokens, logits_processor=[choose], return_dict_in_generate=True, **options
+            ids, max_new_tokens=new_tokens, logits_processor=[chooser], return_dict_in_generate=True, **options
         )
-        return times, output.get(CACHE_KEYWORD)
+        return chooser.times, output.get(CACHE_KEYWORD)
 
     def _cache_at_depth(self) -> dict[str, Any]:
         if self._cache is None:
@@ -89,3 +82,16 @@ class Trial:
     def _random_tokens(self, count: int) -> torch.Tensor:
         vocabulary = self._model.config.get_text_config().vocab_size
         return torch.randint(vocabulary, (1, count), generator=self._generator).to(self._model.device)
+
+
+class _Chooser:
+    """Forces the next token, and notes the time. Not a function, whose signature transformers is slow to read."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = iter(tokens)
+        self.times = [time.perf_counter()]
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores[0, next(self._tokens)] = torch.inf
+        self.times.append(time.perf_counter())
+        return scores

@@ -42,13 +42,22 @@ def _refuse(reason: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise KTransformersError(f"an optimized model cannot be {reason}. Work from the original files instead.")
 
 
+def _greatest(values: torch.Tensor) -> float:
+    """NumPy's is several times as fast as torch's."""
+    return (
+        values.numpy(force=True).max()
+        if values.is_cpu and values.dtype is torch.float32
+        else values.detach().max().item()
+    )
+
+
 def _check_logits(model: nn.Module, args: Any, output: Any) -> None:
     # Some models rule tokens out with -inf, so only the maximum is checked. A NaN anywhere makes it NaN.
     if isinstance(output, tuple):  # return_dict=False; a loss would come first
         logits = next((item for item in output if isinstance(item, torch.Tensor) and item.ndim), None)
     else:
         logits = getattr(output, "logits", None)
-    if logits is not None and logits.numel() and not math.isfinite(logits.detach().max()):
+    if logits is not None and logits.numel() and not math.isfinite(_greatest(logits)):
         raise KTransformersError(
             "the model gave non-finite logits. Its weights may be corrupt: compare the file's checksum with its source."
         )

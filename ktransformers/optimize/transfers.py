@@ -51,6 +51,9 @@ def _move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _move_inputs(device: torch.device, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    values = (*args, *kwargs.values())
+    if not any(isinstance(each, tuple | list | dict) or getattr(each, "device", device) != device for each in values):
+        return None  # as for each token of `generate`, which the general way would slow
     return tree_map_only(torch.Tensor, partial(_move, device=device), (args, kwargs))
 
 
