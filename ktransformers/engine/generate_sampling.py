@@ -27,10 +27,16 @@ def sampling_options(config: GenerationConfig) -> dict[str, Any]:
     values["top_p"] = min(values["top_p"], 1)  # transformers ignores a larger one
     seed = int(torch.randint(2**62, ()))  # so that torch.manual_seed holds
     sampler = Sampler(Sampling(**{name: values[name] for name in _OURS if name in values}), seed=seed)
+    return {"do_sample": False, "logits_processor": [_Choice(sampler)]} | {name: defaults.get(name) for name in _OURS}
 
-    def choose(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+
+class _Choice:
+    """Not a function, whose signature transformers is slow to read for each token."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         only_choice = torch.full_like(scores, -torch.inf)
-        only_choice[0, sampler.sample(scores[0])] = 0
+        only_choice[0, self._sampler.sample(scores[0])] = 0
         return only_choice
-
-    return {"do_sample": False, "logits_processor": [choose]} | {name: defaults.get(name) for name in _OURS}
