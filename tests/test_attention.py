@@ -289,7 +289,9 @@ def test_a_padded_prompt_needs_memory_in_proportion_to_its_length(tmp_path, rule
 
 
 @pytest.mark.parametrize(("tokens", "form"), [(1, "absorbed"), (128, "expanded")])
-def test_a_long_cache_is_never_expanded_whole(model, forms_run, tokens, form):
+def test_a_long_cache_is_never_expanded_whole(model, forms_run, tokens, form, monkeypatch):
+    monkeypatch.setattr(model.config, "max_position_embeddings", 16384)
+
     def peak(length):
         cache = StaticCache(model.config, length + tokens)
         for layer in range(2):
