@@ -14,8 +14,8 @@ from tests.support import families, gguf_writer, llama_cpp, tiny
 from tests.test_loading import FIXTURES
 
 
-def loaded(path, rules=None):
-    return optimize_and_load_gguf(tiny.empty(load_config(path)), rules, path, threads=1)
+def loaded(path, rules=None, **options):
+    return optimize_and_load_gguf(tiny.empty(load_config(path)), rules, path, threads=1, **options)
 
 
 def stems(contents, name):
@@ -268,7 +268,7 @@ def packed_types(model):
 def test_files_from_llama_cpps_quantizer(case, kind, tmp_path, rules):
     path, twin = quantized_and_twin(case, kind, tmp_path)
     expected = tiny.logits(loaded(twin))
-    assert tiny.relative_error(tiny.logits(loaded(path, rules("[]"))), expected) < 1e-4
+    assert tiny.relative_error(tiny.logits(loaded(path, rules("[]"), fuse=False)), expected) < 1e-4
     model = loaded(path)
     # The kernels round activations to 8 bits.
     assert tiny.relative_error(tiny.logits(model), expected) < 0.05

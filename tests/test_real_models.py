@@ -29,7 +29,7 @@ def python(*arguments, **environment):
 
 
 def test_a_dense_model_matches_stock_and_then_loads_offline():
-    model, tokenizer = load(SMOL)
+    model, tokenizer = load(SMOL, fuse=False)  # with the stock cache, in fp32
     ids = tokenizer("The quick brown fox jumps over the", return_tensors="pt").input_ids
     stock = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     assert tiny.relative_error(tiny.logits(model, ids), tiny.logits(stock, ids)) < 1e-4

@@ -1,5 +1,6 @@
 """The same binary on emulated CPUs, where a stray AVX instruction would be fatal."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -28,5 +29,9 @@ print(cpu.isa)
 @pytest.mark.parametrize(("model", "isa"), [("Nehalem", "portable"), ("IvyBridge", "portable"), ("Haswell", "avx2")])
 def test_an_older_cpu_gets_what_it_can_run(model, isa):
     command = ["qemu-x86_64", "-cpu", model, sys.executable, "-c", SCRIPT]
-    result = subprocess.run(command, cwd=Path(native.__file__).parent, capture_output=True, text=True, timeout=300)
+    # The variable would force NumPy's own kernels onto a CPU that lacks them.
+    environment = {name: value for name, value in os.environ.items() if name != "OPENBLAS_CORETYPE"}
+    result = subprocess.run(
+        command, env=environment, cwd=Path(native.__file__).parent, capture_output=True, text=True, timeout=300
+    )
     assert result.stdout.strip() == isa, result.stderr

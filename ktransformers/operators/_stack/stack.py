@@ -197,7 +197,7 @@ def _skip(hidden: torch.Tensor, **kwargs: Any) -> torch.Tensor:
 def _batch(tokens: torch.Tensor, inputs: dict[str, Any], first_layer: int, wanted: int) -> Batch | None:
     """None for a mask that is more than causal with padding on the left."""
     cache = compat.cache_among(inputs)
-    cached = 0 if cache is None else cache.get_seq_length(first_layer)
+    cached = 0 if cache is None else int(cache.get_seq_length(first_layer))
     padding = _masks.left_padding(inputs, len(tokens), cached + tokens.shape[1])
     return None if padding is None else Batch(cached, padding, wanted)
 
