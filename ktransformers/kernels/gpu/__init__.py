@@ -1,0 +1,1 @@
+"""GPU kernels, in Triton. A machine without Triton may import only `device`."""

@@ -1,0 +1,95 @@
+"""All that the product asks of a GPU beyond torch's tensor operations. Tests put a simulated one in its place."""
+
+import importlib.util
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+
+OLDEST_CAPABILITY = (8, 0)  # the first with bf16 tensor cores
+
+
+class Gpu:
+    driver_library = "libcuda.so.1"
+
+    def __init__(self, device: torch.device) -> None:
+        properties = torch.cuda.get_device_properties(device)
+        self.device = device
+        self.name: str = properties.name
+        self.capability: tuple[int, int] = properties.major, properties.minor
+        self.multiprocessors: int = properties.multi_processor_count
+        self.total_memory: int = properties.total_memory
+        self._side_stream: torch.cuda.Stream | None = None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why our kernels cannot run on it."""
+        if torch.version.hip:
+            return "it is not an NVIDIA GPU"
+        if self.capability < OLDEST_CAPABILITY:
+            return "its compute capability is {}.{}, and {}.{} is needed".format(*self.capability, *OLDEST_CAPABILITY)
+        return None if importlib.util.find_spec("triton") else "Triton is not installed"
+
+    def free_memory(self) -> int:
+        idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + idle
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Makes it the thread's device."""
+        return torch.cuda.device(self.device)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        with self.current():
+            kernel[grid](*args, **constants)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Records what `work` enqueues, without running it. The result replays that."""
+        graph = torch.cuda.CUDAGraph()
+        with self.current(), torch.cuda.graph(graph, stream=self._side(), capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def host_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """In RAM that kernels can read and write."""
+        return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def stream_handle(self) -> int:
+        """The current stream, as the driver knows it."""
+        return torch.cuda.current_stream(self.device).cuda_stream
+
+    def on_side_stream(self) -> AbstractContextManager[Any]:
+        """What is enqueued inside runs beside the current stream's work."""
+        return torch.cuda.stream(self._side())
+
+    def mark(self) -> Any:
+        """The point that the current stream has been filled to."""
+        return torch.cuda.current_stream(self.device).record_event()
+
+    def wait_for(self, mark: Any) -> None:
+        """Holds back the current stream, not the host."""
+        torch.cuda.current_stream(self.device).wait_event(mark)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def _side(self) -> torch.cuda.Stream:
+        self._side_stream = self._side_stream or torch.cuda.Stream(self.device)
+        return self._side_stream
+
+
+@cache
+def _installed() -> list[Gpu]:
+    return [Gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+
+
+def all_gpus() -> list[Gpu]:
+    return _installed()
+
+
+def gpu_at(device: torch.device) -> Gpu:
+    return all_gpus()[device.index or 0]
