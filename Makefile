@@ -8,11 +8,14 @@ NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 chat: .venv/installed
 	@$(BIN)/ktransformers chat $(ARGS)
 
+# The GPU tests need a process of their own. Without a GPU they simulate one.
 test: .venv/installed-dev
 	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q tests/gpu $(GPU_ARGS)
 
 test-full: .venv/installed-bench lint test-oldest
 	$(BIN)/pytest -q --full $(ARGS)
+	$(BIN)/pytest -q --full tests/gpu $(GPU_ARGS)
 
 # The oldest supported transformers, laid over the environment's own.
 test-oldest: .venv/installed-dev .venv/oldest

@@ -1,11 +1,25 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
-from tests.support import tiny
+# They change Triton and torch for the life of the process, so they run only when named: `pytest tests/gpu`.
+GPU_TESTS = Path(__file__).resolve().parent / "gpu"
+collect_ignore = [GPU_TESTS.name]
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the whole of every matrix")
+
+
+def pytest_configure(config):
+    paths = [(config.invocation_params.dir / argument.split("::")[0]).resolve() for argument in config.args]
+    are_for_gpu = [path.is_relative_to(GPU_TESTS) for path in paths]
+    if not any(are_for_gpu):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that `auto` is the CPU, in subprocesses too
+    elif not all(are_for_gpu):
+        raise pytest.UsageError("tests/gpu needs a process of its own")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -25,6 +39,8 @@ def same_start():
 @pytest.fixture(scope="session")
 def moe(tmp_path_factory):
     """A tiny random Qwen3-MoE, saved as a Hugging Face folder with a tokenizer."""
+    from tests.support import tiny  # it imports Triton, which tests/gpu has to set up first
+
     return tiny.saved("qwen3_moe", tmp_path_factory.mktemp("moe"), with_tokenizer=True)
 
 

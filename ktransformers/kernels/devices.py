@@ -6,6 +6,7 @@ import torch
 
 from ktransformers import machine
 from ktransformers.errors import KTransformersError, unknown_name
+from ktransformers.kernels.gpu.device import all_gpus, gpu_at
 
 CPU = torch.device("cpu")
 AUTO = "auto"
@@ -23,14 +24,14 @@ def resolve(name: str) -> torch.device:
     """The device with this normalized name, if the machine has it."""
     if name in (AUTO, "cpu"):
         return CPU
-    index, count = torch.device(name).index or 0, torch.cuda.device_count()
+    index, count = torch.device(name).index or 0, len(all_gpus())
     if index >= count:
         found = f"only {count} GPU{'s' * (count > 1)}" if count else "no GPU"
         raise KTransformersError(
             f"device {name!r} is asked for, but torch finds {found}. "
             'default_device="cpu" (on the command line, --device cpu) sends every device to the CPU.'
         )
-    return torch.device("cuda", index)
+    return all_gpus()[index].device
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -39,4 +40,4 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 
 
 def available_memory(device: torch.device) -> int:
-    return machine.available_memory() if device == CPU else torch.cuda.mem_get_info(device)[0]
+    return machine.available_memory() if device == CPU else gpu_at(device).free_memory()

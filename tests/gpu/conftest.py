@@ -1,0 +1,58 @@
+from collections import Counter
+
+import pytest
+
+from ktransformers.kernels.gpu.device import all_gpus
+from tests.gpu.support import rig
+
+rig.install()
+
+
+def pytest_report_header():
+    return "GPUs: " + ", ".join(gpu.name for gpu in all_gpus())
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated") and not rig.IS_SIMULATED:
+        pytest.skip("only for the simulated GPU")
+
+
+@pytest.fixture(autouse=True)
+def idle_gpus():
+    """A test leaves no work, and no made-up amount of free memory, to the next."""
+    yield
+    for gpu in all_gpus():
+        gpu.synchronize()
+        if rig.IS_SIMULATED:
+            gpu.free_bytes = gpu.total_memory
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    return all_gpus()[0]
+
+
+@pytest.fixture(scope="session")
+def two_gpus():
+    if len(all_gpus()) < 2:
+        pytest.skip("needs two GPUs")
+    return all_gpus()[:2]
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Counts launches by the kernel's name. One in a graph counts when it is captured, not when it is replayed."""
+    counts, kind = Counter(), type(all_gpus()[0])
+    launch = kind.launch
+
+    def counting(self, kernel, *args, **constants):
+        counts[kernel.__name__] += 1
+        launch(self, kernel, *args, **constants)
+
+    monkeypatch.setattr(kind, "launch", counting)
+    return counts
+
+
+@pytest.fixture(scope="session")
+def no_host_sync():
+    return rig.no_host_sync
