@@ -1,0 +1,17 @@
+"""Attention on a GPU: paged decode and bounded-memory prefill, by FlashInfer, Triton or torch."""
+
+from ktransformers.kernels.gpu.attention.base import Backend, Decoder, GroupedShape, LatentShape, Shape
+from ktransformers.kernels.gpu.attention.batch import PAGE_TOKENS, PagedBatch
+from ktransformers.kernels.gpu.attention.choice import BACKENDS, choose_backend
+
+__all__ = [
+    "BACKENDS",
+    "PAGE_TOKENS",
+    "Backend",
+    "Decoder",
+    "GroupedShape",
+    "LatentShape",
+    "PagedBatch",
+    "Shape",
+    "choose_backend",
+]

@@ -1,0 +1,162 @@
+"""Decode by FlashInfer, for the shapes that it has kernels for. The rest, and prefill, go to Triton.
+
+A captured `run` stays right across plans because, for a fixed number of rows in graph mode, a plan changes only the
+contents of device buffers: never their addresses, the grid or the kernel. So each batch has its own wrapper.
+"""
+
+import importlib
+from abc import abstractmethod
+from collections.abc import Iterable
+from itertools import accumulate, chain
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ktransformers.kernels.gpu.attention.base import Decoder, LatentShape, Shape, flashinfer_serves
+from ktransformers.kernels.gpu.attention.batch import PAGE_TOKENS, PagedBatch
+from ktransformers.kernels.gpu.attention.tiles import HOPPER
+from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
+
+
+class FlashInferDecoder(Decoder):
+    def __init__(self, library: ModuleType, shape: Shape, batch: PagedBatch) -> None:
+        super().__init__(shape, batch)
+        self.library = library
+        self._last_plan: Any = None
+        with self.gpu.current():
+            self.wrapper = self._make_wrapper()
+        self.plan()  # so that it can be captured before the first fill
+
+    def plan(self) -> None:
+        # FlashInfer uploads its schedule from pinned memory that it reuses without waiting. Planning ahead of that
+        # upload would give the earlier step this one's schedule. Once a token has been read back, this does not block.
+        if self._last_plan is not None:
+            self._last_plan.synchronize()
+        tables = self.batch.host_tables
+        with self.gpu.current():
+            self._plan(self._staged(accumulate(map(len, tables), initial=0)), self._staged(chain(*tables)))
+        self._last_plan = self.gpu.mark()
+
+    def __call__(
+        self, queries: torch.Tensor, pages: torch.Tensor, out: torch.Tensor, sinks: torch.Tensor | None = None
+    ) -> None:
+        # Its kernels move 16 bytes at a time, and the grouped one ignores the output's strides.
+        if not _is_aligned(queries):
+            queries = queries.clone(memory_format=torch.contiguous_format)
+        target = out if out.is_contiguous() and _is_aligned(out) else out.new_empty(out.shape)
+        with self.gpu.current():
+            self._run(queries, pages, target)
+        if target is not out:
+            out.copy_(target)
+
+    @abstractmethod
+    def _make_wrapper(self) -> Any: ...
+
+    @abstractmethod
+    def _plan(self, starts: torch.Tensor, indices: torch.Tensor) -> None:
+        """Row i's pages are indices[starts[i] : starts[i + 1]]. Both are on the host."""
+
+    @abstractmethod
+    def _run(self, queries: torch.Tensor, pages: torch.Tensor, out: torch.Tensor) -> None: ...
+
+    def _staged(self, numbers: Iterable[int]) -> torch.Tensor:
+        listed = list(numbers)
+        staged = self.gpu.host_zeros((len(listed),), torch.int32)
+        staged.numpy()[:] = listed
+        return staged
+
+    def _reserved(self, count: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        return torch.zeros(count, dtype=dtype, device=self.gpu.device)
+
+    def _workspace(self, partial_rows: int) -> torch.Tensor:
+        """Room for that many partial outputs and their softmax totals, in fp32, and for aligning them."""
+        return self._reserved(partial_rows * (self.shape.value_width + 1) * 4 + 1024, torch.uint8)
+
+
+class LatentDecoder(FlashInferDecoder):
+    shape: LatentShape
+
+    def _make_wrapper(self) -> Any:
+        rows = self.batch.rows
+        return self.library.mla.BatchMLAPagedAttentionWrapper(
+            self._workspace(self.gpu.multiprocessors * 64),  # it keeps twice as many, in bf16
+            use_cuda_graph=True,
+            qo_indptr=self._reserved(rows + 1),
+            kv_indptr=self._reserved(rows + 1),
+            kv_indices=self._reserved(rows * self.batch.max_pages),
+            kv_len_arr=self._reserved(rows),
+            backend="fa3" if self.gpu.capability == HOPPER else "fa2",  # the two that allow planning again
+        )
+
+    def _plan(self, starts: torch.Tensor, indices: torch.Tensor) -> None:
+        query_starts, lengths = self._staged(range(self.batch.rows + 1)), self._staged(self.batch.host_lengths)
+        self.wrapper.plan(
+            metadata=self.library.mla.MLAPlanMetadata.csr(query_starts, starts, indices, lengths),
+            num_heads=self.shape.heads,
+            head_dim_ckv=self.shape.rank,
+            head_dim_kpe=self.shape.rope,
+            page_size=PAGE_TOKENS,
+            causal=False,  # a lone query sees all its keys
+            sm_scale=self.shape.scale,
+            q_data_type=torch.bfloat16,
+            kv_data_type=torch.bfloat16,
+            query_layout="split",
+            kv_cache_layout="split",
+        )
+
+    def _run(self, queries: torch.Tensor, pages: torch.Tensor, out: torch.Tensor) -> None:
+        widths = [self.shape.rank, self.shape.rope]
+        self.wrapper.run(query=queries.split(widths, -1), kv_cache=pages[:, :, 0].split(widths, -1), out=out)
+
+
+class GroupedDecoder(FlashInferDecoder):
+    def _make_wrapper(self) -> Any:
+        shape, rows = self.shape, self.batch.rows
+        self._indices = self._reserved(rows * self.batch.max_pages)
+        parts = max(2 * self.gpu.multiprocessors // shape.kv_heads, rows)
+        return self.library.BatchDecodeWithPagedKVCacheWrapper(
+            self._workspace(parts * shape.heads * 16),  # each in a tile of 16 queries
+            kv_layout="NHD",
+            use_cuda_graph=True,
+            use_tensor_cores=True,  # the other kernel takes only a few group sizes
+            paged_kv_indptr_buffer=self._reserved(rows + 1),
+            paged_kv_indices_buffer=self._indices,
+            paged_kv_last_page_len_buffer=self._reserved(rows),
+            backend="fa2",
+        )
+
+    def _plan(self, starts: torch.Tensor, indices: torch.Tensor) -> None:
+        in_last_page = (length and (length - 1) % PAGE_TOKENS + 1 for length in self.batch.host_lengths)
+        self.wrapper.plan(
+            starts,
+            self._indices[: len(indices)].copy_(indices, non_blocking=True),  # its own upload of them would block
+            self._staged(in_last_page),
+            self.shape.heads,
+            self.shape.kv_heads,
+            self.shape.value_width,
+            PAGE_TOKENS,
+            q_data_type=torch.bfloat16,
+            kv_data_type=torch.bfloat16,
+            sm_scale=self.shape.scale,
+        )
+
+    def _run(self, queries: torch.Tensor, pages: torch.Tensor, out: torch.Tensor) -> None:
+        self.wrapper.run(queries, pages.split(self.shape.value_width, -1), out=out)
+
+
+class FlashInferBackend(TritonBackend):
+    name = "flashinfer"
+
+    def __init__(self) -> None:
+        self.library = importlib.import_module("flashinfer")
+
+    def decoder(self, shape: Shape, batch: PagedBatch) -> Decoder:
+        if not flashinfer_serves(shape):
+            return super().decoder(shape, batch)
+        kind = LatentDecoder if isinstance(shape, LatentShape) else GroupedDecoder
+        return kind(self.library, shape, batch)
+
+
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    return all(elements % 8 == 0 for elements in (tensor.storage_offset(), *tensor.stride()[:-1]))
