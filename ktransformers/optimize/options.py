@@ -1,14 +1,18 @@
 """The options that `optimize_and_load_gguf`, `load` and every command share."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from ktransformers.errors import KTransformersError, unknown_name
 from ktransformers.kernels import devices
+from ktransformers.kernels.gpu.attention import BACKENDS
 from ktransformers.weights.files import Source
 
 QUANTIZE_CHOICES = ("q8_0", "q4_0")
+
+_LEAST = {"threads": 1, "max_context": 1, "gpu_experts": 0, "gpu_prefill_threshold": 0, "deferred_experts": 0}
 
 
 @dataclass
@@ -17,21 +21,32 @@ class Options:
     device: str | None = None  # of what no rule places; "cpu" overrides the rules too
     quantize: str | None = None  # rounds float weights while loading
     expert_weights: Source | None = None  # a second source, for the routed experts
-    fuse: bool = True  # runs whole decoder layers as native steps
+    fuse: bool = True  # runs whole decoder layers as one unit
+
+    # These matter only with a GPU.
+    max_context: int | None = None  # the tokens that its cache has room for from the start
+    attention_backend: str = "auto"
+    use_cuda_graph: bool = True
+    gpu_experts: int | None = None  # of each layer; by default as many as fit, unless a rule names their op
+    expert_profile: Source | None = None  # says which are used most
+    refresh_gpu_experts: bool = False  # keeps those that the last streamed prompt used most
+    gpu_prefill_threshold: int = 1024  # from so many tokens on, experts are streamed to it; 0 for never
+    deferred_experts: int = 0  # of each decoded token, so many are added a layer late
 
     def __post_init__(self) -> None:
-        if self.threads is not None:
-            if isinstance(self.threads, bool) or not hasattr(self.threads, "__index__") or self.threads < 1:
-                raise KTransformersError(f"threads must be a whole number of at least 1, not {self.threads!r}.")
-            self.threads = operator.index(self.threads)
-        if not isinstance(self.fuse, bool):
-            raise KTransformersError(f"fuse must be True or False, not {self.fuse!r}.")
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if value is None and not isinstance(field.default, bool):
+                setattr(self, name, field.default)
+            elif name in _LEAST:
+                setattr(self, name, _whole_number(name, value))
+            elif isinstance(field.default, bool) and not isinstance(value, bool):
+                raise KTransformersError(f"{name} must be True or False, not {value!r}.")
+        self.attention_backend = _choice("attention backend", self.attention_backend, BACKENDS)
         if self.device is not None:
             self.device = devices.normalize_name(self.device)
         if self.quantize is not None:
-            if str(self.quantize).lower() not in QUANTIZE_CHOICES:
-                raise KTransformersError(unknown_name("quantize type", self.quantize, QUANTIZE_CHOICES))
-            self.quantize = self.quantize.lower()
+            self.quantize = _choice("quantize type", self.quantize, QUANTIZE_CHOICES)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any], default_device: object = None) -> "Options":
@@ -46,3 +61,15 @@ class Options:
                 raise KTransformersError(f"default_device={device!r} and device={options.device!r} disagree. Give one.")
             options.device = device
         return options
+
+
+def _whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < _LEAST[name]:
+        raise KTransformersError(f"{name} must be a whole number of at least {_LEAST[name]}, not {value!r}.")
+    return operator.index(value)
+
+
+def _choice(kind: str, value: object, choices: Sequence[str]) -> str:
+    if str(value).lower() not in choices:
+        raise KTransformersError(unknown_name(kind, value, choices))
+    return str(value).lower()
