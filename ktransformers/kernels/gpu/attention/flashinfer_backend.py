@@ -116,7 +116,7 @@ class GroupedDecoder(FlashInferDecoder):
         self._indices = self._reserved(rows * self.batch.max_pages)
         parts = max(2 * self.gpu.multiprocessors // shape.kv_heads, rows)
         return self.library.BatchDecodeWithPagedKVCacheWrapper(
-            self._workspace(parts * shape.heads * 16),  # each in a tile of 16 queries
+            self._workspace(parts * shape.kv_heads * 16 + shape.heads),  # a tile has 16 queries
             kv_layout="NHD",
             use_cuda_graph=True,
             use_tensor_cores=True,  # the other kernel takes only a few group sizes

@@ -31,7 +31,7 @@ def _tiles_per_part(tiles: tl.tensor, slots: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["rows", "max_pages", "window"], do_not_specialize_on_alignment=["lengths"])
-def attend_parts(
+def attend_parts_kernel(
     queries: tl.tensor,
     pages: tl.tensor,
     tables: tl.tensor,
@@ -42,7 +42,6 @@ def attend_parts(
     query_row_stride: tl.tensor,
     query_head_stride: tl.tensor,
     page_stride: tl.tensor,
-    token_stride: tl.tensor,
     kv_head_stride: tl.tensor,
     rows: tl.tensor,
     max_pages: tl.tensor,
@@ -54,6 +53,7 @@ def attend_parts(
     ROPE: tl.constexpr,  # key columns beyond WIDTH
     IS_LATENT: tl.constexpr,
     PAGE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,  # constant, so that a tile's addresses take few registers
     PADDED_ROWS: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
     PADDED_ROPE: tl.constexpr,
@@ -95,17 +95,17 @@ def attend_parts(
     weighted = tl.zeros([TILE_HEADS, PADDED_WIDTH], tl.float32)
     for start in range(begin, end, TILE_TOKENS):
         page = tl.load(tables + row * max_pages + start // PAGE).to(tl.int64)
-        cached = pages + page * page_stride + kv_head * kv_head_stride + (start % PAGE + tokens) * token_stride
+        cached = pages + page * page_stride + kv_head * kv_head_stride + start % PAGE * TOKEN_STRIDE
+        cached += tokens * TOKEN_STRIDE
         is_visible = (start + tokens >= first) & (start + tokens < length)
         key = load_rows(cached, is_visible, WIDTH, PADDED_WIDTH)
         value = key if IS_LATENT else load_rows(cached + WIDTH, is_visible, WIDTH, PADDED_WIDTH)
-        scores = _product(query, key.T, tl.zeros_like(totals), TRANSPOSED)
+        # Where Triton sees one product feed another, it lays all warps along one side of the first, which is too short
+        # for them here, and so repeats work. Scaling the two apart, and masking in a branch, keep it from seeing that.
+        scores = _product(query, key.T, tl.zeros_like(totals), TRANSPOSED) * (scale * LOG2_E)
         if ROPE:
             rope_key = load_rows(cached + WIDTH, is_visible, ROPE, PADDED_ROPE)
-            scores = _product(rope_query, rope_key.T, scores, TRANSPOSED)
-        scores *= scale * LOG2_E
-        # The branch also hides from Triton that one product feeds the other. Seeing that, it would lay all warps along
-        # one side of the scores, which is too short for them, and compute the scores twice.
+            scores += _product(rope_query, rope_key.T, tl.zeros_like(totals), TRANSPOSED) * (scale * LOG2_E)
         if (start < first) | (start + TILE_TOKENS > length):
             scores = tl.where(is_visible[None, :], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -122,7 +122,7 @@ def attend_parts(
 
 
 @triton.jit
-def merge_parts(
+def merge_parts_kernel(
     partials: tl.tensor,
     log_totals: tl.tensor,
     spans: tl.tensor,
@@ -185,11 +185,11 @@ class TritonDecoder(Decoder):
         shape, batch, tile = self.shape, self.batch, self.tile
         rope = shape.key_width - shape.value_width
         self.gpu.launch(
-            attend_parts,
+            attend_parts_kernel,
             (self.head_tiles, self.slots),
             *(queries, pages, batch.tables, batch.lengths, self.partials, self.log_totals, self.spans),
             *queries.stride()[:2],
-            *pages.stride()[:3],
+            *(pages.stride(0), pages.stride(2)),
             *(batch.rows, batch.max_pages, shape.window or batch.max_pages * PAGE_TOKENS, float(shape.scale)),
             HEADS=shape.heads,
             GROUP=shape.heads // shape.kv_heads,
@@ -197,6 +197,7 @@ class TritonDecoder(Decoder):
             ROPE=rope,
             IS_LATENT=isinstance(shape, LatentShape),
             PAGE=PAGE_TOKENS,
+            TOKEN_STRIDE=pages.stride(1),
             PADDED_ROWS=max(padded(batch.rows), 32),  # a warp's worth, so that all small batches share one compilation
             PADDED_WIDTH=padded(shape.value_width),
             PADDED_ROPE=padded(rope),
@@ -212,7 +213,7 @@ class TritonDecoder(Decoder):
         parts = min(padded(self.slots // rows), 256)
         columns = min(padded(shape.value_width), MERGE_ELEMENTS // parts)
         self.gpu.launch(
-            merge_parts,
+            merge_parts_kernel,
             (triton.cdiv(shape.value_width, columns), shape.heads, rows),
             *(self.partials, self.log_totals, self.spans, sinks, out),
             *out.stride()[:2],

@@ -10,7 +10,7 @@ from ktransformers.kernels.gpu.device import Gpu
 
 
 @triton.jit(do_not_specialize=["count", "length", "window"])
-def attend_causally(
+def prefill_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -110,9 +110,9 @@ def prefill(
     rope, value_width = queries.shape[2] - key_width, values.shape[2]
     if not count:
         return
-    tile = tile or prefill_tile(gpu.capability, key_width, rope, value_width)
+    tile = tile or prefill_tile(gpu.capability, key_width, value_width)
     gpu.launch(
-        attend_causally,
+        prefill_kernel,
         (triton.cdiv(count, tile.queries), heads),
         *(queries, keys, values, shared_keys, sinks, out),
         *(stride for tensor in (queries, keys, values, out) for stride in tensor.stride()[:2]),

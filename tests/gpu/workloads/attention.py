@@ -1,0 +1,61 @@
+import torch
+
+from ktransformers.kernels.gpu.attention import PAGE_TOKENS, GroupedShape, LatentShape, PagedBatch
+from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
+
+QWEN3 = GroupedShape(32, 4, 128, 0.1)
+GPT_OSS = GroupedShape(64, 8, 64, 0.1, window=128, has_sinks=True)
+OTHERS = [GroupedShape(32, 32, 80, 0.1), GroupedShape(48, 4, 96, 0.1), GroupedShape(16, 1, 256, 0.1)]
+WINDOWED = [GroupedShape(32, 8, 128, 0.1, window=4096), GroupedShape(16, 8, 256, 0.1, window=1024)]
+
+
+def _empty(gpu, *sizes):
+    return torch.empty(sizes, dtype=torch.bfloat16, device=gpu.device)
+
+
+def _sinks(gpu, shape):
+    return _empty(gpu, shape.heads).float() if shape.has_sinks else None
+
+
+def _decode(gpu, shape, rows=1):
+    decoder = TritonBackend().decoder(shape, PagedBatch(gpu, rows, max_pages=2048))
+    queries, out = _empty(gpu, rows, shape.heads, shape.key_width), _empty(gpu, rows, shape.heads, shape.value_width)
+    decoder(queries, _empty(gpu, 4, PAGE_TOKENS, shape.kv_heads, shape.row_width), out, _sinks(gpu, shape))
+
+
+def _grouped(gpu, shape):
+    _decode(gpu, shape)
+    queries, keys = _empty(gpu, 512, shape.heads, shape.width), _empty(gpu, 999, shape.kv_heads, shape.width)
+    TritonBackend().prefill(gpu, queries, keys, keys, queries, shape.scale, shape.window, _sinks(gpu, shape))
+
+
+def _latent(gpu, heads, key_width=128, value_width=128):
+    _decode(gpu, LatentShape(heads, 512, 64, 0.1))
+    queries, keys, values = (_empty(gpu, 512, heads, width) for width in (key_width + 64, key_width, value_width))
+    TritonBackend().prefill(gpu, queries, keys, values, values, 0.1, shared_keys=_empty(gpu, 512, 64))
+
+
+def deepseek(gpu):
+    _latent(gpu, 128)
+
+
+def qwen3_and_gpt_oss(gpu):
+    _grouped(gpu, QWEN3)
+    _grouped(gpu, GPT_OSS)
+
+
+def other_models(gpu):
+    _latent(gpu, 16)
+    _latent(gpu, 20, key_width=192, value_width=256)
+    _latent(gpu, 64)
+    for shape in OTHERS + WINDOWED:
+        _grouped(gpu, shape)
+
+
+def batches(gpu):
+    for rows in (8, 128):
+        _decode(gpu, LatentShape(128, 512, 64, 0.1), rows)
+        _decode(gpu, QWEN3, rows)
+
+
+other_models.full = batches.full = True
