@@ -49,6 +49,7 @@ void without_gil(const Work& work) {
   }
 }
 
+void bind_handoff(py::module_& module);
 void bind_program(py::module_& module);
 
 }  // namespace kt

@@ -168,7 +168,8 @@ void bind_weights(py::module_& module) {
 
   py::class_<Experts, std::shared_ptr<Experts>>(module, "Experts")
       .def(py::init(&make_experts), "slices"_a, "gating"_a, "gate_bias"_a.noconvert() = py::none(),
-           "up_bias"_a.noconvert() = py::none(), "down_bias"_a.noconvert() = py::none());
+           "up_bias"_a.noconvert() = py::none(), "down_bias"_a.noconvert() = py::none())
+      .def_property_readonly("count", &Experts::count);
 }
 
 void bind_cpu(py::module_& module) {
@@ -200,4 +201,5 @@ PYBIND11_MODULE(_native, module) {
   kt::bind_weights(module);
   kt::bind_cpu(module);
   kt::bind_program(module);
+  kt::bind_handoff(module);
 }

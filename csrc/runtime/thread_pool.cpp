@@ -19,6 +19,7 @@ constexpr std::chrono::milliseconds kWatchInterval{100};
 
 thread_local const Watch* current_watch = nullptr;
 thread_local bool is_in_task = false;
+thread_local bool may_use_host_team = true;
 
 // Thread i owns tasks i, i + threads and so on. So no counter is shared until a thread runs out and helps others.
 class Job {
@@ -107,7 +108,7 @@ class ThreadPool {
  public:
   void run(int threads, Job& job) {
     const std::lock_guard lock(turn_);
-    if (host_team_.has_size(threads)) return host_team_.run(job);
+    if (may_use_host_team && host_team_.has_size(threads)) return host_team_.run(job);
 
     const size_t helpers = job.threads() - 1;
     grow_to(helpers);
@@ -198,6 +199,12 @@ void run_tasks(int threads, int64_t tasks, TaskFunction function, const void* co
   }
   job.rethrow();
 }
+
+void stop_if_interrupted() {
+  if (current_watch && current_watch->wants_to_stop()) throw Interrupted{};
+}
+
+void avoid_host_team() { may_use_host_team = false; }
 
 void prepare_to_fork() { HostTeam().dismiss(); }
 

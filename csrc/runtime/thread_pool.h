@@ -30,6 +30,13 @@ class Watch {
   mutable std::chrono::steady_clock::time_point next_question_;
 };
 
+// For a thread that waits instead of running tasks: throws Interrupted if its Watch says so.
+void stop_if_interrupted();
+
+// The calling thread's jobs will run on our own threads. OpenMP would give it a second team, and with more threads than
+// cores libgomp stops spinning, which slows every team.
+void avoid_host_team();
+
 // Ends the calling thread's OpenMP team, which a forked child would wait for forever. It restarts when needed.
 void prepare_to_fork();
 

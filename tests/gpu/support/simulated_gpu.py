@@ -1,11 +1,12 @@
 """A `Gpu` that needs no hardware. The product's own kernels, graphs and driver calls run on it."""
 
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
 from ktransformers.kernels.gpu.device import Gpu
+from tests.gpu.support import mock_driver
 from tests.gpu.support.interpreter import interpret
 from tests.gpu.support.streams import run_steps
 from tests.gpu.support.tensors import PINNED, STREAMS, in_ram, is_pinned, map_tensors, tensors_in
@@ -20,6 +21,10 @@ class SimulatedGpu(Gpu):
         self.total_memory = 24 * 2**30
         self.free_bytes = self.total_memory  # for tests to set; allocations leave it as it is
         self.streams = STREAMS[index]
+
+    @cached_property
+    def driver_library(self):
+        return mock_driver.build().path
 
     def free_memory(self):
         return self.free_bytes

@@ -1,0 +1,314 @@
+"""Hands a layer's routed experts from a GPU's stream to the CPU and back, inside a graph too.
+
+A kernel posts the inputs to a mailbox in pinned RAM, the stream signals a native thread, and later it waits for the
+answer. csrc/runtime/handoff.h has the protocol.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+import triton
+import triton.language as tl
+
+from ktransformers.errors import KTransformersError, first_line, warn
+from ktransformers.kernels.cpu import as_array, native
+from ktransformers.kernels.gpu.device import Gpu
+
+Signalling = Literal["flags", "callbacks", "blocking"]
+SIGNALLINGS: tuple[Signalling, ...] = ("flags", "callbacks", "blocking")  # the best first
+
+_BLOCK = 1024
+
+# A stream may get to its last wait after the hand-off is gone, so these four bytes of each are never freed.
+_done_flags: list[torch.Tensor] = []
+
+
+@triton.jit(
+    do_not_specialize=["layer", "deferred", "experts", "top_k"], do_not_specialize_on_alignment=["ids", "weights"]
+)
+def post_kernel(
+    hidden: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    places: tl.tensor,
+    posted_hidden: tl.tensor,
+    posted_ids: tl.tensor,
+    posted_weights: tl.tensor,
+    header: tl.tensor,
+    done: tl.tensor,
+    layer: tl.tensor,
+    deferred: tl.tensor,
+    experts: tl.tensor,
+    top_k: tl.tensor,
+    hidden_size: tl.tensor,
+    CHOICES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The grid is (tokens, blocks of columns)."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = token * hidden_size + columns
+    tl.store(posted_hidden + values, tl.load(hidden + values, columns < hidden_size), columns < hidden_size)
+    if tl.program_id(1) == 0:
+        choices = token * top_k + tl.arange(0, CHOICES)
+        is_choice = tl.arange(0, CHOICES) < top_k
+        chosen = tl.load(ids + choices, is_choice, other=-1)
+        if places is not None:  # an id that is out of range is passed on, for the CPU to report
+            place = tl.load(places + chosen, (chosen >= 0) & (chosen < experts), other=-1)
+            chosen = tl.where(place >= 0, experts, chosen)
+        tl.store(posted_ids + choices, chosen, is_choice)
+        tl.store(posted_weights + choices, tl.load(weights + choices, is_choice), is_choice)
+        if token == 0:
+            tl.store(header, layer)
+            tl.store(header + 1, tl.num_programs(0))
+            tl.store(header + 2, deferred)
+            tl.store(done, 0)
+
+
+class Handoff:
+    """One for each GPU of a model. It keeps all the experts that it has been given."""
+
+    def __init__(
+        self, gpu: Gpu, cpu: native.Cpu, hidden_size: int, top_k: int, max_tokens: int, signalling: Signalling
+    ) -> None:
+        self.gpu, self.signalling = gpu, signalling
+        self.hidden_size, self.top_k, self.max_tokens = hidden_size, top_k, max_tokens
+        self.is_capturable = signalling != "blocking"
+
+        self._hidden = gpu.host_zeros((max_tokens, hidden_size), torch.bfloat16)
+        self._ids = gpu.host_zeros((max_tokens, top_k), torch.int32)
+        self._weights = gpu.host_zeros((max_tokens, top_k), torch.float32)
+        self._result = gpu.host_zeros((max_tokens, hidden_size), torch.float32)
+        self._header = gpu.host_zeros((3,), torch.int32)
+        self._done = gpu.host_zeros((1,), torch.int32)
+        buffers = self._header, self._hidden.view(torch.uint16), self._ids, self._weights, self._result
+        self._mailbox = native.Mailbox(cpu, *(buffer.numpy() for buffer in buffers))
+        self._worker = self._start_worker() if self.is_capturable else None
+
+        self._layers: dict[native.Experts, int] = {}
+        self._turn = threading.Lock()
+        self._session_thread: int | None = None
+        self._captured_jobs: int | None = None  # a count during a capture
+        self._submitted_tokens = 0  # of the job that has not been waited for
+
+    def submit(
+        self,
+        experts: native.Experts,
+        hidden: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        places: torch.Tensor | None = None,
+        deferred: int = 0,
+    ) -> None:
+        """Starts the CPU on bf16 `hidden` [tokens, hidden size], int32 `ids` and fp32 `weights` [tokens, top_k].
+
+        It skips the id `experts.count`, and experts whose entry in the int32 `places` is not negative. Each token's
+        `deferred` choices of least weight are computed after this job's result, and added to the next job's.
+        """
+        self._check_order()
+        self._check_inputs(experts, hidden, ids, weights, places, deferred)
+        if experts not in self._layers:
+            self._layers[experts] = self._mailbox.add_layer(experts)
+        self.gpu.launch(
+            post_kernel,
+            (len(hidden), triton.cdiv(self.hidden_size, _BLOCK)),
+            *(hidden.contiguous(), ids.contiguous(), weights.contiguous(), places),
+            *(self._hidden, self._ids, self._weights, self._header, self._done),
+            *(self._layers[experts], deferred, experts.count, self.top_k, self.hidden_size),
+            CHOICES=max(32, triton.next_power_of_2(self.top_k)),
+            BLOCK=_BLOCK,
+        )
+        self._submitted_tokens = len(hidden)
+        if self._worker:
+            self._expect(1)
+            with self.gpu.current():
+                self._worker.enqueue_request(self.gpu.stream_handle())
+
+    def wait(self) -> torch.Tensor:
+        """The fp32 sums [tokens, hidden size] in pinned RAM, for kernels that are launched before the next `submit`."""
+        tokens, self._submitted_tokens = self._submitted_tokens, 0
+        if not tokens:
+            raise RuntimeError("nothing has been submitted")
+        if self._worker:
+            with self.gpu.current():
+                self._worker.enqueue_wait(self.gpu.stream_handle())
+        else:
+            self.gpu.synchronize()
+            self._mailbox.answer()
+        return self._result[:tokens]
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Around a forward pass or a replay. Leaving it sleeps until the CPU is done, and raises what failed there."""
+        if self._session_thread == threading.get_ident():
+            yield
+            return
+        with self._turn:
+            try:
+                self._finish(abandon=True)  # what an interrupted session has left
+                self._session_thread = threading.get_ident()
+                yield
+            except BaseException:
+                self._finish(abandon=True)
+                raise
+            else:
+                self._finish(abandon=False)
+            finally:
+                self._session_thread, self._submitted_tokens = None, 0
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Like `Gpu.capture`, for work that submits. The result must be called inside a session."""
+        if not self.is_capturable:
+            raise RuntimeError("a blocking hand-off cannot be captured")
+        with self.session():
+            try:
+                self._captured_jobs = 0
+                replay_graph = self.gpu.capture(work)
+                jobs = self._captured_jobs
+                if self._submitted_tokens:
+                    raise RuntimeError("a graph must wait for all that it submits")
+            finally:
+                self._captured_jobs, self._submitted_tokens = None, 0
+
+        def replay() -> None:
+            self._check_order()
+            self._expect(jobs)
+            replay_graph()
+
+        return replay
+
+    def _start_worker(self) -> native.Handoff:
+        request = self.gpu.host_zeros((1,), torch.int32)
+        _done_flags.append(self._done)
+        with self.gpu.current():
+            self.gpu.synchronize()  # gives this thread the context, which the driver's calls need
+            flags = request.numpy(), self._done.numpy()
+            try:
+                return native.Handoff(self._mailbox, *flags, self.signalling, self.gpu.driver_library)
+            except RuntimeError as error:
+                raise KTransformersError(f"the GPU cannot signal the CPU with {self.signalling}: {error}") from error
+
+    def _expect(self, jobs: int) -> None:
+        if self._captured_jobs is not None:
+            self._captured_jobs += jobs
+        elif self._worker:
+            self._worker.expect(jobs, self.gpu.stream_handle())
+
+    def _finish(self, abandon: bool) -> None:
+        if not self._worker:
+            self._mailbox.forget_deferred()
+            return
+        if abandon:
+            self._worker.abandon()
+        with self.gpu.current():
+            self._worker.finish()
+
+    def _check_order(self) -> None:
+        """Each of these mistakes would leave the stream waiting forever."""
+        if self._session_thread != threading.get_ident():
+            raise RuntimeError("the CPU experts can be used only inside a session")
+        if self._submitted_tokens:
+            raise RuntimeError("the last job has not been waited for")
+        if self._captured_jobs is None and self.gpu.is_capturing():
+            raise RuntimeError("work that submits must be captured by Handoff.capture")
+
+    def _check_inputs(
+        self,
+        experts: native.Experts,
+        hidden: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        places: torch.Tensor | None,
+        deferred: int,
+    ) -> None:
+        tokens = len(hidden)
+        if not 0 < tokens <= self.max_tokens:
+            raise ValueError(f"{tokens} tokens are submitted, and 1 to {self.max_tokens} fit")
+        if not 0 <= deferred < self.top_k:
+            raise ValueError(f"{deferred} of a token's {self.top_k} experts cannot be deferred")
+        for name, tensor, dtype, shape in (
+            ("hidden", hidden, torch.bfloat16, (tokens, self.hidden_size)),
+            ("ids", ids, torch.int32, (tokens, self.top_k)),
+            ("weights", weights, torch.float32, (tokens, self.top_k)),
+            ("places", places, torch.int32, (experts.count,)),
+        ):
+            if tensor is not None and (tensor.dtype, tensor.shape) != (dtype, shape):
+                raise ValueError(f"{name} is {tensor.dtype} {tuple(tensor.shape)}, expected {dtype} {shape}")
+
+
+def open_handoff(gpu: Gpu, cpu: native.Cpu, hidden_size: int, top_k: int, max_tokens: int) -> Handoff:
+    """With the best signalling that works on this machine."""
+    obstacles = []
+    for signalling in SIGNALLINGS[:-1]:
+        try:
+            check_signalling(gpu, cpu, signalling)
+        except (KTransformersError, RuntimeError, IndexError) as error:
+            obstacles.append(first_line(error))
+        else:
+            return Handoff(gpu, cpu, hidden_size, top_k, max_tokens, signalling)
+    warn(f"{gpu.name} will stop for the CPU experts in each layer, so decoding is slower: {'; '.join(obstacles)}.")
+    return Handoff(gpu, cpu, hidden_size, top_k, max_tokens, SIGNALLINGS[-1])
+
+
+def check_signalling(gpu: Gpu, cpu: native.Cpu, signalling: Signalling) -> None:
+    """Raises unless small jobs come back right, eagerly and from a graph. New inputs expose stale answers."""
+    layers, size, count, top_k = 2, 64, 4, 2
+    random = torch.Generator().manual_seed(0)
+    experts = random_experts(cpu, count, size, size, random)
+    handoff = Handoff(gpu, cpu, size, top_k, 1, signalling)
+
+    def new_inputs() -> list[torch.Tensor]:
+        return [
+            torch.randn(layers, 1, size, generator=random, dtype=torch.bfloat16, device="cpu"),
+            torch.randint(count, (layers, 1, top_k), generator=random, dtype=torch.int32, device="cpu"),
+            torch.rand(layers, 1, top_k, generator=random, dtype=torch.float32, device="cpu"),
+        ]
+
+    inputs = [tensor.to(gpu.device) for tensor in new_inputs()]
+    results = torch.zeros(layers, 1, size, dtype=torch.float32, device=gpu.device)
+
+    def work() -> None:
+        for layer in range(layers):
+            handoff.submit(experts, inputs[0][layer], inputs[1][layer], inputs[2][layer])
+            gpu.launch(fetch_kernel, (1,), handoff.wait(), results[layer], size, BLOCK=_BLOCK)
+
+    def compare(run: Callable[[], None]) -> None:
+        values = new_inputs()
+        for tensor, new in zip(inputs, values, strict=True):
+            tensor.copy_(new)
+        with handoff.session():
+            run()
+        hidden, ids, weights = (tensor[:, 0] for tensor in values)
+        expected = cpu.experts(experts, as_array(hidden), as_array(ids, torch.int64), as_array(weights))
+        if not torch.equal(results[:, 0].cpu(), torch.from_numpy(expected)):
+            raise KTransformersError(f"signalling with {signalling} gives wrong results")
+
+    compare(work)
+    if handoff.is_capturable:
+        replay = handoff.capture(work)
+        for _ in range(2):
+            compare(replay)
+
+
+@triton.jit(do_not_specialize=["count"])
+def fetch_kernel(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Reads a result as the model's kernels do. A copy would take another path, past the GPU's caches."""
+    values = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + values, tl.load(source + values, values < count), values < count)
+
+
+def random_experts(
+    cpu: native.Cpu, count: int, hidden_size: int, width: int, random: torch.Generator | None = None
+) -> native.Experts:
+    def matrix(rows: int, columns: int) -> native.Matrix:
+        packed = native.Matrix("F32", count, rows, columns)
+        for index in range(count):
+            values = torch.randn(rows, columns, generator=random, dtype=torch.float32, device="cpu") / columns**0.5
+            cpu.pack(packed, index, 0, values.view(torch.uint8).numpy())
+        return packed
+
+    projections = matrix(width, hidden_size), matrix(width, hidden_size), matrix(hidden_size, width)
+    return native.Experts([projections], native.Gating())

@@ -1,0 +1,43 @@
+// The calls of CUDA's driver that the hand-off makes. Each becomes a step of a simulated stream, through
+// mock_driver.py.
+#include <stdint.h>
+#include <unistd.h>
+
+#include "cuda.h"  // so the compiler checks the signatures, and the macros choose the symbols' versions
+
+enum { kWrite, kWait, kCall };
+
+int (*mock_enqueue)(CUstream stream, int kind, uint64_t target, uint64_t argument);
+int (*mock_query)(CUstream stream);
+
+void mock_run(int kind, uint64_t target, uint64_t argument) {
+  if (kind == kCall) ((CUhostFn)target)((void*)argument);
+  if (kind == kWrite) __atomic_store_n((uint32_t*)target, argument, __ATOMIC_SEQ_CST);
+  while (kind == kWait && __atomic_load_n((uint32_t*)target, __ATOMIC_SEQ_CST) != argument) usleep(20);
+}
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+  *name = error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : NULL;
+  return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuStreamQuery(CUstream stream) { return mock_query(stream); }
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+  return mock_enqueue(stream, kCall, (uint64_t)function, (uint64_t)argument);
+}
+
+#ifndef WITHOUT_STREAM_MEMORY
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* pinned, unsigned flags) {
+  *address = (CUdeviceptr)pinned;
+  return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr word, cuuint32_t value, unsigned flags) {
+  return flags == CU_STREAM_WRITE_VALUE_DEFAULT ? mock_enqueue(stream, kWrite, word, value) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr word, cuuint32_t value, unsigned flags) {
+  return flags == CU_STREAM_WAIT_VALUE_EQ ? mock_enqueue(stream, kWait, word, value) : CUDA_ERROR_INVALID_VALUE;
+}
+#endif
