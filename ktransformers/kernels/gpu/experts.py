@@ -1,0 +1,87 @@
+"""Routed experts on a GPU, in any weight format. A pair is one token with one of its experts."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from triton import cdiv, next_power_of_2
+
+from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.gpu.matrix import Inputs, Multiplier, Segments
+
+GATE, UP, DOWN = range(3)
+
+# For one of those three: experts' matrices on the GPU, each with the pairs that they serve.
+Pieces = Callable[[int], Iterable[tuple[torch.Tensor, Segments]]]
+
+
+@dataclass(frozen=True)
+class ExpertKernels:
+    """All about a layer's experts but their matrices."""
+
+    multipliers: Sequence[Multiplier]
+    biases: Sequence[torch.Tensor | None]
+    gating: tuple[float, ...]
+
+    def apply(self, hidden: torch.Tensor, experts: torch.Tensor, pieces: Pieces, out: torch.Tensor) -> None:
+        """Writes the rows of `out` [pairs, hidden] that the pieces serve. `experts` is each pair's."""
+        gate, up, down = self.multipliers
+        gated, factors = (hidden.new_empty((len(experts), gate.rows)) for _ in range(2))
+        inputs = gate.shuffle(hidden, experts=experts)
+        self._project(GATE, inputs, pieces, gated)
+        self._project(UP, inputs if up.orders is gate.orders else up.shuffle(hidden, experts=experts), pieces, factors)
+        self._project(DOWN, down.shuffle(gated, factors, self.gating), pieces, out)
+
+    def _project(self, projection: int, inputs: Inputs, pieces: Pieces, out: torch.Tensor) -> None:
+        for matrices, segments in pieces(projection):
+            self.multipliers[projection].multiply(matrices, inputs, self.biases[projection], out, segments)
+
+
+def sort_pairs(experts: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The `bounds` and `order` of Segments, without the host's help."""
+    ranked, order = experts.sort(stable=True)
+    all_ids = torch.arange(count + 1, dtype=experts.dtype, device=experts.device)
+    return torch.searchsorted(ranked, all_ids, out_int32=True), order.int()
+
+
+def combine(
+    gpu: Gpu,
+    results: torch.Tensor | None,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    places: torch.Tensor,
+    rest: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    """out = rest + the weighted `results` of the pairs whose expert has a place. `rest` may be in pinned RAM."""
+    (tokens, width), top_k, block = out.shape, ids.shape[1], 512
+    arguments = results, ids, weights, places, rest, out, width, top_k
+    gpu.launch(_combine_kernel, (tokens, cdiv(width, block)), *arguments, CHOICES=next_power_of_2(top_k), BLOCK=block)
+
+
+@triton.jit
+def _combine_kernel(
+    results: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    places: tl.tensor,
+    rest: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    top_k: tl.tensor,
+    CHOICES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if rest is not None:
+        total += tl.load(rest + token * width + column, column < width, 0)
+    if results is not None:
+        choice = tl.arange(0, CHOICES)[:, None]
+        pair, exists = token * top_k + choice, choice < top_k
+        is_here = tl.load(places + tl.load(ids + pair, exists, 0), exists, -1) >= 0
+        rows = tl.load(results + pair * width + column[None, :], is_here & (column < width)[None, :], 0)
+        total += tl.sum(rows.to(tl.float32) * tl.load(weights + pair, is_here, 0), 0)
+    tl.store(out + token * width + column, total, column < width)

@@ -1,0 +1,321 @@
+"""Reads the packed layout (docs/packed-layout.md) on a GPU.
+
+Tensor cores want each thread to hold two neighbouring columns of every eight, but a word of codes holds a whole octet.
+A product may take its columns in any order, so blocks come out in the order that gives a thread whole groups, and the
+inputs are shuffled to match. While they are decoded, tensors have the axes [row, octet, quad, pair, group, half].
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+
+from ktransformers.kernels.cpu import native
+
+PANEL_ROWS = tl.constexpr(16)
+GROUP_COLUMNS = tl.constexpr(32)
+_LINE = tl.constexpr(64)  # the bytes of one word in each row of a panel
+_COUNTING = tl.constexpr(8)
+
+
+@dataclass(frozen=True)
+class Format:
+    """What a kernel is compiled for."""
+
+    family: str
+    bits: int
+    tile_columns: int
+    tile_bytes: int
+    step_columns: int  # decoded at a time
+    scale_type: Any
+
+    @property
+    def step_order(self) -> NDArray[np.int64]:
+        """The column at each place of a step."""
+        columns = np.arange(self.step_columns)
+        if self.family == "MARLIN":  # [word, quad, byte // 2, byte % 2] to [nibble % 4, word, nibble // 4]
+            return columns.reshape(-1, 2, 2, 2).transpose(3, 1, 0, 2).ravel()
+        if self.family in ("FLOAT", "FP8"):
+            return columns
+        return columns.reshape(-1, 16, 2).transpose(1, 0, 2).ravel()
+
+
+def format_of(name: str) -> Format:
+    columns = native.tile_columns()[name]
+    tile = columns, native.packed_bytes(name, 1, 16, columns)
+    if name in ("F32", "F16", "BF16"):
+        return Format("FLOAT", 16, *tile, 64, {"F32": tl.float32, "F16": tl.float16, "BF16": tl.bfloat16}[name])
+    if name.startswith("FP8"):
+        return Format("FP8", 8, *tile, columns, tl.float32)
+    if name in ("INT4_G128", "INT4_G64"):
+        return Format("MARLIN", 4, *tile, columns, tl.float32)
+    if name == "INT4_G32_SYM":
+        return Format("Q_0", 4, *tile, 256, tl.bfloat16)
+    if name.startswith("INT"):
+        scale_type = {"F16": tl.float16, "BF16": tl.bfloat16}.get(name.rpartition("_")[2], tl.float32)
+        return Format("INT", int(name[3]), *tile, 256 if name[3] == "4" else 128, scale_type)
+    if name.startswith("Q"):
+        return Format(f"Q{name[2:]}", int(name[1]), *tile, 128 if name == "Q8_0" else 256, tl.float16)
+    return Format(name.removesuffix("_G32"), 4, *tile, 256, tl.float16)
+
+
+def table_of(name: str) -> NDArray[np.int32]:
+    """The numbers 0 to 7, then 128 as two bf16, or else a codebook: four magnitudes a word, for IQ1 raised by one."""
+    counting = np.arange(_COUNTING.value, dtype=np.int32)
+    if name not in native.codebook_types():
+        return np.append(counting, np.int32(0x43004300))
+    magnitudes = (getattr(gguf.quants, name).grid + name.startswith("IQ1")).astype(np.uint8)
+    return np.concatenate([counting, magnitudes.ravel().view(np.int32)])
+
+
+@triton.jit
+def read_axes(table: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    """Indices along the axes of octet, quad, pair, group and half.
+
+    They are loaded, because Triton decodes straight into the tensor cores' layout only if no `arange` is an operand.
+    """
+    return (
+        tl.load(table + tl.arange(0, 4)[None, :, None, None, None, None]),
+        tl.load(table + tl.arange(0, 2)[None, None, :, None, None, None]),
+        tl.load(table + tl.arange(0, 2)[None, None, None, :, None, None]),
+        tl.load(table + tl.arange(0, FORMAT.step_columns // GROUP_COLUMNS)[None, None, None, None, :, None]),
+        tl.load(table + tl.arange(0, 2)[None, None, None, None, None, :]),
+    )
+
+
+@triton.jit
+def read_step(
+    matrix: tl.tensor,
+    table: tl.tensor,
+    axes: tl.tuple,
+    rows: tl.tensor,
+    step: tl.tensor,
+    tiles: tl.tensor,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    """Weights [rows, step columns] in `step_order`. Past the end of a row, they repeat."""
+    if FORMAT.family == "FLOAT" or FORMAT.family == "FP8":
+        weights = _floats(matrix, rows, step, tiles, FORMAT)
+    elif FORMAT.family == "MARLIN":
+        codes, zero, scale = read_nibbles(matrix, table, rows, step, tiles, FORMAT)
+        weights = (codes.to(tl.float32) - zero) * scale
+    else:
+        octet, quad, pair, group, half = axes
+        row, index = rows[:, None, None, None, None, None], step
+        if FORMAT.tile_columns < FORMAT.step_columns:
+            TILE_GROUPS: tl.constexpr = FORMAT.tile_columns // GROUP_COLUMNS
+            index = tl.minimum(step * (FORMAT.step_columns // FORMAT.tile_columns) + group // TILE_GROUPS, tiles - 1)
+            group &= TILE_GROUPS - 1
+        place = group, octet, quad, 16 * pair + 8 * half
+        weights = _blocks(_tile(matrix, row, index, tiles, FORMAT), place, table + _COUNTING, FORMAT)
+    return tl.reshape(weights, (rows.shape[0], FORMAT.step_columns))
+
+
+@triton.jit
+def read_nibbles(
+    matrix: tl.tensor, table: tl.tensor, rows: tl.tensor, step: tl.tensor, tiles: tl.tensor, FORMAT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's codes in bf16, and its zero points and scales [rows, 1]. Codes and zero points are raised by 128.
+
+    As in Marlin, one instruction makes two floats: under the exponent of 128, a nibble reads as 128 + itself.
+    """
+    tile = _tile(matrix, rows[:, None], step, tiles, FORMAT)
+    words = _field(tile, _LINE + PANEL_ROWS + _LINE * tl.arange(0, FORMAT.tile_columns // 8)[None, :], tl.int32)
+    exponents = tl.load(table + _COUNTING + tl.arange(0, 1)[:, None])  # an instruction takes only one constant
+    even = tl.join(_two_floats(words, exponents), _two_floats(words >> 8, exponents))
+    odd = tl.join(_two_floats(words >> 4, exponents), _two_floats(words >> 12, exponents))
+    codes = tl.reshape(tl.permute(tl.join(even, odd), (0, 3, 4, 1, 2)), (rows.shape[0], FORMAT.tile_columns))
+    return codes, (128 + _byte(tile, _LINE)).to(tl.float32), _field(tile, 0, tl.float32)
+
+
+@triton.jit
+def _two_floats(words: tl.tensor, exponents: tl.tensor) -> tl.tensor:
+    pair = words & 0x000F000F | exponents
+    return tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _floats(matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, tiles: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    row, column = rows[:, None], tl.arange(0, FORMAT.step_columns)[None, :]
+    if FORMAT.family == "FP8":  # by way of fp16, since GPUs before Ada have no such type
+        tile = _tile(matrix, row, step, tiles, FORMAT)
+        bits = (_field(tile, _LINE + PANEL_ROWS * column, tl.int8).to(tl.int16) << 7) & ~0x4000
+        return bits.to(tl.float16, bitcast=True).to(tl.float32) * (256 * _field(tile, 0, tl.float32))
+    else:
+        column = tl.minimum(step * FORMAT.step_columns + column, tiles * GROUP_COLUMNS - 1)
+        panel = _tile(matrix, row, 0, tiles, FORMAT)
+        return _field(panel, column * (FORMAT.tile_bytes // GROUP_COLUMNS), FORMAT.scale_type)
+
+
+@triton.jit
+def _blocks(tile: tl.tuple, place: tl.tuple, codebook: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """`place` is a weight's group in the tile, octet in the group, quad in the octet, and first bit in the quad."""
+    FAMILY: tl.constexpr = FORMAT.family
+    BITS: tl.constexpr = FORMAT.bits
+    SCALES: tl.constexpr = 2 * FORMAT.scale_type.primitive_bitwidth  # the bytes of a field of them
+    if FAMILY == "Q_0":
+        scale = _float(tile, 0, FORMAT.scale_type)
+        return _codes(tile, SCALES, place, BITS).to(tl.float32) * scale - (1 << BITS - 1) * scale
+    elif FAMILY == "Q_1":
+        return _codes(tile, 2 * SCALES, place, BITS).to(tl.float32) * _half(tile, 0) + _half(tile, SCALES)
+    elif FAMILY == "INT":
+        scale, zero = _float(tile, 0, FORMAT.scale_type), _byte(tile, SCALES).to(tl.float32)
+        return (_codes(tile, SCALES + PANEL_ROWS, place, BITS).to(tl.float32) - zero) * scale
+    elif FAMILY == "Q_K":
+        return _k_quants(tile, place, BITS)
+    elif FAMILY == "MXFP4":  # E2M1, placed in an fp16, is 2^14 times too small
+        codes, exponent = _codes(tile, PANEL_ROWS, place, 4), _byte(tile, 0)
+        values = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        return values * (tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True) * 16384)
+    elif FAMILY == "IQ4_NL":
+        return _levels(_codes(tile, SCALES, place, 4)) * _half(tile, 0)
+    elif FAMILY == "IQ4_XS":
+        scale = _half(tile, 0) * (_number(tile, SCALES, place[0], 6, 8) - 32)
+        return _levels(_codes(tile, SCALES + 96, place, 4)) * scale
+    elif FAMILY == "IQ1_S" or FAMILY == "IQ1_M":
+        return _shifted_entries(tile, place, codebook, _half(tile, FORMAT.tile_bytes - SCALES), FAMILY)
+    else:
+        return _signed_entries(tile, place, codebook, _half(tile, FORMAT.tile_bytes - SCALES), FAMILY)
+
+
+@triton.jit
+def _k_quants(tile: tl.tuple, place: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
+    if BITS == 3 or BITS == 6:
+        END: tl.constexpr = 8 * BITS * _LINE
+        if BITS == 3:
+            scale = _half(tile, END + 192) * (_number(tile, END, _span(place), 6, 16) - 32)
+        else:
+            scale = _half(tile, END + 256) * (_byte(tile, END + PANEL_ROWS * _span(place)) << 24 >> 24)
+        return _codes(tile, 0, place, BITS).to(tl.float32) * scale - (1 << BITS - 1) * scale
+    else:
+        WIDTH: tl.constexpr = 4 if BITS == 2 else 6
+        SPANS: tl.constexpr = 16 if BITS == 2 else 8
+        factors = _number(tile, _LINE, _span(place) if BITS == 2 else place[0], 2 * WIDTH, SPANS)
+        scale, offset = _half(tile, 0) * (factors & (1 << WIDTH) - 1), _half(tile, 32) * (factors >> WIDTH)
+        return _codes(tile, _LINE + 4 * WIDTH * SPANS, place, BITS).to(tl.float32) * scale - offset
+
+
+@triton.jit
+def _shifted_entries(
+    tile: tl.tuple, place: tl.tuple, codebook: tl.tensor, scale: tl.tensor, NAME: tl.constexpr
+) -> tl.tensor:
+    group, octet, quad, bit = place
+    if NAME == "IQ1_S":
+        index, factor = _number(tile, 0, 4 * group + octet, 11, 32), _number(tile, 11 * _LINE, group, 4, 8)
+        is_downward = factor >> 3
+    else:
+        index, factor = _number(tile, 0, 4 * group + octet, 12, 32), _number(tile, 12 * _LINE, _span(place), 3, 16)
+        is_downward = index >> 11
+    entries = tl.load(codebook + 2 * (index & 2047) + quad) >> bit & 255
+    return (entries - (0.875 + 0.25 * is_downward)) * (scale * (2 * (factor & 7) + 1))
+
+
+@triton.jit
+def _signed_entries(
+    tile: tl.tuple, place: tl.tuple, codebook: tl.tensor, scale: tl.tensor, NAME: tl.constexpr
+) -> tl.tensor:
+    group, octet, quad, bit = place
+    BITS: tl.constexpr = 10 if NAME == "IQ2_S" else 9 if NAME == "IQ3_S" else 8
+    COUNT: tl.constexpr = 64 if NAME == "IQ3_XXS" or NAME == "IQ3_S" else 32
+    SIGNS: tl.constexpr = 2 * BITS * COUNT
+    signs = _field(tile, SIGNS + _LINE * group, tl.int32)
+    if NAME != "IQ2_S" and NAME != "IQ3_S":
+        spare = signs ^ signs >> 16
+        spare ^= spare >> 8
+        spare = (spare ^ spare >> 4) & 15  # each octet's parity
+        signs ^= spare << 28
+    if NAME == "IQ2_XXS" or NAME == "IQ3_XXS":
+        factor = spare
+    elif NAME == "IQ3_S":
+        factor = _number(tile, SIGNS + 8 * _LINE, group, 4, 8)
+    else:
+        factor = _number(tile, SIGNS + 8 * _LINE, _span(place), 4, 16)
+
+    if COUNT == 64:
+        word = _number(tile, 0, 8 * group + 2 * octet + quad, BITS, COUNT)
+    else:
+        word = 2 * _number(tile, 0, 4 * group + octet, BITS, COUNT) + quad
+        if NAME == "IQ2_XS":
+            word += (spare >> octet & 1) << 9
+    UNIT: tl.constexpr = 1.0 if NAME == "IQ3_S" else 0.25 if NAME == "IQ3_XXS" else 0.125
+    weights = (tl.load(codebook + word) >> bit & 255) * (scale * UNIT * (2 * factor + 1))
+    sign = signs >> 4 * quad + octet >> bit << 31
+    return (weights.to(tl.int32, bitcast=True) ^ sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _levels(codes: tl.tensor) -> tl.tensor:
+    """IQ4_NL's sixteen values, each raised by 128, are the bytes of two constants."""
+    table = tl.where(codes < 8, tl.full((), 0x766A5D4F3F2D1801, tl.uint64), tl.full((), 0xF1D9C5B5A6998D81, tl.uint64))
+    return ((table >> (8 * (codes & 7)).to(tl.uint64)).to(tl.int32) & 255).to(tl.float32) - 128
+
+
+@triton.jit
+def _codes(tile: tl.tuple, offset: tl.constexpr, place: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
+    group, octet, quad, bit = place
+    start = offset + BITS * _LINE * group
+    LOW: tl.constexpr = 2 if BITS == 3 else 4 if BITS == 5 or BITS == 6 else BITS
+    quads = _plane(tile, start, octet, quad, LOW)
+    if BITS > LOW:
+        quads |= _plane(tile, start + LOW * _LINE, octet, quad, BITS - LOW) << LOW
+    return quads >> bit & 255
+
+
+@triton.jit
+def _plane(tile: tl.tuple, start: tl.tensor, octet: tl.tensor, quad: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Each quad as a word, with a code in each byte."""
+    if WIDTH == 8:
+        return _field(tile, start + _LINE * (2 * octet + quad), tl.int32)
+    else:
+        if WIDTH > 1:
+            start += _LINE * (octet * WIDTH >> 2)
+        return _field(tile, start, tl.int32) >> (WIDTH * (2 * octet + quad) & 7) & ((1 << WIDTH) - 1) * 0x01010101
+
+
+@triton.jit
+def _number(tile: tl.tuple, offset: tl.constexpr, index: tl.tensor, BITS: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    WORD: tl.constexpr = 32 if BITS * COUNT % 32 == 0 else 16
+    TYPE: tl.constexpr = tl.uint32 if WORD == 32 else tl.uint16
+    shift = (index * BITS & WORD - 1).to(tl.uint32)
+    bits = _field(tile, offset + 2 * WORD * (index * BITS // WORD), TYPE).to(tl.uint32) >> shift
+    if WORD % BITS != 0:  # if it ends in the same word, what this adds is masked off
+        last = _field(tile, offset + 2 * WORD * ((index * BITS + BITS - 1) // WORD), TYPE).to(tl.uint32)
+        bits |= last << 1 << WORD - 1 - shift
+    return (bits & (1 << BITS) - 1).to(tl.int32)
+
+
+@triton.jit
+def _span(place: tl.tuple) -> tl.tensor:
+    """Which sixteen columns of the tile."""
+    return 2 * place[0] + (place[1] >> 1)
+
+
+@triton.jit
+def _tile(matrix: tl.tensor, row: tl.tensor, index: tl.tensor, tiles: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    """Its address, and the row within it."""
+    panel = matrix + (row // PANEL_ROWS * tiles).to(tl.int64) * FORMAT.tile_bytes
+    return panel + index * FORMAT.tile_bytes, row % PANEL_ROWS
+
+
+@triton.jit
+def _field(tile: tl.tuple, offset: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return tl.load((tile[0] + offset).to(tl.pointer_type(TYPE)) + tile[1])
+
+
+@triton.jit
+def _float(tile: tl.tuple, offset: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    return _field(tile, offset, TYPE).to(tl.float32)
+
+
+@triton.jit
+def _half(tile: tl.tuple, offset: tl.constexpr) -> tl.tensor:
+    return _float(tile, offset, tl.float16)
+
+
+@triton.jit
+def _byte(tile: tl.tuple, offset: tl.tensor) -> tl.tensor:
+    return _field(tile, offset, tl.uint8).to(tl.int32)
