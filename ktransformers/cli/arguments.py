@@ -14,20 +14,3 @@ Rules = Annotated[
     str | None,
     typer.Option("--rules", "--optimize-config-path", metavar="FILE", help="A rule file, or a shipped one's name."),
 ]
-Threads = Annotated[
-    int | None,
-    typer.Option("--threads", "--cpu-infer", metavar="N", help="CPU threads. By default, one a physical core."),
-]
-Device = Annotated[
-    str | None,
-    typer.Option("--device", metavar="DEVICE", help="For what no rule places. 'cpu' overrides the rules too."),
-]
-Quantize = Annotated[
-    str | None, typer.Option("--quantize", metavar="q8_0|q4_0", help="Round float weights while loading.")
-]
-ExpertWeights = Annotated[
-    str | None, typer.Option("--expert-weights", metavar="PATH", help="Take the routed experts from this source.")
-]
-Fuse = Annotated[
-    bool, typer.Option("--fuse/--no-fuse", help="Run whole decoder layers natively, where that can be done.")
-]

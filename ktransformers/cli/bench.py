@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ktransformers.cli import arguments, terminal
+from ktransformers.cli.options import with_options
 from ktransformers.errors import KTransformersError, format_bytes
 
 if TYPE_CHECKING:
     from ktransformers.engine.speed import Trial
+    from ktransformers.optimize.options import Options
 
 _ROW = "{:>7}  {:>25}  {:>22}  {:>12}  {:>11}\n"
 
 
+@with_options
 def bench(
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
     prompt_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens to prefill.")] = 512,
@@ -25,23 +28,17 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     gguf_path: arguments.Weights = None,
     rules: arguments.Rules = None,
-    threads: arguments.Threads = None,
-    device: arguments.Device = None,
-    quantize: arguments.Quantize = None,
-    expert_weights: arguments.ExpertWeights = None,
-    fuse: arguments.Fuse = True,
+    *,
+    options: "Options",
 ) -> None:
     """Measure prefill and decode through model.generate, and how near decode comes to the memory's bandwidth."""
     chosen_depths = _parse_depths(depths)
 
     from ktransformers.engine import speed, traffic
     from ktransformers.optimize.optimize import apply_plan
-    from ktransformers.optimize.options import Options
     from ktransformers.optimize.pretrained import plan_pretrained
 
-    empty_model, plan = plan_pretrained(
-        model, gguf_path, rules, Options(threads, device, quantize, expert_weights, fuse)
-    )
+    empty_model, plan = plan_pretrained(model, gguf_path, rules, options)
     speed.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
     plan.check_memory()
     weight_bytes = traffic.weight_bytes(empty_model, plan)

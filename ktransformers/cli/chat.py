@@ -2,17 +2,22 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ktransformers.cli import arguments
+from ktransformers.cli.options import with_options
 from ktransformers.errors import KTransformersError
 from ktransformers.text import decode_text
+
+if TYPE_CHECKING:
+    from ktransformers.optimize.options import Options
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
+@with_options
 def chat(
     model: Annotated[str | None, typer.Argument(help=f"{arguments.MODEL_HELP} By default, {DEFAULT_MODEL}.")] = None,
     model_path: Annotated[str | None, typer.Option(metavar="MODEL", help="The same as MODEL.")] = None,
@@ -25,12 +30,8 @@ def chat(
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 4096,
     chunk_size: Annotated[int, typer.Option(min=1, metavar="N", help="Prompt tokens read in one pass.")] = 2048,
     force_think: Annotated[bool, typer.Option(help="Start each answer with <think>.")] = False,
-    use_cuda_graph: Annotated[bool, typer.Option(help="Accepted; no CUDA graphs are used.")] = True,
-    threads: arguments.Threads = None,
-    device: arguments.Device = None,
-    quantize: arguments.Quantize = None,
-    expert_weights: arguments.ExpertWeights = None,
-    fuse: arguments.Fuse = True,
+    *,
+    options: "Options",
 ) -> None:
     """Chat with a model. With --prompt, or a message piped in, print one answer."""
     if model and model_path and model != model_path:
@@ -41,7 +42,6 @@ def chat(
     from ktransformers.cli.chat_session import answer, converse
     from ktransformers.engine.conversation import Conversation, render
     from ktransformers.optimize.optimize import apply_plan
-    from ktransformers.optimize.options import Options
     from ktransformers.optimize.pretrained import plan_pretrained
     from ktransformers.optimize.source_tokenizer import read_tokenizer
     from ktransformers.weights.sources import ModelSource
@@ -49,9 +49,7 @@ def chat(
     name = model or model_path or gguf_path or DEFAULT_MODEL
     source = ModelSource(name)
     weights = source if gguf_path == name else gguf_path
-    empty_model, plan = plan_pretrained(
-        source, weights, rules, Options(threads, device, quantize, expert_weights, fuse)
-    )
+    empty_model, plan = plan_pretrained(source, weights, rules, options)
     tokenizer = read_tokenizer(source, plan.checkpoint.stored)
     if not tokenizer.chat_template:
         raise KTransformersError(

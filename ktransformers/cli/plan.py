@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -10,28 +10,27 @@ from rich.table import Table
 from rich.text import Text
 
 from ktransformers.cli import arguments, terminal
+from ktransformers.cli.options import with_options
 from ktransformers.errors import format_bytes
 
+if TYPE_CHECKING:
+    from ktransformers.optimize.options import Options
 
+
+@with_options
 def plan(
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
     gguf_path: arguments.Weights = None,
     rules: arguments.Rules = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-    threads: arguments.Threads = None,
-    device: arguments.Device = None,
-    quantize: arguments.Quantize = None,
-    expert_weights: arguments.ExpertWeights = None,
-    fuse: arguments.Fuse = True,
+    *,
+    options: "Options",
 ) -> None:
     """Show which rule takes which modules, where they run and how much memory they hold. Reads only headers."""
-    from ktransformers.optimize.options import Options
     from ktransformers.optimize.pretrained import plan_pretrained
     from ktransformers.optimize.report import report
 
-    empty_model, planned = plan_pretrained(
-        model, gguf_path, rules, Options(threads, device, quantize, expert_weights, fuse)
-    )
+    empty_model, planned = plan_pretrained(model, gguf_path, rules, options)
     summary = {"model": type(empty_model).__name__} | report(planned)
     if as_json:
         print(json.dumps(summary, indent=2))

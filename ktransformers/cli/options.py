@@ -1,0 +1,75 @@
+"""The fields of `Options`, as flags of every command that plans or loads a model."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+
+def _flags(
+    *,
+    threads: Annotated[
+        int | None,
+        typer.Option("--threads", "--cpu-infer", metavar="N", help="CPU threads. By default, one a physical core."),
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option("--device", metavar="DEVICE", help="For what no rule places. 'cpu' overrides the rules too."),
+    ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="q8_0|q4_0", help="Round float weights while loading.")
+    ] = None,
+    expert_weights: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Take the routed experts from this source.")
+    ] = None,
+    fuse: Annotated[bool, typer.Option(help="Run whole decoder layers as one unit, where that can be done.")] = True,
+    max_context: Annotated[
+        int | None, typer.Option(metavar="N", help="GPU: the tokens that its cache has room for from the start.")
+    ] = None,
+    attention_backend: Annotated[
+        str, typer.Option(metavar="NAME", help="GPU: flashinfer, triton or torch, or auto for the first that works.")
+    ] = "auto",
+    use_cuda_graph: Annotated[bool, typer.Option(help="GPU: replay each decode step as a CUDA graph.")] = True,
+    gpu_experts: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="GPU: the experts of each layer to keep there. By default all that fit, unless a rule names an op.",
+        ),
+    ] = None,
+    expert_profile: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="GPU: keep there the experts that `ktransformers profile` saw used most."),
+    ] = None,
+    refresh_gpu_experts: Annotated[
+        bool, typer.Option(help="GPU: after each streamed prompt, keep there the experts that it used most.")
+    ] = False,
+    gpu_prefill_threshold: Annotated[
+        int, typer.Option(metavar="N", help="GPU: stream the experts to it from so many tokens on. 0 for never.")
+    ] = 1024,
+    deferred_experts: Annotated[
+        int,
+        typer.Option(metavar="N", help="GPU: add so many of each decoded token's experts a layer late. This is lossy."),
+    ] = 0,
+) -> None:
+    """Not derived from `Options`, whose module imports torch. That checks the values; a test keeps the two in step."""
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the flags in place of the command's keyword `options`, which then gets them as an `Options`."""
+    flags = inspect.signature(_flags).parameters
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        from ktransformers.optimize.options import Options
+
+        options = Options(**{name: arguments.pop(name) for name in flags})
+        command(**arguments, options=options)
+
+    shown = {**inspect.signature(command).parameters, **flags}
+    del shown["options"]
+    run.__signature__ = inspect.Signature(list(shown.values()))  # type: ignore[attr-defined]
+    run.__annotations__ = {name: parameter.annotation for name, parameter in shown.items()}
+    return run

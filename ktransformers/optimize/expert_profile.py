@@ -1,0 +1,97 @@
+"""The file that says how often each expert was chosen:
+
+    {"version": 1, "counts": {"model.layers.3.mlp.experts": [count of expert 0, count of expert 1, ...], ...}}
+
+Users keep these, so every version must stay readable. Other members are ignored.
+"""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeGuard
+
+from ktransformers.errors import KTransformersError, first_line
+from ktransformers.text import decode_text
+
+VERSION = 1
+
+_MAX_BYTES = 64 << 20  # real ones are under 1 MB; weights named by mistake must not be read whole
+_REMEDY = "Record one with `ktransformers profile`."
+
+
+def format_expert_profile(counts: Mapping[str, Sequence[int]]) -> str:
+    """With a line for each layer."""
+    layers = ",\n".join(f"    {json.dumps(key)}: {json.dumps(list(layer))}" for key, layer in counts.items())
+    return f'{{\n  "version": {VERSION},\n  "counts": {{\n{layers}\n  }}\n}}\n'
+
+
+def read_expert_profile(path: str | PathLike[str], experts: Mapping[str, int]) -> dict[str, list[int]]:
+    """For each experts module, its experts' ids, the most used first and equals by id.
+
+    `experts` has the number of experts of all such modules in the model, by key.
+    """
+    if not isinstance(path, str | PathLike):
+        raise KTransformersError(f"expert_profile must be a path, not {reprlib.repr(path)}.")
+    try:
+        counts = _counts(_document(Path(path).expanduser()))
+        _check_same_model(counts, experts)
+    except KTransformersError as error:
+        raise KTransformersError(f"the expert profile {path} {error}") from None
+    return {key: sorted(range(count), key=counts[key].__getitem__, reverse=True) for key, count in experts.items()}
+
+
+def _document(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise KTransformersError(f"cannot be read: {error.strerror}.") from None
+    if len(content) > _MAX_BYTES:
+        raise KTransformersError(f"is far too large to be one. {_REMEDY}")
+    try:
+        return json.loads(decode_text(content), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise KTransformersError(f"is damaged, or is not JSON ({first_line(error)}). {_REMEDY}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in members:
+            raise KTransformersError(f"has {name!r:.80} twice.")
+        members[name] = value
+    return members
+
+
+def _counts(document: Any) -> dict[str, list[int]]:
+    version = document.get("version") if isinstance(document, dict) else None
+    if _is_count(version) and version > VERSION:
+        raise KTransformersError(
+            f"has format version {version}, and this ktransformers reads up to {VERSION}. Upgrade, or record it again."
+        )
+    if not _is_count(version) or version < 1 or not isinstance(counts := document.get("counts"), dict):
+        raise KTransformersError(f'should have "version": {VERSION} and an object of "counts". {_REMEDY}')
+    for key, layer in counts.items():
+        if not isinstance(layer, list):
+            raise KTransformersError(f"has {reprlib.repr(layer)} for {key:.80}, where a list of counts belongs.")
+        for expert, count in enumerate(layer):
+            if not _is_count(count):
+                raise KTransformersError(
+                    f"has {reprlib.repr(count)} for expert {expert} of {key:.80}. A count is a whole number, 0 or more."
+                )
+    return counts
+
+
+def _is_count(value: object) -> TypeGuard[int]:
+    return type(value) is int and value >= 0
+
+
+def _check_same_model(counts: Mapping[str, list[int]], experts: Mapping[str, int]) -> None:
+    for key in (*experts, *counts):
+        if (found := len(counts.get(key, ()))) != (expected := experts.get(key, 0)):
+            raise KTransformersError(
+                f"is of another model: it has {found or 'no'} experts at {key:.80}, and this one has "
+                f"{expected or 'none'}. {_REMEDY}"
+            )
