@@ -69,9 +69,9 @@ class FlashInferDecoder(Decoder):
     def _reserved(self, count: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.zeros(count, dtype=dtype, device=self.gpu.device)
 
-    def _workspace(self, partial_rows: int) -> torch.Tensor:
-        """Room for that many partial outputs and their softmax totals, in fp32, and for aligning them."""
-        return self._reserved(partial_rows * (self.shape.value_width + 1) * 4 + 1024, torch.uint8)
+    def _workspace(self, partial_rows: int, element_bytes: int) -> torch.Tensor:
+        """Room for that many partial outputs, an fp32 softmax total for each, and aligning the two."""
+        return self._reserved(partial_rows * (self.shape.value_width * element_bytes + 4) + 64, torch.uint8)
 
 
 class LatentDecoder(FlashInferDecoder):
@@ -80,7 +80,7 @@ class LatentDecoder(FlashInferDecoder):
     def _make_wrapper(self) -> Any:
         rows = self.batch.rows
         return self.library.mla.BatchMLAPagedAttentionWrapper(
-            self._workspace(self.gpu.multiprocessors * 64),  # it keeps twice as many, in bf16
+            self._workspace(2 * self.gpu.multiprocessors * 64, element_bytes=2),  # a tile has 64 heads
             use_cuda_graph=True,
             qo_indptr=self._reserved(rows + 1),
             kv_indptr=self._reserved(rows + 1),
@@ -116,7 +116,7 @@ class GroupedDecoder(FlashInferDecoder):
         self._indices = self._reserved(rows * self.batch.max_pages)
         parts = max(2 * self.gpu.multiprocessors // shape.kv_heads, rows)
         return self.library.BatchDecodeWithPagedKVCacheWrapper(
-            self._workspace(parts * shape.kv_heads * 16 + shape.heads),  # a tile has 16 queries
+            self._workspace(parts * shape.kv_heads * 16 + shape.heads, element_bytes=4),  # a tile has 16 queries
             kv_layout="NHD",
             use_cuda_graph=True,
             use_tensor_cores=True,  # the other kernel takes only a few group sizes
