@@ -11,6 +11,7 @@ from ktransformers import load
 from ktransformers.cli.main import main
 from ktransformers.engine import speed, traffic
 from ktransformers.engine.speed import Trial
+from ktransformers.kernels.devices import CPU
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.pretrained import plan_pretrained
@@ -50,6 +51,7 @@ def test_json_has_each_depth_with_the_bytes_of_its_cache(run, moe):
     values = 2 * config.num_hidden_layers * moe.stock.model.layers[0].self_attn.k_proj.out_features
     assert deep["bytes_per_token"] - shallow["bytes_per_token"] == 100 * values * 4
     assert deep["bytes_per_second"] == deep["bytes_per_token"] * deep["decode"]["median"]
+    assert (summary["gpus"], deep["ram_bytes_per_token"]) == ({}, deep["bytes_per_token"])
     assert deep["prefill"].keys() == {"median", "min", "max"}
 
 
@@ -93,7 +95,7 @@ def test_a_token_reads_its_experts_one_embedding_row_and_the_whole_head(tmp_path
     experts = sum(tensor.numel() for name, tensor in weights.items() if ".experts." in name)
     others = sum(tensor.numel() for name, tensor in weights.items() if ".experts." not in name and "embed" not in name)
     expected = others + experts * config.num_experts_per_tok // config.num_experts + config.hidden_size
-    assert traffic.weight_bytes(*plan_pretrained(saved.folder, None, "reference", Options())) == 4 * expected
+    assert traffic.weight_bytes(*plan_pretrained(saved.folder, None, "reference", Options())) == {CPU: 4 * expected}
 
 
 @pytest.mark.full

@@ -14,3 +14,7 @@ Rules = Annotated[
     str | None,
     typer.Option("--rules", "--optimize-config-path", metavar="FILE", help="A rule file, or a shipped one's name."),
 ]
+ChunkSize = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Tokens read in one pass. By default 8192 on a GPU, and 2048 on the CPU."),
+]

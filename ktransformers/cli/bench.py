@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from statistics import median
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,10 +13,13 @@ from ktransformers.cli.options import with_options
 from ktransformers.errors import KTransformersError, format_bytes
 
 if TYPE_CHECKING:
+    import torch
+
     from ktransformers.engine.speed import Trial
     from ktransformers.optimize.options import Options
 
-_ROW = "{:>7}  {:>25}  {:>22}  {:>12}  {:>11}\n"
+_ROW = "{:>7}  {:>25}  {:>22}  {:>12}  {:>11}"
+_RAM_COLUMNS = "  {:>11}  {:>9}"  # with a GPU, only this part of a token is bound by the CPU's bandwidth
 
 
 @with_options
@@ -35,9 +39,12 @@ def bench(
     chosen_depths = _parse_depths(depths)
 
     from ktransformers.engine import speed, traffic
+    from ktransformers.kernels.devices import CPU
+    from ktransformers.kernels.gpu.device import gpu_at
     from ktransformers.optimize.optimize import apply_plan
     from ktransformers.optimize.pretrained import plan_pretrained
 
+    options.max_context = options.max_context or speed.context_needed(max(chosen_depths), prompt_tokens, new_tokens)
     empty_model, plan = plan_pretrained(model, gguf_path, rules, options)
     speed.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
     plan.check_memory()
@@ -48,6 +55,7 @@ def bench(
         "isa": plan.checkpoint.cpu.isa,
         "threads": plan.checkpoint.cpu.threads,
         "bandwidth": traffic.read_bandwidth(plan.checkpoint.cpu),  # while the memory is still free
+        "gpus": {str(device): gpu_at(device).name for device in plan.bytes_by_device() if device != CPU},
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
         "results": [],
@@ -59,7 +67,7 @@ def bench(
         result = {"depth": depth} | _measure(speed.Trial(loaded, depth), summary, repetitions, weight_bytes)
         summary["results"].append(result)
         if not as_json:
-            _print_row(result)
+            _print_row(result, bool(summary["gpus"]))
     if as_json:
         print(json.dumps(summary, indent=2))
 
@@ -72,18 +80,25 @@ def _parse_depths(text: str) -> list[int]:
     return list(dict.fromkeys(map(int, parts)))
 
 
-def _measure(trial: "Trial", summary: dict[str, Any], repetitions: int, weight_bytes: int) -> dict[str, Any]:
+def _measure(
+    trial: "Trial", summary: dict[str, Any], repetitions: int, weight_bytes: "Counter[torch.device]"
+) -> dict[str, Any]:
     from ktransformers.engine.traffic import cache_bytes
+    from ktransformers.kernels.devices import CPU
 
     # The cache of the middle token stands for all. Getting there warms the model up, too.
     token_bytes = weight_bytes + cache_bytes(trial.cache_after(summary["new_tokens"] // 2))
+    if summary["gpus"]:
+        trial.prefill(summary["prompt_tokens"])  # compiles the kernels of prompts
     prefill = [trial.prefill(summary["prompt_tokens"]) for _ in range(repetitions)]
     decode = [trial.decode(summary["new_tokens"]) for _ in range(repetitions)]
     return {
         "prefill": _spread([speed for speed in prefill if speed is not None]),
         "decode": _spread(decode),
-        "bytes_per_token": token_bytes,
-        "bytes_per_second": token_bytes * median(decode),
+        "bytes_per_token": token_bytes.total(),
+        "bytes_per_second": token_bytes.total() * median(decode),
+        "ram_bytes_per_token": token_bytes[CPU],
+        "ram_bytes_per_second": token_bytes[CPU] * median(decode),
     }
 
 
@@ -96,14 +111,23 @@ def _print_heading(summary: dict[str, Any], repetitions: int) -> None:
         f"Model:   {summary['model']}\n"
         f"Weights: {summary['weights']}\n"
         f"CPU:     {summary['isa']}, {summary['threads']} threads, which read {summary['bandwidth'] / 1e9:.1f} GB/s\n"
-        f"Speeds:  tokens/s, as the median (and range) of {repetitions}\n\n"
     )
+    for device, name in summary["gpus"].items():
+        terminal.write(f"GPU:     {device}, {name}\n")
+    terminal.write(f"Speeds:  tokens/s, as the median (and range) of {repetitions}\n\n")
     prefill, decode = f"Prefill {summary['prompt_tokens']}", f"Decode {summary['new_tokens']}"
-    terminal.write(_ROW.format("Depth", prefill, decode, "Read a token", "Decode GB/s"))
+    ram = _RAM_COLUMNS.format("From RAM", "RAM GB/s") if summary["gpus"] else ""
+    terminal.write(_ROW.format("Depth", prefill, decode, "Read a token", "Decode GB/s") + ram + "\n")
 
 
-def _print_row(result: dict[str, Any]) -> None:
+def _print_row(result: dict[str, Any], has_gpus: bool) -> None:
     speeds = (result[name] for name in ("prefill", "decode"))
     cells = ("{median:.1f} ({min:.1f}-{max:.1f})".format(**speed) if speed else "-" for speed in speeds)
-    reached = f"{result['bytes_per_second'] / 1e9:.1f}"
-    terminal.write(_ROW.format(result["depth"], *cells, format_bytes(result["bytes_per_token"]), reached))
+    row = _ROW.format(result["depth"], *cells, *_traffic(result["bytes_per_token"], result["bytes_per_second"]))
+    if has_gpus:
+        row += _RAM_COLUMNS.format(*_traffic(result["ram_bytes_per_token"], result["ram_bytes_per_second"]))
+    terminal.write(row + "\n")
+
+
+def _traffic(per_token: int, per_second: float) -> tuple[str, str]:
+    return format_bytes(per_token), f"{per_second / 1e9:.1f}"

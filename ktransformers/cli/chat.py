@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ktransformers.cli import arguments
+from ktransformers.cli import arguments, files
 from ktransformers.cli.options import with_options
 from ktransformers.errors import KTransformersError
 from ktransformers.text import decode_text
@@ -28,7 +28,7 @@ def chat(
         Path | None, typer.Option(metavar="FILE", help="Take the first message from a file.")
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 4096,
-    chunk_size: Annotated[int, typer.Option(min=1, metavar="N", help="Prompt tokens read in one pass.")] = 2048,
+    chunk_size: arguments.ChunkSize = None,
     force_think: Annotated[bool, typer.Option(help="Start each answer with <think>.")] = False,
     *,
     options: "Options",
@@ -76,16 +76,9 @@ def _first_message(prompt: str | None, file: Path | None, is_interactive: bool) 
     if prompt is not None:
         message, origin = decode_text(prompt.encode(errors="surrogateescape")), "--prompt"
     elif file is not None:
-        try:
-            message, origin = decode_text(file.expanduser().read_bytes()), str(file)
-        except OSError as error:
-            raise KTransformersError(f"cannot read {file}: {error.strerror}.") from error
+        message, origin = files.read_text(file), str(file)
     elif is_interactive:
         return None
     else:
         message, origin = decode_text(sys.stdin.buffer.read() if sys.stdin else b""), "standard input"
-    if not message.strip():
-        raise KTransformersError(f"{origin} is empty, so there is nothing to answer.")
-    if "\0" in message:
-        raise KTransformersError(f"{origin} is not text.")
-    return message.rstrip().lstrip("\n")
+    return files.check_text(message, origin).rstrip().lstrip("\n")

@@ -7,6 +7,7 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.kernels.devices import CPU
 from ktransformers.operators._stack.cache import is_plain
 from ktransformers.optimize.input_check import context_limit
 
@@ -17,6 +18,11 @@ _RESUMABLE_RECURRENT = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
 def context_length(model: PreTrainedModel) -> int | None:
     limit = context_limit(model.config)
     return int(limit) if math.isfinite(limit) else None
+
+
+def default_chunk_size(device: torch.device) -> int:
+    """The tokens of a long prompt to feed at a time. A GPU has the experts streamed to it once for each chunk."""
+    return 2048 if device == CPU else 8192
 
 
 def can_resume(model: PreTrainedModel) -> bool:

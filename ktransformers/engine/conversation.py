@@ -36,13 +36,13 @@ class Conversation:
         tokenizer: PreTrainedTokenizerBase,
         *,
         max_new_tokens: int,
-        chunk_size: int,
+        chunk_size: int | None = None,
         force_think: bool = False,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
         self.max_new_tokens = max_new_tokens
-        self.chunk_size = chunk_size
+        self.chunk_size = chunk_size or caches.default_chunk_size(model.device)
         self.force_think = force_think
         self.messages: list[dict[str, str]] = []
         self.is_answering = False  # the prompt has been read, so `stop` takes effect within a token
@@ -165,9 +165,10 @@ class _Watcher:
         self.times: list[float] = []
 
     def __call__(self, ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+        token = int(ids[0, -1])  # waits for a GPU, so it comes before the clock
         self.times.append(time.perf_counter())
         self.conversation.is_answering = True
-        self.emit(self.detokenizer.feed(int(ids[0, -1])))
+        self.emit(self.detokenizer.feed(token))
         return torch.tensor([self.conversation.stop_requested.is_set()], device=ids.device)
 
     def emit(self, text: str) -> None:

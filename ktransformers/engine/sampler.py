@@ -54,7 +54,7 @@ class Sampler:
         self._seen = np.unique(np.fromiter(prompt, np.intp))
 
     def sample(self, logits: torch.Tensor) -> int:
-        """The next token, from logits of [vocabulary]. From now on it counts as seen."""
+        """The next token, from logits of [vocabulary] on any device. From now on it counts as seen."""
         ids, weights = self.candidates(logits)
         # A block first, and then a token in it: a running sum over the whole vocabulary is slow.
         start = _BLOCK * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
@@ -66,7 +66,7 @@ class Sampler:
     def candidates(self, logits: torch.Tensor) -> tuple[Ids, Floats]:
         """The tokens that no filter removes, and their probabilities as multiples of the largest."""
         sampling = self._sampling
-        scores = self._penalized(as_array(logits))
+        scores = self._penalized(as_array(logits.cpu()))
         best = scores.argmax()  # or the first NaN
         if not math.isfinite(scores[best]):  # elsewhere, -inf only rules a token out
             raise KTransformersError("the logits hold a NaN or an infinity, or rule out every token.")

@@ -10,12 +10,18 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.engine import caches
 from ktransformers.errors import KTransformersError
+from ktransformers.kernels.devices import CPU
+from ktransformers.kernels.gpu.device import gpu_at
 
 _FILL_CHUNK = 2048
 
 
+def context_needed(depth: int, prompt_tokens: int, new_tokens: int) -> int:
+    return depth + max(prompt_tokens, new_tokens + 1) + 1
+
+
 def check_fits(model: PreTrainedModel, depth: int, prompt_tokens: int, new_tokens: int) -> None:
-    needed, context = depth + max(prompt_tokens, new_tokens + 1) + 1, caches.context_length(model)
+    needed, context = context_needed(depth, prompt_tokens, new_tokens), caches.context_length(model)
     if context is not None and needed > context:
         raise KTransformersError(
             f"measuring {prompt_tokens:,} prompt tokens and {new_tokens:,} new ones at a depth of {depth:,} takes a "
@@ -64,7 +70,7 @@ class Trial:
         """The times of the start and of each new token, and the cache."""
         ids = torch.cat([self._history, self._random_tokens(prompt_tokens)], dim=1)
         options = {"attention_mask": torch.ones_like(ids)} | self._cache_at_depth()
-        chooser = _Chooser(self._random_tokens(new_tokens)[0].tolist())
+        chooser = _Chooser(self._random_tokens(new_tokens)[0].tolist(), ids.device)
         output = self._model.generate(
             ids, max_new_tokens=new_tokens, logits_processor=[chooser], return_dict_in_generate=True, **options
         )
@@ -87,11 +93,18 @@ class Trial:
 class _Chooser:
     """Forces the next token, and notes the time. Not a function, whose signature transformers is slow to read."""
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], device: torch.device) -> None:
         self._tokens = iter(tokens)
-        self.times = [time.perf_counter()]
+        self.times = [_time_when_idle(device)]
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         scores[0, next(self._tokens)] = torch.inf
-        self.times.append(time.perf_counter())
+        self.times.append(_time_when_idle(scores.device))
         return scores
+
+
+def _time_when_idle(device: torch.device) -> float:
+    """The host runs ahead of a GPU."""
+    if device != CPU:
+        gpu_at(device).synchronize()
+    return time.perf_counter()

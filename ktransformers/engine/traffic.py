@@ -1,6 +1,7 @@
-"""The bytes that decoding a token reads, and how fast this machine can read at all."""
+"""The bytes that decoding a token reads on each device, and how fast the CPU can read at all."""
 
 import time
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -20,30 +21,34 @@ _ACTIVE_EXPERTS = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk") 
 _CACHED = ("keys", "values", "indexer_keys", "conv_states", "recurrent_states")
 
 
-def weight_bytes(model: PreTrainedModel, plan: Plan) -> int:
+def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
     """Of each embedding one row, and of the experts the active ones. `model` is the stock one, before the plan acts."""
-    total = 0.0
+    totals: Counter[torch.device] = Counter()
     for key, placement in plan.placements.items():
-        module = model.get_submodule(key)
+        module, size = model.get_submodule(key), placement.bytes
         if isinstance(module, nn.Embedding):
-            total += placement.bytes / module.num_embeddings
+            size //= module.num_embeddings
         elif isinstance(module, StockExperts):
-            total += placement.bytes * _active_experts(model, key) / len(module.down_proj)  # type: ignore[attr-defined]
-        elif module is model.get_output_embeddings() and not placement.bytes:  # tied, and counted with the embedding
-            total += next(
+            size = size * _active_experts(model, key) // len(module.down_proj)  # type: ignore[attr-defined]
+        elif module is model.get_output_embeddings() and not size:  # tied, and counted with the embedding
+            size = next(
                 plan.placements[name].bytes
                 for name, other in model.named_modules()
                 if other is model.get_input_embeddings()
             )
-        else:
-            total += placement.bytes
-    return round(total)
+        totals[placement.device] += size
+    return totals
 
 
-def cache_bytes(cache: Any) -> int:
+def cache_bytes(cache: Any) -> Counter[torch.device]:
     """What the layers hold, without their spare room."""
-    held = [getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in _CACHED]
-    return sum(tensor.nbytes for tensor in tree_leaves(held) if isinstance(tensor, torch.Tensor))
+    totals: Counter[torch.device] = Counter()
+    for tensor in tree_leaves(
+        [getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in _CACHED]
+    ):
+        if isinstance(tensor, torch.Tensor):
+            totals[tensor.device] += tensor.nbytes
+    return totals
 
 
 def read_bandwidth(cpu: native.Cpu) -> float:
