@@ -1,4 +1,4 @@
-"""How much of this machine the process may really use."""
+"""What this machine has, and how much of it the process may really use."""
 
 import math
 import os
@@ -27,6 +27,40 @@ def usable_cores() -> int:
 def available_memory() -> int:
     """The bytes of RAM that can be taken without swapping or meeting a cgroup's limit."""
     return max(0, min([psutil.virtual_memory().available, *_memory_headrooms()]))
+
+
+def total_memory() -> int:
+    return psutil.virtual_memory().total
+
+
+def cpu_model() -> str | None:
+    return _cpu_info("model name")
+
+
+def cpu_features() -> list[str]:
+    """By Linux's names."""
+    return sorted((_cpu_info("flags") or _cpu_info("Features") or "").split())  # on x86, and on Arm
+
+
+def numa_nodes() -> dict[int, str]:
+    """Each node's logical CPUs, written as "0-15,32-47"."""
+    folders = (ROOT / "sys/devices/system/node").glob("node[0-9]*")
+    return dict(sorted((int(folder.name.removeprefix("node")), _read(folder / "cpulist")) for folder in folders))
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether or not a driver, or torch, can use it."""
+    is_on_the_bus = any(
+        _read(device / "vendor") == "0x10de" and _read(device / "class").startswith("0x03")  # a display controller
+        for device in ROOT.glob("sys/bus/pci/devices/*")
+    )
+    # Sandboxes and WSL hide the bus.
+    return is_on_the_bus or any(ROOT.glob("dev/nvidia[0-9]*")) or any(ROOT.glob("usr/lib/wsl/lib/nvidia-smi"))
+
+
+def _cpu_info(field: str) -> str | None:
+    lines = (line.partition(":") for line in _read(ROOT / "proc/cpuinfo").splitlines())
+    return next((value.strip() for name, _, value in lines if name.strip() == field), None)
 
 
 def _cpu_quotas() -> Iterator[float]:

@@ -59,3 +59,41 @@ def test_a_memory_limit_counts_the_page_cache_as_free(describe, groups, folder, 
 def test_without_a_limit_the_system_decides(describe):
     describe(V2 | {"sys/fs/cgroup/pod/memory.max": "max", "sys/fs/cgroup/pod/memory.current": "5"})
     assert machine.available_memory() == pytest.approx(psutil.virtual_memory().available, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("text", "model", "features"),
+    [
+        (
+            "model\t: 143\nmodel name\t: Xeon: Gold\nflags\t\t: fma avx2\nvmx flags\t: ept",
+            "Xeon: Gold",
+            ["avx2", "fma"],
+        ),
+        ("processor\t: 0\nFeatures\t: fp asimd\nCPU part\t: 0xd40", None, ["asimd", "fp"]),
+        ("", None, []),
+    ],
+)
+def test_the_cpus_model_and_features(describe, text, model, features):
+    describe({"proc/cpuinfo": text})
+    assert (machine.cpu_model(), machine.cpu_features()) == (model, features)
+
+
+def test_numa_nodes_come_in_order_with_those_that_have_only_memory(describe):
+    nodes = {0: "0-3,8-11", 2: "4-7,12-15", 10: ""}
+    describe({f"sys/devices/system/node/node{node}/cpulist": cpus for node, cpus in nodes.items()})
+    assert list(machine.numa_nodes().items()) == list(nodes.items())
+
+
+@pytest.mark.parametrize(
+    ("files", "found"),
+    [
+        ({"sys/bus/pci/devices/1/vendor": "0x10de", "sys/bus/pci/devices/1/class": "0x030200"}, True),
+        ({"sys/bus/pci/devices/1/vendor": "0x10de", "sys/bus/pci/devices/1/class": "0x068000"}, False),
+        ({"sys/bus/pci/devices/1/vendor": "0x1a03", "sys/bus/pci/devices/1/class": "0x030000"}, False),
+        ({"dev/nvidia3": ""}, True),
+        ({"usr/lib/wsl/lib/nvidia-smi": ""}, True),
+    ],
+)
+def test_a_gpu_is_seen_without_torch(describe, files, found):
+    describe(files)
+    assert machine.has_nvidia_gpu() == found

@@ -10,12 +10,12 @@ import typer
 from ktransformers.cli.main import app, main
 from ktransformers.optimize.options import Options
 
-COMMANDS = {"chat": ["--prompt", "Hi"], "plan": [], "bench": []}
-WITHOUT_A_MODEL = {"convert"}
+COMMANDS = {"chat": ["--prompt", "Hi"], "plan": [], "bench": [], "profile": [__file__, "--output", "profile.json"]}
+WITHOUT_A_MODEL = {"convert", "doctor"}
 
 
 @pytest.fixture(params=COMMANDS)
-def options_from(request, monkeypatch):
+def options_from(request, monkeypatch, tmp_path):
     """What the command passes on to the planner."""
 
     def stop(source, weights, rules, options):
@@ -26,6 +26,7 @@ def options_from(request, monkeypatch):
             main([request.param, ".", *COMMANDS[request.param], *flags.split()])
         return exit_.value.code
 
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("ktransformers.optimize.pretrained.plan_pretrained", stop)
     return call
 

@@ -13,7 +13,9 @@ from ktransformers.cli import terminal
 from ktransformers.cli.bench import bench
 from ktransformers.cli.chat import chat
 from ktransformers.cli.convert import convert
+from ktransformers.cli.doctor import doctor
 from ktransformers.cli.plan import plan
+from ktransformers.cli.profile import profile
 from ktransformers.errors import KTransformersError
 
 _SWITCH = re.compile(r"--(force[-_]think|use[-_]cuda[-_]graph)(?:=(\w+))?")
@@ -33,7 +35,9 @@ app = typer.Typer(
 app.command()(chat)
 app.command()(plan)
 app.command()(bench)
+app.command()(profile)
 app.command()(convert)
+app.command()(doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,0 +1,75 @@
+"""`ktransformers doctor`."""
+
+import json
+import sys
+import textwrap
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ktransformers.cli import terminal
+from ktransformers.errors import format_bytes
+
+if TYPE_CHECKING:
+    from ktransformers.engine.health.examination import Result
+
+_INDENT = 11
+
+
+def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False) -> None:
+    """Describe the machine and the installation, and check each kernel on it. Exits with 1 if a check fails."""
+    from ktransformers.engine.health.examination import Examination
+
+    results = []
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):  # compilers print
+        examination = Examination()
+        if not as_json:
+            _print_facts(examination.facts)
+        for group in examination.run_checks():
+            results += group
+            if not as_json:
+                _print_results(group)
+    is_well = not any(result.error for result in results)
+    if as_json:
+        print(json.dumps(examination.facts | {"checks": list(map(asdict, results)), "ok": is_well}, indent=2))
+    raise typer.Exit(0 if is_well else 1)
+
+
+def _print_facts(facts: dict[str, Any]) -> None:
+    if cpu := facts["cpu"]:
+        _print("CPU", f"{cpu['model'] or 'unknown'} ({cpu['architecture']})")
+        _print("Features", " ".join(cpu["features"]) or "unknown")
+        _print("Cores", f"{cpu['usable_cores']} usable, on {cpu['usable_cpus']} logical CPUs")
+        nodes = (f"node {node['node']} has CPUs {node['cpus'] or 'none'}" for node in cpu["numa_nodes"])
+        _print("NUMA", "; ".join(nodes) or "unknown")
+    if facts["memory"]:
+        _print("Memory", _memory(**facts["memory"]))
+    built, supported = (", ".join(facts["kernels"][name]) or "none" for name in ("built", "supported"))
+    _print("Kernels", f"{facts['kernels']['selected'] or 'none'} (built: {built}; this CPU runs: {supported})")
+    for gpu in facts["gpus"]:
+        text = f"{gpu['device']}, {gpu['name']}, capability {gpu['capability']}, {_memory(**gpu['memory'])}"
+        _print("GPU", f"{text}. Our kernels cannot run on it: {gpu['obstacle']}" if gpu["obstacle"] else text)
+    if not facts["gpus"]:
+        _print("GPU", "none")
+    for note in facts["notes"]:
+        _print("Note", note)
+    _print("Versions", ", ".join(f"{name} {version or 'none'}" for name, version in facts["versions"].items()))
+    terminal.write("\n")
+
+
+def _print_results(group: list["Result"]) -> None:
+    failures = [result for result in group if result.error]
+    _print(group[0].group, f"{len(group) - len(failures)} of {len(group)} checks passed")
+    for result in failures:
+        terminal.write(f"{'':{_INDENT}}FAILED {result.name}: {result.error}\n")
+
+
+def _memory(total: int, available: int | None) -> str:
+    return format_bytes(total) if available is None else f"{format_bytes(available)} of {format_bytes(total)} available"
+
+
+def _print(title: str, text: str) -> None:
+    first = f"{title}:".ljust(_INDENT)
+    terminal.write(textwrap.fill(text, 120, initial_indent=first, subsequent_indent=" " * _INDENT) + "\n")

@@ -1,0 +1,50 @@
+"""`ktransformers profile`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ktransformers.cli import arguments, files, terminal
+from ktransformers.cli.options import with_options
+from ktransformers.errors import KTransformersError
+
+if TYPE_CHECKING:
+    from ktransformers.optimize.options import Options
+
+
+@with_options
+def profile(
+    model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
+    text_files: Annotated[list[Path], typer.Argument(help="Texts like those that the model will read and write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The JSON file to write.")],
+    chunk_size: arguments.ChunkSize = None,
+    gguf_path: arguments.Weights = None,
+    rules: arguments.Rules = None,
+    *,
+    options: "Options",
+) -> None:
+    """Record how often each expert is chosen for your texts. --expert-profile keeps the favourites on the GPU."""
+    destination = files.OutputFile(output)
+    if any(destination.is_at(str(path)) for path in (*text_files, model, gguf_path, rules) if path):
+        raise KTransformersError(f"{output} is one of the inputs. Give --output another name.")
+    texts = [files.check_text(files.read_text(path), path) for path in text_files]
+
+    from ktransformers.engine import caches, expert_usage
+    from ktransformers.optimize.expert_profile import format_expert_profile
+    from ktransformers.optimize.optimize import apply_plan
+    from ktransformers.optimize.pretrained import plan_pretrained
+    from ktransformers.optimize.source_tokenizer import read_tokenizer
+    from ktransformers.weights.sources import ModelSource
+
+    source = ModelSource(model)
+    empty_model, plan = plan_pretrained(source, gguf_path, rules, options)
+    experts = expert_usage.routed_experts(empty_model)
+    tokenizer = read_tokenizer(source, plan.checkpoint.stored)
+    size = chunk_size or caches.default_chunk_size(plan.device)
+    size = min(size, caches.context_length(empty_model) or size)
+    chunks = [chunk for text in texts for chunk in expert_usage.split_text(tokenizer, text, size)]
+
+    counts = expert_usage.count_choices(apply_plan(empty_model, plan, empty_model.config), experts, chunks)
+    destination.write(format_expert_profile(counts))
+    terminal.write(f"Wrote {output}: the experts of {len(counts)} layers, over {sum(map(len, chunks)):,} tokens.\n")

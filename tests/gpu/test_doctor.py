@@ -1,0 +1,68 @@
+"""`ktransformers doctor` with a GPU."""
+
+import json
+
+import pytest
+
+from ktransformers.cli.main import main
+from ktransformers.engine.health.gpu_checks import gpu_checks
+from ktransformers.errors import KTransformersError
+from ktransformers.kernels.gpu.matrix import Multiplier
+
+
+@pytest.fixture
+def run(gpu, capsys, monkeypatch):
+    def call(*arguments):
+        with pytest.raises(SystemExit) as exit_:
+            main(["doctor", *arguments])
+        return exit_.value.code, capsys.readouterr().out
+
+    monkeypatch.setattr("ktransformers.kernels.gpu.device.all_gpus", lambda: [gpu])
+    monkeypatch.setattr("ktransformers.kernels.cpu.native.supported_isas", lambda: ["portable"])
+    return call
+
+
+def test_every_kind_of_kernel_runs_and_passes(gpu, run, launched):
+    code, out = run("--json")
+    report = json.loads(out)
+    assert (code, [check for check in report["checks"] if check["error"]]) == (0, [])
+    [described] = report["gpus"]
+    assert (described["name"], described["memory"]["total"], described["obstacle"]) == (
+        gpu.name,
+        gpu.total_memory,
+        None,
+    )
+    names = {check["name"] for check in report["checks"] if check["group"] == str(gpu.device)}
+    assert {"linear Q4_K", "experts INT4_G128", "latent attention by triton", "hand-off (callbacks)"} <= names
+    assert {"product_kernel", "widen_kernel", "post_kernel"} <= launched.keys()
+
+
+@pytest.mark.parametrize("name", ["linear Q4_K", "experts INT4_G128"])
+def test_a_wrong_product_is_noticed(gpu, monkeypatch, name):
+    multiply = Multiplier.multiply
+
+    def too_large(self, matrices, inputs, bias, out, segments=None):
+        multiply(self, matrices, inputs, bias, out, segments)
+        out *= 1.02
+
+    monkeypatch.setattr(Multiplier, "multiply", too_large)
+    with pytest.raises(KTransformersError, match="differs from torch"):
+        gpu_checks(gpu)[name]()
+
+
+@pytest.mark.simulated
+def test_kernels_that_cannot_be_launched_are_each_reported(gpu, run, monkeypatch):
+    def refuse(*args, **constants):
+        raise RuntimeError("no kernel image is available\nand much more")
+
+    monkeypatch.setattr(type(gpu), "launch", refuse)
+    code, out = run()
+    assert (code, f"{gpu.device}:     0 of " in out) == (1, True)
+    assert "FAILED linear Q4_K: RuntimeError: no kernel image is available\n" in out
+
+
+def test_an_old_gpu_is_described_and_left_alone(gpu, run, launched, monkeypatch):
+    monkeypatch.setattr(gpu, "capability", (7, 5))
+    code, out = run()
+    assert (code, launched) == (0, {})
+    assert "Our kernels cannot run on it: its compute capability is 7.5" in " ".join(out.split())
