@@ -140,6 +140,7 @@ def test_the_format_has_not_changed():
     [
         ('"version": 1', '"version": 2', "has format version 2, and this ktransformers reads up to 1"),
         *[('"version": 1', text, 'should have "version": 1') for text in ('"version": true', '"version": 0', '"a": 1')],
+        ('"version": 1', '"version": 1.0', 'should have "version": 1, not 1.0'),
         (VERSION_1, "[1, 2]", 'should have "version": 1'),
         ('"counts"', '"count"', 'an object of "counts"'),
         *[("5,", f"{count},", "for expert 0 of layers.1.experts") for count in ("-5", "5.5", '"5"', "true", "NaN")],

@@ -67,12 +67,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _counts(document: Any) -> dict[str, list[int]]:
     version = document.get("version") if isinstance(document, dict) else None
-    if _is_count(version) and version > VERSION:
+    if not _is_count(version) or version < 1:
+        found = "" if version is None else f", not {reprlib.repr(version)}"
+        raise KTransformersError(f'should have "version": {VERSION}{found}. {_REMEDY}')
+    if version > VERSION:
         raise KTransformersError(
             f"has format version {version}, and this ktransformers reads up to {VERSION}. Upgrade, or record it again."
         )
-    if not _is_count(version) or version < 1 or not isinstance(counts := document.get("counts"), dict):
-        raise KTransformersError(f'should have "version": {VERSION} and an object of "counts". {_REMEDY}')
+    if not isinstance(counts := document.get("counts"), dict):
+        raise KTransformersError(f'should have an object of "counts". {_REMEDY}')
     for key, layer in counts.items():
         if not isinstance(layer, list):
             raise KTransformersError(f"has {reprlib.repr(layer)} for {key:.80}, where a list of counts belongs.")
