@@ -34,7 +34,7 @@ def split_text(tokenizer: PreTrainedTokenizerBase, text: str, size: int) -> list
     return [start + ids[first : first + step] for first in range(len(start), len(ids), step)]
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def count_choices(
     model: PreTrainedModel, experts: Mapping[str, int], sequences: Sequence[list[int]]
 ) -> dict[str, list[int]]:
