@@ -9,11 +9,11 @@ chat: .venv/installed
 	@$(BIN)/ktransformers chat $(ARGS)
 
 # The GPU tests need a process of their own. Without a GPU they simulate one.
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/flashinfer
 	$(BIN)/pytest -q $(ARGS)
 	$(BIN)/pytest -q tests/gpu $(GPU_ARGS)
 
-test-full: .venv/installed-bench lint test-oldest
+test-full: .venv/installed-bench .venv/flashinfer lint test-oldest
 	$(BIN)/pytest -q --full $(ARGS)
 	$(BIN)/pytest -q --full tests/gpu $(GPU_ARGS)
 
@@ -54,13 +54,19 @@ $(BIN)/pip:
 	@$(BIN)/pip install -q -c constraints.txt -e . >&2
 	@touch $@
 
+# A CUDA build of torch brings its own Triton. With a CPU build, the tests interpret the kernels with this one.
 .venv/installed-dev: requirements-dev.txt .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -r $<
+	$(BIN)/pip show -q triton 2>/dev/null || $(BIN)/pip install -q triton==3.6.0
 	@touch $@
 
 .venv/installed-bench: benchmarks/requirements.txt .venv/installed-dev
 	$(BIN)/pip install -q -c constraints.txt -r $<
 	@touch $@
+
+# Only its source is read, for the signatures that we call.
+.venv/flashinfer: | $(BIN)/pip
+	$(BIN)/pip install -q --no-deps --no-compile --ignore-requires-python --target $@ flashinfer-python==0.7.8
 
 .venv/oldest: | $(BIN)/pip
 	$(BIN)/pip install -q --target $@ 'transformers==5.17.*'

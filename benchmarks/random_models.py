@@ -2,12 +2,12 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import gguf
-import llama_cpp
 import numpy as np
 
 from tests.support.gguf_writer import Contents
@@ -15,6 +15,8 @@ from tests.support.gguf_writer import Contents
 HIDDEN = 2048
 VOCABULARY = 49216  # cut down with the layers, so that the head keeps about its share of a token's bytes
 POOL_PIECES = 4096
+
+Pool = Callable[[gguf.GGMLQuantizationType, int, float, float], np.ndarray]  # as `_pool`
 
 
 class Tensor(NamedTuple):
@@ -102,8 +104,40 @@ def deepseek2(layers: int) -> Contents:
     return _model("deepseek2", keys, [attention | feed_forward(index) for index in range(layers)])
 
 
-def write(model: Contents, path: Path) -> None:
-    """With one tensor in memory at a time."""
+def deepseek_v3(moe_layers: int, experts: int) -> Contents:
+    """DeepSeek-V3's own widths, in the types of Q4_K_M."""
+    hidden, heads, small = 7168, 128, deepseek2(2)
+    keys = small.keys | {
+        "feed_forward_length": 18432,
+        "attention.head_count": heads,
+        "attention.q_lora_rank": 1536,
+        "expert_count": experts,
+        "expert_used_count": 8,
+        "expert_feed_forward_length": 2048,
+        "expert_shared_count": 1,
+    }
+    attention = {
+        "attn_q_a": Tensor("Q4_K", (1536, hidden)),
+        "attn_q_a_norm": _norm(1536),
+        "attn_q_b": Tensor("Q4_K", (heads * 192, 1536)),
+        "attn_kv_a_mqa": Tensor("Q4_K", (576, hidden)),
+        "attn_kv_a_norm": _norm(512),
+        "attn_k_b": Tensor("Q5_0", (heads, 512, 128)),
+        "attn_v_b": Tensor("Q4_K", (heads, 128, 512)),
+        "attn_output": Tensor("Q4_K", (hidden, heads * 128)),
+    }
+    sparse = {
+        "ffn_gate_inp": Tensor("F32", (experts, hidden)),
+        "exp_probs_b.bias": Tensor("F32", (experts,)),
+        **_mlp("_shexp", (), 2048, "Q4_K", "Q6_K", hidden),
+        **_mlp("_exps", (experts,), 2048, "Q4_K", "Q6_K", hidden),
+    }
+    layers = [attention | _mlp("", (), 18432, "Q4_K", "Q6_K", hidden)] + [attention | sparse] * moe_layers
+    return _model("deepseek2", keys, layers, hidden)
+
+
+def write(model: Contents, path: Path, pool: Pool | None = None) -> None:
+    """With one tensor in memory at a time. By default, ggml makes the blocks."""
     writer, random = model.writer_with_keys(path), np.random.default_rng(0)
     for name, tensor in model.tensors.items():
         kind = gguf.GGMLQuantizationType[tensor.type]
@@ -113,50 +147,54 @@ def write(model: Contents, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for tensor in model.tensors.values():
-        writer.write_tensor_data(_draw(tensor, random))
+        writer.write_tensor_data(_draw(tensor, random, pool or _pool))
     writer.close()
 
 
-def _model(architecture: str, keys: dict, layers: list[dict[str, Tensor]]) -> Contents:
+def _model(architecture: str, keys: dict, layers: list[dict[str, Tensor]], hidden: int = HIDDEN) -> Contents:
     tensors = {
         # Large embeddings keep tokens distinct through the stack, so routing stays spread out.
-        "token_embd": Tensor("Q4_K", (VOCABULARY, HIDDEN), deviation=4),
-        "output": Tensor("Q6_K", (VOCABULARY, HIDDEN)),
-        "output_norm": _norm(HIDDEN),
+        "token_embd": Tensor("Q4_K", (VOCABULARY, hidden), deviation=4),
+        "output": Tensor("Q6_K", (VOCABULARY, hidden)),
+        "output_norm": _norm(hidden),
     }
-    norms = {"attn_norm": _norm(HIDDEN), "ffn_norm": _norm(HIDDEN)}
+    norms = {"attn_norm": _norm(hidden), "ffn_norm": _norm(hidden)}
     for index, layer in enumerate(layers):
         tensors |= {f"blk.{index}.{name}": tensor for name, tensor in (norms | layer).items()}
     common = {
         "block_count": len(layers),
-        "embedding_length": HIDDEN,
+        "embedding_length": hidden,
         "vocab_size": VOCABULARY,
         "attention.layer_norm_rms_epsilon": 1e-6,
     }
     named = {name if name.endswith(".bias") else f"{name}.weight": tensor for name, tensor in tensors.items()}
-    return Contents(architecture, common | keys, named)
+    return Contents(architecture, keys | common, named)
 
 
 def _norm(width: int) -> Tensor:
     return Tensor("F32", (width,), deviation=0, mean=1)
 
 
-def _mlp(suffix: str, experts: tuple[int, ...], width: int, up_type: str, down_type: str) -> dict[str, Tensor]:
-    up, down = Tensor(up_type, (*experts, width, HIDDEN)), Tensor(down_type, (*experts, HIDDEN, width))
+def _mlp(
+    suffix: str, experts: tuple[int, ...], width: int, up_type: str, down_type: str, hidden: int = HIDDEN
+) -> dict[str, Tensor]:
+    up, down = Tensor(up_type, (*experts, width, hidden)), Tensor(down_type, (*experts, hidden, width))
     return {f"ffn_gate{suffix}": up, f"ffn_up{suffix}": up, f"ffn_down{suffix}": down}
 
 
-def _draw(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
+def _draw(tensor: Tensor, random: np.random.Generator, pool: Pool) -> np.ndarray:
     """Quantizing billions of weights would take hours, so their blocks come from a pool."""
     kind = gguf.GGMLQuantizationType[tensor.type]
     columns = max(gguf.GGML_QUANT_SIZES[kind][0], 32)
     picks = random.integers(POOL_PIECES, size=math.prod(tensor.shape) // columns)
-    return _pool(kind, columns, tensor.mean, tensor.deviation).take(picks, axis=0)
+    return pool(kind, columns, tensor.mean, tensor.deviation).take(picks, axis=0)
 
 
 @cache
 def _pool(kind: gguf.GGMLQuantizationType, columns: int, mean: float, deviation: float) -> np.ndarray:
     """Rows of normal values, as ggml itself quantizes them."""
+    import llama_cpp
+
     ggml = ctypes.CDLL(str(next(Path(llama_cpp.__file__).with_name("lib").glob("libggml-base.*"))))
     ggml.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
     ggml.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]

@@ -172,14 +172,17 @@ void bind_weights(py::module_& module) {
       .def_property_readonly("count", &Experts::count);
 }
 
+std::vector<std::string> names_of(const std::vector<const Target*>& targets) {
+  std::vector<std::string> names;
+  for (const Target* target : targets) names.emplace_back(target->name);
+  return names;
+}
+
 void bind_cpu(py::module_& module) {
   module.attr("MAX_THREADS") = kMaxThreads;
   module.def("prepare_to_fork", prepare_to_fork);
-  module.def("supported_isas", [] {
-    std::vector<std::string> names;
-    for (const Target* target : supported_targets()) names.emplace_back(target->name);
-    return names;
-  });
+  module.def("built_isas", [] { return names_of(built_targets()); });
+  module.def("supported_isas", [] { return names_of(supported_targets()); });
 
   py::class_<Cpu>(module, "Cpu")
       .def(py::init(&make_cpu), "isa"_a, "threads"_a)

@@ -68,6 +68,7 @@ Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>
 void bind_program(py::module_& module) {
   py::class_<Slice>(module, "Slice")
       .def_readonly("width", &Slice::width)
+      .def_readonly("count", &Slice::count)
       .def(
           "heads",
           [](Slice slice, int32_t width) {

@@ -28,13 +28,34 @@ static bool runs_avx512() {
 }
 #endif
 
+namespace {
+
+struct Candidate {
+  const Target* target;
+  bool (*runs_here)();
+};
+
+const Candidate kCandidates[] = {
+#ifdef __x86_64__
+    {&kAvx512Target, runs_avx512},
+    {&kAvx2Target, runs_avx2},
+#endif
+    {&kPortableTarget, [] { return true; }},
+};
+
+}  // namespace
+
+std::vector<const Target*> built_targets() {
+  std::vector<const Target*> targets;
+  for (const Candidate& candidate : kCandidates) targets.push_back(candidate.target);
+  return targets;
+}
+
 std::vector<const Target*> supported_targets() {
   std::vector<const Target*> targets;
-#ifdef __x86_64__
-  if (runs_avx512()) targets.push_back(&kAvx512Target);
-  if (runs_avx2()) targets.push_back(&kAvx2Target);
-#endif
-  targets.push_back(&kPortableTarget);
+  for (const Candidate& candidate : kCandidates) {
+    if (candidate.runs_here()) targets.push_back(candidate.target);
+  }
   return targets;
 }
 

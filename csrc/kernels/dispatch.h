@@ -8,7 +8,10 @@
 
 namespace kt {
 
-// Those that this CPU and operating system can run, fastest first.
+// Fastest first.
+std::vector<const Target*> built_targets();
+
+// Those of them that this CPU and operating system can run.
 std::vector<const Target*> supported_targets();
 
 // Throws std::invalid_argument unless the target is one of those.

@@ -58,7 +58,8 @@ def _print_table(summary: dict[str, Any]) -> None:
             f"{group['rule']} (line {group['line']})" if group["rule"] else "-",
             group["name"],
             f"{operator} ({group['op']})" if group["op"] else operator,
-            group["device"],
+            group["device"]
+            + (f", {group['gpu_experts']} on {group['gpu']}" if group["gpu"] and group["gpu_experts"] else ""),
             types or "-",
             format_bytes(group["bytes"]) if group["bytes"] else "tied" if types else "-",
         )
@@ -71,3 +72,10 @@ def _print_table(summary: dict[str, Any]) -> None:
         print(terminal.printable(f"Layers {group['layers']} run {how}: {group['reason']}"))
     for device, memory in summary["memory"].items():
         print(f"Total on {device}: {format_bytes(memory['bytes'])} of {format_bytes(memory['available'])} available")
+        if "cache" in memory:
+            weights, experts, cache, working = (
+                format_bytes(memory[part]) for part in ("weights", "experts", "cache", "working")
+            )
+            print(
+                f"  weights {weights}, experts {experts}, cache {cache} for {memory['cache_tokens']:,} tokens, working memory {working}"
+            )

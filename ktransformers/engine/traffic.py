@@ -29,7 +29,12 @@ def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
         if isinstance(module, nn.Embedding):
             size //= module.num_embeddings
         elif isinstance(module, StockExperts):
-            size = size * _active_experts(model, key) // len(module.down_proj)  # type: ignore[attr-defined]
+            count = len(module.down_proj)  # type: ignore[attr-defined]
+            size = size * _active_experts(model, key) // count
+            if placement.gpu:  # as if all were chosen equally often
+                resident = size * len(placement.share.residents) // count
+                totals[placement.gpu] += resident
+                size -= resident
         elif module is model.get_output_embeddings() and not size:  # tied, and counted with the embedding
             size = next(
                 plan.placements[name].bytes
@@ -43,11 +48,13 @@ def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
 def cache_bytes(cache: Any) -> Counter[torch.device]:
     """What the layers hold, without their spare room."""
     totals: Counter[torch.device] = Counter()
-    for tensor in tree_leaves(
-        [getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in _CACHED]
-    ):
-        if isinstance(tensor, torch.Tensor):
-            totals[tensor.device] += tensor.nbytes
+    for layer in getattr(cache, "layers", ()):
+        if hasattr(layer, "paged_bytes"):  # asking for its tensors would copy them
+            totals[layer.device] += layer.paged_bytes
+            continue
+        for tensor in tree_leaves([getattr(layer, name, None) for name in _CACHED]):
+            if isinstance(tensor, torch.Tensor):
+                totals[tensor.device] += tensor.nbytes
     return totals
 
 

@@ -22,7 +22,9 @@ def normalize_name(name: object) -> str:
 
 def resolve(name: str) -> torch.device:
     """The device with this normalized name, if the machine has it."""
-    if name in (AUTO, "cpu"):
+    if name == AUTO:
+        return next(iter(usable_gpus()), CPU)
+    if name == "cpu":
         return CPU
     index, count = torch.device(name).index or 0, len(all_gpus())
     if index >= count:
@@ -32,6 +34,10 @@ def resolve(name: str) -> torch.device:
             'default_device="cpu" (on the command line, --device cpu) sends every device to the CPU.'
         )
     return all_gpus()[index].device
+
+
+def usable_gpus() -> list[torch.device]:
+    return [gpu.device for gpu in all_gpus() if not gpu.obstacle]
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:

@@ -53,7 +53,15 @@ class CpuExperts:
         self.count = count
         self._cpu = slices[0].down.cpu
         self._linear: Linear = PackedMatrix.linear if use_kernels else PackedMatrix.linear_in_torch
-        self.fused = self._fuse() if use_kernels else None
+        self.gating = identify_gating(module) if use_kernels else None
+        self.biases = [*self._input_biases(), module.down_proj_bias] if module.has_bias else []
+        self.fused = self._fuse()
+
+    @property
+    def matrices(self) -> list[PackedMatrix]:
+        """Gate, up and down, which a GPU takes only whole."""
+        [whole] = self.slices
+        return [*whole.inputs, whole.down]
 
     def __call__(self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """hidden [tokens, width] with ids and weights [tokens, top_k]. The id `count` means no expert."""
@@ -63,11 +71,10 @@ class CpuExperts:
         return torch.from_numpy(self._cpu.experts(self.fused, *arrays))
 
     def _fuse(self) -> native.Experts | None:
-        if (gating := identify_gating(self.module)) is None:
+        if self.gating is None:
             return None
-        biases = [*self._input_biases(), self.module.down_proj_bias] if self.module.has_bias else []
         matrices = [(piece.inputs[0].native, piece.inputs[1].native, piece.down.native) for piece in self.slices]
-        return native.Experts(matrices, native.Gating(**asdict(gating)), *map(as_array, biases))
+        return native.Experts(matrices, native.Gating(**asdict(self.gating)), *map(as_array, self.biases))
 
     def _input_biases(self) -> Sequence[torch.Tensor]:
         if not self.module.has_gate:

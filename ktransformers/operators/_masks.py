@@ -15,7 +15,7 @@ from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, find_packed_sequence_indices
 
 from ktransformers import compat
-from ktransformers.kernels.devices import CPU, compute_dtype
+from ktransformers.kernels.devices import compute_dtype
 
 
 @dataclass(frozen=True)
@@ -122,9 +122,9 @@ def left_padding(kwargs: dict[str, Any], sequences: int, keys: int) -> list[int]
         return None
     if is_token is None:
         return [0] * sequences
-    if not isinstance(is_token, torch.Tensor) or is_token.shape != (sequences, keys) or is_token.device != CPU:
+    if not isinstance(is_token, torch.Tensor) or is_token.shape != (sequences, keys):
         return None
-    flags = is_token.bool().numpy()
+    flags = is_token.cpu().bool().numpy()
     return None if (flags[:, :-1] > flags[:, 1:]).any() else (keys - flags.sum(1)).tolist()
 
 

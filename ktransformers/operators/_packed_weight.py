@@ -1,15 +1,19 @@
 """A stand-in for the `weight` of a packed module, for stock code that reaches for it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ktransformers.errors import KTransformersError
+from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
+
+if TYPE_CHECKING:
+    from ktransformers.kernels.gpu.matrix import GpuMatrix
 
 READ_ONLY = "packed weights are read-only. A rule with `class: default` keeps a module dense."
 
@@ -19,18 +23,18 @@ class ReadOnly(torch.Tensor):
 
     _read: Callable[[], torch.Tensor]
 
-    def __new__(cls, like: torch.Tensor, read: Callable[[], torch.Tensor]) -> Any:
-        tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=CPU)
+    def __new__(cls, like: torch.Tensor, read: Callable[[], torch.Tensor], device: torch.device = CPU) -> Any:
+        tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
         tensor._read = read
         return tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if len(args) >= 2 and isinstance(args[1], PackedWeight):
+        if len(args) >= 2 and isinstance(args[1], PackedWeight | GpuWeight):
             if func is functional.linear:
                 return args[1].linear(args[0], *args[2:], **kwargs)
-            if func is functional.embedding and kwargs.get("max_norm") is None:
+            if func is functional.embedding and isinstance(args[1], PackedWeight) and kwargs.get("max_norm") is None:
                 return args[1].embedding(args[0])
         if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
             return func(args[0]._read(), *args[1:], **kwargs)
@@ -43,15 +47,17 @@ class ReadOnly(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func is torch.ops.aten.detach.default:
-            return ReadOnly(args[0], args[0]._read)
+            return ReadOnly(args[0], args[0]._read, args[0].device)
         written = tree_leaves((args[0], kwargs.get("out"))) if func._schema.is_mutable else []
         if any(isinstance(tensor, ReadOnly) for tensor in written):
             raise KTransformersError(READ_ONLY)
+        was_inference = func.is_view and args[0].is_inference()
         args, kwargs = tree_map_only(ReadOnly, lambda tensor: tensor._read(), (args, kwargs))
         result = func(*args, **kwargs)
-        return (
-            tree_map_only(torch.Tensor, lambda view: ReadOnly(view, lambda: view), result) if func.is_view else result
-        )
+        if not func.is_view:
+            return result
+        with torch.inference_mode(was_inference):  # a view must be of the same kind as its base
+            return tree_map_only(torch.Tensor, lambda view: ReadOnly(view, lambda: view, view.device), result)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ReadOnly":
         return self
@@ -87,3 +93,23 @@ class PackedWeight(ReadOnly):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({self.matrix.type.name}, {list(self.shape)})"
+
+
+class GpuWeight(ReadOnly):
+    """The same for a linear layer on a GPU, where it looks like the bf16 weights."""
+
+    matrix: "GpuMatrix"
+
+    def __new__(cls, matrix: "GpuMatrix") -> Any:
+        like = torch.empty(matrix.rows, matrix.columns, dtype=torch.bfloat16, device="meta")
+        weight = super().__new__(cls, like, matrix.dequantize, matrix.data.device)
+        weight.matrix = matrix
+        return weight
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if needs_gradient(x) or (bias is not None and needs_gradient(bias)):
+            return functional.linear(x, self.matrix.dequantize(x.dtype), bias)
+        return self.matrix.linear(x, bias)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"GpuWeight({list(self.shape)}, {self.device})"

@@ -1,12 +1,17 @@
 """Notices what a user has done to a module that a native program would miss."""
 
 import operator
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
+
+
+class Transfer(partial[Any]):
+    """A hook of ours that moves or casts a module's tensors. A native run does that itself."""
 
 
 class Watch:
@@ -57,7 +62,7 @@ def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
 def any_hook(hooks: list[dict[int, Any]]) -> bool:
     """transformers leaves its recording hooks in place for good, and they do nothing unless outputs are asked for."""
     return any(
-        getattr(hook, "__name__", "") != "output_capturing_hook"
+        getattr(hook, "__name__", "") != "output_capturing_hook" and type(hook) is not Transfer
         for each in filter(None, hooks)
         for hook in each.values()
     )

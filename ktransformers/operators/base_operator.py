@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ktransformers.operators._planning import Answer, Request
+from ktransformers.operators._planning import Answer, Assignment, Request
 from ktransformers.weights.loader import WeightLoader, join_key
 
 __all__ = ["BaseInjectedModule"]
@@ -73,6 +73,9 @@ class BaseInjectedModule(nn.Module):
     def _plan(cls, request: Request) -> Answer:
         """Raises KTransformersError if the operator cannot replace the module."""
         return Answer(request.device)
+
+    def _follow(self, assignment: Assignment) -> None:
+        """Takes note of what the plan has decided. It is called before `load`."""
 
 
 def load_subtree(module: nn.Module, key: str, loader: WeightLoader) -> None:

@@ -1,21 +1,31 @@
 """The routed experts of a MoE layer."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 
-from ktransformers.operators._cpu_experts import CpuExperts, pack_slices
-from ktransformers.operators._packing_operator import PackingOperator
+from ktransformers.errors import KTransformersError
+from ktransformers.kernels.cpu import needs_gradient
+from ktransformers.kernels.devices import CPU
+from ktransformers.operators._cpu_experts import CpuExperts, ExpertSlice, pack_slices
+from ktransformers.operators._gating import identify_gating
+from ktransformers.operators._gpu.resources import GpuResources
+from ktransformers.operators._gpu.setup import ExpertShare
+from ktransformers.operators._packing_operator import PackingOperator, usable_gpu
+from ktransformers.operators._planning import Answer, Assignment, Request
 from ktransformers.weights import views
 from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.packed import PackedMatrix
 from ktransformers.weights.rearranged import Interleaved
 from ktransformers.weights.tensor import LazyTensor
 
+if TYPE_CHECKING:
+    from ktransformers.operators._gpu.experts import HybridExperts
+
 __all__ = ["KTransformersExperts", "StockExperts"]
 
-_Op = Literal["KExpertsCPU", "KExpertsTorch"] | None
-_Pending = Callable[[], torch.Tensor]
+_Op = Literal["KExpertsCPU", "KExpertsMarlin", "KExpertsTorch"] | None
 
 
 @runtime_checkable
@@ -35,25 +45,53 @@ class KTransformersExperts(PackingOperator):
     _replaces_in_words = "modules on transformers' common experts interface, such as `mlp.experts`"
     _native_op = "KExpertsCPU"
     _torch_op = "KExpertsTorch"
+    _gpu_ops = ("KExpertsMarlin",)
     _prefers_cpu = True
     _slices: ClassVar[int] = 1  # of the intermediate dimension
 
     def __init__(self, *args: Any, generate_op: _Op = None, prefill_op: _Op = None, **kwargs: Any) -> None:
         super().__init__(*args, generate_op=generate_op, **kwargs)
         self._cpu_experts: CpuExperts | None = None
+        self._hybrid: HybridExperts | None = None
+        self._share = ExpertShare()
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        return self._wait(self._submit(hidden_states, top_k_index, top_k_weights))
+        inputs = hidden_states, top_k_index, top_k_weights
+        if self._hybrid and not needs_gradient(hidden_states, top_k_weights):
+            return self._hybrid(*inputs)
+        if self._hybrid and not self._cpu_experts:
+            raise KTransformersError(f"{self.key} is all on the GPU, where it gives no gradients. Use gpu_experts=0.")
+        if not self._cpu_experts:
+            return self.orig_module(*inputs)
+        if hidden_states.is_cpu:
+            return self._cpu_experts(*inputs)
+        return self._cpu_experts(*(tensor.to(CPU) for tensor in inputs)).to(hidden_states)
 
-    def _submit(self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> _Pending:
-        """Hands over a batch. Until `_wait` returns, the caller may do other work but must not change the inputs."""
-        experts = self._cpu_experts or self.orig_module
-        return lambda: experts(hidden, ids, weights)  # on the waiting thread, as nothing else has use for the cores
+    def extra_repr(self) -> str:
+        beside = self._hybrid and self._resources and self._cpu_experts
+        return super().extra_repr() + (f", {len(self._share.residents)} on the GPU" if beside else "")
 
-    def _wait(self, pending: _Pending) -> torch.Tensor:
-        return pending()
+    def _follow(self, assignment: Assignment) -> None:
+        super()._follow(assignment)
+        self._share = assignment.share
+
+    @classmethod
+    def _helping_gpu(cls, request: Request) -> torch.device | None:
+        if identify_gating(request.module) is None:
+            return None
+        return usable_gpu(request.prefill_device) or usable_gpu(request.caller)
+
+    @classmethod
+    def _plan_gpu_op(cls, request: Request, named: str | None) -> Answer | None:
+        if identify_gating(request.module) is not None:
+            return Answer(
+                request.device, "KExpertsMarlin", cls._matrices(request.key, request.module, request.checkpoint)
+            )
+        if named:
+            raise KTransformersError(f"{named} has no kernel for the activation of {request.key}. Use {cls._torch_op}.")
+        return None
 
     @classmethod
     def _matrices(cls, key: str, module: Any, checkpoint: Checkpoint) -> dict[str, list[LazyTensor]]:
@@ -71,10 +109,41 @@ class KTransformersExperts(PackingOperator):
         return matrices
 
     def _pack(self, matrices: dict[str, list[LazyTensor]]) -> None:
-        loader = self.gguf_loader
-        inputs, [down] = matrices.get("gate_up_proj") or matrices["up_proj"], matrices["down_proj"]
-        slices = pack_slices(loader.checkpoint.cpu, inputs, down, self._slices, loader.progress)
+        slices = self._pack_slices(matrices)
         for name in matrices:
             delattr(self.orig_module, name)
-        loader.fill(self.orig_module, self.key)  # the biases
-        self._cpu_experts = CpuExperts(self.orig_module, slices, down.shape[0], self.generate_op == self._native_op)
+        self.gguf_loader.fill(self.orig_module, self.key, CPU)  # the biases
+        experts = CpuExperts(self.orig_module, slices, slices[0].down.count, self.generate_op != self._torch_op)
+        self._cpu_experts = experts
+        if self._resources and experts.fused:
+            self._share_with_gpu(self._resources, experts)
+
+    def _pack_slices(self, matrices: dict[str, list[LazyTensor]]) -> list[ExpertSlice]:
+        inputs, [down] = matrices.get("gate_up_proj") or matrices["up_proj"], matrices["down_proj"]
+        return pack_slices(self.gguf_loader.checkpoint.cpu, inputs, down, self._slices, self.gguf_loader.progress)
+
+    def _share_with_gpu(self, resources: GpuResources, experts: CpuExperts) -> None:
+        from ktransformers.operators._gpu.experts import HybridExperts
+
+        def can_run(matrices: list[PackedMatrix]) -> bool:
+            types, is_required = self.gguf_loader.gpu_types, self._named_op in self._gpu_ops
+            return all(types.can_run(resources.gpu, matrix, is_required) for matrix in matrices)
+
+        share = self._share
+        self._hybrid = HybridExperts(resources, experts, share.is_streamed and can_run(experts.matrices))
+        if not share.residents:
+            return
+        matrices, held = experts.matrices, list(range(experts.count))
+        if share.source:
+            held, found = sorted(share.residents), self._matrices(self.key, self.orig_module, share.source)
+            [whole] = self._pack_slices({name: [_some(part, held) for part in found[name]] for name in found})
+            matrices = [*whole.inputs, whole.down]
+        if can_run(matrices):
+            self._hybrid.keep(share.residents, matrices, held)
+            if len(share.residents) == experts.count:
+                self._cpu_experts = None
+
+
+def _some(tensor: LazyTensor, experts: list[int]) -> LazyTensor:
+    height, ids = tensor.shape[1], np.array(experts)
+    return views.Selected(tensor, (len(ids), *tensor.shape[1:]), lambda row: ids[row // height] * height + row % height)

@@ -5,16 +5,22 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from ktransformers.operators._packed_weight import PackedWeight
-from ktransformers.operators._packing_operator import PackingOperator
+from ktransformers.kernels.cpu import needs_gradient
+from ktransformers.kernels.devices import CPU
+from ktransformers.kernels.gpu.device import gpu_at
+from ktransformers.operators._packed_weight import GpuWeight, PackedWeight
+from ktransformers.operators._packing_operator import PackingOperator, usable_gpu
+from ktransformers.operators._planning import Answer, Request
 from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.on_gpu import upload
 from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
 from ktransformers.weights.rearranged import Shuffled
+from ktransformers.weights.rounded import in_four_bits
 from ktransformers.weights.tensor import LazyTensor
 
 __all__ = ["KTransformersLinear"]
 
-_Op = Literal["KLinearCPUInfer", "KLinearTorch"] | None
+_Op = Literal["KLinearCPUInfer", "KLinearMarlin", "KLinearFP8", "KLinearTorch"] | None
 
 # Routers that are plain linear layers. They are tiny, and rounding them would change which experts run.
 ROUTER_NAMES = {"gate", "router", "wg", "shared_expert_gate"}
@@ -27,34 +33,81 @@ class KTransformersLinear(PackingOperator):
     _replaces_in_words = "torch.nn.Linear"
     _native_op = "KLinearCPUInfer"
     _torch_op = "KLinearTorch"
+    _gpu_ops = ("KLinearMarlin", "KLinearFP8")
     _prefers_cpu = False
 
     def __init__(self, *args: Any, generate_op: _Op = None, prefill_op: _Op = None, **kwargs: Any) -> None:
         super().__init__(*args, generate_op=generate_op, **kwargs)
-        self._direct_weight: PackedWeight | None = None
+        self._direct_weight: PackedWeight | GpuWeight | None = None
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._resources and self.generate_device == "cpu":
+            return self._forward_beside_gpu(x)
         if self._direct_weight is None:
             return self.orig_module(x, *args, **kwargs)
         # Through the dicts: this runs hundreds of times a token, and nn.Module's __getattr__ is slow.
         bias = self.__dict__["_modules"]["orig_module"]._parameters["bias"]
         return self._direct_weight.linear(x, bias)
 
+    def _forward_beside_gpu(self, x: torch.Tensor) -> torch.Tensor:
+        """With `prefill_device` a GPU, the weights visit it for each long prompt."""
+        assert self._resources is not None
+        gpu, matrix, bias = self._resources.gpu, self.weight.matrix, self.bias
+        is_long = 0 < self._resources.setup.prefill_threshold <= x.shape[:-1].numel()
+        if is_long and not needs_gradient(x) and self.gguf_loader.gpu_types.can_run(gpu, matrix, is_required=False):
+            return upload(gpu, matrix).linear(x, None if bias is None else bias.to(x))
+        return self.weight.linear(x.to(CPU, torch.float32), bias).to(x)
+
+    @classmethod
+    def _helping_gpu(cls, request: Request) -> torch.device | None:
+        is_plain = type(request.module).forward is nn.Linear.forward and not request.is_router
+        is_one_matrix = len(cls._matrices(request.key, request.module, request.checkpoint)["weight"]) == 1
+        return usable_gpu(request.prefill_device) if is_plain and is_one_matrix else None
+
+    @classmethod
+    def _plan_gpu_op(cls, request: Request, named: str | None) -> Answer | None:
+        tensor, *others = cls._matrices(request.key, request.module, request.checkpoint)["weight"]
+        tensor = _as_named(request.key, tensor, named)
+        if others or tensor.type.is_float or request.is_router:
+            return None
+        op = "KLinearFP8" if tensor.type.name.startswith("FP8") else "KLinearMarlin"
+        return Answer(request.device, op, {"weight": [tensor]})
+
     @classmethod
     def _matrices(cls, key: str, module: nn.Module, checkpoint: Checkpoint) -> dict[str, list[LazyTensor]]:
-        is_router = not ROUTER_NAMES.isdisjoint(key.split(".")[-2:])
         tensor = checkpoint.tensors[f"{key}.weight"]
         parts = tensor.parts if isinstance(tensor, Shuffled) and tensor.mixes_types else [tensor]
-        return {"weight": [checkpoint.for_kernel(part, exact=is_router) for part in parts]}
+        return {"weight": [checkpoint.for_kernel(part, exact=_is_router(key)) for part in parts]}
 
     def _pack(self, matrices: dict[str, list[LazyTensor]]) -> None:
-        parts = [self.gguf_loader.packed(part) for part in matrices["weight"]]
-        tensor = self.gguf_loader.checkpoint.tensors[f"{self.key}.weight"]
-        matrix: PackedMatrix | ShuffledMatrix = parts[0]
-        if isinstance(tensor, Shuffled) and tensor.mixes_types:
-            matrix = ShuffledMatrix(parts, torch.from_numpy(tensor.order))
-        weight = PackedWeight(matrix, self.generate_op == self._native_op)
+        on_cpu = self.generate_device == str(CPU)
+        weight = self._weight_in_ram(matrices["weight"]) if on_cpu else self._weight_on_gpu(*matrices["weight"])
+        if weight is None:
+            self.generate_op = self._torch_op
+            return
         del self.orig_module.weight
         self.orig_module.weight = weight
         if type(self.orig_module).forward is nn.Linear.forward:  # a subclass keeps its own forward
             self._direct_weight = weight
+
+    def _weight_in_ram(self, tensors: list[LazyTensor]) -> PackedWeight:
+        parts = [self.gguf_loader.packed(part) for part in tensors]
+        tensor = self.gguf_loader.checkpoint.tensors[f"{self.key}.weight"]
+        matrix: PackedMatrix | ShuffledMatrix = parts[0]
+        if isinstance(tensor, Shuffled) and tensor.mixes_types:
+            matrix = ShuffledMatrix(parts, torch.from_numpy(tensor.order))
+        return PackedWeight(matrix, self.generate_op == self._native_op)
+
+    def _weight_on_gpu(self, tensor: LazyTensor) -> GpuWeight | None:
+        gpu = gpu_at(torch.device(self.generate_device))
+        matrix = self.gguf_loader.packed_in_passing(_as_named(self.key, tensor, self._named_op))
+        can_run = self.gguf_loader.gpu_types.can_run(gpu, matrix, is_required=self._named_op is not None)
+        return GpuWeight(upload(gpu, matrix)) if can_run else None
+
+
+def _is_router(key: str) -> bool:
+    return not ROUTER_NAMES.isdisjoint(key.split(".")[-2:])
+
+
+def _as_named(key: str, tensor: LazyTensor, op: str | None) -> LazyTensor:
+    return in_four_bits(tensor) if op == "KLinearMarlin" and not _is_router(key) else tensor

@@ -1,6 +1,7 @@
 """Carries out a plan: puts the operators in place, and loads every weight."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,17 +9,22 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
+from ktransformers.operators._gpu.resources import GpuResources
 from ktransformers.operators._masks import defer_masks
+from ktransformers.operators._planning import Assignment
 from ktransformers.operators.attention import KDeepseekV2Attention
-from ktransformers.operators.base_operator import load_subtree
+from ktransformers.operators.base_operator import BaseInjectedModule, load_subtree
 from ktransformers.optimize.placement import Placement
 from ktransformers.optimize.plan import Plan
 from ktransformers.optimize.progress import progress_bar
 from ktransformers.weights.loader import WeightLoader, join_key, own_tensors
 
 
-def inject_and_load(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> None:
-    loader = WeightLoader(plan.checkpoint, {key: placement.device for key, placement in plan.placements.items()})
+def inject_and_load(
+    model: PreTrainedModel, plan: Plan, config: PreTrainedConfig, gpus: Mapping[torch.device, GpuResources]
+) -> None:
+    devices = {key: placement.device for key, placement in plan.placements.items()}
+    loader = WeightLoader(plan.checkpoint, devices, plan.routing_tensors)
     modules = dict(model.named_modules(remove_duplicate=False))
     _restore_computed_buffers(model, "", model, plan)
     # All are built before any is put in place, so that a constructor which fails leaves the model as it was.
@@ -27,11 +33,14 @@ def inject_and_load(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig
         for key, placement in plan.placements.items()
         if placement.operator
     }
-    for file in plan.checkpoint.files:
+    sources = {id(each.share.source): each.share.source for each in plan.placements.values()}.values()
+    for file in (file for source in (plan.checkpoint, *sources) if source for file in source.files):
         file.fetch()
     for key, operator in operators.items():
         parent, _, name = key.rpartition(".")
         setattr(modules[parent], name, operator)
+        placement = plan.placements[key]
+        operator._follow(Assignment(placement.op, gpus.get(placement.input_device), placement.share))
 
     total = sum(holding.weights for placement in plan.placements.values() for holding in placement.holdings)
     with progress_bar("Loading", total) as advance, torch.no_grad(), torch.device("cpu"):
@@ -40,6 +49,10 @@ def inject_and_load(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig
             load_subtree(model, "", loader)
         except MemoryError as error:
             raise KTransformersError("the system refused memory for the weights. Is a `ulimit` in force?") from error
+        except torch.OutOfMemoryError as error:
+            raise KTransformersError(
+                f"a GPU ran out of memory. Has another program taken it? {first_line(error)}"
+            ) from error
     loader.progress = lambda weights: None
     _check_loaded(model, plan)
     for decoder in filter(_has_only_our_attention, model.modules()):
@@ -53,12 +66,14 @@ def _has_only_our_attention(module: nn.Module) -> bool:
     )
 
 
-def _construct(placement: Placement, module: nn.Module, loader: WeightLoader, config: PreTrainedConfig) -> nn.Module:
+def _construct(
+    placement: Placement, module: nn.Module, loader: WeightLoader, config: PreTrainedConfig
+) -> BaseInjectedModule:
     rule, operator = placement.rule, placement.operator
     assert rule is not None and operator is not None
     parameters = inspect.signature(operator).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    devices = {"generate_device": placement.device, "prefill_device": placement.device}
+    devices = {"generate_device": placement.device, "prefill_device": placement.prefill_device or placement.device}
     devices |= {name: placement.device for name in ("device",) if name in parameters}
     devices |= {"out_device": placement.out_device} if placement.out_device else {}
     kwargs: dict[str, Any] = {name: str(device) for name, device in devices.items() if takes_any or name in parameters}

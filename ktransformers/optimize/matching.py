@@ -2,21 +2,23 @@
 
 import math
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from ktransformers.errors import KTransformersError, warn
+from ktransformers.errors import KTransformersError, KTransformersWarning, warn
 from ktransformers.families import all_families
 from ktransformers.families.base import MissingTensor, Shape
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.layers import layer_index
 from ktransformers.weights import quantized
 from ktransformers.weights.conversion import convert_names
+from ktransformers.weights.files import Source
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.safetensors_file import ROUTED_EXPERTS
-from ktransformers.weights.sources import StoredModel
+from ktransformers.weights.sources import StoredModel, open_weights
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 
 # Where configs count the multi-token-prediction layers that follow the model's own in a checkpoint.
@@ -50,6 +52,16 @@ def match_tensors(
     )
     _check_same_inputs(first, second, experts)
     return first | {name: second[name] for name in experts}
+
+
+def match_gpu_experts(model: PreTrainedModel, source: Source) -> tuple[StoredModel, dict[str, LazyTensor]] | None:
+    """The first source with its own experts, for the GPU to use. None if it lacks them, as it may."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", KTransformersWarning)  # they have been given
+            return (stored := open_weights(source)), match_tensors(model, stored, None)
+    except KTransformersError:
+        return None
 
 
 def _match(

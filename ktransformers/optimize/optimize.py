@@ -7,6 +7,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import share_threads_with_torch
+from ktransformers.kernels.gpu.device import gpu_at
+from ktransformers.operators._gpu.resources import GpuResources
+from ktransformers.operators._stack.runs import Runs
 from ktransformers.operators._stack.stack import DecoderStack
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.optimize.generation_defaults import read_generation_config
@@ -17,7 +20,6 @@ from ktransformers.optimize.plan import Plan, make_plan
 from ktransformers.optimize.rules import load_rules
 from ktransformers.optimize.transfers import connect_devices
 from ktransformers.weights.files import Source
-from ktransformers.weights.sources import open_weights
 
 __all__ = ["optimize_and_load_gguf"]
 
@@ -39,8 +41,8 @@ def optimize_and_load_gguf(
             model's `name_or_path`.
         model_config: What operators get as `config`. By default, the model's.
         default_device: For modules that no rule places. "cpu" sends every module to the CPU, whatever the rules say.
-        **options: `threads`, `device` (the same as `default_device`), `quantize` ("q8_0" or "q4_0"),
-            `expert_weights` (a second source, for the routed experts) and `fuse` (False keeps layers to their modules).
+        **options: `threads`, `device` (the same as `default_device`), `quantize`, `gpu_experts` and the others that
+            docs/usage.md lists.
 
     Raises:
         KTransformersError: For a mistake in the rules, the files or the options, before any weight is read.
@@ -57,7 +59,7 @@ def plan_model(model: PreTrainedModel, rules: Source | None, weights: Source | N
     rule_file = load_rules(rules)
     if weights is None and not (weights := rule_file.weights or model.name_or_path):
         raise KTransformersError("no weights are named. Pass gguf_path, or put `weights:` in the rule file.")
-    return make_plan(model, rule_file, open_weights(weights, experts=options.expert_weights is None), options)
+    return make_plan(model, rule_file, weights, options)
 
 
 def apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> PreTrainedModel:
@@ -65,12 +67,15 @@ def apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> 
     generation_config = read_generation_config(model, plan.checkpoint.stored)
     share_threads_with_torch(plan.checkpoint.cpu)
     decoder = model.base_model  # before an operator may take its place
-    inject_and_load(model, plan, config)
+    cpu = plan.checkpoint.cpu
+    gpus = {device: GpuResources(gpu_at(device), cpu, budget.setup) for device, budget in plan.budgets.items()}
+    inject_and_load(model, plan, config, gpus)
     if generation_config is not None:
         model.generation_config = generation_config
-    connect_devices(model, plan)
+    input_devices = connect_devices(model, plan)
     model.eval()
     install_guards(model, plan)
-    if layers := plan.tiers.native_layers:
-        DecoderStack(decoder, layers, plan.checkpoint.cpu, plan.tiers.half_cache).install(model)
+    if layers := plan.tiers.devices:
+        runs = Runs(decoder, layers, cpu, plan.tiers.half_cache, gpus)
+        DecoderStack(decoder, layers, runs).install(model, input_devices[plan.tiers.decoder])
     return model

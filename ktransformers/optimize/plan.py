@@ -1,30 +1,30 @@
 """From rules and file headers to a plan: what replaces each module, where it runs and how many bytes it holds."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError, format_bytes, warn
 from ktransformers.kernels import devices
 from ktransformers.kernels.cpu import select_cpu
-from ktransformers.operators._planning import Answer, Request
+from ktransformers.kernels.gpu.device import all_gpus, gpu_at
 from ktransformers.optimize.classes import is_shipped
+from ktransformers.optimize.homes import Homes, split_layers
 from ktransformers.optimize.layers import layer_index
-from ktransformers.optimize.matching import match_tensors
+from ktransformers.optimize.matching import match_gpu_experts, match_tensors
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.placement import Holding, Placement
-from ktransformers.optimize.rules import SHIPPED, Rule, RuleFile
+from ktransformers.optimize.placement import Placement
+from ktransformers.optimize.rules import SHIPPED, RuleFile
+from ktransformers.optimize.shares import check_gpu_options, find_shared_experts
 from ktransformers.optimize.tiers import Tiers, plan_tiers
+from ktransformers.optimize.vram import Budget, Demand
+from ktransformers.optimize.walk import named_device, place_modules, routing_tensors
 from ktransformers.weights.checkpoint import Checkpoint
-from ktransformers.weights.loader import dense_dtype, join_key, own_tensors
-from ktransformers.weights.packed import packed_bytes
-from ktransformers.weights.sources import StoredModel, open_weights
-from ktransformers.weights.tensor import LazyTensor
-from ktransformers.weights.types import FLOAT_TYPES, TYPES, type_of
+from ktransformers.weights.files import Source
+from ktransformers.weights.sources import open_weights
+from ktransformers.weights.types import FLOAT_TYPES, TYPES
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Plan:
     checkpoint: Checkpoint
     placements: dict[str, Placement]  # of every module, parents first; the root's key is ""
     tiers: Tiers
+    budgets: dict[torch.device, Budget]  # of each GPU that is used
+    routing_tensors: set[str]  # fp32 on any device
 
     @property
     def device(self) -> torch.device:
@@ -42,19 +44,20 @@ class Plan:
         totals: Counter[torch.device] = Counter()
         for placement in self.placements.values():
             totals[placement.device] += placement.bytes
-        return dict(totals)
+        return dict(totals) | {device: budget.total for device, budget in self.budgets.items()}
 
     def check_memory(self) -> None:
-        for device, needed in self.bytes_by_device().items():
-            if needed > (available := devices.available_memory(device)):
-                raise KTransformersError(
-                    f"the model needs {format_bytes(needed)} of memory on {device}, and {format_bytes(available)} is "
-                    f"available. {self._advice(device)}"
-                )
+        for device, budget in self.budgets.items():
+            if not budget.fits:
+                raise KTransformersError(budget.complaint(device))
+        needed, available = self.bytes_by_device().get(devices.CPU, 0), devices.available_memory(devices.CPU)
+        if needed > available:
+            raise KTransformersError(
+                f"the model needs {format_bytes(needed)} of memory on cpu, and {format_bytes(available)} is "
+                f"available. {self._advice()}"
+            )
 
-    def _advice(self, device: torch.device) -> str:
-        if device != devices.CPU:
-            return "Place more of it on the CPU."
+    def _advice(self) -> str:
         holdings = [holding for placement in self.placements.values() for holding in placement.holdings]
         floats = [holding for holding in holdings if holding.type in FLOAT_TYPES]
         if 2 * sum(holding.bytes for holding in floats) < sum(holding.bytes for holding in holdings):
@@ -64,98 +67,87 @@ class Plan:
         )
 
 
-def make_plan(model: PreTrainedModel, rule_file: RuleFile, stored: StoredModel, options: Options) -> Plan:
+def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source, options: Options) -> Plan:
     """Changes nothing and reads no weight."""
-    quantize = TYPES[options.quantize.upper()] if options.quantize else None
-    stored_experts = None if options.expert_weights is None else open_weights(options.expert_weights)
-    tensors = match_tensors(model, stored, stored_experts)
-    checkpoint = Checkpoint(stored, stored_experts, tensors, select_cpu(options.threads), quantize)
-    planner = _Planner(rule_file, checkpoint, options)
-    placements = {placement.key: placement for placement in planner.place_children(model, "", None)}
+    checkpoint, gpu_source = _open_checkpoints(model, weights, options)
+    homes, cpu_only = _homes(model, rule_file, options), options.device == "cpu"
+    placements = place_modules(model, rule_file, checkpoint, homes, cpu_only)
+    if _may_split(rule_file, options):
+        placements = place_modules(model, rule_file, checkpoint, _split(model, placements, options), cpu_only)
 
-    # The model as a whole is where its first decoder layer is.
-    first_layer = next((placement for key, placement in placements.items() if layer_index(key) == 0), None)
-    device = first_layer.device if first_layer else planner.default_device
-    root = Placement("", device, planner.holdings(model, "", Answer(device)))
-    plan = Plan(rule_file, checkpoint, {"": root} | placements, plan_tiers(model, placements, options.fuse))
+    used = dict.fromkeys(each.input_device for each in placements.values() if each.holdings)
+    gpus = [device for device in used if device != devices.CPU]
+    shared = find_shared_experts(model, placements, checkpoint, gpu_source, options)
+    check_gpu_options(model, shared, bool(gpus), options)
+    budgets = {gpu: Demand(model, placements, shared, gpu, options).best_budget() for gpu in gpus}
+    for experts in shared:
+        placements[experts.key] = experts.apply(placements[experts.key], budgets[experts.gpu].experts_per_layer)
+
+    plan = Plan(
+        rule_file, checkpoint, placements, plan_tiers(model, placements, options.fuse), budgets, routing_tensors(model)
+    )
     _warn_of_idle_input(model, plan)
+    _warn_of_idle_gpus(plan, options)
     return plan
 
 
-class _Planner:
-    def __init__(self, rule_file: RuleFile, checkpoint: Checkpoint, options: Options) -> None:
-        self.rules = rule_file.rules
-        self.checkpoint = checkpoint
-        self.cpu_only = options.device == "cpu"
-        self.default_device = devices.resolve(options.device or devices.AUTO)
-        self._counted: set[tuple[LazyTensor, torch.device, bool]] = set()
-        self._held: dict[str, tuple[Rule, Answer]] = {}  # by key, the modules that their parent's operator holds
+def _open_checkpoints(
+    model: PreTrainedModel, weights: Source, options: Options
+) -> tuple[Checkpoint, Checkpoint | None]:
+    """The model's, and that of the GPU's experts if they have another source than the CPU's."""
+    stored = open_weights(weights, experts=options.expert_weights is None)
+    stored_experts = None if options.expert_weights is None else open_weights(options.expert_weights)
+    tensors = match_tensors(model, stored, stored_experts)
+    quantize = TYPES[options.quantize.upper()] if options.quantize else None
+    checkpoint = Checkpoint(stored, stored_experts, tensors, select_cpu(options.threads), quantize)
+    if stored_experts and options.gpu_experts and (found := match_gpu_experts(model, weights)):
+        return checkpoint, replace(checkpoint, stored=found[0], stored_experts=None, tensors=found[1])
+    return checkpoint, None
 
-    def place_children(self, parent: nn.Module, parent_key: str, closed_by: Placement | None) -> Iterator[Placement]:
-        """Walks in pre-order. `closed_by` is the ancestor, if any, whose rule is not recursive."""
-        for name, module in parent.named_children():
-            key = join_key(parent_key, name)
-            rule = None if closed_by else next((rule for rule in self.rules if rule.matches(key, module)), None)
-            if key in self._held and not (rule and rule.operator and not is_shipped(rule.operator)):
-                placement = self._place_with_ancestor(key, module, *self._held[key])
-            elif closed_by:
-                placement = self._place_with_ancestor(key, module, closed_by.rule, Answer(closed_by.device))
-            else:
-                placement = self._place(key, module, rule)
-            yield placement
-            closes = placement.rule is not None and not placement.rule.recursive
-            yield from self.place_children(module, key, placement if closes else None)
 
-    def _place_with_ancestor(self, key: str, module: nn.Module, rule: Rule | None, answer: Answer) -> Placement:
-        return Placement(key, answer.device, self.holdings(module, key, answer), rule, op=answer.op)
+def _homes(model: PreTrainedModel, rule_file: RuleFile, options: Options) -> Homes:
+    starts = {
+        layer: named_device(name, rule.where, "transfer_map", options.device == "cpu")
+        for rule in rule_file.rules
+        if rule.transfer_map and any(key and rule.matches(key, module) for key, module in model.named_modules())
+        for layer, name in rule.transfer_map.items()
+    }
+    return Homes(devices.resolve(options.device or devices.AUTO), starts)
 
-    def _place(self, key: str, module: nn.Module, rule: Rule | None) -> Placement:
-        named = self._named_devices(rule) if rule else {}
-        device = named.get("generate_device") or named.get("device")
-        answer = Answer(device or self.default_device)
-        if rule and rule.operator:
-            try:
-                if isinstance(module, nn.ModuleList | nn.ModuleDict):
-                    raise KTransformersError(
-                        f"{rule.operator.__name__} cannot replace {key}, a {type(module).__name__}. Match its items."
-                    )
-                answer = rule.operator._plan(
-                    Request(key, module, self.checkpoint, rule.kwargs, answer.device, not device)
-                )
-            except KTransformersError as error:
-                raise KTransformersError(f"{rule.where}: {error}") from None
-            self._held |= {join_key(key, name): (rule, child) for name, child in answer.children.items()}
-        holdings = self.holdings(module, key, answer)
-        return Placement(key, answer.device, holdings, rule, rule is not None, answer.op, named.get("out_device"))
 
-    def _named_devices(self, rule: Rule) -> dict[str, torch.device]:
-        named = {}
-        for kwarg, (name, where) in rule.devices.items():
-            if name != devices.AUTO:
-                try:
-                    named[kwarg] = devices.CPU if self.cpu_only else devices.resolve(name)
-                except KTransformersError as error:
-                    raise KTransformersError(f"{where}: {kwarg}: {error}") from None
-        return named
+def _may_split(rule_file: RuleFile, options: Options) -> bool:
+    """Whether there are several GPUs, and the user has left the choice to us."""
+    named = {name for rule in rule_file.rules for name, _ in rule.devices.values()} | {options.device or devices.AUTO}
+    is_open = named <= {devices.AUTO, "cpu"} and not any(rule.transfer_map for rule in rule_file.rules)
+    return is_open and options.device != "cpu" and len(devices.usable_gpus()) > 1
 
-    def holdings(self, module: nn.Module, key: str, answer: Answer) -> tuple[Holding, ...]:
-        holdings = []
-        for attribute in own_tensors(module):
-            if (stored := self.checkpoint.tensors.get(join_key(key, attribute))) is not None:
-                packed = attribute in answer.packed
-                holdings += [
-                    self._holding(tensor, answer.device, packed) for tensor in answer.packed.get(attribute, [stored])
-                ]
-        return tuple(holdings)
 
-    def _holding(self, tensor: LazyTensor, device: torch.device, packed: bool) -> Holding:
-        kind = tensor.type if packed else type_of(dense_dtype(tensor, device))
-        if (tensor, device, packed) in self._counted:
-            return Holding(kind.name, tensor.stored_type.name, 0, 0)
-        self._counted.add((tensor, device, packed))
-        weights = tensor.rows * tensor.columns
-        size = packed_bytes(tensor) if packed else weights * kind.block_bytes
-        return Holding(kind.name, tensor.stored_type.name, size, weights)
+def _split(model: PreTrainedModel, placements: dict[str, Placement], options: Options) -> Homes:
+    first, *others = devices.usable_gpus()
+    demand = Demand(model, placements, [], first, options)
+    budget = demand.best_budget()
+    layers = range(1 + max((layer for key in placements if (layer := layer_index(key)) is not None), default=-1))
+    sizes = [demand.layer_bytes[i] + budget.setup.cache_tokens * demand.layer_token_bytes[i] for i in layers]
+    room = {gpu: devices.available_memory(gpu) - budget.working for gpu in (first, *others)}
+    room[first] -= demand.layer_bytes[None]
+    return split_layers(sizes, room)
+
+
+def _warn_of_idle_gpus(plan: Plan, options: Options) -> None:
+    """And of what was asked of them in vain."""
+    if options.device != "cpu" and all_gpus() and not devices.usable_gpus() and not plan.budgets:
+        warn(f"{all_gpus()[0].name} is not used: {all_gpus()[0].obstacle}. Everything runs on the CPU.")
+    elif old := next((gpu_at(device) for device in plan.budgets if gpu_at(device).obstacle), None):
+        warn(f"our kernels cannot run on {old.name}: {old.obstacle}. It runs the stock modules, in bf16.")
+    if options.deferred_experts and set(plan.tiers.devices.values()) <= {devices.CPU}:
+        warn(
+            f"deferred_experts has no effect, since all layers run as modules: {next(iter(plan.tiers.obstacles), '')}."
+        )
+    for each in plan.placements.values():
+        if each.operator and is_shipped(each.operator) and each.prefill_device not in (None, each.device, each.gpu):
+            assert each.rule is not None
+            warn(f"{each.rule.where}: prefill_device has no effect on {each.key}, whose weights stay on {each.device}.")
+            break
 
 
 def _warn_of_idle_input(model: PreTrainedModel, plan: Plan) -> None:
@@ -173,4 +165,4 @@ def _warn_of_idle_input(model: PreTrainedModel, plan: Plan) -> None:
 
     holdings = (holding for placement in placements for holding in placement.holdings)
     if (kind := plan.checkpoint.quantize) and not any(holding.type == kind.name for holding in holdings):
-        warn(f"quantize={kind.name.lower()!r} has no effect: it rounds only float weights that our CPU operators hold.")
+        warn(f"quantize={kind.name.lower()!r} has no effect: it rounds only float weights that our operators hold.")

@@ -3,10 +3,13 @@
 from collections import defaultdict
 from typing import Any
 
+import torch
+
 from ktransformers.kernels import devices
 from ktransformers.optimize.layers import fold, layer_index, with_layers
 from ktransformers.optimize.placement import Placement
 from ktransformers.optimize.plan import Plan
+from ktransformers.optimize.vram import Budget
 
 
 def report(plan: Plan) -> dict[str, Any]:
@@ -28,20 +31,37 @@ def report(plan: Plan) -> dict[str, Any]:
         "tiers": _tiers(plan),
         "memory": {
             str(device): {"bytes": size, "available": devices.available_memory(device)}
+            | _budget(plan.budgets.get(device))
             for device, size in plan.bytes_by_device().items()
         },
     }
 
 
+def _budget(budget: Budget | None) -> dict[str, int]:
+    if budget is None:
+        return {}
+    parts = {name: getattr(budget, name) for name in ("weights", "experts", "cache", "working")}
+    return parts | {"cache_tokens": budget.setup.cache_tokens}
+
+
 def _tiers(plan: Plan) -> list[dict[str, Any]]:
     layers = defaultdict(list)
     for index, obstacle in enumerate(plan.tiers.obstacles):
-        layers[obstacle].append(index)
-    native = f"every module has a native step; the cache is {'fp16' if plan.tiers.half_cache else 'fp32'}"
+        layers[obstacle, plan.tiers.devices.get(index)].append(index)
     return [
-        {"layers": fold(indices), "tier": "modules" if obstacle else "native", "reason": obstacle or native}
-        for obstacle, indices in layers.items()
+        {
+            "layers": fold(indices),
+            "tier": "modules" if obstacle else "native",
+            "reason": obstacle or _native_reason(plan, device),
+        }
+        for (obstacle, device), indices in layers.items()
     ]
+
+
+def _native_reason(plan: Plan, device: torch.device | None) -> str:
+    if device == devices.CPU:
+        return f"every module has a native step; the cache is {'fp16' if plan.tiers.half_cache else 'fp32'}"
+    return f"every module has a step on {device}; the cache is bf16, in pages"
 
 
 def _traits(placement: Placement) -> dict[str, Any]:
@@ -52,6 +72,8 @@ def _traits(placement: Placement) -> dict[str, Any]:
         "operator": f"{operator.__module__}.{operator.__name__}" if operator else None,
         "op": placement.op,
         "device": str(placement.device),
+        "gpu": placement.gpu and str(placement.gpu),
+        "gpu_experts": len(placement.share.residents),
         "types": tuple(dict.fromkeys(holding.type for holding in placement.holdings)),
         "stored_types": tuple(dict.fromkeys(holding.stored_type for holding in placement.holdings)),
     }

@@ -21,6 +21,7 @@ from ktransformers.weights.files import Source, looks_like_hub_id
 SHIPPED = Path(__file__).parent.parent / "optimize_rules"
 DEFAULT = SHIPPED / "default.yaml"
 DEVICE_KWARGS = ("generate_device", "prefill_device", "out_device", "device")
+_OUR_KWARGS = (*DEVICE_KWARGS, "transfer_map")  # any rule may have them
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ class Rule:
     operator: type[BaseInjectedModule] | None  # None keeps the module
     kwargs: dict[str, Any]  # without the devices
     devices: dict[str, tuple[str, str]]  # by kwarg: the name, and file:line
+    transfer_map: dict[int, str]  # the device from each of these layers on
     recursive: bool
 
     def matches(self, key: str, module: nn.Module) -> bool:
@@ -114,12 +116,13 @@ def _rule(entry: object, number: int, path: Path) -> Rule:
         module_class=_parse(match, "class", lambda value: _module_class(_text(value), path.parent)),
         layers=_parse(match, "layers", LayerSet.parse),
         operator=operator,
-        kwargs={name: value for name, value in kwargs.items() if name not in DEVICE_KWARGS},
+        kwargs={name: value for name, value in kwargs.items() if name not in _OUR_KWARGS},
         devices={
             name: (device, kwargs.where(name))
             for name in DEVICE_KWARGS
             if (device := _parse(kwargs, name, lambda value: devices.normalize_name(_text(value))))
         },
+        transfer_map=_parse(kwargs, "transfer_map", _transfer_map) or {},
         recursive=_parse(entry, "recursive", _boolean) is not False,
     )
 
@@ -154,6 +157,14 @@ def _boolean(value: object) -> bool:
     return str(value).lower() == "true"
 
 
+def _transfer_map(value: object) -> dict[int, str]:
+    if not isinstance(value, dict) or not all(re.fullmatch(r"\d{1,9}", str(layer)) for layer in value):
+        raise KTransformersError(
+            f'expected layers with their devices, such as {{30: "cuda:1"}}, not {reprlib.repr(value)}.'
+        )
+    return {int(layer): devices.normalize_name(_text(device)) for layer, device in value.items()}
+
+
 def _regex(value: object) -> re.Pattern[str]:
     try:
         return re.compile("" if value == "" else _text(value))
@@ -181,7 +192,7 @@ def _operator(path: str, folder: Path) -> type[BaseInjectedModule] | None:
 
 def _checked_kwargs(kwargs: Located, operator: type[BaseInjectedModule] | None) -> Located:
     keywords = keywords_of(operator) if operator else Keywords({}, [], is_open=False)
-    known, owner = {*keywords.choices, *DEVICE_KWARGS}, operator.__name__ if operator else "`class: default`"
+    known, owner = {*keywords.choices, *_OUR_KWARGS}, operator.__name__ if operator else "`class: default`"
     kwargs = kwargs.respelled(known)
     for name, value in kwargs.items():
         if name not in known:

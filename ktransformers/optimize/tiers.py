@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ktransformers.families import all_families
 from ktransformers.kernels.devices import CPU
+from ktransformers.kernels.gpu.device import gpu_at
 from ktransformers.operators._gating import identify_gating
 from ktransformers.operators._watch import is_stock
 from ktransformers.operators.attention import KDeepseekV2Attention, StockMLA
@@ -16,18 +18,23 @@ from ktransformers.operators.experts import KTransformersExperts, StockExperts
 from ktransformers.operators.linear import KTransformersLinear
 from ktransformers.optimize.placement import Placement
 
-_NATIVE_OPS = {KTransformersLinear: "KLinearCPUInfer", KTransformersExperts: "KExpertsCPU", KDeepseekV2Attention: None}
+_CPU_OPS: dict[type, set[str | None]] = {
+    KTransformersLinear: {"KLinearCPUInfer"},
+    KTransformersExperts: {"KExpertsCPU"},
+    KDeepseekV2Attention: {None},
+}
+_GPU_OPS = _CPU_OPS | {
+    KTransformersLinear: {"KLinearMarlin", "KLinearFP8", "KLinearTorch"},
+    KTransformersExperts: {"KExpertsCPU", "KExpertsMarlin"},
+}
 
 
 @dataclass(frozen=True)
 class Tiers:
     decoder: str  # its key
     obstacles: tuple[str | None, ...]  # for each layer; None if it runs natively
-    half_cache: bool
-
-    @property
-    def native_layers(self) -> list[int]:
-        return [index for index, obstacle in enumerate(self.obstacles) if obstacle is None]
+    devices: dict[int, torch.device]  # of the layers that do
+    half_cache: bool  # on the CPU
 
 
 def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse: bool) -> Tiers:
@@ -35,51 +42,59 @@ def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse
     key = next(key for key, module in model.named_modules() if module is decoder)
     layers = decoder._modules.get("layers")
     if not isinstance(layers, nn.ModuleList):
-        return Tiers(key, (), False)
+        return Tiers(key, (), {}, False)
     prefix = f"{key}.layers" if key else "layers"
-    common = "fuse is off" if not fuse else _decoder_obstacle(decoder, key, placements)
+    common = "fuse is off" if not fuse else _decoder_obstacle(decoder)
+    homes = [placements.get(f"{prefix}.{i}.input_layernorm", placements[""]).device for i in range(len(layers))]
     obstacles = tuple(
-        common or _layer_obstacle(layer, f"{prefix}.{i}", decoder, placements) for i, layer in enumerate(layers)
+        common or _layer_obstacle(layer, f"{prefix}.{i}", homes[i], decoder, placements)
+        for i, layer in enumerate(layers)
     )
     # As in the stock model, a checkpoint in fp32 gets a cache in fp32.
     keys = (placement for name, placement in placements.items() if name.endswith((".k_proj", ".kv_a_proj_with_mqa")))
     return Tiers(
         key,
         obstacles,
+        {index: homes[index] for index, obstacle in enumerate(obstacles) if obstacle is None},
         any(placement.holdings[0].stored_type not in ("F32", "F64") for placement in keys if placement.holdings),
     )
 
 
-def _decoder_obstacle(decoder: Any, key: str, placements: Mapping[str, Placement]) -> str | None:
+def _decoder_obstacle(decoder: Any) -> str | None:
     if decoder.config.model_type not in all_families() or not type(decoder).__module__.startswith("transformers."):
         return f"there are no native steps for {type(decoder).__name__}"
     if "forward" in vars(decoder):
         return "the decoder has a forward of its own"
     if decoder.config.hidden_size % 16:
         return "the hidden size is no multiple of 16"
-    if key and placements[key].device != CPU and placements[key].rule:
-        return f"{key} is on {placements[key].device}"
     return None
 
 
-def _layer_obstacle(layer: Any, key: str, decoder: nn.Module, placements: Mapping[str, Placement]) -> str | None:
+def _layer_obstacle(
+    layer: Any, key: str, home: torch.device, decoder: nn.Module, placements: Mapping[str, Placement]
+) -> str | None:
     if not hasattr(layer, "self_attn"):
         return "there are no native steps for linear attention"
+    if home != CPU and (obstacle := gpu_at(home).obstacle):
+        return f"our kernels cannot run on {home}: {obstacle}"
+    in_experts = tuple(f"{name}." for name, module in layer.named_modules() if isinstance(module, StockExperts))
     for name, module in layer.named_modules():
-        if problem := _obstacle(module, placements[f"{key}.{name}" if name else key], decoder):
+        placement = placements[f"{key}.{name}" if name else key]
+        # What is inside the experts runs wherever they do.
+        if problem := _obstacle(module, placement, placement.device if name.startswith(in_experts) else home, decoder):
             return f"{name or 'the layer'} {problem}"
     return None
 
 
-def _obstacle(module: Any, placement: Placement, decoder: nn.Module) -> str | None:
-    operator = placement.operator
-    if operator and operator not in _NATIVE_OPS:
+def _obstacle(module: Any, placement: Placement, home: torch.device, decoder: nn.Module) -> str | None:
+    operator, ops = placement.operator, _CPU_OPS if home == CPU else _GPU_OPS
+    if operator and operator not in ops:
         return f"is a {operator.__name__}"
-    if (elsewhere := {placement.device, placement.out_device or CPU} - {CPU}) and (
+    if (elsewhere := {placement.input_device, placement.out_device or home} - {home}) and (
         placement.rule or placement.holdings
     ):
         return f"is on {elsewhere.pop()}"
-    if operator and placement.op != _NATIVE_OPS[operator]:
+    if operator and placement.op not in ops[operator]:
         return f"runs as {placement.op}"
     if "forward" in vars(module):
         return "has a forward of its own"
@@ -93,7 +108,7 @@ def _obstacle(module: Any, placement: Placement, decoder: nn.Module) -> str | No
     if isinstance(module, StockMLA) and not operator:
         return "is not a KDeepseekV2Attention"
     if type(module) is nn.Linear:
-        is_packed = placement.op is not None
+        is_packed = placement.op is not None or home != CPU
         return None if is_packed or not (module.in_features % 16) else "is dense, and no multiple of 16 wide"
     if hasattr(module, "act_fn") and hasattr(module, "down_proj"):
         if not type(module.act_fn).__name__.startswith("SiLU"):

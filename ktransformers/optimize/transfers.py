@@ -8,28 +8,37 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from ktransformers.kernels.devices import compute_dtype
+from ktransformers.kernels.devices import CPU, compute_dtype
 from ktransformers.operators._masks import DeferredMask
+from ktransformers.operators._watch import Transfer
 from ktransformers.optimize.plan import Plan
 from ktransformers.weights.loader import own_tensors
 
 
-def connect_devices(model: PreTrainedModel, plan: Plan) -> None:
-    model.register_forward_pre_hook(partial(_move_inputs, plan.device), with_kwargs=True)
-    callers = {"": plan.device}  # for each module, the device that its children's inputs come from
+def connect_devices(model: PreTrainedModel, plan: Plan) -> dict[str, torch.device]:
+    """Returns, by key, the device on which each module gets its inputs."""
+    exact = plan.routing_tensors
+    # Their operator runs their activation wherever it holds them.
+    in_packed_experts = tuple(
+        f"{key}." for key, each in plan.placements.items() if each.op in ("KExpertsCPU", "KExpertsMarlin")
+    )
+    model.register_forward_pre_hook(Transfer(_move_inputs, plan.device), with_kwargs=True)
+    callers = {"": plan.device}
     for key, placement in plan.placements.items():
-        if not key:
+        if not key or key.startswith(in_packed_experts):
             continue
         module, caller = model.get_submodule(key), callers[key.rpartition(".")[0]]
         # Containers are never called, and a module that no rule placed and that holds nothing can run anywhere.
         follows_caller = isinstance(module, nn.ModuleList | nn.ModuleDict) or not (
-            placement.rule or own_tensors(module)
+            placement.rule or placement.is_away or own_tensors(module)
         )
-        callers[key] = device = caller if follows_caller else placement.device
+        callers[key] = device = caller if follows_caller else placement.input_device
         if device != caller:
-            module.register_forward_pre_hook(partial(_move_inputs, device), with_kwargs=True)
+            module.register_forward_pre_hook(Transfer(_move_inputs, device), with_kwargs=True)
+        if device != CPU and f"{key}.weight" in exact:
+            module.register_forward_pre_hook(Transfer(_widen_inputs))
         if (target := placement.out_device or caller) != device:
-            module.register_forward_hook(partial(_move_outputs, target))
+            module.register_forward_hook(Transfer(_move_outputs, target))
 
     # transformers reads `device` and `dtype` off the first parameter, and the root's own come first.
     first = next(model.parameters(), None)
@@ -38,6 +47,7 @@ def connect_devices(model: PreTrainedModel, plan: Plan) -> None:
         model.register_parameter("_device_anchor", nn.Parameter(anchor, requires_grad=False))
     if torch.accelerator.is_available():
         model.hf_device_map = {"": plan.device}  # or `pipeline` would move the model to the first GPU
+    return callers
 
 
 def _move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -55,6 +65,10 @@ def _move_inputs(device: torch.device, module: nn.Module, args: Any, kwargs: Any
     if not any(isinstance(each, tuple | list | dict) or getattr(each, "device", device) != device for each in values):
         return None  # as for each token of `generate`, which the general way would slow
     return tree_map_only(torch.Tensor, partial(_move, device=device), (args, kwargs))
+
+
+def _widen_inputs(module: nn.Module, args: Any) -> Any:
+    return args[0].float(), *args[1:]
 
 
 def _move_outputs(device: torch.device, module: nn.Module, args: Any, output: Any) -> Any:

@@ -1,12 +1,11 @@
 # For any MoE or dense model, on any machine: the experts and the embedding stay in RAM, and the linear layers and
-# latent attention go to the default device. All keep their weights as the file has them.
+# latent attention go to the default device. A GPU also takes as many experts as it has room for. All keep their weights
+# as the file has them.
 
 - match:
     class: ktransformers.operators.experts.StockExperts
   replace:
     class: ktransformers.operators.experts.KTransformersExperts
-    kwargs:
-      generate_op: KExpertsCPU
   recursive: false
 
 - match:

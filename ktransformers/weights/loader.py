@@ -1,6 +1,6 @@
 """What operators load their weights through."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
@@ -8,6 +8,7 @@ from torch import nn
 from ktransformers.errors import KTransformersError, unknown_name
 from ktransformers.kernels.devices import CPU, compute_dtype
 from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.on_gpu import GpuTypes
 from ktransformers.weights.packed import PackedMatrix, Progress, pack_by_rows
 from ktransformers.weights.tensor import LazyTensor
 
@@ -15,9 +16,13 @@ from ktransformers.weights.tensor import LazyTensor
 class WeightLoader:
     """Operators get it as `gguf_loader`, whatever the files' format. `has_tensor` and `load_gguf_tensor` are public."""
 
-    def __init__(self, checkpoint: Checkpoint, devices: Mapping[str, torch.device]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, devices: Mapping[str, torch.device], exact: Collection[str] = ()
+    ) -> None:
         self.checkpoint = checkpoint
         self.devices = devices  # by module key
+        self.exact = exact  # the names of the tensors that are fp32 on any device
+        self.gpu_types = GpuTypes()
         self.progress: Progress = lambda weights: None
         # Tied weights are loaded once.
         self._packed: dict[LazyTensor, PackedMatrix] = {}
@@ -37,16 +42,22 @@ class WeightLoader:
             )
         tensor = self.checkpoint.tensors.get(name) or self.checkpoint.stored.tensors[name]
         self.progress(tensor.rows * tensor.columns)
-        return tensor.to_torch(target_dtype or dense_dtype(tensor, torch.device(device)), device)
+        return tensor.to_torch(target_dtype or dense_dtype(tensor, torch.device(device), name in self.exact), device)
 
     def packed(self, tensor: LazyTensor) -> PackedMatrix:
         if tensor not in self._packed:
-            [self._packed[tensor]] = pack_by_rows(self.checkpoint.cpu, tensor, [0, tensor.rows], self.progress)
+            self._packed[tensor] = self.packed_in_passing(tensor)
         return self._packed[tensor]
 
-    def fill(self, module: nn.Module, key: str) -> None:
+    def packed_in_passing(self, tensor: LazyTensor) -> PackedMatrix:
+        """Not kept, for weights on their way to a GPU."""
+        if tensor in self._packed:
+            return self._packed[tensor]
+        return pack_by_rows(self.checkpoint.cpu, tensor, [0, tensor.rows], self.progress)[0]
+
+    def fill(self, module: nn.Module, key: str, device: torch.device | None = None) -> None:
         """Loads the module's own parameters and buffers, once, as dense tensors on its planned device."""
-        device = self.devices.get(key, CPU)
+        device = device or self.devices.get(key, CPU)
         for attribute, current in own_tensors(module).items():
             name = join_key(key, attribute)
             if (key, attribute) in self._filled:
@@ -70,9 +81,11 @@ class WeightLoader:
         return self
 
 
-def dense_dtype(tensor: LazyTensor, device: torch.device) -> torch.dtype:
+def dense_dtype(tensor: LazyTensor, device: torch.device, is_exact: bool = False) -> torch.dtype:
     """Integer tensors stay as stored."""
-    return compute_dtype(device) if tensor.type.dtype is None or tensor.type.is_float else tensor.type.dtype
+    if tensor.type.dtype is not None and not tensor.type.is_float:
+        return tensor.type.dtype
+    return torch.float32 if is_exact else compute_dtype(device)
 
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """Weights in the kernels' layout: the one copy that stays in memory."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -27,8 +28,10 @@ class PackedMatrix:
     ) -> None:
         self.cpu = cpu
         self.type = kind
+        self.count = count
         self.rows = rows
         self.columns = columns
+        self.orders = orders
         self.is_reordered = orders is not None
         self.native = native.Matrix(kind.name, count, rows, columns, orders)
 
@@ -59,6 +62,12 @@ class PackedMatrix:
         """The given rows, or all, as fp32 [*rows.shape, columns]."""
         rows = torch.arange(self.rows) if rows is None else rows
         return torch.from_numpy(self.cpu.dequantize(self.native, index, as_array(rows, torch.int64)))
+
+    def bytes(self) -> torch.Tensor:
+        """[count, the bytes of one], for copying to a GPU. It keeps the memory alive, and must not be written to."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that torch has no read-only tensors
+            return torch.frombuffer(memoryview(self.native), dtype=torch.uint8).view(self.count, -1)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedMatrix":
         return self  # never changed after loading

@@ -5,7 +5,10 @@ import pytest
 from ktransformers.kernels.gpu.device import all_gpus
 from tests.gpu.support import rig
 
-rig.install()
+rig.install()  # before anything imports Triton, as transformers may
+
+from tests.gpu.support.models import SMALL, saved_in_bf16  # noqa: E402
+from tests.support import tiny  # noqa: E402
 
 
 def pytest_report_header():
@@ -56,3 +59,34 @@ def launched(monkeypatch):
 @pytest.fixture(scope="session")
 def no_host_sync():
     return rig.no_host_sync
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """A list with an entry for each graph that is captured: how often it has been replayed."""
+    replays, kind = [], type(all_gpus()[0])
+    capture = kind.capture
+
+    def counting(self, work):
+        replay, index = capture(self, work), len(replays)
+        replays.append(0)
+
+        def counted():
+            replays[index] += 1
+            replay()
+
+        return counted
+
+    monkeypatch.setattr(kind, "capture", counting)
+    return replays
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    return saved_in_bf16(tiny.config("qwen3_moe", **SMALL), tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def deepseek(tmp_path_factory):
+    """A dense layer, and one with routed and shared experts."""
+    return saved_in_bf16(tiny.config("deepseek_v3", **SMALL), tmp_path_factory.mktemp("deepseek"))

@@ -89,12 +89,12 @@ def test_clocks_are_read_only_when_the_gpu_is_done(gpu, monkeypatch):
 
 
 def test_bench_tells_the_bytes_in_ram_from_those_on_the_gpu(gpu, run, saved):
-    flags = (*ON_THE_GPU, "--gpu-experts", 0, "--prompt-tokens", 3, "--new-tokens", 1, "--repetitions", 1)
+    flags = (*ON_THE_GPU, "--gpu-experts", 2, "--prompt-tokens", 3, "--new-tokens", 1, "--repetitions", 1)
     summary, config = json.loads(run("bench", *flags, "--depths", "0,8", "--json")), saved.stock.config
     shallow, deep = summary["results"]
     assert summary["gpus"] == {str(gpu.device): gpu.name}
     assert deep["bytes_per_token"] - shallow["bytes_per_token"] == 8 * LAYERS * 2 * config.num_key_value_heads * 16 * 2
-    experts = LAYERS * TOP_K * 3 * config.hidden_size * config.moe_intermediate_size * 4
+    experts = LAYERS * TOP_K * 3 * config.hidden_size * config.moe_intermediate_size * 4 * 6 // 8
     assert deep["ram_bytes_per_token"] == pytest.approx(experts, abs=2 * config.hidden_size * 4)  # and an embedding
 
     *heading, titles, row = run("bench", *flags).splitlines()

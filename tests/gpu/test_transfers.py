@@ -10,6 +10,8 @@ from tests.support import tiny
 from tests.test_attention import ATTENTION, SIZES
 from tests.test_rules import EXPERTS, rule
 
+ON_THE_CPU = rule("name: ''", "default", "generate_device: cpu")
+
 
 @pytest.fixture
 def run(moe):
@@ -35,9 +37,10 @@ def test_the_default_rules_keep_the_experts_and_the_embedding_in_ram(gpu, run):
 
 def test_the_model_is_where_its_first_layer_is(gpu, run, rules):
     path = rules(
-        rule("name: 'experts$', layers: 0", EXPERTS, "generate_device: cuda")
+        rule("name: 'experts$', layers: 0", EXPERTS, "generate_device: cuda, generate_op: KExpertsTorch")
         + rule("name: 'experts$'", EXPERTS, "generate_op: KExpertsCPU")
         + rule("layers: 0-1", "default", "generate_device: cuda")
+        + ON_THE_CPU
     )
     device, dtype, placed = run(path, None)
     assert (device, dtype) == (gpu.device, torch.bfloat16)
@@ -47,15 +50,13 @@ def test_the_model_is_where_its_first_layer_is(gpu, run, rules):
 
 @pytest.mark.parametrize(("model_type", "length"), [("deepseek_v2", 24), ("deepseek_v3", 150)])
 def test_latent_attention_runs_where_its_rule_puts_it(gpu, run, rules, tmp_path, model_type, length):
+    """Only the second layer's, whose projections stay behind."""
     saved = tiny.saved(model_type, tmp_path, **SIZES)
-    up_projections = [f"model.layers.{layer}.self_attn.orig_module.kv_b_proj.weight" for layer in (0, 1)]
-    placed = run(None, "cuda", saved, length)[2]
-    assert [placed[name] for name in up_projections] == [gpu.device, gpu.device]
-
-    # Only the second layer's, whose projections stay behind.
-    text = rule("name: '1.self_attn$'", ATTENTION, "generate_device: cuda") + rule("name: 'self_attn$'", ATTENTION)
+    text = rule("name: '1.self_attn$'", ATTENTION, "generate_device: cuda")
+    text += rule("name: 'self_attn$'", ATTENTION, "generate_device: cpu") + ON_THE_CPU
     placed = run(rules(text), None, saved, length)[2]
-    assert [name for name, device in placed.items() if device == gpu.device] == up_projections[1:]
+    on_gpu = [name for name, device in placed.items() if device == gpu.device]
+    assert on_gpu == ["model.layers.1.self_attn.orig_module.kv_b_proj.weight"]
 
 
 def test_a_cpu_op_cannot_be_sent_to_a_gpu(run, rules):

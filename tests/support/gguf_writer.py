@@ -108,7 +108,9 @@ class Contents:
     def write(self, path):
         writer = self.writer_with_keys(path)
         for name, tensor in self.tensors.items():
-            if tensor.dtype == torch.bfloat16 and tensor.ndim > 1 and "gate_inp" not in name:
+            if isinstance(tensor, tuple):  # a type's name, and rows of its blocks
+                writer.add_tensor(name, tensor[1], raw_dtype=gguf.GGMLQuantizationType[tensor[0]])
+            elif tensor.dtype == torch.bfloat16 and tensor.ndim > 1 and "gate_inp" not in name:
                 data = tensor.contiguous().view(torch.uint8).numpy()
                 writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType.BF16)
             else:

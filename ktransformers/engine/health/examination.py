@@ -118,8 +118,9 @@ def _selected_isa() -> str:
 
 
 def _built_isas() -> list[str]:
-    """As setup.py chooses them."""
-    return ["avx512", "avx2", "portable"] if platform.machine().lower() in ("x86_64", "amd64") else ["portable"]
+    from ktransformers.kernels.cpu import native
+
+    return native.built_isas()
 
 
 def _describe_cpu() -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """All that the product asks of a GPU beyond torch's tensor operations. Tests put a simulated one in its place."""
 
+import ctypes
 import importlib.util
+import os
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -57,6 +60,24 @@ class Gpu:
     def host_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """In RAM that kernels can read and write."""
         return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def pin(self, memory: torch.Tensor) -> bool:
+        """Locks RAM in place for as long as this tensor lives. False if the driver refuses."""
+        # Not through the runtime, which would blame its next call for a refusal.
+        driver, address, for_all_gpus = ctypes.CDLL(self.driver_library), ctypes.c_void_p(memory.data_ptr()), 1
+        with self.current():
+            self.synchronize()  # gives this thread the context
+            if driver.cuMemHostRegister_v2(address, ctypes.c_size_t(memory.nbytes), for_all_gpus):
+                return False
+
+        def unpin(storage: torch.UntypedStorage, process: int = os.getpid()) -> None:
+            if os.getpid() == process:  # a forked child has no context
+                with self.current():
+                    self.synchronize()
+                    driver.cuMemHostUnregister(address)
+
+        weakref.finalize(memory, unpin, memory.untyped_storage()).atexit = False
+        return True
 
     def stream_handle(self) -> int:
         """The current stream, as the driver knows it."""

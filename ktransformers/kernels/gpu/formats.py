@@ -277,7 +277,9 @@ def _plane(tile: tl.tuple, start: tl.tensor, octet: tl.tensor, quad: tl.tensor, 
 
 
 @triton.jit
-def _number(tile: tl.tuple, offset: tl.constexpr, index: tl.tensor, BITS: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+def _number(
+    tile: tl.tuple, offset: tl.constexpr, index: tl.tensor, BITS: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
     WORD: tl.constexpr = 32 if BITS * COUNT % 32 == 0 else 16
     TYPE: tl.constexpr = tl.uint32 if WORD == 32 else tl.uint16
     shift = (index * BITS & WORD - 1).to(tl.uint32)

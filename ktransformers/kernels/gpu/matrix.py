@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from triton import cdiv
 
+from ktransformers.errors import KTransformersError
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.formats import Format, format_of, table_of
 from ktransformers.kernels.gpu.products import product_kernel, shuffle_kernel, widen_kernel
@@ -152,6 +153,10 @@ class GpuMatrix:
         self.rows, self.columns = multiplier.rows, multiplier.columns
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if x.device != self.data.device or x.shape[-1] != self.columns:
+            raise KTransformersError(
+                f"the input must be {self.columns} wide and on {self.data.device}, not {x.shape[-1]} on {x.device}."
+            )
         out = x.new_empty((*x.shape[:-1], self.rows))
         if out.numel():
             inputs = self.multiplier.shuffle(x.reshape(-1, self.columns).contiguous())

@@ -87,7 +87,10 @@ def _rotate_kernel(
     is_inside, row = (head < heads) & (pair < pairs), x + token * token_stride + head * head_stride
     first = tl.load(row + (pair if READS_HALVES else 2 * pair), is_inside).to(tl.float32)
     second = tl.load(row + (pair + pairs if READS_HALVES else 2 * pair + 1), is_inside).to(tl.float32)
-    cosine, sine = tl.load(cos + token * angles + pair, pair < pairs), tl.load(sin + token * angles + pair, pair < pairs)
+    cosine, sine = (
+        tl.load(cos + token * angles + pair, pair < pairs),
+        tl.load(sin + token * angles + pair, pair < pairs),
+    )
     tl.debug_barrier()  # one thread writes where another reads
     tl.store(row + (pair if WRITES_HALVES else 2 * pair), first * cosine - second * sine, is_inside)
     tl.store(row + (pair + pairs if WRITES_HALVES else 2 * pair + 1), second * cosine + first * sine, is_inside)
@@ -127,7 +130,9 @@ def _store_kernel(
     key = tl.load(keys + token * key_token_stride + head * key_head_stride + column, is_inside & is_key)
     values += token * value_token_stride - KEY_WIDTH
     value = tl.load(values + head * value_head_stride + column, is_inside & ~is_key)
-    tl.store(pages + tl.load(slots + token).to(tl.int64) * heads * WIDTH + place, tl.where(is_key, key, value), is_inside)
+    tl.store(
+        pages + tl.load(slots + token).to(tl.int64) * heads * WIDTH + place, tl.where(is_key, key, value), is_inside
+    )
 
 
 def apply_gating(gpu: Gpu, gate: torch.Tensor, up: torch.Tensor, gating: tuple[float, ...]) -> None:

@@ -13,17 +13,27 @@ Angles = tuple[NDArray[np.float32], NDArray[np.float32]]
 _FIXED_FREQUENCIES = {"default", "linear", "yarn", "llama3"}
 
 
+def as_tensors(position_embeddings: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """From the result of `compute`, or of a stock rotary module. DeepSeek-V2's is complex."""
+    if isinstance(position_embeddings, torch.Tensor):
+        return position_embeddings.real, position_embeddings.imag
+    cos, sin = (torch.from_numpy(part) if isinstance(part, np.ndarray) else part for part in position_embeddings)
+    return cos, sin
+
+
 def from_stock(position_embeddings: Any) -> Angles:
-    """From the result of a stock rotary module. DeepSeek-V2's is complex."""
-    is_complex = isinstance(position_embeddings, torch.Tensor)
-    cos, sin = (position_embeddings.real, position_embeddings.imag) if is_complex else position_embeddings
-    return as_array(cos), as_array(sin)
+    cos, sin = as_tensors(position_embeddings)
+    return as_array(cos.cpu()), as_array(sin.cpu())
 
 
-def compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor) -> Angles:
-    """What the stock module would give. For one token, its many small torch operations cost more than a layer."""
+def compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor) -> Any:
+    """What the stock module would give, in fp32. For one token, its many small torch operations cost more than a layer."""
     if position_ids.ndim != 2 or rotary.rope_type not in _FIXED_FREQUENCIES:
-        return from_stock(rotary(hidden, position_ids))
-    turns = position_ids.numpy(force=True).astype(np.float32)[..., None] * rotary.inv_freq.numpy()
+        return rotary(hidden[..., :0].float(), position_ids)
+    if not rotary.inv_freq.is_cpu:
+        turns = position_ids.to(rotary.inv_freq.device)[..., None] * rotary.inv_freq
+        factor = rotary.attention_scaling
+        return (turns.cos(), turns.sin()) if factor == 1 else (turns.cos() * factor, turns.sin() * factor)
+    angles = position_ids.numpy(force=True).astype(np.float32)[..., None] * rotary.inv_freq.numpy()
     scale = np.float32(rotary.attention_scaling)
-    return np.cos(turns) * scale, np.sin(turns) * scale
+    return np.cos(angles) * scale, np.sin(angles) * scale

@@ -6,15 +6,16 @@ stays a stock one: cropping shortens the views, and whatever replaces them, such
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from transformers import Cache
+from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from ktransformers import compat
 from ktransformers.errors import KTransformersError
 
 _LEAST_TOKENS = 256
@@ -58,11 +59,7 @@ class Buffer:
         self._own_users = self._users()
         if cached:
             for view, stored in zip(self.views(), (layer.keys, layer.values), strict=True):
-                if view.shape != stored.shape:
-                    raise KTransformersError(
-                        f"the cache is from another model or batch: it holds {list(stored.shape)}, "
-                        f"where {list(view.shape)} would fit."
-                    )
+                check_shape(stored, view.shape)
                 view.copy_(stored.detach())
             layer.keys, layer.values = self.views()  # frees the old ones before the next layer's are copied
 
@@ -109,15 +106,18 @@ class Buffer:
         return type(None), ()  # a copy of the layer makes its own
 
 
-class _Decoding(DynamicLayer):  # type: ignore[misc]
-    """A DynamicLayer from token to token, when making its views would cost a few percent. Any use turns it back."""
+class LazyLayer(DynamicLayer):  # type: ignore[misc]
+    """Stands in for a stock layer without its `keys` and `values`. Any use of those turns it back."""
 
-    def get_seq_length(self) -> int:
-        return self._native_buffer.end
+    stock_type: ClassVar[type] = DynamicLayer
+
+    def _tensors(self) -> Sequence[torch.Tensor]:
+        raise NotImplementedError
 
     def _settle(self) -> None:
-        object.__setattr__(self, "__class__", DynamicLayer)
-        self.keys, self.values = self._native_buffer.views()
+        keys, values = self._tensors()
+        object.__setattr__(self, "__class__", self.stock_type)
+        self.keys, self.values = keys, values
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("keys", "values"):
@@ -134,9 +134,23 @@ class _Decoding(DynamicLayer):  # type: ignore[misc]
         return self.__reduce_ex__(protocol)
 
 
+class _Decoding(LazyLayer):
+    """From token to token, when making the views would cost a few percent."""
+
+    def get_seq_length(self) -> int:
+        return self._native_buffer.end
+
+    def _tensors(self) -> Sequence[torch.Tensor]:
+        return self._native_buffer.views()
+
+
+def _stock_type(layer: Any) -> type:
+    return layer.stock_type if isinstance(layer, LazyLayer) else type(layer)
+
+
 def is_plain(layer: Any) -> bool:
     """Whether a cache's layer just grows, and can be cropped."""
-    return type(layer) in (DynamicLayer, _Decoding)
+    return _stock_type(layer) is DynamicLayer
 
 
 def is_native(cache: Any, windows: Mapping[int, int]) -> bool:
@@ -146,18 +160,37 @@ def is_native(cache: Any, windows: Mapping[int, int]) -> bool:
     if max(windows) >= len(cache.layers) and cache.layer_class_to_replicate is not DynamicLayer:
         return False
     return all(
-        is_plain(layer) or (type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == windows[index])
+        is_plain(layer) or (_stock_type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == windows[index])
         for index, layer in enumerate(cache.layers)
         if index in windows
     )
 
 
-def reserve(layer: Any, layout: RowLayout, dtype: type, sequences: int, cached: int, new: int) -> Buffer:
-    """A buffer with the layer's tokens, and room for more. The layer gets the new ones only in `commit`."""
+def layers_of(kwargs: dict[str, Any], count: int) -> list[Any]:
+    """At least so many, of the cache among a layer's arguments or else of one to throw away."""
+    if (cache := compat.cache_among(kwargs)) is None:
+        cache = DynamicCache()
+    cache.layers.extend(DynamicLayer() for _ in range(count - len(cache.layers)))
+    return cache.layers
+
+
+def check_length(layer: Any, cached: int) -> None:
     if (length := layer.get_seq_length()) != cached:
         raise KTransformersError(
             f"the cache's layers hold {cached} and {length} tokens. It is another model's, or a call with it failed."
         )
+
+
+def check_shape(stored: torch.Tensor, expected: Sequence[int]) -> None:
+    if stored.shape != expected:
+        raise KTransformersError(
+            f"the cache is from another model or batch: it holds {list(stored.shape)}, where {list(expected)} would fit."
+        )
+
+
+def reserve(layer: Any, layout: RowLayout, dtype: type, sequences: int, cached: int, new: int) -> Buffer:
+    """A buffer with the layer's tokens, and room for more. The layer gets the new ones only in `commit`."""
+    check_length(layer, cached)
     buffer: Buffer | None = vars(layer).get("_native_buffer")
     is_current = buffer is not None and (type(layer) is _Decoding or buffer.is_behind(layer, cached))
     if buffer is not None and is_current and buffer.has_room(sequences, cached + new):

@@ -1,18 +1,15 @@
-"""Consecutive native layers, called as the first of them would be."""
+"""Consecutive native layers on the CPU, called as the first of them would be."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
 
-from ktransformers import compat
 from ktransformers.kernels.cpu import as_array, native
 from ktransformers.operators._stack import angles
-from ktransformers.operators._stack.cache import reserve
-from ktransformers.operators._stack.compose import Composer
+from ktransformers.operators._stack.cache import layers_of, reserve
+from ktransformers.operators._stack.cpu_program import CpuProgram
 
 CHUNK_TOKENS = 2048  # in flight at a time. More would give each expert more tokens, and take more scratch memory.
 
@@ -27,25 +24,16 @@ class Batch:
 
 
 class Run:
-    def __init__(
-        self, composer: Composer, decoder: Any, indices: range, cpu: native.Cpu, half_cache: bool, with_norm: bool
-    ) -> None:
-        for index in indices:
-            composer.layer(decoder.layers[index], is_last=index == indices[-1])
-        if with_norm:
-            composer.norm(decoder.norm, composer.program.hidden, composer.program.hidden)
+    def __init__(self, program: CpuProgram, indices: range, cpu: native.Cpu, half_cache: bool) -> None:
         self.indices = indices
-        self.layouts = composer.layouts
-        self._program = composer.program
+        self.layouts = program.layouts
+        self._program = program.native
         self._cpu = cpu
         self._dtype = np.float16 if half_cache else np.float32
 
     def __call__(self, batch: Batch, hidden: torch.Tensor, *, position_embeddings: Any, **kwargs: Any) -> torch.Tensor:
         sequences, tokens, width = hidden.shape
-        if (cache := compat.cache_among(kwargs)) is None:
-            cache = DynamicCache()
-        cache.layers.extend(DynamicLayer() for _ in range(self.indices.stop - len(cache.layers)))
-        layers = cache.layers[self.indices.start : self.indices.stop]
+        layers = layers_of(kwargs, self.indices.stop)[self.indices.start : self.indices.stop]
         buffers = [
             reserve(layer, layout, self._dtype, sequences, batch.cached, tokens)
             for layer, layout in zip(layers, self.layouts, strict=True)
@@ -59,7 +47,7 @@ class Run:
         wanted = min(batch.wanted or tokens, tokens)
         out = self._program.run(
             self._cpu,
-            as_array(hidden).reshape(-1, width),
+            as_array(hidden.cpu()).reshape(-1, width),
             cos,
             sin,
             [(tokens, batch.cached, padding, wanted, [page]) for page, padding in enumerate(batch.padding)],
@@ -68,4 +56,4 @@ class Run:
         )
         for layer, buffer in zip(layers, buffers, strict=True):
             buffer.commit(layer, batch.cached + tokens, lazily=tokens == 1)
-        return torch.from_numpy(out.reshape(sequences, wanted, width))
+        return torch.from_numpy(out.reshape(sequences, wanted, width)).to(hidden)

@@ -5,7 +5,7 @@ place of its first layer, and the others do nothing.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
@@ -15,14 +15,14 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 from ktransformers import compat
-from ktransformers.errors import first_line, warn
+from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.families import all_families
-from ktransformers.kernels.cpu import native
+from ktransformers.kernels.devices import compute_dtype
 from ktransformers.operators import _masks
 from ktransformers.operators._stack import angles
 from ktransformers.operators._stack.cache import is_native
-from ktransformers.operators._stack.compose import Composer
-from ktransformers.operators._stack.run import Batch, Run
+from ktransformers.operators._stack.run import Batch
+from ktransformers.operators._stack.runs import Runs
 from ktransformers.operators._watch import Watch, any_global_hook, any_hook, hook_count, hooks_of, is_stock
 
 _WANTED = "_wanted_outputs"
@@ -44,23 +44,24 @@ class _Survey:
 
 
 class DecoderStack:
-    def __init__(self, decoder: Any, indices: Sequence[int], cpu: native.Cpu, half_cache: bool) -> None:
+    def __init__(self, decoder: Any, devices: Mapping[int, torch.device], runs: Runs) -> None:
+        """`devices` are those of the layers that can run natively."""
         self._decoder = decoder
-        self._family = all_families()[decoder.config.model_type]
-        self._cpu_settings = cpu.isa, cpu.threads
-        self._half_cache = half_cache
-        self._rotated_width = 2 * len(decoder.rotary_emb.inv_freq)
+        self._devices = devices
+        self._runs = runs
+        self._norm_device = decoder.norm.weight.device
         self._layers = list(decoder.layers)
         self._settings = self._current_settings()
-        self._watches = {index: Watch(decoder.layers[index]) for index in indices}
+        self._watches = {index: Watch(decoder.layers[index]) for index in devices}
         self._ends = {name: Watch(decoder._modules[name]) for name in ("norm", "rotary_emb")}
-        self._windows = {index: self._family.window(decoder.layers[index].self_attn) for index in indices}
+        family = all_families()[decoder.config.model_type]
+        self._windows = {index: family.window(decoder.layers[index].self_attn) for index in devices}
+        self._all_spans = self._spans(list(devices))
         self._survey = _Survey({}, False, None)
-        self._runs = _Runs()
         self.__signature__ = inspect.signature(decoder.forward)
 
-    def install(self, model: PreTrainedModel) -> None:
-        self._drop_layers_that_disagree()
+    def install(self, model: PreTrainedModel, input_device: torch.device) -> None:
+        self._drop_layers_that_disagree(input_device)
         self._decoder.forward = self
         if model is not self._decoder and model.base_model is self._decoder:
             model.register_forward_pre_hook(_pass_on_logits_to_keep, with_kwargs=True)
@@ -78,9 +79,14 @@ class DecoderStack:
         if not survey.has_stock_ends or len(survey.windows) < len(self._layers):
             return self._forward_through(self._with_runs(self._layers, list(survey.windows), batch), inputs)
         # All is native. Python is a good part of a small model's token, so the ends take shortcuts too.
-        run = partial(self._run(range(len(self._layers)), with_norm=True), batch)
-        rotary = partial(angles.compute, decoder._modules["rotary_emb"])
-        return self._forward_through([run], inputs | {"attention_mask": _NO_MASK}, norm=_skip, rotary_emb=rotary)
+        *spans, last = self._all_spans
+        with_norm = self._devices[last[-1]] == self._norm_device
+        runs = [partial(self._runs.get(span, False), replace(batch, wanted=0)) for span in spans]
+        runs.append(partial(self._runs.get(last, with_norm), batch))
+        ends = {"rotary_emb": partial(angles.compute, decoder._modules["rotary_emb"])} | (
+            {"norm": _skip} if with_norm else {}
+        )
+        return self._forward_through(runs, inputs | {"attention_mask": _NO_MASK}, **ends)
 
     def _survey_for(self, tokens: Any, inputs: dict[str, Any]) -> _Survey | None:
         """None if no layer of this call can run natively."""
@@ -133,34 +139,28 @@ class DecoderStack:
 
     def _with_runs(self, layers: Sequence[Layer], indices: Sequence[int], batch: Batch) -> list[Layer]:
         layers = list(layers)
-        for _, group in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
-            members = [index for _, index in group]
-            span = range(members[0], members[-1] + 1)
-            run = partial(
-                self._run(span, with_norm=False), batch if span.stop == len(layers) else replace(batch, wanted=0)
-            )
+        for span in self._spans(indices):
+            run = partial(self._runs.get(span, False), batch if span.stop == len(layers) else replace(batch, wanted=0))
             layers[span.start : span.stop] = [run, *[_skip] * (len(span) - 1)]
         return layers
 
-    def _run(self, span: range, with_norm: bool) -> Run:
-        if (span, with_norm) not in self._runs:
-            cpu = native.Cpu(*self._cpu_settings)
-            composer = Composer(self._family, self._decoder.config.hidden_size, self._rotated_width)
-            self._runs[span, with_norm] = Run(composer, self._decoder, span, cpu, self._half_cache, with_norm)
-        return self._runs[span, with_norm]
+    def _spans(self, indices: Sequence[int]) -> list[range]:
+        """Of neighbours on one device."""
+        groups = groupby(enumerate(indices), lambda pair: (pair[1] - pair[0], self._devices[pair[1]]))
+        return [range(members[0][1], members[-1][1] + 1) for members in (list(group) for _, group in groups)]
 
-    def _forward_through(self, layers: list[Layer], inputs: dict[str, Any], **others: Callable[..., Any]) -> Any:
+    def _forward_through(self, layers: Sequence[Layer], inputs: dict[str, Any], **others: Callable[..., Any]) -> Any:
         twin = object.__new__(type(self._decoder))
         vars(twin).update(vars(self._decoder), layers=layers, **others)
         return type(twin).forward(twin, **inputs)
 
-    def _drop_layers_that_disagree(self) -> None:
+    def _drop_layers_that_disagree(self, device: torch.device) -> None:
         """Compares the two tiers on a few tokens, for the first layer of each kind."""
         problems: dict[object, str | None] = {}
         for index in list(self._watches):
-            kind = (self._windows[index], *map(type, self._layers[index].modules()))
+            kind = (self._devices[index], self._windows[index], *map(type, self._layers[index].modules()))
             if kind not in problems:
-                problems[kind] = None if any_hook(self._watches[index].hooks) else self._disagreement(index)
+                problems[kind] = None if any_hook(self._watches[index].hooks) else self._disagreement(index, device)
                 if problems[kind]:
                     warn(f"decoder layer {index} and those like it will run as modules: {problems[kind]}")
             if problems[kind]:
@@ -168,26 +168,24 @@ class DecoderStack:
         self._runs.clear()
 
     @torch.no_grad()
-    def _disagreement(self, index: int) -> str | None:
+    def _disagreement(self, index: int, device: torch.device) -> str | None:
         shape = (1, 7, self._decoder.config.hidden_size)
         small = 0.01 * torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+        small = small.to(device, compute_dtype(device))
         inputs = dict.fromkeys(_RECORDED, False) | {"inputs_embeds": small, "use_cache": False, "return_dict": False}
         alone: list[Layer] = [layer if place == index else _skip for place, layer in enumerate(self._layers)]
         try:
-            expected = self._forward_through(alone, inputs)[0]
+            expected = self._forward_through(alone, inputs)[0].float()
             actual = self._forward_through(self._with_runs(alone, [index], Batch(0, [0])), inputs)[0]
-        except (ValueError, RuntimeError) as error:
+        except KTransformersError:
+            raise
+        except Exception as error:  # a GPU's compiler and driver raise all kinds
             return first_line(error)
         # The median, because a router may tip either way. Weights that are not finite are reported when they are used.
         difference = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
         if difference > _TOLERANCE or (expected.isfinite().all() and not actual.isfinite().all()):
             return f"the native steps' result differs from theirs by {difference:.0%}."
         return None
-
-
-class _Runs(dict[tuple[range, bool], Run]):
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Runs":
-        return _Runs()  # a copy of the model has its own norms and routers
 
 
 def _skip(hidden: torch.Tensor, **kwargs: Any) -> torch.Tensor:

@@ -53,6 +53,10 @@ class SimulatedGpu(Gpu):
         PINNED.add(tensor.untyped_storage())
         return tensor
 
+    def pin(self, memory):
+        PINNED.add(memory.untyped_storage())
+        return True
+
     def stream_handle(self):
         return self.device.index
 

@@ -1,0 +1,71 @@
+"""Builds the native runs of a decoder, on the CPU or a GPU, and keeps them."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ktransformers.families import all_families
+from ktransformers.kernels.cpu import native
+from ktransformers.kernels.devices import CPU
+from ktransformers.operators._gpu.resources import GpuResources
+from ktransformers.operators._stack.compose import Composer
+from ktransformers.operators._stack.cpu_program import CpuProgram
+from ktransformers.operators._stack.run import Run
+
+if TYPE_CHECKING:
+    from ktransformers.operators._gpu.program import GpuProgram
+    from ktransformers.operators._gpu.run import Stage
+
+
+class Runs:
+    def __init__(
+        self,
+        decoder: Any,
+        devices: Mapping[int, torch.device],
+        cpu: native.Cpu,
+        half_cache: bool,
+        gpus: Mapping[torch.device, GpuResources],
+    ) -> None:
+        self._decoder, self._devices, self._gpus = decoder, devices, gpus
+        self._cpu_settings, self._half_cache = (cpu.isa, cpu.threads), half_cache
+        self._pairs = len(decoder.rotary_emb.inv_freq)
+        self._stages: dict[torch.device, Stage] = {}
+        self._built: dict[tuple[range, bool], Callable[..., torch.Tensor]] = {}
+
+    def get(self, span: range, with_norm: bool) -> Callable[..., torch.Tensor]:
+        if (span, with_norm) not in self._built:
+            build = self._on_cpu if self._devices[span[0]] == CPU else self._on_gpu
+            self._built[span, with_norm] = build(span, with_norm)
+        return self._built[span, with_norm]
+
+    def clear(self) -> None:
+        self._built.clear()
+
+    def _on_cpu(self, span: range, with_norm: bool) -> Run:
+        program = CpuProgram(self._decoder.config.hidden_size)
+        self._compose(program, span, with_norm)
+        return Run(program, span, native.Cpu(*self._cpu_settings), self._half_cache)
+
+    def _on_gpu(self, span: range, with_norm: bool) -> Callable[..., torch.Tensor]:
+        from ktransformers.operators._gpu.run import GpuRun, Stage
+
+        if (device := self._devices[span[0]]) not in self._stages:
+            layers = [range(index, index + 1) for index, other in self._devices.items() if other == device]
+            self._stages[device] = Stage(self._gpus[device], [self._gpu_program(layer, False) for layer in layers])
+        return GpuRun(self._stages[device], self._gpu_program(span, with_norm), span, self._pairs)
+
+    def _gpu_program(self, span: range, with_norm: bool) -> "GpuProgram":
+        from ktransformers.operators._gpu.program import GpuProgram
+
+        resources = self._gpus[self._devices[span[0]]]
+        program = GpuProgram(resources.gpu, self._decoder.config.hidden_size, span[0], resources.setup.deferred_experts)
+        self._compose(program, span, with_norm)
+        return program
+
+    def _compose(self, program: "CpuProgram | GpuProgram", span: range, with_norm: bool) -> None:
+        family = all_families()[self._decoder.config.model_type]
+        Composer(program, family, 2 * self._pairs).layers(self._decoder, span, with_norm)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_built": {}}  # a copy of the model has its own norms and routers

@@ -1,0 +1,115 @@
+"""Routed experts that the CPU and a GPU share: which the GPU keeps, and whether the options make sense."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from transformers import PreTrainedModel
+
+from ktransformers.errors import KTransformersError
+from ktransformers.kernels.devices import CPU
+from ktransformers.operators._gpu.setup import ExpertShare
+from ktransformers.operators.experts import KTransformersExperts, StockExperts
+from ktransformers.optimize.expert_profile import read_expert_profile
+from ktransformers.optimize.options import Options
+from ktransformers.optimize.placement import Holding, Placement
+from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.packed import packed_bytes
+from ktransformers.weights.tensor import LazyTensor
+
+
+@dataclass(frozen=True)
+class SharedExperts:
+    """One layer's."""
+
+    key: str
+    gpu: torch.device
+    count: int
+    ranking: Sequence[int]  # the first are the first to get a place
+    projection_bytes: int  # of one expert's largest matrix in RAM
+    residents: Sequence[LazyTensor]  # the matrices that those on the GPU are taken from
+    source: Checkpoint | None
+    may_stay: bool
+    may_stream: bool
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(map(packed_bytes, self.residents)) // self.count
+
+    def kept(self, per_layer: int) -> int:
+        return min(per_layer, self.count) if self.may_stay else 0
+
+    def apply(self, placement: Placement, per_layer: int) -> Placement:
+        kept = self.kept(per_layer)
+        share = ExpertShare(self.ranking[:kept], self.may_stream and kept < self.count, self.source)
+        if kept < self.count:
+            return replace(placement, share=share)
+        # Nothing is left for the CPU, and so nothing stays in RAM.
+        holdings = tuple(
+            Holding(tensor.type.name, tensor.stored_type.name, packed_bytes(tensor), tensor.rows * tensor.columns)
+            for tensor in self.residents
+        )
+        return replace(placement, device=self.gpu, gpu=None, op="KExpertsMarlin", holdings=holdings, share=share)
+
+
+def find_shared_experts(
+    model: PreTrainedModel,
+    placements: Mapping[str, Placement],
+    checkpoint: Checkpoint,
+    gpu_source: Checkpoint | None,
+    options: Options,
+) -> list[SharedExperts]:
+    modules = {key: module for key, module in model.named_modules() if isinstance(module, StockExperts)}
+    counts = {key: len(module.down_proj) for key, module in modules.items()}  # type: ignore[attr-defined]
+    rankings = {} if options.expert_profile is None else read_expert_profile(options.expert_profile, counts)
+
+    def matrices(key: str, source: Checkpoint) -> list[LazyTensor]:
+        return [part for parts in KTransformersExperts._matrices(key, modules[key], source).values() for part in parts]
+
+    return [
+        SharedExperts(
+            key=key,
+            gpu=placement.gpu,
+            count=counts[key],
+            ranking=rankings.get(key, range(counts[key])),
+            projection_bytes=max(map(packed_bytes, matrices(key, checkpoint))) // counts[key],
+            residents=matrices(key, gpu_source or checkpoint),
+            source=gpu_source,
+            may_stay=options.gpu_experts is not None or not placement.rule.kwargs.get("generate_op"),
+            may_stream=options.gpu_prefill_threshold > 0 and placement.prefill_device != CPU,
+        )
+        for key in modules
+        if (placement := placements[key]).gpu and placement.rule
+    ]
+
+
+def check_gpu_options(
+    model: PreTrainedModel, shared: Sequence[SharedExperts], uses_gpu: bool, options: Options
+) -> None:
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    if options.deferred_experts and top_k and options.deferred_experts >= top_k:
+        raise KTransformersError(
+            f"deferred_experts={options.deferred_experts} would defer all of a token's {top_k} experts. "
+            f"The most is {top_k - 1}."
+        )
+    if (most := min((experts.count for experts in shared), default=None)) and (options.gpu_experts or 0) > most:
+        raise KTransformersError(f"gpu_experts={options.gpu_experts} is more than the {most} experts that a layer has.")
+
+    reason = "no layer has experts in RAM beside a GPU" if uses_gpu else "no GPU is used"
+    for name in ("gpu_experts", "deferred_experts", "refresh_gpu_experts"):
+        if getattr(options, name) and not shared:
+            raise KTransformersError(f"{name}={getattr(options, name)} cannot be honoured: {reason}.")
+    if options.refresh_gpu_experts and not any(experts.may_stream for experts in shared):
+        raise KTransformersError("refresh_gpu_experts learns from streamed prompts, and streaming is turned off.")
+    if options.refresh_gpu_experts and any(experts.source for experts in shared):
+        raise KTransformersError(
+            "refresh_gpu_experts takes experts from RAM, but with expert_weights the GPU's are from another source."
+        )
+
+    backend = options.attention_backend
+    if backend in ("flashinfer", "triton") and not uses_gpu:
+        raise KTransformersError(f"attention_backend={backend!r} cannot be honoured: {reason}.")
+    if backend in ("flashinfer", "triton") and not importlib.util.find_spec(backend):
+        package = "'ktransformers[flashinfer]'" if backend == "flashinfer" else backend
+        raise KTransformersError(f"attention_backend={backend!r} is not installed. Run `pip install {package}`.")
