@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: chat test test-full test-oldest lint format bench
+.PHONY: chat test test-full test-oldest lint format bench gpu
 
 # make chat ARGS="model.gguf --threads 8"
 chat: .venv/installed
@@ -33,6 +33,9 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
+
+gpu: .venv/installed-dev
+	PATH=$(abspath $(BIN)):$$PATH benchmarks/gpu.sh
 
 # make bench TEXT=wiki.test.raw MODELS="qwen3moe experts-Q2_K" ARGS="--llama-bench ik 'path/llama-bench -rtr 1'"
 TEXT ?= LICENSE

@@ -10,7 +10,7 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import gguf
@@ -82,8 +82,8 @@ def streaming(gpu: Gpu, model: PreTrainedModel) -> dict:
 
 
 @torch.no_grad()
-def measure(gpu: Gpu) -> dict:
-    results, reference = {}, None
+def measure(gpu: Gpu) -> Iterator[tuple[str, dict]]:
+    reference = None
     ids = torch.randint(random_models.VOCABULARY, (1, 1100), generator=torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.gguf"
@@ -93,19 +93,23 @@ def measure(gpu: Gpu) -> dict:
             logits = model(ids.to(model.device), logits_to_keep=64).logits.cpu().float()
             reference = logits if reference is None else reference
             trial = Trial(model, 0)
-            results[name] = {
-                "difference": round(((logits - reference).norm(dim=-1) / reference.norm(dim=-1)).median().item(), 4),
-                "decode_tokens_s": round(statistics.median(trial.decode(64) for _ in range(5)), 1),
-                "prefill_512_tokens_s": round(statistics.median(trial.prefill(512) for _ in range(3))),
-                "prefill_2048_tokens_s": round(statistics.median(trial.prefill(2048) for _ in range(3))),
-            }
+            yield (
+                name,
+                {
+                    "difference": round(
+                        ((logits - reference).norm(dim=-1) / reference.norm(dim=-1)).median().item(), 4
+                    ),
+                    "decode_tokens_s": round(statistics.median(trial.decode(64) for _ in range(5)), 1),
+                    "prefill_512_tokens_s": round(statistics.median(trial.prefill(512) for _ in range(3))),
+                    "prefill_2048_tokens_s": round(statistics.median(trial.prefill(2048) for _ in range(3))),
+                },
+            )
             if name == "hybrid":
-                results["streaming"] = streaming(gpu, model)
+                yield "streaming", streaming(gpu, model)
             del model, trial
             gc.collect()
-    return results
 
 
 if __name__ == "__main__":
-    for case, figures in measure(all_gpus()[0]).items():
+    for case, figures in measure(all_gpus()[0]):
         print(f"{case:32}", json.dumps(figures))

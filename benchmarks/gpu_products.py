@@ -2,7 +2,7 @@
 
 python benchmarks/gpu_products.py
 
-Each product is replayed from a graph that goes through copies of the weights, so that none is in L2 when its turn comes.
+Each product is replayed from a graph that goes through many copies of the weights, so that L2 is cold for each.
 """
 
 import json

@@ -20,6 +20,6 @@ optimize_and_load_gguf(model, Path(__file__).with_name("rule.yaml"), *sys.argv[1
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 messages = [{"role": "user", "content": "What is the capital of France?"}]
-inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(model.device)
 output = model.generate(**inputs, max_new_tokens=40)
 print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))

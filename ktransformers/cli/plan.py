@@ -73,9 +73,5 @@ def _print_table(summary: dict[str, Any]) -> None:
     for device, memory in summary["memory"].items():
         print(f"Total on {device}: {format_bytes(memory['bytes'])} of {format_bytes(memory['available'])} available")
         if "cache" in memory:
-            weights, experts, cache, working = (
-                format_bytes(memory[part]) for part in ("weights", "experts", "cache", "working")
-            )
-            print(
-                f"  weights {weights}, experts {experts}, cache {cache} for {memory['cache_tokens']:,} tokens, working memory {working}"
-            )
+            parts = (f"{part} {format_bytes(memory[part])}" for part in ("weights", "experts", "working", "cache"))
+            print(f"  {', '.join(parts)} for {memory['cache_tokens']:,} tokens")

@@ -19,6 +19,7 @@ from ktransformers.optimize.plan import Plan
 def install_guards(model: PreTrainedModel, plan: Plan) -> None:
     model.register_forward_hook(_check_logits)
     InputCheck(model).install(model)
+    model._valid_auto_compile_criteria = _never  # with a static cache on a GPU, `generate` would compile our operators
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module._apply = partial(_stay_in_place, module, plan.device)
@@ -32,6 +33,10 @@ def _stay_in_place(
 ) -> nn.Module:
     refuse_conversion(convert, torch.empty(0, device=device, dtype=compute_dtype(device)))
     return module
+
+
+def _never(*args: Any, **kwargs: Any) -> bool:
+    return False
 
 
 def _already_tied(*args: Any, **kwargs: Any) -> None:

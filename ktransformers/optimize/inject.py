@@ -24,7 +24,7 @@ def inject_and_load(
     model: PreTrainedModel, plan: Plan, config: PreTrainedConfig, gpus: Mapping[torch.device, GpuResources]
 ) -> None:
     devices = {key: placement.device for key, placement in plan.placements.items()}
-    loader = WeightLoader(plan.checkpoint, devices, plan.routing_tensors)
+    loader = WeightLoader(plan.checkpoint, devices, plan.exact_tensors)
     modules = dict(model.named_modules(remove_duplicate=False))
     _restore_computed_buffers(model, "", model, plan)
     # All are built before any is put in place, so that a constructor which fails leaves the model as it was.

@@ -20,7 +20,7 @@ from ktransformers.optimize.rules import SHIPPED, RuleFile
 from ktransformers.optimize.shares import check_gpu_options, find_shared_experts
 from ktransformers.optimize.tiers import Tiers, plan_tiers
 from ktransformers.optimize.vram import Budget, Demand
-from ktransformers.optimize.walk import named_device, place_modules, routing_tensors
+from ktransformers.optimize.walk import exact_tensors, named_device, place_modules, routing_tensors
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.files import Source
 from ktransformers.weights.sources import open_weights
@@ -34,7 +34,8 @@ class Plan:
     placements: dict[str, Placement]  # of every module, parents first; the root's key is ""
     tiers: Tiers
     budgets: dict[torch.device, Budget]  # of each GPU that is used
-    routing_tensors: set[str]  # fp32 on any device
+    exact_tensors: set[str]  # fp32 on any device
+    routing_tensors: set[str]  # those of them whose modules get fp32 inputs
 
     @property
     def device(self) -> torch.device:
@@ -72,20 +73,20 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source, opti
     checkpoint, gpu_source = _open_checkpoints(model, weights, options)
     homes, cpu_only = _homes(model, rule_file, options), options.device == "cpu"
     placements = place_modules(model, rule_file, checkpoint, homes, cpu_only)
-    if _may_split(rule_file, options):
-        placements = place_modules(model, rule_file, checkpoint, _split(model, placements, options), cpu_only)
+    if _is_open(rule_file, options) and homes.default != devices.CPU:
+        placements = place_modules(model, rule_file, checkpoint, _spread(model, placements, options), cpu_only)
 
     used = dict.fromkeys(each.input_device for each in placements.values() if each.holdings)
     gpus = [device for device in used if device != devices.CPU]
     shared = find_shared_experts(model, placements, checkpoint, gpu_source, options)
     check_gpu_options(model, shared, bool(gpus), options)
-    budgets = {gpu: Demand(model, placements, shared, gpu, options).best_budget() for gpu in gpus}
+    is_chunked = not any(plan_tiers(model, placements, options.fuse).obstacles or [True])
+    budgets = {gpu: Demand(model, placements, shared, gpu, options, is_chunked).best_budget() for gpu in gpus}
     for experts in shared:
         placements[experts.key] = experts.apply(placements[experts.key], budgets[experts.gpu].experts_per_layer)
 
-    plan = Plan(
-        rule_file, checkpoint, placements, plan_tiers(model, placements, options.fuse), budgets, routing_tensors(model)
-    )
+    tiers = plan_tiers(model, placements, options.fuse)
+    plan = Plan(rule_file, checkpoint, placements, tiers, budgets, exact_tensors(model), routing_tensors(model))
     _warn_of_idle_input(model, plan)
     _warn_of_idle_gpus(plan, options)
     return plan
@@ -115,16 +116,19 @@ def _homes(model: PreTrainedModel, rule_file: RuleFile, options: Options) -> Hom
     return Homes(devices.resolve(options.device or devices.AUTO), starts)
 
 
-def _may_split(rule_file: RuleFile, options: Options) -> bool:
-    """Whether there are several GPUs, and the user has left the choice to us."""
+def _is_open(rule_file: RuleFile, options: Options) -> bool:
+    """Whether the user has left the choice of devices to us."""
     named = {name for rule in rule_file.rules for name, _ in rule.devices.values()} | {options.device or devices.AUTO}
-    is_open = named <= {devices.AUTO, "cpu"} and not any(rule.transfer_map for rule in rule_file.rules)
-    return is_open and options.device != "cpu" and len(devices.usable_gpus()) > 1
+    return named <= {devices.AUTO, "cpu"} and not any(rule.transfer_map for rule in rule_file.rules)
 
 
-def _split(model: PreTrainedModel, placements: dict[str, Placement], options: Options) -> Homes:
+def _spread(model: PreTrainedModel, placements: dict[str, Placement], options: Options) -> Homes:
+    """Over all GPUs; or over none if the rules keep the linear layers on the CPU, since the rest would only cost trips."""
+    linears = [placements[key] for key, module in model.named_modules() if key and isinstance(module, torch.nn.Linear)]
+    if linears and all(placement.device == devices.CPU for placement in linears):
+        return Homes(devices.CPU)
     first, *others = devices.usable_gpus()
-    demand = Demand(model, placements, [], first, options)
+    demand = Demand(model, placements, [], first, options, is_chunked=True)
     budget = demand.best_budget()
     layers = range(1 + max((layer for key in placements if (layer := layer_index(key)) is not None), default=-1))
     sizes = [demand.layer_bytes[i] + budget.setup.cache_tokens * demand.layer_token_bytes[i] for i in layers]

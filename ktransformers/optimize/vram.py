@@ -67,7 +67,9 @@ class Demand:
         shared: list[SharedExperts],
         device: torch.device,
         options: Options,
+        is_chunked: bool,
     ) -> None:
+        self._is_chunked = is_chunked  # layers that run as modules take a prompt whole, and keep more of it alive
         self._options, self._available = options, devices.available_memory(device)
         self._placements = [placement for placement in placements.values() if placement.device == device]
         self._shared = [experts for experts in shared if experts.gpu == device]
@@ -85,7 +87,7 @@ class Demand:
                 continue
             if placement.device == device:
                 self.layer_bytes[layer] += placement.bytes
-                self.layer_token_bytes[layer] += 2 * _cached_width(placement.key, module)
+                self.layer_token_bytes[layer] += 2 * _cached_width(placement.key, module, config)
             if layer is not None:
                 name = placement.key.rpartition(".")[2]
                 widths[name] = max(widths.get(name, 0), _working_width(name, module, config))
@@ -111,6 +113,7 @@ class Demand:
         buffer = max((_buffer_bytes(experts) for experts in streamed), default=0)
         chunk = max(min(chunk, max(context, _CHUNKS[-1])), options.gpu_prefill_threshold * 2 if streamed else 0)
         whole_prompt = 3 * 2 * self._hidden_size * context  # its embeddings, and the results before and after the norm
+        in_flight = min(chunk, context) if self._is_chunked else context * 3 // 2
         setup = GpuSetup(
             chunk_tokens=chunk,
             cache_tokens=context,
@@ -125,7 +128,7 @@ class Demand:
             weights=self.layer_bytes.total(),
             experts=sum(count * experts.resident_bytes for experts, count in kept),
             cache=context * self.layer_token_bytes.total(),
-            working=RESERVE + 2 * buffer + min(chunk, context) * self._token_working_bytes + whole_prompt,
+            working=RESERVE + 2 * buffer + in_flight * self._token_working_bytes + whole_prompt,
             available=self._available,
             experts_per_layer=experts_per_layer,
             setup=setup,
@@ -155,9 +158,13 @@ def _buffer_bytes(experts: SharedExperts) -> int:
     return experts.projection_bytes * min(experts.count, max(1, _STREAM_BUFFER // experts.projection_bytes))
 
 
-def _cached_width(key: str, module: nn.Module) -> int:
-    is_cached = isinstance(module, nn.Linear) and key.endswith((".k_proj", ".v_proj", ".kv_a_proj_with_mqa"))
-    return module.out_features if is_cached else 0  # type: ignore[return-value]
+def _cached_width(key: str, module: Any, config: Any) -> int:
+    name = key.rpartition(".")[2]
+    if name in ("k_proj", "v_proj", "kv_a_proj_with_mqa"):
+        return getattr(module, "out_features", 0)
+    if name in ("qkv_proj", "query_key_value", "c_attn", "Wqkv"):  # less the queries
+        return max(0, getattr(module, "out_features", 3 * config.hidden_size) - config.hidden_size)
+    return 0
 
 
 def _working_width(name: str, module: Any, config: Any) -> int:

@@ -1,6 +1,7 @@
 """Walks a model, and gives each module its rule, operator, device and bytes."""
 
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -28,7 +29,7 @@ def place_modules(
     model: PreTrainedModel, rule_file: RuleFile, checkpoint: Checkpoint, homes: Homes, cpu_only: bool
 ) -> dict[str, Placement]:
     """Parents first; the root's key is ""."""
-    walk = _Walk(rule_file, checkpoint, homes, cpu_only, routing_tensors(model))
+    walk = _Walk(rule_file, checkpoint, homes, cpu_only, model)
     placements = {placement.key: placement for placement in walk.place_children(model, "", homes.default, None)}
     # The model as a whole is where its first decoder layer is.
     device = next((each.device for key, each in placements.items() if layer_index(key) == 0), homes.default)
@@ -44,6 +45,13 @@ def routing_tensors(model: PreTrainedModel) -> set[str]:
     return {name for name in model.state_dict() if name.startswith(starts)}
 
 
+def exact_tensors(model: PreTrainedModel) -> set[str]:
+    """Those, and the ones that the stock model keeps in fp32 beside bf16."""
+    patterns = [pattern.replace("*", ".*") for pattern in getattr(model, "_keep_in_fp32_modules_strict", None) or ()]
+    declared = {name for name in model.state_dict() if any(re.search(pattern, name) for pattern in patterns)}
+    return routing_tensors(model) | declared
+
+
 def named_device(name: str, where: str, kwarg: str, cpu_only: bool) -> torch.device:
     try:
         return devices.CPU if cpu_only else devices.resolve(name)
@@ -53,13 +61,13 @@ def named_device(name: str, where: str, kwarg: str, cpu_only: bool) -> torch.dev
 
 class _Walk:
     def __init__(
-        self, rule_file: RuleFile, checkpoint: Checkpoint, homes: Homes, cpu_only: bool, exact: Collection[str]
+        self, rule_file: RuleFile, checkpoint: Checkpoint, homes: Homes, cpu_only: bool, model: PreTrainedModel
     ) -> None:
         self.rules = rule_file.rules
         self.checkpoint = checkpoint
         self.homes = homes
         self.cpu_only = cpu_only
-        self.exact = exact
+        self.routing, self.exact = routing_tensors(model), exact_tensors(model)
         self._counted: set[tuple[LazyTensor, torch.device, bool]] = set()
         self._held: dict[str, tuple[Rule, Answer]] = {}  # by key, the modules that their parent's operator holds
 
@@ -94,7 +102,7 @@ class _Walk:
                         f"{rule.operator.__name__} cannot replace {key}, a {type(module).__name__}. Match its items."
                     )
                 places = answer.device, not device, caller, named.get("prefill_device")
-                is_router = f"{key}.weight" in self.exact
+                is_router = f"{key}.weight" in self.routing
                 answer = rule.operator._plan(Request(key, module, self.checkpoint, rule.kwargs, *places, is_router))
             except KTransformersError as error:
                 raise KTransformersError(f"{rule.where}: {error}") from None

@@ -65,13 +65,19 @@ def test_the_pool_grows_past_the_planned_context(qwen):
     assert pool_of(model).size == 2
 
 
-def test_a_pool_that_cannot_grow_says_so_and_stays_usable(model, qwen, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise torch.OutOfMemoryError
+def test_a_pool_that_cannot_grow_says_so_and_keeps_nothing(model, qwen, monkeypatch):
+    pool = pool_of(model)
 
-    with monkeypatch.context() as patches, pytest.raises(KTransformersError, match="larger max_context"):
-        patches.setattr(pool_of(model), "layers", type("Full", (dict,), {"__setitem__": refuse})(pool_of(model).layers))
+    class RoomForOne(dict):
+        def __setitem__(self, layer, pages):
+            if layer == 1:
+                raise torch.OutOfMemoryError
+            super().__setitem__(layer, pages)
+
+    monkeypatch.setattr(pool, "layers", RoomForOne(pool.layers))
+    with pytest.raises(KTransformersError, match="cannot grow from 256 to 320 tokens"):
         in_pieces(model, tiny.ids(2, batch=5), 2)
+    assert [len(pages) for pages in pool.layers.values()] == [4, 4]
     assert_matches(model, qwen.stock, (3, 1, 1))
 
 
@@ -132,10 +138,19 @@ def test_the_host_never_waits_inside_the_stack(gpu, deepseek, tokens, no_host_sy
     assert hidden.isfinite().all() and cache.get_seq_length() == 4 + tokens
 
 
-def test_inference_mode_may_come_and_go(model, qwen):
+def test_inference_mode_may_come_and_go(qwen):
     with torch.inference_mode():
-        assert_matches(model, qwen.stock, (3, 1, 1))
-    assert_matches(model, qwen.stock, (3, 1, 1))
+        model = loaded(qwen, device="cuda", gpu_experts=2, gpu_prefill_threshold=4, refresh_gpu_experts=True)
+        assert_matches(model, qwen.stock, (4, 1, 1))
+    assert_matches(model, qwen.stock, (7, 1, 1))
+
+
+@pytest.mark.parametrize("mode", [{"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 2}], ids=str)
+def test_other_modes_of_generate(gpu, model, qwen, mode, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("transformers compiles the model"))
+    settings = {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(tiny.ids(3).repeat(1, 2).to(gpu.device), **settings, **mode)
+    assert_close(torch.stack(output.logits, 1).cpu(), tiny.logits(qwen.stock, output.sequences.cpu())[:, 5:-1])
 
 
 def test_threads_take_turns(model, qwen):

@@ -1,11 +1,13 @@
 """Whole models on the GPU, against stock transformers on the CPU."""
 
 import copy
+import runpy
+from pathlib import Path
 
 import gguf
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationConfig
 
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
@@ -89,6 +91,24 @@ def test_the_shipped_rules_generate(gpu, rules, model_type, choose, kernels, tmp
     assert {"product_kernel", "prefill_kernel", "attend_parts_kernel", "_route_kernel", "post_kernel"} <= set(launched)
 
 
+@pytest.mark.parametrize("model_type", ["phi3", "ernie4_5_moe"])
+def test_a_model_of_no_family_runs_as_modules(model_type, tmp_path):
+    saved = saved_in_bf16(tiny.config(model_type, **SMALL), tmp_path)
+    model = loaded(saved, device="cuda")
+    assert_matches(model, saved.stock)
+    stock = type(saved.stock).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    exact = [[name for name, each in m.named_parameters() if each.dtype == torch.float32] for m in (model, stock)]
+    assert exact[0] == exact[1]
+
+
+def test_the_example(tmp_path, monkeypatch, capsys, launched):
+    saved = tiny.saved("deepseek_v3", tmp_path, with_tokenizer=True, **SMALL)
+    GenerationConfig(eos_token_id=list(range(0, tiny.VOCABULARY, 3))).save_pretrained(saved.folder)  # a short answer
+    monkeypatch.setattr("sys.argv", ["example", str(saved.folder)])
+    runpy.run_path(Path(__file__).parents[2] / "examples/deepseek_on_a_gpu.py")
+    assert capsys.readouterr().out.endswith("\n") and launched["product_kernel"] and launched["post_kernel"]
+
+
 def test_the_shipped_rules_run_without_a_gpu_and_round_nothing_there(deepseek):
     tiny.assert_same_logits(loaded(deepseek, "DeepSeek-V3-Chat", device="cpu"), deepseek.stock)
 
@@ -142,7 +162,7 @@ def test_gradients_reach_the_inputs(gpu, qwen):
 
     expected = gradient(loaded(qwen, "reference", device="cpu", quantize="q8_0"))
     assert tiny.relative_error(gradient(loaded(qwen, device="cuda", gpu_experts=1, quantize="q8_0")), expected) < 0.05
-    with pytest.raises(KTransformersError, match="gives no gradients. Use gpu_experts=0"):
+    with pytest.raises(KTransformersError, match="Use gpu_experts=0"):
         gradient(loaded(qwen, device="cuda"))
 
 

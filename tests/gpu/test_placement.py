@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -151,6 +152,16 @@ def test_prefill_device_says_where_long_prompts_run(qwen, rules, launched):
 
     with pytest.warns(KTransformersWarning, match="prefill_device has no effect on model.layers.0.self_attn.q_proj"):
         planned(qwen, rules(rule("name: q_proj", kwargs="generate_device: cuda, prefill_device: cpu")))
+
+
+def test_rules_for_the_cpu_leave_the_gpu_alone(qwen):
+    plan = planned(qwen, Path(__file__).parents[2] / "examples/rule.yaml")
+    assert not plan.budgets and layer_devices(plan) == [CPU] * 2
+
+
+def test_layers_that_run_as_modules_get_room_for_a_whole_prompt(gpu, qwen):
+    fused, unfused = (planned(qwen, device="cuda", max_context=10**5, fuse=fuse) for fuse in (True, False))
+    assert unfused.budgets[gpu.device].working > fused.budgets[gpu.device].working + 10**8
 
 
 def test_out_device_is_where_a_result_goes(gpu, qwen, rules):

@@ -1,6 +1,7 @@
 """All that the product asks of a GPU beyond torch's tensor operations. Tests put a simulated one in its place."""
 
 import ctypes
+import gc
 import importlib.util
 import os
 import weakref
@@ -49,9 +50,17 @@ class Gpu:
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records what `work` enqueues, without running it. The result replays that."""
-        graph = torch.cuda.CUDAGraph()
-        with self.current(), torch.cuda.graph(graph, stream=self._side(), capture_error_mode="thread_local"):
-            work()
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # a finalizer that frees a graph or unlocks memory would spoil the capture
+        try:
+            # The outer stream is restored even if the capture fails, which torch.cuda.graph does not do.
+            with self.current(), torch.cuda.stream(torch.cuda.current_stream(self.device)):
+                capturing = torch.cuda.graph(graph, stream=self._side(), capture_error_mode="thread_local")
+                with capturing:
+                    work()
+        finally:
+            if was_collecting:
+                gc.enable()
         return graph.replay
 
     def is_capturing(self) -> bool:
@@ -73,8 +82,11 @@ class Gpu:
         def unpin(storage: torch.UntypedStorage, process: int = os.getpid()) -> None:
             if os.getpid() == process:  # a forked child has no context
                 with self.current():
-                    self.synchronize()
-                    driver.cuMemHostUnregister(address)
+                    try:
+                        self._side().synchronize()  # the last copy from it
+                        torch.cuda.current_stream().synchronize()
+                    finally:
+                        driver.cuMemHostUnregister(address)
 
         weakref.finalize(memory, unpin, memory.untyped_storage()).atexit = False
         return True

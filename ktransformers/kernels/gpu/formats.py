@@ -110,7 +110,7 @@ def read_step(
             TILE_GROUPS: tl.constexpr = FORMAT.tile_columns // GROUP_COLUMNS
             index = tl.minimum(step * (FORMAT.step_columns // FORMAT.tile_columns) + group // TILE_GROUPS, tiles - 1)
             group &= TILE_GROUPS - 1
-        place = group, octet, quad, 16 * pair + 8 * half
+        place = group, octet, quad, 16 * pair, 8 * half
         weights = _blocks(_tile(matrix, row, index, tiles, FORMAT), place, table + _COUNTING, FORMAT)
     return tl.reshape(weights, (rows.shape[0], FORMAT.step_columns))
 
@@ -153,29 +153,29 @@ def _floats(matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, tiles: tl.tenso
 
 @triton.jit
 def _blocks(tile: tl.tuple, place: tl.tuple, codebook: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """`place` is a weight's group in the tile, octet in the group, quad in the octet, and first bit in the quad."""
+    """`place` is a weight's group in the tile, octet in the group, quad in the octet, and two parts of its shift."""
     FAMILY: tl.constexpr = FORMAT.family
     BITS: tl.constexpr = FORMAT.bits
     SCALES: tl.constexpr = 2 * FORMAT.scale_type.primitive_bitwidth  # the bytes of a field of them
     if FAMILY == "Q_0":
-        scale = _float(tile, 0, FORMAT.scale_type)
-        return _codes(tile, SCALES, place, BITS).to(tl.float32) * scale - (1 << BITS - 1) * scale
+        return _codes(tile, SCALES, place, BITS, 1 << BITS - 1) * _float(tile, 0, FORMAT.scale_type)
     elif FAMILY == "Q_1":
-        return _codes(tile, 2 * SCALES, place, BITS).to(tl.float32) * _half(tile, 0) + _half(tile, SCALES)
+        return _codes(tile, 2 * SCALES, place, BITS, 0) * _half(tile, 0) + _half(tile, SCALES)
     elif FAMILY == "INT":
-        scale, zero = _float(tile, 0, FORMAT.scale_type), _byte(tile, SCALES).to(tl.float32)
-        return (_codes(tile, SCALES + PANEL_ROWS, place, BITS).to(tl.float32) - zero) * scale
+        zero = _byte(tile, SCALES)
+        return _codes(tile, SCALES + PANEL_ROWS, place, BITS, zero) * _float(tile, 0, FORMAT.scale_type)
     elif FAMILY == "Q_K":
         return _k_quants(tile, place, BITS)
-    elif FAMILY == "MXFP4":  # E2M1, placed in an fp16, is 2^14 times too small
-        codes, exponent = _codes(tile, PANEL_ROWS, place, 4), _byte(tile, 0)
-        values = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-        return values * (tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True) * 16384)
+    elif FAMILY == "MXFP4":  # its magnitudes, doubled, are the nibbles of a constant
+        codes = _quads(tile, PANEL_ROWS, place, 4) >> place[3] >> place[4]
+        doubled = (tl.full((), 0xC8643210, tl.uint32) >> (codes << 2 & 28).to(tl.uint32)).to(tl.int32) & 15
+        scale = tl.maximum(_byte(tile, 0) << 23, 1 << 22).to(tl.float32, bitcast=True) / 2
+        return _signed(doubled.to(tl.float32) * scale, codes << 28)
     elif FAMILY == "IQ4_NL":
-        return _levels(_codes(tile, SCALES, place, 4)) * _half(tile, 0)
+        return _levels(_quads(tile, SCALES, place, 4), place) * _half(tile, 0)
     elif FAMILY == "IQ4_XS":
         scale = _half(tile, 0) * (_number(tile, SCALES, place[0], 6, 8) - 32)
-        return _levels(_codes(tile, SCALES + 96, place, 4)) * scale
+        return _levels(_quads(tile, SCALES + 96, place, 4), place) * scale
     elif FAMILY == "IQ1_S" or FAMILY == "IQ1_M":
         return _shifted_entries(tile, place, codebook, _half(tile, FORMAT.tile_bytes - SCALES), FAMILY)
     else:
@@ -190,35 +190,35 @@ def _k_quants(tile: tl.tuple, place: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
             scale = _half(tile, END + 192) * (_number(tile, END, _span(place), 6, 16) - 32)
         else:
             scale = _half(tile, END + 256) * (_byte(tile, END + PANEL_ROWS * _span(place)) << 24 >> 24)
-        return _codes(tile, 0, place, BITS).to(tl.float32) * scale - (1 << BITS - 1) * scale
+        return _codes(tile, 0, place, BITS, 1 << BITS - 1) * scale
     else:
         WIDTH: tl.constexpr = 4 if BITS == 2 else 6
         SPANS: tl.constexpr = 16 if BITS == 2 else 8
         factors = _number(tile, _LINE, _span(place) if BITS == 2 else place[0], 2 * WIDTH, SPANS)
         scale, offset = _half(tile, 0) * (factors & (1 << WIDTH) - 1), _half(tile, 32) * (factors >> WIDTH)
-        return _codes(tile, _LINE + 4 * WIDTH * SPANS, place, BITS).to(tl.float32) * scale - offset
+        return _codes(tile, _LINE + 4 * WIDTH * SPANS, place, BITS, 0) * scale - offset
 
 
 @triton.jit
 def _shifted_entries(
     tile: tl.tuple, place: tl.tuple, codebook: tl.tensor, scale: tl.tensor, NAME: tl.constexpr
 ) -> tl.tensor:
-    group, octet, quad, bit = place
+    group, octet, quad, _, _ = place
     if NAME == "IQ1_S":
         index, factor = _number(tile, 0, 4 * group + octet, 11, 32), _number(tile, 11 * _LINE, group, 4, 8)
         is_downward = factor >> 3
     else:
         index, factor = _number(tile, 0, 4 * group + octet, 12, 32), _number(tile, 12 * _LINE, _span(place), 3, 16)
         is_downward = index >> 11
-    entries = tl.load(codebook + 2 * (index & 2047) + quad) >> bit & 255
-    return (entries - (0.875 + 0.25 * is_downward)) * (scale * (2 * (factor & 7) + 1))
+    entries = _bytes(tl.load(codebook + 2 * (index & 2047) + quad), place, 1)
+    return (entries + (0.125 - 0.25 * is_downward)) * (scale * (2 * (factor & 7) + 1))
 
 
 @triton.jit
 def _signed_entries(
     tile: tl.tuple, place: tl.tuple, codebook: tl.tensor, scale: tl.tensor, NAME: tl.constexpr
 ) -> tl.tensor:
-    group, octet, quad, bit = place
+    group, octet, quad, pair_shift, half_shift = place
     BITS: tl.constexpr = 10 if NAME == "IQ2_S" else 9 if NAME == "IQ3_S" else 8
     COUNT: tl.constexpr = 64 if NAME == "IQ3_XXS" or NAME == "IQ3_S" else 32
     SIGNS: tl.constexpr = 2 * BITS * COUNT
@@ -242,27 +242,48 @@ def _signed_entries(
         if NAME == "IQ2_XS":
             word += (spare >> octet & 1) << 9
     UNIT: tl.constexpr = 1.0 if NAME == "IQ3_S" else 0.25 if NAME == "IQ3_XXS" else 0.125
-    weights = (tl.load(codebook + word) >> bit & 255) * (scale * UNIT * (2 * factor + 1))
-    sign = signs >> 4 * quad + octet >> bit << 31
-    return (weights.to(tl.int32, bitcast=True) ^ sign).to(tl.float32, bitcast=True)
+    magnitudes = _bytes(tl.load(codebook + word), place, 0) * (scale * UNIT * (2 * factor + 1))
+    return _signed(magnitudes, signs << 31 - octet - 4 * quad - pair_shift - half_shift)
 
 
 @triton.jit
-def _levels(codes: tl.tensor) -> tl.tensor:
+def _signed(values: tl.tensor, signs: tl.tensor) -> tl.tensor:
+    """Negated where the highest bit of `signs` is set."""
+    return (values.to(tl.int32, bitcast=True) ^ signs & -(1 << 31)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _levels(quads: tl.tensor, place: tl.tuple) -> tl.tensor:
     """IQ4_NL's sixteen values, each raised by 128, are the bytes of two constants."""
-    table = tl.where(codes < 8, tl.full((), 0x766A5D4F3F2D1801, tl.uint64), tl.full((), 0xF1D9C5B5A6998D81, tl.uint64))
-    return ((table >> (8 * (codes & 7)).to(tl.uint64)).to(tl.int32) & 255).to(tl.float32) - 128
+    codes = quads >> place[3] >> place[4]
+    low, high = tl.full((), 0x766A5D4F3F2D1801, tl.uint64), tl.full((), 0xF1D9C5B5A6998D81, tl.uint64)
+    levels = (tl.where(codes & 8 == 0, low, high) >> (codes << 3 & 56).to(tl.uint64)).to(tl.int32)
+    return (levels & 255 | 150 << 23).to(tl.float32, bitcast=True) - (2**23 + 128)
 
 
 @triton.jit
-def _codes(tile: tl.tuple, offset: tl.constexpr, place: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
-    group, octet, quad, bit = place
+def _codes(tile: tl.tuple, offset: tl.constexpr, place: tl.tuple, BITS: tl.constexpr, zero: tl.tensor) -> tl.tensor:
+    return _bytes(_quads(tile, offset, place, BITS), place, zero)
+
+
+@triton.jit
+def _bytes(quads: tl.tensor, place: tl.tuple, zero: tl.tensor) -> tl.tensor:
+    """Each byte less `zero`, as a float. It goes under the exponent at which its lowest bit counts one."""
+    _, _, _, pair_shift, half_shift = place
+    exponent = 150 - half_shift << 23
+    raised = (quads >> pair_shift & 255 << half_shift | exponent).to(tl.float32, bitcast=True)
+    return raised - (exponent.to(tl.float32, bitcast=True) + zero)
+
+
+@triton.jit
+def _quads(tile: tl.tuple, offset: tl.constexpr, place: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
+    group, octet, quad, _, _ = place
     start = offset + BITS * _LINE * group
     LOW: tl.constexpr = 2 if BITS == 3 else 4 if BITS == 5 or BITS == 6 else BITS
     quads = _plane(tile, start, octet, quad, LOW)
     if BITS > LOW:
         quads |= _plane(tile, start + LOW * _LINE, octet, quad, BITS - LOW) << LOW
-    return quads >> bit & 255
+    return quads
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from ktransformers.kernels.gpu.device import Gpu
 
 
 class Streamer:
+    @torch.inference_mode(False)  # the buffers are written to in any mode
     def __init__(self, gpu: Gpu, buffer_bytes: int) -> None:
         self._gpu = gpu
         self._buffers = [torch.empty(buffer_bytes, dtype=torch.uint8, device=gpu.device) for _ in range(2)]

@@ -47,6 +47,7 @@ class HybridExperts:
         self._in_ram = [resources.pinned(matrix) for matrix in experts.matrices] if is_streamed else []
         self._streamed_kernels = self._kernels(experts.matrices, self._guests) if is_streamed else None
 
+    @torch.inference_mode(False)
     def keep(self, residents: Sequence[int], matrices: Sequence[PackedMatrix], held: Sequence[int]) -> None:
         """Puts experts on the GPU, from matrices that hold those in `held`."""
         self._resident_kernels = self._kernels(matrices, held)

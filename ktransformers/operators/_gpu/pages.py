@@ -10,10 +10,14 @@ import torch
 from numpy.typing import NDArray
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ktransformers.errors import KTransformersError, format_bytes
+from ktransformers.errors import KTransformersError
 from ktransformers.kernels.gpu.attention import PAGE_TOKENS, Shape
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.operators._stack.cache import LazyLayer, check_length, check_shape
+
+MORE_ROOM = (
+    "Let go of caches that you no longer need, or load the model with a larger max_context or fewer gpu_experts."
+)
 
 
 class PagePool:
@@ -30,7 +34,10 @@ class PagePool:
         if count > len(self._free):
             gc.collect()  # a dead cache in a cycle may hold some
         if (missing := count - len(self._free)) > 0:
-            self._grow(self.size + max(missing, self.size // 4))
+            try:
+                self._grow(self.size + max(missing, self.size // 8))  # each growth costs a capture
+            except KTransformersError:
+                self._grow(self.size + missing)
         return [self._free.pop() for _ in range(count)]
 
     def give_back(self, tables: list[list[int]]) -> None:
@@ -39,20 +46,24 @@ class PagePool:
     @torch.inference_mode(False)
     def _grow(self, size: int) -> None:
         try:
-            for index, shape in self.shapes.items():
+            self._resize(size)
+        except torch.OutOfMemoryError:
+            self._resize(self.size)  # gives back what the first layers took
+            raise KTransformersError(
+                f"the cache on {self.gpu.device} cannot grow from {self.size * PAGE_TOKENS:,} to "
+                f"{size * PAGE_TOKENS:,} tokens. {MORE_ROOM}"
+            ) from None
+        self._free[:0] = reversed(range(self.size, size))
+        self.size = size
+
+    def _resize(self, size: int) -> None:
+        for index, shape in self.shapes.items():
+            if len(self.layers.get(index, ())) != size:
                 dimensions = size, PAGE_TOKENS, shape.kv_heads, shape.row_width
                 pages = torch.zeros(dimensions, dtype=torch.bfloat16, device=self.gpu.device)
                 if self.size:
                     pages[: self.size] = self.layers[index][: self.size]
                 self.layers[index] = pages
-        except torch.OutOfMemoryError:
-            raise KTransformersError(
-                f"the cache on {self.gpu.device} cannot grow from {self.size * PAGE_TOKENS:,} to "
-                f"{size * PAGE_TOKENS:,} tokens: {format_bytes(self.gpu.free_memory())} is free. Let go of caches that "
-                "you no longer need, or load the model with a larger max_context."
-            ) from None
-        self._free[:0] = reversed(range(self.size, size))
-        self.size = size
 
 
 class Lease:

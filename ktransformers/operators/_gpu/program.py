@@ -120,16 +120,17 @@ class GpuProgram:
         self._add(
             lambda frame: route(self._gpu, frame.rows(logits), bias, frame.rows(ids), frame.rows(weights), **settings)
         )
-        self.steps.append(Step(submit, involves_cpu=bool(handoff)))
+        self._started = Step(submit, involves_cpu=bool(handoff))
+        self.steps.append(self._started)
 
     def finish_experts(self, out: Slice) -> None:
-        hybrid = self.hybrids[-1]
+        hybrid, started = self.hybrids[-1], self._started
 
         def wait(frame: Frame) -> None:
             hybrid.wait(frame.pending, frame.rows(out))
             frame.pending = None
 
-        self.steps.append(Step(wait, involves_cpu=hybrid is self._last_on_cpu))
+        self.steps.append(Step(wait, started.involves_cpu))
 
     def fused_mlp(self, source: Slice, gate: Any, up: Any, down: Any, out: Slice) -> bool:
         """Activates while it shuffles the inputs of down."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ktransformers.errors import KTransformersError
 from ktransformers.kernels.gpu.attention import LatentShape, choose_backend
 from ktransformers.operators._gpu import pages
 from ktransformers.operators._gpu.frame import Frame, Piece
@@ -53,15 +54,19 @@ class GpuRun:
         self._decodings: dict[int, _Decoding] = {}  # by batch size, the last used last
 
     def __call__(self, batch: Batch, hidden: torch.Tensor, *, position_embeddings: Any, **kwargs: Any) -> torch.Tensor:
+        try:
+            return self._run(batch, hidden, position_embeddings, layers_of(kwargs, self.indices.stop))
+        except torch.OutOfMemoryError:
+            device = self._stage.resources.gpu.device
+            raise KTransformersError(f"{device} has run out of memory. {pages.MORE_ROOM}") from None
+
+    def _run(self, batch: Batch, hidden: torch.Tensor, position_embeddings: Any, layers: list[Any]) -> torch.Tensor:
         resources, handoff, (sequences, tokens, _) = self._stage.resources, self._program.handoff, hidden.shape
-        layers, device = layers_of(kwargs, self.indices.stop), resources.gpu.device
         turns = (part[..., : self._pairs].expand(sequences, -1, -1) for part in angles.as_tensors(position_embeddings))
-        inputs = [tensor.to(device) for tensor in (hidden, *turns)]
+        inputs = [tensor.to(resources.gpu.device) for tensor in (hidden, *turns)]
+        is_decoding = tokens == 1 and max(batch.padding) < batch.cached and sequences <= resources.setup.chunk_tokens
         with resources.turn, torch.no_grad(), handoff.session() if handoff else nullcontext():
             lease = pages.reserve(self._stage.pool, layers, self.indices, batch.padding, batch.cached, tokens)
-            is_decoding = (
-                tokens == 1 and max(batch.padding) < batch.cached and sequences <= resources.setup.chunk_tokens
-            )
             out = (self._decode if is_decoding else self._prefill)(lease, batch, inputs)
         pages.commit(lease, layers, self.indices, batch.cached + tokens)
         return out[:, -batch.wanted :].to(hidden.device)

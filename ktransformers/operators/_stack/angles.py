@@ -27,7 +27,7 @@ def from_stock(position_embeddings: Any) -> Angles:
 
 
 def compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor) -> Any:
-    """What the stock module would give, in fp32. For one token, its many small torch operations cost more than a layer."""
+    """What the stock module would give, in fp32. For one token, its many small operations cost more than a layer."""
     if position_ids.ndim != 2 or rotary.rope_type not in _FIXED_FREQUENCIES:
         return rotary(hidden[..., :0].float(), position_ids)
     if not rotary.inv_freq.is_cpu:

@@ -184,7 +184,8 @@ def check_length(layer: Any, cached: int) -> None:
 def check_shape(stored: torch.Tensor, expected: Sequence[int]) -> None:
     if stored.shape != expected:
         raise KTransformersError(
-            f"the cache is from another model or batch: it holds {list(stored.shape)}, where {list(expected)} would fit."
+            f"the cache is from another model or batch: it holds {list(stored.shape)}, "
+            f"where {list(expected)} would fit."
         )
 
 

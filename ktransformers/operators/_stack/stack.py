@@ -20,7 +20,7 @@ from ktransformers.families import all_families
 from ktransformers.kernels.devices import compute_dtype
 from ktransformers.operators import _masks
 from ktransformers.operators._stack import angles
-from ktransformers.operators._stack.cache import is_native
+from ktransformers.operators._stack.cache import LazyLayer, is_native
 from ktransformers.operators._stack.run import Batch
 from ktransformers.operators._stack.runs import Runs
 from ktransformers.operators._watch import Watch, any_global_hook, any_hook, hook_count, hooks_of, is_stock
@@ -131,7 +131,8 @@ class DecoderStack:
 
     def _may_need_gradients(self, tokens: torch.Tensor, cache: Any) -> bool:
         """A hook may bring them in too."""
-        cached = (getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in ("keys", "values"))
+        layers = [layer for layer in getattr(cache, "layers", ()) if not isinstance(layer, LazyLayer)]
+        cached = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
         tensors = chain([tokens], self._decoder.parameters(), cached)
         return any(tensor is not None and tensor.requires_grad for tensor in tensors) or any(
             any_hook(hooks_of(module)) for module in self._decoder.modules() if module is not self._decoder
