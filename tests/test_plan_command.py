@@ -35,6 +35,8 @@ def test_layers_are_folded_by_rule_and_nothing_is_read(run, moe, rules, no_reads
         "operator": EXPERTS,
         "op": "KExpertsCPU",
         "device": "cpu",
+        "gpu": None,
+        "gpu_experts": 0,
         "types": ["Q8_0"],
         "stored_types": ["F32"],
         "bytes": 3 * (8 * 3 * 64 * 32) // 32 * 34,

@@ -148,7 +148,7 @@ def test_a_bare_name_finds_a_shipped_file_unless_there_is_a_local_one(moe, rules
         (LINEAR, "nowhere.Operator", 7, "No module 'nowhere'"),
         (LINEAR, "torch.nn.Linear", 7, "does not subclass BaseInjectedModule"),
         ("KLinearTorch", "KLinearTroch", 9, "Did you mean 'KLinearTorch'"),
-        ("KLinearTorch", "KExpertsCPU", 9, "Choose from: KLinearCPUInfer, KLinearTorch"),
+        ("KLinearTorch", "KExpertsCPU", 9, "Choose from: KLinearCPUInfer, KLinearFP8, "),
         ("generate_op", "generate_opp", 9, "Did you mean 'generate_op'"),
         ("generate_op", "orig_module", 9, "unknown kwarg"),
         (LINEAR, "default", 9, "unknown kwarg of `class: default` 'generate_op'"),

@@ -73,6 +73,13 @@ def table_of(name: str) -> NDArray[np.int32]:
 
 
 @triton.jit
+def rows_within(panels: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The first ROWS rows. Past so many panels, they repeat."""
+    rows = tl.arange(0, ROWS)
+    return tl.minimum(rows // PANEL_ROWS, panels - 1) * PANEL_ROWS + rows % PANEL_ROWS
+
+
+@triton.jit
 def read_axes(table: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     """Indices along the axes of octet, quad, pair, group and half.
 
@@ -99,19 +106,19 @@ def read_step(
 ) -> tl.tensor:
     """Weights [rows, step columns] in `step_order`. Past the end of a row, they repeat."""
     if FORMAT.family == "FLOAT" or FORMAT.family == "FP8":
-        weights = _floats(matrix, rows, step, tiles, FORMAT)
+        weights = _floats(matrix, table, rows, step, tiles, FORMAT)
     elif FORMAT.family == "MARLIN":
         codes, zero, scale = read_nibbles(matrix, table, rows, step, tiles, FORMAT)
         weights = (codes.to(tl.float32) - zero) * scale
     else:
         octet, quad, pair, group, half = axes
-        row, index = rows[:, None, None, None, None, None], step
+        index = step
         if FORMAT.tile_columns < FORMAT.step_columns:
             TILE_GROUPS: tl.constexpr = FORMAT.tile_columns // GROUP_COLUMNS
             index = tl.minimum(step * (FORMAT.step_columns // FORMAT.tile_columns) + group // TILE_GROUPS, tiles - 1)
             group &= TILE_GROUPS - 1
         place = group, octet, quad, 16 * pair, 8 * half
-        weights = _blocks(_tile(matrix, row, index, tiles, FORMAT), place, table + _COUNTING, FORMAT)
+        weights = _blocks(_tile(matrix, table, rows, index, tiles, FORMAT), place, table + _COUNTING, FORMAT)
     return tl.reshape(weights, (rows.shape[0], FORMAT.step_columns))
 
 
@@ -123,13 +130,16 @@ def read_nibbles(
 
     As in Marlin, one instruction makes two floats: under the exponent of 128, a nibble reads as 128 + itself.
     """
-    tile = _tile(matrix, rows[:, None], step, tiles, FORMAT)
-    words = _field(tile, _LINE + PANEL_ROWS + _LINE * tl.arange(0, FORMAT.tile_columns // 8)[None, :], tl.int32)
+    tile = _tile(matrix, table, rows, step, tiles, FORMAT)
+    ROWS: tl.constexpr = rows.shape[0]
+    WORDS: tl.constexpr = FORMAT.tile_columns // 8
+    words = tl.reshape(_field(tile, _LINE + PANEL_ROWS + _LINE * tl.arange(0, WORDS), tl.int32), (ROWS, WORDS))
     exponents = tl.load(table + _COUNTING + tl.arange(0, 1)[:, None])  # an instruction takes only one constant
     even = tl.join(_two_floats(words, exponents), _two_floats(words >> 8, exponents))
     odd = tl.join(_two_floats(words >> 4, exponents), _two_floats(words >> 12, exponents))
-    codes = tl.reshape(tl.permute(tl.join(even, odd), (0, 3, 4, 1, 2)), (rows.shape[0], FORMAT.tile_columns))
-    return codes, (128 + _byte(tile, _LINE)).to(tl.float32), _field(tile, 0, tl.float32)
+    codes = tl.reshape(tl.permute(tl.join(even, odd), (0, 3, 4, 1, 2)), (ROWS, 8 * WORDS))
+    zero, scale = (128 + _byte(tile, _LINE)).to(tl.float32), _field(tile, 0, tl.float32)
+    return codes, tl.reshape(zero, (ROWS, 1)), tl.reshape(scale, (ROWS, 1))
 
 
 @triton.jit
@@ -139,15 +149,17 @@ def _two_floats(words: tl.tensor, exponents: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _floats(matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, tiles: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    row, column = rows[:, None], tl.arange(0, FORMAT.step_columns)[None, :]
+def _floats(
+    matrix: tl.tensor, table: tl.tensor, rows: tl.tensor, step: tl.tensor, tiles: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    column = tl.arange(0, FORMAT.step_columns)
     if FORMAT.family == "FP8":  # by way of fp16, since GPUs before Ada have no such type
-        tile = _tile(matrix, row, step, tiles, FORMAT)
+        tile = _tile(matrix, table, rows, step, tiles, FORMAT)
         bits = (_field(tile, _LINE + PANEL_ROWS * column, tl.int8).to(tl.int16) << 7) & ~0x4000
         return bits.to(tl.float16, bitcast=True).to(tl.float32) * (256 * _field(tile, 0, tl.float32))
     else:
         column = tl.minimum(step * FORMAT.step_columns + column, tiles * GROUP_COLUMNS - 1)
-        panel = _tile(matrix, row, 0, tiles, FORMAT)
+        panel = _tile(matrix, table, rows, 0, tiles, FORMAT)
         return _field(panel, column * (FORMAT.tile_bytes // GROUP_COLUMNS), FORMAT.scale_type)
 
 
@@ -318,15 +330,30 @@ def _span(place: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _tile(matrix: tl.tensor, row: tl.tensor, index: tl.tensor, tiles: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
-    """Its address, and the row within it."""
-    panel = matrix + (row // PANEL_ROWS * tiles).to(tl.int64) * FORMAT.tile_bytes
-    return panel + index * FORMAT.tile_bytes, row % PANEL_ROWS
+def _tile(
+    matrix: tl.tensor, table: tl.tensor, rows: tl.tensor, index: tl.tensor, tiles: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tuple:
+    """An address, the tile's offset from it, the row within the tile, and that modulo 4, loaded as the axes are."""
+    row = rows[:, None, None, None, None, None]
+    offset, rest = row // PANEL_ROWS * tiles * FORMAT.tile_bytes, tl.load(table + row % 4)
+    if FORMAT.tile_columns < FORMAT.step_columns:
+        return matrix, offset + index * FORMAT.tile_bytes, row % PANEL_ROWS, rest
+    else:
+        return matrix + index * FORMAT.tile_bytes, offset, row % PANEL_ROWS, rest
 
 
 @triton.jit
 def _field(tile: tl.tuple, offset: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    return tl.load((tile[0] + offset).to(tl.pointer_type(TYPE)) + tile[1])
+    address, start, row, rest = tile
+    first = address + start + offset
+    BITS: tl.constexpr = TYPE.primitive_bitwidth
+    if BITS < 32 and first.numel == row.numel:  # Triton fetches ahead only a word or more for each thread
+        word = tl.load(first.to(tl.pointer_type(tl.int32)) + row // (32 // BITS)) >> (rest * BITS & 31)
+        return word.to(tl.int8 if BITS == 8 else tl.int16).to(TYPE, bitcast=True)
+    else:
+        pointers = first.to(tl.pointer_type(TYPE)) + row
+        # Knowing this of the rows, it copies 16 bytes at a time.
+        return tl.load(tl.max_contiguous(tl.multiple_of(pointers, (16, 1, 1, 1, 1, 1)), (16, 1, 1, 1, 1, 1)))
 
 
 @triton.jit

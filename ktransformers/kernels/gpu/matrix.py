@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.gpu.device import Gpu
@@ -32,7 +32,8 @@ class Tiling:
 
 
 def choose_tiling(format: Format, tokens: int) -> Tiling:
-    if tokens > _FEW_TOKENS:
+    # Decoding some types leaves no registers for more tokens.
+    if tokens > _FEW_TOKENS and not (format.family.startswith(("IQ1", "IQ2", "IQ3")) or format.bits == 3):
         return Tiling(64, 64, 4, 2, 2)
     return Tiling(128, 16, 4, 4, 2) if format.family == "MARLIN" else Tiling(64, 16, 4, 3, 2)
 
@@ -109,24 +110,26 @@ class Multiplier:
         segments: Segments | None = None,
     ) -> None:
         """`out` is contiguous, and has one or several rows for each of the inputs."""
-        count, segment_count = len(out), 1 if segments is None else len(segments.experts)
+        count, listed = len(out), 0 if segments is None else len(segments.experts)
         is_sorted = segments is not None and segments.bounds is not None
-        tokens = cdiv(count, self.count if is_sorted else segment_count)  # in a segment, on average
-        tiling = choose_tiling(self.format, tokens)
-        lanes, blocks = cdiv(tokens, tiling.tokens) * (1 + is_sorted), cdiv(self.rows, tiling.rows)
-        splits = self._splits(blocks * segment_count, tiling) if lanes == 1 else 1
+        tiling = choose_tiling(self.format, count // self.count if is_sorted else 1 if segments else count)
+        # Each sorted expert may end in a block that is not full.
+        blocks = listed + (0 if segments and not is_sorted else cdiv(count, tiling.tokens))
+        programs = blocks, cdiv(self.rows, tiling.rows)
+        splits = self._splits(blocks * programs[1], tiling) if blocks <= self.count and not is_sorted else 1
         partials = out.new_empty((splits, *out.shape), dtype=torch.float32) if splits > 1 else None
         self.gpu.launch(
             product_kernel,
-            (lanes, blocks, segment_count * splits),
+            (*programs, splits),
             *(inputs.values, inputs.sums, matrices, self._table, bias, out, partials, self._arrivals),
             *((segments.experts, segments.places, segments.bounds, segments.order) if segments else [None] * 4),
-            *(count, count // len(inputs.values), len(inputs.values), self.rows, self._tiles, self._steps),
+            *(count, count // len(inputs.values), listed, len(inputs.values), self.rows, self._tiles, self._steps),
             FORMAT=self.format,
             ROWS=tiling.rows,
             TOKENS=tiling.tokens,
             SPLITS=splits,
             STAGES=tiling.stages,
+            SEGMENTS=next_power_of_2(self.count) if is_sorted else 0,
             num_warps=tiling.warps,
             num_stages=1,
         )

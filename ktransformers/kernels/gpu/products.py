@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ktransformers.kernels.gpu.formats import read_axes, read_nibbles, read_step
+from ktransformers.kernels.gpu.formats import read_axes, read_nibbles, read_step, rows_within
 
 
 @triton.jit(do_not_specialize=["count", "copies", "source_stride", "columns"])
@@ -50,7 +50,7 @@ def activate(gate: tl.tensor, up: tl.tensor, gating: tl.tuple) -> tl.tensor:
     return tl.where(activated > activated_limit, activated_limit, activated) * (up + up_offset)
 
 
-@triton.jit(do_not_specialize=["count", "copies", "input_count", "tiles", "steps"])
+@triton.jit(do_not_specialize=["count", "copies", "segments", "input_count", "tiles", "steps"])
 def product_kernel(
     inputs: tl.tensor,
     sums: tl.tensor,
@@ -66,6 +66,7 @@ def product_kernel(
     order: tl.tensor,
     count: tl.tensor,
     copies: tl.tensor,
+    segments: tl.tensor,
     input_count: tl.tensor,
     height: tl.tensor,
     tiles: tl.tensor,
@@ -75,58 +76,77 @@ def product_kernel(
     TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
+    SEGMENTS: tl.constexpr,
 ) -> None:
-    """out[i] = inputs[i // copies] @ matrix.T + bias, for the outputs of one segment (see `matrix.Segments`).
+    """out[i] = inputs[i // copies] @ matrix.T + bias, with the matrices that `matrix.Segments` assigns.
 
-    The grid is (lanes over a segment's outputs, blocks of rows, segments * SPLITS).
+    The grid is (blocks of outputs, blocks of rows, SPLITS). Blocks of outputs that turn out to be empty leave at once.
     """
-    segment, split = tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
-    expert, index, start, stop = 0, 0, 0, count
+    block, split = tl.program_id(0), tl.program_id(2)
     if bounds is not None:
-        expert, index = tl.load(experts + segment), segment
-        start, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+        expert, index, start, stop = _find_block(block, experts, bounds, segments, TOKENS, SEGMENTS)
     elif experts is not None:
-        expert = tl.load(experts + segment)
+        expert = tl.load(experts + block)
         index = tl.load(places + expert)
-        start, stop = segment, tl.where(index < 0, segment, segment + 1)
+        start, stop = block, tl.where(index < 0, block, block + 1)
+    else:
+        expert, index, start, stop = 0, 0, block * TOKENS, count
+    if start >= stop:
+        return
 
-    panels = tl.cdiv(height, 16)
-    matrix = matrices + tl.cast(index, tl.int64) * panels * tiles * FORMAT.tile_bytes
-    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    stored_rows = tl.minimum(rows // 16, panels - 1) * 16 + rows % 16
-    first_step, last_step = steps * split // SPLITS, steps * (split + 1) // SPLITS
-    axes = read_axes(table, FORMAT)
+    targets = start + tl.arange(0, TOKENS)
+    is_used = targets < stop
+    if order is not None:
+        targets = tl.load(order + targets, is_used, 0)
+    sources = targets // copies
+    columns = inputs + sources.to(tl.int64)[None, :] * steps * FORMAT.step_columns
+    columns += tl.arange(0, FORMAT.step_columns)[:, None]
 
-    for first in range(start + tl.program_id(0) * TOKENS, stop, tl.num_programs(0) * TOKENS):
-        targets = first + tl.arange(0, TOKENS)
-        is_used = targets < stop
-        if order is not None:
-            targets = tl.load(order + targets, is_used, 0)
-        sources = targets // copies
-        columns = inputs + sources.to(tl.int64)[None, :] * steps * FORMAT.step_columns
-        columns += tl.arange(0, FORMAT.step_columns)[:, None]
+    panels, first_panel = tl.cdiv(height, 16), tl.program_id(1) * (ROWS // 16)
+    matrix = matrices + (tl.cast(index, tl.int64) * panels + first_panel) * tiles * FORMAT.tile_bytes
+    stored_rows, axes = rows_within(panels - first_panel, ROWS), read_axes(table, FORMAT)
 
-        # The weights are the left operand, which tensor cores take from registers.
-        total = tl.zeros((ROWS, TOKENS), tl.float32)
-        for step in tl.range(first_step, last_step, num_stages=STAGES):
-            x = tl.load(columns + step * FORMAT.step_columns, is_used[None, :], 0)
-            if FORMAT.family == "MARLIN":
-                codes, zero, scale = read_nibbles(matrix, table, stored_rows, step, tiles, FORMAT)
-                x_sum = tl.load(sums + step * input_count + sources[None, :], is_used[None, :], 0)
-                total += (tl.dot(codes, x) - zero * x_sum) * scale
-            else:
-                weights = read_step(matrix, table, axes, stored_rows, step, tiles, FORMAT)
-                total = tl.dot(weights.to(tl.bfloat16), x, total)
-
-        offsets = targets.to(tl.int64)[None, :] * height + rows[:, None]
-        is_inside = is_used[None, :] & (rows < height)[:, None]
-        if bias is not None:
-            total += tl.load(bias + expert * height + rows, (rows < height) & (split == 0), 0).to(tl.float32)[:, None]
-        if SPLITS == 1:
-            tl.store(out + offsets, total, is_inside)
+    # The weights are the left operand, which tensor cores take from registers.
+    total = tl.zeros((ROWS, TOKENS), tl.float32)
+    for step in tl.range(steps * split // SPLITS, steps * (split + 1) // SPLITS, num_stages=STAGES):
+        x = tl.load(columns + step * FORMAT.step_columns, is_used[None, :], 0)
+        if FORMAT.family == "MARLIN":
+            codes, zero, scale = read_nibbles(matrix, table, stored_rows, step, tiles, FORMAT)
+            x_sum = tl.load(sums + step * input_count + sources[None, :], is_used[None, :], 0)
+            total += (tl.dot(codes, x) - zero * x_sum) * scale
         else:
-            counter = arrivals + segment * tl.num_programs(1) + tl.program_id(1)
-            _join_splits(total, split, partials + offsets, count * height, counter, out + offsets, is_inside, SPLITS)
+            weights = read_step(matrix, table, axes, stored_rows, step, tiles, FORMAT)
+            total = tl.dot(weights.to(tl.bfloat16), x, total)
+
+    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    offsets = targets.to(tl.int64)[None, :] * height + rows[:, None]
+    is_inside = is_used[None, :] & (rows < height)[:, None]
+    if bias is not None:
+        total += tl.load(bias + expert * height + rows, (rows < height) & (split == 0), 0).to(tl.float32)[:, None]
+    if SPLITS == 1:
+        tl.store(out + offsets, total, is_inside)
+    else:
+        counter = arrivals + block * tl.num_programs(1) + tl.program_id(1)
+        _join_splits(total, split, partials + offsets, count * height, counter, out + offsets, is_inside, SPLITS)
+
+
+@triton.jit
+def _find_block(
+    block: tl.tensor, experts: tl.tensor, bounds: tl.tensor, count: tl.tensor, TOKENS: tl.constexpr, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Among the blocks that the experts' outputs are cut into: its expert, that one's matrix, and its range."""
+    index = tl.arange(0, SIZE)
+    expert = tl.load(experts + index, index < count, 0)
+    start, stop = tl.load(bounds + expert, index < count, 0), tl.load(bounds + expert + 1, index < count, 0)
+    blocks = (stop - start + TOKENS - 1) // TOKENS
+    within = block - (tl.cumsum(blocks, 0) - blocks)
+    is_it = ((within >= 0) & (within < blocks)).to(tl.int32)
+    return (
+        tl.sum(is_it * expert),
+        tl.sum(is_it * index),
+        tl.sum(is_it * (start + within * TOKENS)),
+        tl.sum(is_it * stop),
+    )
 
 
 @triton.jit
@@ -164,7 +184,9 @@ def widen_kernel(
 ) -> None:
     """`height` rows as floats, in the steps' column order."""
     rows, step = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    stored_rows = (first_panel + tl.minimum(rows // 16, (height - 1) // 16)) * 16 + rows % 16
+    skipped = tl.program_id(0) * (ROWS // 16)
+    matrix += (first_panel + skipped).to(tl.int64) * tiles * FORMAT.tile_bytes
+    stored_rows = rows_within(tl.cdiv(height, 16) - skipped, ROWS)
     weights = read_step(matrix, table, read_axes(table, FORMAT), stored_rows, step, tiles, FORMAT)
     starts = (rows.to(tl.int64) * tl.num_programs(1) + step) * FORMAT.step_columns
     tl.store(out + starts[:, None] + tl.arange(0, FORMAT.step_columns)[None, :], weights, (rows < height)[:, None])
