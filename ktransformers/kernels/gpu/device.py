@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 OLDEST_CAPABILITY = (8, 0)  # the first with bf16 tensor cores
+HOPPER = (9, 0)
 
 
 class Gpu:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from triton import cdiv, next_power_of_2
 
 from ktransformers.errors import KTransformersError
-from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.gpu.device import HOPPER, Gpu
 from ktransformers.kernels.gpu.formats import Format, format_of, table_of
 from ktransformers.kernels.gpu.products import product_kernel, shuffle_kernel, widen_kernel
 
@@ -29,13 +29,19 @@ class Tiling:
     warps: int
     stages: int
     programs: int  # for each multiprocessor; the columns are split until there are that many
+    registers: int | None = None  # where the assembler would spill a few to fit more programs
 
 
-def choose_tiling(format: Format, tokens: int) -> Tiling:
-    # Decoding some types leaves no registers for more tokens.
-    if tokens > _FEW_TOKENS and not (format.family.startswith(("IQ1", "IQ2", "IQ3")) or format.bits == 3):
-        return Tiling(64, 64, 4, 2, 2)
-    return Tiling(128, 16, 4, 4, 2) if format.family == "MARLIN" else Tiling(64, 16, 4, 3, 2)
+def choose_tiling(capability: tuple[int, int], format: Format, tokens: int) -> Tiling:
+    """Registers set the limits: the more a type needs for decoding, the fewer are left for tokens."""
+    if format.family.startswith(("IQ1", "IQ2", "IQ3")):
+        return Tiling(128, 16, warps=8, stages=2 if capability == HOPPER else 1, programs=1)
+    if tokens <= _FEW_TOKENS:
+        rows, stages = (128, 4) if format.family == "MARLIN" else (64, 3)
+        return Tiling(rows, 16, warps=4, stages=stages, programs=2)
+    if format.tile_columns == 256 and (capability != HOPPER or format.bits == 3):
+        return Tiling(64, 32, warps=8, stages=2, programs=1, registers=255)
+    return Tiling(64, 64, warps=4, stages=2, programs=2)
 
 
 @dataclass(frozen=True)
@@ -112,7 +118,7 @@ class Multiplier:
         """`out` is contiguous, and has one or several rows for each of the inputs."""
         count, listed = len(out), 0 if segments is None else len(segments.experts)
         is_sorted = segments is not None and segments.bounds is not None
-        tiling = choose_tiling(self.format, count // self.count if is_sorted else 1 if segments else count)
+        tiling = choose_tiling(self.gpu.capability, self.format, count // self.count if is_sorted else 1 if segments else count)
         # Each sorted expert may end in a block that is not full.
         blocks = listed + (0 if segments and not is_sorted else cdiv(count, tiling.tokens))
         programs = blocks, cdiv(self.rows, tiling.rows)
@@ -132,6 +138,7 @@ class Multiplier:
             SEGMENTS=next_power_of_2(self.count) if is_sorted else 0,
             num_warps=tiling.warps,
             num_stages=1,
+            maxnreg=tiling.registers,
         )
 
     def widen(self, matrix: torch.Tensor, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:

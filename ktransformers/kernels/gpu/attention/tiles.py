@@ -6,8 +6,7 @@ Hopper has 227 kB of shared memory and matrix instructions of 64 rows. The other
 from typing import NamedTuple
 
 from ktransformers.kernels.gpu.attention.base import LatentShape, Shape
-
-HOPPER = (9, 0)
+from ktransformers.kernels.gpu.device import HOPPER
 
 
 class DecodeTile(NamedTuple):
