@@ -35,7 +35,7 @@ class Tiling:
 def choose_tiling(capability: tuple[int, int], format: Format, tokens: int) -> Tiling:
     """Registers set the limits: the more a type needs for decoding, the fewer are left for tokens."""
     if format.family.startswith(("IQ1", "IQ2", "IQ3")):
-        return Tiling(128, 16, warps=8, stages=2 if capability == HOPPER else 1, programs=1)
+        return Tiling(128, 16, warps=8, stages=2 if capability == HOPPER else 1, programs=1, registers=255)
     if tokens <= _FEW_TOKENS:
         rows, stages = (128, 4) if format.family == "MARLIN" else (64, 3)
         return Tiling(rows, 16, warps=4, stages=stages, programs=2)
@@ -118,7 +118,9 @@ class Multiplier:
         """`out` is contiguous, and has one or several rows for each of the inputs."""
         count, listed = len(out), 0 if segments is None else len(segments.experts)
         is_sorted = segments is not None and segments.bounds is not None
-        tiling = choose_tiling(self.gpu.capability, self.format, count // self.count if is_sorted else 1 if segments else count)
+        tiling = choose_tiling(
+            self.gpu.capability, self.format, count // self.count if is_sorted else 1 if segments else count
+        )
         # Each sorted expert may end in a block that is not full.
         blocks = listed + (0 if segments and not is_sorted else cdiv(count, tiling.tokens))
         programs = blocks, cdiv(self.rows, tiling.rows)
