@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/gpu
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: chat test test-full test-oldest lint format bench gpu
@@ -11,11 +12,11 @@ chat: .venv/installed
 # The GPU tests need a process of their own. Without a GPU they simulate one.
 test: .venv/installed-dev .venv/flashinfer
 	$(BIN)/pytest -q $(ARGS)
-	$(BIN)/pytest -q tests/gpu $(GPU_ARGS)
+	$(GPU_PYTEST) $(GPU_ARGS)
 
 test-full: .venv/installed-bench .venv/flashinfer lint test-oldest
 	$(BIN)/pytest -q --full $(ARGS)
-	$(BIN)/pytest -q --full tests/gpu $(GPU_ARGS)
+	$(GPU_PYTEST) --full $(GPU_ARGS)
 
 # The oldest supported transformers, laid over the environment's own.
 test-oldest: .venv/installed-dev .venv/oldest

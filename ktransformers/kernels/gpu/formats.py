@@ -144,7 +144,7 @@ def read_nibbles(
 
 @triton.jit
 def _two_floats(words: tl.tensor, exponents: tl.tensor) -> tl.tensor:
-    pair = words & 0x000F000F | exponents
+    pair = (words & 0x000F000F) | exponents
     return tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
 
 
@@ -170,7 +170,7 @@ def _blocks(tile: tl.tuple, place: tl.tuple, codebook: tl.tensor, FORMAT: tl.con
     BITS: tl.constexpr = FORMAT.bits
     SCALES: tl.constexpr = 2 * FORMAT.scale_type.primitive_bitwidth  # the bytes of a field of them
     if FAMILY == "Q_0":
-        return _codes(tile, SCALES, place, BITS, 1 << BITS - 1) * _float(tile, 0, FORMAT.scale_type)
+        return _codes(tile, SCALES, place, BITS, 2 ** (BITS - 1)) * _float(tile, 0, FORMAT.scale_type)
     elif FAMILY == "Q_1":
         return _codes(tile, 2 * SCALES, place, BITS, 0) * _half(tile, 0) + _half(tile, SCALES)
     elif FAMILY == "INT":
@@ -180,7 +180,7 @@ def _blocks(tile: tl.tuple, place: tl.tuple, codebook: tl.tensor, FORMAT: tl.con
         return _k_quants(tile, place, BITS)
     elif FAMILY == "MXFP4":  # its magnitudes, doubled, are the nibbles of a constant
         codes = _quads(tile, PANEL_ROWS, place, 4) >> place[3] >> place[4]
-        doubled = (tl.full((), 0xC8643210, tl.uint32) >> (codes << 2 & 28).to(tl.uint32)).to(tl.int32) & 15
+        doubled = (tl.full((), 0xC8643210, tl.uint32) >> (4 * (codes & 7)).to(tl.uint32)).to(tl.int32) & 15
         scale = tl.maximum(_byte(tile, 0) << 23, 1 << 22).to(tl.float32, bitcast=True) / 2
         return _signed(doubled.to(tl.float32) * scale, codes << 28)
     elif FAMILY == "IQ4_NL":
@@ -202,12 +202,12 @@ def _k_quants(tile: tl.tuple, place: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
             scale = _half(tile, END + 192) * (_number(tile, END, _span(place), 6, 16) - 32)
         else:
             scale = _half(tile, END + 256) * (_byte(tile, END + PANEL_ROWS * _span(place)) << 24 >> 24)
-        return _codes(tile, 0, place, BITS, 1 << BITS - 1) * scale
+        return _codes(tile, 0, place, BITS, 2 ** (BITS - 1)) * scale
     else:
         WIDTH: tl.constexpr = 4 if BITS == 2 else 6
         SPANS: tl.constexpr = 16 if BITS == 2 else 8
         factors = _number(tile, _LINE, _span(place) if BITS == 2 else place[0], 2 * WIDTH, SPANS)
-        scale, offset = _half(tile, 0) * (factors & (1 << WIDTH) - 1), _half(tile, 32) * (factors >> WIDTH)
+        scale, offset = _half(tile, 0) * (factors & (2**WIDTH - 1)), _half(tile, 32) * (factors >> WIDTH)
         return _codes(tile, _LINE + 4 * WIDTH * SPANS, place, BITS, 0) * scale - offset
 
 
@@ -236,9 +236,9 @@ def _signed_entries(
     SIGNS: tl.constexpr = 2 * BITS * COUNT
     signs = _field(tile, SIGNS + _LINE * group, tl.int32)
     if NAME != "IQ2_S" and NAME != "IQ3_S":
-        spare = signs ^ signs >> 16
+        spare = signs ^ (signs >> 16)
         spare ^= spare >> 8
-        spare = (spare ^ spare >> 4) & 15  # each octet's parity
+        spare = (spare ^ (spare >> 4)) & 15  # each octet's parity
         signs ^= spare << 28
     if NAME == "IQ2_XXS" or NAME == "IQ3_XXS":
         factor = spare
@@ -252,16 +252,16 @@ def _signed_entries(
     else:
         word = 2 * _number(tile, 0, 4 * group + octet, BITS, COUNT) + quad
         if NAME == "IQ2_XS":
-            word += (spare >> octet & 1) << 9
+            word += ((spare >> octet) & 1) << 9
     UNIT: tl.constexpr = 1.0 if NAME == "IQ3_S" else 0.25 if NAME == "IQ3_XXS" else 0.125
     magnitudes = _bytes(tl.load(codebook + word), place, 0) * (scale * UNIT * (2 * factor + 1))
-    return _signed(magnitudes, signs << 31 - octet - 4 * quad - pair_shift - half_shift)
+    return _signed(magnitudes, signs << (31 - octet - 4 * quad - pair_shift - half_shift))
 
 
 @triton.jit
 def _signed(values: tl.tensor, signs: tl.tensor) -> tl.tensor:
     """Negated where the highest bit of `signs` is set."""
-    return (values.to(tl.int32, bitcast=True) ^ signs & -(1 << 31)).to(tl.float32, bitcast=True)
+    return (values.to(tl.int32, bitcast=True) ^ (signs & -(1 << 31))).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -269,8 +269,8 @@ def _levels(quads: tl.tensor, place: tl.tuple) -> tl.tensor:
     """IQ4_NL's sixteen values, each raised by 128, are the bytes of two constants."""
     codes = quads >> place[3] >> place[4]
     low, high = tl.full((), 0x766A5D4F3F2D1801, tl.uint64), tl.full((), 0xF1D9C5B5A6998D81, tl.uint64)
-    levels = (tl.where(codes & 8 == 0, low, high) >> (codes << 3 & 56).to(tl.uint64)).to(tl.int32)
-    return (levels & 255 | 150 << 23).to(tl.float32, bitcast=True) - (2**23 + 128)
+    levels = (tl.where((codes & 8) == 0, low, high) >> (8 * (codes & 7)).to(tl.uint64)).to(tl.int32)
+    return ((levels & 255) | (150 << 23)).to(tl.float32, bitcast=True) - (2**23 + 128)
 
 
 @triton.jit
@@ -282,8 +282,8 @@ def _codes(tile: tl.tuple, offset: tl.constexpr, place: tl.tuple, BITS: tl.const
 def _bytes(quads: tl.tensor, place: tl.tuple, zero: tl.tensor) -> tl.tensor:
     """Each byte less `zero`, as a float. It goes under the exponent at which its lowest bit counts one."""
     _, _, _, pair_shift, half_shift = place
-    exponent = 150 - half_shift << 23
-    raised = (quads >> pair_shift & 255 << half_shift | exponent).to(tl.float32, bitcast=True)
+    exponent = (150 - half_shift) << 23
+    raised = (((quads >> pair_shift) & (255 << half_shift)) | exponent).to(tl.float32, bitcast=True)
     return raised - (exponent.to(tl.float32, bitcast=True) + zero)
 
 
@@ -305,8 +305,9 @@ def _plane(tile: tl.tuple, start: tl.tensor, octet: tl.tensor, quad: tl.tensor, 
         return _field(tile, start + _LINE * (2 * octet + quad), tl.int32)
     else:
         if WIDTH > 1:
-            start += _LINE * (octet * WIDTH >> 2)
-        return _field(tile, start, tl.int32) >> (WIDTH * (2 * octet + quad) & 7) & ((1 << WIDTH) - 1) * 0x01010101
+            start += _LINE * ((octet * WIDTH) >> 2)
+        shift = (WIDTH * (2 * octet + quad)) & 7
+        return (_field(tile, start, tl.int32) >> shift) & ((2**WIDTH - 1) * 0x01010101)
 
 
 @triton.jit
@@ -315,12 +316,12 @@ def _number(
 ) -> tl.tensor:
     WORD: tl.constexpr = 32 if BITS * COUNT % 32 == 0 else 16
     TYPE: tl.constexpr = tl.uint32 if WORD == 32 else tl.uint16
-    shift = (index * BITS & WORD - 1).to(tl.uint32)
+    shift = ((index * BITS) & (WORD - 1)).to(tl.uint32)
     bits = _field(tile, offset + 2 * WORD * (index * BITS // WORD), TYPE).to(tl.uint32) >> shift
     if WORD % BITS != 0:  # if it ends in the same word, what this adds is masked off
         last = _field(tile, offset + 2 * WORD * ((index * BITS + BITS - 1) // WORD), TYPE).to(tl.uint32)
-        bits |= last << 1 << WORD - 1 - shift
-    return (bits & (1 << BITS) - 1).to(tl.int32)
+        bits |= (last << 1) << (WORD - 1 - shift)
+    return (bits & (2**BITS - 1)).to(tl.int32)
 
 
 @triton.jit
@@ -348,7 +349,7 @@ def _field(tile: tl.tuple, offset: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     first = address + start + offset
     BITS: tl.constexpr = TYPE.primitive_bitwidth
     if BITS < 32 and first.numel == row.numel:  # Triton fetches ahead only a word or more for each thread
-        word = tl.load(first.to(tl.pointer_type(tl.int32)) + row // (32 // BITS)) >> (rest * BITS & 31)
+        word = tl.load(first.to(tl.pointer_type(tl.int32)) + row // (32 // BITS)) >> ((rest * BITS) & 31)
         return word.to(tl.int8 if BITS == 8 else tl.int16).to(TYPE, bitcast=True)
     else:
         pointers = first.to(tl.pointer_type(TYPE)) + row
