@@ -123,7 +123,7 @@ def _is_open(rule_file: RuleFile, options: Options) -> bool:
 
 
 def _spread(model: PreTrainedModel, placements: dict[str, Placement], options: Options) -> Homes:
-    """Over all GPUs; or over none if the rules keep the linear layers on the CPU, since the rest would only cost trips."""
+    """Over all GPUs; or over none if the rules keep the linear layers on the CPU, since the rest is not worth it."""
     linears = [placements[key] for key, module in model.named_modules() if key and isinstance(module, torch.nn.Linear)]
     if linears and all(placement.device == devices.CPU for placement in linears):
         return Homes(devices.CPU)

@@ -18,7 +18,7 @@ from ktransformers.kernels.cpu import as_array, native
 from ktransformers.kernels.gpu.device import Gpu
 
 Signalling = Literal["flags", "callbacks", "blocking"]
-SIGNALLINGS: tuple[Signalling, ...] = ("flags", "callbacks", "blocking")  # the best first
+SIGNALLINGS: tuple[Signalling, ...] = ("callbacks", "flags", "blocking")  # in the order that they are tried
 
 _BLOCK = 1024
 
