@@ -13,9 +13,10 @@ from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.devices import CPU
 from ktransformers.optimize.optimize import plan_model
 from ktransformers.optimize.options import Options
+from ktransformers.optimize.pretrained import plan_pretrained
 from ktransformers.optimize.rules import SHIPPED
 from tests.gpu.support.models import assert_matches, loaded, saved_in_bf16
-from tests.support import tiny
+from tests.support import sparse, tiny
 from tests.test_rules import EXPERTS, rule
 
 EXPERT_BYTES = 3 * 32 * 64 * 4  # in each layer
@@ -29,7 +30,7 @@ def free(monkeypatch):
 
     def set_free(gpus, *sizes):
         by_gpu = dict(zip(gpus, sizes, strict=True))
-        monkeypatch.setattr(type(gpus[0]), "free_memory", lambda self: by_gpu[self])
+        monkeypatch.setattr(type(gpus[0]), "free_memory", lambda self: by_gpu.get(self, 0))
 
     return set_free
 
@@ -87,6 +88,14 @@ def test_the_plan_command_shows_the_budget(gpu, moe, capsys):
     output = capsys.readouterr().out
     assert exit.value.code == 0 and f"cpu, 2 on {gpu.device}" in output and "kB for 128 tokens" in output
     assert f"Layers 0-3 run natively: every module has a step on {gpu.device}" in output
+
+
+def test_deepseek_v3_fits_24_gb_with_a_context_of_32k(gpu, free, tmp_path, no_reads):
+    free([gpu], 23_500_000_000)
+    _, plan = plan_pretrained(sparse.write_deepseek_v3(tmp_path / "v3.gguf"), None, "DeepSeek-V3-Chat", Options())
+    budget = plan.budgets[gpu.device]
+    assert budget.fits and budget.cache == 32768 * 61 * (512 + 64) * 2
+    assert layer_devices(plan) == [gpu.device] * 61
 
 
 def test_several_gpus_split_the_layers_by_their_room(two_gpus, moe, free, captures):

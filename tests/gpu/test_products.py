@@ -86,6 +86,18 @@ def test_split_columns_give_the_same_bits_on_every_replay(gpu):
         assert torch.equal(out.cpu(), expected[turn % 2])
 
 
+@pytest.mark.full
+def test_an_expert_past_2_to_the_31_bytes(gpu):
+    multiplier, packed, values = random_matrices(gpu, "Q4_K", 1, 16, 256)
+    place = 2**31 // packed.shape[1] + 1
+    resident = torch.empty(place + 1, packed.shape[1], dtype=torch.uint8, device=gpu.device)
+    resident[place:] = packed.to(gpu.device)
+    x, out = torch.randn(1, 256).bfloat16(), torch.empty(1, 16, dtype=torch.bfloat16, device=gpu.device)
+    segments = Segments(*(torch.tensor([number], dtype=torch.int32, device=gpu.device) for number in (0, place)))
+    multiplier.multiply(resident, multiplier.shuffle(x.to(gpu.device)), None, out, segments)
+    assert_close(out, x.float() @ values[0].T)
+
+
 @pytest.mark.parametrize(("way", "tokens"), [("pairs", 2), ("sorted", 9), ("sorted", 150), ("streamed", 40)])
 @pytest.mark.parametrize(("kind", "is_reordered"), [("Q4_K", False), ("INT4_G128", True), ("BF16", False)])
 def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):
