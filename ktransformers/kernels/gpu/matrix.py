@@ -39,9 +39,9 @@ def choose_tiling(capability: tuple[int, int], format: Format, tokens: int) -> T
     if tokens <= _FEW_TOKENS:
         rows, stages = (128, 4) if format.family == "MARLIN" else (64, 3)
         return Tiling(rows, 16, warps=4, stages=stages, programs=2)
-    if format.tile_columns == 256 and (capability != HOPPER or format.bits == 3):
+    if format.step_columns == 256 and (capability != HOPPER or format.bits == 3):
         return Tiling(64, 32, warps=8, stages=2, programs=1, registers=255)
-    return Tiling(64, 64, warps=4, stages=2, programs=2, registers=255)
+    return Tiling(64, 64, warps=4, stages=2, programs=2, registers=None if capability == HOPPER else 255)
 
 
 @dataclass(frozen=True)
