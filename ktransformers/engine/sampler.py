@@ -1,8 +1,9 @@
 """Draws tokens from the distribution that transformers' logits processors give, without sorting the vocabulary."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
@@ -23,7 +24,10 @@ _FLOORS = (1e-3, 1e-5, 1e-7, 0.0)  # relative to the likeliest token; top-p look
 class Sampling:
     """In the order in which they apply. The defaults change nothing."""
 
-    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0  # for the prompt's tokens too
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
@@ -33,6 +37,8 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, kind, low, high in (
             ("repetition_penalty", float, 1e-6, 1e6),
+            ("frequency_penalty", float, -2, 2),
+            ("presence_penalty", float, -2, 2),
             ("temperature", float, 0, 1e6),
             ("top_k", int, 0, math.inf),
             ("top_p", float, 0, 1),
@@ -52,21 +58,27 @@ class Sampler:
         self._sampling = sampling
         self._random = np.random.default_rng(None if seed is None else seed % 2**64)
         self._seen = np.unique(np.fromiter(prompt, np.intp))
+        self._drawn: Counter[int] = Counter()
+        self._biased = np.fromiter(sampling.logit_bias, np.intp)
+        self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
 
-    def sample(self, logits: torch.Tensor) -> int:
+    def sample(self, logits: torch.Tensor, restrict: Callable[[Floats], None] | None = None) -> int:
         """The next token, from logits of [vocabulary] on any device. From now on it counts as seen."""
-        ids, weights = self.candidates(logits)
+        ids, weights = self.candidates(logits, restrict)
         # A block first, and then a token in it: a running sum over the whole vocabulary is slow.
         start = _BLOCK * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
         token = int(ids[start + self._draw(weights[start : start + _BLOCK])])
         if token not in self._seen:
             self._seen = np.append(self._seen, token)
+        self._drawn[token] += 1
         return token
 
-    def candidates(self, logits: torch.Tensor) -> tuple[Ids, Floats]:
+    def candidates(self, logits: torch.Tensor, restrict: Callable[[Floats], None] | None = None) -> tuple[Ids, Floats]:
         """The tokens that no filter removes, and their probabilities as multiples of the largest."""
         sampling = self._sampling
         scores = self._penalized(as_array(logits.cpu()))
+        if restrict:
+            restrict(scores := scores.copy())
         best = scores.argmax()  # or the first NaN
         if not math.isfinite(scores[best]):  # elsewhere, -inf only rules a token out
             raise KTransformersError("the logits hold a NaN or an infinity, or rule out every token.")
@@ -99,12 +111,26 @@ class Sampler:
         return int(ends.searchsorted(self._random.random() * ends[-1], side="right"))
 
     def _penalized(self, scores: Floats) -> Floats:
-        if (penalty := np.float32(self._sampling.repetition_penalty)) == 1:
+        sampling = self._sampling
+        counts_matter = sampling.frequency_penalty or sampling.presence_penalty
+        if sampling.repetition_penalty == 1 and not counts_matter and not sampling.logit_bias:
             return scores
-        scores, seen = scores.copy(), scores[self._seen]
+        scores = scores.copy()
+        scores[self._biased] += self._biases
+        seen, penalty = scores[self._seen], np.float32(sampling.repetition_penalty)
         with np.errstate(over="ignore"):
             scores[self._seen] = np.where(seen < 0, seen * penalty, seen / penalty)
+        if counts_matter:
+            drawn, counts = np.fromiter(self._drawn, np.intp), np.fromiter(self._drawn.values(), np.float32)
+            scores[drawn] -= counts * sampling.frequency_penalty + sampling.presence_penalty
         return scores
+
+
+def log_probabilities(logits: torch.Tensor, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
+    """The token's, and those of the `count` likeliest with their ids."""
+    everything = logits.float().log_softmax(-1)
+    values, ids = everything.topk(min(count, len(everything)))
+    return everything[token].item(), list(zip(ids.tolist(), values.tolist(), strict=True))
 
 
 @cache

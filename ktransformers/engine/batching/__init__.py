@@ -1,0 +1,1 @@
+"""Many requests at once over one model: tokens in, tokens out."""

@@ -1,0 +1,78 @@
+"""What goes into the engine, and what comes out."""
+
+import threading
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from ktransformers.engine.sampler import Floats, Sampling
+from ktransformers.errors import KTransformersError
+
+
+class ContextExceeded(KTransformersError):
+    """The prompt leaves no room for an answer."""
+
+
+class QueueFull(KTransformersError):
+    """Too many requests are waiting."""
+
+
+class EngineClosed(KTransformersError):
+    """The engine is shutting down."""
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float | None = None  # the model's own, before any sampling setting or constraint
+    likeliest: Sequence[tuple[int, float]] = ()  # ids and log-probabilities, the greatest first
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: Literal["stop", "length", "cancelled", "error"]
+    cached_tokens: int  # of the prompt
+    new_tokens: int  # with the stop token
+    error: Exception | None = None
+
+
+class Listener(Protocol):
+    """Called between two steps, which wait for it."""
+
+    def on_token(self, token: Token) -> bool:
+        """For each token but a stop token. True ends the request with "stop"; an exception fails it."""
+
+    def on_end(self, ending: Ending) -> None:
+        """Exactly once, and last."""
+
+
+class Constraint(Protocol):
+    """One request's place in a grammar. An exception fails the request."""
+
+    def restrict(self, scores: Floats) -> None:
+        """Sets the scores of the tokens that cannot come next to -inf."""
+
+    def advance(self, token: int) -> None:
+        """For each token but a stop token."""
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: Sequence[int]
+    listener: Listener
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int | None = None
+    max_tokens: int | None = None  # None goes on until the context is full
+    stop_tokens: Collection[int] = ()
+    logprobs: int | None = None  # how many of the likeliest tokens to report; None for no log-probabilities
+    constraint: Constraint | None = None
+    cancelled: threading.Event = field(default_factory=threading.Event)  # set it from any thread
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    tokens_in_use: int  # of the cache, by running requests
+    tokens_kept: int  # for later ones
+    preemptions: int  # since the start

@@ -1,0 +1,1 @@
+"""HTTP only. Each protocol is a translation to and from the engine."""
