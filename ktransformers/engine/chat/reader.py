@@ -1,0 +1,47 @@
+"""An answer's pieces from its tokens. A whole answer is the sum of its stream, so the two cannot differ."""
+
+import codecs
+from collections.abc import Callable, Collection
+
+from ktransformers.engine.chat.messages import Piece
+from ktransformers.engine.chat.output import Output
+from ktransformers.engine.chat.scanner import Parse, Scanner
+from ktransformers.engine.chat.vocabulary import Vocabulary
+
+Parser = Callable[[Scanner, Output], Parse[object]]
+
+
+class Reader:
+    def __init__(self, vocabulary: Vocabulary, hidden: Collection[int], parser: Parser, output: Output) -> None:
+        self.is_stopped = False  # by a stop string, or because the only call allowed is complete
+        self.reasoning_tokens = 0
+        self._vocabulary = vocabulary
+        self._hidden = hidden  # the special tokens that mean nothing to the parser
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")  # holds back an unfinished one
+        self._scanner = Scanner()
+        self._output = output
+        self._parse = parser(self._scanner, output)
+        next(self._parse, None)
+
+    def feed(self, token: int) -> list[Piece]:
+        data = self._vocabulary.bytes_of(token)
+        if token in self._hidden:
+            if not self._output.is_reasoning and data.decode(errors="replace") in self._output.stop:
+                self.is_stopped = True
+            return self.finish() if self.is_stopped else []
+        was_reasoning = self._output.is_reasoning
+        self._advance(data, is_last=False)
+        self.reasoning_tokens += was_reasoning or self._output.is_reasoning
+        return self._output.take()
+
+    def finish(self) -> list[Piece]:
+        """What was held back in case it became a character, a marker or a stop string."""
+        self._advance(b"", is_last=True)
+        self._output.end()
+        return self._output.take()
+
+    def _advance(self, data: bytes, is_last: bool) -> None:
+        if not self._output.is_stopped:
+            self._scanner.add(self._characters.decode(data, is_last), is_last)
+            next(self._parse, None)
+            self.is_stopped |= self._output.is_stopped
