@@ -17,6 +17,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, find_packed
 from ktransformers import compat
 from ktransformers.kernels.devices import compute_dtype
 
+NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # for layers that need none
+
 
 @dataclass(frozen=True)
 class CausalMask:

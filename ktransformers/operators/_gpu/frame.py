@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ktransformers.kernels.gpu.attention import PAGE_TOKENS, Backend, Decoder, PagedBatch, Shape
-from ktransformers.operators._gpu.pages import Lease, PagePool
+from ktransformers.operators._gpu.pages import PagePool, Tables
 
 
 @dataclass(frozen=True)
@@ -82,24 +82,24 @@ class Frame:
         """[tokens, width]"""
         return self._registers[whole.register]
 
-    def fill(self, lease: Lease, pieces: Sequence[Piece]) -> None:
+    def fill(self, where: Tables, pieces: Sequence[Piece]) -> None:
         """Says where the tokens go, and what they see. The host does not wait."""
-        slots = np.concatenate([lease.slots(piece.sequence, piece.start, piece.stop) for piece in pieces])
+        slots = np.concatenate([where.slots(piece.sequence, piece.start, piece.stop) for piece in pieces])
         self.slots.copy_(self._pinned(slots), non_blocking=True)
         if self._batch is None:
-            self.spans = self._spans(lease, pieces)
+            self.spans = self._spans(where, pieces)
             return
         tokens = [(piece.sequence, token) for piece in pieces for token in range(piece.start, piece.stop)]
-        lengths = [token + 1 - lease.padding[sequence] for sequence, token in tokens]
-        self._batch.fill([lease.tables[sequence] for sequence, _ in tokens], lengths)
+        lengths = [token + 1 - where.padding[sequence] for sequence, token in tokens]
+        self._batch.fill([where.tables[sequence] for sequence, _ in tokens], lengths)
         for decoder in self.decoders.values():
             decoder.plan()
 
-    def _spans(self, lease: Lease, pieces: Sequence[Piece]) -> list[Span]:
+    def _spans(self, where: Tables, pieces: Sequence[Piece]) -> list[Span]:
         spans, row = [], 0
         for piece in pieces:
-            length = piece.stop - lease.padding[piece.sequence]
-            pages = self._pinned(np.array(lease.tables[piece.sequence][: -(-length // PAGE_TOKENS)]))
+            length = piece.stop - where.padding[piece.sequence]
+            pages = self._pinned(np.array(where.tables[piece.sequence][: -(-length // PAGE_TOKENS)]))
             rows = slice(row, row := row + piece.stop - piece.start)
             spans.append(Span(rows, pages.to(self.pool.gpu.device, non_blocking=True), length))
         return spans

@@ -66,17 +66,11 @@ class PagePool:
                 self.layers[index] = pages
 
 
-class Lease:
-    """One cache's pages, until none of its layers refers to this. They leave out each sequence's padding."""
+class Tables:
+    """Each sequence's pages, which leave out its padding."""
 
-    def __init__(self, pool: PagePool, padding: Sequence[int]) -> None:
-        self.pool, self.padding = pool, padding
-        self.tables: list[list[int]] = [[] for _ in padding]
-        weakref.finalize(self, pool.give_back, self.tables)
-
-    def extend_to(self, end: int) -> None:
-        for table, padding in zip(self.tables, self.padding, strict=True):
-            table += self.pool.take(-(-(end - padding) // PAGE_TOKENS) - len(table))
+    def __init__(self, tables: list[list[int]], padding: Sequence[int]) -> None:
+        self.tables, self.padding = tables, padding
 
     def slots(self, sequence: int, start: int, stop: int) -> NDArray[np.int64]:
         """The rows of those tokens, among all the pages' rows."""
@@ -84,6 +78,34 @@ class Lease:
         skipped, places = first // PAGE_TOKENS, np.arange(first, last)
         pages = np.array(self.tables[sequence][skipped : -(-last // PAGE_TOKENS)], np.int64)
         return pages[places // PAGE_TOKENS - skipped] * PAGE_TOKENS + places % PAGE_TOKENS
+
+
+class GpuPages:
+    """Some of a pool's pages, numbered from 0 for an owner that shares them out itself."""
+
+    def __init__(self, pool: PagePool, count: int) -> None:
+        self._pool, self._numbers = pool, pool.take(count)
+        weakref.finalize(self, pool.give_back, [self._numbers])
+
+    def tables(self, pages: Sequence[list[int]]) -> Tables:
+        return Tables([[self._numbers[page] for page in table] for table in pages], [0] * len(pages))
+
+    def copy(self, source: int, target: int) -> None:
+        for pages in self._pool.layers.values():
+            pages[self._numbers[target]] = pages[self._numbers[source]]
+
+
+class Lease(Tables):
+    """One cache's pages, until none of its layers refers to this."""
+
+    def __init__(self, pool: PagePool, padding: Sequence[int]) -> None:
+        super().__init__([[] for _ in padding], padding)
+        self.pool = pool
+        weakref.finalize(self, pool.give_back, self.tables)
+
+    def extend_to(self, end: int) -> None:
+        for table, padding in zip(self.tables, self.padding, strict=True):
+            table += self.pool.take(-(-(end - padding) // PAGE_TOKENS) - len(table))
 
     def read(self, index: int, start: int, stop: int) -> Sequence[torch.Tensor]:
         """A layer's `keys` and `values` as a stock cache has them. Padding is zero."""

@@ -1,8 +1,9 @@
 """Consecutive layers on one GPU, called as the first of them would be."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from ktransformers.operators._gpu.program import GpuProgram
 from ktransformers.operators._gpu.resources import GpuResources
 from ktransformers.operators._stack import angles
 from ktransformers.operators._stack.cache import layers_of
+from ktransformers.operators._stack.pages import Feed
 from ktransformers.operators._stack.run import Batch
 
-_KEPT_GRAPHS = 8  # batch sizes
+_GRAPH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)  # of ragged batches
+_KEPT_GRAPHS = len(_GRAPH_SIZES)
 # So few tokens attend one by one, which spreads a long context over the GPU, and spares expanding its latents.
 _FEW_TOKENS = 16
 _FEW_LATENT_TOKENS = 512
@@ -49,42 +52,86 @@ class GpuRun:
     def __init__(self, stage: Stage, program: GpuProgram, indices: range, pairs: int) -> None:
         program.backend = stage.backend
         self.indices = indices
-        self._stage, self._program, self._pairs = stage, program, pairs
+        self.stage, self._program, self._pairs = stage, program, pairs
+        self._chunk_tokens = stage.resources.setup.chunk_tokens
         self._shapes = set(program.shapes.values())
         self._decodings: dict[int, _Decoding] = {}  # by batch size, the last used last
 
     def __call__(self, batch: Batch, hidden: torch.Tensor, *, position_embeddings: Any, **kwargs: Any) -> torch.Tensor:
+        layers, (sequences, tokens, _) = layers_of(kwargs, self.indices.stop), hidden.shape
+        end = batch.cached + tokens
+        pieces = [Piece(sequence, max(batch.cached, padding), end) for sequence, padding in enumerate(batch.padding)]
+        with self._turn():
+            inputs = self._inputs(hidden, position_embeddings)
+            lease = pages.reserve(self.stage.pool, layers, self.indices, batch.padding, batch.cached, tokens)
+            if tokens == 1 and max(batch.padding) < batch.cached and sequences <= self._chunk_tokens:
+                out = self._decode(lease, pieces, inputs)
+            else:
+                out = torch.zeros_like(inputs[0])
+                self._prefill(
+                    lease, pieces, [sequence * tokens - batch.cached for sequence in range(sequences)], inputs, out
+                )
+        pages.commit(lease, layers, self.indices, end)
+        return out.view(hidden.shape)[:, -batch.wanted :].to(hidden.device)
+
+    def ragged(
+        self,
+        feeds: Sequence[Feed],
+        held: pages.GpuPages,
+        hidden: torch.Tensor,
+        position_embeddings: Any,
+        last_only: bool,
+    ) -> torch.Tensor:
+        """As on the CPU. The feeds of one token at the start of the batch go through a graph."""
+        ends = list(accumulate(len(feed.tokens) for feed in feeds))
+        pieces = [Piece(index, feed.cached, feed.cached + len(feed.tokens)) for index, feed in enumerate(feeds)]
+        decoded = sum(end == count for count, end in enumerate(ends, 1))
+        with self._turn():
+            inputs, tables = self._inputs(hidden, position_embeddings), held.tables([feed.pages for feed in feeds])
+            out = torch.empty_like(inputs[0])
+            if decoded:
+                # Repeating the last one costs little, as it has the same experts, and it keeps the graphs few.
+                size = next((size for size in _GRAPH_SIZES if size >= decoded), decoded)
+                padded = [torch.cat([rows[:decoded], rows[decoded - 1].expand(size - decoded, -1)]) for rows in inputs]
+                repeated = pieces[:decoded] + [pieces[decoded - 1]] * (size - decoded)
+                out[:decoded] = self._decode(tables, repeated, padded)[:decoded]
+            if decoded < len(feeds):
+                origins = [end - piece.stop for end, piece in zip(ends, pieces, strict=True)]
+                self._prefill(tables, pieces[decoded:], origins, inputs, out)
+        if last_only and decoded < len(feeds):
+            out = torch.stack([out[end - 1] for end in ends])
+        return out[None].to(hidden.device)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        resources, handoff = self.stage.resources, self._program.handoff
         try:
-            return self._run(batch, hidden, position_embeddings, layers_of(kwargs, self.indices.stop))
+            with resources.turn, torch.no_grad(), handoff.session() if handoff else nullcontext():
+                yield
         except torch.OutOfMemoryError:
-            device = self._stage.resources.gpu.device
-            raise KTransformersError(f"{device} has run out of memory. {pages.MORE_ROOM}") from None
+            raise KTransformersError(f"{resources.gpu.device} has run out of memory. {pages.MORE_ROOM}") from None
 
-    def _run(self, batch: Batch, hidden: torch.Tensor, position_embeddings: Any, layers: list[Any]) -> torch.Tensor:
-        resources, handoff, (sequences, tokens, _) = self._stage.resources, self._program.handoff, hidden.shape
-        turns = (part[..., : self._pairs].expand(sequences, -1, -1) for part in angles.as_tensors(position_embeddings))
-        inputs = [tensor.to(resources.gpu.device) for tensor in (hidden, *turns)]
-        is_decoding = tokens == 1 and max(batch.padding) < batch.cached and sequences <= resources.setup.chunk_tokens
-        with resources.turn, torch.no_grad(), handoff.session() if handoff else nullcontext():
-            lease = pages.reserve(self._stage.pool, layers, self.indices, batch.padding, batch.cached, tokens)
-            out = (self._decode if is_decoding else self._prefill)(lease, batch, inputs)
-        pages.commit(lease, layers, self.indices, batch.cached + tokens)
-        return out[:, -batch.wanted :].to(hidden.device)
+    def _inputs(self, hidden: torch.Tensor, position_embeddings: Any) -> list[torch.Tensor]:
+        """The hidden states, cos and sin, with a row for each token of the batch."""
+        turns = (
+            part[..., : self._pairs].expand(len(hidden), -1, -1) for part in angles.as_tensors(position_embeddings)
+        )
+        return [tensor.to(self.stage.resources.gpu.device).flatten(0, 1) for tensor in (hidden, *turns)]
 
-    def _decode(self, lease: pages.Lease, batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
-        decoding = self._decoding(len(batch.padding))
+    def _decode(self, tables: pages.Tables, pieces: Sequence[Piece], inputs: list[torch.Tensor]) -> torch.Tensor:
+        decoding = self._decoding(len(pieces))
         frame = decoding.frame
-        frame.fill(lease, [Piece(sequence, batch.cached, batch.cached + 1) for sequence in range(frame.tokens)])
+        frame.fill(tables, pieces)
         for target, source in zip(self._inputs_of(frame), inputs, strict=True):
-            target.copy_(source[:, 0])
+            target.copy_(source)
         if decoding.replay is None:
-            decoding.replay = self._stage.recorder.run_and_record(self._program, frame)
+            decoding.replay = self.stage.recorder.run_and_record(self._program, frame)
         else:
             decoding.replay()
-        return frame.rows(self._program.hidden)[:, None].to(inputs[0].dtype, copy=True)
+        return frame.rows(self._program.hidden).to(inputs[0].dtype, copy=True)
 
     def _decoding(self, sequences: int) -> _Decoding:
-        addresses = [self._stage.pool.size, *(self._stage.pool.layers[index].data_ptr() for index in self.indices)]
+        addresses = [self.stage.pool.size, *(self.stage.pool.layers[index].data_ptr() for index in self.indices)]
         decoding = self._decodings.pop(sequences, None)
         if decoding is None or decoding.addresses != addresses:
             with torch.inference_mode(False):  # it is written to again, in any mode
@@ -94,14 +141,21 @@ class GpuRun:
             del self._decodings[next(iter(self._decodings))]
         return decoding
 
-    def _prefill(self, lease: pages.Lease, batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
-        out, end = torch.zeros_like(inputs[0]), batch.cached + inputs[0].shape[1]
-        new = [Piece(sequence, max(batch.cached, padding), end) for sequence, padding in enumerate(batch.padding)]
-        for pieces in _chunks(new, self._stage.resources.setup.chunk_tokens):
-            places = [(each.sequence, slice(each.start - batch.cached, each.stop - batch.cached)) for each in pieces]
+    def _prefill(
+        self,
+        tables: pages.Tables,
+        new: Sequence[Piece],
+        origins: Sequence[int],
+        inputs: list[torch.Tensor],
+        out: torch.Tensor,
+    ) -> None:
+        """Token t of sequence s is row origins[s] + t of the inputs and of `out`."""
+        cached = min(piece.start for piece in new)
+        for pieces in _chunks(new, self._chunk_tokens):
+            places = [slice(origins[each.sequence] + each.start, origins[each.sequence] + each.stop) for each in pieces]
             sizes = [piece.stop - piece.start for piece in pieces]
-            frame = self._frame(sum(sizes), is_decoding=False, has_decoders=self._are_few(sum(sizes), batch.cached))
-            frame.fill(lease, pieces)
+            frame = self._frame(sum(sizes), is_decoding=False, has_decoders=self._are_few(sum(sizes), cached))
+            frame.fill(tables, pieces)
             for target, source in zip(self._inputs_of(frame), inputs, strict=True):
                 for rows, place in zip(target.split(sizes), places, strict=True):
                     rows.copy_(source[place])
@@ -111,16 +165,15 @@ class GpuRun:
             del frame  # before the next one is allocated
         for hybrid in self._program.hybrids:
             hybrid.refresh()
-        return out
 
     def _are_few(self, tokens: int, cached: int) -> bool:
         is_latent = any(isinstance(shape, LatentShape) for shape in self._shapes)
         return tokens <= _FEW_TOKENS or (is_latent and tokens <= min(_FEW_LATENT_TOKENS, cached // 16))
 
     def _frame(self, tokens: int, is_decoding: bool, has_decoders: bool) -> Frame:
-        frame = Frame(self._stage.pool, self._program.registers, tokens, self._pairs, is_decoding)
+        frame = Frame(self.stage.pool, self._program.registers, tokens, self._pairs, is_decoding)
         if has_decoders:
-            frame.use_decoders(self._stage.backend, self._shapes)
+            frame.use_decoders(self.stage.backend, self._shapes)
         return frame
 
     def _inputs_of(self, frame: Frame) -> list[torch.Tensor]:

@@ -21,9 +21,16 @@ def as_tensors(position_embeddings: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return cos, sin
 
 
-def from_stock(position_embeddings: Any) -> Angles:
+def as_arrays(position_embeddings: Any) -> Angles:
+    if isinstance(position_embeddings[0], np.ndarray):
+        return position_embeddings
     cos, sin = as_tensors(position_embeddings)
     return as_array(cos.cpu()), as_array(sin.cpu())
+
+
+def are_fixed(rotary: Any) -> bool:
+    """If not, a position's angles depend on the longest sequence of the call."""
+    return rotary.rope_type not in ("dynamic", "longrope")
 
 
 def compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor) -> Any:

@@ -35,6 +35,10 @@ class RowLayout:
     values: slice
     window: int = 0
 
+    @property
+    def width(self) -> int:
+        return _padded(self.values.stop)
+
     @classmethod
     def of_keys_and_values(cls, heads: int, width: int, window: int) -> "RowLayout":
         return cls(heads, slice(0, width), slice(_padded(width), _padded(width) + width), window)
@@ -52,7 +56,7 @@ class Buffer:
         held = layer.keys.shape[2] if cached else 0
         self.origin, self.first, self.end = cached - held, cached - held, cached  # the layer holds [first, end)
         self.capacity = max(_LEAST_TOKENS, 2 * (held + new))  # pages that are never written cost no memory
-        self.array = _zeros((sequences, layout.heads, self.capacity, _padded(layout.values.stop)), dtype)
+        self.array = aligned_zeros((sequences, layout.heads, self.capacity, layout.width), dtype)
         rows = torch.from_numpy(self.array)
         self._all = rows[..., layout.keys], rows[..., layout.values]
         self._owner: weakref.ref[object] = weakref.ref(layer)
@@ -200,7 +204,7 @@ def reserve(layer: Any, layout: RowLayout, dtype: type, sequences: int, cached: 
     return Buffer(layer, layout, dtype, sequences, cached, new)
 
 
-def _zeros(shape: tuple[int, ...], dtype: type) -> Any:
+def aligned_zeros(shape: tuple[int, ...], dtype: type) -> Any:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _CACHE_LINE, np.uint8)
     return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)

@@ -1,6 +1,6 @@
 """Builds the native runs of a decoder, on the CPU or a GPU, and keeps them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,7 @@ from ktransformers.operators._stack.run import Run
 
 if TYPE_CHECKING:
     from ktransformers.operators._gpu.program import GpuProgram
-    from ktransformers.operators._gpu.run import Stage
+    from ktransformers.operators._gpu.run import GpuRun, Stage
 
 
 class Runs:
@@ -31,9 +31,9 @@ class Runs:
         self._cpu_settings, self._half_cache = (cpu.isa, cpu.threads), half_cache
         self._pairs = len(decoder.rotary_emb.inv_freq)
         self._stages: dict[torch.device, Stage] = {}
-        self._built: dict[tuple[range, bool], Callable[..., torch.Tensor]] = {}
+        self._built: dict[tuple[range, bool], Run | GpuRun] = {}
 
-    def get(self, span: range, with_norm: bool) -> Callable[..., torch.Tensor]:
+    def get(self, span: range, with_norm: bool) -> "Run | GpuRun":
         if (span, with_norm) not in self._built:
             build = self._on_cpu if self._devices[span[0]] == CPU else self._on_gpu
             self._built[span, with_norm] = build(span, with_norm)
@@ -47,7 +47,7 @@ class Runs:
         self._compose(program, span, with_norm)
         return Run(program, span, native.Cpu(*self._cpu_settings), self._half_cache)
 
-    def _on_gpu(self, span: range, with_norm: bool) -> Callable[..., torch.Tensor]:
+    def _on_gpu(self, span: range, with_norm: bool) -> "GpuRun":
         from ktransformers.operators._gpu.run import GpuRun, Stage
 
         if (device := self._devices[span[0]]) not in self._stages:

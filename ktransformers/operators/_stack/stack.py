@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import Cache, PreTrainedModel
@@ -21,14 +21,16 @@ from ktransformers.kernels.devices import compute_dtype
 from ktransformers.operators import _masks
 from ktransformers.operators._stack import angles
 from ktransformers.operators._stack.cache import LazyLayer, is_native
-from ktransformers.operators._stack.run import Batch
+from ktransformers.operators._stack.run import Batch, Run
 from ktransformers.operators._stack.runs import Runs
 from ktransformers.operators._watch import Watch, any_global_hook, any_hook, hook_count, hooks_of, is_stock
+
+if TYPE_CHECKING:
+    from ktransformers.operators._gpu.run import GpuRun
 
 _WANTED = "_wanted_outputs"
 _RECORDED = ("output_hidden_states", "output_attentions", "output_router_logits")
 _READ_ON_EACH_CALL = ("num_hidden_layers", "sliding_window", "clip_qkv", "rope_interleave")  # by stock code
-_NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # stock code builds no mask of its own when it is given a 4D one
 _TOLERANCE = 0.05  # of the comparison at load time. Rounding activations to 8 bits gives about 0.01.
 
 Layer = Callable[..., torch.Tensor]
@@ -86,7 +88,11 @@ class DecoderStack:
         ends = {"rotary_emb": partial(angles.compute, decoder._modules["rotary_emb"])} | (
             {"norm": _skip} if with_norm else {}
         )
-        return self._forward_through(runs, inputs | {"attention_mask": _NO_MASK}, **ends)
+        return self._forward_through(runs, inputs | {"attention_mask": _masks.NO_MASK}, **ends)
+
+    def current_runs(self) -> "list[Run | GpuRun]":
+        """For the layers that can run natively as the model is now, without the final norm."""
+        return [self._runs.get(span, False) for span in self._spans(list(self._make_survey().windows))]
 
     def _survey_for(self, tokens: Any, inputs: dict[str, Any]) -> _Survey | None:
         """None if no layer of this call can run natively."""

@@ -1,0 +1,101 @@
+"""Requests that overlap get what the stock model gives each alone, whatever runs their layers."""
+
+import pytest
+import torch
+
+from ktransformers import load, optimize_and_load_gguf
+from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.operators.base_operator import BaseInjectedModule
+from tests.support import families, tiny
+from tests.support.engine import ask, assert_as_stock, finish, prompt, start
+
+IN_CI = {"deepseek_v2", "gpt_oss", "granitemoe", "qwen3_5_moe_text", "jamba", "mistral"}
+
+
+def cases(names):
+    return [pytest.param(name, marks=() if name in IN_CI else pytest.mark.full) for name in names]
+
+
+def check_overlapping_requests(model, stock, reuses=True):
+    scheduler, answers = Scheduler(model, chunk_size=40), []
+    for seed, length in enumerate([70, 1, 130, 9, 64]):
+        answers.append(start(scheduler, prompt(length, seed), 8))
+        scheduler.step()
+    finish(scheduler)
+    later = ask(scheduler, answers[0].prompt + answers[0].ids + prompt(5))
+    assert_as_stock(stock, *answers, later)
+    assert later.ending.cached_tokens == (77 if reuses else 0)
+
+
+def saved(config, folder):
+    stock = tiny.stock(config)
+    stock.save_pretrained(folder)
+    return tiny.Saved(stock, folder)
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("case", cases(families.CASES))
+def test_every_family(case, fuse, tmp_path):
+    model = saved(families.config(case), tmp_path)
+    check_overlapping_requests(optimize_and_load_gguf(model.empty(), fuse=fuse), model.stock)
+
+
+@pytest.mark.parametrize(
+    "model_type", cases(["jamba", "minimax", "granitemoehybrid", "lfm2_moe", "phimoe", "gemma3_text", "mamba", "gpt2"])
+)
+def test_other_models_go_a_sequence_at_a_time(model_type, tmp_path):
+    model = tiny.saved(
+        model_type, tmp_path, **({"n_embd": 64, "n_layer": 2, "n_head": 2} if model_type == "gpt2" else {})
+    )
+    reuses = model_type in ("phimoe", "gemma3_text", "gpt2")
+    check_overlapping_requests(optimize_and_load_gguf(model.empty()), model.stock, reuses)
+
+
+class Halved(BaseInjectedModule):
+    """Knows nothing of batches: it wants one sequence, and a stock cache that holds just its past."""
+
+    def forward(self, hidden_states, **kwargs):
+        cache = kwargs.get("cache") or kwargs.get("past_key_values")
+        if cache is not None:
+            assert kwargs["position_ids"][0, 0] == cache.get_seq_length(1)
+        out = self.orig_module(hidden_states, **kwargs)
+        return (out[0] / 2, *out[1:]) if isinstance(out, tuple) else out / 2
+
+
+@pytest.mark.parametrize("key", ["model.layers.1.self_attn", "model.layers.1"])
+def test_a_users_own_operator(key, moe, rules):
+    rule = f"- match: {{name: '^{key}$'}}\n  replace: {{class: {__name__}.Halved}}\n"
+    rule += (
+        "- match: {name: 'mlp.experts$'}\n  replace: {class: ktransformers.operators.experts.KTransformersExperts}\n"
+    )
+    model, _ = load(moe.folder, rules=rules(rule))
+    with moe.stock.get_submodule(key).register_forward_hook(
+        lambda _, __, out: (out[0] / 2, *out[1:]) if isinstance(out, tuple) else out / 2
+    ):
+        check_overlapping_requests(model, moe.stock)
+
+
+def test_layers_that_run_as_modules_still_batch_their_experts(models):
+    model, _ = models("recurrent")
+    scheduler, rows = Scheduler(model), []
+    for seed in range(3):
+        start(scheduler, prompt(4, seed), 2)
+    with model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
+        finish(scheduler)
+    assert rows == [12, 3]
+
+
+def test_angles_that_depend_on_the_length_are_not_shared(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 300.0, "factor": 8.0, "original_max_position_embeddings": 64}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    model = tiny.saved("llama", tmp_path, rope_parameters=rope)
+    scheduler = Scheduler(optimize_and_load_gguf(model.empty()), chunk_size=40)
+    answers = [start(scheduler, prompt(length, length)) for length in (10, 100)]
+    finish(scheduler)
+    assert_as_stock(model.stock, *answers)
+
+
+def test_the_model_can_still_generate(models):
+    model, stock = models("paged")
+    ask(Scheduler(model), prompt(10))
+    assert torch.equal(model.generate(tiny.ids(), max_new_tokens=4), stock.generate(tiny.ids(), max_new_tokens=4))

@@ -1,0 +1,74 @@
+"""Drives a scheduler step by step, and checks its answers against a stock model."""
+
+import threading
+
+import torch
+
+from ktransformers.engine.batching.requests import Request
+from ktransformers.engine.sampler import Sampling
+from tests.support import tiny
+
+GREEDY = Sampling(temperature=0)
+
+
+class Answer:
+    """A request and its listener."""
+
+    def __init__(self, prompt, max_tokens=6, sampling=GREEDY, **settings):
+        self.prompt, self.tokens, self.ending, self.is_done = list(prompt), [], None, threading.Event()
+        self.request = Request(self.prompt, self, sampling, max_tokens=max_tokens, logprobs=3, **settings)
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    def on_token(self, token):
+        self.tokens.append(token)
+        return False
+
+    def on_end(self, ending):
+        assert self.ending is None
+        self.ending = ending
+        self.is_done.set()
+
+
+def prompt(length, seed=0):
+    """Its first token tells it from those of other seeds. The last id of the vocabulary is left for tests' faults."""
+    ids = torch.randint(3, tiny.VOCABULARY - 1, (length - 1,), generator=torch.Generator().manual_seed(seed))
+    return [3 + seed, *ids.tolist()]
+
+
+def start(scheduler, tokens, *args, **settings):
+    answer = Answer(tokens, *args, **settings)
+    scheduler.waiting.append(scheduler.prepare(answer.request))
+    return answer
+
+
+def finish(scheduler):
+    for _ in range(2000):
+        if not scheduler.running and not scheduler.waiting:
+            assert scheduler.load().tokens_in_use == 0
+            return
+        scheduler.step()
+    raise AssertionError("the scheduler is stuck")
+
+
+def ask(scheduler, tokens, *args, **settings):
+    answer = start(scheduler, tokens, *args, **settings)
+    finish(scheduler)
+    return answer
+
+
+def expected_logprobs(stock, answer):
+    """For each token of the answer, from one pass without a cache."""
+    logits = tiny.logits(stock, torch.tensor([answer.prompt + answer.ids[:-1]]))
+    return logits[0, len(answer.prompt) - 1 :].float().log_softmax(-1)
+
+
+def assert_as_stock(stock, *answers):
+    for answer in answers:
+        assert (answer.ending.error, answer.ending.new_tokens) == (None, len(answer.tokens))
+        expected = expected_logprobs(stock, answer)
+        assert answer.ids == expected.argmax(-1).tolist()
+        actual = torch.tensor([[logprob for _, logprob in token.likeliest] for token in answer.tokens])
+        torch.testing.assert_close(actual, expected.topk(3).values, atol=2e-4, rtol=0)
