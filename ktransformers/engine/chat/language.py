@@ -1,18 +1,28 @@
 """One model's way from a chat to tokens, and from tokens back to an answer."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from ktransformers.engine.batching.requests import Constraint
+from ktransformers.engine.chat.answer import AnswerParser, Thinking
+from ktransformers.engine.chat.constraint import GrammarCompiler
+from ktransformers.engine.chat.dialects import END_THINK, HARMONY, NAME, THINK
+from ktransformers.engine.chat.grammar import answer_grammar, json_grammar, needs_grammar
+from ktransformers.engine.chat.harmony import HarmonyParser
+from ktransformers.engine.chat.history import render
+from ktransformers.engine.chat.lark import Lark
 from ktransformers.engine.chat.messages import Chat
-from ktransformers.engine.chat.output import Output, Trimmer
+from ktransformers.engine.chat.output import Output
 from ktransformers.engine.chat.reader import Reader
 from ktransformers.engine.chat.scanner import Parse, Scanner
+from ktransformers.engine.chat.schemas import Schema
+from ktransformers.engine.chat.template import Template
 from ktransformers.engine.chat.vocabulary import Vocabulary
-from ktransformers.errors import KTransformersError, first_line
+from ktransformers.errors import KTransformersError, unknown_name
 
 
 @dataclass(frozen=True)
@@ -25,52 +35,111 @@ class Prompt:
 
 
 class Language:
+    """Safe to share between threads."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_tokens: Collection[int], vocabulary: int) -> None:
+        """`vocabulary` is the number of logits."""
         self._vocabulary = Vocabulary(tokenizer, vocabulary)
-        self.stop_tokens = frozenset(stop_tokens)
+        self._tool_template = Template(self._vocabulary, for_tools=True)
+        has_several = isinstance(tokenizer.chat_template, dict)
+        self._plain_template = Template(self._vocabulary, for_tools=False) if has_several else self._tool_template
+        self._dialect = dialect = self._tool_template.skills.dialect
+
+        added = self._vocabulary.added
+        self.stop_tokens = frozenset(stop_tokens).union(added[end] for end in dialect.turn_ends if end in added)
+        if dialect is HARMONY:  # where this ends only the reasoning, though some files list it
+            self.stop_tokens -= {added.get("<|end|>")}
+
+        # A special token is not text, unless it is a marker or part of one.
+        markers = "\n".join((THINK, END_THINK, *dialect.tags, *dialect.wrappers))
+        self._marker_tokens = {text: token for text, token in added.items() if text in markers}
+        self._hidden = self._vocabulary.special.difference(self._marker_tokens.values())
+        self._hidden_without_tools = self._vocabulary.special - {added.get(THINK), added.get(END_THINK)}
+        self._compiler: GrammarCompiler | None = None
+        self._lock = threading.Lock()
 
     def chat(self, chat: Chat) -> Prompt:
-        if chat.tools or chat.schema is not None:
-            raise KTransformersError("tools and schemas are not supported.")
-        messages = [{"role": message.role, "content": message.content} for message in chat.messages]
-        try:
-            text = self._vocabulary.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **chat.template_options
-            )
-        except Exception as error:
-            raise KTransformersError(
-                f"the model's chat template fails on this conversation: {first_line(error)}"
-            ) from error
-        if chat.force_think and not text.rstrip().endswith("<think>"):
-            text += "<think>\n"
+        _check(chat)
+        uses_tools = chat.tools or any(message.calls for message in chat.messages)
+        template = self._tool_template if uses_tools else self._plain_template
+        text, dialect = render(chat, template), self._dialect
+        thinking = self._thinking_after(text, template)
+        if chat.force_think and thinking != "open" and dialect is not HARMONY:
+            text, thinking = f"{text}{THINK}\n", "open"
 
         def parse(scanner: Scanner, output: Output) -> Parse[None]:
-            if thinks := text.rstrip().endswith("<think>") or bool((yield from scanner.take("<think>"))):
-                output.is_reasoning = True
-                scanner.skip((yield from scanner.until(["</think>"], Trimmer(output.reasoning, True).write)))
-                output.is_reasoning = False
-            yield from scanner.until([], Trimmer(output.content, True).write if thinks else output.content)
+            if self._vocabulary.pads_start and (yield from scanner.peek()) == " ":
+                scanner.skip(" ")
+            if dialect is HARMONY:
+                yield from HarmonyParser(chat, scanner, output).read()
+            else:
+                yield from AnswerParser(chat, dialect, thinking, scanner, output).read()
 
-        hidden = self._vocabulary.special - {self._vocabulary.added.get(tag) for tag in ("<think>", "</think>")}
-        ids = self._vocabulary.encode(text)
-        return Prompt(ids, lambda: Reader(self._vocabulary, hidden, parse, Output(chat.stop)), lambda: None)
+        is_plain = not chat.tools and chat.schema is None and dialect is not HARMONY
+        hidden = self._hidden_without_tools if is_plain else self._hidden
+        max_calls = None if chat.parallel_calls and not chat.required_tool else 1
+        lark = Lark(self._marker_tokens)
+        constraint = self._constraint(
+            lark, answer_grammar(lark, chat, dialect, thinking) if needs_grammar(chat) else None
+        )
+        ids = self._vocabulary.encode(text)  # the template has written any BOS
+        return Prompt(ids, lambda: Reader(self._vocabulary, hidden, parse, Output(chat.stop, max_calls)), constraint)
 
-    def text(
-        self, prompt: str | Sequence[int], stop: Sequence[str] = (), schema: Mapping[str, Any] | None = None
-    ) -> Prompt:
-        if schema is not None:
-            raise KTransformersError("schemas are not supported.")
-        ids = self._vocabulary.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else list(prompt)
+    def text(self, prompt: str | Sequence[int], stop: Sequence[str] = (), schema: Schema | None = None) -> Prompt:
+        """A raw completion, which is all content."""
+        _check_stop(stop)
 
         def parse(scanner: Scanner, output: Output) -> Parse[str]:
-            return scanner.until([], output.content)
+            return scanner.until((), output.content)
 
-        return Prompt(
-            ids, lambda: Reader(self._vocabulary, self._vocabulary.special, parse, Output(stop)), lambda: None
-        )
+        hidden = self._vocabulary.special if schema is None else self._hidden
+        lark = Lark(self._marker_tokens)
+        constraint = self._constraint(lark, None if schema is None else json_grammar(lark, schema))
+        if isinstance(prompt, str):
+            bos = self._vocabulary.tokenizer.bos_token
+            prompt = self._vocabulary.encode(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
+        return Prompt(list(prompt), lambda: Reader(self._vocabulary, hidden, parse, Output(stop)), constraint)
 
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.bytes_of(token)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._vocabulary.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """Without special tokens."""
+        data = b"".join(self.token_bytes(token) for token in ids if token not in self._vocabulary.special)
+        return data.removeprefix(b" " if self._vocabulary.pads_start else b"").decode(errors="replace")
+
+    def _thinking_after(self, text: str, template: Template) -> Thinking:
+        end = text[-100:].rstrip()
+        if end.endswith((THINK, END_THINK)):
+            return "open" if end.endswith(THINK) else "closed"
+        return "possible" if END_THINK in template.source or THINK in self._marker_tokens else "unknown to the model"
+
+    def _constraint(self, lark: Lark, start: str | None) -> Callable[[], Constraint | None]:
+        if start is None:
+            return lambda: None
+        with self._lock:
+            self._compiler = self._compiler or GrammarCompiler(self._vocabulary, self._hidden, self.stop_tokens)
+        return self._compiler.compile(lark.source(start))
+
+
+def _check(chat: Chat) -> None:
+    if not chat.messages:
+        raise KTransformersError("a chat needs at least one message.")
+    _check_stop(chat.stop)
+    names = Counter(tool.name for tool in chat.tools)
+    for name, count in names.items():
+        if not name or not NAME.fullmatch(name):
+            raise KTransformersError(
+                f"a tool's name must consist of letters, digits and _ - . : /, unlike {name!r:.80}."
+            )
+        if count > 1:
+            raise KTransformersError(f"{count} tools have the name {name!r:.80}.")
+    if chat.tool_choice == "required" and not names:
+        raise KTransformersError("a call is required, but there are no tools.")
+    if chat.required_tool is not None and chat.required_tool not in names:
+        raise KTransformersError(unknown_name("tool", chat.required_tool[:80], names))
+
+
+def _check_stop(stop: Sequence[str]) -> None:
+    if "" in stop:
+        raise KTransformersError("a stop string cannot be empty.")

@@ -1,0 +1,56 @@
+"""Reads an answer: reasoning between tags, if there is any, and then content, with calls in either."""
+
+from typing import Literal
+
+from ktransformers.engine.chat.calls import CallParser
+from ktransformers.engine.chat.dialects import END_THINK, THINK, Dialect
+from ktransformers.engine.chat.messages import Chat
+from ktransformers.engine.chat.output import Output, Trimmer
+from ktransformers.engine.chat.scanner import SPACE, Parse, Scanner
+
+Thinking = Literal["open", "closed", "possible", "unknown to the model"]  # at the end of the prompt
+
+
+class AnswerParser:
+    def __init__(self, chat: Chat, dialect: Dialect, thinking: Thinking, scanner: Scanner, output: Output) -> None:
+        self._chat = chat
+        self._dialect = dialect
+        self._thinking = thinking
+        self._scanner = scanner
+        self._output = output
+        self._calls = CallParser(dialect, chat.tools, scanner, output)
+        self._openers = dialect.openers if chat.tools else ()
+        self._strays: tuple[str, ...] = ()  # until a call has begun, a tag such as </parameter> is only text
+
+    def read(self) -> Parse[None]:
+        scanner, output = self._scanner, self._output
+        # Only at the start are the tags markers, so that an answer can speak of them.
+        tag = yield from scanner.take(THINK, END_THINK)
+        if tag == THINK or (self._thinking == "open" and not tag):
+            output.is_reasoning = True
+            yield from self._read_text(Trimmer(output.reasoning, follows_marker=True), END_THINK)
+            output.is_reasoning = False
+            self._strays += self._dialect.wrappers
+
+        follows_marker = bool(tag) or self._thinking in ("open", "closed")
+        if self._chat.schema is not None and not (yield from scanner.sees(*self._openers, *self._strays)):
+            yield from scanner.span(SPACE)
+            yield from scanner.until((), output.content)  # a marker here would be inside a JSON string
+        elif self._openers or self._strays or follows_marker:
+            yield from self._read_text(Trimmer(output.content, follows_marker))
+        else:
+            yield from scanner.until((), output.content)
+
+    def _read_text(self, text: Trimmer, *ends: str) -> Parse[None]:
+        scanner = self._scanner
+        while marker := (yield from scanner.until((*ends, *self._openers, *self._strays), text.write)):
+            text.mark()
+            if marker in self._openers:
+                self._strays = (*self._dialect.tags, *self._dialect.wrappers)
+                if self._chat.tool_choice != "none":
+                    yield from self._calls.read()
+                    continue
+            scanner.skip(marker)
+            if marker in ends:
+                break
+        text.end()

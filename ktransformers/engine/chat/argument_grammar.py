@@ -1,0 +1,135 @@
+"""The grammar of one tool's arguments, as JSON or as a dialect's tags."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import llguidance
+
+from ktransformers.engine.chat.dialects import Dialect, Form
+from ktransformers.engine.chat.lark import ANY_TEXT, Lark, check_schema, either, literal, unenforceable
+from ktransformers.engine.chat.messages import Tool
+from ktransformers.engine.chat.schemas import Schema, branches, kinds_of, values_of
+
+_BEYOND_PROPERTIES = {
+    *("$ref", "allOf", "anyOf", "oneOf", "const", "enum", "patternProperties", "minProperties", "maxProperties")
+}
+_ANNOTATIONS = {"type", "title", "description", "default", "examples"}
+_KEY = re.compile(r'[^<>"\s]([^<>"\n]*[^<>"\s])?')
+
+
+def arguments_grammar(lark: Lark, dialect: Dialect, tool: Tool) -> str:
+    owner = f"the parameters of the tool {tool.name!r}"
+    schema = {"type": "object", **({"properties": {}} if tool.parameters is None else tool.parameters)}
+    if schema["type"] != "object":
+        raise unenforceable(owner, "their type must be 'object'.")
+    check_schema(schema, owner, tool.is_strict)
+    is_plain = _BEYOND_PROPERTIES.isdisjoint(schema)
+    if is_plain and "properties" in schema and set(schema.get("required", ())) <= set(schema["properties"]):
+        schema.setdefault("additionalProperties", False)  # JSON Schema allows more keys, but no tool wants them
+    if dialect.parameter is None:
+        return lark.json(schema, tool.is_strict)
+    return _Tags(lark, dialect, dialect.parameter, schema, tool.is_strict, owner).parameters()
+
+
+class _Tags:
+    """A string has no quotes here, so llguidance's JSON grammar serves only the other kinds."""
+
+    def __init__(self, lark: Lark, dialect: Dialect, form: Form, root: Schema, is_strict: bool, owner: str) -> None:
+        self._lark = lark
+        self._dialect = dialect
+        self._form = form
+        self._root = root
+        self._is_strict = is_strict
+        self._owner = owner
+
+    def parameters(self) -> str:
+        lark, root = self._lark, self._root
+        if beyond := _BEYOND_PROPERTIES.intersection(root):
+            self._refuse_if_strict(f"{min(beyond)!r} at their top level")
+        others, required = root.get("additionalProperties", True), root.get("required", ())
+        properties = dict(root.get("properties", {}))
+        properties |= {key: others for key in required if key not in properties}
+        if not properties or beyond:
+            value = self._value(True if beyond else others)
+            return f"({lark.fixed(self._form.start)} /[A-Za-z0-9_.-]{{1,64}}/ {value})*" if value else ""
+
+        expressions = []
+        for key, schema in properties.items():
+            value = self._value(schema)
+            if value and _KEY.fullmatch(key):
+                expressions.append(
+                    f"({lark.fixed(self._form.start)} {literal(key)} {value}){'?' * (key not in required)}"
+                )
+            elif key in required:
+                raise unenforceable(self._owner, f"the {self._dialect.name} format cannot express {key!r}.")
+        return " ".join(expressions)
+
+    def _value(self, schema: object) -> str | None:
+        """With the markup around it. None if no value fits."""
+        lark, (_, middle, end) = self._lark, self._form
+        found = [(branch, kinds_of(branch)) for branch in branches(schema, self._root)]
+        choices = []
+        if others := sorted({kind for _, kinds in found for kind in kinds} - {"string"}):
+            value = lark.json(self._standalone({"allOf": [schema, {"type": others}]}), self._is_strict)
+            choices.append(f"{value} {lark.fixed(end)}")
+
+        # The parser will take a string that looks like another kind for that kind, whose rules it may break.
+        is_ambiguous = not self._dialect.before_string and any(
+            kinds - {"string", "null", "boolean"} and not _ANNOTATIONS.issuperset(part)
+            for branch, kinds in found
+            for part in branch
+        )
+        unambiguous = [r"~/\s*[-0-9\[{](?s:.*)/"] * is_ambiguous
+        tag, after = end.rstrip(), end[len(end.rstrip()) :]
+        strings = [
+            lark.through(lark.text_without(self._dialect.value_ends, *self._conditions(branch), *unambiguous), tag)
+            for branch, kinds in found
+            if "string" in kinds
+        ]
+        choices = [f"{lark.fixed(middle)} {choice}" for choice in choices]
+        if strings:
+            choices.append(f"{lark.fixed(self._dialect.before_string or middle)} {either(strings)} {lark.fixed(after)}")
+        return lark.rule(either(choices)) if choices else None
+
+    def _conditions(self, branch: list[Schema]) -> Iterator[str]:
+        for part in branch:
+            if (values := values_of(part)) is not None:
+                yield either(literal(value) for value in values if isinstance(value, str))
+            if "minLength" in part or "maxLength" in part:
+                longest = int(part["maxLength"]) if "maxLength" in part else ""
+                yield f"/(?s:.{{{int(part.get('minLength', 0))},{longest}}})/"
+            if "pattern" in part:
+                yield _search(part["pattern"])
+            if "format" in part:
+                self._refuse_if_strict("a string's 'format'")
+
+    def _standalone(self, schema: Schema) -> Schema:
+        """With the tool's whole schema inside it, for references to point into."""
+        moved = _with_moved_references(schema)
+        return schema if moved == schema else {**moved, "$defs": {"tool": _with_moved_references(self._root)}}
+
+    def _refuse_if_strict(self, what: str) -> None:
+        if self._is_strict:
+            raise unenforceable(self._owner, f"in the {self._dialect.name} format, {what} is not supported.")
+
+
+def _search(pattern: str) -> str:
+    """A schema's pattern may match anywhere in the string, and a grammar's has no anchors."""
+    before, pattern = ("", pattern[1:]) if pattern.startswith("^") else (ANY_TEXT, pattern)
+    is_anchored = re.search(r"(?<!\\)(\\\\)*\$\Z", pattern)
+    after, pattern = ("", pattern[:-1]) if is_anchored else (ANY_TEXT, pattern)
+    return f"({before} /(?:{llguidance.regex_to_lark(pattern, 'dw')})/ {after})"
+
+
+def _with_moved_references(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_with_moved_references, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    moved = {key: _with_moved_references(value) for key, value in schema.items()}
+    if isinstance(reference := moved.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = f"#/$defs/tool{reference[1:]}"
+    if isinstance(moved.get("$id"), str):  # it would change what "#" means
+        del moved["$id"]
+    return moved

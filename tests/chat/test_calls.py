@@ -1,0 +1,194 @@
+"""Reading calls, from scripted output."""
+
+# ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
+
+import json
+import random
+
+import pytest
+
+from ktransformers.engine.chat.messages import CallArguments, CallStart, Tool
+from tests.chat.speakers import ARGUMENTS, BARE_VALUES, MARKER, STYLES, TAGGED, TEMPLATES, Answer, read, speaker
+
+CALLS = [("weather", ARGUMENTS), ("weather_now", {})]
+OSLO = [("weather", {"city": "Oslo"})]
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("name", TAGGED)
+def test_what_the_template_writes_is_read_back(name, style):
+    model = speaker(name, style)
+    answer = model.hear(model.says("Let me look.", CALLS, "Hm."))
+    assert (answer.reasoning, answer.content, answer.decoded) == ("Hm.", "Let me look.", CALLS)
+
+
+@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize("after", ["", "</think>", "\n</think>\n\n"])
+def test_a_call_before_the_reasoning_is_closed(name, after):
+    model = speaker(name)
+    answer = model.hear("Hm.\n" + model.says(calls=OSLO) + after, force_think=True)
+    assert (answer.reasoning, answer.content, answer.decoded) == ("Hm.", "", OSLO)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_call_cut_off_anywhere_leaks_no_marker_and_is_whole_or_visibly_not(name):
+    model, arguments = speaker(name), {"city": "Oslo", "days": 31}
+    prompt, ids = model.prompt(), model.encode(model.says(calls=[("weather", arguments)]))
+    for end in range(len(ids) + 1):
+        said, answer = model.tokenizer.decode(ids[:end]), read(prompt, ids[:end])
+        everything = answer.content + "".join(name + text for name, text in answer.calls)
+        assert not MARKER.search(everything.replace("｜DSML｜", ""))
+        assert all(word in everything for word in ("weather", "Os", "Oslo", "31") if word in said)
+        for _, text in answer.calls:
+            assert not text.endswith("}") or json.loads(text) == arguments
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_scrambled_output_never_raises_and_does_not_depend_on_its_tokens(name):
+    model, generator = speaker(name), random.Random(0)
+    said = model.says("" if name == "harmony" else "Look.", CALLS, "Hm.")
+    for _ in range(60):
+        text = said
+        for _ in range(generator.randint(1, 4)):
+            start, source = generator.randrange(len(text)), generator.randrange(len(said))
+            inserted = said[source : source + generator.choice([0, 1, 20])]
+            text = text[:start] + inserted + text[start + generator.choice([0, 1, 12]) :]
+        model.hear(text)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("arguments", [{"city": "a line\n" * 300}, {"hours": [{"at": "noon"}] * 150}])
+def test_long_arguments_stream_and_little_is_kept(name, arguments):
+    model = speaker(name)
+    reader, pieces = model.prompt().reader(), []
+    for token in model.encode(model.says(calls=[("weather", arguments)])):
+        pieces += reader.feed(token)
+        assert len(reader._scanner._text) < 100  # which is why the time is linear
+    assert Answer.of(pieces + reader.finish()).decoded == [("weather", arguments)]
+    assert max(len(piece.text) for piece in pieces if isinstance(piece, CallArguments)) < 50
+
+
+@pytest.mark.parametrize("name", TAGGED)
+def test_one_call_ends_the_answer_unless_calls_may_be_parallel(name):
+    model = speaker(name)
+    reader = model.prompt(parallel_calls=False).reader()
+    pieces = [piece for token in model.encode(model.says(calls=CALLS)) for piece in reader.feed(token)]
+    assert reader.is_stopped
+    assert Answer.of(pieces + reader.finish()).decoded == CALLS[:1]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_no_call_is_reported_when_none_is_wanted(name):
+    model = speaker(name)
+    answer = model.hear(model.says(calls=OSLO), tool_choice="none")
+    assert not answer.calls
+    assert "Oslo" in answer.content
+    assert not MARKER.search(answer.content)
+
+
+def test_ids_differ_between_calls_and_choices():
+    model = speaker("kimi")
+    prompt, ids = model.prompt(), model.encode(model.says(calls=CALLS))
+    pieces = [piece for reader in (prompt.reader(), prompt.reader()) for token in ids for piece in reader.feed(token)]
+    assert len({piece.id for piece in pieces if isinstance(piece, CallStart)}) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("hermes", '<tool_call>{"arguments":{"city":"Oslo"},"name":"weather"}</tool_call>'),
+        ("hermes", '<tool_call>\n{\n "id": 1, "name" : "weather",\n "parameters": {"city": "Oslo"}\n}\n</tool_call>\n'),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": "{\\"city\\": \\"Oslo\\"}"}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}\n</tool_call>'),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}'),
+        ("granite", '<|tool_call|> [\n  {"arguments": {"city": "Oslo"}, "name": "weather"}\n]'),
+        ("granite", '<|tool_call|>{"name": "weather", "arguments": {"city": "Oslo"}}'),
+        ("qwen-xml", "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"),
+        ("qwen-xml", "<tool_call><function=weather><parameter=city>Oslo</parameter></function></tool_call>"),
+        ("qwen-xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</function>\n</tool_call>"),
+        ("glm-4.7", "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>"),
+        ("kimi", '<|tool_call_begin|> weather:12 <|tool_call_argument_begin|> {"city": "Oslo"} <|tool_call_end|>'),
+        ("harmony", '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Oslo"}'),
+        ("harmony", '<|channel|>analysis to=functions.weather code<|message|>{"city":"Oslo"}'),
+    ],
+)
+def test_other_ways_in_which_models_write_a_call(name, said):
+    answer = speaker(name).hear(said)
+    assert (answer.content, answer.decoded) == ("", OSLO)
+
+
+@pytest.mark.parametrize(
+    ("name", "said", "expected"),
+    [
+        ("hermes", "<tool_call>\nweather(Oslo)\n</tool_call>", Answer("weather(Oslo)")),
+        ("hermes", '<tool_call>{"city": "Oslo"}</tool_call> Done.', Answer('{"city": "Oslo"} Done.')),
+        ("hermes", '<tool_call>{"name": "other"}</tool_call>', Answer(calls=[("other", "{}")])),
+        ("hermes", '<tool_call>{"name": "a", "arguments": {"b": c</tool_call>', Answer(calls=[("a", '{"b": c')])),
+        ("hermes", '<tool_call>{"name": "a", "arguments": {"b}}</tool_call>\n', Answer(calls=[("a", '{"b}}')])),
+        ("hermes", '<tool_call>{"name": "a", "arguments": "\\ud83c"}', Answer(calls=[("a", "\ufffd")])),
+        ("glm-4.5", "The <tool_call> tag opens a call.", Answer("The  tag opens a call.")),
+        ("minimax", 'In XML: <parameter name="a">1</parameter>', Answer('In XML: <parameter name="a">1</parameter>')),
+        ("harmony", "No header.", Answer("No header.")),
+        ("harmony", "<|channel|>final Hello", Answer("Hello")),
+        ("harmony", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>fin", Answer("", "Hm.")),
+    ],
+)
+def test_malformed_output_is_kept_without_its_markers(name, said, expected):
+    assert speaker(name).hear(said) == expected
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_string_in_json_may_hold_the_dialects_own_markers(name):
+    model = speaker(name)
+    calls = [("weather", {"hours": [{"at": model.says(calls=OSLO) + "</think><|end|>"}]})]
+    assert model.hear(model.says(calls=calls)).decoded == calls
+
+
+def test_harmony_reasons_and_speaks_before_a_call():
+    model = speaker("harmony")
+    said = (
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>analysis<|message|>So.<|end|>"
+        "<|start|>assistant<|channel|>commentary<|message|>Let me look.<|end|><|start|>assistant"
+    )
+    answer = model.hear(said + model.says(calls=[CALLS[0]]))
+    assert (answer.reasoning, answer.content, answer.decoded) == ("Hm.\n\nSo.", "Let me look.", CALLS[:1])
+    assert model.hear(model.says("Hi!", reasoning="Hm."), tools=()) == Answer("Hi!", "Hm.")
+
+
+LONG = "long " * 20
+NULLABLE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+
+
+@pytest.mark.parametrize("name", BARE_VALUES)
+@pytest.mark.parametrize(
+    ("schema", "text", "expected"),
+    [
+        ({"type": "string"}, "true", "true"),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"type": "string"}, "", ""),
+        ({"type": "string"}, f'["{LONG}"]', f'["{LONG}"]'),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/text"}, "1", "1"),
+        ({"$ref": "#/$defs/loop"}, "1", 1),
+        ({"type": "number"}, "-1.5e3", -1500.0),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "integer"}, LONG, LONG),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "object"}, f"{{'a': ['{LONG}', None]}}", {"a": [LONG, None]}),
+        ({"type": ["string", "integer"]}, "1.5", "1.5"),
+        ({"type": ["string", "array"]}, f"[{LONG}", f"[{LONG}"),
+        ({"type": ["string", "array"]}, f'["{LONG}"]', [LONG]),
+        (NULLABLE, "null", None),
+        (NULLABLE, "12", "12"),
+        (NULLABLE, f"null {LONG}", f"null {LONG}"),
+        ({}, "12", 12),
+        ({"type": {"not": "a type"}, "anyOf": 3}, "twelve", "twelve"),
+    ],
+)
+def test_the_schema_gives_a_bare_value_its_type(name, schema, text, expected):
+    model = speaker(name)
+    definitions = {"text": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}
+    tool = Tool("set", parameters={"properties": {"value": schema}, "$defs": definitions})
+    assert model.hear(model.says(calls=[("set", {"value": text})]), tools=[tool]).decoded == [
+        ("set", {"value": expected})
+    ]

@@ -1,0 +1,252 @@
+"""Whatever the logits, a constrained answer must be read back as valid. jsonschema is the judge."""
+
+import json
+from dataclasses import replace
+
+import jsonschema
+import numpy as np
+import pytest
+
+from ktransformers import KTransformersError, load_tokenizer
+from ktransformers.engine.chat.language import Language
+from ktransformers.engine.chat.messages import Tool
+from tests.chat.speakers import (
+    ARGUMENTS,
+    MARKER,
+    STYLES,
+    TEMPLATES,
+    TOOLS,
+    WEATHER,
+    Speaker,
+    read,
+    speaker,
+    tokenizer_for,
+)
+from tests.support import tiny, vocabularies
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "minLength": 2, "maxLength": 9},
+        "note": {"type": "string"},
+        "code": {"type": "string", "pattern": "^[a-c]/\\d$"},
+        "unit": {"enum": ["1", "true", "°C"]},
+        "size": {"type": "integer", "minimum": -3, "maximum": 40},
+        "either": {"anyOf": [{"type": "integer", "minimum": 50, "maximum": 60}, {"type": "string", "maxLength": 2}]},
+        "maybe": {"type": ["string", "null"]},
+        "tree": {"$ref": "#/$defs/tree"},
+    },
+    "required": ["name", "code", "size", "either"],
+    "additionalProperties": False,
+    "$defs": {"tree": {"type": "array", "items": {"anyOf": [{"$ref": "#/$defs/tree"}, {"type": "boolean"}]}}},
+}
+STRICT = [Tool("set", "Sets", SCHEMA, is_strict=True), Tool("set_none"), Tool("set_any", "", {"type": "object"})]
+MATRIX = [
+    pytest.param(name, style, marks=[pytest.mark.full] * (index % 3 != STYLES.index(style)))
+    for index, name in enumerate(TEMPLATES)
+    for style in STYLES
+]
+
+
+def babble(model, prompt, seed):
+    """Random logits, which favour markers and whatever closes something, so that the answer ends."""
+    generator, constraint, tokens = np.random.default_rng(seed), prompt.constraint(), []
+    texts = [model.language.token_bytes(token) for token in range(model.vocabulary)]
+    bias = np.array([2.0 * any(byte in b'<>/"]}' for byte in text) for text in texts], np.float32)
+    bias[[token for token in model.tokenizer.added_tokens_decoder if token < model.vocabulary]] = 4
+    endings = [model.encode(end) for end in ("</think>", "</parameter>", "\n</parameter>", "</arg_value>")]
+    endings.append(model.encode("</｜DSML｜parameter>"))  # noqa: RUF001
+    wishes = []
+    for _ in range(5000):
+        scores = bias + generator.gumbel(size=model.vocabulary).astype(np.float32)
+        if not wishes and generator.random() < 0.3:
+            wishes = [token for token in endings[generator.integers(len(endings))] if token < model.vocabulary]
+        if wishes:
+            scores[wishes.pop(0)] += 100
+        constraint.restrict(scores)
+        token = int(scores.argmax())
+        assert np.isfinite(scores[token])
+        if token in model.language.stop_tokens:
+            return read(prompt, tokens)
+        constraint.advance(token)
+        tokens.append(token)
+    raise AssertionError(f"no end to {model.tokenizer.decode(tokens)[:1000]!r}")
+
+
+def allows(model, prompt, text):
+    """All of the text, and then every stop token."""
+    constraint = prompt.constraint()
+    for tokens in [*([token] for token in model.encode(text)), list(model.language.stop_tokens)]:
+        constraint.restrict(scores := np.zeros(model.vocabulary, np.float32))
+        if np.isinf(scores[tokens]).any():
+            return False
+        if tokens[0] not in model.language.stop_tokens:
+            constraint.advance(tokens[0])
+    return True
+
+
+def assert_valid_calls(answer):
+    schemas = {tool.name: tool.parameters or {"const": {}} for tool in STRICT}
+    for name, arguments in answer.decoded:
+        jsonschema.validate(arguments, schemas[name])
+
+
+@pytest.mark.parametrize(("name", "style"), MATRIX)
+def test_random_logits_give_valid_calls_and_content(name, style):
+    model = speaker(name, style)
+    for seed in range(4):
+        fields = {"tools": STRICT, "force_think": seed % 2 == 1}
+
+        answer = babble(model, model.prompt(tool_choice="required", **fields), seed)
+        assert (bool(answer.calls), answer.content) == (True, "")
+        assert_valid_calls(answer)
+
+        answer = babble(model, model.prompt(tool_choice="required", required_tool="set", **fields), seed)
+        assert ([name for name, _ in answer.calls], answer.content) == (["set"], "")
+        assert_valid_calls(answer)
+
+        assert_valid_calls(babble(model, model.prompt(**fields), seed))
+        assert not babble(model, model.prompt(tool_choice="none", **fields), seed).calls
+
+        answer = babble(model, model.prompt(schema=SCHEMA, **fields), seed)
+        assert bool(answer.calls) != bool(answer.content)
+        assert_valid_calls(answer)
+
+        for schema in (SCHEMA, {"type": "object"}):
+            answer = babble(model, model.prompt(schema=schema, **fields | {"tools": ()}), seed)
+            jsonschema.validate(json.loads(answer.content), schema)
+
+
+@pytest.mark.parametrize(("name", "style"), MATRIX)
+def test_a_model_is_free_to_write_what_its_template_does(name, style):
+    model, calls = speaker(name, style), [("weather", ARGUMENTS), ("weather_now", {})][: 1 if name == "harmony" else 2]
+    strict = [replace(tool, is_strict=True) for tool in TOOLS]
+    for reasoning in (None, "Hm.\nSo."):
+        called, spoken = model.says("", calls, reasoning), model.says('{"a": [1, "é"]}', (), reasoning)
+        for fields, may_call, may_speak in [
+            ({"tool_choice": "required"}, True, False),
+            ({"tool_choice": "required", "schema": {"type": "object"}}, True, False),
+            ({"tool_choice": "required", "required_tool": "weather_now"}, False, False),
+            ({"tool_choice": "required", "parallel_calls": False}, len(calls) == 1, False),
+            ({"tool_choice": "none"}, False, True),
+            ({"tools": strict}, True, True),
+            ({"schema": {"type": "object"}}, True, True),
+            ({"schema": {"type": "array"}, "tools": ()}, False, False),
+        ]:
+            prompt = model.prompt(**fields)
+            assert (allows(model, prompt, called), allows(model, prompt, spoken)) == (may_call, may_speak), fields
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_strict_tool_is_checked_even_after_text(name):
+    model = speaker(name)
+    prompt, text = model.prompt(tools=[replace(WEATHER, is_strict=True)]), "" if name == "harmony" else "Let me look."
+    assert allows(model, prompt, model.says(text, [("weather", {"city": "Oslo"})]))
+    for call in [("weather", {}), ("weather", {"city": "Oslo", "days": "many"}), ("other", {"city": "Oslo"})]:
+        assert not allows(model, prompt, model.says(text, [call]))
+
+
+def test_free_answers_have_no_constraint():
+    model = speaker("hermes")
+    assert model.prompt().constraint() is model.prompt(tools=(), tool_choice="none").constraint() is None
+
+
+def test_reasoning_that_the_prompt_has_closed_stays_closed():
+    model = speaker("hermes")
+    prompt = model.prompt(schema={"type": "object"}, template_options={"opening": "<think></think>"})
+    assert allows(model, prompt, "\n{}")
+    assert not allows(model, prompt, "<think></think>{}")
+
+
+@pytest.mark.parametrize("text", ["   {}", "{   }", '{"a":   1}', '{"a": 1}\n\n\n'])
+def test_whitespace_is_bounded(text):
+    model = speaker("hermes")
+    assert not allows(model, model.prompt(schema={"type": "object", "x-guidance": {"whitespace_flexible": True}}), text)
+
+
+@pytest.mark.parametrize("name", ["hermes", "harmony"])
+def test_json_content_may_hold_markers(name):
+    model = speaker(name)
+    content = json.dumps({"a": " ".join(sorted(set(MARKER.findall(TEMPLATES[name])) - {"<|call|>"}))})
+    assert allows(model, model.prompt(schema={"type": "object"}), model.says(content))
+    assert model.hear(model.says(content), schema={"type": "object"}).content == content
+
+
+@pytest.mark.parametrize("surplus", [-4, 1, 77])
+def test_more_or_fewer_logits_than_tokens(surplus):
+    tokenizer = tokenizer_for(TEMPLATES["hermes"])
+    model = Speaker(tokenizer, len(tokenizer) + surplus)
+    assert babble(model, model.prompt(tools=STRICT, tool_choice="required"), 0).decoded
+    jsonschema.validate(json.loads(babble(model, model.language.text("a", schema=SCHEMA), 0).content), SCHEMA)
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_gguf_tokenizers_and_a_template_without_tools(kind, tmp_path):
+    values = getattr(vocabularies, kind)() | {"tokenizer.chat_template": tiny.CHAT_TEMPLATE}
+    model = Speaker(load_tokenizer(vocabularies.write(tmp_path / "model.gguf", values)))
+    for seed in range(2):
+        answer = babble(model, model.prompt(tools=STRICT, tool_choice="required", required_tool="set"), seed)
+        assert len(answer.calls) == 1
+        assert_valid_calls(answer)
+        jsonschema.validate(json.loads(babble(model, model.prompt(tools=(), schema=SCHEMA), seed).content), SCHEMA)
+
+
+def nested(depth):
+    schema = {}
+    for _ in range(depth):
+        schema = {"items": schema}
+    return schema
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "text"}, "text"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"not": {"type": "null"}}, "not"),
+        ({"type": "string", "format": "colour"}, "colour"),
+        ({"type": "string", "pattern": "("}, "regex"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "nsatisfiable"),
+        ({"$ref": "#/$defs/missing"}, "missing"),
+        ({"$ref": "other.json"}, "other.json"),
+        ({"const": float("nan")}, "JSON"),
+        (nested(5000), "recursion"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_with_its_cause(schema, cause):
+    model = speaker("qwen-xml")
+    with pytest.raises(KTransformersError, match=f"the response's schema: .*{cause}"):
+        model.prompt(schema=schema)
+    with pytest.raises(KTransformersError, match=f"the response's schema: .*{cause}"):
+        model.language.text("a", schema=schema)
+    with pytest.raises(KTransformersError, match=f"(the tool 'set'|template).*{cause}"):
+        model.prompt(tools=[Tool("set", "", {"properties": {"a": schema}, "required": ["a"]}, is_strict=True)])
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "cause"),
+    [
+        ("hermes", {"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        ("glm-4.5", {"properties": {"a": {"type": "string", "format": "date"}}}, "GLM-4.5 format, a string's 'format'"),
+        ("glm-4.5", {"properties": {"a": {}}, "anyOf": [{"required": ["a"]}]}, "'anyOf' at their top level"),
+    ],
+)
+def test_only_a_strict_tool_needs_every_keyword_enforced(name, parameters, cause):
+    model = speaker(name)
+    assert babble(model, model.prompt(tools=[Tool("set", "", parameters)], tool_choice="required"), 0).decoded
+    with pytest.raises(KTransformersError, match=cause):
+        model.prompt(tools=[Tool("set", "", parameters, is_strict=True)])
+
+
+def test_a_token_against_the_grammar_fails_the_request_and_not_its_sibling():
+    model = speaker("hermes")
+    prompt = model.language.text("a", schema={"type": "object"})
+    with pytest.raises(KTransformersError, match="cannot be held to its schema"):
+        prompt.constraint().advance(model.encode("x")[0])
+    assert allows(model, prompt, "{}")
+
+
+def test_a_schema_needs_a_stop_token():
+    with pytest.raises(KTransformersError, match="no stop token"):
+        Language(tiny.tokenizer(), [], tiny.VOCABULARY).text("a", schema={})
