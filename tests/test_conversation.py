@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from ktransformers import KTransformersError, load
+from ktransformers.engine.chat.messages import Message
 from ktransformers.engine.conversation import Conversation
-from ktransformers.engine.detokenizer import Detokenizer
 from tests.support import tiny
 
 
@@ -19,7 +19,7 @@ def ignore(text):
 
 
 def cold_answer(saved, messages):
-    tokenizer = tiny.tokenizer()
+    tokenizer, messages = tiny.tokenizer(), [{"role": each.role, "content": each.content} for each in messages]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").input_ids
     return tokenizer.decode(saved.stock.generate(ids, max_new_tokens=12)[0, ids.shape[1] :], skip_special_tokens=True)
 
@@ -37,28 +37,28 @@ def test_each_turn_matches_a_cold_stock_run(model_type, overrides, chunk_size, t
         reply = chat.reply(message, pieces.append)
         assert "".join(pieces) == reply.text == cold_answer(saved, chat.messages[:-1])
         if model_type == "qwen3_moe":
-            assert reply.cached_tokens >= 20 * turn
+            assert reply.ending.cached_tokens >= 20 * turn
     assert len(chat.messages) == 6
 
 
 def test_stopping_keeps_the_start_of_the_answer_and_the_cache(moe):
     chat = start(moe)
-    hook = chat.model.register_forward_hook(lambda *_: chat.stop())
-    reply = chat.reply("Hello", ignore)
-    hook.remove()
-    assert (reply.ended_by, reply.new_tokens) == ("user", 1)
+    assert not chat.stop()
+    reply = chat.reply("Hello", lambda _: chat.stop())
+    assert reply.ending.reason == "cancelled" and 1 < reply.ending.new_tokens < 12
     reply = chat.reply("Again", ignore)
-    assert reply.cached_tokens
-    assert (reply.ended_by, reply.text) == ("length", cold_answer(moe, chat.messages[:-1]))
+    assert reply.ending.cached_tokens
+    assert (reply.ending.reason, reply.text) == ("length", cold_answer(moe, chat.messages[:-1]))
 
 
 def test_an_interrupt_between_two_layers_leaves_no_trace(moe):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    chat = start(moe)
+    model, tokenizer = load(moe.folder, fuse=False)
+    chat = Conversation(model, tokenizer, max_new_tokens=12)
     chat.reply("Hello", ignore)
-    hook = chat.model.model.layers[1].register_forward_hook(interrupt)
+    hook = model.model.layers[1].register_forward_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         chat.reply("Lost", ignore)
     hook.remove()
@@ -68,9 +68,9 @@ def test_an_interrupt_between_two_layers_leaves_no_trace(moe):
 
 def test_the_context_is_a_limit(moe):
     chat = start(moe)
-    with pytest.raises(KTransformersError, match="619 tokens, and the model's context holds 512"):
+    with pytest.raises(KTransformersError, match="619 tokens, and the context holds 512"):
         chat.reply("x" * 600, ignore)
-    assert chat.reply("x" * 490, ignore).new_tokens == 3
+    assert chat.reply("x" * 490, ignore).ending.new_tokens == 3
 
 
 def test_force_think_opens_the_answer(moe):
@@ -79,35 +79,26 @@ def test_force_think_opens_the_answer(moe):
     assert thinking.prompt_tokens == plain.prompt_tokens + len("<think>\n")
 
 
-def test_text_streams_without_waiting_for_a_space_and_never_splits_a_character():
-    tokenizer = tiny.tokenizer()
-    detokenizer, text = Detokenizer(tokenizer), "สวัสดี🌍x"
-    pieces = [detokenizer.feed(token) for token in tokenizer.encode(text + "é")[:-1]]
-    assert [piece for piece in pieces if piece] == list(text)
-    assert detokenizer.finish() == "\ufffd"
-
-
 def test_stop_strings_and_a_temperature_of_zero_in_the_checkpoint(moe, tmp_path):
-    expected = cold_answer(moe, [{"role": "user", "content": "Hello"}])
+    expected = cold_answer(moe, [Message("user", "Hello")])
     stop = next(character for character in expected if character.isascii())
     folder = shutil.copytree(moe.folder, tmp_path / "model")
     defaults = {"do_sample": True, "temperature": 0.0, "stop_strings": [stop]}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     reply = start(tiny.Saved(moe.stock, folder)).reply("Hello", ignore)
-    assert (reply.ended_by, expected.startswith(reply.text), stop in reply.text) == ("model", True, True)
+    assert (reply.ending.reason, reply.text) == ("stop", expected.partition(stop)[0])
 
 
-def test_gpt_oss_reasoning_is_marked_and_stays_out_of_the_history(tmp_path):
-    saved = tiny.saved("gpt_oss", tmp_path, vocab_size=320, eos_token_id=302)
+def test_gpt_oss_reasoning_is_marked_and_kept_apart(tmp_path):
+    tiny.saved("gpt_oss", tmp_path, vocab_size=320, eos_token_id=302)
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<|channel|>", "<|message|>", "<|return|>"], special_tokens=True)
     tokenizer.chat_template += "{# <|channel|> #}"
     tokenizer.save_pretrained(tmp_path)
-    chat = start(saved, max_new_tokens=100)
+    model, tokenizer = load(tmp_path)
+    chat = Conversation(model, tokenizer, max_new_tokens=100)
     said = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi!<|return|>"
     script = iter(tokenizer.encode(said))
-    chat.model.lm_head.register_forward_hook(
-        lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(script)), 99)
-    )
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(script)), 99))
     assert chat.reply("Hello", ignore).text == "<think>\nHm.\n</think>\n\nHi!"
-    assert chat.messages[-1]["content"] == "Hi!"
+    assert chat.messages[-1] == Message("assistant", "Hi!", reasoning="Hm.")

@@ -17,8 +17,9 @@ from transformers import (
 
 from ktransformers import KTransformersError, load
 from ktransformers.engine.conversation import Conversation
-from ktransformers.engine.generate_sampling import sampling_options
+from ktransformers.engine.defaults import Defaults
 from ktransformers.engine.sampler import Sampler, Sampling
+from ktransformers.errors import KTransformersWarning
 
 SEEN = [0, 3, 3, 5, 17, 40]
 
@@ -143,7 +144,7 @@ def test_bad_settings_are_named(name, value):
 
 @pytest.mark.parametrize(
     "defaults",
-    [{}, {"temperature": 0.7, "top_k": 0, "top_p": 0.8, "min_p": 0.2, "repetition_penalty": 1.5, "min_new_tokens": 4}],
+    [{}, {"temperature": 0.7, "top_k": 0, "top_p": 0.8, "min_p": 0.2, "repetition_penalty": 1.5}],
     ids=["unset", "set"],
 )
 def test_chat_samples_what_stock_generate_would(moe, defaults, monkeypatch, caplog):
@@ -151,7 +152,7 @@ def test_chat_samples_what_stock_generate_would(moe, defaults, monkeypatch, capl
     model.generation_config = GenerationConfig(do_sample=True, eos_token_id=1, suppress_tokens=[7], **defaults)
     steps, real = [], Sampler.sample
 
-    def sample(sampler, logits):
+    def sample(sampler, logits, restrict):
         steps.append((by_us(logits, sampler), real(sampler, logits)))
         return steps[-1][1]
 
@@ -175,6 +176,22 @@ def test_chat_samples_what_stock_generate_would(moe, defaults, monkeypatch, capl
     assert not steps
 
 
-@pytest.mark.parametrize("defaults", [{"do_sample": False}, {"typical_p": 0.5}, {"eta_cutoff": 0.1}], ids=str)
-def test_other_ways_of_choosing_stay_with_transformers(defaults):
-    assert sampling_options(GenerationConfig(**{"do_sample": True} | defaults)) == {}
+def test_penalties_by_count_and_biases_follow_openais_formula():
+    sampling = Sampling(logit_bias={4: 2.5}, frequency_penalty=0.5, presence_penalty=0.25)
+    sampler, logits = Sampler(sampling, prompt=[0, 0]), normal(10, 1)
+    for token in (1, 1, 1, 2):
+        sampler.sample(logits.index_fill(0, torch.tensor(token), 1e4))
+    expected = logits + torch.tensor([0, -1.75, -0.75, 0, 2.5, 0, 0, 0, 0, 0])
+    torch.testing.assert_close(by_us(logits, sampler).float(), expected.softmax(-1))
+
+
+def test_a_request_overrides_the_models_defaults():
+    sampled, greedy = Defaults(GenerationConfig(do_sample=True, temperature=0.6)), Defaults(GenerationConfig())
+    assert sampled.sampling(top_p=0.5, min_p=None) == Sampling(temperature=0.6, top_k=50, top_p=0.5)
+    assert greedy.sampling() == Sampling(temperature=0)
+    assert greedy.sampling(top_p=0.5) == Sampling(top_p=0.5)
+
+
+def test_defaults_that_the_sampler_lacks_are_named():
+    with pytest.warns(KTransformersWarning, match="only `generate` applies typical_p, num_beams"):
+        Defaults(GenerationConfig(do_sample=True, typical_p=0.5, num_beams=2, no_repeat_ngram_size=0))

@@ -40,7 +40,10 @@ def chat(
     message = _first_message(prompt, prompt_file, is_interactive)
 
     from ktransformers.cli.chat_session import answer, converse
-    from ktransformers.engine.conversation import Conversation, render
+    from ktransformers.engine.batching.limits import check_request
+    from ktransformers.engine.chat.language import Language
+    from ktransformers.engine.chat.messages import Chat, Message
+    from ktransformers.engine.conversation import Conversation
     from ktransformers.optimize.optimize import apply_plan
     from ktransformers.optimize.pretrained import plan_pretrained
     from ktransformers.optimize.source_tokenizer import read_tokenizer
@@ -56,11 +59,14 @@ def chat(
             f"{source} has no chat template. Use the model's instruct or chat version or, if this is one, "
             "put its config.json and chat_template.jinja beside the weights."
         )
-    render(tokenizer, [{"role": "user", "content": message or "Hello"}])  # fails now, not after minutes of loading
+    # These fail now, not after minutes of loading.
+    check_request(empty_model, options.max_context, None)
+    Language(tokenizer, (), len(tokenizer)).chat(Chat([Message("user", message or "Hello")]))
     conversation = Conversation(
         apply_plan(empty_model, plan, empty_model.config),
         tokenizer,
         max_new_tokens=max_new_tokens,
+        max_context=options.max_context,
         chunk_size=chunk_size,
         force_think=force_think,
     )

@@ -44,7 +44,7 @@ def answer(conversation: Conversation, message: str) -> bool:
         return False
     terminal.write("\n")
     terminal.note(_summary(reply, conversation.max_new_tokens))
-    return reply.ended_by != "user"
+    return reply.ending.reason != "cancelled"
 
 
 def _read_message(session: PromptSession[str], conversation: Conversation) -> str | None:
@@ -88,9 +88,8 @@ def _stopping_on_interrupt(conversation: Conversation) -> Iterator[None]:
     """Between tokens, an answer can end with its cache intact. A prompt may take minutes, so that is cut off."""
 
     def interrupt(*_: object) -> None:
-        if not conversation.is_answering:
+        if not conversation.stop():
             raise KeyboardInterrupt
-        conversation.stop()
 
     previous = signal.signal(signal.SIGINT, interrupt)
     try:
@@ -100,14 +99,15 @@ def _stopping_on_interrupt(conversation: Conversation) -> Iterator[None]:
 
 
 def _summary(reply: Reply, max_new_tokens: int) -> str:
+    ending = reply.ending
     prompt = f"prompt: {reply.prompt_tokens} tokens, {reply.prompt_tokens / reply.prompt_seconds:.1f} tokens/s"
-    if reply.cached_tokens:
-        prompt += f", {reply.cached_tokens} more cached"
-    parts = [prompt, f"answer: {reply.new_tokens} tokens"]
+    if ending.cached_tokens:
+        prompt += f", {ending.cached_tokens} more cached"
+    parts = [prompt, f"answer: {ending.new_tokens} tokens"]
     if reply.decode_seconds:
-        parts[1] += f", {(reply.new_tokens - 1) / reply.decode_seconds:.1f} tokens/s"
-    if reply.ended_by == "user":
+        parts[1] += f", {(ending.new_tokens - 1) / reply.decode_seconds:.1f} tokens/s"
+    if ending.reason == "cancelled":
         parts.append("stopped")
-    elif reply.ended_by == "length":
-        parts.append("cut off by --max_new_tokens" if reply.new_tokens == max_new_tokens else "the context is full")
+    elif ending.reason == "length":
+        parts.append("cut off by --max_new_tokens" if ending.new_tokens == max_new_tokens else "the context is full")
     return f"[{' | '.join(parts)}]"

@@ -26,7 +26,7 @@ def _flags(
     ] = None,
     fuse: Annotated[bool, typer.Option(help="Run whole decoder layers as one unit, where that can be done.")] = True,
     max_context: Annotated[
-        int | None, typer.Option(metavar="N", help="GPU: the tokens that its cache has room for from the start.")
+        int | None, typer.Option(metavar="N", help="The tokens of a prompt and its answer. A GPU keeps room for them.")
     ] = None,
     attention_backend: Annotated[
         str, typer.Option(metavar="NAME", help="GPU: flashinfer, triton or torch, or auto for the first that works.")

@@ -41,7 +41,7 @@ def profile(
     empty_model, plan = plan_pretrained(source, gguf_path, rules, options)
     experts = expert_usage.routed_experts(empty_model)
     tokenizer = read_tokenizer(source, plan.checkpoint.stored)
-    size = chunk_size or caches.default_chunk_size(plan.device)
+    size = chunk_size or caches.default_chunk_size(empty_model.config, plan.device)
     size = min(size, caches.context_length(empty_model) or size)
     chunks = [chunk for text in texts for chunk in expert_usage.split_text(tokenizer, text, size)]
 

@@ -1,10 +1,10 @@
-"""What may be done with a model's stock cache between two calls of `generate`."""
+"""What may be done with a model's stock cache between two calls."""
 
 import math
 from typing import Any
 
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.kernels.devices import CPU
@@ -13,6 +13,7 @@ from ktransformers.optimize.input_check import context_limit
 
 # Recurrent models that can take several tokens into a warm cache. Stock Mamba layers silently forget their state.
 _RESUMABLE_RECURRENT = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
+_TOKENS_FOR_AN_EXPERT = 64  # of a chunk. With fewer, reading the weights takes longer than using them.
 
 
 def context_length(model: PreTrainedModel) -> int | None:
@@ -20,9 +21,14 @@ def context_length(model: PreTrainedModel) -> int | None:
     return int(limit) if math.isfinite(limit) else None
 
 
-def default_chunk_size(device: torch.device) -> int:
+def default_chunk_size(config: PreTrainedConfig, device: torch.device) -> int:
     """The tokens of a long prompt to feed at a time. A GPU has the experts streamed to it once for each chunk."""
-    return 2048 if device == CPU else 8192
+    if device != CPU:
+        return 8192
+    config = config.get_text_config()
+    counts = (getattr(config, name, None) for name in ("n_routed_experts", "num_local_experts", "num_experts"))
+    experts, chosen = next(filter(None, counts), 1), getattr(config, "num_experts_per_tok", None) or 1
+    return min(max(_TOKENS_FOR_AN_EXPERT * experts // chosen, 512), 2048)
 
 
 def can_resume(model: PreTrainedModel) -> bool:

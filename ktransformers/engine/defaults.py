@@ -25,11 +25,14 @@ class Defaults:
         self._is_greedy = not config.do_sample
         names = ("temperature", "repetition_penalty", *_FILTERS)
         values = {name: value for name in names if (value := getattr(config, name, None)) is not None}
-        values["top_p"] = min(values.get("top_p", 1), 1)  # transformers ignores a larger one
-        self._sampling = Sampling(dict.fromkeys(_as_list(config.suppress_tokens), -math.inf), **values)
-
         neutral = config._get_default_generation_params()
-        if ignored := [name for name in _UNSUPPORTED if getattr(config, name, None) not in (None, 0, neutral.get(name))]:
+        values.setdefault("top_k", 0 if self._is_greedy else neutral["top_k"])  # as `generate` does
+        values["top_p"] = min(values.get("top_p", 1), 1)  # transformers ignores a larger one
+        self._sampling = Sampling(logit_bias=dict.fromkeys(_as_list(config.suppress_tokens), -math.inf), **values)
+
+        if ignored := [
+            name for name in _UNSUPPORTED if getattr(config, name, None) not in (None, 0, neutral.get(name))
+        ]:
             warn(f"of the model's generation settings, only `generate` applies {', '.join(ignored)}.")
 
     def sampling(self, **settings: Any) -> Sampling:

@@ -24,10 +24,10 @@ _FLOORS = (1e-3, 1e-5, 1e-7, 0.0)  # relative to the likeliest token; top-p look
 class Sampling:
     """In the order in which they apply. The defaults change nothing."""
 
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict, kw_only=True)
     repetition_penalty: float = 1.0  # for the prompt's tokens too
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
+    frequency_penalty: float = field(default=0.0, kw_only=True)
+    presence_penalty: float = field(default=0.0, kw_only=True)
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0

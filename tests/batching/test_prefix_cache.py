@@ -74,7 +74,7 @@ def test_a_snapshot_is_taken_where_prompts_have_parted(models):
 def test_snapshots_stay_spread_over_a_long_prompt(models):
     scheduler = Scheduler(models("recurrent")[0], chunk_size=16)
     ask(scheduler, prompt(400))
-    assert 100 < ask(scheduler, prompt(400)[:250] + [3]).ending.cached_tokens <= 250
+    assert 100 < ask(scheduler, [*prompt(400)[:250], 3]).ending.cached_tokens <= 250
 
 
 def test_snapshots_keep_to_their_share_of_memory(models, monkeypatch):

@@ -43,7 +43,7 @@ def test_a_stream_of_short_prompts_cannot_starve_a_long_one(models):
 def test_answers_that_outgrow_the_cache_take_turns(kind, models):
     model, stock = models(kind)
     scheduler = Scheduler(model, max_total_tokens=320)
-    answers = [start(scheduler, prompt(60, seed), 10 + 70 * (seed == 0)) for seed in range(5)]
+    answers = [start(scheduler, prompt(62, seed), 70 if seed < 2 else 10) for seed in range(4)]
     finish(scheduler)
     assert_as_stock(stock, *answers)
     assert scheduler.load().preemptions

@@ -60,9 +60,18 @@ def ask(scheduler, tokens, *args, **settings):
 
 
 def expected_logprobs(stock, answer):
-    """For each token of the answer, from one pass without a cache."""
-    logits = tiny.logits(stock, torch.tensor([answer.prompt + answer.ids[:-1]]))
-    return logits[0, len(answer.prompt) - 1 :].float().log_softmax(-1)
+    """For each token of the answer, from a cold `generate` that is made to write the same."""
+    ids = torch.tensor([answer.prompt])
+    output = stock.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=len(answer.ids),
+        eos_token_id=None,
+        prefix_allowed_tokens_fn=lambda _, past: [answer.ids[len(past) - len(answer.prompt)]],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(output.logits).float().log_softmax(-1)
 
 
 def assert_as_stock(stock, *answers):

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from ktransformers.engine.caches import context_length
+from ktransformers.engine.caches import context_length, default_chunk_size
 from ktransformers.errors import KTransformersError, format_bytes
 from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.attention import PAGE_TOKENS
 from ktransformers.operators._stack.ragged import SerialModel
 
 _USUAL_TOKENS = 32768  # the least cache by default, and the context of a model that has no limit
-_TOKENS_FOR_AN_EXPERT = 64  # of a chunk. With fewer, reading the weights takes longer than using them.
 
 
 @dataclass(frozen=True)
@@ -64,18 +63,9 @@ def choose_limits(
     return Limits(
         context=min(context, max_total_tokens or total),
         total_tokens=total,
-        chunk_tokens=chunk_size or _default_chunk(model),
+        chunk_tokens=chunk_size or default_chunk_size(model.config, model.device),
         running=running,
         waiting=waiting,
         cache_bytes=total * sum(token_bytes.values()),
         snapshot_bytes=devices.available_memory(model.device) // 8,
     )
-
-
-def _default_chunk(model: PreTrainedModel) -> int:
-    if model.device != devices.CPU:
-        return 8192  # the experts are streamed once for each
-    config = model.config.get_text_config()
-    counts = (getattr(config, name, None) for name in ("n_routed_experts", "num_local_experts", "num_experts"))
-    experts, chosen = next(filter(None, counts), 1), getattr(config, "num_experts_per_tok", None) or 1
-    return min(max(_TOKENS_FOR_AN_EXPERT * experts // chosen, 512), 2048)
