@@ -10,7 +10,13 @@ import typer
 from ktransformers.cli.main import app, main
 from ktransformers.optimize.options import Options
 
-COMMANDS = {"chat": ["--prompt", "Hi"], "plan": [], "bench": [], "profile": [__file__, "--output", "profile.json"]}
+COMMANDS = {
+    "chat": ["--prompt", "Hi"],
+    "serve": ["--port", "0"],
+    "plan": [],
+    "bench": [],
+    "profile": [__file__, "--output", "profile.json"],
+}
 WITHOUT_A_MODEL = {"convert", "doctor"}
 
 

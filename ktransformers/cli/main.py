@@ -16,6 +16,7 @@ from ktransformers.cli.convert import convert
 from ktransformers.cli.doctor import doctor
 from ktransformers.cli.plan import plan
 from ktransformers.cli.profile import profile
+from ktransformers.cli.serve import serve
 from ktransformers.errors import KTransformersError
 
 _SWITCH = re.compile(r"--(force[-_]think|use[-_]cuda[-_]graph)(?:=(\w+))?")
@@ -33,6 +34,7 @@ app = typer.Typer(
     },
 )
 app.command()(chat)
+app.command()(serve)
 app.command()(plan)
 app.command()(bench)
 app.command()(profile)

@@ -1,0 +1,94 @@
+"""`ktransformers serve`."""
+
+import gc
+import logging
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ktransformers.cli import arguments
+from ktransformers.cli.options import with_options
+from ktransformers.cli.terminal import printable
+from ktransformers.errors import warn
+from ktransformers.server import listening
+
+if TYPE_CHECKING:
+    from ktransformers.optimize.options import Options
+
+
+@with_options
+def serve(
+    model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 10002,
+    served_model_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The name that clients see. By default, MODEL.")
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="KTRANSFORMERS_API_KEY", help="Require it on every route but /health."),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Let web pages from there call the server. Repeat it, or give * for all."),
+    ] = None,
+    max_total_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The cache's size, for all requests together.")
+    ] = None,
+    gguf_path: arguments.Weights = None,
+    rules: arguments.Rules = None,
+    chunk_size: arguments.ChunkSize = None,
+    *,
+    options: "Options",
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    from ktransformers.server.access import Access
+
+    access = Access(api_key, allow_origin or [])
+    with listening.listen(host, port) as listener:
+        if not access.has_key and not listening.is_loopback(listener):
+            warn(f"anyone who can reach {listening.url(listener)} can use the model. Set --api-key.")
+
+        from ktransformers.engine.batching.engine import Engine
+        from ktransformers.engine.batching.limits import check_request
+        from ktransformers.engine.chat.language import Language
+        from ktransformers.engine.defaults import Defaults
+        from ktransformers.optimize.optimize import apply_plan
+        from ktransformers.optimize.pretrained import plan_pretrained
+        from ktransformers.optimize.source_tokenizer import read_tokenizer
+        from ktransformers.server.process import run
+        from ktransformers.server.service import Service
+        from ktransformers.weights.sources import ModelSource
+
+        source = ModelSource(model)
+        whole_cache = replace(options, max_context=max_total_tokens or options.max_context)  # what a GPU must hold
+        empty_model, plan = plan_pretrained(source, gguf_path, rules, whole_cache)
+        check_request(empty_model, options.max_context, max_total_tokens)
+        tokenizer = read_tokenizer(source, plan.checkpoint.stored)
+        if not tokenizer.chat_template:
+            warn(f"{source} has no chat template, so only /v1/completions will work.")
+
+        loaded = apply_plan(empty_model, plan, empty_model.config)
+        defaults = Defaults(loaded.generation_config)
+        engine = Engine(
+            loaded, max_context=options.max_context, max_total_tokens=max_total_tokens, chunk_size=chunk_size
+        )
+        language = Language(tokenizer, defaults.stop_tokens, engine.vocabulary)
+        _log_to_stderr()
+        gc.collect()
+        gc.freeze()  # or each full collection would stall every stream to walk all that torch has imported
+        run(Service(served_model_name or model, engine, language, defaults), access, listener)
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log = logging.getLogger("ktransformers.server")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)

@@ -1,0 +1,191 @@
+"""One HTTP request's choices: written on the engine's thread, which never waits, and read on the event loop."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ktransformers.engine.batching.requests import Ending, Request, Token
+from ktransformers.engine.chat.language import Prompt
+from ktransformers.engine.chat.messages import Piece
+from ktransformers.engine.sampler import Sampling
+from ktransformers.server.failures import Failure, generation_failed, shutting_down
+from ktransformers.server.metrics import Metrics
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # with 1, requests with neighbouring seeds would share most of their choices
+
+
+@dataclass(frozen=True)
+class Settings:
+    sampling: Sampling
+    stop_tokens: Collection[int]
+    choices: int = 1  # for each prompt
+    seed: int | None = None
+    max_tokens: int | None = None
+    logprobs: int | None = None
+    is_streamed: bool = False
+
+
+@dataclass
+class Update:
+    """What one choice has added since its last update."""
+
+    choice: int  # those of the first prompt come first
+    pieces: list[Piece] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)  # only with log-probabilities
+    finish: str | None = None  # "stop" or "length", in its last update
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int  # each prompt counts once, however many choices it has
+    cached_tokens: int
+    new_tokens: int
+    reasoning_tokens: int
+
+
+class Generation:
+    """Making one sets up grammars, which may take a while. Any thread may do that; the rest is for the loop."""
+
+    def __init__(
+        self, prompts: Sequence[Prompt], settings: Settings, metrics: Metrics, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self.settings, self.metrics = settings, metrics
+        self.first_token_at: float | None = None
+        self.last_token_at = 0.0
+        self._loop = loop
+        self._posted: deque[Update | Failure] = deque()
+        self._news = asyncio.Event()
+        self._is_waking = False
+        self._cancelled = threading.Event()
+        self._prompts = prompts
+        self._choices: list[_Choice] = []
+        self.requests = [self._add_choice(prompt, nth) for prompt in prompts for nth in range(settings.choices)]
+
+    async def updates(self, patience: float | None = None) -> AsyncIterator[list[Update]]:
+        """All that is waiting, as at most one update a choice, or an empty list after `patience` seconds of nothing.
+
+        Unless streamed, a choice has one update in all. The first failure of any choice is raised.
+        """
+        merged: dict[int, Update] = {}
+        unfinished = len(self._choices)
+        while unfinished:
+            await self._wait(patience)
+            failure = None
+            while self._posted and not failure:
+                if isinstance(update := self._posted.popleft(), Failure):
+                    failure = update
+                    continue
+                unfinished -= update.finish is not None
+                if (earlier := merged.setdefault(update.choice, update)) is not update:
+                    earlier.pieces += update.pieces
+                    earlier.tokens += update.tokens
+                    earlier.finish = update.finish
+            if self.settings.is_streamed or not unfinished:
+                yield [merged.pop(choice) for choice in sorted(merged)]
+            if failure and unfinished:
+                raise failure
+
+    def fail(self, failure: Failure) -> None:
+        """Does not wait for the engine, which may be in the middle of a long step."""
+        self.post(failure, is_urgent=True)
+        self._cancelled.set()
+
+    def close(self) -> None:
+        self._cancelled.set()
+        self.requests = []
+        for choice in self._choices:
+            choice.generation = None  # or the prompts would stay in memory until a full garbage collection
+
+    @property
+    def reasons(self) -> set[str]:
+        return {choice.ending.reason for choice in self._choices if choice.ending}
+
+    def usage(self) -> Usage:
+        """Complete once every choice has finished."""
+        cached = [choice.ending.cached_tokens if choice.ending else 0 for choice in self._choices]
+        each = self.settings.choices
+        return Usage(
+            prompt_tokens=sum(len(prompt.ids) for prompt in self._prompts),
+            cached_tokens=sum(min(cached[start : start + each]) for start in range(0, len(cached), each)),
+            new_tokens=sum(choice.new_tokens for choice in self._choices),
+            reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self._choices),
+        )
+
+    def post(self, news: Update | Failure, is_urgent: bool) -> None:
+        """Waking the loop takes a core from the model, so it is done only for news that someone waits for."""
+        self._posted.append(news)
+        if is_urgent and not self._is_waking:
+            self._is_waking = True
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._news.set)
+
+    async def _wait(self, patience: float | None) -> None:
+        timer = self._loop.call_later(patience, self._news.set) if patience else None
+        await self._news.wait()
+        self._news.clear()
+        self._is_waking = False  # before the news is read, so that whatever comes later wakes us again
+        if timer:
+            timer.cancel()
+
+    def _add_choice(self, prompt: Prompt, nth: int) -> Request:
+        settings = self.settings
+        self._choices.append(choice := _Choice(self, len(self._choices), prompt))
+        return Request(
+            prompt.ids,
+            choice,
+            settings.sampling,
+            seed=None if settings.seed is None else settings.seed + nth * _SEED_STRIDE,
+            max_tokens=settings.max_tokens,
+            stop_tokens=settings.stop_tokens,
+            logprobs=settings.logprobs,
+            constraint=prompt.constraint(),
+            cancelled=self._cancelled,
+        )
+
+
+class _Choice:
+    """The engine's listener."""
+
+    def __init__(self, generation: Generation, index: int, prompt: Prompt) -> None:
+        self.generation: Generation | None = generation
+        self.reader = prompt.reader()
+        self.new_tokens = 0
+        self.ending: Ending | None = None
+        self._index = index
+        self._metrics = generation.metrics
+
+    def on_token(self, token: Token) -> bool:
+        self._count(1)
+        pieces, tokens = self.reader.feed(token.id), [] if token.logprob is None else [token]
+        if (pieces or tokens) and (generation := self.generation):
+            generation.post(Update(self._index, pieces, tokens), is_urgent=generation.settings.is_streamed)
+        return self.reader.is_stopped
+
+    def on_end(self, ending: Ending) -> None:
+        if ending.new_tokens > self.new_tokens:  # the stop token
+            self._count(ending.new_tokens - self.new_tokens)
+        self.ending = ending
+        self._metrics.choices.labels(ending.reason).inc()
+        if generation := self.generation:
+            generation.post(self._last_news(ending), is_urgent=True)
+
+    def _last_news(self, ending: Ending) -> Update | Failure:
+        if ending.error:
+            return generation_failed(ending.error)
+        if ending.reason == "cancelled":  # had we asked for it, an earlier failure would be read first
+            return shutting_down()
+        try:
+            return Update(self._index, self.reader.finish(), finish=ending.reason)
+        except Exception as error:  # the client must hear of an end, whatever it is
+            return generation_failed(error)
+
+    def _count(self, tokens: int) -> None:
+        self.new_tokens += tokens
+        self._metrics.generated_tokens.inc(tokens)
+        if generation := self.generation:
+            generation.last_token_at = time.perf_counter()
+            generation.first_token_at = generation.first_token_at or generation.last_token_at

@@ -1,0 +1,51 @@
+"""What /metrics reports."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from ktransformers.engine.batching.engine import Engine
+
+_WAITS = (0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)  # seconds; a long prompt on a huge model takes minutes
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        disable_created_metrics()
+        self.registry = CollectorRegistry()
+        self.registry.register(_Load(engine))
+        ProcessCollector(registry=self.registry)
+
+        self.responses = self._counter("responses", "HTTP responses.", "status")
+        self.choices = self._counter("choices", "Choices that have ended.", "reason")
+        self.prompt_tokens = self._counter("prompt_tokens", "Tokens in the prompts of completed requests.")
+        self.cached_tokens = self._counter("cached_tokens", "Those of them that came from the prefix cache.")
+        self.generated_tokens = self._counter("generated_tokens", "Tokens generated.")
+        self.first_token = Histogram(
+            "ktransformers_first_token_seconds",
+            "From a request's arrival to its first token.",
+            buckets=_WAITS,
+            registry=self.registry,
+        )
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"ktransformers_{name}", meaning, labels, registry=self.registry)
+
+
+class _Load(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._engine.load()
+        for name, meaning, value in (
+            ("running", "Choices in the batch.", load.running),
+            ("waiting", "Choices in the queue.", load.waiting),
+            ("cache_used_tokens", "Cache that running choices hold.", load.tokens_in_use),
+            ("cache_kept_tokens", "Cache kept for later requests.", load.tokens_kept),
+            ("cache_capacity_tokens", "The size of the cache.", self._engine.limits.total_tokens),
+        ):
+            yield GaugeMetricFamily(f"ktransformers_{name}", meaning, value)
+        yield CounterMetricFamily("ktransformers_preemptions", "Choices paused for lack of cache.", load.preemptions)

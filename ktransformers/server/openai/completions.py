@@ -1,0 +1,87 @@
+"""/v1/completions: text or token ids, continued without a template."""
+
+import codecs
+from collections import defaultdict
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from ktransformers.engine.chat.messages import Content
+from ktransformers.server.failures import invalid, unsupported
+from ktransformers.server.generation import Settings, Update
+from ktransformers.server.openai.request import MAX_CHOICES, GenerationRequest, Likeliest
+from ktransformers.server.openai.wording import Json, OpenAIWording, finite, spelled
+from ktransformers.server.service import Service
+
+
+def _is_prompt(given: Any) -> bool:
+    if isinstance(given, list):
+        return all(type(token) is int and 0 <= token < 2**31 for token in given)
+    return isinstance(given, str)
+
+
+def _as_prompts(given: Any) -> list[str | list[int]]:
+    if _is_prompt(given):
+        return [given]
+    if isinstance(given, list) and all(map(_is_prompt, given)):
+        return given
+    raise ValueError("Input should be a string, a list of token ids, or a list of either")
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Annotated[list[str | list[int]], PlainValidator(_as_prompts)]
+    logprobs: Likeliest | None = None
+    echo: bool = False
+
+    def likeliest(self) -> int | None:
+        return self.logprobs
+
+    def settings(self, service: Service) -> Settings:
+        if (choices := len(self.prompt) * self.n) > MAX_CHOICES:
+            raise invalid("prompt", f"these prompts would have {choices} choices, and the limit is {MAX_CHOICES}.")
+        if self.echo and self.logprobs is not None:
+            raise unsupported("echo", "with logprobs it would need those of the prompt, which are not computed.")
+        return super().settings(service)
+
+
+class CompletionWording(OpenAIWording):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, service: Service, request: CompletionRequest) -> None:
+        super().__init__(service, request)
+        echoed = request.prompt if request.echo else []
+        texts = [prompt if isinstance(prompt, str) else service.language.decode(prompt) for prompt in echoed]
+        self._echoes = dict(enumerate(text for text in texts for _ in range(request.n)))  # until they are sent
+        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+
+    def choice(self, update: Update) -> Json:
+        text = "".join(piece.text for piece in update.pieces if isinstance(piece, Content))
+        return {
+            "index": update.choice,
+            "text": self._echoes.pop(update.choice, "") + text,
+            "logprobs": self._logprobs(update) if self._has_logprobs else None,
+            "finish_reason": update.finish,
+        }
+
+    def _logprobs(self, update: Update) -> Json:
+        contents = [self._token_bytes(token.id) for token in update.tokens]
+        rivals = [(*token.likeliest, (token.id, token.logprob)) for token in update.tokens]
+        return {
+            "tokens": [spelled(content) for content in contents],
+            "token_logprobs": [finite(token.logprob) for token in update.tokens],
+            "top_logprobs": [{spelled(self._token_bytes(id_)): finite(lp) for id_, lp in each} for each in rivals],
+            "text_offset": [self._offsets[update.choice].place(content) for content in contents],
+        }
+
+
+class _Offsets:
+    """Where each token of one choice starts in its text, in characters."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._length = 0
+
+    def place(self, token: bytes) -> int:
+        start = self._length
+        self._length += len(self._decoder.decode(token))
+        return start

@@ -1,0 +1,141 @@
+"""The fields that both completion routes take."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+
+from ktransformers.server.bodies import Array, Fields
+from ktransformers.server.failures import invalid, unsupported
+from ktransformers.server.generation import Settings
+from ktransformers.server.service import Service
+
+MAX_CHOICES = 128
+
+Count = Annotated[int, Field(ge=1, lt=2**63)]
+Likeliest = Annotated[int, Field(ge=0, le=20)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
+_Stops = Annotated[
+    Array[Annotated[str, Field(max_length=1024)]],
+    Field(max_length=64),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
+
+_SAMPLING = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+
+# Fields of OpenAI, vLLM and llama.cpp that would change the answer: the values that ask for nothing, and why no other.
+_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "audio": ((), "the answer is text."),
+    "modalities": (([], ["text"]), "the answer is text."),
+    "moderation": ((), "there is no moderation model."),
+    "store": ((False,), "completions are not stored."),
+    "verbosity": (("medium",), "ask for a length in a message."),
+    "web_search_options": ((), "the server does not search the web."),
+    "suffix": (("",), "write the model's fill-in-the-middle tokens into the prompt."),
+    "add_generation_prompt": ((True,), "send the text that you want continued to /v1/completions."),
+    "continue_final_message": ((False,), "send the text that you want continued to /v1/completions."),
+    "chat_template": (("",), "the model's own template is used."),
+    "min_tokens": ((0,), "see ignore_eos."),
+    "prompt_logprobs": ((), "only generated tokens have log-probabilities."),
+    "use_beam_search": ((False,), "tokens are sampled."),
+    **dict.fromkeys(
+        (
+            "grammar",
+            "json_schema",
+            "structured_outputs",
+            *(f"guided_{x}" for x in ("choice", "grammar", "json", "regex")),
+        ),
+        (("",), "use response_format."),
+    ),
+}
+
+
+class _JsonSchema(Fields):
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class _ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+    bare_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")  # llama.cpp's, beside "json_object"
+
+    def content_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else self.bare_schema
+        if self.json_schema is None:
+            raise invalid("response_format.json_schema", "Field required.")
+        return self.json_schema.definition
+
+
+class _StreamOptions(Fields):
+    include_usage: bool = False
+    include_obfuscation: bool = False
+
+
+class GenerationRequest(Fields):
+    """Fields that cannot change the answer, such as `user` and `metadata`, are dropped like unknown ones."""
+
+    model: str = ""  # any name gets the one model, as many clients send a placeholder
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: Count = 1
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    seed: int = Field(-1, ge=-(2**63), lt=2**64)  # -1 is none, as in vLLM and llama.cpp
+    stop: _Stops = Field([])
+    stop_token_ids: Array[TokenId] = Field([])
+    ignore_eos: bool = False
+    response_format: _ResponseFormat = _ResponseFormat.model_validate({"type": "text"})
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+
+    # None leaves these to the model.
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_k: int | None = Field(None, ge=-1, lt=2**63)  # both 0 and -1 turn it off
+    top_p: _Fraction | None = None
+    min_p: _Fraction | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    repetition_penalty: float | None = Field(
+        None, ge=1e-6, le=1e6, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    logit_bias: _Biases = Field({})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            for name, (harmless, reason) in _REFUSED.items():
+                if given.get(name) not in (None, *harmless):
+                    raise unsupported(name, reason)
+        return given
+
+    def likeliest(self) -> int | None:
+        """As `Request.logprobs`. Each route has its own fields for it."""
+        raise NotImplementedError
+
+    def stop_strings(self, service: Service) -> list[str]:
+        return [text for text in (*self.stop, *service.defaults.stop_strings) if text]
+
+    def settings(self, service: Service) -> Settings:
+        if self.best_of not in (1, self.n):
+            raise unsupported("best_of", "ask for n choices with logprobs, and pick among them.")
+        if self.stream_options.include_obfuscation:
+            raise unsupported("stream_options.include_obfuscation", "chunks are not padded.")
+        if max(self.stop_token_ids, default=0) >= service.engine.vocabulary:
+            raise invalid("stop_token_ids", f"the model has only {service.engine.vocabulary} tokens.")
+        sampling = service.defaults.sampling(
+            top_k=self.top_k and max(self.top_k, 0),
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            **{name: getattr(self, name) for name in _SAMPLING},
+        )
+        return Settings(
+            sampling,
+            stop_tokens={*self.stop_token_ids, *(() if self.ignore_eos else service.language.stop_tokens)},
+            choices=self.n,
+            seed=None if self.seed == -1 else self.seed,
+            max_tokens=min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None),
+            logprobs=self.likeliest(),
+            is_streamed=self.stream,
+        )

@@ -1,0 +1,70 @@
+"""The routes under /v1."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from ktransformers.engine.chat.language import Prompt
+from ktransformers.server.bodies import read_body
+from ktransformers.server.failures import Failure, unsupported
+from ktransformers.server.openai.chat_request import ChatRequest
+from ktransformers.server.openai.chat_wording import ChatWording
+from ktransformers.server.openai.completions import CompletionRequest, CompletionWording
+from ktransformers.server.openai.request import GenerationRequest
+from ktransformers.server.replies import Reply, json_response
+from ktransformers.server.service import Service
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+
+    @router.post("/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await asyncio.to_thread(_chat_reply, service, await read_body(request, ChatRequest))
+
+    @router.post("/completions")
+    async def complete(request: Request) -> Response:
+        return await asyncio.to_thread(_completion_reply, service, await read_body(request, CompletionRequest))
+
+    @router.get("/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [_model(service)]})
+
+    @router.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name != service.name:
+            raise Failure(404, "model_not_found", f"the only model here is {service.name!r}.", "model")
+        return json_response(_model(service))
+
+    return router
+
+
+def _chat_reply(service: Service, request: ChatRequest) -> Reply:
+    settings = request.settings(service)
+    prompt = service.language.chat(request.chat(service))
+    _check_can_end(request, prompt)
+    return Reply(service, [prompt], settings, ChatWording(service, request))
+
+
+def _completion_reply(service: Service, request: CompletionRequest) -> Reply:
+    settings = request.settings(service)
+    stop, schema = request.stop_strings(service), request.response_format.content_schema()
+    prompts = [service.language.text(prompt, stop, schema) for prompt in request.prompt]
+    _check_can_end(request, prompts[0])
+    return Reply(service, prompts, settings, CompletionWording(service, request))
+
+
+def _check_can_end(request: GenerationRequest, prompt: Prompt) -> None:
+    if request.ignore_eos and prompt.constraint():
+        raise unsupported("ignore_eos", "nothing may follow an answer that a schema or a tool has ended.")
+
+
+def _model(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "ktransformers",
+        "max_model_len": service.engine.limits.context,  # vLLM's name for it, which clients look for
+    }

@@ -1,0 +1,51 @@
+"""A user's operators, through which tests steer a server in another process. They take their cues from files."""
+
+import json
+import time
+from pathlib import Path
+
+import torch
+
+from ktransformers.operators.base_operator import BaseInjectedModule
+
+# Tokens that do something when they are in a prompt. The model is never let say them.
+WAIT, RAISE, POISON = 297, 298, 299
+
+
+class Traps(BaseInjectedModule):
+    """For the embedding."""
+
+    def __init__(self, folder, **arguments):
+        super().__init__(**arguments)
+        self.folder = Path(folder)
+
+    def forward(self, ids):
+        with (self.folder / "passes").open("a") as passes:
+            print(json.dumps(ids.flatten().tolist()), file=passes)
+        while WAIT in ids and (self.folder / "hold").exists():
+            time.sleep(0.01)
+        if RAISE in ids:
+            raise RuntimeError("-".join(["words", "from", "a", "prompt"]))
+        return self.orig_module(ids).masked_fill((ids == POISON)[..., None], torch.nan)
+
+
+class Script(BaseInjectedModule):
+    """For the head. While the file `script` has tokens, each pass says the next one."""
+
+    def __init__(self, folder, **arguments):
+        super().__init__(**arguments)
+        self.path = Path(folder) / "script"
+
+    def forward(self, hidden):
+        logits = self.orig_module(hidden)
+        logits[..., WAIT:] = -torch.inf
+        if self.path.exists() and (tokens := json.loads(self.path.read_text())):
+            self.path.write_text(json.dumps(tokens[1:]))
+            logits.fill_(-torch.inf)[..., tokens[0]] = 0
+        return logits
+
+
+class HalvedAttention(BaseInjectedModule):
+    def forward(self, *args, **kwargs):
+        output, weights = self.orig_module(*args, **kwargs)
+        return output / 2, weights
