@@ -32,6 +32,22 @@ class Transformers:
     def measure(self, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
         return {"prefill": self.trial.prefill(prompt_tokens), "decode": self.trial.decode(new_tokens)}
 
+    def decode(self, prompt: list[int], tokens: int) -> float:
+        """Tokens a second of a greedy continuation, after its first."""
+        import torch
+
+        times = []
+
+        class Clock:
+            def __call__(self, ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+                times.append(time.perf_counter())
+                return torch.tensor([False])
+
+        options = {"max_new_tokens": tokens, "eos_token_id": None, "do_sample": False}
+        with torch.inference_mode():
+            self.model.generate(torch.tensor([prompt]), stopping_criteria=[Clock()], **options)
+        return (len(times) - 1) / (times[-1] - times[0])
+
 
 class Ours(Transformers):
     def __init__(self, path: Path, threads: int) -> None:
@@ -109,6 +125,43 @@ class LlamaCpp:
         for ids in batches:
             self.model.eval(ids)
         return passes * tokens / (time.perf_counter() - start)
+
+
+class BatchedLlamaCpp:
+    """Several sequences in each call of `llama_decode`, as its own server has them."""
+
+    def __init__(self, path: Path, threads: int, sequences: int, flash_attention: bool) -> None:
+        import llama_cpp
+
+        self.api, self.owner = llama_cpp, llama_cpp.Llama(str(path), verbose=False)
+        options = llama_cpp.llama_context_default_params()
+        options.n_ctx, options.n_seq_max, options.flash_attn_type = 256 * sequences, sequences, int(flash_attention)
+        options.n_threads = options.n_threads_batch = threads
+        self.context = llama_cpp.llama_init_from_model(self.owner.model, options)
+        self.batch = llama_cpp.llama_batch_init(256 * sequences, 0, 1)
+
+    def decode(self, prompts: list[list[int]], tokens: int, banned: int) -> float:
+        """Tokens a second in all, greedily, after each sequence's first."""
+        self.api.llama_memory_clear(self.api.llama_get_memory(self.context), True)
+        chosen = self._step(prompts, [0] * len(prompts), banned)
+        start = time.perf_counter()
+        for step in range(tokens - 1):
+            chosen = self._step([[token] for token in chosen], [len(prompt) + step for prompt in prompts], banned)
+        return len(prompts) * (tokens - 1) / (time.perf_counter() - start)
+
+    def _step(self, pieces: list[list[int]], starts: list[int], banned: int) -> list[int]:
+        batch, row = self.batch, 0
+        for sequence, (piece, start) in enumerate(zip(pieces, starts, strict=True)):
+            for place, token in enumerate(piece):
+                batch.token[row], batch.pos[row], batch.logits[row] = token, start + place, place == len(piece) - 1
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                row += 1
+        batch.n_tokens = row
+        if self.api.llama_decode(self.context, batch):
+            raise RuntimeError("llama_decode failed")
+        logits = np.ctypeslib.as_array(self.api.llama_get_logits(self.context), (len(pieces), self.owner.n_vocab()))
+        logits[:, banned] = -np.inf
+        return logits.argmax(1).tolist()
 
 
 _engine: Any = None

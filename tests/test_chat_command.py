@@ -9,6 +9,7 @@ import pytest
 from ktransformers import load, load_config
 from ktransformers.cli import terminal
 from ktransformers.cli.main import main
+from ktransformers.engine.chat.messages import Message
 from tests.support import tiny, vocabularies
 from tests.test_conversation import cold_answer
 from tests.test_loading import FIXTURES
@@ -16,7 +17,7 @@ from tests.test_loading import FIXTURES
 
 @pytest.fixture
 def expected(moe):
-    return cold_answer(moe, [{"role": "user", "content": "Grüße\nfrom here"}]) + "\n"
+    return cold_answer(moe, [Message("user", "Grüße\nfrom here")]) + "\n"
 
 
 @pytest.fixture

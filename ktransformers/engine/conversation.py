@@ -44,6 +44,7 @@ class Conversation:
 
     def clear(self) -> None:
         self.messages = []
+        self._scheduler.reset()
 
     def stop(self) -> bool:
         """Ends the answer after the next token, and keeps it in the history. False if it has not begun."""

@@ -1,0 +1,159 @@
+"""The server's speed with one stream and with eight, its prefix cache, and its memory over many requests.
+
+python benchmarks/serving.py models/granite-Q4_K_M.gguf
+
+All engines continue the same eight texts greedily, in interleaved rounds. The client shares the server's cores.
+"""
+
+import argparse
+import http.client
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+from contestants import BatchedLlamaCpp, Contestant, Ours
+
+from ktransformers import load_tokenizer
+
+OPENINGS = [
+    "The history of the Roman Empire begins",
+    "def merge_sort(items):",
+    "To bake a good loaf of bread, you first",
+    "Die Hauptstadt von Österreich ist",
+    "In quantum mechanics, the wave function",
+    "Dear hiring manager, I am writing to",
+    "The five longest rivers of Africa are",
+    "Once upon a time, a small robot",
+]
+NEW_TOKENS, CHAT_TOKENS, REQUESTS = 128, 4000, 1000
+TEXT = (Path(__file__).parent.parent / "LICENSE").read_text() + Path(argparse.__file__).read_text()
+
+
+class Server:
+    def __init__(self, path: Path, threads: int) -> None:
+        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        flags = ["--port", "0", "--threads", str(threads), "--max-context", "8192"]
+        with open(self._log.name, "w") as log:
+            self.process = subprocess.Popen([sys.executable, "-m", "ktransformers", "serve", path, *flags], stderr=log)
+        while not (ready := re.search(r"http://127.0.0.1:(\d+)", text := Path(self._log.name).read_text())):
+            if self.process.poll() is not None:
+                raise SystemExit(text)
+            time.sleep(0.1)
+        self._port = int(ready[1])
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.terminate()
+        self.process.wait()
+
+    def stream(self, route: str, **fields: Any) -> list[tuple[float, dict]]:
+        """Each event, with the time at which it came."""
+        body = {"model": "", "temperature": 0, "stream": True, "stream_options": {"include_usage": True}} | fields
+        connection = http.client.HTTPConnection("127.0.0.1", self._port)
+        connection.request("POST", f"/v1/{route}", json.dumps(body), {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        if response.status != 200:
+            raise SystemExit(response.read().decode())
+        lines = [(time.perf_counter(), line) for line in response]
+        connection.close()
+        return [(moment, json.loads(line[6:])) for moment, line in lines if line.startswith(b"data: {")]
+
+    def decode(self, prompts: list[list[int]], stop_token: int) -> float:
+        """Tokens a second in all, from the first that any stream gets."""
+        fields = {"max_tokens": NEW_TOKENS, "logit_bias": {stop_token: -100}}
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            streams = list(pool.map(lambda ids: self.stream("completions", prompt=ids, **fields), prompts))
+        tokens = sum(events[-1][1]["usage"]["completion_tokens"] - 1 for events in streams)
+        return tokens / (max(events[-1][0] for events in streams) - min(events[0][0] for events in streams))
+
+    def chat(self, messages: list[dict], max_tokens: int) -> tuple[float, str, dict]:
+        """The seconds to the first text, the whole text, and the usage."""
+        start = time.perf_counter()
+        *events, (_, last) = self.stream("chat/completions", messages=messages, max_tokens=max_tokens)
+        texts = [(moment, text) for moment, event in events if (text := event["choices"][0]["delta"].get("content"))]
+        return texts[0][0] - start if texts else 0, "".join(text for _, text in texts), last["usage"]
+
+
+def speeds(path: Path, threads: int, rounds: int) -> Iterator[str]:
+    tokenizer = load_tokenizer(path)
+    prompts, stop = tokenizer(OPENINGS).input_ids, tokenizer.eos_token_id
+    generate = Contestant(Ours, path, threads)
+    peers = [Contestant(BatchedLlamaCpp, path, threads, len(prompts), flash) for flash in (True, False)]
+    with Server(path, threads) as server:
+        races = {
+            "`model.generate`, one stream": lambda: generate.call("decode", prompts[0], NEW_TOKENS),
+            "Server, one stream": lambda: server.decode(prompts[:1], stop),
+            "Server, eight streams": lambda: server.decode(prompts, stop),
+            "llama.cpp, eight sequences": lambda: peers[0].call("decode", prompts, NEW_TOKENS, stop),
+            "The same without flash attention": lambda: peers[1].call("decode", prompts, NEW_TOKENS, stop),
+        }
+        results: dict[str, list[float]] = {name: [] for name in races}
+        for _ in range(rounds + 1):  # the first warms up
+            for name, race in races.items():
+                time.sleep(0.3)  # the last one's threads stop spinning
+                results[name].append(race())
+    for contestant in (generate, *peers):
+        contestant.close()
+    for name, (_, *values) in results.items():
+        yield f"{name}: {median(values):.1f} tokens/s ({min(values):.1f} to {max(values):.1f})"
+
+
+def second_turn(path: Path, threads: int, rounds: int) -> Iterator[str]:
+    tokenizer = load_tokenizer(path)
+    document = tokenizer.decode(tokenizer(TEXT[: 8 * CHAT_TOKENS]).input_ids[: CHAT_TOKENS - 150])
+    chats, warm = [], []
+    with Server(path, threads) as server:
+        for number in range(rounds):
+            chat = [{"role": "user", "content": f"Document {number}:\n{document}\n\nWhat is this about?"}]
+            chat.append({"role": "assistant", "content": server.chat(chat, 64)[1]})
+            chat.append({"role": "user", "content": "Does the licence let me sell copies of the work?"})
+            chats.append(chat)
+            warm.append(server.chat(chat, 32))
+    with Server(path, threads) as server:
+        cold = [server.chat(chat, 32) for chat in chats]
+    usage, warm_seconds, cold_seconds = warm[0][2], median(each[0] for each in warm), median(each[0] for each in cold)
+    same = sum(first[1] == second[1] for first, second in zip(warm, cold, strict=True))
+    yield (
+        f"Second turn, {usage['prompt_tokens_details']['cached_tokens']} of {usage['prompt_tokens']} tokens cached: "
+        f"{warm_seconds:.3f} s to the first token, {warm_seconds / cold_seconds:.1%} of the cold {cold_seconds:.2f} s; "
+        f"{same} of {rounds} answers are the same"
+    )
+
+
+def memory(path: Path, threads: int, rounds: int) -> Iterator[str]:
+    def ask(number: int) -> None:
+        chance = random.Random(number)
+        start = chance.randrange(len(TEXT) - 500)
+        server.chat([{"role": "user", "content": TEXT[start : start + chance.randrange(20, 400)]}], 8)
+
+    with Server(path, threads) as server, ThreadPoolExecutor(8) as pool:
+        sizes = []
+        for first in range(0, REQUESTS, 100):
+            list(pool.map(ask, range(first, first + 100)))
+            sizes.append(psutil.Process(server.process.pid).memory_info().rss)
+    yield f"Resident MB after each 100 requests: {', '.join(str(round(size / 1e6)) for size in sizes)}"
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (speeds, second_turn, memory)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=parts)
+    arguments = parser.parse_args()
+    for part in [parts[arguments.only]] if arguments.only else parts.values():
+        for line in part(arguments.path, arguments.threads, arguments.rounds):
+            print(line, flush=True)
