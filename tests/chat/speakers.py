@@ -1,4 +1,4 @@
-"""Small templates in the shapes of the real ones, and tokenizers for them. They share nothing with the dialect table."""
+"""Small templates in the shapes of the real ones, and their tokenizers. They share nothing with the dialect table."""
 
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 

@@ -103,6 +103,7 @@ def test_ids_differ_between_calls_and_choices():
         ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}'),
         ("granite", '<|tool_call|> [\n  {"arguments": {"city": "Oslo"}, "name": "weather"}\n]'),
         ("granite", '<|tool_call|>{"name": "weather", "arguments": {"city": "Oslo"}}'),
+        ("granite", '<tool_call>[{"arguments": {"city": "Oslo"}, "name": "weather"}]'),
         ("qwen-xml", "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"),
         ("qwen-xml", "<tool_call><function=weather><parameter=city>Oslo</parameter></function></tool_call>"),
         ("qwen-xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</function>\n</tool_call>"),

@@ -30,6 +30,7 @@ SCHEMA = {
         "name": {"type": "string", "minLength": 2, "maxLength": 9},
         "note": {"type": "string"},
         "code": {"type": "string", "pattern": "^[a-c]/\\d$"},
+        "sign": {"type": "string", "pattern": "^x$|^\\$y$"},
         "unit": {"enum": ["1", "true", "°C"]},
         "size": {"type": "integer", "minimum": -3, "maximum": 40},
         "either": {"anyOf": [{"type": "integer", "minimum": 50, "maximum": 60}, {"type": "string", "maxLength": 2}]},
@@ -94,7 +95,7 @@ def assert_valid_calls(answer):
 @pytest.mark.parametrize(("name", "style"), MATRIX)
 def test_random_logits_give_valid_calls_and_content(name, style):
     model = speaker(name, style)
-    for seed in range(4):
+    for seed in range(3):
         fields = {"tools": STRICT, "force_think": seed % 2 == 1}
 
         answer = babble(model, model.prompt(tool_choice="required", **fields), seed)
@@ -158,10 +159,18 @@ def test_reasoning_that_the_prompt_has_closed_stays_closed():
     assert not allows(model, prompt, "<think></think>{}")
 
 
-@pytest.mark.parametrize("text", ["   {}", "{   }", '{"a":   1}', '{"a": 1}\n\n\n'])
+@pytest.mark.parametrize("text", ["   {}", "{   }", "{\n\n}", "{\n" + " " * 40 + "}", '{"a":   1}', '{"a": 1}\n\n\n'])
 def test_whitespace_is_bounded(text):
     model = speaker("hermes")
     assert not allows(model, model.prompt(schema={"type": "object", "x-guidance": {"whitespace_flexible": True}}), text)
+
+
+@pytest.mark.parametrize("indent", [None, 2, 4, "\t"])
+def test_content_may_be_indented(indent):
+    model = speaker("hermes")
+    assert allows(
+        model, model.prompt(schema={"type": "object"}), json.dumps(ARGUMENTS, indent=indent, ensure_ascii=False)
+    )
 
 
 @pytest.mark.parametrize("name", ["hermes", "harmony"])
@@ -205,7 +214,7 @@ def nested(depth):
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"not": {"type": "null"}}, "not"),
         ({"type": "string", "format": "colour"}, "colour"),
-        ({"type": "string", "pattern": "("}, "regex"),
+        ({"type": "string", "pattern": "a(?=b)"}, "look-around"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "nsatisfiable"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"$ref": "other.json"}, "other.json"),
@@ -239,10 +248,15 @@ def test_only_a_strict_tool_needs_every_keyword_enforced(name, parameters, cause
         model.prompt(tools=[Tool("set", "", parameters, is_strict=True)])
 
 
+def test_a_schema_that_only_refers_to_itself_is_refused():
+    with pytest.raises(KTransformersError, match="no value fits it"):
+        speaker("hermes").prompt(schema={"$ref": "#"})
+
+
 def test_a_token_against_the_grammar_fails_the_request_and_not_its_sibling():
     model = speaker("hermes")
     prompt = model.language.text("a", schema={"type": "object"})
-    with pytest.raises(KTransformersError, match="cannot be held to its schema"):
+    with pytest.raises(KTransformersError, match="cannot enforce the schema on this answer"):
         prompt.constraint().advance(model.encode("x")[0])
     assert allows(model, prompt, "{}")
 

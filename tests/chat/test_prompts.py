@@ -79,6 +79,13 @@ def test_results_get_their_calls_order_and_names_and_kimis_ids():
     assert "[tool]weather|x|First" in speaker("hermes").rendered(HISTORY)
 
 
+def test_results_that_share_an_id_or_match_no_call_keep_their_order():
+    calls = [Call("x", "weather", "{}"), Call("x", "weather_now", "{}")]
+    results = [Message("tool", text, "own", call_id=call_id) for text, call_id in ("1x", "2x", "3z")]
+    text = speaker("hermes").rendered([Message("assistant", calls=calls), *results])
+    assert "[tool]weather|x|1</s>[tool]weather_now|x|2</s>[tool]own|z|3</s>" in text
+
+
 def test_harmony_takes_one_call_at_a_time():
     message = Message("assistant", "Look.", reasoning="Hm.", calls=CALLS)
     assert speaker("harmony").rendered([message, *RESULTS], tools=()) == (

@@ -96,9 +96,10 @@ class _Tags:
         for part in branch:
             if (values := values_of(part)) is not None:
                 yield either(literal(value) for value in values if isinstance(value, str))
-            if "minLength" in part or "maxLength" in part:
-                longest = int(part["maxLength"]) if "maxLength" in part else ""
-                yield f"/(?s:.{{{int(part.get('minLength', 0))},{longest}}})/"
+            if "minLength" in part:
+                yield f"/(?s:.{{{int(part['minLength'])},}})/"
+            if "maxLength" in part:
+                yield f"/(?s:.{{0,{int(part['maxLength'])}}})/"
             if "pattern" in part:
                 yield _search(part["pattern"])
             if "format" in part:

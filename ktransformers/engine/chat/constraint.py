@@ -9,7 +9,7 @@ import numpy as np
 from ktransformers.engine.chat.lark import unenforceable
 from ktransformers.engine.chat.vocabulary import Vocabulary
 from ktransformers.engine.sampler import Floats
-from ktransformers.errors import KTransformersError, first_line
+from ktransformers.errors import KTransformersError
 
 _NOT_TEXT = b"\xff"  # how llguidance marks a token that no text matches
 
@@ -32,8 +32,7 @@ class GrammarConstraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = first_line(Exception(self._matcher.get_error()))
-            raise KTransformersError(f"the answer cannot be held to its schema: {reason[:300]}")
+            raise unenforceable("the schema on this answer", self._matcher.get_error())
 
 
 class GrammarCompiler:

@@ -33,6 +33,7 @@ class Dialect:
     calls: Form = Form("", "\n", "")  # noqa: RUF009 (immutable)
     parameter: Form | None = None  # around a key and its value; None where the arguments are JSON
     before_string: str | None = None  # in place of `parameter.middle`, where that tells the value's type
+    alias: str = ""  # another spelling of the first tag
     numbers_calls: bool = False  # as in "functions.name:0", which is also the id that a result must cite
     result_role: str = "tool"
     turn_ends: tuple[str, ...] = ()
@@ -46,11 +47,11 @@ class Dialect:
     @cached_property
     def openers(self) -> tuple[str, ...]:
         """Any of them begins a call, because models leave out the outer ones."""
-        return _tags(self.calls.start, self.call.start)
+        return _tags(self.calls.start, self.call.start, self.alias)
 
     @cached_property
     def tags(self) -> tuple[str, ...]:
-        return _tags(*self.calls, *self.call, *(self.parameter or ()))
+        return _tags(*self.calls, *self.call, *(self.parameter or ()), self.alias)
 
     @cached_property
     def value_ends(self) -> tuple[str, ...]:
@@ -114,6 +115,7 @@ GRANITE = Dialect(
     ("<|tool_call|>", "<|start_of_role|>"),
     _JSON,
     Form("<|tool_call|>[", ", ", "]"),
+    alias="<tool_call>",  # what 3.1 writes, in plain tokens, whatever its prompt says
     result_role="tool_response",
     wrappers=("<response>", "</response>"),
 )

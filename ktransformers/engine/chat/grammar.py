@@ -17,7 +17,7 @@ def needs_grammar(chat: Chat) -> bool:
 
 def json_grammar(lark: Lark, schema: Schema) -> str:
     check_schema(schema, "the response's schema")
-    return f"{GAP} {lark.json(schema)}"
+    return f"{GAP} {lark.json(schema, may_indent=True)}"
 
 
 def answer_grammar(lark: Lark, chat: Chat, dialect: Dialect, thinking: Thinking) -> str:
@@ -30,17 +30,18 @@ def answer_grammar(lark: Lark, chat: Chat, dialect: Dialect, thinking: Thinking)
     head = atoms(dialect.calls.start + dialect.call.start)
     rest = _rest_of_calls(lark, dialect, tools, chat.parallel_calls and not chat.required_tool) if tools else None
 
+    def after(opener: str) -> str:
+        place = 0 if opener == dialect.alias else head.index(opener)
+        return f"{lark.fixed(''.join(head[place + 1 :]))} {rest}"
+
     def calls_after(text: str) -> list[str]:
-        return [
-            f"{lark.through(text, opener)} {lark.fixed(''.join(head[head.index(opener) + 1 :]))} {rest}"
-            for opener in (openers if rest else ())
-        ]
+        return [f"{lark.through(text, opener)} {after(opener)}" for opener in openers if rest]
 
     if content is None and chat.tool_choice != "required":  # reasoning is then text like any other
         text = lark.text_without(openers)
         return either([text, *calls_after(text)])
 
-    answers = [f"{GAP} {lark.fixed(''.join(head))} {rest}"] if rest else []
+    answers = [f"{GAP} {lark.fixed(opener)} {after(opener)}" for opener in (head[0], dialect.alias) if opener and rest]
     answer = lark.rule(either([*answers, content] if content and chat.tool_choice != "required" else answers))
     if thinking not in ("open", "possible"):
         return answer

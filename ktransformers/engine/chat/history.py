@@ -33,23 +33,29 @@ def render(chat: Chat, template: Template) -> str:
 
 
 def _with_matched_results(history: Sequence[Message], dialect: Dialect) -> list[Message]:
-    """Results get their calls' names and order, as most templates show no ids."""
     messages: list[Message] = []
-    asked: dict[str | None, tuple[int, Call]] = {}  # by the client's id
+    asked: list[tuple[str, Call]] = []  # the latest calls, each with the id that the client knows it by
     numbers = count()
     for is_result, run in groupby(history, lambda message: message.role == "tool"):
         if is_result:
-            for result in sorted(run, key=lambda result: asked[result.call_id][0] if result.call_id in asked else 1e9):
-                _, call = asked.get(result.call_id, (0, None))
-                messages.append(replace(result, name=call.name, call_id=call.id) if call else result)
+            messages += _matched(list(run), asked)
             continue
         for message in run:
-            calls = []
-            for call, number in zip(message.calls, numbers, strict=False):
-                calls.append(replace(call, id=f"functions.{call.name}:{number}") if dialect.numbers_calls else call)
-                asked[call.id] = number, calls[-1]
+            calls = message.calls
+            if dialect.numbers_calls:
+                calls = [replace(call, id=f"functions.{call.name}:{next(numbers)}") for call in calls]
+            asked = [(given.id, call) for given, call in zip(message.calls, calls, strict=True)] or asked
             messages.append(replace(message, calls=calls))
     return messages
+
+
+def _matched(results: list[Message], asked: list[tuple[str, Call]]) -> Iterator[Message]:
+    """Results get their calls' order and names, as most templates show no ids."""
+    for given_id, call in asked:
+        if result := next((result for result in results if result.call_id == given_id), None):
+            results.remove(result)
+            yield replace(result, name=call.name, call_id=call.id)
+    yield from results
 
 
 def _with_one_system(messages: list[Message]) -> list[Message]:

@@ -51,9 +51,10 @@ class Language:
             self.stop_tokens -= {added.get("<|end|>")}
 
         # A special token is not text, unless it is a marker or part of one.
-        markers = "\n".join((THINK, END_THINK, *dialect.tags, *dialect.wrappers))
-        self._marker_tokens = {text: token for text, token in added.items() if text in markers}
-        self._hidden = self._vocabulary.special.difference(self._marker_tokens.values())
+        markers = (THINK, END_THINK, *dialect.tags, *dialect.wrappers)
+        self._marker_tokens = {marker: added[marker] for marker in markers if marker in added}
+        parts = {token for text, token in added.items() if any(text in marker for marker in markers)}
+        self._hidden = self._vocabulary.special - parts
         self._hidden_without_tools = self._vocabulary.special - {added.get(THINK), added.get(END_THINK)}
         self._compiler: GrammarCompiler | None = None
         self._lock = threading.Lock()

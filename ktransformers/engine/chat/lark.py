@@ -1,18 +1,22 @@
 """Writes a grammar in llguidance's variant of Lark. Each method returns an expression for use in others."""
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 
 import llguidance
 
 from ktransformers.engine.chat.dialects import atoms
 from ktransformers.engine.chat.schemas import Schema
-from ktransformers.errors import KTransformersError, first_line
+from ktransformers.errors import KTransformersError
 
 ANY_TEXT = "/(?s:.*)/"
 GAP = r"/[ \n]{1,2}/?"  # bounded, like all whitespace here, or a small model might write nothing else
 
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}  # a model that may not indent its JSON goes astray
+_PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 
 
 class Lark:
@@ -29,10 +33,12 @@ class Lark:
         tokens = self._marker_tokens
         return " ".join(f"<[{tokens[atom]}]>" if atom in tokens else literal(atom) for atom in atoms(text))
 
-    def json(self, schema: Schema, is_strict: bool = True) -> str:
-        return self.rule(f"%json {_styled(schema, is_strict)}")
+    def json(self, schema: Schema, is_strict: bool = True, may_indent: bool = False) -> str:
+        """Unless it is strict, the keywords that llguidance cannot enforce are passed over."""
+        options = {**(_INDENTED if may_indent else _ONE_LINE), "lenient": not is_strict}
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options}, allow_nan=False)}")
 
-    def text_without(self, markers: Iterable[str], *conditions: str) -> str:
+    def text_without(self, markers: Collection[str], *conditions: str) -> str:
         """Each condition is one more regular expression for it to match."""
         banned = [f"~({ANY_TEXT} {either(map(literal, markers))} {ANY_TEXT})"] if markers else []
         return self._define("TEXT", "", " & ".join([ANY_TEXT, *banned, *conditions]))
@@ -58,18 +64,25 @@ def either(choices: Iterable[str]) -> str:
 
 def check_schema(schema: Schema, owner: str, is_strict: bool = True) -> None:
     """By itself, so that an error names the schema and not a line of our grammar."""
+    lark = Lark({})
     try:
-        error = llguidance.LLMatcher.validate_grammar(Lark({}).source(f"%json {_styled(schema, is_strict)}"))
-    except (ValueError, TypeError, RecursionError) as cause:
-        error = str(cause)
-    if error:
-        raise unenforceable(owner, error)
+        source = lark.source(lark.json(schema, is_strict))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise unenforceable(owner, str(error)) from error
+    matcher = llguidance.LLMatcher(_single_bytes(), source, log_level=0)
+    if matcher.is_error():
+        raise unenforceable(owner, matcher.get_error())
+    if not any(matcher.compute_bitmask()[: 256 // 8]):
+        raise unenforceable(owner, "no value fits it.")
 
 
 def unenforceable(owner: str, reason: str) -> KTransformersError:
-    return KTransformersError(f"cannot enforce {owner}: {first_line(Exception(reason))[:300]}")
+    """Keeps llguidance's cause, without the place in our grammar and the listing of it."""
+    first, *others = _PLACE.sub("", reason).split("\n")
+    cause = " ".join([first, *(line.removeprefix("error: ") for line in others if line.startswith("error: "))])
+    return KTransformersError(f"cannot enforce {owner}: {cause:.300}")
 
 
-def _styled(schema: Schema, is_strict: bool) -> str:
-    """Unless it is strict, keywords that llguidance does not know are passed over."""
-    return json.dumps({**schema, "x-guidance": {**_JSON_STYLE, "lenient": not is_strict}}, allow_nan=False)
+@cache
+def _single_bytes() -> llguidance.LLTokenizer:
+    return llguidance.LLTokenizer("byte")

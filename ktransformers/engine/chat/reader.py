@@ -31,6 +31,7 @@ class Reader:
             return self.finish() if self.is_stopped else []
         was_reasoning = self._output.is_reasoning
         self._advance(data, is_last=False)
+        self.is_stopped = self._output.is_stopped
         self.reasoning_tokens += was_reasoning or self._output.is_reasoning
         return self._output.take()
 
@@ -44,4 +45,3 @@ class Reader:
         if not self._output.is_stopped:
             self._scanner.add(self._characters.decode(data, is_last), is_last)
             next(self._parse, None)
-            self.is_stopped |= self._output.is_stopped
