@@ -53,6 +53,11 @@ def share_threads_with_torch(cpu: native.Cpu) -> None:
         torch.set_num_threads(cpu.threads)
 
 
+def dismiss_threads() -> None:
+    """Ends the calling thread's OpenMP team. While there are two, neither spins, and every barrier sleeps."""
+    native.prepare_to_fork()
+
+
 def as_array(tensor: torch.Tensor, dtype: torch.dtype = torch.float32) -> NDArray[Any]:
     """The tensor as the extension takes it. Copies only when it has to."""
     if tensor.dtype is not dtype:

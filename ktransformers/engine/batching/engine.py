@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from ktransformers.engine.batching.job import Job
 from ktransformers.engine.batching.requests import EngineClosed, Load, QueueFull, Request
 from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.kernels.cpu import dismiss_threads
 
 
 class Engine:
@@ -23,6 +24,7 @@ class Engine:
         self._load = self._scheduler.load()  # as of the last step
         self._is_closed = False
         self._thread = threading.Thread(target=self._work, args=[torch.get_num_threads()], name="engine", daemon=True)
+        dismiss_threads()
         self._thread.start()
 
     @property
