@@ -45,6 +45,7 @@ bench: .venv/installed-bench models/granite-Q4_K_M.gguf $(MODELS:%=models/%.gguf
 	$(BIN)/python benchmarks/accuracy.py models/granite-Q4_K_M.gguf $(TEXT)
 	$(BIN)/python benchmarks/speed.py $(MODELS:%=models/%.gguf) --json models/speed.json $(ARGS)
 	$(BIN)/python benchmarks/chart.py models/speed.json models/speed.svg
+	$(BIN)/python benchmarks/serving.py models/granite-Q4_K_M.gguf
 
 models/%.gguf: | .venv/installed-bench
 	$(BIN)/python benchmarks/write_gguf.py $@

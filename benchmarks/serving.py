@@ -8,6 +8,7 @@ All engines continue the same eight texts greedily, in interleaved rounds. The c
 import argparse
 import http.client
 import json
+import math
 import random
 import re
 import subprocess
@@ -16,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -37,6 +39,24 @@ OPENINGS = [
 ]
 NEW_TOKENS, CHAT_TOKENS, REQUESTS = 128, 4000, 1000
 TEXT = (Path(__file__).parent.parent / "LICENSE").read_text() + Path(argparse.__file__).read_text()
+
+
+@dataclass
+class Answer:
+    seconds: float  # to the first token
+    tokens: list[dict]
+    usage: dict
+
+    @property
+    def text(self) -> str:
+        return "".join(each["token"] for each in self.tokens)
+
+    def differences(self, other: "Answer") -> Iterator[float]:
+        """Of the chosen tokens' probabilities, up to the first on which the two differ."""
+        for mine, theirs in zip(self.tokens, other.tokens, strict=False):
+            yield abs(math.exp(mine["logprob"]) - math.exp(theirs["logprob"]))
+            if mine["token"] != theirs["token"]:
+                return
 
 
 class Server:
@@ -78,12 +98,14 @@ class Server:
         tokens = sum(events[-1][1]["usage"]["completion_tokens"] - 1 for events in streams)
         return tokens / (max(events[-1][0] for events in streams) - min(events[0][0] for events in streams))
 
-    def chat(self, messages: list[dict], max_tokens: int) -> tuple[float, str, dict]:
-        """The seconds to the first text, the whole text, and the usage."""
+    def chat(self, messages: list[dict], max_tokens: int) -> Answer:
         start = time.perf_counter()
-        *events, (_, last) = self.stream("chat/completions", messages=messages, max_tokens=max_tokens)
-        texts = [(moment, text) for moment, event in events if (text := event["choices"][0]["delta"].get("content"))]
-        return texts[0][0] - start if texts else 0, "".join(text for _, text in texts), last["usage"]
+        *events, (_, last) = self.stream("chat/completions", messages=messages, max_tokens=max_tokens, logprobs=True)
+        choices = [(moment, event["choices"][0]) for moment, event in events]
+        tokens = [
+            (moment, token) for moment, choice in choices for token in (choice.get("logprobs") or {}).get("content", ())
+        ]
+        return Answer(tokens[0][0] - start if tokens else 0, [token for _, token in tokens], last["usage"])
 
 
 def speeds(path: Path, threads: int, rounds: int) -> Iterator[str]:
@@ -117,18 +139,21 @@ def second_turn(path: Path, threads: int, rounds: int) -> Iterator[str]:
     with Server(path, threads) as server:
         for number in range(rounds):
             chat = [{"role": "user", "content": f"Document {number}:\n{document}\n\nWhat is this about?"}]
-            chat.append({"role": "assistant", "content": server.chat(chat, 64)[1]})
+            chat.append({"role": "assistant", "content": server.chat(chat, 64).text})
             chat.append({"role": "user", "content": "Does the licence let me sell copies of the work?"})
             chats.append(chat)
             warm.append(server.chat(chat, 32))
     with Server(path, threads) as server:
         cold = [server.chat(chat, 32) for chat in chats]
-    usage, warm_seconds, cold_seconds = warm[0][2], median(each[0] for each in warm), median(each[0] for each in cold)
-    same = sum(first[1] == second[1] for first, second in zip(warm, cold, strict=True))
+    warm_seconds, cold_seconds = (median(answer.seconds for answer in answers) for answers in (warm, cold))
+    usage, pairs = warm[0].usage, list(zip(warm, cold, strict=True))
+    same = sum(first.text == second.text for first, second in pairs)
+    differences = [difference for first, second in pairs for difference in first.differences(second)]
     yield (
         f"Second turn, {usage['prompt_tokens_details']['cached_tokens']} of {usage['prompt_tokens']} tokens cached: "
         f"{warm_seconds:.3f} s to the first token, {warm_seconds / cold_seconds:.1%} of the cold {cold_seconds:.2f} s; "
-        f"{same} of {rounds} answers are the same"
+        f"{same} of {rounds} answers are the same, and the chosen tokens' probabilities differ by "
+        f"{median(differences):.4f} in the median and {max(differences):.4f} at most"
     )
 
 

@@ -16,5 +16,5 @@ Rules = Annotated[
 ]
 ChunkSize = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="Tokens read in one pass. By default 8192 on a GPU, and 2048 on the CPU."),
+    typer.Option(min=1, metavar="N", help="Tokens read in one pass. By default 8192 on a GPU, and fewer on the CPU."),
 ]
