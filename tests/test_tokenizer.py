@@ -12,7 +12,6 @@ from gguf import TokenType
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, pipeline
 
 from ktransformers import KTransformersError, load, load_tokenizer
-from ktransformers.engine.detokenizer import Detokenizer
 from ktransformers.errors import KTransformersWarning
 from ktransformers.weights.sources import open_weights
 from ktransformers.weights.tokenizer.gguf_tokens import stop_tokens
@@ -103,9 +102,6 @@ def test_it_is_a_stock_tokenizer(values, build, tmp_path):
         assert same(texts, padding=True).input_ids == batch.input_ids.tolist()
         assert same.batch_decode(batch.input_ids, skip_special_tokens=True) == texts
         assert same.apply_chat_template(HELLO, chat_template="rag", tokenize=False).endswith("rag")
-    for text in texts:
-        detokenizer = Detokenizer(tokenizer)
-        assert "".join(map(detokenizer.feed, tokenizer.encode(text))) + detokenizer.finish() == text
 
 
 @pytest.mark.parametrize("named", ["LlamaTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer"])

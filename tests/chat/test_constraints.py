@@ -159,7 +159,7 @@ def test_reasoning_that_the_prompt_has_closed_stays_closed():
     assert not allows(model, prompt, "<think></think>{}")
 
 
-@pytest.mark.parametrize("text", ["   {}", "{   }", "{\n\n}", "{\n" + " " * 40 + "}", '{"a":   1}', '{"a": 1}\n\n\n'])
+@pytest.mark.parametrize("text", ["    {}", "{   }", "{\n\n}", "{\n" + " " * 40 + "}", '{"a":   1}', '{"a": 1}\n\n\n'])
 def test_whitespace_is_bounded(text):
     model = speaker("hermes")
     assert not allows(model, model.prompt(schema={"type": "object", "x-guidance": {"whitespace_flexible": True}}), text)

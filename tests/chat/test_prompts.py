@@ -102,6 +102,12 @@ def test_tools_always_reach_the_prompt(name):
     assert speaker(name).rendered().count(WEATHER.description) == 1
 
 
+def test_tools_that_may_not_be_called_are_shown_only_once_they_have_been():
+    model = speaker("hermes")
+    assert model.prompt(tool_choice="none").ids == model.prompt(tools=()).ids
+    assert model.prompt(HISTORY, tool_choice="none").ids == model.prompt(HISTORY).ids
+
+
 def test_deepseek_is_shown_its_own_format_after_the_system_message():
     text = speaker("deepseek-v3.1").rendered([Message("system", "Be brief."), *QUESTION])
     assert text.startswith("<s>[system]Be brief.\n\n## Tools")

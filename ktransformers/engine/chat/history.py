@@ -26,7 +26,9 @@ def render(chat: Chat, template: Template) -> str:
     if not skills.result_role:
         messages = list(_results_as_user(messages))
 
-    tools = [_tool_json(tool, skills) for tool in chat.tools]
+    # A model that sees tools it may not call writes near misses. But to hide them in mid-task would lose the cache.
+    shows_tools = chat.tool_choice != "none" or any(message.calls for message in messages)
+    tools = [_tool_json(tool, skills) for tool in chat.tools if shows_tools]
     if tools and not skills.describes_tools:
         messages, tools = _with_instructions(messages, _description(tools, skills.dialect), template.takes_system), []
     return template.render(list(_messages_json(messages, skills)), tools, chat.template_options)

@@ -12,7 +12,7 @@ from ktransformers.engine.chat.schemas import Schema
 from ktransformers.errors import KTransformersError
 
 ANY_TEXT = "/(?s:.*)/"
-GAP = r"/[ \n]{1,2}/?"  # bounded, like all whitespace here, or a small model might write nothing else
+GAP = r"/[ \n]{1,3}/?"  # bounded, like all whitespace here, or a small model might write nothing else
 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}  # a model that may not indent its JSON goes astray
