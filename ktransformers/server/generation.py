@@ -15,6 +15,7 @@ from ktransformers.engine.sampler import Sampling
 from ktransformers.server.failures import Failure, generation_failed, shutting_down
 from ktransformers.server.metrics import Metrics
 
+_PAUSE_SECONDS = 0.04  # between a stream's writes. One for each of 100 tokens a second would cost 4% of a core.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # with 1, requests with neighbouring seeds would share most of their choices
 
 
@@ -48,7 +49,10 @@ class Usage:
 
 
 class Generation:
-    """Making one sets up grammars, which may take a while. Any thread may do that; the rest is for the loop."""
+    """Making one sets up grammars, which may take a while, so it is done off the loop.
+
+    Waking the loop takes a core from the model. So an end or a failure does, but a token only if a stream waits for it.
+    """
 
     def __init__(
         self, prompts: Sequence[Prompt], settings: Settings, metrics: Metrics, loop: asyncio.AbstractEventLoop
@@ -56,43 +60,54 @@ class Generation:
         self.settings, self.metrics = settings, metrics
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
-        self._loop = loop
-        self._posted: deque[Update | Failure] = deque()
-        self._news = asyncio.Event()
-        self._is_waking = False
-        self._cancelled = threading.Event()
         self._prompts = prompts
+        self._cancelled = threading.Event()
         self._choices: list[_Choice] = []
         self.requests = [self._add_choice(prompt, nth) for prompt in prompts for nth in range(settings.choices)]
 
-    async def updates(self, patience: float | None = None) -> AsyncIterator[list[Update]]:
-        """All that is waiting, as at most one update a choice, or an empty list after `patience` seconds of nothing.
+        self._loop = loop
+        self._woken = asyncio.Event()
+        self._wants_tokens = False
+        self._posted: deque[Update] = deque()
+        self._unfinished = len(self._choices)  # counted down after a choice's last update is posted
+        self._failure: Failure | None = None  # the first, of any choice
 
-        Unless streamed, a choice has one update in all. The first failure of any choice is raised.
-        """
-        merged: dict[int, Update] = {}
-        unfinished = len(self._choices)
-        while unfinished:
-            await self._wait(patience)
-            failure = None
-            while self._posted and not failure:
-                if isinstance(update := self._posted.popleft(), Failure):
-                    failure = update
-                    continue
-                unfinished -= update.finish is not None
-                if (earlier := merged.setdefault(update.choice, update)) is not update:
-                    earlier.pieces += update.pieces
-                    earlier.tokens += update.tokens
-                    earlier.finish = update.finish
-            if self.settings.is_streamed or not unfinished:
-                yield [merged.pop(choice) for choice in sorted(merged)]
-            if failure and unfinished:
-                raise failure
+    async def whole(self) -> list[Update]:
+        """One update for each choice."""
+        while self._is_going():
+            await self._sleep()
+        if self._failure:
+            raise self._failure
+        return self._take()
+
+    async def stream(self, patience: float) -> AsyncIterator[list[Update]]:
+        """All that is waiting, as at most one update a choice, or an empty list after `patience` seconds of nothing."""
+        while self._is_going():
+            self._wants_tokens = True  # before we look, so that nothing can slip in between
+            if not self._posted:
+                await self._sleep(patience)
+            self._wants_tokens = False
+            yield (updates := self._take())
+            if updates and self._is_going():
+                await self._sleep(_PAUSE_SECONDS)
+        if self._posted:
+            yield self._take()
+        if self._failure:
+            raise self._failure
+
+    def post(self, update: Update) -> None:
+        """For the engine's thread."""
+        self._posted.append(update)
+        self._unfinished -= update.finish is not None
+        if self._wants_tokens or update.finish:
+            self._wake()
 
     def fail(self, failure: Failure) -> None:
-        """Does not wait for the engine, which may be in the middle of a long step."""
-        self.post(failure, is_urgent=True)
-        self._cancelled.set()
+        """For either thread. It does not wait for the engine, which may be in the middle of a long step."""
+        if self._is_going():
+            self._failure = failure
+            self._cancelled.set()
+            self._wake()
 
     def close(self) -> None:
         self._cancelled.set()
@@ -115,19 +130,29 @@ class Generation:
             reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self._choices),
         )
 
-    def post(self, news: Update | Failure, is_urgent: bool) -> None:
-        """Waking the loop takes a core from the model, so it is done only for news that someone waits for."""
-        self._posted.append(news)
-        if is_urgent and not self._is_waking:
-            self._is_waking = True
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._news.set)
+    def _is_going(self) -> bool:
+        return self._unfinished > 0 and not self._failure
 
-    async def _wait(self, patience: float | None) -> None:
-        timer = self._loop.call_later(patience, self._news.set) if patience else None
-        await self._news.wait()
-        self._news.clear()
-        self._is_waking = False  # before the news is read, so that whatever comes later wakes us again
+    def _take(self) -> list[Update]:
+        merged: dict[int, Update] = {}
+        while self._posted:
+            update = self._posted.popleft()
+            if (earlier := merged.setdefault(update.choice, update)) is not update:
+                earlier.pieces += update.pieces
+                earlier.tokens += update.tokens
+                earlier.finish = update.finish
+        return [merged[choice] for choice in sorted(merged)]
+
+    def _wake(self) -> None:
+        self._wants_tokens = False
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._woken.set)
+
+    async def _sleep(self, seconds: float | None = None) -> None:
+        """Or until it is woken."""
+        timer = self._loop.call_later(seconds, self._woken.set) if seconds else None
+        await self._woken.wait()
+        self._woken.clear()
         if timer:
             timer.cancel()
 
@@ -162,7 +187,7 @@ class _Choice:
         self._count(1)
         pieces, tokens = self.reader.feed(token.id), [] if token.logprob is None else [token]
         if (pieces or tokens) and (generation := self.generation):
-            generation.post(Update(self._index, pieces, tokens), is_urgent=generation.settings.is_streamed)
+            generation.post(Update(self._index, pieces, tokens))
         return self.reader.is_stopped
 
     def on_end(self, ending: Ending) -> None:
@@ -170,18 +195,17 @@ class _Choice:
             self._count(ending.new_tokens - self.new_tokens)
         self.ending = ending
         self._metrics.choices.labels(ending.reason).inc()
-        if generation := self.generation:
-            generation.post(self._last_news(ending), is_urgent=True)
-
-    def _last_news(self, ending: Ending) -> Update | Failure:
+        if not (generation := self.generation):
+            return
         if ending.error:
-            return generation_failed(ending.error)
-        if ending.reason == "cancelled":  # had we asked for it, an earlier failure would be read first
-            return shutting_down()
-        try:
-            return Update(self._index, self.reader.finish(), finish=ending.reason)
-        except Exception as error:  # the client must hear of an end, whatever it is
-            return generation_failed(error)
+            generation.fail(generation_failed(ending.error))
+        elif ending.reason == "cancelled":  # if it was we who asked, there is an earlier failure, which stands
+            generation.fail(shutting_down())
+        else:
+            try:
+                generation.post(Update(self._index, self.reader.finish(), finish=ending.reason))
+            except Exception as error:  # the client must hear of an end, whatever it is
+                generation.fail(generation_failed(error))
 
     def _count(self, tokens: int) -> None:
         self.new_tokens += tokens

@@ -58,7 +58,7 @@ class Reply(Response):
                 if self._settings.is_streamed:
                     await self._stream(generation, send, record)
                 else:
-                    [choices] = [updates async for updates in generation.updates()]
+                    choices = await generation.whole()
                     response = await asyncio.to_thread(self._whole, choices, generation.usage())
                     await response(scope, receive, send)
             finally:
@@ -70,7 +70,7 @@ class Reply(Response):
     async def _stream(self, generation: Generation, send: Send, record: Record) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            async for updates in generation.updates(KEEP_ALIVE_SECONDS):
+            async for updates in generation.stream(KEEP_ALIVE_SECONDS):
                 events = "".join(map(self._wording.update, updates)) or ": keep-alive\n\n"
                 await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
             events = self._wording.end(generation.usage())

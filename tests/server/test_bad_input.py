@@ -161,6 +161,12 @@ def test_a_prompt_over_the_context_is_refused_with_both_counts(plain, stream):
     assert plain.complete("x" * 511).usage.total_tokens == 512
 
 
+def test_a_huge_prompt_is_refused_without_being_tokenised_whole(plain):
+    text = "x" * 16_000_000
+    for path, fields in ((TEXT, {"prompt": text}), (CHAT, said(content=text))):
+        assert_error(plain.http.post(path, json=fields), 400, "context_length_exceeded", "about 16,000,000 tokens")
+
+
 def test_a_body_over_the_limit_with_or_without_a_length(plain):
     content = with_field(f'"padding": "{"x" * MAX_BYTES}"')
     for body in (content, iter([content[:1000], content[1000:]])):

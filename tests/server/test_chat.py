@@ -126,11 +126,13 @@ def test_seeded_choices_differ_and_repeat(plain):
 def test_the_models_own_settings_apply_but_not_its_length(tmp_path):
     saved = tiny.saved("qwen3_moe", tmp_path / "model", with_tokenizer=True)
     own = {"do_sample": True, "top_k": 1, "repetition_penalty": 3.0, "max_new_tokens": 2, "eos_token_id": 2}
+    own["stop_strings"] = ["~~~~"]
     (saved.folder / "generation_config.json").write_text(json.dumps(own))
     with Server(tmp_path, saved.folder) as server:  # in native runs, as by default
         expected = greedy(saved.stock, render(HELLO), 30, repetition_penalty=3.0)[0]
         assert contents(server.chat(max_tokens=30)) == [text_of(expected)]
-        assert server.chat(logit_bias=NEVER_STOP).usage.total_tokens == 512
+        assert server.complete(logit_bias={tiny.tokenizer().encode("~")[0]: 100}).usage.completion_tokens == 4
+        assert server.chat(logit_bias=NEVER_STOP).usage.completion_tokens > 20
         assert len(set(contents(server.chat(max_tokens=10, n=3, seed=0, extra={"top_k": -1})))) == 3
 
 

@@ -9,7 +9,6 @@ from ktransformers.engine.chat.messages import Call, Chat, Message, Tool
 from ktransformers.server.bodies import Array, Fields
 from ktransformers.server.failures import invalid, unsupported
 from ktransformers.server.openai.request import GenerationRequest, Likeliest
-from ktransformers.server.service import Service
 
 _Name = Annotated[str, Field(min_length=1)]
 _ROLES: dict[str, Any] = {"developer": "system", "function": "tool"}
@@ -113,7 +112,7 @@ class ChatRequest(GenerationRequest):
             raise invalid("top_logprobs", "it needs logprobs to be true.")
         return self.top_logprobs if self.logprobs else None
 
-    def chat(self, service: Service) -> Chat:
+    def chat(self) -> Chat:
         if self.echo:
             raise unsupported("echo", "only /v1/completions has it.")
         tools, tool_choice, required_tool = self._tools()
@@ -124,7 +123,7 @@ class ChatRequest(GenerationRequest):
             required_tool,
             parallel_calls=self.parallel_tool_calls and not self.functions,
             schema=self.response_format.content_schema(),
-            stop=self.stop_strings(service),
+            stop=self.stop,
             template_options=self._effort_options() | self.chat_template_kwargs,
         )
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
 from ktransformers.server.bodies import Array, Fields
 from ktransformers.server.failures import invalid, unsupported
@@ -21,6 +21,7 @@ _Stops = Annotated[
     Array[Annotated[str, Field(max_length=1024)]],
     Field(max_length=64),
     BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    AfterValidator(lambda texts: [text for text in texts if text]),
 ]
 
 _SAMPLING = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
@@ -114,9 +115,6 @@ class GenerationRequest(Fields):
     def likeliest(self) -> int | None:
         """As `Request.logprobs`. Each route has its own fields for it."""
         raise NotImplementedError
-
-    def stop_strings(self, service: Service) -> list[str]:
-        return [text for text in (*self.stop, *service.defaults.stop_strings) if text]
 
     def settings(self, service: Service) -> Settings:
         if self.best_of not in (1, self.n):

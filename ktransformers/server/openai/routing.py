@@ -42,15 +42,15 @@ def routes(service: Service) -> APIRouter:
 
 def _chat_reply(service: Service, request: ChatRequest) -> Reply:
     settings = request.settings(service)
-    prompt = service.language.chat(request.chat(service))
+    prompt = service.chat_prompt(request.chat())
     _check_can_end(request, prompt)
     return Reply(service, [prompt], settings, ChatWording(service, request))
 
 
 def _completion_reply(service: Service, request: CompletionRequest) -> Reply:
     settings = request.settings(service)
-    stop, schema = request.stop_strings(service), request.response_format.content_schema()
-    prompts = [service.language.text(prompt, stop, schema) for prompt in request.prompt]
+    schema = request.response_format.content_schema()
+    prompts = [service.text_prompt(prompt, request.stop, schema) for prompt in request.prompt]
     _check_can_end(request, prompts[0])
     return Reply(service, prompts, settings, CompletionWording(service, request))
 
