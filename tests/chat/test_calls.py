@@ -77,6 +77,14 @@ def test_one_call_ends_the_answer_unless_calls_may_be_parallel(name):
     assert Answer.of(pieces + reader.finish()).decoded == CALLS[:1]
 
 
+@pytest.mark.parametrize("name", TAGGED)
+def test_a_result_that_the_model_makes_up_ends_the_answer(name):
+    model, invention = speaker(name), "<tool_response>Sunny"
+    answer = model.hear(f"{model.says(calls=OSLO)}\n{invention}")
+    assert (answer.content, answer.decoded) == ("", OSLO)
+    assert model.hear(invention).content == invention
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_no_call_is_reported_when_none_is_wanted(name):
     model = speaker(name)

@@ -10,6 +10,8 @@ from ktransformers.engine.chat.scanner import SPACE, Parse, Scanner
 
 Thinking = Literal["open", "closed", "possible", "unknown to the model"]  # at the end of the prompt
 
+_RESULT = "<tool_response>"  # a model that goes on with this after a call is making the result up
+
 
 class AnswerParser:
     def __init__(self, chat: Chat, dialect: Dialect, thinking: Thinking, scanner: Scanner, output: Output) -> None:
@@ -43,8 +45,10 @@ class AnswerParser:
 
     def _read_text(self, text: Trimmer, *ends: str) -> Parse[None]:
         scanner = self._scanner
-        while marker := (yield from scanner.until((*ends, *self._openers, *self._strays), text.write)):
+        while marker := (yield from scanner.until((*ends, *self._markers()), text.write)):
             text.mark()
+            if marker == _RESULT:
+                return self._output.end()
             if marker in self._openers:
                 self._strays = (*self._dialect.tags, *self._dialect.wrappers)
                 if self._chat.tool_choice != "none":
@@ -54,3 +58,6 @@ class AnswerParser:
             if marker in ends:
                 break
         text.end()
+
+    def _markers(self) -> tuple[str, ...]:
+        return (*self._openers, *self._strays, *([_RESULT] if self._output.calls else []))

@@ -13,8 +13,8 @@ class Output:
         self.is_stopped = False  # nothing more gets through
         self.is_reasoning = False
         self.stop = stop
+        self.calls = 0  # that have ended
         self._max_calls = max_calls
-        self._calls = 0
         self._pieces: list[Piece] = []
         self._held = ""  # content that may be the start of a stop string
 
@@ -35,14 +35,14 @@ class Output:
     def start_call(self, name: str) -> None:
         self._release()
         if not self.is_stopped:
-            self._pieces.append(CallStart(self._calls, f"call_{secrets.token_hex(12)}", name))
+            self._pieces.append(CallStart(self.calls, f"call_{secrets.token_hex(12)}", name))
 
     def arguments(self, text: str) -> None:
-        self._add_text(CallArguments(self._calls, text))
+        self._add_text(CallArguments(self.calls, text))
 
     def end_call(self) -> None:
-        self._calls += 1
-        if self._calls == self._max_calls:
+        self.calls += 1
+        if self.calls == self._max_calls:
             self.end()
 
     def end(self) -> None:

@@ -13,7 +13,7 @@ Parser = Callable[[Scanner, Output], Parse[object]]
 
 class Reader:
     def __init__(self, vocabulary: Vocabulary, hidden: Collection[int], parser: Parser, output: Output) -> None:
-        self.is_stopped = False  # by a stop string, or because the only call allowed is complete
+        self.is_stopped = False  # by a stop string, or because the calls are complete
         self.reasoning_tokens = 0
         self._vocabulary = vocabulary
         self._hidden = hidden  # the special tokens that mean nothing to the parser
