@@ -237,6 +237,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_its_cause(schema, caus
     ("name", "parameters", "cause"),
     [
         ("hermes", {"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        ("hermes", {"properties": {"pattern": {"type": "string", "pattern": "^(?!a)"}}}, "look-around"),
+        ("qwen-xml", {"properties": {"a": {"anyOf": [{"type": "string", "pattern": "^(?!a)"}]}}}, "look-around"),
         ("glm-4.5", {"properties": {"a": {"type": "string", "format": "date"}}}, "GLM-4.5 format, a string's 'format'"),
         ("glm-4.5", {"properties": {"a": {}}, "anyOf": [{"required": ["a"]}]}, "'anyOf' at their top level"),
     ],

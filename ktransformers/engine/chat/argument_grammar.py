@@ -10,6 +10,7 @@ from ktransformers.engine.chat.dialects import Dialect, Form
 from ktransformers.engine.chat.lark import ANY_TEXT, Lark, check_schema, either, literal, unenforceable
 from ktransformers.engine.chat.messages import Tool
 from ktransformers.engine.chat.schemas import Schema, branches, kinds_of, values_of
+from ktransformers.errors import KTransformersError
 
 _BEYOND_PROPERTIES = {
     *("$ref", "allOf", "anyOf", "oneOf", "const", "enum", "patternProperties", "minProperties", "maxProperties")
@@ -23,6 +24,11 @@ def arguments_grammar(lark: Lark, dialect: Dialect, tool: Tool) -> str:
     schema = {"type": "object", **({"properties": {}} if tool.parameters is None else tool.parameters)}
     if schema["type"] != "object":
         raise unenforceable(owner, "their type must be 'object'.")
+    if not tool.is_strict:
+        try:
+            schema = _without_hard_patterns(schema)
+        except RecursionError as error:
+            raise unenforceable(owner, str(error)) from error
     check_schema(schema, owner, tool.is_strict)
     is_plain = _BEYOND_PROPERTIES.isdisjoint(schema)
     if is_plain and "properties" in schema and set(schema.get("required", ())) <= set(schema["properties"]):
@@ -121,6 +127,27 @@ def _search(pattern: str) -> str:
     is_anchored = re.search(r"(?<!\\)(\\\\)*\$\Z", pattern)
     after, pattern = ("", pattern[:-1]) if is_anchored else (ANY_TEXT, pattern)
     return f"({before} /(?:{llguidance.regex_to_lark(pattern, 'dw')})/ {after})"
+
+
+def _without_hard_patterns(schema: Any) -> Any:
+    """Even when lenient, llguidance refuses a look-around, which is common in the pattern of an e-mail address."""
+    if isinstance(schema, list):
+        return list(map(_without_hard_patterns, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else _without_hard_patterns(value)
+        for key, value in schema.items()
+        if key != "pattern" or not isinstance(value, str) or _can_enforce(value)
+    }
+
+
+def _can_enforce(pattern: str) -> bool:
+    try:
+        check_schema({"type": "string", "pattern": pattern}, "a pattern")
+    except KTransformersError:
+        return False
+    return True
 
 
 def _with_moved_references(schema: Any) -> Any:
