@@ -71,6 +71,18 @@ def test_a_snapshot_is_taken_where_prompts_have_parted(models):
     assert [answer.ending.cached_tokens for answer in answers] == [0, 0, 100]
 
 
+def test_a_turn_that_can_resume_does_not_wait_for_a_prompt_that_starts_alike(models):
+    model, stock = models("recurrent")
+    scheduler = Scheduler(model, chunk_size=200)
+    first = ask(scheduler, prompt(200))
+    start(scheduler, first.prompt[:150] + prompt(200, 1))
+    second = start(scheduler, first.prompt + first.ids + prompt(3, 2))
+    scheduler.step()
+    assert second.ids
+    finish(scheduler)
+    assert_as_stock(stock, second)
+
+
 def test_snapshots_stay_spread_over_a_long_prompt(models):
     scheduler = Scheduler(models("recurrent")[0], chunk_size=16)
     ask(scheduler, prompt(400))

@@ -39,9 +39,13 @@ class PrefixCache:
 
     def open(self, tokens: "array[int]") -> tuple[Prefix, int]:
         """All of them that can be reused but the last, whose logits are needed. And how many were seen before."""
-        shared = {each: min(common_length(each.tokens, tokens), len(tokens) - 1) for each in self._all()}
+        shared = self._shared(tokens)
         source = max(shared, key=lambda each: self._resumable(each, shared[each]), default=None)
         return self._fork(source, shared[source] if source else 0), max(shared.values(), default=0)
+
+    def reusable(self, tokens: "array[int]") -> int:
+        """How many `open` would reuse."""
+        return max((self._resumable(*match) for match in self._shared(tokens).items()), default=0)
 
     def would_fit(self, prefix: Prefix, length: int) -> bool:
         """Whether it could grow to that length, and each other active one by a page, if nothing else were kept."""
@@ -116,6 +120,9 @@ class PrefixCache:
 
     def _all(self) -> list[Prefix]:
         return [*self._active, *self._kept]
+
+    def _shared(self, tokens: "array[int]") -> dict[Prefix, int]:
+        return {each: min(common_length(each.tokens, tokens), len(tokens) - 1) for each in self._all()}
 
     def _snapshots(self) -> set[Snapshot]:
         return {snapshot for prefix in self._all() for snapshot in prefix.snapshots.values()}

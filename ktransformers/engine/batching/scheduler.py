@@ -92,7 +92,7 @@ class Scheduler:
         for job in list(self.waiting):
             if len(self.running) >= self.limits.running or (self._is_full and self.running):
                 return
-            if self._states.can_resume and any(_is_reading_for(other, job) for other in self.running):
+            if self._should_wait(job):
                 continue
             job.prefix, seen = self._cache.open(job.tokens)
             if not (
@@ -110,6 +110,14 @@ class Scheduler:
                 job.landmarks = [*parting, len(job.tokens) - _PROMPT_TAIL]
             self.waiting.remove(job)
             self.running.append(job)
+
+    def _should_wait(self, job: Job) -> bool:
+        """For a running one that is about to read a start that the two share."""
+        coming = max((_will_read_for(other, job) for other in self.running), default=0)
+        if not coming or not self._states.can_resume:
+            return False
+        # The other may be reading for lack of a snapshot where it parts from a sequence that this one continues.
+        return not self._states.need_snapshots or self._cache.reusable(job.tokens) < coming
 
     def _next_batch(self) -> Batch:
         """The single tokens come first."""
@@ -176,7 +184,7 @@ def _readable(job: Job) -> int:
     return min([job.unread, *(place - start for place in job.landmarks if place > start)])
 
 
-def _is_reading_for(running: Job, waiting: Job) -> bool:
-    """Whether it pays to wait, since the two start alike."""
-    ahead = len(running.prefix.tokens) + PAGE_TOKENS
-    return ahead <= len(running.tokens) and ahead <= common_length(running.tokens, waiting.tokens)
+def _will_read_for(running: Job, waiting: Job) -> int:
+    """The length of their common start, if at least a page of it is still unread."""
+    common = common_length(running.tokens, waiting.tokens) if running.unread >= PAGE_TOKENS else 0
+    return common if common >= len(running.prefix.tokens) + PAGE_TOKENS else 0
