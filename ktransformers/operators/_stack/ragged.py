@@ -143,6 +143,7 @@ class RaggedModel(SerialModel):
             own = partial(torch.narrow, dim=1, start=end - len(feed.tokens), length=len(feed.tokens))
             arguments = kwargs | {CACHE_KEYWORD: feed.cache, "attention_mask": mask(feed, hidden_states)}
             arguments |= {"use_cache": True} if "use_cache" in kwargs else {}
+            arguments |= {"cache_params": feed.cache} if "cache_params" in kwargs else {}  # older linear attention
             for name in ("position_embeddings", "position_ids"):
                 if name in kwargs:
                     arguments[name] = tree_map_only(torch.Tensor, own, kwargs[name])
