@@ -1,4 +1,5 @@
 import random
+import sys
 
 import pytest
 import torch
@@ -205,6 +206,16 @@ def test_closing_ends_every_request(engine):
     assert all(answer.ending for answer in answers)
     with pytest.raises(EngineClosed):
         engine.submit([answers[0].request])
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_an_engine_that_dies_leaves_no_request_hanging(engine):
+    answers = [Answer(prompt(10, seed)) for seed in range(3)]
+    answers[0].on_token = lambda token: sys.exit()
+    engine.submit([answer.request for answer in answers])
+    assert all(answer.is_done.wait(60) for answer in answers)
+    with pytest.raises(EngineClosed):
+        engine.submit([Answer(prompt(10)).request])
 
 
 def test_the_engine_outlives_a_failure_between_requests(engine, models, monkeypatch):

@@ -58,20 +58,27 @@ class Engine:
 
     def _work(self, threads: int) -> None:
         torch.set_num_threads(threads)  # OpenMP keeps it for each thread
+        try:
+            while self._wait_for_work():
+                self._step()
+        finally:  # also after a panic in a Rust library, which is no Exception
+            with self._changed:
+                self._is_closed = True
+            for job in (*self._scheduler.running, *self._scheduler.waiting, *self._arrived):
+                job.end("cancelled")
+            self._scheduler.reset()
+
+    def _step(self) -> None:
         scheduler = self._scheduler
-        while self._wait_for_work():
-            try:
-                scheduler.step()
-            except Exception as error:  # outside any one request, as when memory runs out, so no state can be trusted
-                running, waiting = scheduler.running, scheduler.waiting
-                scheduler.reset()
-                if running:
-                    scheduler.waiting = waiting
-                for job in running or waiting:
-                    job.end("error", error)
-        for job in (*scheduler.running, *scheduler.waiting):
-            job.end("cancelled")
-        scheduler.reset()
+        try:
+            scheduler.step()
+        except Exception as error:  # outside any one request, as when memory runs out, so no state can be trusted
+            running, waiting = scheduler.running, scheduler.waiting
+            scheduler.reset()
+            if running:
+                scheduler.waiting = waiting
+            for job in running or waiting:
+                job.end("error", error)
 
     def _wait_for_work(self) -> bool:
         """False once it is closed."""
