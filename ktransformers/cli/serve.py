@@ -74,7 +74,7 @@ def serve(
         engine = Engine(
             loaded, max_context=options.max_context, max_total_tokens=max_total_tokens, chunk_size=chunk_size
         )
-        language = Language(tokenizer, defaults.stop_tokens, engine.vocabulary)
+        language = Language(tokenizer, defaults.stop_tokens, engine.vocabulary, engine.limits.context)
         _log_to_stderr()
         gc.collect()
         gc.freeze()  # or each full collection would stall every stream to walk all that torch has imported

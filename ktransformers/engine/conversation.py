@@ -39,7 +39,8 @@ class Conversation:
         self._force_think = force_think
         self._defaults = Defaults(model.generation_config)
         self._scheduler = Scheduler(model, max_context=max_context, chunk_size=chunk_size, max_running=1)
-        self._language = Language(tokenizer, self._defaults.stop_tokens, self._scheduler.vocabulary)
+        sizes = self._scheduler.vocabulary, self._scheduler.limits.context
+        self._language = Language(tokenizer, self._defaults.stop_tokens, *sizes)
         self._answering: Request | None = None  # once its prompt has been read
 
     def clear(self) -> None:

@@ -8,15 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from ktransformers.engine.batching.engine import Engine
-from ktransformers.engine.batching.requests import ContextExceeded
 from ktransformers.engine.chat.language import Language, Prompt
 from ktransformers.engine.chat.messages import Chat
 from ktransformers.engine.defaults import Defaults
 from ktransformers.server.failures import Failure, shutting_down
 from ktransformers.server.generation import Generation, Settings
 from ktransformers.server.metrics import Metrics
-
-_SLICE = 2**17  # characters
 
 
 class Service:
@@ -36,13 +33,9 @@ class Service:
 
     def chat_prompt(self, chat: Chat) -> Prompt:
         """Like `text_prompt`, it renders, tokenises and compiles, so it is not for the loop."""
-        calls = (call.arguments for message in chat.messages for call in message.calls)
-        self._refuse_if_hopeless("".join([*(message.content for message in chat.messages), *calls]))
         return self.language.chat(replace(chat, stop=[*chat.stop, *self.defaults.stop_strings]))
 
     def text_prompt(self, prompt: str | list[int], stop: Sequence[str], schema: Mapping[str, Any] | None) -> Prompt:
-        if isinstance(prompt, str):
-            self._refuse_if_hopeless(prompt)
         return self.language.text(prompt, [*stop, *self.defaults.stop_strings], schema)
 
     @asynccontextmanager
@@ -71,16 +64,3 @@ class Service:
         self.is_closing = True
         for generation in self._in_flight:
             generation.fail(shutting_down())
-
-    def _refuse_if_hopeless(self, text: str) -> None:
-        """A tokenizer takes some 300 bytes a character, so a log file pasted whole could exhaust the memory."""
-        context, count = self.engine.limits.context, 0
-        if len(text) <= max(_SLICE, 8 * context):
-            return
-        for end in range(_SLICE, len(text), _SLICE):
-            count += len(self.language.text(text[end - _SLICE : end]).ids)
-            if count > 2 * context:  # the margin is for what a template leaves out
-                raise ContextExceeded(
-                    f"the prompt has about {count * len(text) // end:,} tokens, "
-                    f"and the context holds {context:,} with the answer."
-                )

@@ -163,8 +163,9 @@ def test_a_prompt_over_the_context_is_refused_with_both_counts(plain, stream):
 
 def test_a_huge_prompt_is_refused_without_being_tokenised_whole(plain):
     text = "x" * 16_000_000
-    for path, fields in ((TEXT, {"prompt": text}), (CHAT, said(content=text))):
-        assert_error(plain.http.post(path, json=fields), 400, "context_length_exceeded", "about 16,000,000 tokens")
+    tool = {"type": "function", "function": {"name": "f", "description": text}}
+    for path, fields in ((TEXT, {"prompt": text}), (CHAT, said(content=text)), (CHAT, said() | {"tools": [tool]})):
+        assert_error(plain.http.post(path, json=fields), 400, "context_length_exceeded", "about 16,000,")
 
 
 def test_a_body_over_the_limit_with_or_without_a_length(plain):

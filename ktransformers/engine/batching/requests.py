@@ -12,6 +12,9 @@ from ktransformers.errors import KTransformersError
 class ContextExceeded(KTransformersError):
     """The prompt leaves no room for an answer."""
 
+    def __init__(self, tokens: str, context: int) -> None:
+        super().__init__(f"the prompt has {tokens} tokens, and the context holds {context:,} with the answer.")
+
 
 class QueueFull(KTransformersError):
     """Too many requests are waiting."""

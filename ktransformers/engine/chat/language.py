@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from ktransformers.engine.batching.requests import Constraint
+from ktransformers.engine.batching.requests import Constraint, ContextExceeded
 from ktransformers.engine.chat.answer import AnswerParser, Thinking
 from ktransformers.engine.chat.constraint import GrammarCompiler
 from ktransformers.engine.chat.dialects import END_THINK, HARMONY, NAME, THINK
@@ -24,6 +24,8 @@ from ktransformers.engine.chat.template import Template
 from ktransformers.engine.chat.vocabulary import Vocabulary
 from ktransformers.errors import KTransformersError, unknown_name
 
+_SLICE = 2**17  # characters
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -37,8 +39,15 @@ class Prompt:
 class Language:
     """Safe to share between threads."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_tokens: Collection[int], vocabulary: int) -> None:
-        """`vocabulary` is the number of logits."""
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_tokens: Collection[int],
+        vocabulary: int,
+        context: int | None = None,
+    ) -> None:
+        """`vocabulary` is the number of logits. A text that is far longer than `context` is refused early."""
+        self._context = context
         self._vocabulary = Vocabulary(tokenizer, vocabulary)
         self._tool_template = Template(self._vocabulary, for_tools=True)
         has_several = isinstance(tokenizer.chat_template, dict)
@@ -83,7 +92,7 @@ class Language:
         constraint = self._constraint(
             lark, answer_grammar(lark, chat, dialect, thinking) if needs_grammar(chat) else None
         )
-        ids = self._vocabulary.encode(text)  # the template has written any BOS
+        ids = self._encode(text)  # the template has written any BOS
         return Prompt(ids, lambda: Reader(self._vocabulary, hidden, parse, Output(chat.stop, max_calls)), constraint)
 
     def text(self, prompt: str | Sequence[int], stop: Sequence[str] = (), schema: Schema | None = None) -> Prompt:
@@ -98,7 +107,7 @@ class Language:
         constraint = self._constraint(lark, None if schema is None else json_grammar(lark, schema))
         if isinstance(prompt, str):
             bos = self._vocabulary.tokenizer.bos_token
-            prompt = self._vocabulary.encode(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
+            prompt = self._encode(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
         return Prompt(list(prompt), lambda: Reader(self._vocabulary, hidden, parse, Output(stop)), constraint)
 
     def token_bytes(self, token: int) -> bytes:
@@ -108,6 +117,16 @@ class Language:
         """Without special tokens."""
         data = b"".join(self.token_bytes(token) for token in ids if token not in self._vocabulary.special)
         return data.removeprefix(b" " if self._vocabulary.pads_start else b"").decode(errors="replace")
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """A tokenizer takes some 300 bytes a character, so a log file pasted whole could exhaust the memory."""
+        if (context := self._context) and len(text) > 8 * context:
+            count = 0
+            for end in range(_SLICE, len(text), _SLICE):
+                count += len(self._vocabulary.encode(text[end - _SLICE : end]))
+                if count > 2 * context:
+                    raise ContextExceeded(f"about {count * len(text) // end:,}", context)
+        return self._vocabulary.encode(text, add_special_tokens)
 
     def _thinking_after(self, text: str, template: Template) -> Thinking:
         end = text[-100:].rstrip()

@@ -41,6 +41,12 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "min_tokens": ((0,), "see ignore_eos."),
     "prompt_logprobs": ((), "only generated tokens have log-probabilities."),
     "use_beam_search": ((False,), "tokens are sampled."),
+    "bad_words": (([],), "use logit_bias."),
+    "allowed_token_ids": ((), "use logit_bias."),
+    "include_stop_str_in_output": ((False,), "a stop string is left out."),
+    "skip_special_tokens": ((True,), "special tokens are left out; logprobs shows them."),
+    "typical_p": ((1,), "use top_k, top_p or min_p."),
+    "mirostat": ((0,), "use top_k, top_p or min_p."),
     **dict.fromkeys(
         (
             "grammar",
