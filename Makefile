@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Idle OpenMP threads would spin on the cores that the other processes need.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 GPU_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/gpu
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
@@ -11,17 +13,19 @@ chat: .venv/installed
 
 # The GPU tests need a process of their own. Without a GPU they simulate one.
 test: .venv/installed-dev .venv/flashinfer
-	$(BIN)/pytest -q $(ARGS)
+	$(PYTEST) $(ARGS)
 	$(GPU_PYTEST) $(GPU_ARGS)
 
-test-full: .venv/installed-bench .venv/flashinfer lint test-oldest
-	$(BIN)/pytest -q --full $(ARGS)
+test-full: .venv/installed-bench .venv/flashinfer lint
+	$(MAKE) test-oldest OLDEST_TESTS='tests --ignore tests/kernels'
+	$(PYTEST) --full $(ARGS)
 	$(GPU_PYTEST) --full $(GPU_ARGS)
 
-# The oldest supported transformers, laid over the environment's own.
+# The oldest supported transformers, laid over the environment's own, for the code that is closest to it.
+OLDEST_TESTS ?= tests/batching/test_models.py $(patsubst %,tests/test_%.py,attention families generate loading stack)
 test-oldest: .venv/installed-dev .venv/oldest
 	PYTHONPATH=$(abspath .venv/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/pytest -q -m "not download" --ignore tests/kernels $(ARGS)
+		$(PYTEST) -p xdist.plugin -m "not download" $(OLDEST_TESTS) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
