@@ -1,6 +1,7 @@
 """Every mistake gets an error of OpenAI's shape that names it, and the server lives on."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -110,6 +111,7 @@ UNSUPPORTED = [
     (CHAT, {"verbosity": "low"}, "verbosity"),
     (CHAT, {"web_search_options": {}}, "web_search_options"),
     (CHAT, {"guided_json": {}}, "guided_json"),
+    (CHAT, {"bad_words": ["Hello"]}, "bad_words"),
     (CHAT, {"continue_final_message": True}, "continue_final_message"),
     (CHAT, {"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
     (TEXT, {"suffix": "}"}, "suffix"),
@@ -165,7 +167,9 @@ def test_a_huge_prompt_is_refused_without_being_tokenised_whole(plain):
     text = "x" * 16_000_000
     tool = {"type": "function", "function": {"name": "f", "description": text}}
     for path, fields in ((TEXT, {"prompt": text}), (CHAT, said(content=text)), (CHAT, said() | {"tools": [tool]})):
-        assert_error(plain.http.post(path, json=fields), 400, "context_length_exceeded", "about 16,000,")
+        response = plain.http.post(path, json=fields)
+        assert_error(response, 400, "context_length_exceeded", "about")
+        assert re.search(r"about (15,999|16,000),\d{3} tokens", response.text)  # a template's tokens are longer
 
 
 def test_a_body_over_the_limit_with_or_without_a_length(plain):
