@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 from transformers.masking_utils import (
@@ -29,7 +28,7 @@ from ktransformers.operators._gpu.pages import GpuPages, PagePool
 from ktransformers.operators._stack import angles
 from ktransformers.operators._stack.pages import CpuPages, Feed, Pages
 from ktransformers.operators._stack.run import Run
-from ktransformers.operators._stack.stack import DecoderStack
+from ktransformers.operators._stack.stack import DecoderStack, twin_of
 from ktransformers.operators._watch import is_stock
 from ktransformers.operators.attention import KDeepseekV2Attention
 
@@ -87,11 +86,11 @@ class RaggedModel(SerialModel):
                 layers.append(partial(self._native, starts[index], starts[index].indices.stop == count))
             elif index not in self.paged_layers:
                 layers.append(partial(self._modules, self._apart(layer, index, decoder), index == count - 1))
-        twin = _twin(decoder, layers=layers)
+        twin = twin_of(decoder, layers=layers)
         vars(twin).pop("forward", None)
         if len(self.paged_layers) == count and is_stock(decoder.rotary_emb, decoder):
             vars(twin)["rotary_emb"] = partial(angles.compute, decoder.rotary_emb)
-        self._model = _twin(model, **{model.base_model_prefix: twin})
+        self._model = twin_of(model, **{model.base_model_prefix: twin})
 
     def open_pages(self, count: int, commit: bool = False) -> list[Pages]:
         self._pages.clear()
@@ -135,7 +134,7 @@ class RaggedModel(SerialModel):
         mask = partial(_mask, decoder.config._attn_implementation, index, window)
         if not is_stock(layer, decoder):
             return partial(self._in_turn, layer, mask)
-        return _twin(layer, **{name: partial(self._in_turn, attention, mask)})
+        return twin_of(layer, **{name: partial(self._in_turn, attention, mask)})
 
     def _in_turn(self, module: Any, mask: Callable[..., Any], hidden_states: torch.Tensor, **kwargs: Any) -> Any:
         outputs = []
@@ -168,13 +167,6 @@ def ragged_model(model: PreTrainedModel) -> SerialModel:
         and _masks.is_causal(decoder.config, {})
     )
     return RaggedModel(model) if is_known else SerialModel(model)
-
-
-def _twin(module: nn.Module, **replacements: Any) -> Any:
-    """It shares the module's hooks, and all children but those."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **replacements)
-    return twin
 
 
 def _mask(implementation: str, layer: int, window: int | None, feed: Feed, hidden: torch.Tensor) -> Any:

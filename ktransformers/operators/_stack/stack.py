@@ -157,8 +157,7 @@ class DecoderStack:
         return [range(members[0][1], members[-1][1] + 1) for members in (list(group) for _, group in groups)]
 
     def _forward_through(self, layers: Sequence[Layer], inputs: dict[str, Any], **others: Callable[..., Any]) -> Any:
-        twin = object.__new__(type(self._decoder))
-        vars(twin).update(vars(self._decoder), layers=layers, **others)
+        twin = twin_of(self._decoder, layers=layers, **others)
         return type(twin).forward(twin, **inputs)
 
     def _drop_layers_that_disagree(self, device: torch.device) -> None:
@@ -193,6 +192,13 @@ class DecoderStack:
         if difference > _TOLERANCE or (expected.isfinite().all() and not actual.isfinite().all()):
             return f"the native steps' result differs from theirs by {difference:.0%}."
         return None
+
+
+def twin_of(module: torch.nn.Module, **replacements: Any) -> Any:
+    """It shares the module's hooks, and all children but those."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **replacements)
+    return twin
 
 
 def _skip(hidden: torch.Tensor, **kwargs: Any) -> torch.Tensor:
