@@ -166,7 +166,11 @@ def test_a_prompt_over_the_context_is_refused_with_both_counts(plain, stream):
 def test_a_huge_prompt_is_refused_without_being_tokenised_whole(plain):
     text = "x" * 16_000_000
     tool = {"type": "function", "function": {"name": "f", "description": text}}
-    for path, fields in ((TEXT, {"prompt": text}), (CHAT, said(content=text)), (CHAT, said() | {"tools": [tool]})):
+    for path, fields in (
+        (TEXT, {"prompt": text}),
+        (CHAT, said(content=text)),
+        (CHAT, said(content="Hi") | {"tools": [tool]}),
+    ):
         response = plain.http.post(path, json=fields)
         assert_error(response, 400, "context_length_exceeded", "about")
         assert re.search(r"about (15,999|16,000),\d{3} tokens", response.text)  # a template's tokens are longer
