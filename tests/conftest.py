@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and some tests send it
     paths = [(config.invocation_params.dir / argument.split("::")[0]).resolve() for argument in config.args]
     are_for_gpu = [path.is_relative_to(GPU_TESTS) for path in paths]
     if not any(are_for_gpu):
