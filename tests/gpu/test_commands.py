@@ -8,7 +8,9 @@ import torch
 
 from ktransformers import load
 from ktransformers.cli.main import main
-from ktransformers.engine import conversation, speed, traffic
+from ktransformers.engine import speed, traffic
+from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.engine.chat.messages import Message
 from ktransformers.engine.conversation import Conversation
 from ktransformers.engine.sampler import Sampler, Sampling
 from tests.gpu.support.rig import lagging
@@ -59,17 +61,18 @@ def test_chat_answers_as_generate_does(run, model):
 
 def test_chunks_are_longer_than_on_the_cpu(model, saved):
     models = (model, load(saved.folder, device="cpu", threads=1)[0])
-    assert [Conversation(each, tiny.tokenizer(), max_new_tokens=1).chunk_size for each in models] == [8192, 2048]
+    assert [Scheduler(each).limits.chunk_tokens for each in models] == [8192, 512]
 
 
 def test_a_sampled_conversation_in_chunks_keeps_its_cache(model, saved):
     model.generation_config.update(do_sample=True, top_k=20)
     chat, logits = Conversation(model, tiny.tokenizer(), max_new_tokens=2, chunk_size=16), []
     chat.reply("Hi", lambda text: None)
-    chat.messages[-1]["content"] = "?"  # so that the cache has to be cut back
+    chat.messages[-1] = Message("assistant", "?")  # so that the cache has to be cut back
     model.register_forward_hook(lambda _, __, output: logits.append(output.logits[0, -1].float().cpu()))
-    assert chat.reply("And", lambda text: None).cached_tokens >= 21
-    ids = chat.tokenizer.apply_chat_template(chat.messages[:-1], add_generation_prompt=True, return_tensors="pt")
+    assert chat.reply("And", lambda text: None).ending.cached_tokens >= 21
+    messages = [{"role": each.role, "content": each.content} for each in chat.messages[:-1]]
+    ids = tiny.tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     assert tiny.relative_error(logits[0], tiny.logits(saved.stock, ids.input_ids)[0, -1]) < 0.03  # bf16
 
 
@@ -77,15 +80,12 @@ def test_a_sampled_conversation_in_chunks_keeps_its_cache(model, saved):
 def test_clocks_are_read_only_when_the_gpu_is_done(gpu, monkeypatch):
     done = gpu.host_zeros((1,), torch.int64)
     ids, scores = torch.ones(1, 1, dtype=torch.int64, device=gpu.device), torch.zeros(1, 9, device=gpu.device)
-    for module in (speed, conversation):
-        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=done.item))
-    chat = Conversation(SimpleNamespace(device=gpu.device), tiny.tokenizer(), max_new_tokens=1)
-    for timer in (speed._Chooser([5], gpu.device), conversation._Watcher(chat, lambda text: None)):
-        done.zero_()
-        with lagging(gpu):
-            done.copy_(ids[0], non_blocking=True)
-            timer(ids, scores)
-        assert timer.times[-1] == 1
+    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=done.item))
+    timer = speed._Chooser([5], gpu.device)
+    with lagging(gpu):
+        done.copy_(ids[0], non_blocking=True)
+        timer(ids, scores)
+    assert timer.times[-1] == 1
 
 
 def test_bench_tells_the_bytes_in_ram_from_those_on_the_gpu(gpu, run, saved):
