@@ -70,10 +70,12 @@ def test_a_sampled_conversation_in_chunks_keeps_its_cache(model, saved):
     chat.reply("Hi", lambda text: None)
     chat.messages[-1] = Message("assistant", "?")  # so that the cache has to be cut back
     model.register_forward_hook(lambda _, __, output: logits.append(output.logits[0, -1].float().cpu()))
-    assert chat.reply("And", lambda text: None).ending.cached_tokens >= 21
+    ending = chat.reply("And", lambda text: None).ending
+    assert ending.cached_tokens >= 21
     messages = [{"role": each.role, "content": each.content} for each in chat.messages[:-1]]
     ids = tiny.tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    assert tiny.relative_error(logits[0], tiny.logits(saved.stock, ids.input_ids)[0, -1]) < 0.03  # bf16
+    expected = tiny.logits(saved.stock, ids.input_ids)[0, -1]
+    assert tiny.relative_error(logits[-ending.new_tokens], expected) < 0.03  # bf16
 
 
 @pytest.mark.simulated
