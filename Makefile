@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Idle OpenMP threads would spin on the cores that the other processes need.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
-GPU_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/gpu
+GPU_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal tests/gpu
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: chat test test-full test-oldest lint format bench gpu
