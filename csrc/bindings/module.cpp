@@ -12,9 +12,9 @@ using namespace pybind11::literals;
 namespace kt {
 namespace {
 
-Cpu make_cpu(std::string_view isa, int threads) {
+Cpu make_cpu(std::string_view isa, int threads, bool bf16_products) {
   check(threads >= 1 && threads <= kMaxThreads, "the number of threads must be between 1 and 1024");
-  return {find_target(isa), threads};
+  return {find_target(isa, bf16_products), threads};
 }
 
 void pack(const Cpu& cpu, Matrix& matrix, int64_t index, int64_t first_row, const py::array_t<uint8_t, 0>& rows) {
@@ -172,20 +172,16 @@ void bind_weights(py::module_& module) {
       .def_property_readonly("count", &Experts::count);
 }
 
-std::vector<std::string> names_of(const std::vector<const Target*>& targets) {
-  std::vector<std::string> names;
-  for (const Target* target : targets) names.emplace_back(target->name);
-  return names;
-}
-
 void bind_cpu(py::module_& module) {
   module.attr("MAX_THREADS") = kMaxThreads;
-  module.def("prepare_to_fork", prepare_to_fork);
-  module.def("built_isas", [] { return names_of(built_targets()); });
-  module.def("supported_isas", [] { return names_of(supported_targets()); });
+  module.def("dismiss_host_team", dismiss_host_team);
+  module.def("built_isas", built_targets);
+  module.def("supported_isas", supported_targets);
+  module.def("has_bf16_products", has_bf16_products);
 
   py::class_<Cpu>(module, "Cpu")
-      .def(py::init(&make_cpu), "isa"_a, "threads"_a)
+      .def(py::init(&make_cpu), "isa"_a, "threads"_a, py::kw_only(), "bf16_products"_a = false)
+      .def("__deepcopy__", [](const Cpu& cpu, const py::dict&) { return cpu; })
       .def_property_readonly("isa", [](const Cpu& cpu) { return cpu.target.name; })
       .def_readonly("threads", &Cpu::threads)
       .def("pack", pack, "matrix"_a, "index"_a, "first_row"_a, "rows"_a.noconvert())

@@ -38,8 +38,7 @@ void pack_panel(const SourceRows& rows, std::byte* panel) {
 
 template <class F>
 constexpr Format describe() {
-  Format format{F::kName, F::kInteger, F::kBlockColumns, F::kTileColumns, sizeof(typename F::Tile), pack_panel<F>, {},
-                0};
+  Format format{F::kName, F::kBlockColumns, F::kTileColumns, sizeof(typename F::Tile), pack_panel<F>, {}, 0};
   if constexpr (requires { F::codebook; }) {
     format.codebook = F::codebook;
     format.entry_columns = F::kEntryColumns;

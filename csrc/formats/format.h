@@ -18,7 +18,6 @@ struct SourceRows {
 
 struct Format {
   const char* name;
-  bool integer;       // multiplies int8 activations, not fp32 ones
   int block_columns;  // a matrix's width is a multiple of this
   int tile_columns;
   int tile_bytes;

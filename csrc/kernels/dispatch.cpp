@@ -45,23 +45,25 @@ const Candidate kCandidates[] = {
 
 }  // namespace
 
-std::vector<const Target*> built_targets() {
-  std::vector<const Target*> targets;
-  for (const Candidate& candidate : kCandidates) targets.push_back(candidate.target);
+std::vector<std::string_view> built_targets() {
+  std::vector<std::string_view> targets;
+  for (const Candidate& candidate : kCandidates) targets.push_back(candidate.target->name);
   return targets;
 }
 
-std::vector<const Target*> supported_targets() {
-  std::vector<const Target*> targets;
+std::vector<std::string_view> supported_targets() {
+  std::vector<std::string_view> targets;
   for (const Candidate& candidate : kCandidates) {
-    if (candidate.runs_here()) targets.push_back(candidate.target);
+    if (candidate.runs_here()) targets.push_back(candidate.target->name);
   }
   return targets;
 }
 
-const Target& find_target(std::string_view name) {
-  for (const Target* target : supported_targets()) {
-    if (name == target->name) return *target;
+bool has_bf16_products(std::string_view) { return false; }
+
+const Target& find_target(std::string_view name, bool) {
+  for (const Candidate& candidate : kCandidates) {
+    if (name == candidate.target->name && candidate.runs_here()) return *candidate.target;
   }
   throw std::invalid_argument("this CPU has no instruction set named " + std::string(name));
 }

@@ -9,12 +9,14 @@
 namespace kt {
 
 // Fastest first.
-std::vector<const Target*> built_targets();
+std::vector<std::string_view> built_targets();
 
 // Those of them that this CPU and operating system can run.
-std::vector<const Target*> supported_targets();
+std::vector<std::string_view> supported_targets();
 
-// Throws std::invalid_argument unless the target is one of those.
-const Target& find_target(std::string_view name);
+// Whether the target has faster kernels on this CPU that round to bf16. Both functions throw std::invalid_argument
+// unless it is one of those.
+bool has_bf16_products(std::string_view name);
+const Target& find_target(std::string_view name, bool bf16_products);
 
 }  // namespace kt

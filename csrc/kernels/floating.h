@@ -5,13 +5,19 @@
 
 namespace kt {
 
+struct FloatGroup {
+  float values[kGroupColumns];
+};
+
+template <class Isa>
+KT_INLINE void encode_group(const float* values, FloatGroup& group) {
+  std::memcpy(&group, values, sizeof group);
+}
+
 template <class Isa, bool Scaled>
 struct FloatKernel {
   using Floats = typename Isa::Floats;
-
-  struct Input {
-    float values[kGroupColumns];
-  };
+  using Input = FloatGroup;
 
   static constexpr int kStripColumns = 128;
   static constexpr bool kHoldsSums = false;
@@ -58,8 +64,6 @@ struct FloatKernel {
     KT_INLINE Floats values(int column, int part) const { return all_values[column][part]; }
     KT_INLINE Floats scale(int part) const { return scales[part]; }
   };
-
-  KT_INLINE static void encode(const float* values, Input& input) { std::memcpy(&input, values, sizeof input); }
 
   // sums[token] += weights * inputs[token][group]. A token's arithmetic depends on neither `Tokens` nor `Weights`.
   template <int Tokens, class Weights, int Parts>

@@ -18,7 +18,7 @@ struct QuantizedGroup {
 };
 
 template <class Isa>
-void quantize_group(const float* values, QuantizedGroup& group) {
+void encode_group(const float* values, QuantizedGroup& group) {
   using Ints = typename Isa::Ints;
 
   // Magnitudes are compared as integers, where a NaN ranks highest: it reaches the scale, and so the result.
@@ -135,8 +135,6 @@ struct IntegerKernel {
     KT_INLINE Floats scale(int span, int part) const { return scales[span][part]; }
     KT_INLINE Floats offset(int span, int part) const { return offsets[span][part]; }
   };
-
-  KT_INLINE static void encode(const float* values, Input& input) { quantize_group<Isa>(values, input); }
 
   KT_INLINE static Shorts negated_lane_sums(const Input& input, int span) {
     const auto half = Shorts(Isa::splat_word(input.negated_lane_sums[span]));

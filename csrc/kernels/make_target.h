@@ -4,6 +4,8 @@
 // function, such as std::min, and it might keep the one that this CPU cannot run.
 #pragma once
 
+#include <numeric>
+
 #include "formats/all.h"
 #include "kernels/attention.h"
 #include "kernels/panel.h"
@@ -17,6 +19,7 @@ constexpr FormatKernels kFormatKernels[] = {PanelKernels<Isa, Formats>::table().
 template <class Isa, class... Formats>
 constexpr Target make_target(FormatList<Formats...>) {
   return {Isa::kName,
+          std::lcm(Isa::kIntegerTokens, Isa::kFloatTokens),
           kFormatKernels<Isa, Formats...>,
           apply_gating<Isa>,
           add_scaled_rows<Isa>,

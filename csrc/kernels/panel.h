@@ -17,6 +17,17 @@ KT_INLINE void prefetch(uintptr_t start, int bytes) {
   for (int line = 0; line < bytes; line += kCacheLine) __builtin_prefetch(reinterpret_cast<void*>(start + line));
 }
 
+template <class Isa, class Input>
+void encode(const float* values, int64_t count, std::byte* groups) {
+  auto* input = reinterpret_cast<Input*>(groups);
+  for (; count >= kGroupColumns; count -= kGroupColumns, values += kGroupColumns) encode_group<Isa>(values, *input++);
+  if (count > 0) {
+    float padded[kGroupColumns] = {};
+    std::memcpy(padded, values, count * sizeof(float));
+    encode_group<Isa>(padded, *input);
+  }
+}
+
 // What depends on a format's arithmetic but not on its layout. Many formats share one copy.
 template <class Isa, class Kernel>
 struct SharedLoops {
@@ -34,16 +45,6 @@ struct SharedLoops {
     int64_t panel_distance;  // in bytes
     int prefetch_bytes;      // for each group that a batch of tokens passes over
   };
-
-  static void encode(const float* values, int64_t count, std::byte* groups) {
-    auto* input = reinterpret_cast<Input*>(groups);
-    for (; count >= kGroupColumns; count -= kGroupColumns, values += kGroupColumns) Kernel::encode(values, *input++);
-    if (count > 0) {
-      float padded[kGroupColumns] = {};
-      std::memcpy(padded, values, count * sizeof(float));
-      Kernel::encode(padded, *input);
-    }
-  }
 
   template <int Tokens>
   KT_INLINE static void copy(const Sums* source, Sums* target) {
@@ -113,7 +114,7 @@ class PanelKernels {
   };
 
  public:
-  static constexpr FormatKernels table() { return {sizeof(Input), Shared::encode, multiply, widen}; }
+  static constexpr FormatKernels table() { return {sizeof(Input), encode<Isa, Input>, multiply, widen}; }
 
  private:
   static void multiply(const Product& product) { (product.tokens == 1 ? multiply_directly : multiply_many)(product); }

@@ -9,8 +9,7 @@
 
 namespace kt {
 
-constexpr int kTokenMultiple = 12;  // every instruction set multiplies this many tokens without a remainder
-constexpr int kMaxProductTokens = 8 * kTokenMultiple;
+constexpr int kMaxProductTokens = 96;
 
 constexpr int kPrefetchBytes = 4096;  // ahead of reads that memory sets the pace of
 
@@ -37,6 +36,7 @@ struct alignas(64) WideGroup {
   float values[kGroupColumns][kPanelRows];
 };
 
+// Formats with the same `encode` read the same inputs.
 struct FormatKernels {
   int input_group_bytes;                                                  // the size of 32 encoded inputs
   void (*encode)(const float* values, int64_t count, std::byte* groups);  // pads the last group with zeros
@@ -100,6 +100,7 @@ struct QueryBlock {
 
 struct Target {
   const char* name;
+  int token_multiple;            // products of so many tokens have no remainder. It divides kMaxProductTokens.
   const FormatKernels* formats;  // in the order of AllFormats
   // Overwrites `gate` with the result. Works in whole panels, so both arrays must reach a multiple of 16.
   void (*apply_gating)(const Gating& gating, float* gate, const float* up, int count);

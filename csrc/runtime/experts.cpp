@@ -74,7 +74,8 @@ class Experts::Pass {
     for (int64_t expert = 0; expert < layer_.count_; ++expert) {
       const Range all{starts[expert], starts[expert + 1]};
       if (all.size() == 0) continue;
-      const int64_t step = Partition(all.size(), ceil_div(all.size(), kMaxProductTokens), kTokenMultiple).step();
+      const int64_t step =
+          Partition(all.size(), ceil_div(all.size(), kMaxProductTokens), cpu_.target.token_multiple).step();
       for_each_piece(all, step, [&](Range slots) { batches_.push_back({expert, slots}); });
     }
     slots_.resize(choices);
@@ -87,7 +88,7 @@ class Experts::Pass {
     const ExpertSlice& first = layer_.slices_.front();
     const Format &gate = first.gate->format(), &up = first.up->format();
     gate_inputs_.emplace(cpu_.kernels(gate), routing_.tokens, layer_.hidden_size_).encode_all(cpu_, hidden_);
-    if (up.integer != gate.integer) {  // otherwise both read the same encoding
+    if (cpu_.kernels(up).encode != cpu_.kernels(gate).encode) {
       up_inputs_.emplace(cpu_.kernels(up), routing_.tokens, layer_.hidden_size_).encode_all(cpu_, hidden_);
     }
   }

@@ -5,9 +5,9 @@
 namespace kt {
 namespace {
 
-bool reads_the_same(const Projection& a, const Projection& b) {
-  return a.input == b.input && a.matrix->format().integer == b.matrix->format().integer && !a.matrix->is_reordered() &&
-         !b.matrix->is_reordered();
+bool reads_the_same(const Cpu& cpu, const Projection& a, const Projection& b) {
+  return a.input == b.input && cpu.kernels(a.matrix->format()).encode == cpu.kernels(b.matrix->format()).encode &&
+         !a.matrix->is_reordered() && !b.matrix->is_reordered();
 }
 
 struct Encoded {
@@ -49,13 +49,13 @@ void project(const Cpu& cpu, std::span<const Projection> projections, int64_t to
   for (const Projection& projection : projections) all_rows += projection.matrix->rows();
   if (tokens == 0 || all_rows == 0) return;
 
-  const Partition batches(tokens, ceil_div(tokens, kMaxProductTokens), kTokenMultiple);
+  const Partition batches(tokens, ceil_div(tokens, kMaxProductTokens), cpu.target.token_multiple);
   const int64_t band_rows = Partition(all_rows, ceil_div(cpu.wanted_tasks(tokens), batches.count()), kTaskRows).step();
   std::vector<Encoded> encoded;
   std::vector<Band> bands;
   for (const Projection& projection : projections) {
     const Matrix& matrix = *projection.matrix;
-    if (encoded.empty() || !reads_the_same(*encoded.back().source, projection)) {
+    if (encoded.empty() || !reads_the_same(cpu, *encoded.back().source, projection)) {
       encoded.push_back({&projection, Inputs(cpu.kernels(matrix.format()), tokens, matrix.columns())});
     }
     for_each_piece({0, matrix.rows()}, band_rows,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <new>
 
+#include "runtime/system.h"
 #include "runtime/thread_pool.h"
 
 namespace kt {
@@ -14,18 +15,13 @@ Pages::Pages(size_t size) : size_(size) {
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (address == MAP_FAILED) throw std::bad_alloc();
   data_ = static_cast<std::byte*>(address);
-#ifdef MADV_HUGEPAGE
-  madvise(address, size, MADV_HUGEPAGE);  // only advice: failure leaves ordinary pages
-#endif
+  os::prefer_huge_pages(address, size);
 }
 
 void Pages::populate(int threads) const {
-#ifdef MADV_POPULATE_WRITE
   constexpr size_t kPiece = 4 << 20;
-  parallel_for(threads, (size_ + kPiece - 1) / kPiece, [&](int64_t piece) {
-    madvise(data_ + piece * kPiece, std::min(kPiece, size_ - piece * kPiece), MADV_POPULATE_WRITE);  // only advice too
-  });
-#endif
+  parallel_for(threads, (size_ + kPiece - 1) / kPiece,
+               [&](int64_t piece) { os::populate(data_ + piece * kPiece, std::min(kPiece, size_ - piece * kPiece)); });
 }
 
 Pages::~Pages() {

@@ -206,6 +206,6 @@ void stop_if_interrupted() {
 
 void avoid_host_team() { may_use_host_team = false; }
 
-void prepare_to_fork() { HostTeam().dismiss(); }
+void dismiss_host_team() { HostTeam().dismiss(); }
 
 }  // namespace kt

@@ -38,7 +38,7 @@ void stop_if_interrupted();
 void avoid_host_team();
 
 // Ends the calling thread's OpenMP team, which a forked child would wait for forever. It restarts when needed.
-void prepare_to_fork();
+void dismiss_host_team();
 
 // Calls body(0) ... body(tasks - 1) on up to `threads` threads, the caller among them, and returns when all are done.
 // Tasks start roughly in order. Callers on several threads take turns. If one throws, the rest are

@@ -25,6 +25,9 @@ def _flags(
         str | None, typer.Option(metavar="PATH", help="Take the routed experts from this source.")
     ] = None,
     fuse: Annotated[bool, typer.Option(help="Run whole decoder layers as one unit, where that can be done.")] = True,
+    bf16_products: Annotated[
+        bool, typer.Option(help="Let AMX and AVX-512 round to bf16 where that should be faster. This is lossy.")
+    ] = False,
     max_context: Annotated[
         int | None, typer.Option(metavar="N", help="The tokens of a prompt and its answer. A GPU keeps room for them.")
     ] = None,

@@ -22,6 +22,7 @@ class Options:
     quantize: str | None = None  # rounds float weights while loading
     expert_weights: Source | None = None  # a second source, for the routed experts
     fuse: bool = True  # runs whole decoder layers as one unit
+    bf16_products: bool = False  # lets the CPU round to bf16 where it has instructions for that
 
     # These matter only with a GPU.
     max_context: int | None = None  # the tokens that its cache has room for from the start

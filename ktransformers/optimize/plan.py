@@ -100,7 +100,8 @@ def _open_checkpoints(
     stored_experts = None if options.expert_weights is None else open_weights(options.expert_weights)
     tensors = match_tensors(model, stored, stored_experts)
     quantize = TYPES[options.quantize.upper()] if options.quantize else None
-    checkpoint = Checkpoint(stored, stored_experts, tensors, select_cpu(options.threads), quantize)
+    cpu = select_cpu(options.threads, options.bf16_products)
+    checkpoint = Checkpoint(stored, stored_experts, tensors, cpu, quantize)
     if stored_experts and options.gpu_experts and (found := match_gpu_experts(model, weights)):
         return checkpoint, replace(checkpoint, stored=found[0], stored_experts=None, tensors=found[1])
     return checkpoint, None

@@ -28,7 +28,7 @@ class Runs:
         gpus: Mapping[torch.device, GpuResources],
     ) -> None:
         self._decoder, self._devices, self._gpus = decoder, devices, gpus
-        self._cpu_settings, self._half_cache = (cpu.isa, cpu.threads), half_cache
+        self._cpu, self._half_cache = cpu, half_cache
         self._pairs = len(decoder.rotary_emb.inv_freq)
         self._stages: dict[torch.device, Stage] = {}
         self._built: dict[tuple[range, bool], Run | GpuRun] = {}
@@ -45,7 +45,7 @@ class Runs:
     def _on_cpu(self, span: range, with_norm: bool) -> Run:
         program = CpuProgram(self._decoder.config.hidden_size)
         self._compose(program, span, with_norm)
-        return Run(program, span, native.Cpu(*self._cpu_settings), self._half_cache)
+        return Run(program, span, self._cpu, self._half_cache)
 
     def _on_gpu(self, span: range, with_norm: bool) -> "GpuRun":
         from ktransformers.operators._gpu.run import GpuRun, Stage
