@@ -16,6 +16,9 @@ TARGET_FLAGS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     TARGET_FLAGS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     TARGET_FLAGS["avx512"] = TARGET_FLAGS["avx2"] + [f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "vnni")]
+    TARGET_FLAGS["avx_vnni"] = TARGET_FLAGS["avx2"] + ["-mavxvnni"]
+    TARGET_FLAGS["avx512_bf16"] = TARGET_FLAGS["avx512"] + ["-mavx512bf16"]
+    TARGET_FLAGS["amx"] = TARGET_FLAGS["avx512_bf16"] + ["-mamx-tile", "-mamx-int8", "-mamx-bf16"]
 
 # A compiler that fused multiplies and adds by itself would make a token's result depend on its batch.
 FLAGS = ["-O3", "-ffp-contract=off", "-fno-wrapv", "-Wall", "-Wextra", "-pthread"]

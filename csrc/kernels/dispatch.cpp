@@ -3,69 +3,69 @@
 #include <stdexcept>
 #include <string>
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
+#include "kernels/features.h"
+#include "kernels/targets/all.h"
 
 namespace kt {
-
-extern const Target kPortableTarget;
-
-#ifdef __x86_64__
-extern const Target kAvx2Target, kAvx512Target;
-
-static bool runs_avx2() {
-  unsigned eax, ebx, ecx, edx;
-  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  // The builtin also checks that the operating system saves the wide registers.
-  return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-}
-
-static bool runs_avx512() {
-  return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512vnni");
-}
-#endif
-
 namespace {
 
-struct Candidate {
-  const Target* target;
-  bool (*runs_here)();
+struct Variant {
+  const Target& (*target)() = nullptr;
+  bool Features::* needs = nullptr;
+
+  bool runs_here() const { return target && (!needs || features().*needs); }
 };
 
-const Candidate kCandidates[] = {
-#ifdef __x86_64__
-    {&kAvx512Target, runs_avx512},
-    {&kAvx2Target, runs_avx2},
-#endif
-    {&kPortableTarget, [] { return true; }},
+struct Candidate {
+  std::string_view name;
+  Variant exact, bf16 = {};
 };
+
+template <const Target& kTarget>
+const Target& just() {
+  return kTarget;
+}
+
+constexpr Candidate kCandidates[] = {
+#if defined(__x86_64__)
+    {"amx", {amx_target, &Features::amx}, {amx_bf16_target, &Features::amx}},
+    {"avx512", {just<kAvx512Target>, &Features::avx512}, {avx512_bf16_target, &Features::avx512_bf16}},
+    {"avx_vnni", {avx_vnni_target, &Features::avx_vnni}},
+    {"avx2", {just<kAvx2Target>, &Features::avx2}},
+#elif defined(__aarch64__)
+    {"neon", {just<kNeonTarget>, &Features::neon}},
+#endif
+    {"portable", {just<kPortableTarget>}},
+};
+
+const Candidate& find_candidate(std::string_view name) {
+  for (const Candidate& candidate : kCandidates) {
+    if (candidate.name == name && candidate.exact.runs_here()) return candidate;
+  }
+  throw std::invalid_argument("this CPU has no instruction set named " + std::string(name));
+}
 
 }  // namespace
 
 std::vector<std::string_view> built_targets() {
-  std::vector<std::string_view> targets;
-  for (const Candidate& candidate : kCandidates) targets.push_back(candidate.target->name);
-  return targets;
+  std::vector<std::string_view> names;
+  for (const Candidate& candidate : kCandidates) names.push_back(candidate.name);
+  return names;
 }
 
 std::vector<std::string_view> supported_targets() {
-  std::vector<std::string_view> targets;
+  std::vector<std::string_view> names;
   for (const Candidate& candidate : kCandidates) {
-    if (candidate.runs_here()) targets.push_back(candidate.target->name);
+    if (candidate.exact.runs_here()) names.push_back(candidate.name);
   }
-  return targets;
+  return names;
 }
 
-bool has_bf16_products(std::string_view) { return false; }
+bool has_bf16_products(std::string_view name) { return find_candidate(name).bf16.runs_here(); }
 
-const Target& find_target(std::string_view name, bool) {
-  for (const Candidate& candidate : kCandidates) {
-    if (name == candidate.target->name && candidate.runs_here()) return *candidate.target;
-  }
-  throw std::invalid_argument("this CPU has no instruction set named " + std::string(name));
+const Target& find_target(std::string_view name, bool bf16_products) {
+  const Candidate& candidate = find_candidate(name);
+  return (bf16_products && candidate.bf16.runs_here() ? candidate.bf16 : candidate.exact).target();
 }
 
 }  // namespace kt

@@ -1,4 +1,4 @@
-// Float weights times fp32 activations, one group of 32 columns at a time.
+// Float weights times float activations, one group of 32 columns at a time.
 #pragma once
 
 #include "simd/vectors.h"
@@ -14,12 +14,29 @@ KT_INLINE void encode_group(const float* values, FloatGroup& group) {
   std::memcpy(&group, values, sizeof group);
 }
 
-template <class Isa, bool Scaled>
+// One column a step, all in fp32. bfloats.h has the other way.
+template <class Isa>
+struct SingleColumns {
+  using Input = FloatGroup;
+  using Operand = typename Isa::Floats;
+  static constexpr int kColumns = 1;
+
+  template <class Format>
+  KT_INLINE static Operand weights(const typename Format::Tile& tile, int column, int first_row) {
+    return Format::template values<Isa>(tile, column, first_row);
+  }
+  KT_INLINE static Operand activations(const Input& input, int step) { return Isa::splat(input.values[step]); }
+  KT_INLINE static Operand multiply_add(Operand a, Operand b, Operand sums) { return Isa::multiply_add(a, b, sums); }
+};
+
+template <class Isa, bool Scaled, class Step = SingleColumns<Isa>>
 struct FloatKernel {
   using Floats = typename Isa::Floats;
-  using Input = FloatGroup;
+  using Input = typename Step::Input;
+  using Operand = typename Step::Operand;
 
-  static constexpr int kStripColumns = 128;
+  static constexpr int kSteps = kGroupColumns / Step::kColumns;
+  static constexpr int kStripColumns = 128 * Step::kColumns;
   static constexpr bool kHoldsSums = false;
   static constexpr int kTokens = Isa::kFloatTokens;
   static constexpr int kParts = Isa::kPanels * Isa::kPanelParts;
@@ -30,8 +47,9 @@ struct FloatKernel {
     Tiles<Isa, typename Format::Tile> tiles;
     int group;
 
-    KT_INLINE Floats values(int column, int part) const {
-      return Format::template values<Isa>(tiles.of(part), group * kGroupColumns + column, tiles.first_row(part));
+    KT_INLINE Operand values(int step, int part) const {
+      const int column = group * kGroupColumns + step * Step::kColumns;
+      return Step::template weights<Format>(tiles.of(part), column, tiles.first_row(part));
     }
     KT_INLINE Floats scale(int part) const {
       return Format::template scale<Isa>(tiles.of(part), tiles.first_row(part));
@@ -48,20 +66,20 @@ struct FloatKernel {
 
   // The same, widened once for many tokens.
   struct Unpacked {
-    Floats all_values[kGroupColumns][kParts];
+    Operand all_values[kSteps][kParts];
     Floats scales[kParts];
 
     KT_INLINE void assign(const auto& packed) {
       KT_UNROLL_BY(4)
-      for (int column = 0; column < kGroupColumns; ++column) {
-        for (int part = 0; part < kParts; ++part) all_values[column][part] = packed.values(column, part);
+      for (int step = 0; step < kSteps; ++step) {
+        for (int part = 0; part < kParts; ++part) all_values[step][part] = packed.values(step, part);
       }
       if constexpr (Scaled) {
         for (int part = 0; part < kParts; ++part) scales[part] = packed.scale(part);
       }
     }
 
-    KT_INLINE Floats values(int column, int part) const { return all_values[column][part]; }
+    KT_INLINE Operand values(int step, int part) const { return all_values[step][part]; }
     KT_INLINE Floats scale(int part) const { return scales[part]; }
   };
 
@@ -71,14 +89,14 @@ struct FloatKernel {
                                    Floats (*sums)[Parts]) {
     Floats dots[Tokens][Parts] = {};  // a fresh chain for each group, so that consecutive groups overlap
     KT_UNROLL_BY(4)
-    for (int column = 0; column < kGroupColumns; ++column) {
-      Floats values[Parts];
-      for (int part = 0; part < Parts; ++part) values[part] = weights.values(column, part);
+    for (int step = 0; step < kSteps; ++step) {
+      Operand values[Parts];
+      for (int part = 0; part < Parts; ++part) values[part] = weights.values(step, part);
       KT_UNROLL
       for (int token = 0; token < Tokens; ++token) {
-        const Floats activation = Isa::splat(inputs[token][group].values[column]);
+        const Operand activation = Step::activations(inputs[token][group], step);
         for (int part = 0; part < Parts; ++part) {
-          dots[token][part] = Isa::multiply_add(values[part], activation, dots[token][part]);
+          dots[token][part] = Step::multiply_add(values[part], activation, dots[token][part]);
         }
       }
     }

@@ -15,6 +15,11 @@ struct QuantizedGroup {
   // The same, apart for the first and last two columns of the quads, as a row's two int16 lanes see them. They center
   // the weights' codes.
   int16_t negated_lane_sums[2][2];
+
+  template <int Spans>
+  KT_INLINE float negated_span_sum(int span) const {
+    return Spans == 2 ? negated_half_sums[span] : negated_sum;
+  }
 };
 
 template <class Isa>
@@ -74,8 +79,13 @@ struct IntegerKernel {
 
     static constexpr bool kHasZeroPoints = requires { &Format::Tile::zero_point; };
 
-    KT_INLINE Words codes(int quad, int part) const {
+    KT_INLINE Words stored_codes(int quad, int part) const {
       return Format::template codes<Isa>(tiles.of(part), group, quad, tiles.first_row(part));
+    }
+    KT_INLINE Words codes(int quad, int part) const {
+      using Bytes = typename VectorOf<uint8_t, sizeof(Words)>::Type;
+      if constexpr (Isa::kCodesAreSigned) return Words(Bytes(stored_codes(quad, part)) - uint8_t{kCenter});
+      return stored_codes(quad, part);
     }
     KT_INLINE Floats scale(int span, int part) const {
       return Format::template scale<Isa>(tiles.of(part), group * kSpans + span, tiles.first_row(part));
@@ -103,7 +113,7 @@ struct IntegerKernel {
     // The weights of one quad's columns.
     KT_INLINE void widen(int quad, int part, Floats* weights) const {
       const int span = quad / kSpanQuads;
-      const Words bytes = codes(quad, part);
+      const Words bytes = stored_codes(quad, part);
       const Floats factor = scale(span, part);
       for (int i = 0; i < kQuadColumns; ++i) {
         weights[i] = factor * Isa::to_floats((bytes >> 8 * i & 255) - zero(part));
@@ -160,7 +170,7 @@ struct IntegerKernel {
         for (int part = 0; part < Parts; ++part) codes[part] = weights.codes(quad, part);
         KT_UNROLL
         for (int token = 0; token < Tokens; ++token) {
-          const Words activations = Isa::splat_word(inputs[token][group].codes + quad * kQuadColumns);
+          const Words activations = Isa::load_quad(inputs[token][group].codes + quad * kQuadColumns);
           for (int part = 0; part < Parts; ++part) {
             dots[token][part] = Dot::add(dots[token][part], codes[part], activations);
           }
@@ -171,7 +181,7 @@ struct IntegerKernel {
       for (int token = 0; token < Tokens; ++token) {
         const Input& input = inputs[token][group];
         const Floats scale = Isa::splat(input.scale);
-        const Floats negated_sum = Isa::splat(kSpans == 2 ? input.negated_half_sums[span] : input.negated_sum);
+        const Floats negated_sum = Isa::splat(input.template negated_span_sum<kSpans>(span));
         KT_UNROLL
         for (int part = 0; part < Parts; ++part) {
           Floats product = Isa::to_floats(Dot::finish(dots[token][part])) * weights.scale(span, part);

@@ -10,6 +10,7 @@
 #include "kernels/attention.h"
 #include "kernels/panel.h"
 #include "kernels/rows.h"
+#include "kernels/targets/all.h"
 
 namespace kt {
 
@@ -31,6 +32,40 @@ constexpr Target make_target(FormatList<Formats...>) {
           multiply_dense<Isa>,
           attend<Isa>,
           sum_words<Isa>};
+}
+
+template <class Format, class... Formats>
+consteval int index_of(FormatList<Formats...>) {
+  int index = 0;
+  (void)((std::is_same_v<Format, Formats> || (++index, false)) || ...);
+  return index;
+}
+
+template <class Format>
+KT_INLINE const FormatKernels& kernels_for(const Target& target) {
+  return target.formats[index_of<Format>(AllFormats{})];
+}
+
+template <class Isa, class Input>
+void read_inputs_as(FormatKernels& kernels) {
+  kernels.input_group_bytes = sizeof(Input);
+  kernels.encode = encode<Isa, Input>;
+}
+
+// A copy of `base`, after change<Format>(kernels) for each format. What stays the same is not compiled again.
+template <class... Formats>
+const Target& refine(const Target& base, const char* name, int token_multiple, FormatList<Formats...>, auto change) {
+  static FormatKernels formats[] = {kernels_for<Formats>(base)...};
+  static const Target target = [&] {
+    FormatKernels* kernels = formats;
+    (change.template operator()<Formats>(*kernels++), ...);
+    Target refined = base;
+    refined.name = name;
+    refined.token_multiple = token_multiple;
+    refined.formats = formats;
+    return refined;
+  }();
+  return target;
 }
 
 }  // namespace kt

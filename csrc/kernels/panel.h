@@ -93,9 +93,8 @@ consteval auto kernel_of() {
   }
 }
 
-template <class Isa, class Format>
+template <class Isa, class Format, class Kernel = decltype(kernel_of<Isa, Format>())>
 class PanelKernels {
-  using Kernel = decltype(kernel_of<Isa, Format>());
   using Shared = SharedLoops<Isa, Kernel>;
   using Tile = typename Format::Tile;
   using Input = typename Kernel::Input;
@@ -115,10 +114,9 @@ class PanelKernels {
 
  public:
   static constexpr FormatKernels table() { return {sizeof(Input), encode<Isa, Input>, multiply, widen}; }
-
- private:
   static void multiply(const Product& product) { (product.tokens == 1 ? multiply_directly : multiply_many)(product); }
 
+ private:
   // One token: the weights go from memory to registers, and memory sets the pace. It is fastest as one unbroken stream.
   static void multiply_directly(const Product& product) {
     constexpr int kGroupBytes = sizeof(Tile) / kTileGroups;

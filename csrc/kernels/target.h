@@ -27,7 +27,7 @@ struct Product {
   int64_t tiles;  // in a panel
   const std::byte* const* inputs;
   int tokens;  // 1 to kMaxProductTokens
-  float* out;
+  float* out;  // with room for kMaxProductTokens
   int out_stride;
 };
 

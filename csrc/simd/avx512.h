@@ -80,10 +80,13 @@ struct Avx512 : Vectors<Avx512, 16> {
       return Ints(_mm512_madd_epi16(__m512i(negated_sums), _mm512_set1_epi16(Center)));
     }
 
-    // In assembly, because GCC 12 copies the sum from register to register around the intrinsic.
     KT_INLINE static Sum add(Sum sum, Words codes, Words activations) {
+#if defined(__AVX512VNNI__) && !defined(__clang__)  // GCC 12 copies the sum between registers around the intrinsic
       asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(activations));
       return sum;
+#else
+      return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(activations)));
+#endif
     }
 
     KT_INLINE static Ints finish(Sum sum) { return sum; }

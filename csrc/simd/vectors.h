@@ -21,6 +21,7 @@ template <class Isa, int Lanes>
 struct Vectors {
   static constexpr int kLanes = Lanes;
   static constexpr int kPanelParts = kPanelRows / Lanes;  // vectors across a panel
+  static constexpr bool kCodesAreSigned = false;          // then they come to Dot with their center subtracted
 
   using Floats = typename VectorOf<float, 4 * Lanes>::Type;
   using Ints = typename VectorOf<int32_t, 4 * Lanes>::Type;
@@ -48,6 +49,7 @@ struct Vectors {
 
   KT_INLINE static Floats splat(float value) { return value - Floats{}; }
   KT_INLINE static Words splat_word(const void* source) { return load<uint32_t>(source) + Words{}; }
+  KT_INLINE static Words load_quad(const int8_t* source) { return splat_word(source); }  // of activations, for Dot
 
   template <class Vector>
   KT_INLINE static Floats to_floats(Vector values) {
