@@ -4,6 +4,7 @@ BIN := .venv/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 GPU_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal tests/gpu
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
+CPP := $(NATIVE) $(shell find tests/targets -name '*.cpp' -o -name '*.h')
 
 .PHONY: chat test test-full test-oldest lint format bench gpu
 
@@ -31,13 +32,13 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/lint-imports
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(CPP)
 
 gpu: .venv/installed-dev
 	PATH=$(abspath $(BIN)):$$PATH benchmarks/gpu.sh
@@ -58,7 +59,7 @@ models/%.gguf: | .venv/installed-bench
 $(BIN)/pip:
 	@$(PYTHON) -m venv .venv >&2
 
-.venv/installed: pyproject.toml setup.py constraints.txt $(NATIVE) | $(BIN)/pip
+.venv/installed: pyproject.toml setup.py csrc/flags.py constraints.txt $(NATIVE) | $(BIN)/pip
 	@echo "Installing into .venv and building the C++ extension. This takes a few minutes." >&2
 	@$(BIN)/pip install -q -c constraints.txt -e . >&2
 	@touch $@

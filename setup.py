@@ -1,7 +1,8 @@
 """Builds the C++ extension. The rest of the package is described in pyproject.toml."""
 
 import os
-import platform
+import runpy
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,18 +11,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 TARGETS = Path("csrc/kernels/targets")
-
-# Each instruction set is one unit with flags of its own, chosen at run time. All else keeps to the baseline.
-TARGET_FLAGS: dict[str, list[str]] = {"portable": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
-    TARGET_FLAGS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    TARGET_FLAGS["avx512"] = TARGET_FLAGS["avx2"] + [f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "vnni")]
-    TARGET_FLAGS["avx_vnni"] = TARGET_FLAGS["avx2"] + ["-mavxvnni"]
-    TARGET_FLAGS["avx512_bf16"] = TARGET_FLAGS["avx512"] + ["-mavx512bf16"]
-    TARGET_FLAGS["amx"] = TARGET_FLAGS["avx512_bf16"] + ["-mamx-tile", "-mamx-int8", "-mamx-bf16"]
-
-# A compiler that fused multiplies and adds by itself would make a token's result depend on its batch.
-FLAGS = ["-O3", "-ffp-contract=off", "-fno-wrapv", "-Wall", "-Wextra", "-pthread"]
+FLAGS = runpy.run_path("csrc/flags.py")
+MACHINE = sysconfig.get_platform().rpartition("-")[2]  # which a cross build sets
+TARGET_FLAGS: dict[str, list[str]] = {"portable": [], **FLAGS["TARGETS"].get(MACHINE, {})}
 
 
 class BuildPerTarget(build_ext):
@@ -36,7 +28,8 @@ class BuildPerTarget(build_ext):
                 return compile_units([source], extra_postargs=extra_postargs + flags, **options)[0]
 
             with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-                return list(pool.map(compile_one, sources))
+                # The targets take longest, so they start first.
+                return list(pool.map(compile_one, sorted(sources, key=lambda source: Path(source).parent != TARGETS)))
 
         self.compiler.compile = compile_each
         super().build_extension(ext)
@@ -52,7 +45,7 @@ setup(
             depends=sorted(map(str, Path("csrc").rglob("*.h"))),
             include_dirs=["csrc"],
             cxx_std=20,
-            extra_compile_args=FLAGS,
+            extra_compile_args=FLAGS["COMMON"],
             extra_link_args=["-pthread"],
             libraries=["dl"],
         )

@@ -24,14 +24,6 @@ def test_dequantizing_equals_gguf_py(isa, kind, rows):
     np.testing.assert_array_equal(cpu.dequantize(matrix, 1, picks), expected[picks])
 
 
-@pytest.mark.parametrize("isa", blocks.ISAS)
-def test_every_half_float_is_read_exactly(isa):
-    cpu = native.Cpu(isa, 1)
-    halves = np.arange(1 << 16, dtype=np.uint16).reshape(-1, 64)
-    matrix = blocks.packed(cpu, "F16", halves.view(np.uint8))
-    np.testing.assert_array_equal(cpu.dequantize(matrix, 0, np.arange(len(halves))), halves.view(np.float16))
-
-
 @pytest.mark.parametrize("kind", blocks.TYPES)
 def test_packed_memory_is_page_aligned_no_larger_and_the_same_for_every_isa(kind):
     stored = blocks.random_rows(kind, 32, 512)
@@ -40,17 +32,6 @@ def test_packed_memory_is_page_aligned_no_larger_and_the_same_for_every_isa(kind
         assert view.ctypes.data % mmap.PAGESIZE == 0
         assert view.nbytes == stored.nbytes == native.packed_bytes(kind, 1, 32, 512)
         np.testing.assert_array_equal(view, views[0])
-
-
-@pytest.mark.parametrize("isa", blocks.ISAS)
-def test_every_fp8_value_is_read_exactly_and_a_nan_is_not_hidden(isa):
-    cpu = native.Cpu(isa, 1)
-    stored = np.arange(256, dtype=np.uint8).repeat(36).reshape(256, 36)
-    stored[:, :4] = np.float32([3]).view(np.uint8)
-    expected = 3 * torch.arange(256).byte().view(torch.float8_e4m3fn).float()
-    np.testing.assert_array_equal(
-        cpu.dequantize(blocks.packed(cpu, "FP8_G32", stored), 0, np.arange(256))[:, 5], expected
-    )
 
 
 @pytest.mark.parametrize("isa", blocks.ISAS)

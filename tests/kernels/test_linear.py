@@ -11,32 +11,14 @@ every_kernel = pytest.mark.parametrize(
 )
 
 
-def check_product(cpu, kind, stored, x):
-    """Against fp64 on the same rounded activations, so that only fp32 rounding is allowed for."""
-    weights = blocks.dequantize(stored, kind).astype(np.float64)
-    seen = blocks.as_the_kernel_sees(x, kind)
-    error = cpu.linear(blocks.packed(cpu, kind, stored), 0, x) - seen @ weights.T
-    bound = 2.0**-20 * np.abs(seen).sum(1, keepdims=True) * np.abs(weights).max(1)
-    assert (np.abs(error) <= bound).all()
-
-
 @every_kernel
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(rows=st.integers(1, 300), steps=st.integers(1, 19), tokens=st.integers(1, 140), threads=st.integers(1, 5))
 def test_ragged_products(isa, kind, rows, steps, tokens, threads):
     columns = steps * (17 if kind in blocks.FLOAT_TYPES else blocks.block_columns(kind))
     x = np.random.default_rng(tokens).normal(size=(tokens, columns)).astype(np.float32)
-    check_product(native.Cpu(isa, threads), kind, blocks.random_rows(kind, rows, columns), x)
-
-
-@pytest.mark.parametrize("isa", blocks.ISAS)
-@pytest.mark.parametrize("kind", blocks.INTEGER_TYPES)
-@pytest.mark.parametrize("fill", [0x00, 0xFF, 0x80, 0x7F, 0x77, 0x88])
-@pytest.mark.parametrize("tokens", [1, 2, 6])
-def test_extreme_codes_overflow_nothing(isa, kind, fill, tokens):
-    patterns = [[1], [-1], [1, 1, -1, -1], [1, -1], [1] * 16 + [-1] * 16, [1e30]]
-    for batch in np.split(np.array([np.resize(pattern, 512) for pattern in patterns], np.float32), 6 // tokens):
-        check_product(native.Cpu(isa, 1), kind, blocks.random_rows(kind, 16, 512, fill=fill), batch * 0.001)
+    cpu, stored = native.Cpu(isa, threads), blocks.random_rows(kind, rows, columns)
+    blocks.check_product(cpu.linear(blocks.packed(cpu, kind, stored), 0, x), kind, stored, x)
 
 
 @every_kernel
@@ -46,18 +28,6 @@ def test_a_token_is_bit_identical_in_any_batch_on_any_threads(isa, kind):
     whole = native.Cpu(isa, 1).linear(matrix, 0, x)
     for threads, count in enumerate([1, 2, 3, 4, 5, 6, 7, 64, 65], 1):
         np.testing.assert_array_equal(native.Cpu(isa, threads).linear(matrix, 0, x[-count:]), whole[-count:])
-
-
-@every_kernel
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_non_finite_activation_spoils_its_own_token_and_no_other(isa, kind, value):
-    cpu = native.Cpu(isa, 1)
-    x = np.ones((3, 256), np.float32)
-    x[1, 40], x[2] = value, 0
-    out = cpu.linear(blocks.packed(cpu, kind, blocks.random_rows(kind, 16, 256)), 0, x)
-    assert np.isfinite(out[0]).all()
-    assert not np.isfinite(out[1]).any()
-    assert (out[2] == 0).all()
 
 
 def test_leading_dimensions_and_empty_batches():

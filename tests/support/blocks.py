@@ -38,6 +38,10 @@ def block_columns(kind):
     return BY_NAME[kind].block_columns
 
 
+def columns_of(rows, kind):
+    return rows.shape[1] // BY_NAME[kind].block_bytes * block_columns(kind)
+
+
 def dequantize(rows, kind):
     if isinstance(BY_NAME[kind], group_types.GroupType):
         return BY_NAME[kind].decode(rows).numpy()
@@ -84,9 +88,7 @@ def _set_scales(blocks, kind, scales):
 
 def packed(cpu, kind, rows, count=1, orders=None):
     """A native matrix from `count` stacked matrices' rows."""
-    matrix = native.Matrix(
-        kind, count, len(rows) // count, rows.shape[1] // BY_NAME[kind].block_bytes * block_columns(kind), orders
-    )
+    matrix = native.Matrix(kind, count, len(rows) // count, columns_of(rows, kind), orders)
     for index, part in enumerate(np.split(rows, count)):
         cpu.pack(matrix, index, 0, part)
     return matrix
@@ -100,6 +102,13 @@ def as_the_kernel_sees(x, kind):
     largest = np.abs(groups).max(axis=1, keepdims=True)
     codes = np.rint(groups * (np.float32(127) / np.where(largest > 0, largest, 1)))
     return (codes.astype(np.float64) * (largest / np.float32(127))).reshape(x.shape)
+
+
+def check_product(out, kind, stored, x):
+    """Against fp64 on the same rounded activations, so that only fp32 rounding is allowed for."""
+    weights, seen = dequantize(stored, kind).astype(np.float64), as_the_kernel_sees(x, kind)
+    bound = 2.0**-20 * np.abs(seen).sum(1, keepdims=True) * np.abs(weights).max(1)
+    assert (np.abs(out - seen @ weights.T) <= bound).all()
 
 
 # One of each decoder and each kind of arithmetic.
