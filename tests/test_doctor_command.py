@@ -2,7 +2,6 @@
 
 import json
 import platform
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +39,8 @@ def test_every_kernel_of_this_machine_passes(run):
     isas = native.supported_isas()
     assert (code, report["ok"], failures(report), report["gpus"]) == (0, True, {}, [])
     assert (report["kernels"]["supported"], report["kernels"]["selected"]) == (isas, isas[0])
+    built = {"x86_64": ["amx", "avx512", "avx_vnni", "avx2"], "aarch64": ["neon"]}[platform.machine()]
+    assert report["kernels"]["built"] == [*built, "portable"]
     checked = {(check["group"], check["name"]) for check in report["checks"]}
     for isa in isas:
         assert {(isa, "experts Q4_K"), *((isa, f"linear {kind}") for kind in native.tile_columns())} <= checked
@@ -47,12 +48,6 @@ def test_every_kernel_of_this_machine_passes(run):
     assert versions == [platform.python_version(), transformers.__version__, torch.version.cuda]
     assert 0 < report["memory"]["available"] <= report["memory"]["total"]
     assert report["cpu"]["usable_cores"] == machine.usable_cores()
-
-
-def test_the_built_kernels_are_those_that_setup_builds(run, monkeypatch):
-    pytest.importorskip("pybind11")
-    monkeypatch.setattr("setuptools.setup", lambda **_: None)
-    assert set(run("--json")[1]["kernels"]["built"]) == runpy.run_path(ROOT / "setup.py")["TARGET_FLAGS"].keys()
 
 
 @pytest.mark.parametrize("kind", native.tile_columns())

@@ -160,8 +160,8 @@ struct IntegerKernel {
       typename Dot::Sum dots[Tokens][Parts];
       KT_UNROLL
       for (int token = 0; token < Tokens; ++token) {
-        const auto start = Dot::start(negated_lane_sums(inputs[token][group], span));
-        for (int part = 0; part < Parts; ++part) dots[token][part] = start;
+        const Shorts negated_sums = negated_lane_sums(inputs[token][group], span);
+        for (int part = 0; part < Parts; ++part) dots[token][part] = Dot::start(negated_sums);
       }
 
       KT_UNROLL
@@ -170,7 +170,7 @@ struct IntegerKernel {
         for (int part = 0; part < Parts; ++part) codes[part] = weights.codes(quad, part);
         KT_UNROLL
         for (int token = 0; token < Tokens; ++token) {
-          const Words activations = Isa::load_quad(inputs[token][group].codes + quad * kQuadColumns);
+          const auto activations = Isa::load_quad(inputs[token][group].codes + quad * kQuadColumns);
           for (int part = 0; part < Parts; ++part) {
             dots[token][part] = Dot::add(dots[token][part], codes[part], activations);
           }
@@ -190,6 +190,8 @@ struct IntegerKernel {
           }
           sums[token][part] = Isa::multiply_add(product, scale, sums[token][part]);
         }
+        // Or the compiler loads early, stores late and keeps copies, until the registers spill.
+        if constexpr (Tokens > 1) asm volatile("" ::: "memory");
       }
     }
   }

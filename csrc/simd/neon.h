@@ -19,7 +19,7 @@ struct Neon : Vectors<Neon, 4> {
   KT_INLINE static Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
   // Into the first lane only, which Dot chooses. Filling all would take a turn on the pipes that multiply.
-  KT_INLINE static Words load_quad(const int8_t* source) { return Words{load<uint32_t>(source)}; }
+  KT_INLINE static float load_quad(const int8_t* source) { return load<float>(source); }
 
   template <class Bytes>
   KT_INLINE static Bytes four_bytes(const void* source) {
@@ -62,13 +62,23 @@ struct Neon : Vectors<Neon, 4> {
 
   KT_INLINE static bool any(Ints mask) { return vmaxvq_u32(Words(mask)); }
 
+  static constexpr Ints kZeros{};
+
   template <int Highest, int Center, int Columns>
   struct Dot {
     using Sum = Ints;
 
-    KT_INLINE static Sum start(Shorts) { return Sum{}; }
-    KT_INLINE static Sum add(Sum sum, Words codes, Words activations) {
-      return vdotq_laneq_s32(sum, int8x16_t(codes), int8x16_t(activations), 0);
+    // A load too, since clearing a register would take such a turn.
+    KT_INLINE static Sum start(Shorts) {
+      Sum zeros;
+      asm volatile("ldr %q0, [%1]" : "=w"(zeros) : "r"(&kZeros));
+      return zeros;
+    }
+
+    // In assembly, because GCC 12 reorders the intrinsics until the sums spill.
+    KT_INLINE static Sum add(Sum sum, Words codes, float activations) {
+      asm volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(codes), "w"(activations));
+      return sum;
     }
     KT_INLINE static Ints finish(Sum sum) { return sum; }
   };

@@ -2,7 +2,7 @@
 //
 // An instruction set derives from Vectors and adds: kName; how much fits its registers (kPanels, kIntegerTokens,
 // kFloatTokens, kAccumulators); multiply_add; the loads that widen and the stores that narrow; look_up, any
-// and Dot. avx2.h says what each does.
+// and Dot. avx2.h says what each does. It may also replace kCodesAreSigned and load_quad.
 #pragma once
 
 #include <utility>
