@@ -2,12 +2,17 @@
 
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
 
 ROOT = Path("/")  # tests describe other machines in a folder
+
+_NODES = "sys/devices/system/node"
+_EFFICIENCY_CAPACITY = 0.75  # of the fastest core's; cores of one kind differ by less
 
 
 def usable_cpus() -> set[int]:
@@ -17,16 +22,37 @@ def usable_cpus() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
-def usable_cores() -> int:
-    """The physical cores among them, capped by the cgroup's CPU quota. SMT siblings add no arithmetic or bandwidth."""
-    topology = ROOT / "sys/devices/system/cpu"
-    cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in usable_cpus()}
-    return max(1, math.floor(min([len(cores), *_cpu_quotas()])))
+def usable_cores(cpus: Iterable[int] | None = None) -> int:
+    """The physical cores among those or these, capped by the CPU quota. SMT siblings add no arithmetic or bandwidth."""
+    return max(1, math.floor(min(len(one_per_core(cpus or usable_cpus())), cpu_quota())))
+
+
+def cpu_quota() -> float:
+    """How many CPUs' time the cgroups grant. Infinite if they set no limit."""
+    return min(_cpu_quotas(), default=math.inf)
+
+
+def one_per_core(cpus: Iterable[int]) -> set[int]:
+    """The first of each physical core's."""
+    cores = {_cpu_file(cpu, "topology/thread_siblings_list") or cpu: cpu for cpu in sorted(cpus, reverse=True)}
+    return set(cores.values())
+
+
+def efficiency_cpus(cpus: set[int]) -> set[int]:
+    """Intel lists them, and Arm rates each CPU."""
+    if listed := parse_list(_read(ROOT / "sys/devices/cpu_atom/cpus")):
+        return cpus & listed
+    capacities = {cpu: int(_cpu_file(cpu, "cpu_capacity") or 0) for cpu in cpus}
+    return {cpu for cpu in cpus if capacities[cpu] < _EFFICIENCY_CAPACITY * max(capacities.values())}
 
 
 def available_memory() -> int:
-    """The bytes of RAM that can be taken without swapping or meeting a cgroup's limit."""
-    return max(0, min([psutil.virtual_memory().available, *_memory_headrooms()]))
+    """The bytes of RAM that can be taken without swapping, meeting a cgroup's limit or leaving the allowed nodes."""
+    limits = [psutil.virtual_memory().available, *_memory_headrooms()]
+    nodes = usable_memory_nodes()
+    if nodes != _memory_nodes() and (sizes := [size for size in map(available_on_node, nodes) if size is not None]):
+        limits.append(sum(sizes))
+    return max(0, min(limits))
 
 
 def total_memory() -> int:
@@ -44,8 +70,51 @@ def cpu_features() -> list[str]:
 
 def numa_nodes() -> dict[int, str]:
     """Each node's logical CPUs, written as "0-15,32-47"."""
-    folders = (ROOT / "sys/devices/system/node").glob("node[0-9]*")
+    folders = (ROOT / _NODES).glob("node[0-9]*")
     return dict(sorted((int(folder.name.removeprefix("node")), _read(folder / "cpulist")) for folder in folders))
+
+
+def usable_cpus_by_node() -> dict[int, set[int]]:
+    """A system that knows nothing of NUMA is node 0."""
+    return {node: parse_list(cpus) & usable_cpus() for node, cpus in numa_nodes().items()} or {0: usable_cpus()}
+
+
+def usable_nodes() -> dict[int, set[int]]:
+    """Those on which the process may use both CPUs and memory."""
+    with_memory = usable_memory_nodes()
+    return {node: cpus for node, cpus in usable_cpus_by_node().items() if cpus and node in with_memory}
+
+
+def default_nodes() -> dict[int, set[int]]:
+    """The usable ones, if there are several. CPUs without memory of their own count to the nearest."""
+    if len(nodes := usable_nodes()) < 2:
+        return {}
+    for node, cpus in usable_cpus_by_node().items():
+        if node not in nodes:
+            nodes[min(nodes, key=_distances(node).__getitem__)] |= cpus
+    return nodes
+
+
+def usable_memory_nodes() -> set[int]:
+    """The nodes that have memory, within the process's cpuset and `numactl --membind`."""
+    nodes = _memory_nodes()
+    cpuset = re.search(r"Mems_allowed_list:\s*(\S+)", _read(ROOT / "proc/self/status"))
+    # A mapping without a policy of its own, such as the first, shows the process's.
+    binding = re.match(r"\w+ bind[^:]*:(\S+)", _read_first_line(ROOT / "proc/self/numa_maps"))
+    return nodes.intersection(*(parse_list(limit[1]) for limit in (cpuset, binding) if limit))
+
+
+def available_on_node(node: int) -> int | None:
+    """The bytes that are free or cache files, if the system says."""
+    fields = r"(?:MemFree|Active\(file\)|Inactive\(file\)|SReclaimable):\s*(\d+) kB"
+    kilobytes = re.findall(fields, _read(ROOT / _NODES / f"node{node}/meminfo"))
+    return 1024 * sum(map(int, kilobytes)) if kilobytes else None
+
+
+def parse_list(text: str) -> set[int]:
+    """Linux's way to write CPUs and nodes: "0-2,5"."""
+    ranges = (part.partition("-") for part in text.split(",") if part)
+    return {number for first, _, last in ranges for number in range(int(first), int(last or first) + 1)}
 
 
 def has_nvidia_gpu() -> bool:
@@ -56,6 +125,20 @@ def has_nvidia_gpu() -> bool:
     )
     # Sandboxes and WSL hide the bus.
     return is_on_the_bus or any(ROOT.glob("dev/nvidia[0-9]*")) or any(ROOT.glob("usr/lib/wsl/lib/nvidia-smi"))
+
+
+def _memory_nodes() -> set[int]:
+    return parse_list(_read(ROOT / _NODES / "has_memory")) or set(numa_nodes()) or {0}
+
+
+def _distances(node: int) -> dict[int, int]:
+    """To each node, in the firmware's units."""
+    distances = map(int, _read(ROOT / _NODES / f"node{node}/distance").split())
+    return defaultdict(int, zip(numa_nodes(), distances, strict=False))
+
+
+def _cpu_file(cpu: int, name: str) -> str:
+    return _read(ROOT / f"sys/devices/system/cpu/cpu{cpu}" / name)
 
 
 def _cpu_info(field: str) -> str | None:
@@ -94,8 +177,17 @@ def _control_groups(controller: str) -> Iterator[Path]:
             yield from (mount / folder for folder in (group, *group.parents))
 
 
+def _read_first_line(path: Path) -> str:
+    """For a file that takes long to write in full."""
+    try:
+        with path.open(errors="replace") as file:
+            return file.readline()
+    except OSError:
+        return ""
+
+
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""

@@ -14,8 +14,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
-from ktransformers.operators.experts import KTransformersExperts
-from tests.support import blocks, tiny
+from tests.support import blocks, tiny, topologies
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -37,9 +36,9 @@ def fixture_model(family, **overrides):
 @pytest.mark.parametrize(
     "name", ["mixtral.gguf", "deepseek_v3.kv_b.gguf", "deepseek_v3.split_kv_b.gguf", "qwen3_moe-00003-of-00004.gguf"]
 )
-@pytest.mark.parametrize("slices", [1, 3])
-def test_files_from_another_converter(name, slices, monkeypatch):
-    monkeypatch.setattr(KTransformersExperts, "_slices", slices)
+@pytest.mark.parametrize("nodes", [["0-1"], ["0", "1", "2"]], ids=["1 node", "3 nodes"])
+def test_files_from_another_converter(name, nodes, monkeypatch, tmp_path):
+    topologies.describe(monkeypatch, tmp_path, nodes)
     family = name.replace("-", ".").partition(".")[0]
     expected = np.load(FIXTURES / f"{family}.npz")
     model = optimize_and_load_gguf(fixture_model(family), gguf_path=FIXTURES / name)

@@ -6,15 +6,32 @@
 #include "kernels/dispatch.h"
 #include "runtime/experts.h"
 #include "runtime/linear.h"
+#include "runtime/system.h"
 
 using namespace pybind11::literals;
 
 namespace kt {
 namespace {
 
-Cpu make_cpu(std::string_view isa, int threads, bool bf16_products) {
+Node make_node(int id, int threads, std::vector<int> cpus, int cores) {
+  check_below("node", id, os::kMaxNodes);
+  check_below("a node's number of threads", threads, kMaxThreads + 1);
+  check(!cpus.empty() && cores > 0, "a node needs a CPU");
+  for (const int cpu : cpus) check_below("CPU", cpu, os::kMaxCpus);
+  std::ranges::sort(cpus);
+  return {id, threads, std::move(cpus), cores};
+}
+
+Cpu make_cpu(std::string_view isa, int threads, bool bf16_products, std::vector<Node> nodes) {
   check(threads >= 1 && threads <= kMaxThreads, "the number of threads must be between 1 and 1024");
-  return {find_target(isa, bf16_products), threads};
+  int64_t on_nodes = 0;
+  for (const Node& node : nodes) on_nodes += node.threads;
+  if (!nodes.empty()) check_equal("the number of threads on the nodes", on_nodes, threads);
+  return {find_target(isa, bf16_products), threads, std::make_shared<const std::vector<Node>>(std::move(nodes))};
+}
+
+void gather(const Cpu& cpu, const Matrix& matrix, int64_t node) {
+  without_gil([&] { matrix.gather(cpu, node); });
 }
 
 void pack(const Cpu& cpu, Matrix& matrix, int64_t index, int64_t first_row, const py::array_t<uint8_t, 0>& rows) {
@@ -151,10 +168,12 @@ void bind_weights(py::module_& module) {
 
   py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix", py::buffer_protocol())
       .def(py::init([](std::string_view type, int64_t count, int64_t rows, int64_t columns,
-                       const std::optional<Array<int32_t>>& orders) {
-             return std::make_shared<Matrix>(find_format(type), count, rows, columns, copy_of(orders));
+                       const std::optional<Array<int32_t>>& orders, std::vector<int64_t> homes) {
+             return std::make_shared<Matrix>(find_format(type), count, rows, columns, copy_of(orders),
+                                             std::move(homes));
            }),
-           "type"_a, "count"_a, "rows"_a, "columns"_a, "column_orders"_a.noconvert() = py::none())
+           "type"_a, "count"_a, "rows"_a, "columns"_a, "column_orders"_a.noconvert() = py::none(),
+           "homes"_a = py::tuple())
       .def_buffer([](const Matrix& matrix) {
         const Pages& pages = matrix.pages();
         return py::buffer_info(reinterpret_cast<const uint8_t*>(pages.data()), static_cast<py::ssize_t>(pages.size()));
@@ -179,11 +198,20 @@ void bind_cpu(py::module_& module) {
   module.def("supported_isas", supported_targets);
   module.def("has_bf16_products", has_bf16_products);
 
+  py::class_<Node>(module, "Node")
+      .def(py::init(&make_node), "id"_a, "threads"_a, "cpus"_a, "cores"_a)
+      .def_readonly("id", &Node::id)
+      .def_readonly("threads", &Node::threads)
+      .def_readonly("cpus", &Node::cpus)
+      .def_readonly("cores", &Node::cores);
+
   py::class_<Cpu>(module, "Cpu")
-      .def(py::init(&make_cpu), "isa"_a, "threads"_a, py::kw_only(), "bf16_products"_a = false)
+      .def(py::init(&make_cpu), "isa"_a, "threads"_a, py::kw_only(), "bf16_products"_a = false, "nodes"_a = py::tuple())
       .def("__deepcopy__", [](const Cpu& cpu, const py::dict&) { return cpu; })
       .def_property_readonly("isa", [](const Cpu& cpu) { return cpu.target.name; })
       .def_readonly("threads", &Cpu::threads)
+      .def_property_readonly("nodes", [](const Cpu& cpu) { return *cpu.nodes; })
+      .def("gather", gather, "matrix"_a, "node"_a)
       .def("pack", pack, "matrix"_a, "index"_a, "first_row"_a, "rows"_a.noconvert())
       .def("dequantize", dequantize, "matrix"_a, "index"_a, "rows"_a.noconvert())
       .def("quantize", quantize, "type"_a, "weights"_a.noconvert())

@@ -1,7 +1,8 @@
-// Where native work runs: an instruction set and a number of threads.
+// Where native work runs: an instruction set, a number of threads and their NUMA nodes.
 #pragma once
 
 #include <algorithm>
+#include <memory>
 
 #include "formats/format.h"
 #include "kernels/target.h"
@@ -38,7 +39,9 @@ class Partition {
 struct Cpu {
   const Target& target;
   int threads;
+  std::shared_ptr<const std::vector<Node>> nodes = nullptr;  // whose threads add up to `threads`
 
+  Team team() const { return nodes ? Team{threads, *nodes} : Team{threads}; }
   const FormatKernels& kernels(const Format& format) const { return target.formats[format.index()]; }
 
   // Several tasks a thread even out threads that start late or run slowly, and let a long call be interrupted.
@@ -49,7 +52,7 @@ struct Cpu {
   template <class Body>
   void for_each_range(int64_t size, int64_t alignment, const Body& body) const {
     const Partition pieces(size, wanted_tasks(), alignment);
-    parallel_for(threads, pieces.count(), [&](int64_t task) { body(pieces[task]); });
+    parallel_for(team(), pieces.count(), [&](int64_t task) { body(pieces[task]); });
   }
 
   // Calls body(row) for light work on rows of `width` floats: in parallel only where that pays for waking the threads.

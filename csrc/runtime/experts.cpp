@@ -24,11 +24,11 @@ void add_bias(float* values, const std::vector<float>& bias, int64_t start, int6
 
 }  // namespace
 
-// The work on one run of tokens. A slot is one (token, expert) pair; slots are sorted by expert.
+// One share's work on one run of tokens. A slot is one (token, expert) pair; slots are sorted by expert.
 class Experts::Pass {
  public:
-  Pass(const Experts& layer, const Cpu& cpu, const float* hidden, const Routing& routing)
-      : layer_(layer), cpu_(cpu), hidden_(hidden), routing_(routing) {
+  Pass(const Experts& layer, std::span<const Part> parts, const Cpu& cpu, const float* hidden, const Routing& routing)
+      : layer_(layer), parts_(parts), cpu_(cpu), hidden_(hidden), routing_(routing) {
     group_by_expert();
   }
 
@@ -38,7 +38,7 @@ class Experts::Pass {
     // Each task owns its columns of the output and adds the experts in order of id, so a token's sum is the same
     // whatever its batch and the number of threads.
     const Partition rows(layer_.hidden_size_, cpu_.wanted_tasks(routing_.tokens), kTaskRows);
-    parallel_for(cpu_.threads, rows.count(), [&](int64_t task) { contract(rows[task], out); });
+    parallel_for(cpu_.team(), rows.count(), [&](int64_t task) { contract(rows[task], out); });
   }
 
  private:
@@ -56,7 +56,7 @@ class Experts::Pass {
   // Some rows of gate and up, for one batch.
   struct Task {
     const Batch* batch;
-    size_t slice;
+    size_t part;
     Range rows;
   };
 
@@ -84,6 +84,15 @@ class Experts::Pass {
     }
   }
 
+  const ExpertSlice& slice_of(size_t part) const { return layer_.slices_[parts_[part].slice]; }
+
+  std::span<const Batch> batches_of(size_t part) const {
+    const auto first_from = [&](int64_t expert) {
+      return std::ranges::lower_bound(batches_, expert, {}, &Batch::expert);
+    };
+    return {first_from(parts_[part].experts.begin), first_from(parts_[part].experts.end)};
+  }
+
   void encode_inputs() {
     const ExpertSlice& first = layer_.slices_.front();
     const Format &gate = first.gate->format(), &up = first.up->format();
@@ -95,18 +104,20 @@ class Experts::Pass {
 
   void expand_all() {
     std::vector<Task> tasks;
-    const int64_t products = std::max<int64_t>(1, batches_.size() * layer_.slices_.size());
-    for (size_t slice = 0; slice < layer_.slices_.size(); ++slice) {
-      const Matrix& down = *layer_.slices_[slice].down;
+    int64_t products = 0;
+    for (size_t part = 0; part < parts_.size(); ++part) products += batches_of(part).size();
+    const int64_t pieces = ceil_div(cpu_.wanted_tasks(routing_.tokens), std::max<int64_t>(1, products));
+    for (size_t part = 0; part < parts_.size(); ++part) {
+      const Matrix& down = *slice_of(part).down;
       activations_.emplace_back(cpu_.kernels(down.format()), slots_.size(), down.columns());
-      const Partition rows(down.columns(), ceil_div(cpu_.wanted_tasks(routing_.tokens), products), kGroupColumns);
-      for (const Batch& batch : batches_) {
-        for (int64_t piece = 0; piece < rows.count(); ++piece) tasks.push_back({&batch, slice, rows[piece]});
+      const Partition rows(down.columns(), pieces, kGroupColumns);
+      for (const Batch& batch : batches_of(part)) {
+        for (int64_t piece = 0; piece < rows.count(); ++piece) tasks.push_back({&batch, part, rows[piece]});
       }
     }
     // The largest first, so that the threads finish together.
     std::ranges::stable_sort(tasks, std::greater{}, [](const Task& task) { return task.batch->slots.size(); });
-    parallel_for(cpu_.threads, tasks.size(),
+    parallel_for(cpu_.team(), tasks.size(),
                  [&](int64_t i) { expand(tasks[i], tasks[std::min<size_t>(i + cpu_.threads, tasks.size() - 1)]); });
   }
 
@@ -125,15 +136,14 @@ class Experts::Pass {
   // Gate, up and the activation, encoded as the input of down.
   void expand(const Task& task, const Task& next) {
     const Batch& batch = *task.batch;
-    const size_t slice = task.slice;
     const size_t count = batch.slots.size();
-    const ExpertSlice& matrices = layer_.slices_[slice];
+    const ExpertSlice& matrices = slice_of(task.part);
     const BatchInputs gate_inputs = inputs_of(batch, *matrices.gate, *gate_inputs_);
     const BatchInputs up_inputs = inputs_of(batch, *matrices.up, up_inputs_ ? *up_inputs_ : *gate_inputs_);
 
     ProductBlock gate, up;
-    const int64_t first_bias = batch.expert * layer_.intermediate_size_ + layer_.slice_starts_[slice];
-    const std::byte* next_task = layer_.slices_[next.slice].gate->panel(next.batch->expert, next.rows.begin);
+    const int64_t first_bias = batch.expert * layer_.intermediate_size_ + layer_.slice_starts_[parts_[task.part].slice];
+    const std::byte* next_task = slice_of(next.part).gate->panel(next.batch->expert, next.rows.begin);
     for_each_piece(task.rows, ProductBlock::kRows, [&](Range rows) {
       const std::byte* next_gate = rows.end < task.rows.end ? matrices.gate->panel(batch.expert, rows.end) : next_task;
       matrices.gate->multiply(cpu_, batch.expert, rows, {gate_inputs.rows, count}, gate,
@@ -143,7 +153,7 @@ class Experts::Pass {
         add_bias(gate.values[i], layer_.biases_.gate, first_bias + rows.begin, rows.size());
         add_bias(up.values[i], layer_.biases_.up, first_bias + rows.begin, rows.size());
         cpu_.target.apply_gating(layer_.gating_, gate.values[i], up.values[i], static_cast<int>(rows.size()));
-        activations_[slice].encode(batch.slots.begin + i, rows, gate.values[i]);
+        activations_[task.part].encode(batch.slots.begin + i, rows, gate.values[i]);
       }
     });
   }
@@ -153,28 +163,29 @@ class Experts::Pass {
     for (int64_t token = 0; token < routing_.tokens; ++token) {
       std::fill_n(out + token * layer_.hidden_size_ + rows.begin, rows.size(), 0.0f);
     }
-    for (size_t slice = 0; slice < layer_.slices_.size(); ++slice) {
-      for (size_t i = 0; i < batches_.size(); ++i) {
-        const bool is_last = i + 1 == batches_.size();  // then comes this thread's next task
+    for (size_t part = 0; part < parts_.size(); ++part) {
+      const std::span<const Batch> batches = batches_of(part);
+      for (size_t i = 0; i < batches.size(); ++i) {
+        const bool is_last = i + 1 == batches.size();  // then comes this thread's next task
         const int64_t next_row = std::min(rows.begin + is_last * cpu_.threads * rows.size(), layer_.hidden_size_ - 1);
-        contract(batches_[i], slice, rows,
-                 layer_.slices_[slice].down->panel(batches_[is_last ? 0 : i + 1].expert, next_row), out);
+        contract(batches[i], part, rows, slice_of(part).down->panel(batches[is_last ? 0 : i + 1].expert, next_row),
+                 out);
       }
     }
   }
 
-  void contract(const Batch& batch, size_t slice, Range all_rows, const std::byte* next, float* out) const {
+  void contract(const Batch& batch, size_t part, Range all_rows, const std::byte* next, float* out) const {
     const size_t count = batch.slots.size();
     const std::byte* inputs[kMaxProductTokens];
-    for (size_t i = 0; i < count; ++i) inputs[i] = activations_[slice].row(batch.slots.begin + i);
+    for (size_t i = 0; i < count; ++i) inputs[i] = activations_[part].row(batch.slots.begin + i);
 
     ProductBlock down;
     for_each_piece(all_rows, ProductBlock::kRows, [&](Range rows) {
-      const Matrix& matrix = *layer_.slices_[slice].down;
+      const Matrix& matrix = *slice_of(part).down;
       matrix.multiply(cpu_, batch.expert, rows, {inputs, count}, down,
                       rows.end < all_rows.end ? matrix.panel(batch.expert, rows.end) : next);
       for (size_t i = 0; i < count; ++i) {
-        if (slice == 0) {
+        if (parts_[part].slice == 0) {
           add_bias(down.values[i], layer_.biases_.down, batch.expert * layer_.hidden_size_ + rows.begin, rows.size());
         }
         const Slot slot = slots_[batch.slots.begin + i];
@@ -185,13 +196,14 @@ class Experts::Pass {
   }
 
   const Experts& layer_;
+  const std::span<const Part> parts_;
   const Cpu& cpu_;
   const float* hidden_;
   const Routing routing_;
   std::vector<Slot> slots_;
   std::vector<Batch> batches_;
   std::optional<Inputs> gate_inputs_, up_inputs_;  // a row a token
-  std::vector<Inputs> activations_;                // for each slice, a row a slot
+  std::vector<Inputs> activations_;                // for each part, a row a slot
 };
 
 Experts::Experts(std::vector<ExpertSlice> slices, ExpertBiases biases, Gating gating)
@@ -210,6 +222,7 @@ Experts::Experts(std::vector<ExpertSlice> slices, ExpertBiases biases, Gating ga
     check(&slice.gate->format() == &first.gate->format() && &slice.up->format() == &first.up->format(),
           "a projection must have one format in all slices");
     check(!slice.down->is_reordered(), "down's column order must be folded into the rows of gate and up");
+    check_equal("a slice's number of homes", slice.down->homes().size(), first.down->homes().size());
     if (width == 0) continue;
     slices_.push_back(slice);
     slice_starts_.push_back(intermediate_size_);
@@ -223,6 +236,18 @@ Experts::Experts(std::vector<ExpertSlice> slices, ExpertBiases biases, Gating ga
   check_bias(biases_.gate, intermediate_size_);
   check_bias(biases_.up, intermediate_size_);
   check_bias(biases_.down, hidden_size_);
+  share_out();
+}
+
+void Experts::share_out() {
+  for (size_t slice = 0; slice < slices_.size(); ++slice) {
+    std::vector<int64_t> homes = slices_[slice].down->homes();
+    if (homes.empty()) homes = {0, count_};
+    shares_.resize(homes.size() - 1);
+    for (size_t node = 0; node < shares_.size(); ++node) {
+      if (homes[node] < homes[node + 1]) shares_[node].push_back({slice, {homes[node], homes[node + 1]}});
+    }
+  }
 }
 
 void Experts::forward(const Cpu& cpu, const float* hidden, const Routing& routing, float* out) const {
@@ -232,7 +257,26 @@ void Experts::forward(const Cpu& cpu, const float* hidden, const Routing& routin
   for_each_piece({0, routing.tokens}, kPassTokens, [&](Range tokens) {
     const int64_t first_choice = tokens.begin * routing.top_k, first_value = tokens.begin * hidden_size_;
     const Routing piece{routing.experts + first_choice, routing.weights + first_choice, tokens.size(), routing.top_k};
-    Pass(*this, cpu, hidden + first_value, piece).run(out + first_value);
+    if (shares_.size() > 1) return run_on_nodes(cpu, hidden + first_value, piece, out + first_value);
+    Pass(*this, shares_.front(), cpu, hidden + first_value, piece).run(out + first_value);
+  });
+}
+
+// Each node encodes the inputs for itself and keeps its own sums, so the nodes meet only to add those, in order.
+void Experts::run_on_nodes(const Cpu& cpu, const float* hidden, const Routing& routing, float* out) const {
+  check_equal("the number of NUMA nodes", cpu.team().nodes.size(), shares_.size());
+  std::vector<std::optional<Scratch<float>>> sums(shares_.size());
+  for_each_node(cpu.team(), [&](size_t node, const Team& local) {
+    const Cpu local_cpu{cpu.target, local.threads};
+    Pass(*this, shares_[node], local_cpu, hidden, routing)
+        .run(sums[node].emplace(routing.tokens * hidden_size_).data());
+  });
+  cpu.for_each_row(routing.tokens, hidden_size_, [&](int64_t token) {
+    const int64_t start = token * hidden_size_;
+    std::copy_n(sums[0]->data() + start, hidden_size_, out + start);
+    for (size_t node = 1; node < sums.size(); ++node) {
+      cpu.target.add_scaled(sums[node]->data() + start, 1, hidden_size_, out + start);
+    }
   });
 }
 

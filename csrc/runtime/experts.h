@@ -8,7 +8,8 @@
 namespace kt {
 
 // A range of every expert's intermediate dimension: those rows of gate and up, and those columns of down.
-// Slices share nothing but the input and the output, so each can live on a NUMA node of its own. One may be empty.
+// Slices share nothing but the input and the output, so each expert's runs on the NUMA node that its matrices call
+// home. A slice may be empty.
 struct ExpertSlice {
   std::shared_ptr<const Matrix> gate, up, down;
 };
@@ -38,8 +39,18 @@ class Experts {
  private:
   class Pass;
 
+  // Some experts of one slice.
+  struct Part {
+    size_t slice;
+    Range experts;
+  };
+
+  void share_out();
+  void run_on_nodes(const Cpu& cpu, const float* hidden, const Routing& routing, float* out) const;
+
   std::vector<ExpertSlice> slices_;  // the empty ones are left out
   std::vector<int64_t> slice_starts_;
+  std::vector<std::vector<Part>> shares_;  // one for each node, or one for all threads
   ExpertBiases biases_;
   Gating gating_;
   int64_t count_, hidden_size_, intermediate_size_ = 0;

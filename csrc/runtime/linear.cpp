@@ -69,7 +69,7 @@ void project(const Cpu& cpu, std::span<const Projection> projections, int64_t to
   });
 
   // A task's inputs stay in cache while its band streams past, and the next task takes the same band.
-  parallel_for(cpu.threads, batches.count() * bands.size(), [&](int64_t task) {
+  parallel_for(cpu.team(), batches.count() * bands.size(), [&](int64_t task) {
     const Band& band = bands[task / batches.count()];
     const Band& next = bands[std::min<size_t>((task + cpu.threads) / batches.count(), bands.size() - 1)];
     multiply(cpu, band, next, encoded[band.encoded].inputs, batches[task % batches.count()]);
@@ -77,7 +77,7 @@ void project(const Cpu& cpu, std::span<const Projection> projections, int64_t to
 }
 
 void project_transposed(const Cpu& cpu, std::span<const Projection> projections, int64_t tokens) {
-  parallel_for(cpu.threads, projections.size() * tokens, [&](int64_t task) {
+  parallel_for(cpu.team(), projections.size() * tokens, [&](int64_t task) {
     const Projection& projection = projections[task / tokens];
     const Matrix& matrix = *projection.matrix;
     const ColumnOrder order = matrix.order(projection.index);

@@ -30,13 +30,18 @@ void Inputs::encode_all(const Cpu& cpu, const float* values) {
   cpu.for_each_row(rows_, columns_, [&](int64_t row) { encode(row, Range{0, columns_}, values + row * columns_); });
 }
 
-Matrix::Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns, std::vector<int32_t> orders)
+Matrix::Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns, std::vector<int32_t> orders,
+               std::vector<int64_t> homes)
     : format_(format),
       count_(count),
       rows_(rows),
       columns_(columns),
       pages_(packed_bytes(format, count, rows, columns)),
-      orders_(std::move(orders)) {
+      orders_(std::move(orders)),
+      homes_(std::move(homes)) {
+  check(homes_.empty() ||
+            (homes_.size() > 1 && homes_.front() == 0 && homes_.back() == count && std::ranges::is_sorted(homes_)),
+        "the homes must rise from 0 to the number of matrices");
   if (!is_reordered()) return;
   check_equal("the size of the column orders", orders_.size(), count * columns);
   for (int64_t index = 0; index < count; ++index) {
@@ -65,6 +70,24 @@ int64_t Matrix::packed_bytes(const Format& format, int64_t count, int64_t rows, 
 
 void Matrix::check_index(int64_t index) const { check_below("matrix", index, count_); }
 
+void Matrix::check_nodes(const Cpu& cpu) const {
+  check_equal("the number of NUMA nodes", cpu.team().nodes.size(), std::ssize(homes_) - 1);
+}
+
+void Matrix::populate(const Cpu& cpu) const {
+  if (homes_.empty()) return pages_.populate(cpu.team());
+  check_nodes(cpu);
+  for (size_t node = 0; node + 1 < homes_.size(); ++node) {
+    pages_.populate(cpu.team(), node, first_byte(node), first_byte(node + 1));
+  }
+}
+
+void Matrix::gather(const Cpu& cpu, int64_t node) const {
+  check_nodes(cpu);
+  check_below("node", node, cpu.nodes->size());
+  pages_.gather((*cpu.nodes)[node], first_byte(node), first_byte(node + 1));
+}
+
 std::byte* Matrix::panel(int64_t index, int64_t row) const {
   const int64_t panels_before = index * ceil_div(rows_, kPanelRows) + row / kPanelRows;
   return pages_.data() + panels_before * format_.tiles(columns_) * format_.tile_bytes;
@@ -76,7 +99,7 @@ void Matrix::pack(const Cpu& cpu, int64_t index, int64_t first_row, const Source
   check(first_row >= 0 && first_row <= rows_ - source.count, "the rows lie outside the matrix");
   check(first_row % kPanelRows == 0 && (source.count % kPanelRows == 0 || first_row + source.count == rows_),
         "rows must be packed in whole panels of 16");
-  if (index == 0 && first_row == 0) pages_.populate(cpu.threads);
+  if (index == 0 && first_row == 0) populate(cpu);
   cpu.for_each_range(source.count, kPanelRows, [&](Range range) {
     for_each_piece(range, kPanelRows, [&](Range rows) {
       const SourceRows piece{source.data + rows.begin * source.stride, rows.size(), source.row_bytes, source.stride};

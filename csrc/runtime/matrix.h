@@ -43,7 +43,9 @@ struct alignas(64) ProductBlock {
 class Matrix {
  public:
   // `orders` is empty, or [count][columns]. GPTQ's act-order needs them, because its groups are scattered columns.
-  Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns, std::vector<int32_t> orders = {});
+  // A Cpu's node i holds the matrices from homes[i] to homes[i + 1]. Without `homes`, all are interleaved.
+  Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns, std::vector<int32_t> orders = {},
+         std::vector<int64_t> homes = {});
 
   static int64_t packed_bytes(const Format& format, int64_t count, int64_t rows, int64_t columns);
 
@@ -54,9 +56,13 @@ class Matrix {
   const Pages& pages() const { return pages_; }
   bool is_reordered() const { return !orders_.empty(); }
   ColumnOrder order(int64_t index) const;
+  const std::vector<int64_t>& homes() const { return homes_; }
 
   // Stores whole panels from `first_row` on; only the matrix's last one may be short.
   void pack(const Cpu& cpu, int64_t index, int64_t first_row, const SourceRows& source);
+
+  // Moves to one of the Cpu's nodes what belongs there, but found it full.
+  void gather(const Cpu& cpu, int64_t node) const;
 
   // out[i] = row rows[i] of matrix `index`.
   void dequantize(const Cpu& cpu, int64_t index, std::span<const int64_t> rows, float* out) const;
@@ -72,6 +78,9 @@ class Matrix {
 
  private:
   void check_index(int64_t index) const;
+  void check_nodes(const Cpu& cpu) const;
+  void populate(const Cpu& cpu) const;
+  size_t first_byte(size_t node) const { return panel(homes_[node], 0) - pages_.data(); }
   int64_t real_column(int64_t index, int64_t column) const {
     return is_reordered() ? orders_[index * columns_ + column] : column;
   }
@@ -80,6 +89,7 @@ class Matrix {
   int64_t count_, rows_, columns_;
   Pages pages_;
   std::vector<int32_t> orders_;
+  std::vector<int64_t> homes_;
 };
 
 }  // namespace kt

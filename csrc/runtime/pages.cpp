@@ -1,6 +1,7 @@
 #include "runtime/pages.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <new>
@@ -9,6 +10,20 @@
 #include "runtime/thread_pool.h"
 
 namespace kt {
+namespace {
+
+constexpr size_t kPiece = 4 << 20;
+
+// Pieces `first`, `first + step` and so on. Where a container forbids binding, the first touch decides a page's node.
+void touch(const Team& team, std::span<std::byte> bytes, size_t first = 0, size_t step = 1) {
+  const size_t pieces = (bytes.size() + kPiece - 1) / kPiece;
+  parallel_for(team, (pieces + step - 1 - first) / step, [&](int64_t task) {
+    const size_t start = (first + task * step) * kPiece;
+    os::populate(&bytes[start], std::min(kPiece, bytes.size() - start));
+  });
+}
+
+}  // namespace
 
 Pages::Pages(size_t size) : size_(size) {
   if (size == 0) return;
@@ -18,10 +33,36 @@ Pages::Pages(size_t size) : size_(size) {
   os::prefer_huge_pages(address, size);
 }
 
-void Pages::populate(int threads) const {
-  constexpr size_t kPiece = 4 << 20;
-  parallel_for(threads, (size_ + kPiece - 1) / kPiece,
-               [&](int64_t piece) { os::populate(data_ + piece * kPiece, std::min(kPiece, size_ - piece * kPiece)); });
+void Pages::populate(const Team& team) const {
+  if (team.nodes.empty()) return touch(team, {data_, size_});
+  std::vector<int> ids;
+  for (const Node& node : team.nodes) ids.push_back(node.id);
+  os::prefer_nodes(data_, size_, ids);
+  const size_t shift = reinterpret_cast<uintptr_t>(data_) / kPiece;  // or small matrices would all start on one node
+  for_each_node(team, [&](size_t node, const Team& local) {
+    touch(local, {data_, size_}, (node + shift) % ids.size(), ids.size());
+  });
+}
+
+void Pages::populate(const Team& team, size_t node, size_t begin, size_t end) const {
+  const std::span<std::byte> bytes = whole_pages(begin, end);
+  if (bytes.empty()) return;
+  os::prefer_nodes(bytes.data(), bytes.size(), {&team.nodes[node].id, 1});
+  for_each_node(team, [&](size_t each, const Team& local) {
+    if (each == node) touch(local, bytes);
+  });
+}
+
+void Pages::gather(const Node& node, size_t begin, size_t end) const {
+  const std::span<std::byte> bytes = whole_pages(begin, end);
+  if (!bytes.empty()) os::move_to_node(bytes.data(), bytes.size(), node.id);
+}
+
+// A page belongs to the range that has its first byte.
+std::span<std::byte> Pages::whole_pages(size_t begin, size_t end) const {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const auto next_page = [&](size_t offset) { return data_ + std::min(size_, (offset + page - 1) / page * page); };
+  return {next_page(begin), next_page(end)};
 }
 
 Pages::~Pages() {

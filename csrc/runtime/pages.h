@@ -4,6 +4,9 @@
 #include <cstddef>
 #include <memory>
 #include <new>
+#include <span>
+
+#include "runtime/team.h"
 
 namespace kt {
 
@@ -16,12 +19,19 @@ class Pages {
   Pages& operator=(const Pages&) = delete;
 
   // Gets the pages from the system, on several threads. Two that first write the same huge page would both clear one.
-  void populate(int threads) const;
+  // They are interleaved across the team's nodes.
+  void populate(const Team& team) const;
+  // The same, but for the bytes from `begin` to `end`, and on one of those nodes.
+  void populate(const Team& team, size_t node, size_t begin, size_t end) const;
+  // Brings back those of them that a full node has turned away.
+  void gather(const Node& node, size_t begin, size_t end) const;
 
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 
  private:
+  std::span<std::byte> whole_pages(size_t begin, size_t end) const;
+
   std::byte* data_ = nullptr;
   size_t size_;
 };

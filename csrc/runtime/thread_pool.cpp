@@ -3,14 +3,15 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <deque>
-#include <exception>
 #include <mutex>
 #include <system_error>
 #include <thread>
-#include <vector>
+
+#include "runtime/jobs.h"
 
 namespace kt {
 namespace {
@@ -18,70 +19,31 @@ namespace {
 constexpr std::chrono::milliseconds kWatchInterval{100};
 
 thread_local const Watch* current_watch = nullptr;
-thread_local bool is_in_task = false;
 thread_local bool may_use_host_team = true;
 
-// Thread i owns tasks i, i + threads and so on. So no counter is shared until a thread runs out and helps others.
-class Job {
- public:
-  Job(TaskFunction function, const void* context, int64_t tasks, int threads)
-      : function_(function), context_(context), tasks_(tasks), threads_(threads), queues_(threads) {}
+// A job, and where each of its threads belongs.
+struct Call {
+  const Team& team;
+  Job& job;
 
-  int threads() const { return threads_; }
-
-  void rethrow() const {
-    if (failure_) std::rethrow_exception(failure_);
+  // Only now is the caller moved: a thread that it had to start would have inherited its CPUs.
+  void work(int thread) const {
+    const Visit visit(thread == 0 ? team.node_of(0) : nullptr);
+    if (thread > 0 && thread < team.threads) settle_on(team.node_of(thread));
+    job.work(thread);
   }
-
-  // Thread 0 is the caller. It looks into every queue, since another thread may never arrive.
-  void work(int thread) {
-    constexpr int kNeighbours = 8;
-    if (thread >= threads_) return;
-    const Watch* watch = thread == 0 ? current_watch : nullptr;
-    is_in_task = true;
-    for (int i = 0; i < threads_ && (thread == 0 || i < kNeighbours); ++i) {
-      const int owner = (thread + i) % threads_;
-      for (int64_t task; (task = take(owner)) < tasks_ && !stopped_.load(std::memory_order_relaxed);) {
-        try {
-          function_(context_, task);
-          if (watch && watch->wants_to_stop()) throw Interrupted{};
-        } catch (...) {
-          if (!stopped_.exchange(true)) failure_ = std::current_exception();
-        }
-      }
-    }
-    is_in_task = false;
-  }
-
- private:
-  struct alignas(64) Queue {
-    std::atomic<int64_t> taken{0};
-  };
-
-  int64_t take(int owner) {
-    std::atomic<int64_t>& taken = queues_[owner].taken;
-    if (owner + taken.load(std::memory_order_relaxed) * threads_ >= tasks_) return tasks_;
-    return owner + taken.fetch_add(1, std::memory_order_relaxed) * threads_;
-  }
-
-  const TaskFunction function_;
-  const void* const context_;
-  const int64_t tasks_;
-  const int threads_;
-  std::vector<Queue> queues_;
-  std::atomic<bool> stopped_{false};
-  std::exception_ptr failure_;
 };
 
 // The OpenMP threads of the host program, that is, torch's. They spin for milliseconds after each torch operation and
-// would take the cores from our workers, so when they are as many as a job wants, they run it.
+// would take the cores from our workers, so when they are as many as a job wants, they run it. They are pinned as
+// ours would be.
 class HostTeam {
  public:
   bool has_size(int threads) const { return start_ && size_ && number_ && pause_ && size_() == threads; }
 
-  void run(Job& job) const {
-    using Shared = std::pair<Job*, int (*)()>;
-    Shared shared{&job, number_};
+  void run(const Call& call) const {
+    using Shared = std::pair<const Call*, int (*)()>;
+    Shared shared{&call, number_};
     start_([](void* data) { static_cast<Shared*>(data)->first->work(static_cast<Shared*>(data)->second()); }, &shared,
            0, 0);
   }
@@ -106,21 +68,20 @@ class HostTeam {
 
 class ThreadPool {
  public:
-  void run(int threads, Job& job) {
+  void run(const Call& call) {
+    if (call.team.threads == 1) return call.work(0);
     const std::lock_guard lock(turn_);
-    if (may_use_host_team && host_team_.has_size(threads)) return host_team_.run(job);
+    if (may_use_host_team && host_team_.has_size(call.team.threads)) return host_team_.run(call);
 
-    const size_t helpers = job.threads() - 1;
+    const size_t helpers = call.job.threads() - 1;
     grow_to(helpers);
-    job_ = &job;
+    board_.post(call);
     for (size_t i = 0; i < helpers && i < workers_.size(); ++i) {
       ++workers_[i].calls;
       workers_[i].calls.notify_one();
     }
-    job.work(0);
-    // A worker that wakes late finds no job, so only those that have joined are waited for.
-    job_ = nullptr;
-    while (joined_ > 0) std::this_thread::yield();
+    call.work(0);
+    board_.close();
   }
 
  private:
@@ -148,17 +109,14 @@ class ThreadPool {
       while (worker->calls == answered && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
       worker->calls.wait(answered);
       answered = worker->calls;
-      ++joined_;
-      if (Job* job = job_) job->work(number);
-      --joined_;
+      board_.join(number);
     }
   }
 
   const HostTeam host_team_{};
   std::mutex turn_;
   std::deque<Worker> workers_;
-  alignas(64) std::atomic<Job*> job_{nullptr};
-  alignas(64) std::atomic<int> joined_{0};
+  Board<const Call> board_;
 };
 
 // Never destroyed, so that workers may outlive main(). A forked child has none of the threads and perhaps a held
@@ -186,17 +144,21 @@ bool Watch::wants_to_stop() const {
   return should_stop_();
 }
 
-void run_tasks(int threads, int64_t tasks, TaskFunction function, const void* context) {
-  if (is_in_task || tasks <= 1) {
+void run_tasks(const Team& team, int64_t tasks, TaskFunction function, const void* context) {
+  if (TaskJob::is_in_task() || tasks <= 1) {
     for (int64_t task = 0; task < tasks; ++task) function(context, task);
     return;
   }
-  Job job(function, context, tasks, tasks < threads ? tasks : threads);
-  if (threads == 1) {
-    job.work(0);
-  } else {
-    pool->run(threads, job);
-  }
+  Crew* crew = Crew::led_by_this_thread();
+  TaskJob job(function, context, tasks, std::min<int64_t>(tasks, team.threads), crew ? &crew->outer() : nullptr);
+  crew ? crew->run(job) : pool->run({team, job});
+  job.rethrow();
+}
+
+void run_on_nodes(const Team& team, TaskFunction function, const void* context) {
+  if (TaskJob::is_in_task()) return run_tasks(team, team.nodes.size(), function, context);
+  NodeJob job(function, context, team);
+  pool->run({team, job});
   job.rethrow();
 }
 

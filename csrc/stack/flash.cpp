@@ -54,7 +54,7 @@ class Run {
 
   void run(const std::function<TileReader(const Sequence&, int64_t)>& make_reader) {
     std::vector<std::atomic<int64_t>> finished(blocks_.size());
-    parallel_for(cpu_.threads, tasks_.size(), [&](int64_t task) {
+    parallel_for(cpu_.team(), tasks_.size(), [&](int64_t task) {
       const auto [block, piece] = tasks_[task];
       const int64_t pieces = block->pieces.count(), size = state_floats(*block);
       const Scratch<float> own_state(pieces == 1 ? size : 0);

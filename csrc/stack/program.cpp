@@ -110,7 +110,7 @@ void Program::dense(Slice in, std::span<const float> weights, std::span<const fl
   steps_.push_back([=, bias = data_or_null(bias, out.width)](Pass& pass) {
     constexpr int64_t kTokens = 16, kColumns = 16;  // both stay in L1 and L2
     const int64_t bands = ceil_div(out.width, kColumns);
-    parallel_for(pass.cpu.threads, ceil_div(pass.rows, kTokens) * bands, [&](int64_t task) {
+    parallel_for(pass.cpu.team(), ceil_div(pass.rows, kTokens) * bands, [&](int64_t task) {
       const int64_t row = task / bands * kTokens, column = task % bands * kColumns;
       const int rows = std::min(kTokens, pass.rows - row), columns = std::min(kColumns, out.width - column);
       float* results = pass[out].at(row) + column;

@@ -42,8 +42,7 @@ def _print_facts(facts: dict[str, Any]) -> None:
         _print("CPU", f"{cpu['model'] or 'unknown'} ({cpu['architecture']})")
         _print("Features", " ".join(cpu["features"]) or "unknown")
         _print("Cores", f"{cpu['usable_cores']} usable, on {cpu['usable_cpus']} logical CPUs")
-        nodes = (f"node {node['node']} has CPUs {node['cpus'] or 'none'}" for node in cpu["numa_nodes"])
-        _print("NUMA", "; ".join(nodes) or "unknown")
+        _print("NUMA", "; ".join(_node(**node) for node in cpu["numa_nodes"]) or "unknown")
     if facts["memory"]:
         _print("Memory", _memory(**facts["memory"]))
     built, supported = (", ".join(facts["kernels"][name]) or "none" for name in ("built", "supported"))
@@ -64,6 +63,12 @@ def _print_results(group: list["Result"]) -> None:
     _print(group[0].group, f"{len(group) - len(failures)} of {len(group)} checks passed")
     for result in failures:
         terminal.write(f"{'':{_INDENT}}FAILED {result.name}: {result.error}\n")
+
+
+def _node(node: int, cpus: str, available: int | None, share: float | None) -> str:
+    memory = "" if available is None else f" and {format_bytes(available)} available"
+    role = "" if share is None else f", and holds {share:.0%} of the experts" if share else ", and holds no weights"
+    return f"node {node} has CPUs {cpus or 'none'}{memory}{role}"
 
 
 def _memory(total: int, available: int | None) -> str:

@@ -28,6 +28,10 @@ def _flags(
     bf16_products: Annotated[
         bool, typer.Option(help="Let AMX and AVX-512 round to bf16 where that should be faster. This is lossy.")
     ] = False,
+    numa_nodes: Annotated[
+        str | None,
+        typer.Option(metavar="0,1", help="The NUMA nodes to run on, or ranges such as 0-3. By default, all allowed."),
+    ] = None,
     max_context: Annotated[
         int | None, typer.Option(metavar="N", help="The tokens of a prompt and its answer. A GPU keeps room for them.")
     ] = None,

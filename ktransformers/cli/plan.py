@@ -75,3 +75,9 @@ def _print_table(summary: dict[str, Any]) -> None:
         if "cache" in memory:
             parts = (f"{part} {format_bytes(memory[part])}" for part in ("weights", "experts", "working", "cache"))
             print(f"  {', '.join(parts)} for {memory['cache_tokens']:,} tokens")
+    for node in summary["numa_nodes"]:
+        room = "" if node["available"] is None else f" of {format_bytes(node['available'])} available"
+        print(
+            f"NUMA node {node['node']}: {node['threads']} threads on CPUs {node['cpus']}; "
+            f"{format_bytes(node['bytes'])}{room}, with {format_bytes(node['experts'])} of experts"
+        )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
@@ -59,9 +60,23 @@ def cache_bytes(cache: Any) -> Counter[torch.device]:
 
 
 def read_bandwidth(cpu: native.Cpu) -> float:
-    """Bytes a second on the threads of `cpu`, in the best of a few passes."""
+    """Bytes a second on the threads of `cpu`, in the best of a few passes. Each node reads its own memory."""
     share_threads_with_torch(cpu)
-    probe = np.ones(min(_PROBE_BYTES, machine.available_memory() // 2), np.uint8)
+    size = min(_PROBE_BYTES, machine.available_memory() // 2)
+    if not cpu.nodes:
+        return _best_speed(cpu, np.ones(size, np.uint8))
+    nodes = (native.Cpu(cpu.isa, node.threads, nodes=[node]) for node in cpu.nodes if node.threads)
+    return sum(_best_speed(local, _local_bytes(local, size)) for local in nodes)
+
+
+def _local_bytes(cpu: native.Cpu, size: int) -> NDArray[np.uint8]:
+    row = np.ones((1, 128), np.uint8)  # packing it gets all the pages
+    matrix = native.Matrix("F32", size // (16 * row.nbytes), 1, row.nbytes // 4)
+    cpu.pack(matrix, 0, 0, row)
+    return np.frombuffer(memoryview(matrix), np.uint8)
+
+
+def _best_speed(cpu: native.Cpu, probe: NDArray[np.uint8]) -> float:
     seconds = []
     for _ in range(_PROBE_PASSES):
         start = time.perf_counter()

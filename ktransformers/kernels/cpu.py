@@ -1,5 +1,7 @@
 """The threads that the C++ extension runs on, and the arrays that it takes."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,18 +11,27 @@ from ktransformers import machine
 from ktransformers.errors import warn
 from ktransformers.kernels.extension import native as native
 from ktransformers.kernels.isa import select_isa
+from ktransformers.kernels.numa import choose_nodes, staff_nodes
 
 
-def select_cpu(threads: int | None = None, bf16_products: bool = False) -> native.Cpu:
-    """The best instruction set, on `threads` threads or one a usable core."""
-    isa = select_isa(bf16_products)
-    limit = len(machine.usable_cpus())
-    if threads is None:
-        threads = machine.usable_cores()
-    elif threads > limit:
-        warn(f"threads={threads} is more than the {limit} CPUs that this process may use; using {limit}.")
-        threads = limit
-    return native.Cpu(isa, min(threads, native.MAX_THREADS), bf16_products=bf16_products)
+def select_cpu(
+    threads: int | None = None, bf16_products: bool = False, numa_nodes: Sequence[int] | None = None
+) -> native.Cpu:
+    """The best instruction set, on `threads` threads or one a usable core, on those nodes or all usable ones."""
+    isa, nodes = select_isa(bf16_products), choose_nodes(numa_nodes)
+    cpus = set().union(*nodes.values()) or machine.usable_cpus()
+    threads = min(machine.usable_cores(cpus) if threads is None else _within_reason(threads, cpus), native.MAX_THREADS)
+    return native.Cpu(isa, threads, bf16_products=bf16_products, nodes=staff_nodes(nodes, threads))
+
+
+def _within_reason(threads: int, cpus: set[int]) -> int:
+    """Threads spin while they wait for each other, so one without a CPU of its own would hold up all the rest."""
+    limit = math.ceil(min(len(cpus), machine.cpu_quota()))
+    if threads > limit:
+        warn(f"threads={threads} is more than the {limit} CPUs that the model may use; using {limit}.")
+    elif threads > (cores := len(machine.one_per_core(cpus))):
+        warn(f"threads={threads} is more than the {cores} physical cores. Threads that share a core seldom gain speed.")
+    return min(threads, limit)
 
 
 def share_threads_with_torch(cpu: native.Cpu) -> None:

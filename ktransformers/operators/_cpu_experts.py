@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
+from ktransformers import machine
 from ktransformers.kernels.cpu import as_array, native, needs_gradient
 from ktransformers.operators._gating import apply_stock_gate, identify_gating
 from ktransformers.weights import views
@@ -16,8 +18,9 @@ from ktransformers.weights.packed import (
     column_orders,
     pack_by_columns,
     pack_by_rows,
-    slice_bounds,
+    packed_bytes,
 )
+from ktransformers.weights.slicing import SlicedMatrix, slice_experts
 from ktransformers.weights.tensor import LazyTensor
 
 Linear = Callable[[PackedMatrix, torch.Tensor, int], torch.Tensor]
@@ -32,16 +35,32 @@ class ExpertSlice:
 
 
 def pack_slices(
-    cpu: native.Cpu, inputs: Sequence[LazyTensor], down: LazyTensor, count: int, progress: Progress
+    cpu: native.Cpu, inputs: Sequence[LazyTensor], down: LazyTensor, progress: Progress
 ) -> list[ExpertSlice]:
     if (orders := column_orders(down)) is not None:
         # The rows that feed down take on its order, and so nothing has to be permuted between them.
         sources = (orders + np.arange(len(orders))[:, None] * down.columns).ravel()
         inputs = [views.Selected(tensor, tensor.shape, sources.take) for tensor in inputs]
-    bounds = slice_bounds(down, count)
-    projections = [pack_by_rows(cpu, tensor, bounds, progress) for tensor in inputs]
-    downs = pack_by_columns(cpu, down, bounds, progress)
-    return [ExpertSlice(matrices[:-1], matrices[-1]) for matrices in zip(*projections, downs, strict=True)]
+    slicing = slice_experts(down, cpu.nodes)
+    projections = [pack_by_rows(cpu, tensor, slicing.bounds, progress, slicing.homes) for tensor in inputs]
+    projections.append(pack_by_columns(cpu, down, slicing.bounds, progress, slicing.homes))
+    _gather(cpu, list(chain(*projections)), sum(map(packed_bytes, (*inputs, down))))
+    return [ExpertSlice(matrices[:-1], matrices[-1]) for matrices in zip(*projections, strict=True)]
+
+
+def _gather(cpu: native.Cpu, matrices: Sequence[PackedMatrix], size: int) -> None:
+    """Reading the weights fills a node with cached files, and Linux then takes pages from others rather than evict."""
+    for index, node in enumerate(cpu.nodes):
+        if (machine.available_on_node(node.id) or 0) > size:  # or moving would push other weights out to swap
+            for matrix in matrices:
+                cpu.gather(matrix.native, index)
+
+
+def join_slices(slices: Sequence[ExpertSlice]) -> list[SlicedMatrix]:
+    """Gate, up and down."""
+    inputs = zip(*(piece.inputs for piece in slices), strict=True)
+    down = SlicedMatrix([piece.down for piece in slices], by_columns=True)
+    return [*(SlicedMatrix(parts, by_columns=False) for parts in inputs), down]
 
 
 class CpuExperts:
@@ -58,10 +77,8 @@ class CpuExperts:
         self.fused = self._fuse()
 
     @property
-    def matrices(self) -> list[PackedMatrix]:
-        """Gate, up and down, which a GPU takes only whole."""
-        [whole] = self.slices
-        return [*whole.inputs, whole.down]
+    def matrices(self) -> list[SlicedMatrix]:
+        return join_slices(self.slices)
 
     def __call__(self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """hidden [tokens, width] with ids and weights [tokens, top_k]. The id `count` means no expert."""
@@ -92,7 +109,7 @@ class CpuExperts:
         return out
 
     def _one_expert(self, expert: int, x: torch.Tensor) -> torch.Tensor:
-        module, slices = self.module, [piece for piece in self.slices if piece.down.columns]
+        module, slices = self.module, self.slices
         projected = [
             torch.cat([self._linear(matrix, x, expert) for matrix in matrices], dim=-1)
             for matrices in zip(*(piece.inputs for piece in slices), strict=True)

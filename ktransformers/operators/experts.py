@@ -1,6 +1,6 @@
 """The routed experts of a MoE layer."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ import torch
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
-from ktransformers.operators._cpu_experts import CpuExperts, ExpertSlice, pack_slices
+from ktransformers.operators._cpu_experts import CpuExperts, ExpertSlice, join_slices, pack_slices
 from ktransformers.operators._gating import identify_gating
 from ktransformers.operators._gpu.resources import GpuResources
 from ktransformers.operators._gpu.setup import ExpertShare
@@ -16,8 +16,8 @@ from ktransformers.operators._packing_operator import PackingOperator, usable_gp
 from ktransformers.operators._planning import Answer, Assignment, Request
 from ktransformers.weights import views
 from ktransformers.weights.checkpoint import Checkpoint
-from ktransformers.weights.packed import PackedMatrix
 from ktransformers.weights.rearranged import Interleaved
+from ktransformers.weights.slicing import SlicedMatrix
 from ktransformers.weights.tensor import LazyTensor
 
 if TYPE_CHECKING:
@@ -47,7 +47,6 @@ class KTransformersExperts(PackingOperator):
     _torch_op = "KExpertsTorch"
     _gpu_ops = ("KExpertsMarlin",)
     _prefers_cpu = True
-    _slices: ClassVar[int] = 1  # of the intermediate dimension
 
     def __init__(self, *args: Any, generate_op: _Op = None, prefill_op: _Op = None, **kwargs: Any) -> None:
         super().__init__(*args, generate_op=generate_op, **kwargs)
@@ -120,14 +119,14 @@ class KTransformersExperts(PackingOperator):
 
     def _pack_slices(self, matrices: dict[str, list[LazyTensor]]) -> list[ExpertSlice]:
         inputs, [down] = matrices.get("gate_up_proj") or matrices["up_proj"], matrices["down_proj"]
-        return pack_slices(self.gguf_loader.checkpoint.cpu, inputs, down, self._slices, self.gguf_loader.progress)
+        return pack_slices(self.gguf_loader.checkpoint.cpu, inputs, down, self.gguf_loader.progress)
 
     def _share_with_gpu(self, resources: GpuResources, experts: CpuExperts) -> None:
         from ktransformers.operators._gpu.experts import HybridExperts
 
-        def can_run(matrices: list[PackedMatrix]) -> bool:
+        def can_run(matrices: list[SlicedMatrix]) -> bool:
             types, is_required = self.gguf_loader.gpu_types, self._named_op in self._gpu_ops
-            return all(types.can_run(resources.gpu, matrix, is_required) for matrix in matrices)
+            return all(types.can_run(resources.gpu, matrix.parts[0], is_required) for matrix in matrices)
 
         share = self._share
         self._hybrid = HybridExperts(resources, experts, share.is_streamed and can_run(experts.matrices))
@@ -136,8 +135,8 @@ class KTransformersExperts(PackingOperator):
         matrices, held = experts.matrices, list(range(experts.count))
         if share.source:
             held, found = sorted(share.residents), self._matrices(self.key, self.orig_module, share.source)
-            [whole] = self._pack_slices({name: [_some(part, held) for part in found[name]] for name in found})
-            matrices = [*whole.inputs, whole.down]
+            slices = self._pack_slices({name: [_some(part, held) for part in found[name]] for name in found})
+            matrices = join_slices(slices)
         if can_run(matrices):
             self._hybrid.keep(share.residents, matrices, held)
             if len(share.residents) == experts.count:

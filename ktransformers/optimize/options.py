@@ -1,10 +1,12 @@
 """The options that `optimize_and_load_gguf`, `load` and every command share."""
 
 import operator
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ktransformers import machine
 from ktransformers.errors import KTransformersError, unknown_name
 from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.attention import BACKENDS
@@ -23,6 +25,7 @@ class Options:
     expert_weights: Source | None = None  # a second source, for the routed experts
     fuse: bool = True  # runs whole decoder layers as one unit
     bf16_products: bool = False  # lets the CPU round to bf16 where it has instructions for that
+    numa_nodes: Sequence[int] | None = None  # by default, those that the process may use
 
     # These matter only with a GPU.
     max_context: int | None = None  # the tokens that its cache has room for from the start
@@ -46,6 +49,8 @@ class Options:
         self.attention_backend = _choice("attention backend", self.attention_backend, BACKENDS)
         if self.device is not None:
             self.device = devices.normalize_name(self.device)
+        if self.numa_nodes is not None:
+            self.numa_nodes = _node_ids(self.numa_nodes)
         if self.quantize is not None:
             self.quantize = _choice("quantize type", self.quantize, QUANTIZE_CHOICES)
 
@@ -68,6 +73,16 @@ def _whole_number(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < _LEAST[name]:
         raise KTransformersError(f"{name} must be a whole number of at least {_LEAST[name]}, not {value!r}.")
     return operator.index(value)
+
+
+def _node_ids(value: object) -> tuple[int, ...]:
+    """From a sequence, or from the text of the flag. A bare number is refused: it could be meant as a count."""
+    items = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else ()
+    texts = [str(item).strip() for item in items]
+    ranges = [machine.parse_list(text) if re.fullmatch(r"\d{1,4}(-\d{1,4})?", text) else set() for text in texts]
+    if not ranges or not all(ranges):
+        raise KTransformersError(f"numa_nodes must list node ids, such as [0, 1] or 0-3, not {value!r}.")
+    return tuple(sorted(set().union(*ranges)))
 
 
 def _choice(kind: str, value: object, choices: Sequence[str]) -> str:

@@ -14,6 +14,7 @@ from ktransformers.optimize.classes import is_shipped
 from ktransformers.optimize.homes import Homes, split_layers
 from ktransformers.optimize.layers import layer_index
 from ktransformers.optimize.matching import match_gpu_experts, match_tensors
+from ktransformers.optimize.node_loads import NodeLoad, plan_node_loads, warn_of_full_nodes
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.placement import Placement
 from ktransformers.optimize.rules import SHIPPED, RuleFile
@@ -34,6 +35,7 @@ class Plan:
     placements: dict[str, Placement]  # of every module, parents first; the root's key is ""
     tiers: Tiers
     budgets: dict[torch.device, Budget]  # of each GPU that is used
+    node_loads: list[NodeLoad]  # empty unless NUMA nodes are in use
     exact_tensors: set[str]  # fp32 on any device
     routing_tensors: set[str]  # those of them whose modules get fp32 inputs
 
@@ -86,9 +88,12 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source, opti
         placements[experts.key] = experts.apply(placements[experts.key], budgets[experts.gpu].experts_per_layer)
 
     tiers = plan_tiers(model, placements, options.fuse)
-    plan = Plan(rule_file, checkpoint, placements, tiers, budgets, exact_tensors(model), routing_tensors(model))
+    loads = plan_node_loads(model, placements, checkpoint)
+    plan = Plan(rule_file, checkpoint, placements, tiers, budgets, loads, exact_tensors(model), routing_tensors(model))
     _warn_of_idle_input(model, plan)
     _warn_of_idle_gpus(plan, options)
+    if sum(load.bytes for load in loads) <= devices.available_memory(devices.CPU):  # or `check_memory` refuses it
+        warn_of_full_nodes(loads)
     return plan
 
 
@@ -100,7 +105,7 @@ def _open_checkpoints(
     stored_experts = None if options.expert_weights is None else open_weights(options.expert_weights)
     tensors = match_tensors(model, stored, stored_experts)
     quantize = TYPES[options.quantize.upper()] if options.quantize else None
-    cpu = select_cpu(options.threads, options.bf16_products)
+    cpu = select_cpu(options.threads, options.bf16_products, options.numa_nodes)
     checkpoint = Checkpoint(stored, stored_experts, tensors, cpu, quantize)
     if stored_experts and options.gpu_experts and (found := match_gpu_experts(model, weights)):
         return checkpoint, replace(checkpoint, stored=found[0], stored_experts=None, tensors=found[1])

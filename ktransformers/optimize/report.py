@@ -7,6 +7,7 @@ import torch
 
 from ktransformers.kernels import devices
 from ktransformers.optimize.layers import fold, layer_index, with_layers
+from ktransformers.optimize.node_loads import NodeLoad
 from ktransformers.optimize.placement import Placement
 from ktransformers.optimize.plan import Plan
 from ktransformers.optimize.vram import Budget
@@ -27,6 +28,7 @@ def report(plan: Plan) -> dict[str, Any]:
         "rules": str(plan.rule_file.path),
         "isa": plan.checkpoint.cpu.isa,
         "threads": plan.checkpoint.cpu.threads,
+        "numa_nodes": [_node(load) for load in plan.node_loads],
         "modules": [_entry(group) for group in ordered],
         "tiers": _tiers(plan),
         "memory": {
@@ -35,6 +37,11 @@ def report(plan: Plan) -> dict[str, Any]:
             for device, size in plan.bytes_by_device().items()
         },
     }
+
+
+def _node(load: NodeLoad) -> dict[str, Any]:
+    where = {"node": load.node.id, "threads": load.node.threads, "cpus": fold(load.node.cpus)}
+    return where | {"bytes": load.bytes, "experts": load.experts, "available": load.available}
 
 
 def _budget(budget: Budget | None) -> dict[str, int]:

@@ -14,6 +14,7 @@ from ktransformers.weights.tensor import ColumnOrder, LazyTensor, row_chunks
 from ktransformers.weights.types import WeightType
 
 Progress = Callable[[int], None]  # called with each number of weights that has been loaded
+Homes = Sequence[Sequence[int]]  # of each of several matrices, as PackedMatrix takes them
 
 TILE_COLUMNS = native.tile_columns()  # for each type that has a kernel
 
@@ -24,8 +25,16 @@ class PackedMatrix:
     """`count` matrices of [rows, columns]: one for a linear layer, one an expert for a MoE projection."""
 
     def __init__(
-        self, cpu: native.Cpu, kind: WeightType, count: int, rows: int, columns: int, orders: ColumnOrder | None = None
+        self,
+        cpu: native.Cpu,
+        kind: WeightType,
+        count: int,
+        rows: int,
+        columns: int,
+        orders: ColumnOrder | None = None,
+        homes: Sequence[int] = (),
     ) -> None:
+        """The CPU's node i holds the matrices from homes[i] to homes[i + 1]. Without `homes`, all are interleaved."""
         self.cpu = cpu
         self.type = kind
         self.count = count
@@ -33,7 +42,7 @@ class PackedMatrix:
         self.columns = columns
         self.orders = orders
         self.is_reordered = orders is not None
-        self.native = native.Matrix(kind.name, count, rows, columns, orders)
+        self.native = native.Matrix(kind.name, count, rows, columns, orders, homes)
 
     def linear(self, x: torch.Tensor, index: int = 0) -> torch.Tensor:
         """x @ matrix.T in the kernel."""
@@ -109,19 +118,15 @@ def column_orders(tensor: LazyTensor) -> ColumnOrder | None:
     return np.stack([np.arange(columns, dtype=np.int32) if order is None else order for order in orders])
 
 
-def slice_bounds(down: LazyTensor, slices: int) -> list[int]:
-    """Cuts the experts' intermediate dimension as evenly as the blocks of `down` allow. A slice may be empty."""
-    step = TILE_COLUMNS[down.type.name]
-    steps = -(-down.columns // step)
-    return [min(down.columns, -(-steps * index // slices) * step) for index in range(slices + 1)]
-
-
-def pack_by_rows(cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress) -> list[PackedMatrix]:
+def pack_by_rows(
+    cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress, homes: Homes = ((),)
+) -> list[PackedMatrix]:
     """One PackedMatrix for each range of rows between `bounds`."""
     count, rows, columns = _dimensions(tensor)
     orders = column_orders(tensor)
     matrices = [
-        PackedMatrix(cpu, tensor.type, count, stop - start, columns, orders) for start, stop in pairwise(bounds)
+        PackedMatrix(cpu, tensor.type, count, stop - start, columns, orders, home)
+        for (start, stop), home in zip(pairwise(bounds), homes, strict=True)
     ]
     for index in range(count):
         for matrix, bound in zip(matrices, bounds, strict=False):
@@ -133,14 +138,17 @@ def pack_by_rows(cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], pro
 
 
 def pack_by_columns(
-    cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress
+    cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress, homes: Homes = ((),)
 ) -> list[PackedMatrix]:
     """One PackedMatrix for each range of columns between `bounds`, which lie on block boundaries.
 
     Columns stay as they are read: the caller answers for their order.
     """
     count, rows, columns = _dimensions(tensor)
-    matrices = [PackedMatrix(cpu, tensor.type, count, rows, stop - start) for start, stop in pairwise(bounds)]
+    matrices = [
+        PackedMatrix(cpu, tensor.type, count, rows, stop - start, homes=home)
+        for (start, stop), home in zip(pairwise(bounds), homes, strict=True)
+    ]
     byte_ranges = list(pairwise(map(tensor.type.row_bytes, bounds)))
     for index in range(count):
         for start, stop in row_chunks(rows, columns):

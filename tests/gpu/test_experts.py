@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
 from tests.gpu.support import rig
-from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_matches, in_pieces, loaded
-from tests.support import blocks, families, tiny
+from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
+from tests.support import blocks, families, tiny, topologies
 from tests.support.deferral import deferring
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, Mxfp4, quantized
 from tests.test_quantized_models import KIMI, WIDER, experts_only
@@ -99,8 +99,27 @@ def test_short_long_and_short_prompts(gpu, qwen, kept, fuse, launched, monkeypat
 def test_streaming_copies_from_the_cpus_own_memory(qwen):
     experts = loaded(qwen, device="cuda", gpu_experts=0).model.layers[0].mlp.experts
     for streamed, matrix in zip(experts._hybrid._in_ram, experts._cpu_experts.matrices, strict=True):
-        assert streamed.data_ptr() == matrix.bytes().data_ptr()
-        assert rig.IS_SIMULATED or streamed.is_pinned()
+        assert [part.data_ptr() for part in streamed] == [part.bytes().data_ptr() for part in matrix.parts]
+        assert rig.IS_SIMULATED or all(part.is_pinned() for part in streamed)
+
+
+def test_slices_on_numa_nodes_are_kept_streamed_and_refreshed_whole(tmp_path, monkeypatch, launched):
+    saved = saved_in_bf16(tiny.config("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=96), tmp_path / "model")
+    topologies.describe(monkeypatch, tmp_path, ["0", "1"])
+    monkeypatch.setattr("ktransformers.kernels.gpu.streaming._SCATTERED_BYTES", 2 * 96 * 64 * 4)  # two experts
+    model = loaded(saved, device="cuda", gpu_experts=3, gpu_prefill_threshold=9, refresh_gpu_experts=True)
+    assert len(model.model.layers[0].mlp.experts._cpu_experts.slices) == 3
+    assert_matches(model, saved.stock, (12, 3, 1, 1))
+    assert "post_kernel" in launched and residents(model) != [[0, 1, 2]]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["INT4", "act-order"])
+def test_any_share_of_quantized_slices_gives_the_same_logits(name, tmp_path, monkeypatch, launched):
+    floats = tiny.saved("qwen3_moe", tmp_path / "float", moe_intermediate_size=256, **WIDER)
+    saved = quantized(floats, tmp_path / "quantized", experts_only(WRITERS[name]))
+    topologies.describe(monkeypatch, tmp_path, ["0", "1", "2"])
+    check_every_share(lambda **options: loaded(saved, **options), saved.stock, 8, launched)
 
 
 def test_a_refusal_to_lock_memory_only_slows_streaming(gpu, qwen, monkeypatch):

@@ -122,7 +122,7 @@ def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):
     )
     kernels = ExpertKernels(multipliers, biases.to(gpu.device), SILU)
     resident = [each[members].to(gpu.device) for each in packed]
-    in_ram = [gpu.host_zeros(each.shape, each.dtype).copy_(each) for each in packed]
+    in_ram = [[gpu.host_zeros(each.shape, each.dtype).copy_(each)[:, None]] for each in packed]
     streamer = Streamer(gpu, 3 * packed[0].shape[1])
 
     def pieces(projection):

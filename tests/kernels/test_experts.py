@@ -12,6 +12,7 @@ from ktransformers.kernels.cpu import native
 from ktransformers.operators._cpu_experts import CpuExperts, pack_slices
 from ktransformers.weights.tensor import LazyTensor
 from tests.support import blocks, tiny
+from tests.support.topologies import cpu_with_nodes
 
 EXPERTS, HIDDEN = 5, 256
 
@@ -48,7 +49,13 @@ class Layer:
         self.stock.requires_grad_(False)
 
     def ours(self, isa=blocks.ISAS[0], threads=2, slices=1, use_kernels=True):
-        pieces = pack_slices(native.Cpu(isa, threads), [self.gate, self.up], self.down, slices, lambda _: None)
+        """The slices are those of so many NUMA nodes."""
+        return self.on(
+            cpu_with_nodes(isa, threads, [1] * slices) if slices > 1 else native.Cpu(isa, threads), use_kernels
+        )
+
+    def on(self, cpu, use_kernels=True):
+        pieces = pack_slices(cpu, [self.gate, self.up], self.down, lambda _: None)
         return CpuExperts(self.stock, pieces, EXPERTS, use_kernels)
 
 
@@ -85,17 +92,17 @@ def test_matches_stock_experts(isa, slices, kinds):
 @pytest.mark.parametrize(
     ("kind", "width", "expected"),
     [
-        ("Q4_K", 512, [256, 256, 0]),
-        ("Q6_K", 1024, [512, 256, 256]),
-        ("Q8_0", 160, [64, 64, 32]),
-        ("F32", 40, [32, 8, 0]),
+        ("Q4_K", 512, [256, 256]),
+        ("Q6_K", 1536, [512, 512, 512]),
+        ("Q8_0", 160, [32] * 5),
+        ("F32", 40, [32, 8]),
     ],
 )
-def test_three_slices_are_block_aligned_in_pages_of_their_own_and_change_only_rounding(kind, width, expected):
+def test_slices_are_block_aligned_in_pages_of_their_own_and_change_only_rounding(kind, width, expected):
     layer = Layer([kind] * 3, width)
     sliced = layer.ours(slices=3)
     assert [piece.down.columns for piece in sliced.slices] == expected
-    matrices = [matrix for piece in sliced.slices if piece.down.columns for matrix in (*piece.inputs, piece.down)]
+    matrices = [matrix for piece in sliced.slices for matrix in (*piece.inputs, piece.down)]
     addresses = {np.frombuffer(matrix.native, np.uint8).ctypes.data for matrix in matrices}
     assert len(addresses) == len(matrices)
     assert all(address % mmap.PAGESIZE == 0 for address in addresses)

@@ -130,8 +130,22 @@ def _describe_cpu() -> dict[str, Any]:
         "features": [name for name in machine.cpu_features() if name.startswith(_VECTOR_FEATURES)],
         "usable_cores": machine.usable_cores(),
         "usable_cpus": len(machine.usable_cpus()),
-        "numa_nodes": [{"node": node, "cpus": cpus} for node, cpus in machine.numa_nodes().items()],
+        "numa_nodes": _describe_nodes(),
     }
+
+
+def _describe_nodes() -> list[dict[str, Any]]:
+    """With what a model would get by default. Where that is nothing, it runs unpinned."""
+    cores = {node: len(machine.one_per_core(cpus)) for node, cpus in machine.default_nodes().items()}
+    return [
+        {
+            "node": node,
+            "cpus": cpus,
+            "available": machine.available_on_node(node),
+            "share": cores.get(node, 0) / sum(cores.values()) if cores else None,
+        }
+        for node, cpus in machine.numa_nodes().items()
+    ]
 
 
 def _describe_memory() -> dict[str, int]:

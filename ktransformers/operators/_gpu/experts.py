@@ -12,11 +12,11 @@ import torch
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.experts import ExpertKernels, combine, sort_pairs
 from ktransformers.kernels.gpu.matrix import Multiplier, Segments
-from ktransformers.kernels.gpu.streaming import copy_rows
+from ktransformers.kernels.gpu.streaming import copy_rows, row_bytes
 from ktransformers.operators._cpu_experts import CpuExperts
 from ktransformers.operators._gating import Gating
 from ktransformers.operators._gpu.resources import GpuResources
-from ktransformers.weights.packed import PackedMatrix
+from ktransformers.weights.slicing import SlicedMatrix
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ class HybridExperts:
         self._streamed_kernels = self._kernels(experts.matrices, self._guests) if is_streamed else None
 
     @torch.inference_mode(False)
-    def keep(self, residents: Sequence[int], matrices: Sequence[PackedMatrix], held: Sequence[int]) -> None:
+    def keep(self, residents: Sequence[int], matrices: Sequence[SlicedMatrix], held: Sequence[int]) -> None:
         """Puts experts on the GPU, from matrices that hold those in `held`."""
         self._resident_kernels = self._kernels(matrices, held)
         for in_ram in (matrix.bytes() for matrix in matrices):
-            on_gpu = torch.empty((len(residents), in_ram.shape[1]), dtype=torch.uint8, device=self._gpu.device)
+            on_gpu = torch.empty((len(residents), row_bytes(in_ram)), dtype=torch.uint8, device=self._gpu.device)
             copy_rows(in_ram, [held.index(expert) for expert in residents], on_gpu)
             self._resident_matrices.append(on_gpu)
         self._gpu.synchronize()  # the matrices may be freed
@@ -122,7 +122,7 @@ class HybridExperts:
             for place in (place for place, expert in enumerate(self.residents) if expert not in wanted):
                 residents[place] = newcomers.pop()
                 for in_ram, on_gpu in zip(self._in_ram, self._resident_matrices, strict=True):
-                    on_gpu[place].copy_(in_ram[residents[place]], non_blocking=True)
+                    copy_rows(in_ram, [residents[place]], on_gpu[place : place + 1])
         except BaseException:  # such as Ctrl-C, which must not leave a place with parts of two experts
             for in_ram, on_gpu in zip(self._in_ram, self._resident_matrices, strict=True):
                 copy_rows(in_ram, residents, on_gpu)
@@ -144,7 +144,7 @@ class HybridExperts:
         self._places.copy_(torch.from_numpy(places))
         self._ranking.copy_(self._on_gpu(residents + self._guests))
 
-    def _kernels(self, matrices: Sequence[PackedMatrix], held: Sequence[int]) -> ExpertKernels:
+    def _kernels(self, matrices: Sequence[SlicedMatrix], held: Sequence[int]) -> ExpertKernels:
         multipliers = [_multiplier(self._gpu, matrix, held, self._count) for matrix in matrices]
         return ExpertKernels(multipliers, self._biases, self._gating)
 
@@ -156,7 +156,7 @@ class HybridExperts:
         return self
 
 
-def _multiplier(gpu: Gpu, matrix: PackedMatrix, held: Sequence[int], count: int) -> Multiplier:
+def _multiplier(gpu: Gpu, matrix: SlicedMatrix, held: Sequence[int], count: int) -> Multiplier:
     orders = None
     if matrix.orders is not None:  # the kernels look them up by id
         orders = np.zeros((count, matrix.columns), np.int32)

@@ -11,7 +11,7 @@ from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.streaming import Streamer
 from ktransformers.operators._gpu.setup import GpuSetup
-from ktransformers.weights.packed import PackedMatrix
+from ktransformers.weights.slicing import SlicedMatrix
 
 if TYPE_CHECKING:
     from ktransformers.kernels.gpu.handoff import Handoff
@@ -28,10 +28,10 @@ class GpuResources:
     def streamer(self) -> Streamer:
         return Streamer(self.gpu, self.setup.stream_buffer_bytes)
 
-    def pinned(self, matrix: PackedMatrix) -> torch.Tensor:
+    def pinned(self, matrix: SlicedMatrix) -> list[torch.Tensor]:
         """Its bytes, locked where they are so that the GPU can fetch them at full speed."""
         in_ram = matrix.bytes()
-        if self._can_pin and not self.gpu.pin(in_ram):
+        if self._can_pin and not all(map(self.gpu.pin, in_ram)):
             self._can_pin = False
             warn("the driver cannot lock all the experts in RAM, so long prompts will be streamed more slowly.")
         return in_ram
