@@ -8,8 +8,8 @@
 namespace kt {
 
 // A range of every expert's intermediate dimension: those rows of gate and up, and those columns of down.
-// Slices share nothing but the input and the output, so each expert's runs on the NUMA node that its matrices call
-// home. A slice may be empty.
+// Slices share nothing but the input and the output, so an expert's slice runs on the NUMA node that holds it, as
+// the homes of down say. A slice may be empty.
 struct ExpertSlice {
   std::shared_ptr<const Matrix> gate, up, down;
 };

@@ -185,7 +185,7 @@ def test_the_caller_goes_to_its_node_for_the_length_of_a_job(layer):
 
 @with_two_cpus
 @pytest.mark.parametrize("threads", [(1, 0), (2, 2)], ids=str)
-def test_an_interrupt_stops_every_node_and_frees_the_caller(layer, threads):
+def test_an_interrupt_leaves_the_caller_unpinned_and_the_nodes_usable(layer, threads):
     def interrupt(*_):
         raise KeyboardInterrupt
 
