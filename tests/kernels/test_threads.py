@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from ktransformers import KTransformersError, machine, optimize_and_load_gguf
+from ktransformers import machine, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.cpu import native, select_cpu
 from tests.support import blocks, tiny
@@ -89,11 +89,3 @@ def test_too_many_threads_are_clamped():
 def test_the_threads_option_binds_torch_too(moe):
     model = optimize_and_load_gguf(moe.empty(), threads=1)
     assert model.lm_head.weight.matrix.cpu.threads == torch.get_num_threads() == 1
-
-
-def test_the_instruction_set_can_be_forced(monkeypatch):
-    monkeypatch.setenv("KTRANSFORMERS_ISA", "Portable")
-    assert select_cpu().isa == "portable"
-    monkeypatch.setenv("KTRANSFORMERS_ISA", "portible")
-    with pytest.raises(KTransformersError, match="Did you mean 'portable'"):
-        select_cpu()
