@@ -13,7 +13,7 @@ from setuptools.command.build_ext import build_ext
 TARGETS = Path("csrc/kernels/targets")
 FLAGS = runpy.run_path("csrc/flags.py")
 MACHINE = sysconfig.get_platform().rpartition("-")[2]  # which a cross build sets
-TARGET_FLAGS: dict[str, list[str]] = {"portable": [], **FLAGS["TARGETS"].get(MACHINE, {})}
+TARGET_FLAGS: dict[str, list[str]] = {"portable": FLAGS["PORTABLE"], **FLAGS["TARGETS"].get(MACHINE, {})}
 
 
 class BuildPerTarget(build_ext):

@@ -6,6 +6,8 @@ COMMON = ["-O3", "-ffp-contract=off", "-fno-wrapv", "-Wall", "-Wextra", "-pthrea
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 
+PORTABLE = ["-O2"]  # which builds it a quarter sooner
+
 # Each unit in kernels/targets/ has flags of its own, and is chosen at run time. All else keeps to the baseline.
 TARGETS = {
     "x86_64": {

@@ -117,6 +117,16 @@ class PanelKernels {
   static void multiply(const Product& product) { (product.tokens == 1 ? multiply_directly : multiply_many)(product); }
 
  private:
+  KT_INLINE static void for_each_group(const auto& visit) {
+    if constexpr (Isa::template kUnrollsTile<Format>) {
+      KT_UNROLL
+      for (int group = 0; group < kTileGroups; ++group) visit(group);
+    } else {
+      KT_UNROLL_BY(1)
+      for (int group = 0; group < kTileGroups; ++group) visit(group);
+    }
+  }
+
   // One token: the weights go from memory to registers, and memory sets the pace. It is fastest as one unbroken stream.
   static void multiply_directly(const Product& product) {
     constexpr int kGroupBytes = sizeof(Tile) / kTileGroups;
@@ -128,13 +138,12 @@ class PanelKernels {
     for (int panel = 0; panel < product.panel_count; ++panel) {
       typename Isa::Floats sums[1][Isa::kPanelParts] = {};
       for (int64_t index = 0; index < count; ++index, ++tile) {
-        KT_UNROLL
-        for (int group = 0; group < kTileGroups; ++group) {
+        for_each_group([&](int group) __attribute__((always_inline)) {
           const uintptr_t ahead = reinterpret_cast<uintptr_t>(tile) + group * kGroupBytes + kPrefetchBytes;
           prefetch<Isa>(ahead < end ? ahead : ahead + jump, kGroupBytes);
           Kernel::template accumulate<1>(Packed{{tile, 0}, group}, &input, index * kTileGroups + group, sums);
           asm volatile("");  // or the compiler bunches the tile's prefetches, and they stall the core
-        }
+        });
       }
       std::memcpy(product.out + panel * kPanelRows, sums, sizeof sums);
     }
@@ -171,10 +180,9 @@ class PanelKernels {
     for (int64_t first = 0; first < panels.count; first += kStripTiles) {
       const int tiles = panels.count - first < kStripTiles ? static_cast<int>(panels.count - first) : kStripTiles;
       for (int tile = 0; tile < tiles; ++tile) {
-        KT_UNROLL
-        for (int group = 0; group < kTileGroups; ++group) {
+        for_each_group([&](int group) __attribute__((always_inline)) {
           strip.groups[tile * kTileGroups + group].assign(panels.group(first + tile, group));
-        }
+        });
       }
       strip.count = tiles * kTileGroups;
       strip.first_group = first * kTileGroups;

@@ -9,6 +9,8 @@ struct AvxVnni : Avx2 {
   static constexpr const char* kName = "avx_vnni";
   static constexpr int kIntegerTokens = 6;  // a dot product takes five cycles, and two start in each
   static constexpr bool kSumsInInt16 = false;
+  template <class Format>
+  static constexpr bool kUnrollsTile = !requires { Format::codebook; };
 
   template <int Highest, int Center, int Columns>
   struct Dot {

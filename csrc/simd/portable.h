@@ -13,6 +13,8 @@ struct Portable : Vectors<Portable, 4> {
   static constexpr int kFloatTokens = 2;
   static constexpr int kAccumulators = 12;
   static constexpr bool kSumsInInt16 = true;
+  template <class Format>
+  static constexpr bool kUnrollsTile = false;
 
   using SignedShorts = VectorOf<int16_t, 16>::Type;
 

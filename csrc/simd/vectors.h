@@ -2,7 +2,7 @@
 //
 // An instruction set derives from Vectors and adds: kName; how much fits its registers (kPanels, kIntegerTokens,
 // kFloatTokens, kAccumulators); multiply_add; the loads that widen and the stores that narrow; look_up, any
-// and Dot. avx2.h says what each does. It may also replace kCodesAreSigned and load_quad.
+// and Dot. avx2.h says what each does. It may also replace kCodesAreSigned, kUnrollsTile and load_quad.
 #pragma once
 
 #include <utility>
@@ -22,6 +22,10 @@ struct Vectors {
   static constexpr int kLanes = Lanes;
   static constexpr int kPanelParts = kPanelRows / Lanes;  // vectors across a panel
   static constexpr bool kCodesAreSigned = false;          // then they come to Dot with their center subtracted
+
+  // Writing out a tile's groups makes their shifts constants. It also takes most of the time of the build.
+  template <class Format>
+  static constexpr bool kUnrollsTile = true;
 
   using Floats = typename VectorOf<float, 4 * Lanes>::Type;
   using Ints = typename VectorOf<int32_t, 4 * Lanes>::Type;
