@@ -13,6 +13,7 @@ from typing import IO, Any
 import huggingface_hub as hub
 
 from ktransformers.errors import KTransformersError, first_line
+from ktransformers.weights.private_layouts import refuse_private_folder
 
 Source = str | os.PathLike[str]
 
@@ -192,6 +193,7 @@ def locate(source: Source) -> ModelFile | Repository:
         raise KTransformersError(f"expected a path or a hub id, not {source!r}.")
     path = Path(os.path.expanduser(source))  # os.path, because Path's methods raise on odd names
     if os.path.isdir(path):
+        refuse_private_folder(path)
         return Folder(path)
     if os.path.isfile(path):
         return LocalFile(path)
