@@ -20,7 +20,7 @@ from ktransformers.optimize.placement import Placement
 from ktransformers.optimize.rules import SHIPPED, RuleFile
 from ktransformers.optimize.shares import check_gpu_options, find_shared_experts
 from ktransformers.optimize.tiers import Tiers, plan_tiers
-from ktransformers.optimize.vram import Budget, Demand
+from ktransformers.optimize.vram import Budget, Demand, shrink_gpu_experts
 from ktransformers.optimize.walk import exact_tensors, named_device, place_modules, routing_tensors
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.files import Source
@@ -81,9 +81,11 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source, opti
     used = dict.fromkeys(each.input_device for each in placements.values() if each.holdings)
     gpus = [device for device in used if device != devices.CPU]
     shared = find_shared_experts(model, placements, checkpoint, gpu_source, options)
-    check_gpu_options(model, shared, bool(gpus), options)
     is_chunked = not any(plan_tiers(model, placements, options.fuse).obstacles or [True])
-    budgets = {gpu: Demand(model, placements, shared, gpu, options, is_chunked).best_budget() for gpu in gpus}
+    demands = {gpu: Demand(model, placements, shared, gpu, options, is_chunked) for gpu in gpus}
+    shrink_gpu_experts(demands.values(), options)
+    check_gpu_options(model, shared, bool(gpus), options)
+    budgets = {gpu: demand.best_budget() for gpu, demand in demands.items()}
     for experts in shared:
         placements[experts.key] = experts.apply(placements[experts.key], budgets[experts.gpu].experts_per_layer)
 

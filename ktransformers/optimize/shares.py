@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from transformers import PreTrainedModel
 
-from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators._gpu.setup import ExpertShare
 from ktransformers.operators.experts import KTransformersExperts, StockExperts
 from ktransformers.optimize.expert_profile import read_expert_profile
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.placement import Holding, Placement
+from ktransformers.optimize.wishes import is_wish, settle
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.packed import packed_bytes
 from ktransformers.weights.tensor import LazyTensor
@@ -87,29 +87,34 @@ def find_shared_experts(
 def check_gpu_options(
     model: PreTrainedModel, shared: Sequence[SharedExperts], uses_gpu: bool, options: Options
 ) -> None:
-    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
-    if options.deferred_experts and top_k and options.deferred_experts >= top_k:
-        raise KTransformersError(
-            f"deferred_experts={options.deferred_experts} would defer all of a token's {top_k} experts. "
-            f"The most is {top_k - 1}."
-        )
-    if (most := min((experts.count for experts in shared), default=None)) and (options.gpu_experts or 0) > most:
-        raise KTransformersError(f"gpu_experts={options.gpu_experts} is more than the {most} experts that a layer has.")
-
+    """Wishes shrink, and other options are refused."""
     reason = "no layer has experts in RAM beside a GPU" if uses_gpu else "no GPU is used"
-    for name in ("gpu_experts", "deferred_experts", "refresh_gpu_experts"):
+    for name, nothing in (("gpu_experts", 0), ("deferred_experts", 0), ("refresh_gpu_experts", False)):
         if getattr(options, name) and not shared:
-            raise KTransformersError(f"{name}={getattr(options, name)} cannot be honoured: {reason}.")
+            settle(options, name, nothing, f"{name}={getattr(options, name)} cannot be honoured: {reason}.")
+
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    if (deferred := options.deferred_experts) and top_k and deferred >= top_k:
+        problem = f"deferred_experts={deferred} would defer all of a token's {top_k} experts. The most is {top_k - 1}."
+        settle(options, "deferred_experts", top_k - 1, problem)
+    if (most := min((experts.count for experts in shared), default=None)) and (options.gpu_experts or 0) > most:
+        problem = f"gpu_experts={options.gpu_experts} is more than the {most} experts that a layer has."
+        settle(options, "gpu_experts", most, problem)
+
     if options.refresh_gpu_experts and not any(experts.may_stream for experts in shared):
-        raise KTransformersError("refresh_gpu_experts learns from streamed prompts, and streaming is turned off.")
+        problem = "refresh_gpu_experts learns from streamed prompts, and streaming is turned off."
+        settle(options, "refresh_gpu_experts", False, problem)
     if options.refresh_gpu_experts and any(experts.source for experts in shared):
-        raise KTransformersError(
+        problem = (
             "refresh_gpu_experts takes experts from RAM, but with expert_weights the GPU's are from another source."
         )
+        settle(options, "refresh_gpu_experts", False, problem)
 
-    backend = options.attention_backend
+    name, backend = "attention_backend", options.attention_backend
     if backend in ("flashinfer", "triton") and not uses_gpu:
-        raise KTransformersError(f"attention_backend={backend!r} cannot be honoured: {reason}.")
-    if backend in ("flashinfer", "triton") and not importlib.util.find_spec(backend):
+        settle(options, name, "auto", f"{name}={backend!r} cannot be honoured: {reason}.")
+    elif backend in ("flashinfer", "triton") and not importlib.util.find_spec(backend):
         package = "'ktransformers[flashinfer]'" if backend == "flashinfer" else backend
-        raise KTransformersError(f"attention_backend={backend!r} is not installed. Run `pip install {package}`.")
+        settle(options, name, "auto", f"{name}={backend!r} is not installed. Run `pip install {package}`.")
+    elif backend == "flashinfer" and is_wish(options, name):
+        options.attention_backend = "auto"  # which tries it first, and goes on with a warning if it fails

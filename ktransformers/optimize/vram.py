@@ -1,7 +1,7 @@
 """Fills each GPU: the layers' own weights, the cache and working memory, and then as many experts as fit."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from ktransformers.optimize.layers import layer_index
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.placement import Placement
 from ktransformers.optimize.shares import SharedExperts
+from ktransformers.optimize.wishes import is_wish, settle
 from ktransformers.weights.types import FLOAT_TYPES
 
 RESERVE = 1 << 30  # for the kernels' code, graphs, libraries' workspaces and the allocator's slack
@@ -73,7 +74,8 @@ class Demand:
         self._options, self._available = options, devices.available_memory(device)
         self._placements = [placement for placement in placements.values() if placement.device == device]
         self._shared = [experts for experts in shared if experts.gpu == device]
-        self._limit = context_limit(model.config)
+        limit = context_limit(model.config)
+        self._contexts = [options.max_context] if options.max_context else [int(min(c, limit)) for c in _CONTEXTS]
         config = model.config.get_text_config()
         self._hidden_size = getattr(config, "hidden_size", 0)
 
@@ -95,16 +97,21 @@ class Demand:
 
     def best_budget(self) -> Budget:
         options = self._options
-        contexts = [options.max_context] if options.max_context else [int(min(c, self._limit)) for c in _CONTEXTS]
         most = max((experts.count for experts in self._shared), default=0)
         least = options.gpu_experts or 0
-        candidates = (self.budget(context, chunk, least) for context in contexts for chunk in _CHUNKS)
-        if (budget := next((each for each in candidates if each.fits), None)) is None:
-            smallest = self.budget(contexts[-1], _CHUNKS[-1], least)
+        if (budget := self._roomiest(least)) is None:
+            smallest = self.budget(self._contexts[-1], _CHUNKS[-1], least)
             return replace(smallest, advice=self._advice(smallest))
         if options.gpu_experts is None:
             return self._with_most_experts(budget, most) or budget
         return budget
+
+    def experts_that_fit(self, wanted: int) -> int:
+        """Of each layer. If fewer would not help, those wanted, for the budget to complain of."""
+        if self._roomiest(wanted) or (bare := self._roomiest(0)) is None:
+            return wanted
+        most = max(experts.count for experts in self._shared)
+        return (self._with_most_experts(bare, min(wanted, most)) or bare).experts_per_layer
 
     def budget(self, context: int, chunk: int, experts_per_layer: int) -> Budget:
         options, context = self._options, -(-context // PAGE_TOKENS) * PAGE_TOKENS
@@ -134,6 +141,11 @@ class Demand:
             setup=setup,
         )
 
+    def _roomiest(self, experts_per_layer: int) -> Budget | None:
+        """With the longest context that fits, and then the largest chunk."""
+        budgets = (self.budget(context, chunk, experts_per_layer) for context in self._contexts for chunk in _CHUNKS)
+        return next((each for each in budgets if each.fits), None)
+
     def _with_most_experts(self, budget: Budget, most: int) -> Budget | None:
         setup = budget.setup
         budgets = (self.budget(setup.cache_tokens, setup.chunk_tokens, count) for count in range(most, -1, -1))
@@ -151,6 +163,14 @@ class Demand:
         floats = sum(holding.bytes for holding in holdings if holding.type in FLOAT_TYPES)
         smaller = 'quantize="q8_0" or "q4_0"' if 2 * floats > budget.weights else "a smaller quantization"
         return f'It runs with device="cpu". For the GPU, use {smaller}, or rules that place less there.'
+
+
+def shrink_gpu_experts(demands: Iterable[Demand], options: Options) -> None:
+    """Only a wish. Any other number stays, so that a plan can show by how much it is too large."""
+    if (wanted := options.gpu_experts) and is_wish(options, "gpu_experts"):
+        fitting = min((demand.experts_that_fit(wanted) for demand in demands), default=wanted)
+        if fitting < wanted:
+            settle(options, "gpu_experts", fitting, f"gpu_experts={wanted} does not fit into the GPU's free memory.")
 
 
 def _buffer_bytes(experts: SharedExperts) -> int:
