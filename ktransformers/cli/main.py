@@ -2,12 +2,12 @@
 
 import io
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
 
 import typer
+from typer.core import TyperOption
 
 from ktransformers.cli import terminal
 from ktransformers.cli.bench import bench
@@ -18,9 +18,10 @@ from ktransformers.cli.plan import plan
 from ktransformers.cli.profile import profile
 from ktransformers.cli.serve import serve
 from ktransformers.errors import KTransformersError
+from ktransformers.legacy.launch.table import OwnFlag, OwnFlags
+from ktransformers.legacy.launch.translation import translate
 
-_SWITCH = re.compile(r"--(force[-_]think|use[-_]cuda[-_]graph)(?:=(\w+))?")
-_TRUTH = {"true": "--", "1": "--", "false": "--no-", "0": "--no-"}
+_THEIR_FLAGS = "KTransformers' flags work too: see docs/launch-lines.md."
 
 app = typer.Typer(
     help="Run huge mixture-of-experts models on one workstation. Options take dashes or underscores.",
@@ -34,11 +35,11 @@ app = typer.Typer(
     },
 )
 app.command()(chat)
-app.command()(serve)
+app.command(epilog=_THEIR_FLAGS)(serve)
 app.command()(plan)
 app.command()(bench)
 app.command()(profile)
-app.command()(convert)
+app.command(epilog=_THEIR_FLAGS)(convert)
 app.command()(doctor)
 
 
@@ -50,19 +51,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *args, **kwargs: terminal.note(f"warning: {message}")
         try:
-            app(_fold_switches(sys.argv[1:] if arguments is None else arguments), prog_name="ktransformers")
+            line = translate(sys.argv[1:] if arguments is None else arguments, _own_flags)
+            for note in line.notes:
+                terminal.note(f"note: {note}")
+            app(line.arguments, prog_name="ktransformers", obj=line)
         except KTransformersError as error:
             terminal.note(f"error: {error}")
             sys.exit(1)
 
 
-def _fold_switches(arguments: Sequence[str]) -> list[str]:
-    """KTransformers' users write `--force_think True` and `--use_cuda_graph=False`."""
-    folded, rest = [], list(arguments)
-    while rest:
-        argument = rest.pop(0)
-        if switch := _SWITCH.fullmatch(argument):
-            value = switch[2] or (rest.pop(0) if rest and rest[0].lower() in _TRUTH else "true")
-            argument = _TRUTH[value.lower()] + switch[1] if value.lower() in _TRUTH else argument
-        folded.append(argument)
-    return folded
+def _own_flags(command: str) -> OwnFlags:
+    parameters = typer.main.get_group(app).commands[command].params
+    flags = [parameter for parameter in parameters if isinstance(parameter, TyperOption)]
+    return {name: OwnFlag(flag.opts[0], not flag.is_flag) for flag in flags for name in flag.opts} | {
+        name: OwnFlag(name, takes_value=False) for flag in flags for name in flag.secondary_opts
+    }

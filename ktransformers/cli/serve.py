@@ -11,6 +11,8 @@ from ktransformers.cli import arguments
 from ktransformers.cli.options import with_options
 from ktransformers.cli.terminal import printable
 from ktransformers.errors import warn
+from ktransformers.legacy.launch.line import Line
+from ktransformers.legacy.launch.methods import check_method
 from ktransformers.server import listening
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 @with_options
 def serve(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 10002,
@@ -33,6 +36,15 @@ def serve(
         list[str] | None,
         typer.Option(metavar="ORIGIN", help="Let web pages from there call the server. Repeat it, or give * for all."),
     ] = None,
+    ssl_certfile: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Serve HTTPS, with this PEM certificate chain.")
+    ] = None,
+    ssl_keyfile: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Its private key, unless that is in the same file.")
+    ] = None,
+    max_running_requests: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The requests that run at once. Others wait.")
+    ] = 16,
     max_total_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The cache's size, for all requests together.")
     ] = None,
@@ -45,10 +57,11 @@ def serve(
     """Serve a model over OpenAI's HTTP API."""
     from ktransformers.server.access import Access
 
-    access = Access(api_key, allow_origin or [])
+    line = context.ensure_object(Line)
+    access, tls = Access(api_key, allow_origin or []), listening.tls_context(ssl_certfile, ssl_keyfile)
     with listening.listen(host, port) as listener:
         if not access.has_key and not listening.is_loopback(listener):
-            warn(f"anyone who can reach {listening.url(listener)} can use the model. Set --api-key.")
+            warn(f"anyone who can reach {listening.url(listener, tls)} can use the model. Set --api-key.")
 
         from ktransformers.engine.batching.engine import Engine
         from ktransformers.engine.batching.limits import check_request
@@ -57,28 +70,34 @@ def serve(
         from ktransformers.optimize.optimize import apply_plan
         from ktransformers.optimize.pretrained import plan_pretrained
         from ktransformers.optimize.source_tokenizer import read_tokenizer
+        from ktransformers.optimize.wishes import as_wishes
         from ktransformers.server.process import run
         from ktransformers.server.service import Service
         from ktransformers.weights.sources import ModelSource
 
         source = ModelSource(model)
         whole_cache = replace(options, max_context=max_total_tokens or options.max_context)  # what a GPU must hold
-        empty_model, plan = plan_pretrained(source, gguf_path, rules, whole_cache)
+        empty_model, plan = plan_pretrained(source, gguf_path, rules, as_wishes(whole_cache, line.wishes))
+        check_method(line.method, plan.checkpoint.stored_experts or plan.checkpoint.stored)
         check_request(empty_model, options.max_context, max_total_tokens)
         tokenizer = read_tokenizer(source, plan.checkpoint.stored)
         if not tokenizer.chat_template:
             warn(f"{source} has no chat template, so only /v1/completions will work.")
 
         loaded = apply_plan(empty_model, plan, empty_model.config)
-        defaults = Defaults(loaded.generation_config)
+        defaults = Defaults(loaded.generation_config, **line.answer_settings)
         engine = Engine(
-            loaded, max_context=options.max_context, max_total_tokens=max_total_tokens, chunk_size=chunk_size
+            loaded,
+            max_context=options.max_context,
+            max_total_tokens=max_total_tokens,
+            chunk_size=chunk_size,
+            max_running=max_running_requests,
         )
         language = Language(tokenizer, defaults.stop_tokens, engine.vocabulary, engine.limits.context)
         _log_to_stderr()
         gc.collect()
         gc.freeze()  # or each full collection would stall every stream to walk all that torch has imported
-        run(Service(served_model_name or model, engine, language, defaults), access, listener)
+        run(Service(served_model_name or model, engine, language, defaults), access, listener, tls)
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -19,21 +19,30 @@ _UNSUPPORTED = (
 class Defaults:
     """Lengths are not among them: a checkpoint's `max_new_tokens` would be a hidden cap."""
 
-    def __init__(self, config: GenerationConfig) -> None:
+    def __init__(
+        self, config: GenerationConfig, *, max_tokens: int | None = None, force_think: bool = False, **sampling: Any
+    ) -> None:
+        """The keywords are what a server's owner has chosen. Fields of `Sampling` replace the model's."""
+        self.force_think, self._max_tokens = force_think, max_tokens
         self.stop_tokens = frozenset[int](_as_list(config.eos_token_id))
         self.stop_strings: list[str] = _as_list(config.stop_strings)
-        self._is_greedy = not config.do_sample
+        self._is_greedy = not config.do_sample and sampling.keys().isdisjoint(("temperature", *_FILTERS))
         names = ("temperature", "repetition_penalty", *_FILTERS)
         values = {name: value for name in names if (value := getattr(config, name, None)) is not None}
         neutral = config._get_default_generation_params()
-        values.setdefault("top_k", 0 if self._is_greedy else neutral["top_k"])  # as `generate` does
+        values.setdefault("top_k", neutral["top_k"] if config.do_sample else 0)  # as `generate` does
         values["top_p"] = min(values.get("top_p", 1), 1)  # transformers ignores a larger one
-        self._sampling = Sampling(logit_bias=dict.fromkeys(_as_list(config.suppress_tokens), -math.inf), **values)
+        self._sampling = Sampling(
+            logit_bias=dict.fromkeys(_as_list(config.suppress_tokens), -math.inf), **values | sampling
+        )
 
         if ignored := [
             name for name in _UNSUPPORTED if getattr(config, name, None) not in (None, 0, neutral.get(name))
         ]:
             warn(f"of the model's generation settings, only `generate` applies {', '.join(ignored)}.")
+
+    def capped(self, max_tokens: int | None) -> int | None:
+        return min((limit for limit in (max_tokens, self._max_tokens) if limit is not None), default=None)
 
     def sampling(self, **settings: Any) -> Sampling:
         """Fields of `Sampling` replace the model's, unless they are None. Giving a filter asks for sampling."""

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import ssl
 import threading
 from types import FrameType
 
@@ -21,9 +22,9 @@ GRACE_SECONDS = 8  # for the requests in flight to finish
 _EXIT_SECONDS = 1.5  # for their last words to be sent, and for the engine to end its step
 
 
-def run(service: Service, access: Access, listener: socket.socket) -> None:
+def run(service: Service, access: Access, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
     try:
-        _Server(service, access).run([listener])
+        _Server(service, access, tls).run([listener])
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)  # one more has nothing left to hasten
     finally:
@@ -33,7 +34,7 @@ def run(service: Service, access: Access, listener: socket.socket) -> None:
 class _Server(uvicorn.Server):
     """uvicorn's own shutdown closes the port at once, cuts streams off without a word, and dies by the signal."""
 
-    def __init__(self, service: Service, access: Access) -> None:
+    def __init__(self, service: Service, access: Access, tls: ssl.SSLContext | None) -> None:
         config = uvicorn.Config(
             make_app(service, access),
             lifespan="off",
@@ -46,17 +47,18 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they are the ones to close it
         )
         super().__init__(config)
-        self._service = service
+        self._service, self._tls = service, tls
         self._draining: asyncio.Task[None] | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.config.ssl = self._tls  # given the file names, uvicorn would find a bad one only after loading
         await super().startup(sockets)
         assert sockets
         limits = self._service.engine.limits
         log.info(
-            f"Serving {self._service.name} at {url(sockets[0])}/v1 with a context of {limits.context} tokens, "
-            f"a cache of {limits.total_tokens} ({format_bytes(limits.cache_bytes)}), "
-            f"{limits.running} requests at once and {limits.waiting} waiting"
+            f"Serving {self._service.name} at {url(sockets[0], self._tls)}/v1 "
+            f"with a context of {limits.context} tokens, a cache of {limits.total_tokens} "
+            f"({format_bytes(limits.cache_bytes)}), {limits.running} requests at once and {limits.waiting} waiting"
         )
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -33,7 +33,8 @@ class Service:
 
     def chat_prompt(self, chat: Chat) -> Prompt:
         """Like `text_prompt`, it renders, tokenises and compiles, so it is not for the loop."""
-        return self.language.chat(replace(chat, stop=[*chat.stop, *self.defaults.stop_strings]))
+        stop, force_think = [*chat.stop, *self.defaults.stop_strings], chat.force_think or self.defaults.force_think
+        return self.language.chat(replace(chat, stop=stop, force_think=force_think))
 
     def text_prompt(self, prompt: str | list[int], stop: Sequence[str], schema: Mapping[str, Any] | None) -> Prompt:
         return self.language.text(prompt, [*stop, *self.defaults.stop_strings], schema)
@@ -41,6 +42,7 @@ class Service:
     @asynccontextmanager
     async def generate(self, prompts: Sequence[Prompt], settings: Settings) -> AsyncIterator[Generation]:
         """Entering raises if the engine refuses the request. Leaving cancels what is left of it."""
+        settings = replace(settings, max_tokens=self.defaults.capped(settings.max_tokens))
         generation = await asyncio.to_thread(Generation, prompts, settings, self.metrics, asyncio.get_running_loop())
         try:
             self.check_health()

@@ -4,7 +4,9 @@ import json
 import multiprocessing
 import os
 import re
+import runpy
 import socket
+import sys
 import time
 from contextlib import contextmanager
 
@@ -15,7 +17,6 @@ import torch
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
-from ktransformers.cli.main import main
 from tests.support import tiny
 
 PATIENCE = 60  # seconds; only a hang takes so long
@@ -23,7 +24,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 # Forks of one process that has imported torch start in a fraction of the time.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload([__name__, "ktransformers.server.process", "ktransformers.optimize.pretrained"])
+_PROCESSES.set_forkserver_preload(
+    [__name__, "ktransformers.cli.main", "ktransformers.server.process", "ktransformers.optimize.pretrained"]
+)
 
 
 def wait_for(condition, patience=PATIENCE):
@@ -34,36 +37,43 @@ def wait_for(condition, patience=PATIENCE):
     return result
 
 
-def _serve(arguments, log, environment):
+def _run(module, arguments, log, environment):
     os.environ.update(environment)
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    main(["serve", *map(str, arguments)])
+    sys.argv[1:] = map(str, arguments)
+    runpy.run_module(module, run_name="__main__")
 
 
 class Server:
+    verify = True  # or, for HTTPS, a context that trusts its certificate
+
     def __init__(self, folder, model, *flags, key=None, threads=1):
-        self.folder, self.key = folder, key
+        self.key = key
+        arguments = ["serve", model, "--port", 0, "--threads", threads, *flags]
+        self._prepare(folder, "ktransformers", arguments, {"KTRANSFORMERS_API_KEY": key or ""})
+
+    def _prepare(self, folder, module, arguments, environment):
+        self.folder = folder
         (folder / "log").touch()
-        environment = {"KTRANSFORMERS_API_KEY": key or ""}
-        self.process = _PROCESSES.Process(
-            target=_serve, args=([model, "--port", 0, "--threads", threads, *flags], folder / "log", environment)
-        )
+        self.process = _PROCESSES.Process(target=_run, args=(module, arguments, folder / "log", environment))
 
     def __enter__(self):
         self.process.start()
         wait_for(lambda: "Serving" in self.log or not self.process.is_alive(), patience=1200)  # it may download
         assert self.process.is_alive(), self.log
-        self.url, self.port = re.search(r"at (http://127\.0\.0\.1:(\d+))/v1", self.log).groups()
+        self.url, self.port = re.search(r"at (https?://127\.0\.0\.1:(\d+))/v1", self.log).groups()
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        self.http = httpx2.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
+        self.http = httpx2.Client(
+            base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False, verify=self.verify
+        )
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=self.key or "none",
             max_retries=0,
             timeout=PATIENCE,
-            http_client=httpx2.Client(trust_env=False),
+            http_client=httpx2.Client(trust_env=False, verify=self.verify),
             _strict_response_validation=True,
         )
         return self

@@ -1,0 +1,100 @@
+"""The flags of KTransformers v0.3's own server, for `ktransformers serve`."""
+
+import os
+from collections.abc import Callable, Iterable
+
+from ktransformers.errors import KTransformersError
+from ktransformers.legacy.launch import cores, server_config
+from ktransformers.legacy.launch.line import TRUTH, Flag, Line
+from ktransformers.legacy.launch.table import Action, OwnFlags, Table, apply, each, idle, name_model, read, renamed
+
+_SHIPPED_RULES = "ktransformers/optimize/optimize_rules/"  # as their tutorials name them, from inside their checkout
+
+
+def translate(words: Iterable[str], own: OwnFlags) -> Line:
+    """The flags win over config.yaml, as they come later."""
+    edits = server_config.read_edits()
+    line, found = read("serve", [*edits.values(), *words], FLAGS, own)
+    if edits:
+        line.notes.append(f"{server_config.PATH} sets {', '.join(edits)}, unless a flag does.")
+    apply(FLAGS, line, found)
+    if not line.operands:
+        if (weights := line.get("--gguf-path")) is None:
+            raise KTransformersError("no model is named. Give --model_path, --gguf_path or both.")
+        line.operands = [weights]
+    if line.get("--host") is None:
+        line.notes.append("only this machine can connect. --host 0.0.0.0, KTransformers' default, lets others in.")
+    return line
+
+
+def _answer_setting(name: str, read_value: Callable[[Flag], object]) -> Action:
+    return lambda line, flag: line.answer_settings.update({name: read_value(flag)})
+
+
+def _take_rules(line: Line, flag: Flag) -> None:
+    if _SHIPPED_RULES in flag.value and not os.path.lexists(os.path.expanduser(flag.value)):
+        line.note_idle(flag, f"{flag.value} is not here, and the default rules fit every model")
+    else:
+        line.give(flag, "--rules", flag.value)
+
+
+def _choose_backend(line: Line, flag: Flag) -> None:
+    flag.choice(("ktransformers", "balance_serve", "transformers", "exllamav2"))
+    line.note_idle(flag, "there is one engine, which batches requests and keeps a prefix cache")
+
+
+def _allow_origins(line: Line, flag: Flag) -> None:
+    if TRUTH[flag.choice(TRUTH)]:
+        line.give(flag, "--allow-origin", "*")
+
+
+def _force_thinking(line: Line, flag: Flag) -> None:
+    line.answer_settings["force_think"] = not flag.name.startswith("--no")
+
+
+# --host, --port, --api_key, --ssl_keyfile, --ssl_certfile, --gguf_path, --device, --chunk_size and --use_cuda_graph are
+# ours too.
+FLAGS: Table = {
+    "--model-path|--model-dir PATH": name_model,
+    "--model-name NAME": renamed("--served-model-name"),
+    "--optimize-config-path FILE": _take_rules,
+    "--cpu-infer N": cores.use_threads,
+    "--cache-lens N": renamed("--max-total-tokens", Flag.count),
+    "--max-batch-size N": renamed("--max-running-requests", Flag.count),
+    "--web-cross-domain BOOL": _allow_origins,
+    "--max-new-tokens N": _answer_setting("max_tokens", Flag.count),
+    "--temperature T": _answer_setting("temperature", lambda flag: flag.number(0, 2)),
+    "--top-p P": _answer_setting("top_p", lambda flag: flag.number(0, 1)),
+    "--top-k N": _answer_setting("top_k", lambda flag: flag.count(least=0)),
+    "--repetition-penalty X": _answer_setting("repetition_penalty", lambda flag: flag.number(0.01, 100)),
+    "--force-think|--no-force-think": _force_thinking,
+    # Without meaning here.
+    "--backend-type|--type NAME": _choose_backend,
+    "--architectures NAME": idle("the model's config says that"),
+    "--web BOOL": idle("the chat page is always at /"),
+    "--batch-size N": idle("--max_batch_size limits the requests that run at once"),
+    "--sched-strategy NAME": idle("requests are served in the order of their arrival"),
+    **each(
+        "--page-size N, --memory-gpu-only BOOL, --utilization-percentage SHARE, --cpu-memory-size-GB N, "
+        "--kvc2-config-dir PATH",
+        idle("the prefix cache lies within the cache, whose size --cache_lens sets"),
+    ),
+    **each(
+        "--log-dir PATH, --log-file NAME, --log-level NAME, --backup-count N",
+        idle("standard error gets one line a request"),
+    ),
+    **each(
+        "--db-type X, --db-host X, --db-port X, --db-name X, --db-pool-size X, --db-database X, --file-upload-dir X, "
+        "--assistant-store-dir X, --user-secret-key X, --user-algorithm X",
+        idle("there is no Assistants API, and nothing is stored"),
+    ),
+    **each(
+        "--json-mode X, --healing X, --ban-strings X, --gpu-split X, --length X, --rope-scale X, --rope-alpha X, "
+        "--no-flash-attn X, --low-mem X, --experts-per-token X, --load-q4 X, --fast-safetensors X, --modes X, "
+        "--draft-model-dir X, --no-draft-scale X, --mode X, --username X, --botname X, --system-prompt X, "
+        "--smoothing-factor X, --dynamic-temperature X, --top-a X, --skew X, --typical X, --frequency-penalty X, "
+        "--presence-penalty X, --response-chunk X, --no-code-formatting X, --cache-8bit X, --cache-q4 X, "
+        "--ngram-decoding X, --print-timings X, --amnesia X, --prompt-file X",
+        idle("KTransformers' server did not read it either"),
+    ),
+}

@@ -1,0 +1,68 @@
+"""The config.yaml of KTransformers v0.3's server.
+
+That wrote its own defaults there at its first start: an open port, open origins, a small model, answers of 500 tokens.
+Nobody chose those, so only the values that differ from them count.
+"""
+
+import os
+from typing import Any
+
+import yaml
+
+from ktransformers.errors import KTransformersError, first_line
+from ktransformers.text import decode_text
+
+PATH = "~/.ktransformers/config.yaml"
+
+# Each key's flag, and the value that it was written with.
+_KEYS: dict[str, tuple[str, object]] = {
+    "server.ip": ("--host", "0.0.0.0"),
+    "server.port": ("--port", 10002),
+    "server.api_key": ("--api_key", None),
+    "model.name": ("--model_name", "DeepSeek-Coder-V2-Instruct"),
+    "model.path": ("--model_path", "deepseek-ai/DeepSeek-V2-Lite-Chat"),
+    "model.gguf_path": ("--gguf_path", "./DeepSeek-V2-Lite-Chat-GGUF"),
+    "model.device": ("--device", "cuda:0"),
+    "model.cache_lens": ("--cache_lens", 16384),
+    "model.max_new_tokens": ("--max_new_tokens", 500),
+    "model.temperature": ("--temperature", None),
+    "model.top_p": ("--top_p", None),
+    "model.top_k": ("--top_k", None),
+    "model.repetition_penalty": ("--repetition_penalty", None),
+    "model.use_cuda_graph": ("--no-use_cuda_graph", True),
+    "user.force_think": ("--force_think", False),
+    "async_server.max_batch_size": ("--max_batch_size", 4),
+    "attn.chunk_size": ("--chunk_size", 256),
+}
+
+
+def read_edits() -> dict[str, str]:
+    """By key, the argument that says the same."""
+    config, edits = _read(), {}
+    for key, (flag, shipped) in _KEYS.items():
+        section, name = key.split(".")
+        if not isinstance(values := config.get(section) or {}, dict):
+            raise KTransformersError(f"{PATH}: {section} should hold keys and values.")
+        if (value := values.get(name)) in (None, "", shipped):
+            continue
+        is_switch = isinstance(shipped, bool)
+        if not isinstance(value, str | int | float) or isinstance(value, bool) != is_switch:
+            raise KTransformersError(f"{PATH}: {key} should be {'true or false' if is_switch else 'a text or number'}.")
+        edits[key] = flag if is_switch else f"{flag}={value}"
+    return edits
+
+
+def _read() -> dict[str, Any]:
+    try:
+        with open(os.path.expanduser(PATH), "rb") as file:
+            config = yaml.safe_load(decode_text(file.read())) or {}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise KTransformersError(f"cannot read {PATH}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)  # the full message would quote the line, which may hold the key
+        raise KTransformersError(f"{PATH}{f':{mark.line + 1}' if mark else ''}: {first_line(error)}.") from None
+    if not isinstance(config, dict):
+        raise KTransformersError(f"{PATH} should hold sections, such as `server:`.")
+    return config
