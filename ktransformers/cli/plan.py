@@ -39,6 +39,10 @@ def plan(
     planned.check_memory()
 
 
+def _rule_name(entry: dict[str, Any]) -> str:
+    return f"{entry['rule']} (line {entry['line']})" if entry["rule"] else "-"
+
+
 def _print_table(summary: dict[str, Any]) -> None:
     for title, name in (("Model", "model"), ("Weights", "weights"), ("Experts", "expert_weights"), ("Rules", "rules")):
         if summary[name]:
@@ -55,7 +59,7 @@ def _print_table(summary: dict[str, Any]) -> None:
         if group["stored_types"] != group["types"]:
             types += f" from {'+'.join(group['stored_types'])}"
         cells = (
-            f"{group['rule']} (line {group['line']})" if group["rule"] else "-",
+            _rule_name(group),
             group["name"],
             f"{operator} ({group['op']})" if group["op"] else operator,
             group["device"]
@@ -65,6 +69,13 @@ def _print_table(summary: dict[str, Any]) -> None:
         )
         table.add_row(*(Text(terminal.printable(cell)) for cell in cells))
     Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+    if summary["translations"]:
+        print("\nTranslated:")
+    for each in summary["translations"]:
+        outcome = f"-> {each['new']}" if each["new"] else "is ignored"
+        note = f" ({each['note']})" if each["note"] else ""
+        print(terminal.printable(f"  {_rule_name(each):15}{each['key']}: {each['old']} {outcome}{note}"))
 
     print()
     for group in summary["tiers"]:

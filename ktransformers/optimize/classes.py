@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ktransformers.errors import KTransformersError, first_line, nearest
+from ktransformers.legacy.rule_tables import OPERATORS
 from ktransformers.operators.base_operator import BaseInjectedModule
 
 _SHIPPED = "ktransformers.operators"
@@ -37,6 +38,10 @@ def import_class(path: str, folder: Path) -> type:
     if not isinstance(found, type):
         raise _unknown_class(path, None, " It names something that is not a class.")
     return found
+
+
+def path_of(operator: type) -> str:
+    return f"{operator.__module__}.{operator.__name__}"
 
 
 def is_shipped(operator: type) -> bool:
@@ -114,6 +119,7 @@ def _members(parent: object, is_last: bool) -> list[str]:
 
 def _unknown_class(path: str, suggestion: str | None, reason: str = "") -> KTransformersError:
     common = {"Linear": "torch.nn.Linear", "Embedding": "torch.nn.Embedding", "default": "default"}
+    common |= {known.rpartition(".")[2]: known for known in OPERATORS}
     for module in _members(importlib.import_module(_SHIPPED), is_last=False):
         common |= {
             name: f"{_SHIPPED}.{module}.{name}" for name in importlib.import_module(f"{_SHIPPED}.{module}").__all__

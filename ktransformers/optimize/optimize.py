@@ -56,7 +56,7 @@ def plan_model(model: PreTrainedModel, rules: Source | None, weights: Source | N
         raise KTransformersError(f"expected a transformers model, not a {type(model).__name__}.")
     if "_apply" in vars(model) or any(isinstance(module, BaseInjectedModule) for module in model.modules()):
         raise KTransformersError("the model has been through optimize_and_load_gguf already. Build a fresh one.")
-    rule_file = load_rules(rules)
+    rule_file = load_rules(rules, model.config)
     if weights is None and not (weights := rule_file.weights or model.name_or_path):
         raise KTransformersError("no weights are named. Pass gguf_path, or put `weights:` in the rule file.")
     return make_plan(model, rule_file, weights, options)

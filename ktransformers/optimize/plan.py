@@ -163,12 +163,14 @@ def _warn_of_idle_gpus(plan: Plan, options: Options) -> None:
 def _warn_of_idle_input(model: PreTrainedModel, plan: Plan) -> None:
     """Rules that took no module, and a `quantize` that found nothing to quantize."""
     placements = plan.placements.values()
-    used = {placement.rule for placement in placements}
+    used = {placement.rule.number for placement in placements if placement.rule}
     for rule in plan.rule_file.rules:
-        if rule in used or plan.rule_file.path.parent == SHIPPED:  # they cover more than any one model has
+        if rule.number in used or plan.rule_file.path.parent == SHIPPED:  # they cover more than any one model has
+            continue
+        if rule.translations and not rule.operator:  # it was for a module that needs no rule today
             continue
         key = next((key for key, module in model.named_modules() if key and rule.matches(key, module)), None)
-        if key is not None and (winner := plan.placements[key].rule):
+        if key is not None and (winner := plan.placements[key].rule) and winner.line:
             warn(f"{rule.where}: the rule matches nothing that is left: the rule on line {winner.line} takes {key}.")
         else:
             warn(f"{rule.where}: the rule matches nothing in {type(model).__name__}.")

@@ -1,11 +1,15 @@
 """A plan as JSON data, with like modules of different layers folded into one entry."""
 
+import math
 from collections import defaultdict
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from ktransformers.kernels import devices
+from ktransformers.legacy.rules import Translation
+from ktransformers.optimize.classes import path_of
 from ktransformers.optimize.layers import fold, layer_index, with_layers
 from ktransformers.optimize.node_loads import NodeLoad
 from ktransformers.optimize.placement import Placement
@@ -30,6 +34,7 @@ def report(plan: Plan) -> dict[str, Any]:
         "threads": plan.checkpoint.cpu.threads,
         "numa_nodes": [_node(load) for load in plan.node_loads],
         "modules": [_entry(group) for group in ordered],
+        "translations": _translations(plan),
         "tiers": _tiers(plan),
         "memory": {
             str(device): {"bytes": size, "available": devices.available_memory(device)}
@@ -37,6 +42,20 @@ def report(plan: Plan) -> dict[str, Any]:
             for device, size in plan.bytes_by_device().items()
         },
     }
+
+
+def _translations(plan: Plan) -> list[dict[str, Any]]:
+    """Wherever a rule does something else than it says, by rule."""
+    found = [(rule, translation) for rule in plan.rule_file.rules for translation in rule.translations]
+    for each in plan.placements.values():
+        if each.rule and each.operator:
+            found += [(each.rule, translation) for translation in each.rule.translations]
+            if each.op and (named := each.rule.kwargs.get("generate_op")) not in (None, each.op):
+                note = "on the CPU, where it rounds nothing" if each.device == devices.CPU else "as the weights allow"
+                found.append((each.rule, Translation("kwargs.generate_op", str(named), each.op, note)))
+    distinct = dict.fromkeys((rule.number, rule.line, translation) for rule, translation in found)
+    entries = [{"rule": number, "line": line} | asdict(translation) for number, line, translation in distinct]
+    return sorted(entries, key=lambda entry: entry["rule"] or math.inf)
 
 
 def _node(load: NodeLoad) -> dict[str, Any]:
@@ -76,7 +95,7 @@ def _traits(placement: Placement) -> dict[str, Any]:
     return {
         "rule": rule.number if rule else None,
         "line": rule.line if rule else None,
-        "operator": f"{operator.__module__}.{operator.__name__}" if operator else None,
+        "operator": operator and path_of(operator),
         "op": placement.op,
         "device": str(placement.device),
         "gpu": placement.gpu and str(placement.gpu),

@@ -4,16 +4,18 @@ import os
 import re
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from ktransformers.errors import KTransformersError, nearest, unknown_name
 from ktransformers.kernels import devices
+from ktransformers.legacy.rules import RuleTranslator, Translation
 from ktransformers.operators.base_operator import BaseInjectedModule
-from ktransformers.optimize.classes import INJECTED_ARGUMENTS, Keywords, import_class, keywords_of
+from ktransformers.optimize.classes import INJECTED_ARGUMENTS, Keywords, import_class, is_shipped, keywords_of, path_of
 from ktransformers.optimize.layers import LayerSet, layer_index
 from ktransformers.optimize.yaml_lines import Located, read_yaml
 from ktransformers.weights.files import Source, looks_like_hub_id
@@ -28,8 +30,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    number: int
-    line: int
+    number: int | None  # None for a fallback, like its line
+    line: int | None
     where: str  # file:line
     name: re.Pattern[str] | None
     module_class: type | None
@@ -39,6 +41,7 @@ class Rule:
     devices: dict[str, tuple[str, str]]  # by kwarg: the name, and file:line
     transfer_map: dict[int, str]  # the device from each of these layers on
     recursive: bool
+    translations: tuple[Translation, ...]  # that led from what is written to this
 
     def matches(self, key: str, module: nn.Module) -> bool:
         return (
@@ -53,9 +56,18 @@ class RuleFile:
     path: Path
     rules: list[Rule]
     weights: Source | None
+    fallbacks: list[Rule] = field(default_factory=list)  # give their operators to what the rules leave stock
+
+    def rule_for(self, key: str, module: nn.Module) -> Rule | None:
+        rule, fallback = (
+            next((rule for rule in rules if rule.matches(key, module)), None) for rules in (self.rules, self.fallbacks)
+        )
+        if rule and fallback and not rule.operator:
+            return replace(rule, operator=fallback.operator, translations=fallback.translations)
+        return rule or fallback
 
 
-def load_rules(source: Source | None) -> RuleFile:
+def load_rules(source: Source | None, config: PreTrainedConfig) -> RuleFile:
     path = _find(source)
     content, weights = read_yaml(path), None
     if isinstance(content, Located):
@@ -64,11 +76,28 @@ def load_rules(source: Source | None) -> RuleFile:
         top = content.restricted_to(("weights", "rules"), "key")
         weights = _parse(top, "weights", lambda value: _weights_source(_text(value), path.parent))
         if "rules" not in top and weights is not None:
-            return RuleFile(DEFAULT, load_rules(DEFAULT).rules, weights)
+            return RuleFile(DEFAULT, load_rules(DEFAULT, config).rules, weights)
         content = top.get("rules")
     if not isinstance(content, list):
         raise KTransformersError(f"{path}:1: expected a list of rules, each with `match` and `replace`.")
-    return RuleFile(path, [_rule(entry, number, path) for number, entry in enumerate(content, 1)], weights)
+    rules = [_rule(entry, number, path, config) for number, entry in enumerate(content, 1)]
+    return RuleFile(path, rules, weights, _fallbacks(rules, config))
+
+
+def _fallbacks(rules: list[Rule], config: PreTrainedConfig) -> list[Rule]:
+    """Translated files leave stock what their own operators could not hold, which would be dequantized and slow.
+
+    A user's operator may count on just that.
+    """
+    operators = [rule.operator for rule in rules if rule.operator]
+    if not any(rule.translations for rule in rules) or not all(map(is_shipped, operators)):
+        return []
+    note = "so that the weights stay as the file has them"
+    return [
+        replace(rule, number=None, line=None, translations=(Translation("replace.class", "default", path, note),))
+        for rule in load_rules(DEFAULT, config).rules
+        if (path := rule.operator and path_of(rule.operator))
+    ]
 
 
 def _find(source: Source | None) -> Path:
@@ -94,7 +123,7 @@ def _weights_source(text: str, folder: Path) -> Source:
     return text if looks_like_hub_id(text) and not os.path.exists(beside) else beside
 
 
-def _rule(entry: object, number: int, path: Path) -> Rule:
+def _rule(entry: object, number: int, path: Path, config: PreTrainedConfig) -> Rule:
     if not isinstance(entry, Located):
         raise KTransformersError(f"{path}: rule {number} is {reprlib.repr(entry)}, not a `match` with a `replace`.")
     entry = entry.restricted_to(("match", "replace", "recursive"), "key in a rule")
@@ -102,12 +131,14 @@ def _rule(entry: object, number: int, path: Path) -> Rule:
         if required not in entry:
             raise entry.error(None, f"the rule has no `{required}`.")
     match = _mapping(entry, "match").restricted_to(("name", "class", "layers"), "key under `match`")
-    replace = _mapping(entry, "replace").restricted_to(("class", "kwargs"), "key under `replace`")
+    replacement = _mapping(entry, "replace").restricted_to(("class", "kwargs"), "key under `replace`")
     if not match:
         raise entry.error("match", "`match` needs a `name`, a `class` or `layers`.")
 
-    operator = _parse(replace, "class", lambda value: _operator(_text(value), path.parent))
-    kwargs = _checked_kwargs(_mapping(replace, "kwargs"), operator)
+    kwargs = _mapping(replacement, "kwargs").respelled(())  # a copy, since rules may share theirs
+    translations = _translate({"match": match, "replace": replacement, "kwargs": kwargs}, number, config)
+    operator = _parse(replacement, "class", lambda value: _operator(_text(value), path.parent))
+    kwargs = _checked_kwargs(kwargs, operator)
     return Rule(
         number=number,
         line=entry.line,
@@ -124,7 +155,25 @@ def _rule(entry: object, number: int, path: Path) -> Rule:
         },
         transfer_map=_parse(kwargs, "transfer_map", _transfer_map) or {},
         recursive=_parse(entry, "recursive", _boolean) is not False,
+        translations=translations,
     )
+
+
+def _translate(sections: dict[str, Located], number: int, config: PreTrainedConfig) -> tuple[Translation, ...]:
+    """Rewrites in place what is written for KTransformers."""
+    translator, translations = RuleTranslator(sections, config), []
+    for section, mapping in sections.items():
+        for key, value in list(mapping.items()):
+            try:
+                translation = translator.translate(section, key, value)
+            except KTransformersError as error:
+                raise mapping.error(key, f"rule {number}: {error}") from None
+            if translation:
+                translations.append(translation)
+                mapping[key] = translation.new
+                if translation.new is None:
+                    del mapping[key]
+    return tuple(translations)
 
 
 def _parse(mapping: Located, key: str, parse: Callable[[Any], T]) -> T | None:
@@ -200,7 +249,7 @@ def _checked_kwargs(kwargs: Located, operator: type[BaseInjectedModule] | None) 
             if not passes_through or nearest(name, known, cutoff=0.85):
                 raise kwargs.error(name, unknown_name(f"kwarg of {owner}", name, known))
         elif choices := keywords.choices.get(name):
-            # KTransformers' files write "None" for no op, so values are compared as text.
+            # As text, so that neither letter case nor quotes matter. YAML itself reads None as a word.
             by_text = {str(choice).lower(): choice for choice in choices}
             text = reprlib.repr(value) if isinstance(value, list | dict) else str(value)
             if text.lower() not in by_text:

@@ -63,7 +63,7 @@ class _Walk:
     def __init__(
         self, rule_file: RuleFile, checkpoint: Checkpoint, homes: Homes, cpu_only: bool, model: PreTrainedModel
     ) -> None:
-        self.rules = rule_file.rules
+        self.rule_file = rule_file
         self.checkpoint = checkpoint
         self.homes = homes
         self.cpu_only = cpu_only
@@ -77,7 +77,7 @@ class _Walk:
         """Walks in pre-order. `closed_by` is the ancestor, if any, whose rule is not recursive."""
         for name, module in parent.named_children():
             key = join_key(parent_key, name)
-            rule = None if closed_by else next((rule for rule in self.rules if rule.matches(key, module)), None)
+            rule = None if closed_by else self.rule_file.rule_for(key, module)
             if key in self._held and not (rule and rule.operator and not is_shipped(rule.operator)):
                 placement = self._place_with_ancestor(key, module, *self._held[key])
             elif closed_by:
