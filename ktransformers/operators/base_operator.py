@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
@@ -24,17 +25,16 @@ class BaseInjectedModule(nn.Module):
         gguf_loader: WeightLoader,
         config: PreTrainedConfig,
         orig_module: nn.Module,
-        prefill_device: str = "cpu",
-        generate_device: str = "cpu",
+        prefill_device: str | None = None,
+        generate_device: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # not the next base's, which may be a stock class that wants a config
         self.key = key
         self.gguf_loader = gguf_loader
         self.config = config
-        self.prefill_device = prefill_device
-        self.generate_device = generate_device
-        self.device = generate_device
+        self.device = self.generate_device = generate_device or str(gguf_loader.devices.get(key, "cpu"))
+        self.prefill_device = prefill_device or self.generate_device
         self.orig_module = orig_module
 
     def load(self) -> None:
@@ -54,6 +54,8 @@ class BaseInjectedModule(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_originals(name):
+            if name in self.orig_module._parameters and type(value) is torch.Tensor:
+                value = nn.Parameter(value, requires_grad=False)
             setattr(self.orig_module, name, value)
         else:
             super().__setattr__(name, value)

@@ -8,6 +8,7 @@ from torch import nn
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.device import gpu_at
+from ktransformers.operators._linear_base import KLinearBase
 from ktransformers.operators._packed_weight import GpuWeight, PackedWeight
 from ktransformers.operators._packing_operator import PackingOperator, usable_gpu
 from ktransformers.operators._planning import Answer, Request
@@ -18,7 +19,7 @@ from ktransformers.weights.rearranged import Shuffled
 from ktransformers.weights.rounded import in_four_bits
 from ktransformers.weights.tensor import LazyTensor
 
-__all__ = ["KTransformersLinear"]
+__all__ = ["KLinearBase", "KTransformersLinear"]
 
 _Op = Literal["KLinearCPUInfer", "KLinearMarlin", "KLinearFP8", "KLinearTorch"] | None
 

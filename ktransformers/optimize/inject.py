@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
+from ktransformers.legacy.loader import GGUFLoader
 from ktransformers.operators._gpu.resources import GpuResources
 from ktransformers.operators._masks import defer_masks
 from ktransformers.operators._planning import Assignment
@@ -24,7 +25,7 @@ def inject_and_load(
     model: PreTrainedModel, plan: Plan, config: PreTrainedConfig, gpus: Mapping[torch.device, GpuResources]
 ) -> None:
     devices = {key: placement.device for key, placement in plan.placements.items()}
-    loader = WeightLoader(plan.checkpoint, devices, plan.exact_tensors)
+    loader = GGUFLoader(plan.checkpoint, devices, plan.exact_tensors)
     modules = dict(model.named_modules(remove_duplicate=False))
     _restore_computed_buffers(model, "", model, plan)
     # All are built before any is put in place, so that a constructor which fails leaves the model as it was.
@@ -54,7 +55,9 @@ def inject_and_load(
                 f"a GPU ran out of memory. Has another program taken it? {first_line(error)}"
             ) from error
     loader.progress = lambda weights: None
+    _drop_taken_weights(modules, loader)
     _check_loaded(model, plan)
+    model.gguf_loader = loader
     for decoder in filter(_has_only_our_attention, model.modules()):
         defer_masks(model, decoder)
 
@@ -73,9 +76,9 @@ def _construct(
     assert rule is not None and operator is not None
     parameters = inspect.signature(operator).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    devices = {"generate_device": placement.device, "prefill_device": placement.prefill_device or placement.device}
-    devices |= {name: placement.device for name in ("device",) if name in parameters}
-    devices |= {"out_device": placement.out_device} if placement.out_device else {}
+    devices = {"generate_device": placement.device}
+    devices |= {name: placement.device for name in ("prefill_device", "device") if name in parameters}
+    devices |= {name: device for name in ("prefill_device", "out_device") if (device := getattr(placement, name))}
     kwargs: dict[str, Any] = {name: str(device) for name, device in devices.items() if takes_any or name in parameters}
     try:
         with torch.device("meta"):
@@ -120,6 +123,15 @@ def _initialized(
             setattr(module, name, torch.full(buffer.shape, garbage, dtype=dtype))
         owner._init_weights(module)
     return {name: getattr(module, name) for name in buffers}
+
+
+def _drop_taken_weights(modules: Mapping[str, nn.Module], loader: WeightLoader) -> None:
+    """An operator that has read a weight for itself may keep it under any name, and leave the original's empty."""
+    for key, module in modules.items() if loader.taken else ():
+        for attribute, tensor in own_tensors(module).items():
+            stored = loader.checkpoint.tensors.get(join_key(key, attribute))
+            if tensor.is_meta and stored and stored.name in loader.taken:
+                delattr(module, attribute)
 
 
 def _check_loaded(model: PreTrainedModel, plan: Plan) -> None:

@@ -14,7 +14,7 @@ from ktransformers.weights.tensor import LazyTensor
 
 
 class WeightLoader:
-    """Operators get it as `gguf_loader`, whatever the files' format. `has_tensor` and `load_gguf_tensor` are public."""
+    """Operators get it as `gguf_loader`, whatever the files' format. docs/operators.md says what is public."""
 
     def __init__(
         self, checkpoint: Checkpoint, devices: Mapping[str, torch.device], exact: Collection[str] = ()
@@ -24,25 +24,24 @@ class WeightLoader:
         self.exact = exact  # the names of the tensors that are fp32 on any device
         self.gpu_types = GpuTypes()
         self.progress: Progress = lambda weights: None
+        self.taken: set[str] = set()  # the files' names of the tensors that operators have read for themselves
         # Tied weights are loaded once.
         self._packed: dict[LazyTensor, PackedMatrix] = {}
         self._parameters: dict[tuple[LazyTensor, torch.device], nn.Parameter] = {}
         self._filled: set[tuple[str, str]] = set()
 
     def has_tensor(self, name: str) -> bool:
-        return name in self.checkpoint.tensors or name in self.checkpoint.stored.tensors
+        return self._find(name) is not None
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._named(name).shape
 
     def load_gguf_tensor(
         self, name: str, device: torch.device | str = "cpu", target_dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """Dequantizes a tensor: in the model's layout for a state-dict name, and as stored for a name in the file."""
-        if not self.has_tensor(name):
-            raise KTransformersError(
-                f"{self.checkpoint.stored}: {unknown_name('tensor', name, self.checkpoint.tensors)}"
-            )
-        tensor = self.checkpoint.tensors.get(name) or self.checkpoint.stored.tensors[name]
-        self.progress(tensor.rows * tensor.columns)
-        return tensor.to_torch(target_dtype or dense_dtype(tensor, torch.device(device), name in self.exact), device)
+        self.taken.add(self._named(name).name)
+        return self._dense(name, device, target_dtype)
 
     def packed(self, tensor: LazyTensor) -> PackedMatrix:
         if tensor not in self._packed:
@@ -69,12 +68,30 @@ class WeightLoader:
             elif isinstance(current, nn.Parameter):
                 setattr(module, attribute, self._parameter(name, device))
             else:
-                setattr(module, attribute, self.load_gguf_tensor(name, device))
+                setattr(module, attribute, self._dense(name, device))
+
+    def _find(self, name: str) -> LazyTensor | None:
+        return self.checkpoint.tensors.get(name) or self.checkpoint.stored.tensors.get(name)
+
+    def _named(self, name: str) -> LazyTensor:
+        if (tensor := self._find(name)) is None:
+            raise KTransformersError(
+                f"{self.checkpoint.stored}: {unknown_name('tensor', name, self.checkpoint.tensors)}"
+            )
+        return tensor
+
+    def _dtype(self, name: str, device: torch.device | str) -> torch.dtype:
+        return dense_dtype(self._named(name), torch.device(device), name in self.exact)
+
+    def _dense(self, name: str, device: torch.device | str, dtype: torch.dtype | None = None) -> torch.Tensor:
+        tensor = self._named(name)
+        self.progress(tensor.rows * tensor.columns)
+        return tensor.to_torch(dtype or self._dtype(name, device), device)
 
     def _parameter(self, name: str, device: torch.device) -> nn.Parameter:
         identity = self.checkpoint.tensors[name], device
         if identity not in self._parameters:
-            self._parameters[identity] = nn.Parameter(self.load_gguf_tensor(name, device), requires_grad=False)
+            self._parameters[identity] = nn.Parameter(self._dense(name, device), requires_grad=False)
         return self._parameters[identity]
 
     def __deepcopy__(self, memo: dict[int, object]) -> "WeightLoader":

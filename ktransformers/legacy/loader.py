@@ -1,0 +1,99 @@
+"""What KTransformers' custom operators ask of `gguf_loader`, beyond what ours do."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+
+from ktransformers.errors import KTransformersError
+from ktransformers.weights.loader import WeightLoader
+from ktransformers.weights.tensor import FileTensor, LazyTensor
+from ktransformers.weights.types import Rows
+
+# They add a GGUF tensor's name to a module's: f"{self.key}.ffn_up_exps.weight".
+_BEFORE_GGUF_NAME = re.compile(r"^model\.layers\.(\d+)\.(?:(?:mlp|block_sparse_moe)\.experts\.)?")
+
+
+class GGUFLoader(WeightLoader):
+    """The `gguf_loader` of operators and of the model, for safetensors too."""
+
+    def get_mmap_tensor(self, name: str) -> Rows:
+        """The bytes that the file holds, flat and read-only."""
+        tensor = self._stored(name)
+        self.taken.add(tensor.name)
+        return np.memmap(tensor.file.fetch(), np.uint8, "r", tensor.offset, (tensor.nbytes,))
+
+    def get_ggml_type(self, name: str) -> int:
+        tensor = self._stored(name)
+        if (number := _ggml_type(tensor)) is None:
+            raise KTransformersError(f"{tensor.name} has the type {tensor.type.name}, which is none of GGML's.")
+        return number
+
+    def get_undequanted_tensor_and_ggml_type(self, name: str) -> tuple[torch.Tensor, int]:
+        return torch.tensor(self.get_mmap_tensor(name)), self.get_ggml_type(name)
+
+    def load_expert_tensor(
+        self,
+        name: str,
+        data: object,
+        expert_id: int,
+        elements_per_expert: int,
+        device: torch.device | str = "cpu",
+        target_dtype: torch.dtype | None = None,
+    ) -> torch.Tensor:
+        """One expert's matrix, dequantized. The name says all that `data` and `elements_per_expert` would."""
+        tensor = self._named(name)
+        if len(tensor.shape) != 3 or not 0 <= expert_id < tensor.shape[0]:
+            raise KTransformersError(f"{name} has the shape {list(tensor.shape)}, and so no expert {expert_id}.")
+        self.taken.add(tensor.name)
+        rows = tensor.decode(expert_id * tensor.shape[1], (expert_id + 1) * tensor.shape[1])
+        return rows.to(device, target_dtype or self._dtype(name, device))
+
+    load_tensor = load_dequantized_tensor = WeightLoader.load_gguf_tensor
+
+    @cached_property
+    def tensor_info(self) -> dict[str, dict[str, Any]]:
+        """By the file's names. A shape starts with its last dimension, as in a GGUF."""
+        return {
+            name: {"ggml_type": _ggml_type(tensor), "shape": list(tensor.shape[::-1]), "offset": tensor.offset}
+            for name, tensor in self._in_files.items()
+        }
+
+    @cached_property
+    def tensor_file_map(self) -> dict[str, str]:
+        return {name: str(tensor.file) for name, tensor in self._in_files.items()}
+
+    @cached_property
+    def tensor_device_map(self) -> dict[str, dict[str, str]]:
+        """By module."""
+        kwargs = ("generate_device", "prefill_device")
+        return {key: dict.fromkeys(kwargs, str(device)) for key, device in self.devices.items()}
+
+    @property
+    def gguf_file_meta(self) -> dict[str, Any]:
+        return getattr(self.checkpoint.stored, "metadata", {})
+
+    def _find(self, name: str) -> LazyTensor | None:
+        return super()._find(name) or self._in_files.get(_BEFORE_GGUF_NAME.sub(r"blk.\1.", name))
+
+    @cached_property
+    def _in_files(self) -> dict[str, FileTensor]:
+        tensors, second = self.checkpoint.stored.tensors, self.checkpoint.stored_experts
+        experts = second.tensors if second else {}
+        return tensors | {name: tensor for name, tensor in experts.items() if re.search(r"_exps\.|\.experts\.", name)}
+
+    def _stored(self, name: str) -> FileTensor:
+        tensor = self._named(name)
+        stored = self._in_files.get(tensor.name)
+        if stored is None or (stored.type, stored.nbytes) != (tensor.type, tensor.nbytes):
+            raise KTransformersError(
+                f"the files do not hold {name} as one tensor. Use load_gguf_tensor, or a name from tensor_info."
+            )
+        return stored
+
+
+def _ggml_type(tensor: LazyTensor) -> int | None:
+    return gguf.GGMLQuantizationType.__members__.get(tensor.type.name)

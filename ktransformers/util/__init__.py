@@ -1,0 +1,1 @@
+"""The modules that KTransformers' scripts import. See docs/migrating.md."""

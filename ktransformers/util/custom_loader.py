@@ -1,0 +1,5 @@
+"""Where custom operators import the class of their `gguf_loader` from."""
+
+from ktransformers.legacy.loader import GGUFLoader
+
+__all__ = ["GGUFLoader"]
