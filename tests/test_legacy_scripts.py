@@ -99,6 +99,7 @@ def qwen2_file(tmp_path_factory):
 def optimized(moe):
     """The way that their local_chat does it."""
     config = transformers.AutoConfig.from_pretrained(moe.folder)
+    config._attn_implementation = "flash_attention_2"
     torch.set_default_dtype(torch.bfloat16)
     try:
         with torch.device("meta"):
@@ -127,12 +128,33 @@ def test_the_vendored_modules_give_the_stock_classes():
     import ktransformers.models.modeling_deepseek as modeling
     from ktransformers.models.configuration_deepseek_v3 import DeepseekV3Config
 
-    assert (modeling.DeepseekV2ForCausalLM, DeepseekV3Config) == (
-        transformers.DeepseekV2ForCausalLM,
-        transformers.DeepseekV3Config,
-    )
+    assert (modeling.DeepseekV2Model, DeepseekV3Config) == (transformers.DeepseekV2Model, transformers.DeepseekV3Config)
+    assert issubclass(modeling.DeepseekV2ForCausalLM, transformers.DeepseekV2ForCausalLM)
     with pytest.raises(ImportError, match="AddAuxiliaryLoss"):
         from ktransformers.models.modeling_deepseek import AddAuxiliaryLoss  # noqa: F401
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_model_takes_the_config_of_a_makers_own_code(tmp_path):
+    from ktransformers.models.modeling_deepseek_v3 import DeepseekV3ForCausalLM
+
+    class MakersConfig(transformers.PreTrainedConfig):
+        model_type = "kimi_k2"
+
+        def __init__(self, rope_theta=1e4, rope_scaling=None, **kwargs):
+            self.max_position_embeddings = kwargs.get("max_position_embeddings", 1)
+            self.rope_theta, self.rope_scaling = rope_theta, rope_scaling
+            super().__init__(**kwargs)
+
+    saved = tiny.saved("deepseek_v3", tmp_path, num_hidden_layers=2, rope_parameters=dict(families.YARN))
+    scaling = {name: value for name, value in families.YARN.items() if not name.startswith("rope_")} | {"type": "yarn"}
+    sizes = {name: value for name, value in tiny.SIZES.items() if name in saved.stock.config.to_dict()}
+    del sizes["head_dim"]
+    config = MakersConfig(300.0, scaling, **sizes | {"num_hidden_layers": 2, "num_key_value_heads": 4})
+    with torch.device("meta"):
+        model = DeepseekV3ForCausalLM(config)
+    optimize_and_load_gguf(model, FILES / "deepseek_v3.yaml", tmp_path, config, default_device="cpu")
+    tiny.assert_same_logits(model, saved.stock)
 
 
 def test_prefill_and_generate_prints_and_returns_the_stock_answer(moe, generate, capsys):

@@ -15,6 +15,7 @@ from ktransformers.operators._masks import defer_masks
 from ktransformers.operators._planning import Assignment
 from ktransformers.operators.attention import KDeepseekV2Attention
 from ktransformers.operators.base_operator import BaseInjectedModule, load_subtree
+from ktransformers.optimize.classes import is_shipped
 from ktransformers.optimize.placement import Placement
 from ktransformers.optimize.plan import Plan
 from ktransformers.optimize.progress import progress_bar
@@ -29,8 +30,9 @@ def inject_and_load(
     modules = dict(model.named_modules(remove_duplicate=False))
     _restore_computed_buffers(model, "", model, plan)
     # All are built before any is put in place, so that a constructor which fails leaves the model as it was.
+    # Ours stand in for stock modules, and so get the model's own config.
     operators = {
-        key: _construct(placement, modules[key], loader, config)
+        key: _construct(placement, modules[key], loader, model.config if is_shipped(placement.operator) else config)
         for key, placement in plan.placements.items()
         if placement.operator
     }

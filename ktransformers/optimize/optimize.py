@@ -39,7 +39,7 @@ def optimize_and_load_gguf(
         rule_file: A path, or the name of a shipped file. By default, the shipped `default.yaml`.
         gguf_path: A GGUF or safetensors file, a folder or a hub id. By default the rule file's `weights`, or else the
             model's `name_or_path`.
-        model_config: What operators get as `config`. By default, the model's.
+        model_config: What your own operators get as `config`. By default, the model's.
         default_device: For modules that no rule places. "cpu" sends every module to the CPU, whatever the rules say.
         **options: `threads`, `device` (the same as `default_device`), `quantize`, `gpu_experts` and the others that
             docs/usage.md lists.
