@@ -50,10 +50,10 @@ class Transformers:
 
 
 class Ours(Transformers):
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, rules: Path | None = None) -> None:
         import ktransformers
 
-        self.model, _ = ktransformers.load(path, threads=threads, device="cpu")
+        self.model, _ = ktransformers.load(path, rules=rules, threads=threads, device="cpu")
 
 
 class Stock(Transformers):
