@@ -39,7 +39,7 @@ def optimize_and_load_gguf(
         rule_file: A path, or the name of a shipped file. By default, the shipped `default.yaml`.
         gguf_path: A GGUF or safetensors file, a folder or a hub id. By default the rule file's `weights`, or else the
             model's `name_or_path`.
-        model_config: What operators get as `config`. By default, the model's.
+        model_config: What your own operators get as `config`. By default, the model's.
         default_device: For modules that no rule places. "cpu" sends every module to the CPU, whatever the rules say.
         **options: `threads`, `device` (the same as `default_device`), `quantize`, `gpu_experts` and the others that
             docs/usage.md lists.
@@ -56,7 +56,7 @@ def plan_model(model: PreTrainedModel, rules: Source | None, weights: Source | N
         raise KTransformersError(f"expected a transformers model, not a {type(model).__name__}.")
     if "_apply" in vars(model) or any(isinstance(module, BaseInjectedModule) for module in model.modules()):
         raise KTransformersError("the model has been through optimize_and_load_gguf already. Build a fresh one.")
-    rule_file = load_rules(rules)
+    rule_file = load_rules(rules, model.config)
     if weights is None and not (weights := rule_file.weights or model.name_or_path):
         raise KTransformersError("no weights are named. Pass gguf_path, or put `weights:` in the rule file.")
     return make_plan(model, rule_file, weights, options)
