@@ -44,7 +44,7 @@ class Access:
 
 def _is_own(origin: str, host: str) -> bool:
     """A domain name does not count, as its owner can point it at this machine."""
-    if origin != f"http://{host}":
+    if origin not in (f"http://{host}", f"https://{host}"):
         return False
     name = re.sub(r":\d+$", "", host).strip("[]")
     try:

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ktransformers.server import openai
 from ktransformers.server.access import Access
 from ktransformers.server.failures import Failure, as_failure
+from ktransformers.server.page import ChatPage
 from ktransformers.server.records import Record, Recorder
 from ktransformers.server.replies import json_response
 from ktransformers.server.service import Service
@@ -27,6 +28,7 @@ def make_app(service: Service, access: Access) -> FastAPI:
         exception_handlers={HTTPException: _no_such_route},
         middleware=[
             Middleware(Recorder, service.metrics),
+            Middleware(ChatPage),
             Middleware(_Gate, access.check_origin),
             # A browser's preflight carries no key, and its page should be able to read a 401.
             Middleware(CORSMiddleware, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]),

@@ -14,7 +14,7 @@ from ktransformers.server.metrics import Metrics
 
 log = logging.getLogger("ktransformers.server")
 
-_POLLED = ("/health", "/metrics")
+_UNLOGGED = ("/health", "/metrics", "/page/")  # unless they fail
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Recorder:
             await self._app(scope, receive, send_and_record)
         finally:
             self._measure(record)
-            if record.failure_code or scope["path"] not in _POLLED:
+            if record.failure_code or not scope["path"].startswith(_UNLOGGED):
                 log.info("%.10s %.60s %s", scope["method"], quote(scope["path"]), _outcome(record))
             record.generation = None  # the scope lives as long as its connection
 
