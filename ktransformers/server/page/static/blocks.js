@@ -20,7 +20,7 @@ const RULE = /^ {0,3}([-*_])[ \t]*\1[ \t]*\1(?:\1|[ \t])*$/;
  */
 export class Blocks {
   #containers; // from the root inwards: {node}, with `isQuote` or with an item's `indent`
-  #leaf = {}; // the open block: {paragraph, lastLine}, {code, fence, indent}, {code, blanks} or a table's {body, aligns}
+  #leaf = {}; // the open block: {paragraph, lastLine}, {code, fence, indent}, {code, blanks} or {body, aligns}
   #appended = [];
 
   constructor(root) {

@@ -1,6 +1,7 @@
 // The box that the user writes in, with its buttons and keys.
 
 import { byId } from "./dom.js";
+import { following } from "./scrolling.js";
 
 const box = byId("draft");
 const isTouched = matchMedia("(pointer: coarse)"); // there, the keyboard has no Shift+Enter and hides half the page
@@ -46,6 +47,8 @@ export function start({ onSend, onStop }) {
 }
 
 function fit() {
-  box.style.height = "auto";
-  box.style.height = `${box.scrollHeight}px`;
+  following(() => {
+    box.style.height = "auto";
+    box.style.height = `${box.scrollHeight}px`;
+  });
 }

@@ -18,6 +18,7 @@ const TOKEN = anyOf(
   new RegExp(`(?<tex>${TEX.source})`),
   /\\(?<escaped>[!-/:-@[-`{-~])/,
   /(?<newline>\\?\n)/,
+  /(?<br><br ?\/?>)/,
   /(?<ticks>`+)/,
   /(?<run>\*+|_+|~+)/,
   /(?<opening>!?\[)/,
@@ -33,17 +34,19 @@ const PUNCTUATION = /[\p{P}\p{S}]/u;
 const CJK = /[\u2e80-\u9fff\uac00-\ud7af\uff00-\uffef]/;
 
 /** Returns nodes and strings. */
-export const inline = (text) => new Reader(text).read();
+export const inline = (text, { isCell = false } = {}) => new Reader(text, isCell).read();
 
 class Reader {
   #text;
+  #isCell;
   #position = 0;
   #nodes = []; // a mark is there as text, until its partner is found
   #open = []; // {mark, index in #nodes}, and for emphasis {length, canClose} of its whole run
   #lastTicks = new Map(); // where the last run of backticks of each length is
 
-  constructor(text) {
+  constructor(text, isCell) {
     this.#text = text;
+    this.#isCell = isCell;
     for (const found of text.matchAll(/`+/g)) this.#lastTicks.set(found[0], found.index);
   }
 
@@ -60,10 +63,11 @@ class Reader {
   }
 
   /** What stands for it, or nothing if that is its own text. */
-  #token({ index, groups: { tex, escaped, newline, ticks, run, opening, closing, enclosed, bare, entity } }) {
+  #token({ index, groups: { tex, escaped, newline, br, ticks, run, opening, closing, enclosed, bare, entity } }) {
     if (tex) return element("span", { className: "tex" }, [tex]); // as Markdown, it would lose backslashes and stars
     if (escaped) return escaped;
     if (newline) return element("br");
+    if (br) return this.#isCell ? element("br") : null; // a cell has no other way to break a line
     if (ticks) return this.#code(ticks);
     if (run) return this.#emphasis(run, index);
     if (opening) return this.#wait({ mark: opening });
@@ -137,7 +141,10 @@ function sides(mark, before, after) {
     /\S/.test(inner) && (isLoose || !PUNCTUATION.test(inner) || /\s/.test(outer) || PUNCTUATION.test(outer));
   const [left, right] = [flanks(after, before), flanks(before, after)];
   if (mark !== "_") return { canOpen: left, canClose: right };
-  return { canOpen: left && (!right || PUNCTUATION.test(before)), canClose: right && (!left || PUNCTUATION.test(after)) };
+  return {
+    canOpen: left && (!right || PUNCTUATION.test(before)),
+    canClose: right && (!left || PUNCTUATION.test(after)),
+  };
 }
 
 function character(entity) {

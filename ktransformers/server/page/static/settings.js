@@ -28,6 +28,7 @@ export function askForKey() {
   dialog.showModal();
   form.elements.key.focus();
   form.elements.key.select();
+  dialog.scrollTop = dialog.scrollHeight;
 }
 
 export function start({ onDone }) {

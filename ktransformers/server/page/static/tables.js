@@ -16,8 +16,7 @@ export function alignments(head, underline) {
 export function row(tag, line, aligns) {
   const texts = cells(line);
   const made = aligns.map((align, column) => {
-    const text = (texts[column] ?? "").replace(/<br ?\/?>/gi, "\n"); // a cell has no other way to break a line
-    const cell = element(tag, { dir: "auto" }, inline(text));
+    const cell = element(tag, { dir: "auto" }, inline(texts[column] ?? "", { isCell: true }));
     cell.style.textAlign = align;
     return cell;
   });
