@@ -30,7 +30,7 @@ def serve(
     ] = None,
     api_key: Annotated[
         str | None,
-        typer.Option(metavar="KEY", envvar="KTRANSFORMERS_API_KEY", help="Require it on every route but /health."),
+        typer.Option(metavar="KEY", envvar="KTRANSFORMERS_API_KEY", help="Require it on all but /health and the page."),
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
