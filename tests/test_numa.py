@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import warnings
 from functools import partial
 
 import pytest
@@ -85,6 +87,21 @@ def test_threads_that_would_have_no_cpu_are_not_started(describe, files, named, 
     describe(TWO_SOCKETS, files)
     with pytest.warns(KTransformersWarning, match=f"threads=17 is more than the {limit} CPUs"):
         assert select_cpu(17, numa_nodes=named).threads == limit
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("OMP_PROC_BIND", "close"), ("OMP_PLACES", "cores"), ("GOMP_CPU_AFFINITY", "0-7")]
+)
+def test_openmp_binding_does_not_cost_the_other_cores_in_silence(describe, monkeypatch, name, value):
+    describe(TWO_SOCKETS, allowed="0")
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setenv(name, value)
+    with pytest.warns(KTransformersWarning, match=f"confined the model to 1 of 16 CPUs. Unset {name},"):
+        select_cpu()
+    monkeypatch.setenv("OMP_PROC_BIND", "FALSE")  # which overrules the others
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        select_cpu()
 
 
 @pytest.mark.parametrize(("node", "problem"), [(7, "does not exist"), (1, "has no memory"), (3, "has no CPU")])

@@ -1,6 +1,7 @@
 """The threads that the C++ extension runs on, and the arrays that it takes."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +14,29 @@ from ktransformers.kernels.extension import native as native
 from ktransformers.kernels.isa import select_isa
 from ktransformers.kernels.numa import choose_nodes, staff_nodes
 
+_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+
 
 def select_cpu(
     threads: int | None = None, bf16_products: bool = False, numa_nodes: Sequence[int] | None = None
 ) -> native.Cpu:
     """The best instruction set, on `threads` threads or one a usable core, on those nodes or all usable ones."""
+    _warn_of_openmp_binding()
     isa, nodes = select_isa(bf16_products), choose_nodes(numa_nodes)
     cpus = set().union(*nodes.values()) or machine.usable_cpus()
     threads = min(machine.usable_cores(cpus) if threads is None else _within_reason(threads, cpus), native.MAX_THREADS)
     return native.Cpu(isa, threads, bf16_products=bf16_products, nodes=staff_nodes(nodes, threads))
+
+
+def _warn_of_openmp_binding() -> None:
+    """Importing torch then narrows the affinity mask to OpenMP's first place, which is usually one CPU."""
+    names = [name for name in _BINDING_VARIABLES if os.environ.get(name)]
+    usable, total = len(machine.usable_cpus()), os.cpu_count() or 1
+    if names and os.environ.get("OMP_PROC_BIND", "").strip().lower() != "false" and usable < total:
+        warn(
+            f"OpenMP has confined the model to {usable} of {total} CPUs. Unset {' and '.join(names)}, "
+            "and choose CPUs with numa_nodes or taskset."
+        )
 
 
 def _within_reason(threads: int, cpus: set[int]) -> int:
