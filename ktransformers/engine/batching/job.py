@@ -55,7 +55,7 @@ def _check(request: Request, context: int, vocabulary: int) -> None:
     if not request.prompt:
         raise KTransformersError("the prompt is empty.")
     if len(request.prompt) >= context:
-        raise ContextExceeded(f"{len(request.prompt):,}", context)
+        raise ContextExceeded(len(request.prompt), context)
     if request.max_tokens is not None and request.max_tokens < 1:
         raise KTransformersError(f"max_tokens must be at least 1, not {request.max_tokens}.")
     for name, ids in (("the prompt", request.prompt), ("logit_bias", request.sampling.logit_bias)):

@@ -12,8 +12,10 @@ from ktransformers.errors import KTransformersError
 class ContextExceeded(KTransformersError):
     """The prompt leaves no room for an answer."""
 
-    def __init__(self, tokens: str, context: int) -> None:
-        super().__init__(f"the prompt has {tokens} tokens, and the context holds {context:,} with the answer.")
+    def __init__(self, tokens: int, context: int, is_estimate: bool = False) -> None:
+        count = f"about {tokens:,}" if is_estimate else f"{tokens:,}"
+        super().__init__(f"the prompt has {count} tokens, and the context holds {context:,} with the answer.")
+        self.tokens, self.context = tokens, context
 
 
 class QueueFull(KTransformersError):

@@ -34,6 +34,7 @@ class Prompt:
     ids: list[int]
     reader: Callable[[], Reader]
     constraint: Callable[[], Constraint | None]
+    reasoning_end: Sequence[int] = ()  # the tokens with which the model would leave its reasoning
 
 
 class Language:
@@ -65,8 +66,18 @@ class Language:
         parts = {token for text, token in added.items() if any(text in marker for marker in markers)}
         self._hidden = self._vocabulary.special - parts
         self._hidden_without_tools = self._vocabulary.special - {added.get(THINK), added.get(END_THINK)}
+        self._reasoning_end = self._vocabulary.encode("<|end|><|start|>assistant" if dialect is HARMONY else END_THINK)
         self._compiler: GrammarCompiler | None = None
         self._lock = threading.Lock()
+
+    @property
+    def template(self) -> str:
+        """Empty if the model has none."""
+        return self._plain_template.source
+
+    @property
+    def can_reason(self) -> bool:
+        return self._dialect is HARMONY or self._thinking_after("", self._plain_template) == "possible"
 
     def chat(self, chat: Chat) -> Prompt:
         _check(chat)
@@ -92,8 +103,12 @@ class Language:
         constraint = self._constraint(
             lark, answer_grammar(lark, chat, dialect, thinking) if needs_grammar(chat) else None
         )
-        ids = self._encode(text)  # the template has written any BOS
-        return Prompt(ids, lambda: Reader(self._vocabulary, hidden, parse, Output(chat.stop, max_calls)), constraint)
+        return Prompt(
+            self._encode(text),  # the template has written any BOS
+            lambda: Reader(self._vocabulary, hidden, parse, Output(chat.stop, max_calls)),
+            constraint,
+            self._reasoning_end,
+        )
 
     def text(self, prompt: str | Sequence[int], stop: Sequence[str] = (), schema: Schema | None = None) -> Prompt:
         """A raw completion, which is all content."""
@@ -125,7 +140,7 @@ class Language:
             for end in range(_SLICE, len(text), _SLICE):
                 count += len(self._vocabulary.encode(text[end - _SLICE : end]))
                 if count > 2 * context:
-                    raise ContextExceeded(f"about {count * len(text) // end:,}", context)
+                    raise ContextExceeded(count * len(text) // end, context, is_estimate=True)
         return self._vocabulary.encode(text, add_special_tokens)
 
     def _thinking_after(self, text: str, template: Template) -> Thinking:

@@ -13,6 +13,7 @@ class Output:
         self.is_stopped = False  # nothing more gets through
         self.is_reasoning = False
         self.stop = stop
+        self.stop_string: str | None = None  # the one that was met
         self.calls = 0  # that have ended
         self._max_calls = max_calls
         self._pieces: list[Piece] = []
@@ -22,7 +23,8 @@ class Output:
         text = self._held + text
         # The one that ends first wins, as it would if the text came a character at a time.
         if found := [(start + len(stop), start) for stop in self.stop if (start := text.find(stop)) >= 0]:
-            self._held = text[: min(found)[1]]
+            end, start = min(found)
+            self._held, self.stop_string = text[:start], text[start:end]
             self.end()
             return
         safe = min((_start_of_overlap(text, stop) for stop in self.stop), default=len(text))
