@@ -30,8 +30,9 @@ class Access:
     def check_key(self, path: str, headers: Headers) -> None:
         if self._key is None or path == "/health":
             return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._key.encode()):
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))  # Claude Code may send both
+        if not any(hmac.compare_digest(each.strip().encode(), self._key.encode()) for each in given):
             raise Failure(401, "invalid_api_key", "the key is missing or wrong. Send `Authorization: Bearer KEY`.")
 
     def check_origin(self, path: str, headers: Headers) -> None:

@@ -10,11 +10,11 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ktransformers.server import openai
+from ktransformers.server import anthropic, ollama, openai
 from ktransformers.server.access import Access
 from ktransformers.server.failures import Failure, as_failure
 from ktransformers.server.records import Record, Recorder
-from ktransformers.server.replies import json_response
+from ktransformers.server.replies import Json, json_response
 from ktransformers.server.service import Service
 
 _FAILURE_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
@@ -33,7 +33,8 @@ def make_app(service: Service, access: Access) -> FastAPI:
             Middleware(_Gate, access.check_key),
         ],
     )
-    app.include_router(openai.routes(service))
+    for protocol in (openai, anthropic, ollama):
+        app.include_router(protocol.routes(service))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -65,13 +66,20 @@ class _Gate:
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
-    message = f"there is no {request.method:.10} {request.scope['path']:.100}. OpenAI's routes are under /v1."
+    message = f"there is no {request.method:.10} {request.scope['path']:.100}. The routes are under /v1 and /api."
     response = _refusal(request.scope, Failure(error.status_code, code, message))
     response.headers.update(error.headers or {})
     return response
 
 
 def _refusal(scope: Scope, failure: Failure) -> Response:
-    response = json_response(openai.error_body(Record.of(scope).note(failure)), failure.status)
+    response = json_response(_error_body(scope, Record.of(scope).note(failure)), failure.status)
     response.headers.update(_FAILURE_HEADERS.get(failure.status, {}))
     return response
+
+
+def _error_body(scope: Scope, failure: Failure) -> Json:
+    """In the shape that the client expects, even if it has the path wrong."""
+    if scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope):
+        return anthropic.error_body(failure)
+    return ollama.error_body(failure) if "/api/" in scope["path"] else openai.error_body(failure)

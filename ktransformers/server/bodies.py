@@ -3,14 +3,15 @@
 import asyncio
 import codecs
 import re
+from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 from pydantic_core import from_json
 
-from ktransformers.server.failures import Failure, invalid
+from ktransformers.server.failures import Failure, invalid, unsupported
 
 MAX_BYTES = 16 * 2**20
 
@@ -20,18 +21,47 @@ _ESCAPE = re.compile(rb"(?i)\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][0-9a-f
 _Item = TypeVar("_Item")
 Array = Annotated[list[_Item], Field(fail_fast=True)]  # or a million wrong items would make a million errors
 
+# Fields that would change the answer: the values that ask for nothing, and why there is no other.
+Refused = Mapping[str, tuple[tuple[Any, ...], str]]
+
+
+class _Refusal(ValueError):
+    """Of the object that is being read, or of its field `name`. pydantic adds the path."""
+
+    def __init__(self, reason: str, name: str = "") -> None:
+        super().__init__(reason)
+        self.name = name
+
 
 class Fields(BaseModel):
     """A JSON object. Nothing is coerced, null means absent, and unknown fields are dropped."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    refused: ClassVar[Refused] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _sift(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("Input should be an object")
+        for name, (harmless, reason) in cls.refused.items():
+            if given.get(name) not in (None, *harmless):
+                raise _Refusal(reason, name)
         return {name: value for name, value in given.items() if value is not None}
+
+
+def by_type(kinds: Mapping[str | None, type[Fields]], others: type[Fields] | str) -> PlainValidator:
+    """For an object whose `type` says which fields it has. `others` reads any other type, or is why it is refused."""
+
+    def read(given: Any) -> Fields:
+        name = given.get("type") if isinstance(given, dict) else None
+        if not isinstance(name, str) and (name is not None or None not in kinds):
+            raise ValueError("Input should be an object with a string as its type")
+        if isinstance(kind := kinds.get(name, others), str):
+            raise _Refusal(f"{kind}, and this is {name!r:.40}.")
+        return kind.model_validate(given)
+
+    return PlainValidator(read)
 
 
 _Body = TypeVar("_Body", bound=Fields)
@@ -62,6 +92,8 @@ def _parse(content: bytearray, kind: type[_Body]) -> _Body:
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         path = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in first["loc"])
+        if isinstance(refusal := first.get("ctx", {}).get("error"), _Refusal):
+            raise unsupported(f"{path}.{refusal.name}".strip("."), str(refusal)) from None
         raise invalid(path[1:] or "body", first["msg"].removeprefix("Value error, ") + ".") from None
 
 

@@ -17,6 +17,14 @@ class Failure(KTransformersError):
         self.fault = fault  # what went wrong, if it was not the request
 
 
+class PromptTooLong(Failure):
+    """Agents shorten their history when they meet this, but each knows it only in its own protocol's words."""
+
+    def __init__(self, error: ContextExceeded) -> None:
+        super().__init__(400, "context_length_exceeded", str(error))
+        self.tokens, self.most = error.tokens, error.context - 1
+
+
 def invalid(field: str, complaint: str) -> Failure:
     return Failure(400, "invalid_value", f"{field}: {complaint}", field)
 
@@ -45,7 +53,7 @@ def as_failure(error: Exception) -> Failure:
         case Failure():
             return error
         case ContextExceeded():
-            return Failure(400, "context_length_exceeded", str(error))
+            return PromptTooLong(error)
         case QueueFull():
             return Failure(429, "queue_full", str(error))
         case EngineClosed():

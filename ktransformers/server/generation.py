@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ktransformers.engine.batching.requests import Ending, Request, Token
+from ktransformers.engine.chat.budget import ReasoningBudget
 from ktransformers.engine.chat.language import Prompt
 from ktransformers.engine.chat.messages import Piece
 from ktransformers.engine.sampler import Sampling
@@ -26,6 +27,7 @@ class Settings:
     choices: int = 1  # for each prompt
     seed: int | None = None
     max_tokens: int | None = None
+    reasoning_budget: int | None = None  # in tokens
     logprobs: int | None = None
     is_streamed: bool = False
 
@@ -38,6 +40,7 @@ class Update:
     pieces: list[Piece] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)  # only with log-probabilities
     finish: str | None = None  # "stop" or "length", in its last update
+    stop_string: str | None = None  # likewise, if one has ended it
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Usage:
     cached_tokens: int
     new_tokens: int
     reasoning_tokens: int
+    prompt_seconds: float  # until the first token, with any time in the queue
+    answer_seconds: float  # from then on
 
 
 class Generation:
@@ -60,6 +65,7 @@ class Generation:
         self.settings, self.metrics = settings, metrics
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
+        self._made_at = time.perf_counter()
         self._prompts = prompts
         self._cancelled = threading.Event()
         self._choices: list[_Choice] = []
@@ -128,6 +134,8 @@ class Generation:
             cached_tokens=sum(min(cached[start : start + each]) for start in range(0, len(cached), each)),
             new_tokens=sum(choice.new_tokens for choice in self._choices),
             reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self._choices),
+            prompt_seconds=self.first_token_at - self._made_at if self.first_token_at else 0,
+            answer_seconds=self.last_token_at - self.first_token_at if self.first_token_at else 0,
         )
 
     def _is_going(self) -> bool:
@@ -140,7 +148,7 @@ class Generation:
             if (earlier := merged.setdefault(update.choice, update)) is not update:
                 earlier.pieces += update.pieces
                 earlier.tokens += update.tokens
-                earlier.finish = update.finish
+                earlier.finish, earlier.stop_string = update.finish, update.stop_string
         return [merged[choice] for choice in sorted(merged)]
 
     def _wake(self) -> None:
@@ -159,6 +167,9 @@ class Generation:
     def _add_choice(self, prompt: Prompt, nth: int) -> Request:
         settings = self.settings
         self._choices.append(choice := _Choice(self, len(self._choices), prompt))
+        constraint = prompt.constraint()
+        if settings.reasoning_budget:
+            constraint = ReasoningBudget(settings.reasoning_budget, prompt.reasoning_end, choice.reader, constraint)
         return Request(
             prompt.ids,
             choice,
@@ -167,7 +178,7 @@ class Generation:
             max_tokens=settings.max_tokens,
             stop_tokens=settings.stop_tokens,
             logprobs=settings.logprobs,
-            constraint=prompt.constraint(),
+            constraint=constraint,
             cancelled=self._cancelled,
         )
 
@@ -203,7 +214,8 @@ class _Choice:
             generation.fail(shutting_down())
         else:
             try:
-                generation.post(Update(self._index, self.reader.finish(), finish=ending.reason))
+                pieces = self.reader.finish()
+                generation.post(Update(self._index, pieces, finish=ending.reason, stop_string=self.reader.stop_string))
             except Exception as error:  # the client must hear of an end, whatever it is
                 generation.fail(generation_failed(error))
 

@@ -3,6 +3,7 @@
 import logging
 import time
 import traceback
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -23,6 +24,7 @@ class Record:
     status: int | None = None  # once the headers are out
     failure_code: str | None = None
     generation: Generation | None = None
+    skipped_tools: Collection[str] = ()  # their types
 
     @staticmethod
     def of(scope: Scope) -> "Record":
@@ -80,4 +82,6 @@ def _outcome(record: Record) -> str:
         line += f", first after {first - record.arrival:.2f} s"
         if generation.last_token_at > first:
             line += f", then {(usage.new_tokens - 1) / (generation.last_token_at - first):.1f} tokens/s"
+    if record.skipped_tools:
+        line += f", without its tools of type {quote(','.join(sorted(record.skipped_tools))[:100], safe=',')}"
     return line

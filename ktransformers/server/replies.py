@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -17,10 +19,11 @@ from ktransformers.server.service import Service
 KEEP_ALIVE_SECONDS = 2
 
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # for nginx
 ]
+
+Json = dict[str, Any]
 
 # ASCII only, as some clients split a stream at Unicode's line separators too.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
@@ -30,16 +33,33 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(to_json(content), status, media_type="application/json")
 
 
-class Wording(Protocol):
-    """A protocol's side of one reply. All but `whole` give server-sent events."""
+def named_event(content: Json) -> str:
+    """A server-sent event that goes by its content's type."""
+    return f"event: {content['type']}\ndata: {to_json(content)}\n\n"
 
+
+class Wording(ABC):
+    """A protocol's side of one reply. All but `whole` give a part of its stream, which may be empty."""
+
+    stream_type = "text/event-stream; charset=utf-8"
+
+    def start(self, prompt_tokens: int) -> str:
+        return ""
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    @abstractmethod
     def update(self, update: Update) -> str: ...
 
+    @abstractmethod
     def end(self, usage: Usage) -> str: ...
 
+    @abstractmethod
     def failure(self, failure: Failure) -> str: ...
 
-    def whole(self, choices: Sequence[Update], usage: Usage) -> Any: ...
+    @abstractmethod
+    def whole(self, choices: Sequence[Update], usage: Usage) -> Json: ...
 
 
 class Reply(Response):
@@ -68,16 +88,25 @@ class Reply(Response):
         return json_response(self._wording.whole(choices, usage))
 
     async def _stream(self, generation: Generation, send: Send, record: Record) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        wording = self._wording
+
+        async def write(events: str, is_last: bool = False) -> float:
+            await send({"type": "http.response.body", "body": events.encode(), "more_body": not is_last})
+            return time.monotonic()
+
+        headers = [(b"content-type", wording.stream_type.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
+            written_at = await write(wording.start(generation.usage().prompt_tokens))
             async for updates in generation.stream(KEEP_ALIVE_SECONDS):
-                events = "".join(map(self._wording.update, updates)) or ": keep-alive\n\n"
-                await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-            events = self._wording.end(generation.usage())
+                events = "".join(map(wording.update, updates))  # none while a call is held back
+                if events or not updates or time.monotonic() - written_at > KEEP_ALIVE_SECONDS:
+                    written_at = await write(events or wording.keep_alive())
+            events = wording.end(generation.usage())
         except Exception as error:
             generation.close()  # a stalled client could hold up the last event for ever
-            events = self._wording.failure(record.note(as_failure(error)))
-        await send({"type": "http.response.body", "body": events.encode()})
+            events = wording.failure(record.note(as_failure(error)))
+        await write(events, is_last=True)
 
 
 async def _fail_on_disconnect(receive: Receive, generation: Generation) -> None:

@@ -8,17 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from ktransformers.engine.batching.engine import Engine
+from ktransformers.engine.batching.requests import ContextExceeded
 from ktransformers.engine.chat.language import Language, Prompt
 from ktransformers.engine.chat.messages import Chat
 from ktransformers.engine.defaults import Defaults
+from ktransformers.server.card import ModelCard
 from ktransformers.server.failures import Failure, shutting_down
 from ktransformers.server.generation import Generation, Settings
 from ktransformers.server.metrics import Metrics
 
 
 class Service:
-    def __init__(self, name: str, engine: Engine, language: Language, defaults: Defaults) -> None:
-        self.name, self.engine, self.language, self.defaults = name, engine, language, defaults
+    def __init__(self, name: str, engine: Engine, language: Language, defaults: Defaults, card: ModelCard) -> None:
+        self.name, self.engine, self.language, self.defaults, self.card = name, engine, language, defaults, card
         self.created = int(time.time())
         self.metrics = Metrics(engine)
         self.is_closing = False
@@ -33,7 +35,10 @@ class Service:
 
     def chat_prompt(self, chat: Chat) -> Prompt:
         """Like `text_prompt`, it renders, tokenises and compiles, so it is not for the loop."""
-        return self.language.chat(replace(chat, stop=[*chat.stop, *self.defaults.stop_strings]))
+        prompt = self.language.chat(replace(chat, stop=[*chat.stop, *self.defaults.stop_strings]))
+        if len(prompt.ids) >= (context := self.engine.limits.context):
+            raise ContextExceeded(len(prompt.ids), context)
+        return prompt
 
     def text_prompt(self, prompt: str | list[int], stop: Sequence[str], schema: Mapping[str, Any] | None) -> Prompt:
         return self.language.text(prompt, [*stop, *self.defaults.stop_strings], schema)

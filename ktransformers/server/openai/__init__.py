@@ -1,4 +1,4 @@
-"""OpenAI's protocol: chat completions, legacy completions and the list of models."""
+"""OpenAI's protocol: chat completions, responses, legacy completions and the list of models."""
 
 from ktransformers.server.openai.routing import routes
 from ktransformers.server.openai.wording import error_body

@@ -1,47 +1,40 @@
 """The body of /v1/chat/completions, and the chat that it stands for."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from ktransformers.engine.chat.messages import Call, Chat, Message, Tool
-from ktransformers.server.bodies import Array, Fields
+from ktransformers.server.bodies import Array, Fields, Refused, by_type
 from ktransformers.server.failures import invalid, unsupported
-from ktransformers.server.openai.request import GenerationRequest, Likeliest
+from ktransformers.server.fields import (
+    AS_PARTS,
+    ONLY_TEXT,
+    Effort,
+    Function,
+    FunctionTool,
+    Likeliest,
+    Name,
+    Text,
+    as_typed,
+    joined,
+    likeliest,
+    only,
+    thinking_options,
+)
+from ktransformers.server.openai.request import GenerationRequest
 
-_Name = Annotated[str, Field(min_length=1)]
+_Part = Annotated[Text, by_type({"text": Text, "refusal": Text}, ONLY_TEXT)]
 _ROLES: dict[str, Any] = {"developer": "system", "function": "tool"}
-
-
-def _as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise ValueError("Input should be a string or a list of parts")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _as_tool_choice(choice: Any) -> Any:
-    return {"type": choice} if isinstance(choice, str) else choice
 
 
 def _function_call_as_tool_choice(choice: Any) -> Any:
     return {"type": choice} if isinstance(choice, str) else {"type": "function", "function": choice}
 
 
-class _Part(Fields):
-    type: str
-    text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
-
-    def read(self, path: str) -> str:
-        if self.type not in ("text", "refusal"):
-            raise unsupported(path, f"the model reads only text, and this part is {self.type!r:.40}.")
-        if self.text is None:
-            raise invalid(f"{path}.{self.type}", "Field required.")
-        return self.text
-
-
 class _FunctionCall(Fields):
-    name: _Name
+    name: Name
     arguments: str = "{}"
 
 
@@ -52,45 +45,31 @@ class _ToolCall(Fields):
 
 
 class _Message(Fields):
+    refused: ClassVar[Refused] = {"audio": ((), f"{ONLY_TEXT}.")}
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[Array[_Part], BeforeValidator(_as_parts)] | None = None
+    content: Annotated[Array[_Part], AS_PARTS] | None = None
     name: str | None = None
     refusal: str = ""
     reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Array[_ToolCall] = Field([])
     function_call: _FunctionCall | None = None
     tool_call_id: str | None = None
-    audio: Any = None
 
     def text(self, path: str) -> str:
-        if self.audio is not None:
-            raise unsupported(f"{path}.audio", "the model reads only text.")
         if self.content is None and self.role not in ("assistant", "function"):
             raise invalid(f"{path}.content", "Field required.")
-        parts = (part.read(f"{path}.content[{index}]") for index, part in enumerate(self.content or ()))
-        return "".join(parts) + self.refusal
-
-
-class _Function(Fields):
-    name: _Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
-class _Tool(Fields):
-    type: Literal["function"] = "function"
-    function: _Function
+        return joined(self.content or ()) + self.refusal
 
 
 class _AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: Array[_Tool]
+    tools: Array[FunctionTool]
 
 
 class _ToolChoice(Fields):
     type: Literal["auto", "none", "required", "function", "allowed_tools"]
-    function: _Function | None = None
+    function: Function | None = None
     allowed_tools: _AllowedTools | None = None
 
 
@@ -98,19 +77,17 @@ class ChatRequest(GenerationRequest):
     messages: Array[_Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: Likeliest = 0
-    tools: Array[_Tool] = Field([])
-    tool_choice: Annotated[_ToolChoice, BeforeValidator(_as_tool_choice)] | None = None
+    tools: Array[FunctionTool] = Field([])
+    tool_choice: Annotated[_ToolChoice, BeforeValidator(as_typed)] | None = None
     parallel_tool_calls: bool = True
-    functions: Array[_Function] = Field([])
+    functions: Array[Function] = Field([])
     function_call: Annotated[_ToolChoice, BeforeValidator(_function_call_as_tool_choice)] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     echo: bool = False
 
     def likeliest(self) -> int | None:
-        if self.top_logprobs and not self.logprobs:
-            raise invalid("top_logprobs", "it needs logprobs to be true.")
-        return self.top_logprobs if self.logprobs else None
+        return likeliest(self.logprobs, self.top_logprobs)
 
     def chat(self) -> Chat:
         if self.echo:
@@ -124,7 +101,7 @@ class ChatRequest(GenerationRequest):
             parallel_calls=self.parallel_tool_calls and not self.functions,
             schema=self.response_format.content_schema(),
             stop=self.stop,
-            template_options=self._effort_options() | self.chat_template_kwargs,
+            template_options=thinking_options(self.reasoning_effort) | self.chat_template_kwargs,
         )
 
     def _history(self) -> Iterator[Message]:
@@ -145,24 +122,13 @@ class ChatRequest(GenerationRequest):
             raise invalid("functions", "give either tools or functions.")
         if self.function_call and self.tool_choice:
             raise invalid("function_call", "give either tool_choice or function_call.")
-        functions = self.functions or [tool.function for tool in self.tools]
-        tools = [Tool(each.name, each.description, each.parameters, each.strict) for each in functions]
+        tools = [function.tool() for function in self.functions or [tool.function for tool in self.tools]]
         match self.tool_choice or self.function_call or _ToolChoice(type="auto"):
             case _ToolChoice(type="auto" | "none" | "required" as mode):
                 return tools, mode, None
-            case _ToolChoice(type="function", function=_Function(name=name)):
+            case _ToolChoice(type="function", function=Function(name=name)):
                 return tools, "required", name
             case _ToolChoice(type="allowed_tools", allowed_tools=_AllowedTools() as allowed):
-                names = {tool.function.name for tool in allowed.tools}
-                if unknown := names - {tool.name for tool in tools}:
-                    raise invalid("tool_choice", f"it allows {min(unknown)!r:.70}, which is not among the tools.")
-                return [tool for tool in tools if tool.name in names], allowed.mode, None
+                return only(tools, {tool.function.name for tool in allowed.tools}), allowed.mode, None
             case incomplete:
                 raise invalid(f"tool_choice.{incomplete.type}", "Field required.")
-
-    def _effort_options(self) -> dict[str, Any]:
-        """Most templates know no levels, only a switch, which goes by one of two names."""
-        if self.reasoning_effort is None:
-            return {}
-        thinks = self.reasoning_effort != "none"
-        return {"reasoning_effort": self.reasoning_effort, "enable_thinking": thinks, "thinking": thinks}

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from ktransformers.engine.batching.requests import Token
 from ktransformers.engine.chat.messages import CallArguments, CallStart, Content, Piece, Reasoning
 from ktransformers.server.generation import Update
+from ktransformers.server.logprobs import entries
 from ktransformers.server.openai.chat_request import ChatRequest
-from ktransformers.server.openai.wording import Json, OpenAIWording, finite, spelled
+from ktransformers.server.openai.wording import OpenAIWording
+from ktransformers.server.replies import Json
 from ktransformers.server.service import Service
 
 
@@ -37,10 +38,11 @@ class ChatWording(OpenAIWording):
         is_calling = update.choice in self._calling
         if not self._is_streamed:
             message = {"role": "assistant", "content": None if is_calling else "", **message}
+        logprobs = {"content": entries(update.tokens, self._token_bytes), "refusal": None}
         return {
             "index": update.choice,
             "delta" if self._is_streamed else "message": message,
-            "logprobs": self._logprobs(update.tokens) if self._has_logprobs else None,
+            "logprobs": logprobs if self._has_logprobs else None,
             "finish_reason": self._calls_field if is_calling and update.finish == "stop" else update.finish,
         }
 
@@ -48,17 +50,6 @@ class ChatWording(OpenAIWording):
         if self._calls_field == "function_call":
             return calls[0]["function"]
         return [{"index": index, **call} if self._is_streamed else call for index, call in calls.items()]
-
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        content = [
-            {**self._entry(token.id, token.logprob), "top_logprobs": [self._entry(*each) for each in token.likeliest]}
-            for token in tokens
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        content = self._token_bytes(token)
-        return {"token": spelled(content), "logprob": finite(logprob), "bytes": list(content)}
 
 
 def _gather(pieces: Sequence[Piece]) -> tuple[Json, dict[int, Json]]:

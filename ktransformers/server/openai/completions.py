@@ -8,9 +8,12 @@ from pydantic import PlainValidator
 
 from ktransformers.engine.chat.messages import Content
 from ktransformers.server.failures import invalid, unsupported
+from ktransformers.server.fields import Likeliest
 from ktransformers.server.generation import Settings, Update
-from ktransformers.server.openai.request import MAX_CHOICES, GenerationRequest, Likeliest
-from ktransformers.server.openai.wording import Json, OpenAIWording, finite, spelled
+from ktransformers.server.logprobs import finite, spelled
+from ktransformers.server.openai.request import MAX_CHOICES, GenerationRequest
+from ktransformers.server.openai.wording import OpenAIWording
+from ktransformers.server.replies import Json
 from ktransformers.server.service import Service
 
 

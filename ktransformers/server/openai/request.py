@@ -1,33 +1,23 @@
 """The fields that both completion routes take."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import Field
 
-from ktransformers.server.bodies import Array, Fields
+from ktransformers.server.bodies import Array, Fields, Refused
 from ktransformers.server.failures import invalid, unsupported
+from ktransformers.server.fields import OTHER_SAMPLERS, Count, SamplingFields, Stops
 from ktransformers.server.generation import Settings
 from ktransformers.server.service import Service
 
 MAX_CHOICES = 128
 
-Count = Annotated[int, Field(ge=1, lt=2**63)]
-Likeliest = Annotated[int, Field(ge=0, le=20)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-_Fraction = Annotated[float, Field(ge=0, le=1)]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
-_Stops = Annotated[
-    Array[Annotated[str, Field(max_length=1024)]],
-    Field(max_length=64),
-    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
-    AfterValidator(lambda texts: [text for text in texts if text]),
-]
 
-_SAMPLING = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
-
-# Fields of OpenAI, vLLM and llama.cpp that would change the answer: the values that ask for nothing, and why no other.
-_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+# Of OpenAI, vLLM and llama.cpp.
+_REFUSED: Refused = {
     "audio": ((), "the answer is text."),
     "modalities": (([], ["text"]), "the answer is text."),
     "moderation": ((), "there is no moderation model."),
@@ -45,8 +35,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "allowed_token_ids": ((), "use logit_bias."),
     "include_stop_str_in_output": ((False,), "a stop string is left out."),
     "skip_special_tokens": ((True,), "special tokens are left out; logprobs shows them."),
-    "typical_p": ((1,), "use top_k, top_p or min_p."),
-    "mirostat": ((0,), "use top_k, top_p or min_p."),
+    **OTHER_SAMPLERS,
     **dict.fromkeys(
         (
             "grammar",
@@ -81,42 +70,23 @@ class _StreamOptions(Fields):
     include_obfuscation: bool = False
 
 
-class GenerationRequest(Fields):
+class GenerationRequest(SamplingFields):
     """Fields that cannot change the answer, such as `user` and `metadata`, are dropped like unknown ones."""
+
+    refused = _REFUSED
 
     model: str = ""  # any name gets the one model, as many clients send a placeholder
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: Count = 1
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    seed: int = Field(-1, ge=-(2**63), lt=2**64)  # -1 is none, as in vLLM and llama.cpp
-    stop: _Stops = Field([])
+    stop: Stops = Field([])
     stop_token_ids: Array[TokenId] = Field([])
     ignore_eos: bool = False
     response_format: _ResponseFormat = _ResponseFormat.model_validate({"type": "text"})
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-
-    # None leaves these to the model.
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_k: int | None = Field(None, ge=-1, lt=2**63)  # both 0 and -1 turn it off
-    top_p: _Fraction | None = None
-    min_p: _Fraction | None = None
-    frequency_penalty: _Penalty | None = None
-    presence_penalty: _Penalty | None = None
-    repetition_penalty: float | None = Field(
-        None, ge=1e-6, le=1e6, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
     logit_bias: _Biases = Field({})
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            for name, (harmless, reason) in _REFUSED.items():
-                if given.get(name) not in (None, *harmless):
-                    raise unsupported(name, reason)
-        return given
 
     def likeliest(self) -> int | None:
         """As `Request.logprobs`. Each route has its own fields for it."""
@@ -129,16 +99,10 @@ class GenerationRequest(Fields):
             raise unsupported("stream_options.include_obfuscation", "chunks are not padded.")
         if max(self.stop_token_ids, default=0) >= service.engine.vocabulary:
             raise invalid("stop_token_ids", f"the model has only {service.engine.vocabulary} tokens.")
-        sampling = service.defaults.sampling(
-            top_k=self.top_k and max(self.top_k, 0),
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            **{name: getattr(self, name) for name in _SAMPLING},
-        )
-        return Settings(
-            sampling,
+        return replace(
+            self.sampled(service, {int(token): bias for token, bias in self.logit_bias.items()}),
             stop_tokens={*self.stop_token_ids, *(() if self.ignore_eos else service.language.stop_tokens)},
             choices=self.n,
-            seed=None if self.seed == -1 else self.seed,
             max_tokens=min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None),
             logprobs=self.likeliest(),
             is_streamed=self.stream,

@@ -5,13 +5,17 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from ktransformers.engine.batching.requests import ContextExceeded
 from ktransformers.engine.chat.language import Prompt
 from ktransformers.server.bodies import read_body
-from ktransformers.server.failures import Failure, unsupported
+from ktransformers.server.failures import Failure, PromptTooLong, unsupported
 from ktransformers.server.openai.chat_request import ChatRequest
 from ktransformers.server.openai.chat_wording import ChatWording
 from ktransformers.server.openai.completions import CompletionRequest, CompletionWording
 from ktransformers.server.openai.request import GenerationRequest
+from ktransformers.server.openai.responses_request import ResponsesRequest
+from ktransformers.server.openai.responses_wording import ResponsesWording
+from ktransformers.server.records import Record
 from ktransformers.server.replies import Reply, json_response
 from ktransformers.server.service import Service
 
@@ -26,6 +30,11 @@ def routes(service: Service) -> APIRouter:
     @router.post("/completions")
     async def complete(request: Request) -> Response:
         return await asyncio.to_thread(_completion_reply, service, await read_body(request, CompletionRequest))
+
+    @router.post("/responses")
+    async def respond(request: Request) -> Response:
+        body = await read_body(request, ResponsesRequest)
+        return await asyncio.to_thread(_responses_reply, service, body, Record.of(request.scope))
 
     @router.get("/models")
     async def models() -> Response:
@@ -53,6 +62,20 @@ def _completion_reply(service: Service, request: CompletionRequest) -> Reply:
     prompts = [service.text_prompt(prompt, request.stop, schema) for prompt in request.prompt]
     _check_can_end(request, prompts[0])
     return Reply(service, prompts, settings, CompletionWording(service, request))
+
+
+def _responses_reply(service: Service, request: ResponsesRequest, record: Record) -> Response:
+    record.skipped_tools = request.skipped_tools()
+    wording = ResponsesWording(service, request)
+    try:
+        prompt = service.chat_prompt(request.chat())
+    except ContextExceeded as error:
+        if not request.stream:
+            raise
+        # Codex knows this error only as an event.
+        events = wording.start(error.tokens) + wording.failure(record.note(PromptTooLong(error)))
+        return Response(events, media_type=wording.stream_type)
+    return Reply(service, [prompt], request.settings(service), wording)
 
 
 def _check_can_end(request: GenerationRequest, prompt: Prompt) -> None:

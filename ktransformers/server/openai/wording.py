@@ -2,17 +2,14 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 from ktransformers.server.failures import Failure
 from ktransformers.server.generation import Update, Usage
 from ktransformers.server.openai.request import GenerationRequest
-from ktransformers.server.replies import to_json
+from ktransformers.server.replies import Json, Wording, to_json
 from ktransformers.server.service import Service
-
-Json = dict[str, Any]
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _DONE = "data: [DONE]\n\n"
@@ -23,17 +20,7 @@ def error_body(failure: Failure) -> Json:
     return {"error": {"message": str(failure), "type": kind, "param": failure.field, "code": failure.code}}
 
 
-def finite(logprob: float | None) -> float:
-    """JSON has no infinity, so OpenAI writes -9999 for a token that cannot come."""
-    return logprob if logprob is not None and logprob > -9999 else -9999.0
-
-
-def spelled(token: bytes) -> str:
-    """Parts of a character are written as escapes, which keeps such tokens apart."""
-    return token.decode(errors="backslashreplace")
-
-
-class OpenAIWording(ABC):
+class OpenAIWording(Wording):
     """A choice looks the same in a chunk as in a whole answer, but for the name of a chat's message."""
 
     id_prefix: str

@@ -1,0 +1,94 @@
+"""The system prompt and the messages of a request to /v1/messages."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ktransformers.engine.chat.messages import Message
+from ktransformers.server.bodies import Array, Fields, by_type
+from ktransformers.server.failures import invalid
+from ktransformers.server.fields import (
+    AS_PARTS,
+    ONLY_TEXT,
+    Name,
+    Text,
+    Unreadable,
+    encoded_call,
+    in_turns,
+    joined,
+    paragraphs,
+)
+from ktransformers.server.replies import Json
+from ktransformers.server.seal import unsealed
+
+# Claude Code starts its system prompt with a billing header, whose checksum would defeat the prefix cache.
+_HEADER_LINES = re.compile(r"\A(?:x-anthropic-[\w-]+:.*\n*)+", re.IGNORECASE)
+
+System = Annotated[Array[Annotated[Text, by_type({"text": Text}, ONLY_TEXT)]], AS_PARTS]
+
+
+class _Thinking(Fields):
+    thinking: str = ""
+    signature: str = ""
+
+
+class _ToolUse(Fields):
+    id: str
+    name: Name
+    input: Json
+
+
+class _ToolResult(Fields):
+    tool_use_id: str
+    content: Annotated[Array[Annotated[Text | Unreadable, by_type({"text": Text}, Unreadable)]], AS_PARTS] = Field([])
+    is_error: bool = False
+
+    def message(self) -> Message:
+        """No template has a place for the flag."""
+        return Message("tool", ("Error: " if self.is_error else "") + joined(self.content), call_id=self.tool_use_id)
+
+
+_Block = Annotated[
+    Text | _Thinking | _ToolUse | _ToolResult,
+    by_type(
+        {
+            "text": Text,
+            "thinking": _Thinking,
+            "redacted_thinking": _Thinking,  # only Anthropic can read it
+            "tool_use": _ToolUse,
+            "tool_result": _ToolResult,
+        },
+        ONLY_TEXT,
+    ),
+]
+
+
+class Turn(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Array[_Block], AS_PARTS]
+
+    def messages(self, path: str) -> Iterator[Message]:
+        texts = [block for block in self.content if isinstance(block, Text)]
+        results = [block.message() for block in self.content if isinstance(block, _ToolResult)]
+        calls = [encoded_call(use.id, use.name, use.input) for use in self.content if isinstance(use, _ToolUse)]
+        thoughts = [each.thinking or unsealed(each.signature) for each in self.content if isinstance(each, _Thinking)]
+        if (calls or thoughts) and self.role != "assistant":
+            raise invalid(path, "only the assistant thinks and calls tools.")
+        if results and self.role != "user":
+            raise invalid(path, "only the user gives the results of tools.")
+        yield from results
+        if texts or not results:
+            yield Message(self.role, joined(texts), reasoning=paragraphs(thoughts), calls=calls)
+
+
+def history(system: Sequence[Text], turns: Sequence[Turn]) -> list[Message]:
+    instructions = paragraphs(_HEADER_LINES.sub("", block.text) for block in system)
+    messages = [Message("system", instructions)] if instructions else []
+    for index, turn in enumerate(turns):
+        for message in turn.messages(f"messages[{index}]"):
+            # Many templates move a later system message to the top, and then the whole prompt is read again.
+            is_late = message.role == "system" and index > 0
+            messages.append(Message("user", message.content) if is_late else message)
+    return list(in_turns(messages, ("system", "user", "assistant")))

@@ -1,0 +1,41 @@
+"""The routes under /v1/messages."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from ktransformers.engine.batching.requests import ContextExceeded
+from ktransformers.server.anthropic.request import MessagesRequest
+from ktransformers.server.anthropic.wording import MessagesWording
+from ktransformers.server.bodies import read_body
+from ktransformers.server.fields import check_not_prefilled
+from ktransformers.server.replies import Reply, json_response
+from ktransformers.server.service import Service
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1/messages")
+
+    @router.post("")
+    async def messages(request: Request) -> Response:
+        return await asyncio.to_thread(_reply, service, await read_body(request, MessagesRequest))
+
+    @router.post("/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        count = await asyncio.to_thread(_count, service, await read_body(request, MessagesRequest))
+        return json_response({"input_tokens": count})
+
+    return router
+
+
+def _reply(service: Service, request: MessagesRequest) -> Reply:
+    chat = request.chat()
+    check_not_prefilled(chat.messages)
+    return Reply(service, [service.chat_prompt(chat)], request.settings(service), MessagesWording(service, request))
+
+
+def _count(service: Service, request: MessagesRequest) -> int:
+    try:
+        return len(service.chat_prompt(request.chat()).ids)
+    except ContextExceeded as error:  # which is what the client is trying to find out
+        return error.tokens

@@ -1,0 +1,125 @@
+"""The answers and errors of /v1/messages."""
+
+import secrets
+from collections.abc import Iterator
+
+from ktransformers.server.anthropic.request import MessagesRequest
+from ktransformers.server.blocks import Block, BlockWording
+from ktransformers.server.failures import Failure, PromptTooLong
+from ktransformers.server.generation import Usage
+from ktransformers.server.replies import Json, named_event, to_json
+from ktransformers.server.seal import sealed
+from ktransformers.server.service import Service
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def error_body(failure: Failure) -> Json:
+    kind = _ERROR_TYPES.get(failure.status, "api_error" if failure.status >= 500 else "invalid_request_error")
+    message = str(failure)
+    if isinstance(failure, PromptTooLong):  # Claude Code reads both numbers
+        message = f"prompt is too long: {failure.tokens} tokens > {failure.most} maximum"
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class MessagesWording(BlockWording):
+    """A call's input is held back until it is whole, as clients fail on a stream of broken JSON."""
+
+    def __init__(self, service: Service, request: MessagesRequest) -> None:
+        super().__init__()
+        self._max_tokens, self._stop_sequences = request.max_tokens, request.stop_sequences
+        self._shows_thinking = not (request.thinking and request.thinking.display == "omitted")
+        self._eager_tools = {tool.name for tool in request.tools if tool.eager_input_streaming}
+        self._head = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": service.name,
+        }
+
+    def written(self, event: Json) -> str:
+        return named_event(event)
+
+    def start(self, prompt_tokens: int) -> str:
+        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
+        return named_event({"type": "message_start", "message": {**message, "usage": _counts(prompt_tokens, 0, 0)}})
+
+    def keep_alive(self) -> str:
+        return named_event({"type": "ping"})
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
+
+    def added(self, block: Block, text: str) -> Iterator[Json]:
+        if block.kind == "content":
+            yield _delta(block, "text_delta", text=text)
+        elif block.kind == "reasoning" and self._shows_thinking:
+            yield _delta(block, "thinking_delta", thinking=text)
+        elif block.name in self._eager_tools:
+            yield _delta(block, "input_json_delta", partial_json=text)
+
+    def closed(self, block: Block) -> Iterator[Json]:
+        if block.kind == "reasoning":
+            yield _delta(block, "signature_delta", signature=sealed(block.text))
+        elif block.kind == "call" and block.name not in self._eager_tools:
+            yield _delta(block, "input_json_delta", partial_json=to_json(block.arguments()))
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def end(self, usage: Usage) -> str:
+        ending = {"type": "message_delta", "delta": self._stop(usage), "usage": _usage(usage)}
+        return named_event(ending) + named_event({"type": "message_stop"})
+
+    def failure(self, failure: Failure) -> str:
+        return named_event(error_body(failure))
+
+    def answer(self, usage: Usage) -> Json:
+        content = [self._content(block) for block in self.blocks]
+        return {**self._head, "content": content, **self._stop(usage), "usage": _usage(usage)}
+
+    def _content(self, block: Block) -> Json:
+        is_open = block.state == "open"
+        if block.kind == "content":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            shown = block.text if self._shows_thinking else ""
+            return {"type": "thinking", "thinking": shown, "signature": "" if is_open else sealed(block.text)}
+        arguments = {} if is_open else block.arguments()
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+    def _stop(self, usage: Usage) -> Json:
+        sequence = None
+        if self.last.finish == "length":
+            reason = "max_tokens" if usage.new_tokens == self._max_tokens else "model_context_window_exceeded"
+        elif any(block.kind == "call" for block in self.blocks):
+            reason = "tool_use"
+        elif self.last.stop_string in self._stop_sequences:  # and not one of the model's own
+            reason, sequence = "stop_sequence", self.last.stop_string
+        else:
+            reason = "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+
+def _delta(block: Block, kind: str, **fields: str) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, **fields}}
+
+
+def _usage(usage: Usage) -> Json:
+    counts = _counts(usage.prompt_tokens, usage.cached_tokens, usage.new_tokens)
+    return {**counts, "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens}}
+
+
+def _counts(prompt: int, cached: int, new: int) -> Json:
+    """Clients add the first three up to get the prompt's length."""
+    return {
+        "input_tokens": prompt - cached,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": new,
+    }

@@ -1,0 +1,54 @@
+"""The routes under /api."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from ktransformers.server.bodies import Fields, read_body
+from ktransformers.server.failures import unsupported
+from ktransformers.server.ollama import catalog
+from ktransformers.server.ollama.request import ChatRequest, GenerateRequest, OllamaRequest
+from ktransformers.server.ollama.wording import OllamaWording
+from ktransformers.server.replies import Reply, json_response
+from ktransformers.server.service import Service
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/api")
+
+    @router.post("/chat")
+    async def chat(request: Request) -> Response:
+        return await asyncio.to_thread(_reply, service, await read_body(request, ChatRequest))
+
+    @router.post("/generate")
+    async def generate(request: Request) -> Response:
+        return await asyncio.to_thread(_reply, service, await read_body(request, GenerateRequest))
+
+    @router.post("/show")
+    async def show(request: Request) -> Response:
+        await read_body(request, Fields)  # any name gets the one model, or `ollama run` would try to pull it
+        return json_response(catalog.shown(service))
+
+    @router.api_route("/tags", methods=["GET", "HEAD"])
+    async def tags() -> Response:
+        return json_response({"models": [catalog.listed(service)]})
+
+    @router.get("/ps")
+    async def running() -> Response:
+        return json_response({"models": [catalog.running(service)]})
+
+    @router.api_route("/version", methods=["GET", "HEAD"])
+    async def version() -> Response:
+        return json_response({"version": catalog.VERSION})
+
+    return router
+
+
+def _reply(service: Service, request: OllamaRequest) -> Response:
+    wording = OllamaWording(service, request)
+    if prompt := request.to_prompt(service):
+        return Reply(service, [prompt], request.settings(service), wording)
+    if request.asks_to_unload():
+        raise unsupported("keep_alive", "the model stays loaded until the server stops.")
+    service.check_health()
+    return Response(wording.written(wording.loaded()), media_type="application/json")  # a stream of one line, too
