@@ -57,6 +57,7 @@ def serve(
         from ktransformers.optimize.optimize import apply_plan
         from ktransformers.optimize.pretrained import plan_pretrained
         from ktransformers.optimize.source_tokenizer import read_tokenizer
+        from ktransformers.server.card import describe
         from ktransformers.server.process import run
         from ktransformers.server.service import Service
         from ktransformers.weights.sources import ModelSource
@@ -75,10 +76,11 @@ def serve(
             loaded, max_context=options.max_context, max_total_tokens=max_total_tokens, chunk_size=chunk_size
         )
         language = Language(tokenizer, defaults.stop_tokens, engine.vocabulary, engine.limits.context)
+        card = describe(loaded.config.model_type, plan)
         _log_to_stderr()
         gc.collect()
         gc.freeze()  # or each full collection would stall every stream to walk all that torch has imported
-        run(Service(served_model_name or model, engine, language, defaults), access, listener)
+        run(Service(served_model_name or model, engine, language, defaults, card), access, listener)
 
 
 class _PrintableFormatter(logging.Formatter):
