@@ -8,8 +8,7 @@ from pydantic import Field
 
 from ktransformers.engine.chat.messages import Message
 from ktransformers.server.bodies import Array, Fields, by_type
-from ktransformers.server.failures import invalid
-from ktransformers.server.fields import (
+from ktransformers.server.chats import (
     AS_PARTS,
     ONLY_TEXT,
     Name,
@@ -20,6 +19,7 @@ from ktransformers.server.fields import (
     joined,
     paragraphs,
 )
+from ktransformers.server.failures import invalid
 from ktransformers.server.replies import Json
 from ktransformers.server.seal import unsealed
 
@@ -65,28 +65,41 @@ _Block = Annotated[
 ]
 
 
+class EffortConfig(Fields):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Array[_Block], AS_PARTS]
+    content: Annotated[Array[_Block], AS_PARTS] = Field([])
+
+    # Only a system message has these.
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: EffortConfig = EffortConfig()
 
     def messages(self, path: str) -> Iterator[Message]:
         texts = [block for block in self.content if isinstance(block, Text)]
         results = [block.message() for block in self.content if isinstance(block, _ToolResult)]
         calls = [encoded_call(use.id, use.name, use.input) for use in self.content if isinstance(use, _ToolUse)]
         thoughts = [each.thinking or unsealed(each.signature) for each in self.content if isinstance(each, _Thinking)]
+        if "content" not in self.model_fields_set and self.role != "system":
+            raise invalid(f"{path}.content", "Field required.")
         if (calls or thoughts) and self.role != "assistant":
             raise invalid(path, "only the assistant thinks and calls tools.")
         if results and self.role != "user":
             raise invalid(path, "only the user gives the results of tools.")
         yield from results
-        if texts or not results:
+        if texts or not (results or self.role == "system"):
             yield Message(self.role, joined(texts), reasoning=paragraphs(thoughts), calls=calls)
 
 
 def history(system: Sequence[Text], turns: Sequence[Turn]) -> list[Message]:
     instructions = paragraphs(_HEADER_LINES.sub("", block.text) for block in system)
     messages = [Message("system", instructions)] if instructions else []
+    last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
+        if turn.clear_at == "next_user_message" and index < last_user:
+            continue
         for message in turn.messages(f"messages[{index}]"):
             # Many templates move a later system message to the top, and then the whole prompt is read again.
             is_late = message.role == "system" and index > 0

@@ -2,20 +2,21 @@
 
 import json
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from ktransformers.engine.chat.messages import Chat, Tool
-from ktransformers.server.anthropic.history import System, Turn, history
+from ktransformers.server.anthropic.history import EffortConfig, System, Turn, history
 from ktransformers.server.bodies import Array, Fields, Refused, by_type
+from ktransformers.server.chats import Name, paragraphs
 from ktransformers.server.failures import invalid
-from ktransformers.server.fields import Count, Effort, Name, SamplingFields, Stops, paragraphs, thinking_options
+from ktransformers.server.fields import Count, SamplingFields, Stops, thinking_options
 from ktransformers.server.generation import Settings
 from ktransformers.server.replies import Json
 from ktransformers.server.service import Service
 
-_AS_SENT = "the history is read as it is sent."
+_AS_SENT = "the history is read as it is sent"
 
 
 class _Tool(Fields):
@@ -48,7 +49,9 @@ class _ToolChoice(Fields):
 class _Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Count | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "omitted", "updates", "titles"] = (
+        "summarized"  # the others show none of the reasoning
+    )
 
 
 class _Format(Fields):
@@ -56,21 +59,22 @@ class _Format(Fields):
     definition: Json = Field(alias="schema")
 
 
-class _OutputConfig(Fields):
+class _OutputConfig(EffortConfig):
     refused: ClassVar[Refused] = {"task_budget": ((), "use max_tokens.")}
 
-    effort: Effort | None = None
     format: _Format | None = None
 
 
 class _KeepThinking(Fields):
     """The edit that Claude Code asks for, which changes nothing."""
 
-    refused: ClassVar[Refused] = {"keep": (("all", {"type": "all"}), _AS_SENT)}
+    refused: ClassVar[Refused] = {"keep": (("all", {"type": "all"}), f"{_AS_SENT}.")}
+
+    keep: Any
 
 
 class _ContextManagement(Fields):
-    edits: Array[Annotated[Fields, by_type({"clear_thinking_20251015": _KeepThinking}, _AS_SENT[:-1])]] = Field([])
+    edits: Array[Annotated[Fields, by_type({"clear_thinking_20251015": _KeepThinking}, _AS_SENT)]] = Field([])
 
 
 class MessagesRequest(SamplingFields):
@@ -79,7 +83,7 @@ class MessagesRequest(SamplingFields):
     refused: ClassVar[Refused] = {
         "container": ((), "the server runs no code."),
         "mcp_servers": (([],), "the server calls no tools itself."),
-        **dict.fromkeys(("compaction", "resumption", "thread"), ((), _AS_SENT)),
+        **dict.fromkeys(("compaction", "resumption", "thread"), ((), f"{_AS_SENT}.")),
     }
 
     model: str = ""
@@ -99,7 +103,10 @@ class MessagesRequest(SamplingFields):
         choice, answer_format = self.tool_choice, self.output_config.format or self.output_format
         if choice.type == "tool" and choice.name is None:
             raise invalid("tool_choice.name", "Field required.")
-        switch = thinking_options(self.thinking.type != "disabled" if self.thinking else None)
+        options = thinking_options(self.thinking.type != "disabled" if self.thinking else None)
+        for config in (self.output_config, *(turn.output_config for turn in self.messages)):
+            if config.effort:  # the last one holds, and does not turn thinking on
+                options["reasoning_effort"] = config.effort
         return Chat(
             history(self.system, self.messages),
             [tool.tool() for tool in self.tools],
@@ -108,7 +115,7 @@ class MessagesRequest(SamplingFields):
             parallel_calls=not choice.disable_parallel_tool_use,
             schema=answer_format.definition if answer_format else None,
             stop=self.stop_sequences,
-            template_options=thinking_options(self.output_config.effort) | switch,
+            template_options=options,
         )
 
     def settings(self, service: Service) -> Settings:

@@ -8,7 +8,7 @@ from ktransformers.engine.batching.requests import ContextExceeded
 from ktransformers.server.anthropic.request import MessagesRequest
 from ktransformers.server.anthropic.wording import MessagesWording
 from ktransformers.server.bodies import read_body
-from ktransformers.server.fields import check_not_prefilled
+from ktransformers.server.chats import check_not_prefilled
 from ktransformers.server.replies import Reply, json_response
 from ktransformers.server.service import Service
 

@@ -35,7 +35,7 @@ class MessagesWording(BlockWording):
     def __init__(self, service: Service, request: MessagesRequest) -> None:
         super().__init__()
         self._max_tokens, self._stop_sequences = request.max_tokens, request.stop_sequences
-        self._shows_thinking = not (request.thinking and request.thinking.display == "omitted")
+        self._shows_thinking = request.thinking is None or request.thinking.display == "summarized"
         self._eager_tools = {tool.name for tool in request.tools if tool.eager_input_streaming}
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",

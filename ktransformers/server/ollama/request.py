@@ -11,18 +11,14 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from ktransformers.engine.chat.language import Prompt
 from ktransformers.engine.chat.messages import Call, Chat, Message
 from ktransformers.server.bodies import Array, Fields, Refused
+from ktransformers.server.chats import ONLY_TEXT, FunctionTool, Name, check_not_prefilled, encoded_call
 from ktransformers.server.failures import invalid, unsupported
 from ktransformers.server.fields import (
-    ONLY_TEXT,
     OTHER_SAMPLERS,
     Effort,
-    FunctionTool,
     Likeliest,
-    Name,
     SamplingFields,
     Stops,
-    check_not_prefilled,
-    encoded_call,
     likeliest,
     thinking_options,
 )
@@ -178,6 +174,6 @@ class GenerateRequest(OllamaRequest):
         if not self.raw:
             system = [Message("system", self.system)] if self.system else []
             return service.chat_prompt(self._chat([*system, Message("user", self.prompt)]))
-        if self.system:
-            raise invalid("system", "a raw prompt has no template to put it in.")
+        if self.system or self.think:
+            raise invalid("system" if self.system else "think", "a raw prompt has no template to put it in.")
         return service.text_prompt(self.prompt, self.options.stop, self.format)

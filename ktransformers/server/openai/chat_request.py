@@ -7,22 +7,9 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from ktransformers.engine.chat.messages import Call, Chat, Message, Tool
 from ktransformers.server.bodies import Array, Fields, Refused, by_type
+from ktransformers.server.chats import AS_PARTS, ONLY_TEXT, Function, FunctionTool, Name, Text, as_typed, joined, only
 from ktransformers.server.failures import invalid, unsupported
-from ktransformers.server.fields import (
-    AS_PARTS,
-    ONLY_TEXT,
-    Effort,
-    Function,
-    FunctionTool,
-    Likeliest,
-    Name,
-    Text,
-    as_typed,
-    joined,
-    likeliest,
-    only,
-    thinking_options,
-)
+from ktransformers.server.fields import Effort, Likeliest, likeliest, thinking_options
 from ktransformers.server.openai.request import GenerationRequest
 
 _Part = Annotated[Text, by_type({"text": Text, "refusal": Text}, ONLY_TEXT)]

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from ktransformers.engine.chat.messages import Call, Message
 from ktransformers.server.bodies import Array, Fields, by_type
-from ktransformers.server.fields import AS_PARTS, ONLY_TEXT, Name, Text, Unreadable, joined, paragraphs
+from ktransformers.server.chats import AS_PARTS, ONLY_TEXT, Name, Text, Unreadable, joined, paragraphs
 from ktransformers.server.seal import unsealed
 
 _TEXTS: dict[str | None, type[Fields]] = dict.fromkeys(("text", "input_text", "output_text", "refusal"), Text)

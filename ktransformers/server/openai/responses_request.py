@@ -8,20 +8,9 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from ktransformers.engine.chat.messages import Chat, Message, Tool
 from ktransformers.server.bodies import Array, Fields, Refused, by_type
+from ktransformers.server.chats import Function, Name, Schema, as_typed, in_turns, only, paragraphs
 from ktransformers.server.failures import invalid, unsupported
-from ktransformers.server.fields import (
-    Count,
-    Effort,
-    Function,
-    Name,
-    SamplingFields,
-    Schema,
-    as_typed,
-    in_turns,
-    only,
-    paragraphs,
-    thinking_options,
-)
+from ktransformers.server.fields import Count, Effort, SamplingFields, thinking_options
 from ktransformers.server.generation import Settings
 from ktransformers.server.openai.responses_input import Items, full_name
 from ktransformers.server.replies import Json
