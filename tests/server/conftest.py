@@ -1,9 +1,10 @@
 import copy
+import json
 
 import pytest
 import torch
 
-from tests.server.operators import WAIT
+from tests.server.operators import FIRST_UNSAID, PHRASES
 from tests.server.support import Server
 from tests.support import tiny
 
@@ -68,6 +69,11 @@ def plain(moe, tmp_path_factory):
 def thinker(tmp_path_factory):
     saved = tiny.saved("qwen3_moe", tmp_path_factory.mktemp("thinker"), with_tokenizer=True)
     (saved.folder / "chat_template.jinja").write_text(TEMPLATE)
+    tokenizer = json.loads((path := saved.folder / "tokenizer.json").read_text())
+    for text, token in PHRASES.items():
+        del tokenizer["model"]["vocab"][f"<{token}>"]
+        tokenizer["model"]["vocab"]["".join(tiny.tokenizer().tokenize(text))] = token
+    path.write_text(json.dumps(tokenizer))
     return saved
 
 
@@ -78,7 +84,7 @@ def steered_stock(thinker):
     for layer in stock.model.layers:
         layer.self_attn.o_proj.weight.data /= 2
     stock.lm_head.register_forward_hook(
-        lambda _, __, logits: logits.index_fill(-1, torch.arange(WAIT, 300), -torch.inf)
+        lambda _, __, logits: logits.index_fill(-1, torch.arange(FIRST_UNSAID, 300), -torch.inf)
     )
     return stock
 

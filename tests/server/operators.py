@@ -11,6 +11,19 @@ from ktransformers.operators.base_operator import BaseInjectedModule
 # Tokens that do something when they are in a prompt. The model is never let say them.
 WAIT, RAISE, POISON = 297, 298, 299
 
+# Tokens that only a script says, each of which saves a pass for every character. No text is encoded as them.
+_TEXTS = (
+    '<tool_call>\n{"name": "',
+    '", "arguments": ',
+    '{"city": "',
+    '"}}\n</tool_call>',
+    "weather",
+    "clock",
+    "</think>",
+)
+FIRST_UNSAID = WAIT - len(_TEXTS)
+PHRASES = {text: token for token, text in enumerate(_TEXTS, FIRST_UNSAID)}
+
 
 class Traps(BaseInjectedModule):
     """For the embedding."""
@@ -38,7 +51,7 @@ class Script(BaseInjectedModule):
 
     def forward(self, hidden):
         logits = self.orig_module(hidden)
-        logits[..., WAIT:] = -torch.inf
+        logits[..., FIRST_UNSAID:] = -torch.inf
         if self.path.exists() and (tokens := json.loads(self.path.read_text())):
             self.path.write_text(json.dumps(tokens[1:]))
             logits.fill_(-torch.inf)[..., tokens[0]] = 0

@@ -16,6 +16,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 from ktransformers.cli.main import main
+from tests.server.operators import PHRASES
 from tests.support import tiny
 
 PATIENCE = 60  # seconds; only a hang takes so long
@@ -24,6 +25,10 @@ HELLO = [{"role": "user", "content": "Hello"}]
 # Forks of one process that has imported torch start in a fraction of the time.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload([__name__, "ktransformers.server.process", "ktransformers.optimize.pretrained"])
+
+
+def in_full(*values):
+    return [pytest.param(value, marks=pytest.mark.full) for value in values]
 
 
 def wait_for(condition, patience=PATIENCE):
@@ -147,6 +152,14 @@ def render(messages, template=None, **options):
     )
 
 
+def briefly(*texts):
+    """In few tokens, for `will_say`."""
+    parts = re.split(f"({'|'.join(map(re.escape, PHRASES))})", "".join(texts))
+    return [
+        token for part in parts for token in ([PHRASES[part]] if part in PHRASES else tiny.tokenizer().encode(part))
+    ]
+
+
 def text_of(ids):
     return tiny.tokenizer().decode(ids, skip_special_tokens=True)
 
@@ -181,3 +194,15 @@ def assert_error(response, status, code, words=""):
     error = response.json()["error"]
     assert (response.status_code, error["code"], error.keys()) == (status, code, {"message", "type", "param", "code"})
     assert words in error["message"]
+
+
+@contextmanager
+def same_prompt_as(server, messages, template, **options):
+    """The one request inside must have the prompt that stock transformers renders."""
+    expected = render(messages, template, **options)
+    server.complete(expected, max_tokens=1)
+    before = [server.metric(name) for name in ("prompt_tokens_total", "cached_tokens_total")]
+    yield
+    counted = [server.metric(name) for name in ("prompt_tokens_total", "cached_tokens_total")]
+    # All but the last token come from the cache only if they are the same.
+    assert [after - start for after, start in zip(counted, before, strict=True)] == [len(expected), len(expected) - 1]

@@ -5,6 +5,7 @@ import json
 import pytest
 from pydantic import BaseModel
 
+from tests.server import clients
 from tests.server.support import Server
 
 pytestmark = pytest.mark.download
@@ -28,6 +29,14 @@ def test_it_answers_and_stops_streamed_or_not(granite):
     whole, streamed = (ask(QUESTION).choices[0] for ask in (granite.chat, granite.streamed_chat))
     assert ("Paris" in whole.message.content, whole.finish_reason) == (True, "stop")
     assert (streamed.message.content, streamed.finish_reason) == (whole.message.content, "stop")
+
+
+def test_every_protocol_gives_the_text_of_chat_completions(granite):
+    question = ("Be brief.", QUESTION[0]["content"], 12)
+    clients.chat_completions(granite, *question)  # so that each one below reads the same from the cache
+    expected = clients.chat_completions(granite, *question)
+    assert "Paris" in expected
+    assert {ask(granite, *question, stream=True) for ask in clients.PROTOCOLS} == {expected}
 
 
 def test_it_completes_text_up_to_a_stop_string(granite):
