@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import ExitStack
 
 import anthropic
 import pytest
@@ -11,6 +12,7 @@ from anthropic.types.message_create_params import MessageCreateParamsStreaming a
 from ktransformers.server.anthropic.request import MessagesRequest
 from tests.server.clients import anthropic_client
 from tests.server.conftest import KEY, TEMPLATE
+from tests.server.operators import WAIT
 from tests.server.support import HELLO, briefly, in_full, render, same_prompt_as
 from tests.server.test_tools import CITIES, SCHEMA, written
 from tests.server.test_tools import TOOLS as TEMPLATE_TOOLS
@@ -92,6 +94,17 @@ def test_half_a_call_does_not_pass_for_a_whole_one(steered, ask):
     message = ask(tools=TOOLS, max_tokens=len(said) - 3)
     assert blocks(message) == [("tool_use", "weather", {"arguments": '{"city": "Os'})]
     assert message.stop_reason == "max_tokens"
+
+
+def test_a_call_that_is_held_back_shows_life_with_empty_deltas(steered):
+    *start, end = briefly(written("weather", "Oslo"))
+    steered.will_say(*start, WAIT, end)
+    with ExitStack() as stack:
+        with steered.holding():
+            messages = anthropic_client(steered).messages
+            stream = stack.enter_context(messages.stream(model="any", messages=HELLO, max_tokens=99, tools=TOOLS))
+            assert next(event for event in stream if event.type == "input_json").partial_json == ""
+        assert blocks(stream.get_final_message()) == [("tool_use", "weather", {"city": f"Oslo<{WAIT}>"})]
 
 
 def test_an_eager_tools_input_streams_as_it_is_written(steered):

@@ -19,6 +19,11 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_DELTAS = {
+    "content": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
 
 
 def error_body(failure: Failure) -> Json:
@@ -48,28 +53,26 @@ class MessagesWording(BlockWording):
         return named_event(event)
 
     def start(self, prompt_tokens: int) -> str:
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
+        message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
         return named_event({"type": "message_start", "message": {**message, "usage": _counts(prompt_tokens, 0, 0)}})
 
     def keep_alive(self) -> str:
-        return named_event({"type": "ping"})
+        """Claude Code gives up after ten minutes of pings, which hidden reasoning or a long call can outlast."""
+        is_in_block = self.blocks and self.blocks[-1].state == "open"
+        return named_event(_text_delta(self.blocks[-1], "") if is_in_block else {"type": "ping"})
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
 
     def added(self, block: Block, text: str) -> Iterator[Json]:
-        if block.kind == "content":
-            yield _delta(block, "text_delta", text=text)
-        elif block.kind == "reasoning" and self._shows_thinking:
-            yield _delta(block, "thinking_delta", thinking=text)
-        elif block.name in self._eager_tools:
-            yield _delta(block, "input_json_delta", partial_json=text)
+        if {"content": True, "reasoning": self._shows_thinking, "call": block.name in self._eager_tools}[block.kind]:
+            yield _text_delta(block, text)
 
     def closed(self, block: Block) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield _delta(block, "signature_delta", signature=sealed(block.text))
         elif block.kind == "call" and block.name not in self._eager_tools:
-            yield _delta(block, "input_json_delta", partial_json=to_json(block.arguments()))
+            yield _text_delta(block, to_json(block.arguments()))
         yield {"type": "content_block_stop", "index": block.index}
 
     def end(self, usage: Usage) -> str:
@@ -104,6 +107,11 @@ class MessagesWording(BlockWording):
         else:
             reason = "end_turn"
         return {"stop_reason": reason, "stop_sequence": sequence}
+
+
+def _text_delta(block: Block, text: str) -> Json:
+    kind, field = _DELTAS[block.kind]
+    return _delta(block, kind, **{field: text})
 
 
 def _delta(block: Block, kind: str, **fields: str) -> Json:
