@@ -71,6 +71,7 @@ def serve(
         from ktransformers.optimize.pretrained import plan_pretrained
         from ktransformers.optimize.source_tokenizer import read_tokenizer
         from ktransformers.optimize.wishes import as_wishes
+        from ktransformers.server.card import describe
         from ktransformers.server.process import run
         from ktransformers.server.service import Service
         from ktransformers.weights.sources import ModelSource
@@ -94,10 +95,11 @@ def serve(
             max_running=max_running_requests,
         )
         language = Language(tokenizer, defaults.stop_tokens, engine.vocabulary, engine.limits.context)
+        card = describe(loaded.config.model_type, plan)
         _log_to_stderr()
         gc.collect()
         gc.freeze()  # or each full collection would stall every stream to walk all that torch has imported
-        run(Service(served_model_name or model, engine, language, defaults), access, listener, tls)
+        run(Service(served_model_name or model, engine, language, defaults, card), access, listener, tls)
 
 
 class _PrintableFormatter(logging.Formatter):
