@@ -225,6 +225,7 @@ void bind_cpu(py::module_& module) {
 }  // namespace kt
 
 PYBIND11_MODULE(_native, module) {
+  module.attr("SOURCE") = PYBIND11_TOSTRING(KT_SOURCE);  // the fingerprint that setup.py took
   kt::bind_weights(module);
   kt::bind_cpu(module);
   kt::bind_program(module);

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_THREADS: int
+SOURCE: str
 
 def built_isas() -> list[str]: ...
 def supported_isas() -> list[str]: ...
