@@ -6,7 +6,7 @@ import sys
 import pexpect
 import pytest
 
-from ktransformers import load, load_config
+from ktransformers import load, load_config, local_chat
 from ktransformers.cli import terminal
 from ktransformers.cli.main import main
 from ktransformers.engine.chat.messages import Message
@@ -87,10 +87,16 @@ def test_a_missing_or_broken_template_shows_before_loading(run, no_reads, tmp_pa
     assert (code, err.count("\n"), words in err) == (1, 1, True)
 
 
-def test_local_chat_takes_ktransformers_command_line(moe, expected):
-    flags = f"--model_path {moe.folder} --gguf_path {moe.folder} --optimize_config_path default --max_new_tokens=12"
-    flags += " --cpu_infer 1 --chunk_size 5 --use_cuda_graph False --device cpu"
-    command = [sys.executable, "-m", "ktransformers.local_chat", *flags.split()]
+@pytest.mark.parametrize(
+    "program",
+    [[local_chat.__file__], pytest.param(["-m", local_chat.__name__], marks=pytest.mark.full)],
+    ids=["script", "module"],
+)
+def test_local_chat_takes_ktransformers_command_line(moe, expected, program):
+    flags = f"--model_path {moe.folder} --gguf_path {moe.folder} --max_new_tokens=12 --mode normal --cpu_infer 1"
+    flags += f" --optimize_config_path {FIXTURES}/legacy_rules/qwen3_moe-serve.yaml"
+    flags += " --chunk_size 5 --use_cuda_graph False --device cpu"
+    command = [sys.executable, *program, *flags.split()]
     result = subprocess.run(command, input="Grüße\nfrom here".encode(), capture_output=True, timeout=300)
     assert (result.returncode, result.stdout.decode()) == (0, expected), result.stderr
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from ktransformers import KTransformersError, load
 from ktransformers.cli.main import _own_flags, main
-from ktransformers.legacy.launch import converters, server, sglang
+from ktransformers.legacy.launch import converters, local_chat, server, sglang
 from ktransformers.legacy.launch.methods import check_method
 from ktransformers.legacy.launch.translation import translate
 from ktransformers.weights.sources import open_weights
@@ -134,14 +134,21 @@ def test_the_old_servers_flags():
     assert translated("server.main --gguf_path G").operands == ["G"]
 
 
-def test_a_rule_file_is_passed_on_unless_it_is_one_of_theirs_that_is_not_here(tmp_path):
+def test_local_chats_flags():
+    line = translated("local_chat --model_path M --mode=normal --cpu_infer 65 --nouse_cuda_graph --force_think true")
+    assert " ".join(line.arguments) == "chat --threads=8 --no-use-cuda-graph --model-path=M --force-think"
+    assert ["--cpu_infer 65 shrinks to 8" in note for note in line.notes] == [True]
+
+
+@pytest.mark.parametrize("program", ["server.main", "local_chat"])
+def test_a_rule_file_is_passed_on_unless_it_is_one_of_theirs_that_is_not_here(tmp_path, program):
     path = tmp_path / "ktransformers/optimize/optimize_rules/Mixtral.yaml"
-    absent = translated(f"--model_path M --optimize_config_path {path}")
+    absent = translated(f"{program} --model_path M --optimize_config_path {path}")
     assert (absent.get("--rules"), "default rules" in absent.notes[0]) == (None, True)
     path.parent.mkdir(parents=True)
     path.touch()
     for name in (str(path), "missing.yaml"):
-        assert translated(f"--model_path M --optimize_config_path {name}").get("--rules") == name
+        assert translated(f"{program} --model_path M --optimize_config_path {name}").get("--rules") == name
 
 
 @pytest.fixture
@@ -196,6 +203,8 @@ def test_a_bad_config_yaml(config_yaml, failure, text, complaint):
         ("convert -i ./A", "one output"),
         ("convert -i ./A -o ./B --quant-method awq", "as it is"),
         ("convert -i ./A -o ./B --quant-method int3", "unknown --quant-method 'int3'"),
+        ("local_chat --model_path ./M --mode long_context", "--mode long_context is not supported: leave it out"),
+        ("local_chat --model_name ./M", "Did you mean '--model-path'?"),
         ("server.main", "no model is named"),
         ("--model_path ./M --cache_len 9", "Did you mean '--cache-lens'?"),
         ("--model_path ./M --backend_type balance", "Did you mean 'balance_serve'?"),
@@ -274,7 +283,7 @@ def test_their_merge_of_fp8_and_gguf_is_recognised(tmp_path):
 
 def test_the_manual_names_every_flag():
     named = set(re.findall(r"`(-[\w-]+)", (ROOT / "docs/launch-lines.md").read_text().replace("_", "-")))
-    usages = [*sglang.FLAGS, *server.FLAGS, *converters.FLAGS]
+    usages = [*sglang.FLAGS, *server.FLAGS, *local_chat.FLAGS, *converters.FLAGS]
     assert {name for usage in usages for name in usage.split()[0].split("|")} - named == set()
 
 

@@ -1,14 +1,22 @@
 """The flags of KTransformers v0.3's own server, for `ktransformers serve`."""
 
-import os
 from collections.abc import Callable, Iterable
 
 from ktransformers.errors import KTransformersError
 from ktransformers.legacy.launch import cores, server_config
 from ktransformers.legacy.launch.line import TRUTH, Flag, Line
-from ktransformers.legacy.launch.table import Action, OwnFlags, Table, apply, each, idle, name_model, read, renamed
-
-_SHIPPED_RULES = "ktransformers/optimize/optimize_rules/"  # as their tutorials name them, from inside their checkout
+from ktransformers.legacy.launch.table import (
+    Action,
+    OwnFlags,
+    Table,
+    apply,
+    each,
+    idle,
+    name_model,
+    name_rules,
+    read,
+    renamed,
+)
 
 
 def translate(words: Iterable[str], own: OwnFlags) -> Line:
@@ -31,13 +39,6 @@ def _answer_setting(name: str, read_value: Callable[[Flag], object]) -> Action:
     return lambda line, flag: line.answer_settings.update({name: read_value(flag)})
 
 
-def _take_rules(line: Line, flag: Flag) -> None:
-    if _SHIPPED_RULES in flag.value and not os.path.lexists(os.path.expanduser(flag.value)):
-        line.note_idle(flag, f"{flag.value} is not here, and the default rules fit every model")
-    else:
-        line.give(flag, "--rules", flag.value)
-
-
 def _choose_backend(line: Line, flag: Flag) -> None:
     flag.choice(("ktransformers", "balance_serve", "transformers", "exllamav2"))
     line.note_idle(flag, "there is one engine, which batches requests and keeps a prefix cache")
@@ -57,7 +58,7 @@ def _force_thinking(line: Line, flag: Flag) -> None:
 FLAGS: Table = {
     "--model-path|--model-dir PATH": name_model,
     "--model-name NAME": renamed("--served-model-name"),
-    "--optimize-config-path FILE": _take_rules,
+    "--optimize-config-path FILE": name_rules,
     "--cpu-infer N": cores.use_threads,
     "--cache-lens N": renamed("--max-total-tokens", Flag.count),
     "--max-batch-size N": renamed("--max-running-requests", Flag.count),

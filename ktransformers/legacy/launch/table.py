@@ -1,5 +1,6 @@
 """Tables of flags, and how one is applied to the words of a command line."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ Action = Callable[[Line, Flag], object]
 # A row's key is a usage: "--a" is a switch, "--a X" takes a value and "--a X..." several, and "--a|--b" has two names.
 # The rows act in their order, so one may rely on those above it.
 Table = Mapping[str, Action]
+
+_SHIPPED_RULES = "optimize/optimize_rules/"  # as their tutorials name them, from inside their checkout
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,13 @@ def name_model(line: Line, flag: Flag) -> None:
     if line.operands not in ([], [flag.value]):
         raise KTransformersError(f"{flag.name} names {flag.value}, and {line.operands[0]} is given too. Give one.")
     line.operands = [flag.value]
+
+
+def name_rules(line: Line, flag: Flag) -> None:
+    if _SHIPPED_RULES in flag.value and not os.path.lexists(os.path.expanduser(flag.value)):
+        line.note_idle(flag, f"{flag.value} is not here, and the default rules fit every model")
+    else:
+        line.give(flag, "--rules", flag.value)
 
 
 def read(command: str, words: Iterable[str], table: Table, own: OwnFlags) -> tuple[Line, dict[str, Flag]]:

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Callable, Sequence
 
-from ktransformers.legacy.launch import converters, server, sglang
+from ktransformers.legacy.launch import converters, local_chat, server, sglang
 from ktransformers.legacy.launch.line import TRUTH, Line
 from ktransformers.legacy.launch.table import OwnFlags
 
-OLD_SERVER = "server.main"  # stands for a command, in `python -m ktransformers.server.main`
+OLD_SERVER, OLD_CHAT = "server.main", "local_chat"  # each stands for a command, in the module of that name
 
 _HELP = {"-h", "--help"}
 _SWITCH = re.compile(r"--(force[-_]think|use[-_]cuda[-_]graph)(?:=(\w+))?")
 _DIALECTS = {
     "serve": ("serve", sglang.translate),
     OLD_SERVER: ("serve", server.translate),
+    OLD_CHAT: ("chat", local_chat.translate),
     "convert": ("convert", converters.translate),
 }
 
