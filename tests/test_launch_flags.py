@@ -168,11 +168,19 @@ def test_only_the_users_edits_of_config_yaml_count(config_yaml):
     assert ours("serve M") == "serve -- M"
 
 
+def test_config_yaml_may_name_the_rules_quote_its_numbers_and_come_from_a_web_page(config_yaml):
+    config_yaml.write_bytes("model:\n\xa0\xa0max_new_tokens: '500'\n  optimize_config_path:\xa0R".encode())
+    line = translated("--model_path M")
+    assert (line.arguments, line.answer_settings) == (["serve", "--rules=R", "--", "M"], {})
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
         ("a: 1\nserver: [", "config.yaml:2: "),
         ("- 1", "should hold sections"),
+        ("server:\n\tapi_key: hush", "config.yaml:2: broken YAML: found character '\\t'"),
+        ("model: {cache_lens: 32k}", "model.cache_lens in ~/.ktransformers/config.yaml must be a whole number"),
         ("server: 1", "server should hold keys"),
         ("server: {api_key: [1]}", "server.api_key should be a text"),
         ("user: {force_think: maybe}", "true or false"),

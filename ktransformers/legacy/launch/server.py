@@ -25,6 +25,9 @@ def translate(words: Iterable[str], own: OwnFlags) -> Line:
     line, found = read("serve", [*edits.values(), *words], FLAGS, own)
     if edits:
         line.notes.append(f"{server_config.PATH} sets {', '.join(edits)}, unless a flag does.")
+    keys = {argument: f"{key} in {server_config.PATH}" for key, argument in edits.items()}
+    for usage, flag in found.items():  # so that a complaint names what the user wrote
+        found[usage] = Flag(keys.get(f"{flag.name}={flag.value}", flag.name), flag.value)
     apply(FLAGS, line, found)
     if not line.operands:
         if (weights := line.get("--gguf-path")) is None:

@@ -22,6 +22,7 @@ _KEYS: dict[str, tuple[str, object]] = {
     "model.name": ("--model_name", "DeepSeek-Coder-V2-Instruct"),
     "model.path": ("--model_path", "deepseek-ai/DeepSeek-V2-Lite-Chat"),
     "model.gguf_path": ("--gguf_path", "./DeepSeek-V2-Lite-Chat-GGUF"),
+    "model.optimize_config_path": ("--optimize_config_path", None),
     "model.device": ("--device", "cuda:0"),
     "model.cache_lens": ("--cache_lens", 16384),
     "model.max_new_tokens": ("--max_new_tokens", 500),
@@ -43,7 +44,7 @@ def read_edits() -> dict[str, str]:
         section, name = key.split(".")
         if not isinstance(values := config.get(section) or {}, dict):
             raise KTransformersError(f"{PATH}: {section} should hold keys and values.")
-        if (value := values.get(name)) in (None, "", shipped):
+        if (value := values.get(name)) in (None, "", shipped) or value == str(shipped):
             continue
         is_switch = isinstance(shipped, bool)
         if not isinstance(value, str | int | float) or isinstance(value, bool) != is_switch:
@@ -55,14 +56,15 @@ def read_edits() -> dict[str, str]:
 def _read() -> dict[str, Any]:
     try:
         with open(os.path.expanduser(PATH), "rb") as file:
-            config = yaml.safe_load(decode_text(file.read())) or {}
+            config = yaml.safe_load(decode_text(file.read()).replace("\xa0", " ")) or {}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
         raise KTransformersError(f"cannot read {PATH}: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)  # the full message would quote the line, which may hold the key
-        raise KTransformersError(f"{PATH}{f':{mark.line + 1}' if mark else ''}: {first_line(error)}.") from None
+        # The full message would quote the line, which may hold the key.
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or first_line(error)
+        raise KTransformersError(f"{PATH}{f':{mark.line + 1}' if mark else ''}: broken YAML: {problem}.") from None
     if not isinstance(config, dict):
         raise KTransformersError(f"{PATH} should hold sections, such as `server:`.")
     return config
