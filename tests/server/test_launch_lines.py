@@ -17,8 +17,10 @@ from tests.server.support import HELLO, Server, assert_as_stock, greedy, render,
 from tests.support import blocks, gguf_writer, launch_lines, tiny
 from tests.support.launch_lines import words
 from tests.support.quantizers import CompressedTensors, quantized
+from tests.test_legacy_rules import FILES
 
 OLD_SERVER = "ktransformers.server.main"
+ABSENT_RULES = "ktransformers/optimize/optimize_rules/DeepSeek-V3-Chat.yaml"
 LONG = [{"role": "user", "content": "All work and no play. " * 20}]  # beyond Kimi's threshold, and DeepSeek's chunk
 
 
@@ -109,10 +111,18 @@ def deepseek(tmp_path_factory):
     return tiny.Saved(stock, folder)
 
 
-@pytest.mark.parametrize("backend", ["balance_serve", pytest.param("ktransformers", marks=pytest.mark.full)])
-def test_deepseek_v3_from_gguf_on_the_old_server(deepseek, backend, tmp_path):
-    paths = {"model": deepseek.folder / "DeepSeek-V3", "weights": deepseek.folder / "GGUF"}
-    with Launched(tmp_path, OLD_SERVER, words(launch_lines.DEEPSEEK, **paths, backend=backend)) as server:
+@pytest.mark.parametrize(
+    ("backend", "rules", "more"),
+    [
+        ("balance_serve", FILES / "deepseek_v3-serve.yaml", " --device cpu"),
+        pytest.param("ktransformers", ABSENT_RULES, "", marks=pytest.mark.full),
+    ],
+    ids=["balance_serve", "ktransformers"],
+)
+def test_deepseek_v3_from_gguf_on_the_old_server(deepseek, backend, rules, more, tmp_path):
+    paths = {"model": deepseek.folder / "DeepSeek-V3", "weights": deepseek.folder / "GGUF", "rules": rules}
+    with Launched(tmp_path, OLD_SERVER, words(launch_lines.DEEPSEEK + more, **paths, backend=backend)) as server:
+        assert len(server.lines_about("the default rules")) == (rules == ABSENT_RULES)
         assert_answers_as_stock(server, deepseek.stock)
         assert "a cache of 32768" in server.log and "4 requests at once" in server.log
 

@@ -20,7 +20,7 @@ QWEN = (
 
 DEEPSEEK = (
     "--port 0 --model_path {model} --gguf_path {weights} --cpu_infer 62 "
-    "--optimize_config_path ktransformers/optimize/optimize_rules/DeepSeek-V3-Chat-serve.yaml "
+    "--optimize_config_path {rules} "
     "--max_new_tokens 1024 --cache_lens 32768 --chunk_size 256 --max_batch_size 4 --backend_type {backend}"
 )
 
