@@ -7,6 +7,7 @@ import torch
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.families.routing import EXPERT_COUNT_NAMES
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators._stack.cache import is_plain
 from ktransformers.optimize.input_check import context_limit
@@ -26,7 +27,7 @@ def default_chunk_size(config: PreTrainedConfig, device: torch.device) -> int:
     if device != CPU:
         return 8192
     config = config.get_text_config()
-    counts = (getattr(config, name, None) for name in ("n_routed_experts", "num_local_experts", "num_experts"))
+    counts = (getattr(config, name, None) for name in EXPERT_COUNT_NAMES)
     experts, chosen = next(filter(None, counts), 1), getattr(config, "num_experts_per_tok", None) or 1
     return min(max(_TOKENS_FOR_AN_EXPERT * experts // chosen, 512), 2048)
 

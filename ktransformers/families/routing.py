@@ -6,6 +6,7 @@ from ktransformers.families.base import Values
 from ktransformers.families.metadata import Metadata
 
 SOFTMAX, SIGMOID = ExpertGatingFuncType.SOFTMAX.value, ExpertGatingFuncType.SIGMOID.value
+EXPERT_COUNT_NAMES = ("n_routed_experts", "num_local_experts", "num_experts")  # a config has one of them
 
 
 def expert_counts(metadata: Metadata, count_name: str, gating: int = SOFTMAX) -> Values:

@@ -11,12 +11,12 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from ktransformers.errors import KTransformersError, unknown_name, warn
 from ktransformers.families import all_families, config_from_gguf, stock_config_dict
 from ktransformers.families.metadata import Metadata
+from ktransformers.families.routing import EXPERT_COUNT_NAMES
 from ktransformers.weights.files import ModelFile
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.sources import ModelSource, StoredModel
 
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def read_config(source: ModelSource) -> PreTrainedConfig:
@@ -68,7 +68,7 @@ def _describes(values: dict[str, Any], file: GGUFModel) -> bool:
     if family is None or family.architecture != file.architecture:
         return False
     metadata = Metadata(file)
-    experts = next((values[name] for name in _EXPERT_COUNTS if values.get(name)), None)
+    experts = next((values[name] for name in EXPERT_COUNT_NAMES if values.get(name)), None)
     for ours, read_theirs in (
         (values.get("hidden_size"), lambda: metadata.count("embedding_length")),
         (values.get("num_hidden_layers"), lambda: metadata.layers),

@@ -26,7 +26,6 @@ _OTHER_BACKENDS = (
     *("aiter", "ascend", "compressed", "cutlass_mla", "dsa", "dsv4", "dual_chunk_flash_attn", "fa3", "fa4", "flashmla"),
     *("flex_attention", "intel_amx", "intel_xpu", "nsa", "trtllm_mha", "trtllm_mla", "wave"),
 )
-_EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 _PROFILE = "the GPU keeps each layer's first experts, or the most used of an --expert-profile"
 _TEMPLATE = "the chat template says how calls and reasoning are written"
 
@@ -94,13 +93,14 @@ def _state_method(line: Line, flag: Flag) -> None:
 
 def _share_experts(line: Line, flag: Flag) -> None:
     """Every layer gets the same share."""
+    from ktransformers.families.routing import EXPERT_COUNT_NAMES
     from ktransformers.weights.sources import ModelSource
 
     share = flag.number(0, 1)
     file = ModelSource(line.operands[0]).repository.find("config.json") if line.operands else None
     config = file.read_json() if file else {}
     config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    if not isinstance(experts := next(filter(None, map(config.get, _EXPERT_COUNTS)), None), int):
+    if not isinstance(experts := next(filter(None, map(config.get, EXPERT_COUNT_NAMES)), None), int):
         raise KTransformersError(f"{flag.name} needs a config.json that counts the experts. Give --kt-num-gpu-experts.")
     _wish("gpu_experts", lambda flag: round(share * experts))(line, flag)
 
