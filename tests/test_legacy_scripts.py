@@ -239,6 +239,8 @@ def test_the_loader_agrees_with_gguf_py(tmp_path):
     assert np.array_equal(loader.load_gguf_tensor(old), values)
     assert np.array_equal(loader.load_expert_tensor(old, None, 5, 0), values[5])
 
+    with pytest.raises(KTransformersError, match=r"Use model\.gguf_loader"):
+        GGUFLoader(str(path))
     with pytest.raises(KTransformersError, match="no expert 8"):
         loader.load_expert_tensor(name, None, 8, 0)
     with pytest.raises(KTransformersError, match="as one tensor"):

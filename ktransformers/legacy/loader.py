@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ktransformers.errors import KTransformersError
+from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.loader import WeightLoader
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 from ktransformers.weights.types import Rows
@@ -19,6 +20,13 @@ _BEFORE_GGUF_NAME = re.compile(r"^model\.layers\.(\d+)\.(?:(?:mlp|block_sparse_m
 
 class GGUFLoader(WeightLoader):
     """The `gguf_loader` of operators and of the model, for safetensors too."""
+
+    def __init__(self, checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(checkpoint, Checkpoint):
+            raise KTransformersError(
+                "a GGUFLoader cannot be built from a path. Use model.gguf_loader, or gguf.GGUFReader for a lone file."
+            )
+        super().__init__(checkpoint, *args, **kwargs)
 
     def get_mmap_tensor(self, name: str) -> Rows:
         """The bytes that the file holds, flat and read-only."""
