@@ -55,7 +55,7 @@ def prefill_and_generate(
     prompt = _prompt(inputs).to(model.device, torch.long)
     length, context = prompt.shape[1], context_length(model)
     if context is not None and length >= context:
-        raise ContextExceeded(f"{length:,}", context)
+        raise ContextExceeded(length, context)
 
     if force_think:
         print("<think>")
