@@ -86,6 +86,12 @@ def test_results_that_share_an_id_or_match_no_call_keep_their_order():
     assert "[tool]weather|x|1</s>[tool]weather_now|x|2</s>[tool]own|z|3</s>" in text
 
 
+def test_harmony_gets_the_nearest_of_its_three_efforts():
+    model = Speaker(tokenizer_for("{{ reasoning_effort }}" + TEMPLATES["harmony"]))
+    for asked, level in {"none": "low", "minimal": "low", "medium": "medium", "xhigh": "high", "max": "high"}.items():
+        assert model.rendered(template_options={"reasoning_effort": asked}).startswith(f"{level}<s>")
+
+
 def test_harmony_takes_one_call_at_a_time():
     message = Message("assistant", "Look.", reasoning="Hm.", calls=CALLS)
     assert speaker("harmony").rendered([message, *RESULTS], tools=()) == (
