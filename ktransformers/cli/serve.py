@@ -54,7 +54,7 @@ def serve(
     *,
     options: "Options",
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's, Anthropic's and Ollama's APIs, with a chat page."""
     from ktransformers.server.access import Access
 
     line = context.ensure_object(Line)
