@@ -184,17 +184,18 @@ def test_its_files_are_package_data():
 
 
 def test_tokens_a_second_count_from_the_first_token_to_the_last(tab):
-    summary = tab.fresh().page.evaluate("""async () => {
+    summaries = tab.fresh().page.evaluate("""async () => {
       const { Meter } = await import("./page/meter.js");
       const times = [1000, 3500, 4000, 7500];
       performance.now = () => times.shift();
       const meter = new Meter();
       for (const finish_reason of [null, null, "length"]) meter.note({ choices: [{ finish_reason }], usage: null });
-      meter.note({ choices: [], usage: { completion_tokens: 51 } });
+      meter.note({ choices: [], usage: { completion_tokens: 51, total_tokens: 60 } });
       delete performance.now;
-      return meter.summary();
+      return [meter.summary(51, 60), meter.summary(99, 60), meter.summary(99, 512)];
     }""")
-    assert summary == "51 tokens · 12.5 tokens/s · first after 2.5 s · the context is full"
+    limits = ("cut off by Max tokens", "the context is full", "cut off by the server's limit")
+    assert summaries == [f"51 tokens · 12.5 tokens/s · first after 2.5 s · {limit}" for limit in limits]
 
 
 def test_reasoning_is_open_until_the_answer_begins(tab):

@@ -12,9 +12,9 @@ class Refusal extends Error {
   }
 }
 
-export async function modelName(key) {
+export async function model(key) {
   const response = await request("v1/models", key);
-  return (await response.json()).data[0].id;
+  return (await response.json()).data[0];
 }
 
 /** Yields the chunks of an answer. */

@@ -11,6 +11,7 @@ import { Turn } from "./turn.js";
 
 const turns = [];
 let running = null; // the AbortController of the answer that is being written
+let context; // in tokens, once the server has told
 
 async function send() {
   const question = composer.draft();
@@ -40,7 +41,7 @@ async function ask(question, undo) {
       meter.note(chunk);
       for (const { delta } of chunk.choices) turn.add(delta.reasoning_content, delta.content);
     }
-    following(() => turn.end({ note: meter.summary(request.max_tokens) }));
+    following(() => turn.end({ note: meter.summary(request.max_tokens, context) }));
   } catch (error) {
     const isStopped = running.signal.aborted;
     if (!turn.isEmpty) {
@@ -111,7 +112,9 @@ function restore() {
 }
 
 async function showModel() {
-  document.title = byId("model").textContent = await api.modelName(settings.apiKey());
+  const model = await api.model(settings.apiKey());
+  document.title = byId("model").textContent = model.id;
+  context = model.max_model_len;
 }
 
 settings.start({ onDone: () => showModel().catch(report) });

@@ -16,15 +16,20 @@ export class Meter {
   }
 
   /** For an answer that has come to its end. */
-  summary(maxTokens) {
+  summary(maxTokens, context) {
     const tokens = this.#usage.completion_tokens;
     const seconds = (this.#last - this.#first) / 1000;
     const parts = [
       tokens === 1 ? "1 token" : `${tokens} tokens`,
       tokens > 1 && seconds > 0 && `${((tokens - 1) / seconds).toFixed(1)} tokens/s`,
       `first after ${((this.#first - this.#start) / 1000).toFixed(1)} s`,
-      this.#finish === "length" && (tokens === maxTokens ? "cut off by Max tokens" : "the context is full"),
+      this.#finish === "length" && this.#limit(maxTokens, context),
     ];
     return parts.filter(Boolean).join(" · ");
+  }
+
+  #limit(maxTokens, context) {
+    if (this.#usage.completion_tokens === maxTokens) return "cut off by Max tokens";
+    return this.#usage.total_tokens === context ? "the context is full" : "cut off by the server's limit";
   }
 }
