@@ -3,16 +3,20 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from ktransformers.engine.chat.messages import Call, Message, Tool
-from ktransformers.server.bodies import Fields
+from ktransformers.server.bodies import Fields, Refused
 from ktransformers.server.failures import invalid, unsupported
 from ktransformers.server.replies import Json, to_json
 
 ONLY_TEXT = "the model reads only text"
+SERVER_SIDE_TOOL_USE: Refused = {
+    "defer_loading": ((False,), "the server does not search for tools."),
+    "allowed_callers": ((["direct"],), "the server runs no code."),
+}
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -44,7 +48,12 @@ class Unreadable(Fields):
         return f"[{self.type:.40} left out: {ONLY_TEXT}]"
 
 
-def joined(parts: Iterable[Text | Unreadable]) -> str:
+class _Part(Protocol):
+    @property
+    def text(self) -> str: ...
+
+
+def joined(parts: Iterable[_Part]) -> str:
     return "".join(part.text for part in parts)
 
 
@@ -101,7 +110,10 @@ def paragraphs(texts: Iterable[str | None]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def check_not_prefilled(messages: Sequence[Message]) -> None:
-    """For protocols in which the answer would go on from the assistant's last message."""
-    if messages and messages[-1].role == "assistant":
+def without_prefill(messages: Sequence[Message]) -> Sequence[Message]:
+    """For protocols in which the answer goes on from the assistant's last message, which here has to be empty."""
+    if not messages or (last := messages[-1]).role != "assistant":
+        return messages
+    if last.content or last.reasoning or last.calls:
         raise unsupported("an assistant's message at the end", "send the text to be continued to /v1/completions.")
+    return messages[:-1]

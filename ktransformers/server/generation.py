@@ -26,7 +26,7 @@ class Settings:
     stop_tokens: Collection[int]
     choices: int = 1  # for each prompt
     seed: int | None = None
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # 0 only reads the prompt into the cache
     reasoning_budget: int | None = None  # in tokens
     logprobs: int | None = None
     is_streamed: bool = False
@@ -175,7 +175,7 @@ class Generation:
             choice,
             settings.sampling,
             seed=None if settings.seed is None else settings.seed + nth * _SEED_STRIDE,
-            max_tokens=settings.max_tokens,
+            max_tokens=settings.max_tokens or None,
             stop_tokens=settings.stop_tokens,
             logprobs=settings.logprobs,
             constraint=constraint,
@@ -193,8 +193,11 @@ class _Choice:
         self.ending: Ending | None = None
         self._index = index
         self._metrics = generation.metrics
+        self._is_silent = generation.settings.max_tokens == 0  # the engine always draws a token, which is then dropped
 
     def on_token(self, token: Token) -> bool:
+        if self._is_silent:
+            return True
         self._count(1)
         pieces, tokens = self.reader.feed(token.id), [] if token.logprob is None else [token]
         if (pieces or tokens) and (generation := self.generation):
@@ -203,7 +206,7 @@ class _Choice:
 
     def on_end(self, ending: Ending) -> None:
         if ending.new_tokens > self.new_tokens:  # the stop token
-            self._count(ending.new_tokens - self.new_tokens)
+            self._count(0 if self._is_silent else ending.new_tokens - self.new_tokens)
         self.ending = ending
         self._metrics.choices.labels(ending.reason).inc()
         if not (generation := self.generation):

@@ -20,6 +20,7 @@ from tests.server.test_tools import TOOLS as TEMPLATE_TOOLS
 TOOLS = [{"name": name, "input_schema": SCHEMA} for name in ("weather", "clock")]
 THINK, AT_ONCE = {"type": "enabled", "budget_tokens": 1024}, {"type": "disabled"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
 
 
 def whole(server, messages=HELLO, max_tokens=300, **fields):
@@ -145,6 +146,8 @@ def test_the_switch_and_the_effort_reach_the_template(steered):
         whole(steered, max_tokens=1, thinking={"type": "adaptive"})
     with same_prompt_as(steered, HELLO, TEMPLATE, enable_thinking=False):
         whole(steered, max_tokens=1, thinking=AT_ONCE)
+    with same_prompt_as(steered, HELLO, TEMPLATE, enable_thinking=False):
+        whole(steered, max_tokens=1, thinking={"type": "between_tools"})
     with same_prompt_as(steered, HELLO, TEMPLATE, reasoning_effort="low"):
         whole(steered, max_tokens=1, output_config={"effort": "low"})
 
@@ -171,6 +174,38 @@ def test_an_answer_and_its_results_go_back_to_the_template(steered, asking, disp
     history = [*HELLO, answer.to_param(), {"role": "user", "content": [*results, text("Go on.")]}]
     with same_prompt_as(steered, meant, TEMPLATE, tools=TEMPLATE_TOOLS):
         whole(steered, history, max_tokens=1, tools=TOOLS)
+
+
+def test_documents_and_search_results_of_text_are_read(steered):
+    notes = {"type": "document", "title": "Notes", "source": {"type": "text", "media_type": "text/plain", "data": "A"}}
+    parts = {"type": "document", "source": {"type": "content", "content": [text("B"), text("C")]}}
+    found = {"type": "search_result", "title": "Oslo", "source": "atlas", "content": [text("Rain")]}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [found, PDF], "status": "failed"}
+    meant = [
+        {"role": "tool", "content": "Error: Oslo\n\natlas\n\nRain\n\n[document left out: the model reads only text]"},
+        {"role": "user", "content": "Notes\n\nA\n\nB\n\nC\n\nSo?"},
+    ]
+    with same_prompt_as(steered, meant, TEMPLATE):
+        whole(steered, [{"role": "user", "content": [result, notes, parts, text("So?")]}], max_tokens=1)
+
+
+def test_an_empty_assistants_message_at_the_end_is_the_answers_place(steered):
+    with same_prompt_as(steered, HELLO, TEMPLATE):
+        whole(steered, [*HELLO, {"role": "assistant", "content": ""}], max_tokens=1)
+
+
+@pytest.mark.parametrize("asking", [whole, streamed])
+def test_no_tokens_at_all_warm_the_cache(plain, asking):
+    messages = [{"role": "user", "content": f"{asking.__name__}: keep this in mind."}]
+    warming, message = (asking(plain, messages, max_tokens=limit) for limit in (0, 1))
+    assert (warming.content, warming.stop_reason, warming.usage.output_tokens) == ([], "max_tokens", 0)
+    assert warming.usage.input_tokens > message.usage.input_tokens == 1
+
+
+def test_the_model_is_listed(steered):
+    models = anthropic_client(steered).models
+    assert list(models.list()) == [model := models.retrieve("maker/tiny")]
+    assert (model.display_name, model.max_input_tokens) == ("maker/tiny", 512)
 
 
 def test_turns_are_joined_and_a_late_system_message_stays_in_its_place(steered):
@@ -257,6 +292,8 @@ def test_what_claude_code_adds_changes_nothing(steered):
     ("fields", "words"),
     [
         ({"messages": [{"role": "user", "content": [text("See"), IMAGE]}]}, "messages[0].content[1] is not supported"),
+        ({"messages": [{"role": "user", "content": [PDF]}]}, "messages[0].content is not supported"),
+        ({"messages": [{"role": "user", "content": [{"type": "tool_result", "status": "running"}]}]}, "status is not"),
         ({"messages": [*HELLO, {"role": "assistant", "content": "{"}]}, "message at the end is not supported"),
         ({"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, "messages[0]: only the assistant"),
         ({"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}, "content[0].tool_use_id: Field"),

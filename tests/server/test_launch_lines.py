@@ -177,6 +177,20 @@ def test_force_think_opens_each_answers_reasoning(old_server, moe):
     assert message.reasoning_content == text_of(greedy(moe.stock, prompt, 6)[0]).strip()
 
 
+def test_the_cap_and_force_think_hold_in_every_protocol(old_server):
+    def post(path, **fields):
+        return old_server.http.post(path, json={"temperature": 0, "stream": False, **fields}).json()
+
+    thought = old_server.chat(temperature=0).choices[0].message.reasoning_content
+    message = post("/v1/messages", messages=HELLO, max_tokens=99)
+    assert (message["content"][0]["thinking"], message["stop_reason"]) == (thought, "max_tokens")
+    response = post("/v1/responses", input=HELLO)
+    assert (response["output"][0]["content"][0]["text"], response["status"]) == (thought, "incomplete")
+    answer = post("/api/chat", messages=HELLO, options={"temperature": 0})
+    assert (answer["message"]["thinking"], answer["done_reason"]) == (thought, "length")
+    assert "thinking" in post("/api/show")["capabilities"]
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [

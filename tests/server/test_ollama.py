@@ -73,6 +73,20 @@ def test_a_request_as_open_webui_sends_it_is_streamed_in_lines(steered):
     assert (rest, [json.loads(line) for line in lines][-1]["done"]) == ("", True)
 
 
+def test_what_ollama_lets_pass_changes_nothing(steered):
+    options = {"num_predict": 1.0, "top_k": 40.0, "seed": 7.0, "mirostat": 2, "tfs_z": 0.5, "penalize_newline": False}
+    body = {"messages": [*HELLO, {"role": "assistant"}], "options": options, "truncate": True, "shift": True}
+    with same_prompt_as(steered, HELLO, TEMPLATE):
+        assert steered.http.post("/api/chat", json=body | {"stream": False}).json()["eval_count"] == 1
+
+
+def test_a_tools_image_becomes_a_note(steered):
+    with same_prompt_as(
+        steered, [{"role": "tool", "content": "[image left out: the model reads only text]"}], TEMPLATE
+    ):
+        whole(steered, [{"role": "tool", "images": [b"PNG"]}], options=ONE)
+
+
 def test_half_a_call_does_not_pass_for_a_whole_one(steered, ask):
     steered.will_say(*(said := briefly(written("weather", "Oslo"))))
     answer = ask(steered, tools=TOOLS, options={"num_predict": len(said) - 3})
@@ -163,6 +177,7 @@ def test_the_model_is_listed_and_described(plain, steered, moe):
     assert (info["general.parameter_count"], info[f"{info['general.architecture']}.context_length"]) == (count, 512)
     assert (shown.template, shown.capabilities) == (tiny.CHAT_TEMPLATE, ["completion", "tools"])
     assert "thinking" in ollama_client(steered).show("any").capabilities
+    assert plain.http.get("/api/tags").json()["models"][0]["details"]["context_length"] == 512
     assert re.fullmatch(r"\d+\.\d+\.\d+", plain.http.get("/api/version").json()["version"])
 
 
@@ -173,9 +188,9 @@ def test_the_model_is_listed_and_described(plain, steered, moe):
         ("generate", {"prompt": "x" * 600, "raw": True}, "exceeds the context length: the prompt has 600 tokens"),
         ("chat", {"messages": [{"role": "user", "images": ["AAAA"]}]}, "messages[0].images is not supported"),
         ("chat", {"messages": [*HELLO, {"role": "assistant", "content": "{"}]}, "message at the end is not supported"),
-        ("chat", {"options": {"mirostat": 2}}, "options.mirostat is not supported"),
+        ("chat", {"options": {"typical_p": 0.7}}, "options.typical_p is not supported"),
+        ("chat", {"options": {"top_k": 0.5}}, "options.top_k: Input should be a valid integer"),
         ("chat", {"options": {"repeat_last_n": 64, "repeat_penalty": 1.1}}, "options.repeat_last_n is not supported"),
-        ("chat", {"truncate": True}, "truncate is not supported"),
         ("chat", {"format": "xml"}, "format: Input should be"),
         ("chat", {"think": "hard"}, "think: Input should be"),
         ("generate", {"context": [1, 2]}, "context is not supported"),
@@ -194,6 +209,7 @@ def test_every_field_of_ollamas_has_been_decided_on():
     options = ChatRequest.model_fields["options"].annotation
     for_loading = {"numa", "num_ctx", "num_batch", "num_gpu", "main_gpu", "low_vram", "f16_kv", "logits_all"}
     for_loading |= {"vocab_only", "use_mmap", "use_mlock", "embedding_only", "num_thread"}
-    without_effect = {"num_keep", "mirostat_tau", "mirostat_eta"}  # which are about things that are refused
+    without_effect = {"num_keep"}  # which is about shifting the context
+    without_effect |= {"mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "penalize_newline"}  # in Ollama, too
     undecided = ollama.Options.model_fields.keys() - {*options.model_fields, *options.refused, "repeat_penalty"}
     assert undecided == for_loading | without_effect

@@ -175,6 +175,19 @@ def test_a_random_model_is_made_to_call_the_chosen_tool(steered, choice):
     assert call.name == "clock" and json.loads(call.arguments) in CITIES
 
 
+def test_prewarming_fills_the_cache_and_says_nothing(plain):
+    warming = streamed(plain, "Prewarm this.", prompt_cache_options={"prewarm": True})
+    assert (warming.status, warming.output, warming.usage.output_tokens) == ("completed", [], 0)
+    usage = whole(plain, "Prewarm this.", max_output_tokens=1).usage
+    assert warming.usage.input_tokens_details.cached_tokens < usage.input_tokens_details.cached_tokens
+    assert usage.input_tokens_details.cached_tokens == usage.input_tokens - 1
+
+
+def test_an_output_that_answers_no_call_keeps_its_name():
+    item = {"type": "function_call_output", "namespace": "files", "name": "watch", "output": "Changed"}
+    assert ResponsesRequest.model_validate({"input": [item]}).chat().messages[0].name == "files__watch"
+
+
 def test_allowed_tools_hide_the_others(steered):
     choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "clock"}]}
     with same_prompt_as(steered, HELLO, TEMPLATE, tools=TEMPLATE_TOOLS[1:]):
@@ -215,6 +228,8 @@ def test_a_failure_in_a_stream_is_an_error_and_a_failed_response(steered):
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"text": {"verbosity": "low"}}, "text.verbosity"),
         ({"reasoning": {"summary": "concise"}}, "reasoning.summary"),
+        ({"reasoning": {"experimental": {"persistent": {"deadline": "24h"}}}}, "reasoning.experimental"),
+        ({"tools": [TOOLS[0] | {"allowed_callers": ["programmatic"]}]}, "tools[0].allowed_callers"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0]"),
     ],
@@ -232,7 +247,7 @@ def test_an_infinity_that_the_response_would_repeat_is_refused(steered):
 
 def test_every_field_of_openais_has_been_decided_on():
     without_effect = {"user", "safety_identifier", "service_tier", "access_programs", "storage_routing"}
-    without_effect |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    without_effect |= {"prompt_cache_key", "prompt_cache_retention"}
     without_effect |= {"background_options", "image", "max_tool_calls"}  # which are about things that are refused
     ours = {*ResponsesRequest.model_fields, *ResponsesRequest.refused}
     assert Params.__annotations__.keys() - ours <= without_effect

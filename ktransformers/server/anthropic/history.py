@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from ktransformers.engine.chat.messages import Message
-from ktransformers.server.bodies import Array, Fields, by_type
+from ktransformers.server.bodies import Array, Fields, Refused, by_type
 from ktransformers.server.chats import (
     AS_PARTS,
     ONLY_TEXT,
@@ -19,14 +19,55 @@ from ktransformers.server.chats import (
     joined,
     paragraphs,
 )
-from ktransformers.server.failures import invalid
+from ktransformers.server.failures import invalid, unsupported
 from ktransformers.server.replies import Json
 from ktransformers.server.seal import unsealed
 
 # Claude Code starts its system prompt with a billing header, whose checksum would defeat the prefix cache.
 _HEADER_LINES = re.compile(r"\A(?:x-anthropic-[\w-]+:.*\n*)+", re.IGNORECASE)
 
-System = Annotated[Array[Annotated[Text, by_type({"text": Text}, ONLY_TEXT)]], AS_PARTS]
+Texts = Annotated[Array[Annotated[Text, by_type({"text": Text}, ONLY_TEXT)]], AS_PARTS]
+
+
+class _Source(Fields):
+    type: str
+    data: str = ""
+    content: Annotated[Array[Annotated[Text | Unreadable, by_type({"text": Text}, Unreadable)]], AS_PARTS] = Field([])
+
+
+class _Document(Fields):
+    title: str = ""
+    context: str = ""
+    source: _Source
+
+    @property
+    def is_text(self) -> bool:
+        return self.source.type in ("text", "content")
+
+    @property
+    def text(self) -> str:
+        if not self.is_text:
+            return Unreadable(type="document").text
+        return _passage(self.title, self.context, self.source.data, *(part.text for part in self.source.content))
+
+
+class _SearchResult(Fields):
+    title: str
+    source: str
+    content: Texts
+
+    @property
+    def text(self) -> str:
+        return _passage(self.title, self.source, *(part.text for part in self.content))
+
+
+def _passage(*texts: str) -> str:
+    """It ends its paragraph, as blocks are joined with nothing between them."""
+    return f"{paragraphs(texts)}\n\n"
+
+
+_Readable = Text | _Document | _SearchResult
+_READABLE: dict[str | None, type[Fields]] = {"text": Text, "document": _Document, "search_result": _SearchResult}
 
 
 class _Thinking(Fields):
@@ -41,20 +82,24 @@ class _ToolUse(Fields):
 
 
 class _ToolResult(Fields):
+    refused: ClassVar[Refused] = {"status": (("completed", "failed"), "a call has one result.")}
+
     tool_use_id: str
-    content: Annotated[Array[Annotated[Text | Unreadable, by_type({"text": Text}, Unreadable)]], AS_PARTS] = Field([])
+    content: Annotated[Array[Annotated[_Readable | Unreadable, by_type(_READABLE, Unreadable)]], AS_PARTS] = Field([])
     is_error: bool = False
+    status: str = "completed"
 
     def message(self) -> Message:
         """No template has a place for the flag."""
-        return Message("tool", ("Error: " if self.is_error else "") + joined(self.content), call_id=self.tool_use_id)
+        flag = "Error: " if self.is_error or self.status == "failed" else ""
+        return Message("tool", flag + joined(self.content), call_id=self.tool_use_id)
 
 
 _Block = Annotated[
-    Text | _Thinking | _ToolUse | _ToolResult,
+    _Readable | _Thinking | _ToolUse | _ToolResult,
     by_type(
         {
-            "text": Text,
+            **_READABLE,
             "thinking": _Thinking,
             "redacted_thinking": _Thinking,  # only Anthropic can read it
             "tool_use": _ToolUse,
@@ -78,7 +123,7 @@ class Turn(Fields):
     output_config: EffortConfig = EffortConfig()
 
     def messages(self, path: str) -> Iterator[Message]:
-        texts = [block for block in self.content if isinstance(block, Text)]
+        texts = [block for block in self.content if isinstance(block, _Readable)]
         results = [block.message() for block in self.content if isinstance(block, _ToolResult)]
         calls = [encoded_call(use.id, use.name, use.input) for use in self.content if isinstance(use, _ToolUse)]
         thoughts = [each.thinking or unsealed(each.signature) for each in self.content if isinstance(each, _Thinking)]
@@ -88,6 +133,8 @@ class Turn(Fields):
             raise invalid(path, "only the assistant thinks and calls tools.")
         if results and self.role != "user":
             raise invalid(path, "only the user gives the results of tools.")
+        if any(isinstance(block, _Document) and not block.is_text for block in texts):
+            raise unsupported(f"{path}.content", f"{ONLY_TEXT}, and this has a document of another kind.")
         yield from results
         if texts or not (results or self.role == "system"):
             yield Message(self.role, joined(texts), reasoning=paragraphs(thoughts), calls=calls)

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from ktransformers.engine.chat.messages import Chat, Tool
-from ktransformers.server.anthropic.history import EffortConfig, System, Turn, history
+from ktransformers.server.anthropic.history import EffortConfig, Texts, Turn, history
 from ktransformers.server.bodies import Array, Fields, Refused, by_type
-from ktransformers.server.chats import Name, paragraphs
+from ktransformers.server.chats import SERVER_SIDE_TOOL_USE, Name, paragraphs
 from ktransformers.server.failures import invalid
 from ktransformers.server.fields import Count, SamplingFields, Stops, thinking_options
 from ktransformers.server.generation import Settings
@@ -20,10 +20,7 @@ _AS_SENT = "the history is read as it is sent"
 
 
 class _Tool(Fields):
-    refused: ClassVar[Refused] = {
-        "defer_loading": ((False,), "the server does not search for tools."),
-        "allowed_callers": ((["direct"],), "the server runs no code."),
-    }
+    refused = SERVER_SIDE_TOOL_USE
 
     name: Name
     description: str | None = None
@@ -47,11 +44,9 @@ class _ToolChoice(Fields):
 
 
 class _Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # the last is off, but for notes on progress
     budget_tokens: Count | None = None
-    display: Literal["summarized", "omitted", "updates", "titles"] = (
-        "summarized"  # the others show none of the reasoning
-    )
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"  # the others show no reasoning
 
 
 class _Format(Fields):
@@ -87,9 +82,9 @@ class MessagesRequest(SamplingFields):
     }
 
     model: str = ""
-    system: System = Field([])
+    system: Texts = Field([])
     messages: Array[Turn] = Field(min_length=1)
-    max_tokens: Count | None = None
+    max_tokens: int | None = Field(None, ge=0, lt=2**63)
     stop_sequences: Stops = Field([])
     stream: bool = False
     tools: Array[_AnyTool] = Field([])
@@ -103,7 +98,7 @@ class MessagesRequest(SamplingFields):
         choice, answer_format = self.tool_choice, self.output_config.format or self.output_format
         if choice.type == "tool" and choice.name is None:
             raise invalid("tool_choice.name", "Field required.")
-        options = thinking_options(self.thinking.type != "disabled" if self.thinking else None)
+        options = thinking_options(self.thinking.type in ("enabled", "adaptive") if self.thinking else None)
         for config in (self.output_config, *(turn.output_config for turn in self.messages)):
             if config.effort:  # the last one holds, and does not turn thinking on
                 options["reasoning_effort"] = config.effort

@@ -1,6 +1,7 @@
 """The routes under /v1/messages."""
 
 import asyncio
+from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
@@ -8,7 +9,7 @@ from ktransformers.engine.batching.requests import ContextExceeded
 from ktransformers.server.anthropic.request import MessagesRequest
 from ktransformers.server.anthropic.wording import MessagesWording
 from ktransformers.server.bodies import read_body
-from ktransformers.server.chats import check_not_prefilled
+from ktransformers.server.chats import without_prefill
 from ktransformers.server.replies import Reply, json_response
 from ktransformers.server.service import Service
 
@@ -30,8 +31,8 @@ def routes(service: Service) -> APIRouter:
 
 def _reply(service: Service, request: MessagesRequest) -> Reply:
     chat = request.chat()
-    check_not_prefilled(chat.messages)
-    return Reply(service, [service.chat_prompt(chat)], request.settings(service), MessagesWording(service, request))
+    prompt = service.chat_prompt(replace(chat, messages=without_prefill(chat.messages)))
+    return Reply(service, [prompt], request.settings(service), MessagesWording(service, request))
 
 
 def _count(service: Service, request: MessagesRequest) -> int:

@@ -39,7 +39,7 @@ class MessagesWording(BlockWording):
 
     def __init__(self, service: Service, request: MessagesRequest) -> None:
         super().__init__()
-        self._max_tokens, self._stop_sequences = request.max_tokens, request.stop_sequences
+        self._max_tokens, self._stop_sequences = service.defaults.capped(request.max_tokens), request.stop_sequences
         self._shows_thinking = request.thinking is None or request.thinking.display == "summarized"
         self._eager_tools = {tool.name for tool in request.tools if tool.eager_input_streaming}
         self._head = {
@@ -98,7 +98,7 @@ class MessagesWording(BlockWording):
 
     def _stop(self, usage: Usage) -> Json:
         sequence = None
-        if self.last.finish == "length":
+        if self.last.finish == "length" or self._max_tokens == 0:
             reason = "max_tokens" if usage.new_tokens == self._max_tokens else "model_context_window_exceeded"
         elif any(block.kind == "call" for block in self.blocks):
             reason = "tool_use"

@@ -50,7 +50,8 @@ def shown(service: Service) -> Json:
 
 def _summary(service: Service) -> Json:
     card, language = service.card, service.language
-    capabilities = {"completion": True, "tools": bool(language.template), "thinking": language.can_reason}
+    can_reason = language.can_reason or service.defaults.force_think
+    capabilities = {"completion": True, "tools": bool(language.template), "thinking": can_reason}
     return {
         "modified_at": timestamp(service.created),
         "capabilities": [name for name, has_it in capabilities.items() if has_it],
@@ -61,5 +62,6 @@ def _summary(service: Service) -> Json:
             "families": [card.family],
             "parameter_size": f"{card.weights / 1e9:.1f}B" if card.weights >= 1e9 else f"{card.weights / 1e6:.1f}M",
             "quantization_level": card.weight_type,
+            "context_length": service.engine.limits.context,
         },
     }

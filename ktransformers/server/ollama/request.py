@@ -2,16 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
 from ktransformers.engine.chat.language import Prompt
 from ktransformers.engine.chat.messages import Call, Chat, Message
 from ktransformers.server.bodies import Array, Fields, Refused
-from ktransformers.server.chats import ONLY_TEXT, FunctionTool, Name, check_not_prefilled, encoded_call
+from ktransformers.server.chats import ONLY_TEXT, FunctionTool, Name, Unreadable, encoded_call, without_prefill
 from ktransformers.server.failures import invalid, unsupported
 from ktransformers.server.fields import (
     OTHER_SAMPLERS,
@@ -26,7 +26,6 @@ from ktransformers.server.generation import Settings
 from ktransformers.server.replies import Json
 from ktransformers.server.service import Service
 
-_IMAGES: Refused = {"images": (([],), f"{ONLY_TEXT}.")}
 _NO_TIME = re.compile(r"[+-]?[0.]+[a-zµ]*")  # as Go writes a duration
 
 
@@ -47,15 +46,17 @@ def _as_level(given: Any) -> Effort | bool:
 class _Options(SamplingFields):
     """Those that say how to load a model, such as `num_ctx`, are dropped like unknown ones: the flags have done so."""
 
-    refused: ClassVar[Refused] = {
-        **OTHER_SAMPLERS,
-        "tfs_z": OTHER_SAMPLERS["typical_p"],
-        "penalize_newline": ((True,), "a penalty applies to every token."),
-    }
+    refused: ClassVar[Refused] = {"typical_p": OTHER_SAMPLERS["typical_p"]}  # Ollama itself skips mirostat and tfs_z
 
     num_predict: int = Field(-1, lt=2**63)  # under 1, only the context limits the answer
     repeat_last_n: int = -1
     stop: Stops = Field([])
+
+    @field_validator("seed", "top_k", "num_predict", "repeat_last_n", mode="before")
+    @classmethod
+    def _as_integer(cls, given: Any) -> Any:
+        """Ollama reads all options as floats, so its clients may send 40.0."""
+        return int(given) if isinstance(given, float) and given.is_integer() else given
 
     def settings(self, service: Service) -> Settings:
         settings = self.sampled(service)
@@ -70,10 +71,9 @@ class _Options(SamplingFields):
 
 
 class OllamaRequest(Fields, ABC):
-    refused: ClassVar[Refused] = {
-        **dict.fromkeys(("truncate", "shift"), ((False,), "the model always sees the whole prompt.")),
-        "_debug_render_only": ((False,), "prompts are not shown."),
-    }
+    """`truncate` and `shift` are dropped: they are on by default, and a client is told when the context is full."""
+
+    refused: ClassVar[Refused] = {"_debug_render_only": ((False,), "prompts are not shown.")}
 
     model: str = ""
     stream: bool = True
@@ -95,7 +95,7 @@ class OllamaRequest(Fields, ABC):
         wanted = likeliest(self.logprobs, self.top_logprobs)
         return replace(self.options.settings(service), logprobs=wanted, is_streamed=self.stream)
 
-    def _chat(self, messages: list[Message]) -> Chat:
+    def _chat(self, messages: Sequence[Message]) -> Chat:
         return Chat(messages, schema=self.format, stop=self.options.stop, template_options=thinking_options(self.think))
 
 
@@ -110,17 +110,21 @@ class _ToolCall(Fields):
 
 
 class _Message(Fields):
-    refused = _IMAGES
-
     role: Annotated[
         Literal["system", "user", "assistant", "tool"],
         BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given),
     ]
     content: str = ""
+    images: Array[str] = Field([])
     thinking: str | None = None
     tool_calls: Array[_ToolCall] = Field([])
     tool_name: str = ""
     tool_call_id: str = ""
+
+    def text(self, path: str) -> str:
+        if self.images and self.role != "tool":
+            raise unsupported(f"{path}.images", f"{ONLY_TEXT}.")
+        return self.content + Unreadable(type="image").text * len(self.images)
 
     def answers(self, call: Call) -> bool:
         return self.tool_call_id == call.id if self.tool_call_id else self.tool_name in ("", call.name)
@@ -133,31 +137,33 @@ class ChatRequest(OllamaRequest):
     def to_prompt(self, service: Service) -> Prompt | None:
         if not (messages := list(self._history())):
             return None
-        check_not_prefilled(messages)
-        return service.chat_prompt(replace(self._chat(messages), tools=[tool.function.tool() for tool in self.tools]))
+        chat = self._chat(without_prefill(messages))
+        return service.chat_prompt(replace(chat, tools=[tool.function.tool() for tool in self.tools]))
 
     def _history(self) -> Iterator[Message]:
         """Most clients keep no ids. A result then belongs to the first open call of its tool."""
         unanswered: list[Call] = []
         for index, message in enumerate(self.messages):
+            path = f"messages[{index}]"
             calls = [
                 encoded_call(call.id or f"call_{index}_{nth}", call.function.name, call.function.arguments)
                 for nth, call in enumerate(message.tool_calls)
             ]
             if calls and message.role != "assistant":
-                raise invalid(f"messages[{index}]", "only the assistant calls tools.")
+                raise invalid(path, "only the assistant calls tools.")
             unanswered = list(calls) or unanswered
             call_id = message.tool_call_id or None
             if message.role == "tool" and (call := next(filter(message.answers, unanswered), None)):
                 unanswered.remove(call)
                 call_id = call.id
-            yield Message(message.role, message.content, message.tool_name or None, message.thinking, calls, call_id)
+            text = message.text(path)
+            yield Message(message.role, text, message.tool_name or None, message.thinking, calls, call_id)
 
 
 class GenerateRequest(OllamaRequest):
     refused: ClassVar[Refused] = {
         **OllamaRequest.refused,
-        **_IMAGES,
+        "images": (([],), f"{ONLY_TEXT}."),
         **dict.fromkeys(("width", "height", "steps"), ((0,), "the answer is text.")),
         "suffix": (("",), "write the model's fill-in-the-middle tokens into a raw prompt."),
         "template": (("",), "the model's own template is used, or with raw, none."),

@@ -1,7 +1,7 @@
 """The fields that both completion routes take."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -65,9 +65,10 @@ class _ResponseFormat(Fields):
         return self.json_schema.definition
 
 
-class _StreamOptions(Fields):
+class StreamOptions(Fields):
+    refused: ClassVar[Refused] = {"include_obfuscation": ((False,), "a stream is not padded.")}
+
     include_usage: bool = False
-    include_obfuscation: bool = False
 
 
 class GenerationRequest(SamplingFields):
@@ -85,7 +86,7 @@ class GenerationRequest(SamplingFields):
     ignore_eos: bool = False
     response_format: _ResponseFormat = _ResponseFormat.model_validate({"type": "text"})
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: StreamOptions = StreamOptions()
     logit_bias: _Biases = Field({})
 
     def likeliest(self) -> int | None:
@@ -95,8 +96,6 @@ class GenerationRequest(SamplingFields):
     def settings(self, service: Service) -> Settings:
         if self.best_of not in (1, self.n):
             raise unsupported("best_of", "ask for n choices with logprobs, and pick among them.")
-        if self.stream_options.include_obfuscation:
-            raise unsupported("stream_options.include_obfuscation", "chunks are not padded.")
         if max(self.stop_token_ids, default=0) >= service.engine.vocabulary:
             raise invalid("stop_token_ids", f"the model has only {service.engine.vocabulary} tokens.")
         return replace(

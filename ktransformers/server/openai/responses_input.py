@@ -47,10 +47,13 @@ class _Call(Fields):
 
 class _CallOutput(Fields):
     call_id: str | None = None
+    namespace: str | None = None
+    name: str | None = None
     output: Annotated[Array[Annotated[Text | Unreadable, by_type(_TEXTS, Unreadable)]], AS_PARTS]
 
     def message(self) -> Message:
-        return Message("tool", joined(self.output), call_id=self.call_id)
+        name = full_name(self.namespace, self.name) if self.name else None
+        return Message("tool", joined(self.output), name, call_id=self.call_id)
 
 
 def _as_items(given: Any) -> Any:

@@ -8,10 +8,20 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from ktransformers.engine.chat.messages import Chat, Message, Tool
 from ktransformers.server.bodies import Array, Fields, Refused, by_type
-from ktransformers.server.chats import Function, Name, Schema, as_typed, in_turns, only, paragraphs
+from ktransformers.server.chats import (
+    SERVER_SIDE_TOOL_USE,
+    Function,
+    Name,
+    Schema,
+    as_typed,
+    in_turns,
+    only,
+    paragraphs,
+)
 from ktransformers.server.failures import invalid, unsupported
 from ktransformers.server.fields import Count, Effort, SamplingFields, thinking_options
 from ktransformers.server.generation import Settings
+from ktransformers.server.openai.request import StreamOptions
 from ktransformers.server.openai.responses_input import Items, full_name
 from ktransformers.server.replies import Json
 from ktransformers.server.service import Service
@@ -22,7 +32,7 @@ _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls
 
 
 class _Function(Function):
-    refused: ClassVar[Refused] = {"defer_loading": ((False,), "the server does not search for tools.")}
+    refused = SERVER_SIDE_TOOL_USE
 
     type: Literal["function"]
 
@@ -83,6 +93,7 @@ class _Reasoning(Fields):
     refused: ClassVar[Refused] = {
         "context": (("auto",), "the model's template decides which earlier reasoning it sees."),
         "mode": (("standard",), "use effort."),
+        "experimental": (({},), "use effort."),
         **dict.fromkeys(("summary", "generate_summary"), (("auto", "detailed"), "the reasoning is given whole.")),
     }
 
@@ -109,8 +120,8 @@ class _Text(Fields):
     format: _Format = _Format.model_validate({"type": "text"})
 
 
-class _StreamOptions(Fields):
-    refused: ClassVar[Refused] = {"include_obfuscation": ((False,), "events are not padded.")}
+class _CacheOptions(Fields):
+    prewarm: bool = False
 
 
 class ResponsesRequest(SamplingFields):
@@ -128,7 +139,7 @@ class ResponsesRequest(SamplingFields):
     input: Items
     max_output_tokens: Count | None = None
     stream: bool = False
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
     tools: Array[_Tool] = Field([])
     tool_choice: _ToolChoice = _Mode(type="auto")
     parallel_tool_calls: bool = True
@@ -136,6 +147,7 @@ class ResponsesRequest(SamplingFields):
     text: _Text = _Text()
     include: Array[str] = Field([])
     metadata: dict[str, str] = Field({})
+    prompt_cache_options: _CacheOptions = _CacheOptions()
 
     def chat(self) -> Chat:
         if "message.output_text.logprobs" in self.include:
@@ -152,7 +164,8 @@ class ResponsesRequest(SamplingFields):
         )
 
     def settings(self, service: Service) -> Settings:
-        return replace(self.sampled(service), max_tokens=self.max_output_tokens, is_streamed=self.stream)
+        max_tokens = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
+        return replace(self.sampled(service), max_tokens=max_tokens, is_streamed=self.stream)
 
     def client_names(self) -> dict[str, Json]:
         """For the model's name of each function in a namespace, the fields that name it to the client."""

@@ -1,6 +1,7 @@
 """The routes under /v1."""
 
 import asyncio
+from datetime import datetime, timezone
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -38,7 +39,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [_model(service)]})
+        return json_response({"object": "list", "data": [_model(service)], "has_more": False})
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> Response:
@@ -90,4 +91,10 @@ def _model(service: Service) -> dict[str, Any]:
         "created": service.created,
         "owned_by": "ktransformers",
         "max_model_len": service.engine.limits.context,  # vLLM's name for it, which clients look for
+        # Anthropic's API has the same route.
+        "type": "model",
+        "display_name": service.name,
+        "created_at": datetime.fromtimestamp(service.created, timezone.utc).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": service.engine.limits.context,
     }
