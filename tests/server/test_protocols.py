@@ -91,6 +91,19 @@ def test_errors_have_the_protocols_shape(steered, path):
     assert "RuntimeError" in complaint(http.post(path, json=body(path)), 502)
 
 
+@pytest.mark.parametrize("path", [RESPONSES, CHAT])
+def test_a_chat_of_too_many_messages_and_calls_is_refused_before_they_are_matched(steered, path):
+    calls = [{"type": "function_call", "call_id": "1", "name": "f", "function": {"name": "f"}}] * 10_000
+    fields = {"input": calls} if path == RESPONSES else {"messages": [{"role": "assistant", "tool_calls": calls}]}
+    assert "10,001 messages and calls" in complaint(steered.http.post(path, json=fields), 400)
+
+
+@pytest.mark.parametrize("route", ["POST /v1/messages/count_tokens", "POST /api/show", "GET /api/tags", "GET /api/ps"])
+def test_the_routes_that_generate_nothing_are_guarded_too(steered, route):
+    assert "key" in complaint(steered.http.request(*route.split(), headers={"authorization": ""}), 401)
+    assert "--allow-origin" in complaint(steered.http.request(*route.split(), headers={"origin": "null"}), 403)
+
+
 def test_a_full_queue_is_a_429(steered):
     def fill(count):
         return steered.http.stream("POST", "/v1/completions", json={"prompt": [WAIT], "n": count, "stream": True})

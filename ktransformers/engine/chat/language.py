@@ -25,6 +25,7 @@ from ktransformers.engine.chat.vocabulary import Vocabulary
 from ktransformers.errors import KTransformersError, unknown_name
 
 _SLICE = 2**17  # characters
+_MAX_ITEMS = 10_000
 
 
 @dataclass(frozen=True)
@@ -157,9 +158,16 @@ class Language:
         return self._compiler.compile(lark.source(start))
 
 
+def check_item_count(count: int) -> None:
+    """Of messages and calls. Matching results to calls takes quadratic time, as do some templates."""
+    if count > _MAX_ITEMS:
+        raise KTransformersError(f"the chat has {count:,} messages and calls, and the limit is {_MAX_ITEMS:,}.")
+
+
 def _check(chat: Chat) -> None:
     if not chat.messages:
         raise KTransformersError("a chat needs at least one message.")
+    check_item_count(sum(1 + len(message.calls) for message in chat.messages))
     _check_stop(chat.stop)
     names = Counter(tool.name for tool in chat.tools)
     for name, count in names.items():

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
-from ktransformers.engine.chat.language import Prompt
+from ktransformers.engine.chat.language import Prompt, check_item_count
 from ktransformers.engine.chat.messages import Call, Chat, Message
 from ktransformers.server.bodies import Array, Fields, Refused
 from ktransformers.server.chats import ONLY_TEXT, FunctionTool, Name, Unreadable, encoded_call, without_prefill
@@ -135,6 +135,7 @@ class ChatRequest(OllamaRequest):
     tools: Array[FunctionTool] = Field([])
 
     def to_prompt(self, service: Service) -> Prompt | None:
+        check_item_count(sum(1 + len(message.tool_calls) for message in self.messages))
         if not (messages := list(self._history())):
             return None
         chat = self._chat(without_prefill(messages))
