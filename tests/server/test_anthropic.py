@@ -14,7 +14,7 @@ from tests.server.clients import anthropic_client
 from tests.server.conftest import KEY, TEMPLATE
 from tests.server.operators import WAIT
 from tests.server.support import HELLO, briefly, in_full, render, same_prompt_as
-from tests.server.test_tools import CITIES, SCHEMA, written
+from tests.server.test_tools import CALLS, CITIES, SCHEMA, written
 from tests.server.test_tools import TOOLS as TEMPLATE_TOOLS
 
 TOOLS = [{"name": name, "input_schema": SCHEMA} for name in ("weather", "clock")]
@@ -161,12 +161,9 @@ def test_an_answer_and_its_results_go_back_to_the_template(steered, asking, disp
         {"type": "tool_result", "tool_use_id": answer.content[3].id, "content": "No clock", "is_error": True},
         {"type": "tool_result", "tool_use_id": answer.content[2].id, "content": [text("Rain "), IMAGE]},
     ]
-    calls = [
-        {"function": {"name": name, "arguments": city}} for name, city in zip(("weather", "clock"), CITIES, strict=True)
-    ]
     meant = [
         *HELLO,
-        {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": calls},
+        {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": CALLS},
         {"role": "tool", "content": "Rain [image left out: the model reads only text]"},
         {"role": "tool", "content": "Error: No clock"},
         {"role": "user", "content": "Go on."},

@@ -12,7 +12,7 @@ from ktransformers.server.ollama.request import ChatRequest, GenerateRequest
 from tests.server.clients import ollama_client
 from tests.server.conftest import TEMPLATE
 from tests.server.support import HELLO, briefly, greedy, in_full, render, same_prompt_as, text_of
-from tests.server.test_tools import CITIES, SCHEMA, TOOLS, written
+from tests.server.test_tools import CALLS, CITIES, SCHEMA, TOOLS, written
 from tests.support import tiny
 
 ONE = {"num_predict": 1}
@@ -48,14 +48,13 @@ def call(name, arguments, **fields):
 def test_thinking_text_and_calls_are_apart_and_go_back_to_the_template(steered, ask):
     steered.will_say(*briefly("Hm.\n</think>\n\nSo.\n", written("weather", "Oslo"), "\n", written("clock", "Rome")))
     answer = ask(steered, tools=TOOLS, think=True)
-    calls = [call("weather", CITIES[0]), call("clock", CITIES[1])]
-    assert answer.message == ollama.Message(role="assistant", content="So.", thinking="Hm.", tool_calls=calls)
+    assert answer.message == ollama.Message(role="assistant", content="So.", thinking="Hm.", tool_calls=CALLS)
     assert (answer.done_reason, answer.model) == ("stop", "maker/tiny:latest")
 
     results = [
         {"role": "tool", "tool_name": name, "content": text} for name, text in (("weather", "Rain"), ("clock", "Noon"))
     ]
-    meant = [*HELLO, {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": calls}, *results]
+    meant = [*HELLO, {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": CALLS}, *results]
     with same_prompt_as(steered, meant, TEMPLATE, tools=TOOLS):
         whole(steered, [*HELLO, answer.message, *reversed(results)], tools=TOOLS, options=ONE)
 

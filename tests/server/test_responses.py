@@ -13,7 +13,7 @@ from ktransformers.server.openai.responses_request import ResponsesRequest
 from tests.server.conftest import TEMPLATE
 from tests.server.operators import RAISE
 from tests.server.support import HELLO, assert_error, briefly, in_full, render, same_prompt_as, wait_for
-from tests.server.test_tools import CITIES, FUNCTIONS, written
+from tests.server.test_tools import CALLS, CITIES, FUNCTIONS, written
 from tests.server.test_tools import TOOLS as TEMPLATE_TOOLS
 
 PATH = "/v1/responses"
@@ -123,13 +123,10 @@ def test_an_answer_and_its_results_go_back_to_the_template(steered, kept):
         {"type": "function_call_output", "call_id": rest[2].call_id, "output": [IMAGE]},
         {"type": "function_call_output", "call_id": rest[1].call_id, "output": "Rain"},
     ]
-    calls = [
-        {"function": {"name": name, "arguments": city}} for name, city in zip(("weather", "clock"), CITIES, strict=True)
-    ]
     meant = [
         *({"role": "system", "content": text} for text in ("Be brief.", "Be kind.")),
         *HELLO,
-        {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": calls},
+        {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": CALLS},
         {"role": "tool", "content": "Rain"},
         {"role": "tool", "content": "[input_image left out: the model reads only text]"},
     ]

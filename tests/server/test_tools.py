@@ -17,6 +17,7 @@ SCHEMA = {
 FUNCTIONS = [{"name": name, "parameters": SCHEMA} for name in ("weather", "clock")]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 CITIES = [{"city": "Oslo"}, {"city": "Rome"}]
+CALLS = [{"function": {"name": f["name"], "arguments": city}} for f, city in zip(FUNCTIONS, CITIES, strict=True)]
 THINK = {"chat_template_kwargs": {"enable_thinking": True}}
 AT_ONCE = {"reasoning_effort": "none"}  # or a random model might reason for ever
 
