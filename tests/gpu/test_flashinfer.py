@@ -61,6 +61,9 @@ class StandIn:
         self.pinned = self.gpu.host_zeros(lengths.shape, torch.int32)
         self.workspace_bytes = given.float_workspace_buffer.nbytes
 
+    def __del__(self):
+        self.pinned.numpy()[:] = 0  # torch has not seen the upload, so it lends the memory out again at once
+
     def schedule(self, starts, indices, lengths, page_size, scale):
         assert not self.gpu.is_capturing()
         assert starts.dtype == indices.dtype == lengths.dtype == torch.int32
@@ -183,6 +186,18 @@ def test_a_plan_does_not_overtake_the_last(gpu, shape):
         step()
         step.batch.fill(tables, [2])
         step.decoder.plan()
+    assert_close(step.out, expected)
+
+
+@both_shapes
+def test_a_decoder_that_is_dropped_keeps_its_schedule_until_the_upload(gpu, shape):
+    step = Step(gpu, FlashInferBackend().decoder, shape, rows=1, max_pages=2)
+    tables, expected = step.renew([100])
+    with rig.lagging(gpu):
+        step.batch.fill(tables, [100])
+        step.decoder.plan()
+        step()
+        del step.decoder
     assert_close(step.out, expected)
 
 

@@ -7,6 +7,7 @@ contents of device buffers: never their addresses, the grid or the kernel. So ea
 import importlib
 from abc import abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import accumulate, chain
 from types import ModuleType
 from typing import Any
@@ -28,11 +29,12 @@ class FlashInferDecoder(Decoder):
             self.wrapper = self._make_wrapper()
         self.plan()  # so that it can be captured before the first fill
 
+    def __del__(self) -> None:
+        with suppress(RuntimeError):  # a GPU that has faulted, or a forked child
+            self._await_upload()
+
     def plan(self) -> None:
-        # FlashInfer uploads its schedule from pinned memory that it reuses without waiting. Planning ahead of that
-        # upload would give the earlier step this one's schedule. Once a token has been read back, this does not block.
-        if self._last_plan is not None:
-            self._last_plan.synchronize()
+        self._await_upload()
         tables = self.batch.host_tables
         with self.gpu.current():
             self._plan(self._staged(accumulate(map(len, tables), initial=0)), self._staged(chain(*tables)))
@@ -59,6 +61,12 @@ class FlashInferDecoder(Decoder):
 
     @abstractmethod
     def _run(self, queries: torch.Tensor, pages: torch.Tensor, out: torch.Tensor) -> None: ...
+
+    def _await_upload(self) -> None:
+        """FlashInfer uploads its schedule from pinned memory, unseen by torch. Planning again or freeing that memory
+        first would give the earlier step another schedule. Once a token has been read back, this does not block."""
+        if self._last_plan is not None:
+            self._last_plan.synchronize()
 
     def _staged(self, numbers: Iterable[int]) -> torch.Tensor:
         listed = list(numbers)
