@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.utils.match import match_targets
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -25,12 +27,12 @@ with safe_open(FIXTURE, "pt") as file:
 def read(tmp_path):
     """The weight that a layer's parts fold into."""
 
-    def write_and_fold(parts, config):
+    def write_and_fold(parts, config, module="layer"):
         path = tmp_path / "layer.safetensors"
-        save_file({f"layer.{name}": part.contiguous() for name, part in parts.items()}, path)
+        save_file({f"{module}.{name}": part.contiguous() for name, part in parts.items()}, path)
         folded = fold(open_weights(path).tensors, config)
-        assert list(folded) == ["layer.weight"]
-        return folded["layer.weight"]
+        assert list(folded) == [f"{module}.weight"]
+        return folded[f"{module}.weight"]
 
     return write_and_fold
 
@@ -133,6 +135,39 @@ def test_a_layer_takes_the_group_that_names_it(target, read):
     check(read(parts, writer.config | {"config_groups": groups}), expected, "INT8_G64")
 
 
+def test_of_two_patterns_a_layer_takes_the_one_that_the_library_does(read):
+    writers = {"re:lay.*": CompressedTensors(num_bits=4, group_size=128)}
+    writers["re:.*yer"] = CompressedTensors(num_bits=8, group_size=64)  # the same shapes
+    parts, expected = writers[match_targets("layer", torch.nn.Linear(1, 1), writers)[0]](torch.randn(20, 256))
+    groups = {name: each.config["config_groups"]["group_0"] | {"targets": [name]} for name, each in writers.items()}
+    check(read(parts, writers["re:lay.*"].config | {"config_groups": groups}), expected, "INT8_G64")
+
+
+def test_an_embedding_takes_the_group_of_its_class(read):
+    writer = CompressedTensors(num_bits=8, group_size=64)
+    parts, expected = writer(torch.randn(20, 256))
+    linears = CompressedTensors(num_bits=4, group_size=128).config["config_groups"]["group_0"]  # the same shapes
+    groups = {"linears": linears, "own": writer.config["config_groups"]["group_0"] | {"targets": ["Embedding"]}}
+    check(read(parts, writer.config | {"config_groups": groups}, "model.embed_tokens"), expected, "INT8_G64")
+
+
+def test_a_block_structure_in_the_older_notation(read):
+    parts, expected = BlockFp8((128, 128))(torch.randn(200, 192))
+    scheme = {"type": "float", "strategy": "block", "block_structure": "128x128"}
+    assert QuantizationArgs(**scheme).block_structure == [128, 128]
+    config = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": scheme}}}
+    check(read(parts, config), expected, "FP8_G64")
+
+
+@pytest.mark.parametrize("columns", [192, 320])
+@pytest.mark.parametrize("key", ["dynamic", "extra_config"])  # GPTQModel's and AutoRound's
+def test_a_layers_own_group_size_that_leaves_a_short_last_group(columns, key, read):
+    parts, expected = Gptq(group_size=128)(torch.randn(32, columns + 64))
+    parts = without(parts, "g_idx") | {"qweight": parts["qweight"][: columns // 8]}
+    config = Gptq(group_size=32).config | {key: {"-:other": {}, "layer": {"group_size": 128}}}
+    check(read(parts, config), expected[:, :columns], "INT4_G64")
+
+
 @pytest.mark.parametrize(("shape", "kind"), [((576, 256), "FP8_G128"), ((200, 192), "FP8_G64")])
 def test_fp8_blocks_that_are_cut_short(shape, kind, read):
     writer = BlockFp8((128, 128))
@@ -165,7 +200,9 @@ def without(parts, name):
 WEIGHT = torch.randn(32, 128)
 GPTQ, FP8, PACKED = Gptq(act_order=True), BlockFp8(), CompressedTensors(num_bits=4, group_size=32, symmetric=False)
 GPTQ_PARTS, FP8_PARTS, PACKED_PARTS = (writer(WEIGHT)[0] for writer in (GPTQ, FP8, PACKED))
+THREE_GROUPS = {name: GPTQ_PARTS[name][:3] for name in ("scales", "qzeros")}
 ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
+SHIFTED = CompressedTensors("float-quantized", type="float", strategy="channel", symmetric=False)
 
 
 @pytest.mark.parametrize(
@@ -175,6 +212,9 @@ ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
         (GPTQ_PARTS, None, "no quantization_config"),
         (GPTQ_PARTS, GPTQ.config | {"checkpoint_format": "marlin"}, "'marlin' layout"),
         (GPTQ_PARTS, GPTQ.config | {"group_size": "32"}, "does not fit the checkpoint's quantization_config"),
+        (GPTQ_PARTS, GPTQ.config | {"rotation": "hadamard"}, "rotated"),
+        (GPTQ_PARTS | {"qzeros": GPTQ_PARTS["qzeros"].contiguous().view(torch.int8)}, GPTQ.config, "pack_dtype"),
+        (without(GPTQ_PARTS, "g_idx") | THREE_GROUPS, Gptq().config, "3 groups"),
         (GPTQ_PARTS, {"quant_method": "awq", "version": "gemv"}, "'gemv' layout"),
         (GPTQ_PARTS, {"quant_method": "awq"}, "layer.qweight has the shape"),
         (without(GPTQ_PARTS, "qzeros"), GPTQ.config, "without layer.qzeros"),
@@ -190,6 +230,7 @@ ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
         (PACKED_PARTS, CompressedTensors(num_bits=8, group_size=32).config, "layer.weight_scale has the shape"),
         (PACKED_PARTS, CompressedTensors(num_bits=2, group_size=32).config, "2-bit int"),
         (PACKED_PARTS, PACKED.config | {"transform_config": ROTATION}, "rotated"),
+        (SHIFTED(WEIGHT)[0], SHIFTED.config, "floats with zero points"),
         (without(PACKED_PARTS, "weight_zero_point"), PACKED.config, "without layer.weight_zero_point"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -61,6 +61,10 @@ def read(codes: FileTensor, parts: Parts) -> LazyTensor:
     kind, bits = scheme.get("type", "int"), scheme.get("num_bits", 8)
     group_size = scheme.get("group_size") or 0
     block = scheme.get("block_structure") or ((1, group_size) if group_size > 0 else None)
+    if isinstance(block, str):  # as in "128x128"
+        block = [int(size) for size in block.split("x")]
+    if kind == "float" and not scheme.get("symmetric", True):
+        raise parts.error(codes, "holds floats with zero points, which cannot be read")
     if kind == "int" and bits in INTEGERS:
         return _Integers(codes, bits, block, scheme.get("symmetric", True), parts)
     if kind == "float" and bits == 8:
@@ -72,7 +76,7 @@ def read(codes: FileTensor, parts: Parts) -> LazyTensor:
 
 
 def _scheme(module: str, codes: FileTensor, parts: Parts) -> Mapping[str, Any]:
-    """How the config says that the module's weights are quantized. Names win over patterns, and those over classes."""
+    """How the module's weights are quantized. Names win over patterns, in sorted order, and those over classes."""
     transforms = (parts.config.get("transform_config") or {}).get("config_groups") or {}
     if any("weight" not in use["location"] for transform in transforms.values() for use in transform["apply"]):
         raise parts.error(codes, "needs its activations to be rotated (transform_config), which is not supported")
@@ -81,8 +85,9 @@ def _scheme(module: str, codes: FileTensor, parts: Parts) -> Mapping[str, Any]:
     if len(groups) == 1:
         return groups[0]["weights"]
     targets = {target: group["weights"] for group in groups for target in group.get("targets", ())}
-    patterns = (target for target in targets if target.startswith("re:") and _matches(target[3:], module))
-    if (scheme := targets.get(module) or targets.get(next(patterns, "Linear"))) is None:
+    patterns = (target for target in sorted(targets) if target.startswith("re:") and _matches(target[3:], module))
+    own_class = "Embedding" if module.endswith("embed_tokens") else "Linear"
+    if (scheme := targets.get(module) or targets.get(next(patterns, own_class))) is None:
         raise parts.error(codes, "is quantized, but no group of a quantization_config in config.json says how")
     return scheme
 

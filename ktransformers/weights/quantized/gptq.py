@@ -16,6 +16,8 @@ class _Gptq(GroupedTensor):
     """A word of `qweight` holds neighbouring columns of one row; a word of `qzeros`, neighbouring rows."""
 
     def __init__(self, codes: FileTensor, scales: FileTensor, zeros: FileTensor, parts: Parts) -> None:
+        if zeros.type.name != "I32":
+            raise parts.error(zeros, f"has the type {zeros.type.name}. Only a pack_dtype of int32 can be read")
         groups, rows = scales.shape
         self._bits = 32 * zeros.columns // rows
         if self._bits not in INTEGERS:
@@ -29,11 +31,7 @@ class _Gptq(GroupedTensor):
         elif parts.config.get("desc_act") and not parts.config.get("static_groups") and groups > 1:
             parts.require(codes.name.removesuffix("qweight") + "g_idx", codes)
 
-        # The config has one group size, but a layer may have its own.
-        group_columns = parts.config.get("group_size") or -1
-        if -(-columns // group_columns) != groups:
-            group_columns = columns // groups
-            parts.check(scales, FLOAT_TYPES, (columns // group_columns, rows))
+        group_columns = _group_size(columns, scales, parts)
         super().__init__(codes.name, INTEGERS[self._bits], (rows, columns), group_columns, scales, True, group_index)
         self._codes = codes
         self._zeros = zeros
@@ -96,9 +94,23 @@ def read(module: str, parts: Parts) -> LazyTensor:
         raise parts.error(
             codes, f"is in the {layout!r} layout of {parts.method}. These can be read: {', '.join(known)}"
         )
+    if parts.config.get("rotation"):  # GPTQModel's
+        raise parts.error(codes, "needs its activations to be rotated (rotation), which is not supported")
     scales, zeros = (parts.require(f"{module}.{name}", codes) for name in ("scales", "qzeros"))
     is_awq = parts.method == "awq" or "awq" in _packing(parts)
     return (_Awq if is_awq else _Gptq)(codes, scales, zeros, parts)
+
+
+def _group_size(columns: int, scales: FileTensor, parts: Parts) -> int:
+    """The config has one for all, but a layer may have its own. The last group may be cut short."""
+    overrides = (each for key in ("dynamic", "extra_config") for each in (parts.config.get(key) or {}).values())
+    for settings in (parts.config, *overrides):
+        size = (settings or {}).get("group_size") or -1
+        if -(-columns // size) == scales.rows:
+            return size
+    if columns % scales.rows:
+        raise parts.error(scales, f"has {scales.rows} groups, which no group_size gives for {columns} columns")
+    return columns // scales.rows
 
 
 def _layout(parts: Parts) -> str:
