@@ -6,24 +6,16 @@ All engines continue the same eight texts greedily, in interleaved rounds. The c
 """
 
 import argparse
-import http.client
-import json
-import math
 import random
-import re
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import psutil
 from contestants import BatchedLlamaCpp, Contestant, Ours
+from server_process import TEXT, Server
 
 from ktransformers import load_tokenizer
 
@@ -38,74 +30,15 @@ OPENINGS = [
     "Once upon a time, a small robot",
 ]
 NEW_TOKENS, CHAT_TOKENS, REQUESTS = 128, 4000, 1000
-TEXT = (Path(__file__).parent.parent / "LICENSE").read_text() + Path(argparse.__file__).read_text()
 
 
-@dataclass
-class Answer:
-    seconds: float  # to the first token
-    tokens: list[dict]
-    usage: dict
-
-    @property
-    def text(self) -> str:
-        return "".join(each["token"] for each in self.tokens)
-
-    def differences(self, other: "Answer") -> Iterator[float]:
-        """Of the chosen tokens' probabilities, up to the first on which the two differ."""
-        for mine, theirs in zip(self.tokens, other.tokens, strict=False):
-            yield abs(math.exp(mine["logprob"]) - math.exp(theirs["logprob"]))
-            if mine["token"] != theirs["token"]:
-                return
-
-
-class Server:
-    def __init__(self, path: Path, threads: int) -> None:
-        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
-        flags = ["--port", "0", "--threads", str(threads), "--max-context", "8192"]
-        with open(self._log.name, "w") as log:
-            self.process = subprocess.Popen([sys.executable, "-m", "ktransformers", "serve", path, *flags], stderr=log)
-        while not (ready := re.search(r"http://127.0.0.1:(\d+)", text := Path(self._log.name).read_text())):
-            if self.process.poll() is not None:
-                raise SystemExit(text)
-            time.sleep(0.1)
-        self._port = int(ready[1])
-
-    def __enter__(self) -> "Server":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.process.terminate()
-        self.process.wait()
-
-    def stream(self, route: str, **fields: Any) -> list[tuple[float, dict]]:
-        """Each event, with the time at which it came."""
-        body = {"model": "", "temperature": 0, "stream": True, "stream_options": {"include_usage": True}} | fields
-        connection = http.client.HTTPConnection("127.0.0.1", self._port)
-        connection.request("POST", f"/v1/{route}", json.dumps(body), {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        if response.status != 200:
-            raise SystemExit(response.read().decode())
-        lines = [(time.perf_counter(), line) for line in response]
-        connection.close()
-        return [(moment, json.loads(line[6:])) for moment, line in lines if line.startswith(b"data: {")]
-
-    def decode(self, prompts: list[list[int]], stop_token: int) -> float:
-        """Tokens a second in all, from the first that any stream gets."""
-        fields = {"max_tokens": NEW_TOKENS, "logit_bias": {stop_token: -100}}
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            streams = list(pool.map(lambda ids: self.stream("completions", prompt=ids, **fields), prompts))
-        tokens = sum(events[-1][1]["usage"]["completion_tokens"] - 1 for events in streams)
-        return tokens / (max(events[-1][0] for events in streams) - min(events[0][0] for events in streams))
-
-    def chat(self, messages: list[dict], max_tokens: int) -> Answer:
-        start = time.perf_counter()
-        *events, (_, last) = self.stream("chat/completions", messages=messages, max_tokens=max_tokens, logprobs=True)
-        choices = [(moment, event["choices"][0]) for moment, event in events]
-        tokens = [
-            (moment, token) for moment, choice in choices for token in (choice.get("logprobs") or {}).get("content", ())
-        ]
-        return Answer(tokens[0][0] - start if tokens else 0, [token for _, token in tokens], last["usage"])
+def decode(server: Server, prompts: list[list[int]], stop_token: int) -> float:
+    """Tokens a second in all, from the first that any stream gets."""
+    fields = {"max_tokens": NEW_TOKENS, "logit_bias": {stop_token: -100}}
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        streams = list(pool.map(lambda ids: server.stream("completions", prompt=ids, **fields), prompts))
+    tokens = sum(events[-1][1]["usage"]["completion_tokens"] - 1 for events in streams)
+    return tokens / (max(events[-1][0] for events in streams) - min(events[0][0] for events in streams))
 
 
 def speeds(path: Path, threads: int, rounds: int) -> Iterator[str]:
@@ -116,8 +49,8 @@ def speeds(path: Path, threads: int, rounds: int) -> Iterator[str]:
     with Server(path, threads) as server:
         races = {
             "`model.generate`, one stream": lambda: generate.call("decode", prompts[0], NEW_TOKENS),
-            "Server, one stream": lambda: server.decode(prompts[:1], stop),
-            "Server, eight streams": lambda: server.decode(prompts, stop),
+            "Server, one stream": lambda: decode(server, prompts[:1], stop),
+            "Server, eight streams": lambda: decode(server, prompts, stop),
             "llama.cpp, eight sequences": lambda: peers[0].call("decode", prompts, NEW_TOKENS, stop),
             "The same without flash attention": lambda: peers[1].call("decode", prompts, NEW_TOKENS, stop),
         }
@@ -167,8 +100,8 @@ def memory(path: Path, threads: int, rounds: int) -> Iterator[str]:
         sizes = []
         for first in range(0, REQUESTS, 100):
             list(pool.map(ask, range(first, first + 100)))
-            sizes.append(psutil.Process(server.process.pid).memory_info().rss)
-    yield f"Resident MB after each 100 requests: {', '.join(str(round(size / 1e6)) for size in sizes)}"
+            sizes.append(server.resident_megabytes)
+    yield f"Resident MB after each 100 requests: {', '.join(map(str, sizes))}"
 
 
 if __name__ == "__main__":
