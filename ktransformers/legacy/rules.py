@@ -1,7 +1,7 @@
 """Translates a rule that was written for KTransformers, an entry at a time. Ours pass unchanged."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,8 +22,14 @@ class Translation:
 
 
 class RuleTranslator:
-    def __init__(self, sections: Mapping[str, Mapping[Any, Any]], config: PreTrainedConfig) -> None:
+    def __init__(
+        self,
+        sections: Mapping[str, Mapping[Any, Any]],
+        config: PreTrainedConfig,
+        compile_pattern: Callable[[str], Callable[[str], bool]],
+    ) -> None:
         """`sections` are a rule's `match`, `replace` and `kwargs`, as they are written."""
+        self._compile_pattern = compile_pattern
         self._match = dict(sections["match"])
         self._kwargs = {str(name).lower(): _text(value) for name, value in sections["kwargs"].items()}
         self._config = config
@@ -56,8 +62,9 @@ class RuleTranslator:
             return pattern
         # Each layer had a rotary module. Now they share one.
         old_keys = map(tables.OLD_ROTARY_KEY.format, range(getattr(self._config, "num_hidden_layers", 0)))
-        with suppress(re.error, OverflowError, RecursionError):
-            if not re.search(pattern, tables.ROTARY_KEY) and any(re.search(pattern, key) for key in old_keys):
+        with suppress(KTransformersError):  # the rule parser will name the mistake
+            is_in = self._compile_pattern(pattern)
+            if not is_in(tables.ROTARY_KEY) and any(map(is_in, old_keys)):
                 return f"{pattern}|^{re.escape(tables.ROTARY_KEY)}$"
         return pattern
 
@@ -89,5 +96,5 @@ def _refuse_unsupported(key: str, text: str) -> None:
 
 
 def _text(value: object) -> str:
-    """Empty for a list or a mapping, which aliases can make huge."""
+    """Empty for a list or a mapping."""
     return str(value).strip() if isinstance(value, str | int | float) else ""

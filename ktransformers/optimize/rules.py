@@ -17,6 +17,7 @@ from ktransformers.legacy.rules import RuleTranslator, Translation
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.optimize.classes import INJECTED_ARGUMENTS, Keywords, import_class, is_shipped, keywords_of, path_of
 from ktransformers.optimize.layers import LayerSet, layer_index
+from ktransformers.optimize.patterns import NamePattern
 from ktransformers.optimize.yaml_lines import Located, read_yaml
 from ktransformers.weights.files import Source, looks_like_hub_id
 
@@ -24,6 +25,7 @@ SHIPPED = Path(__file__).parent.parent / "optimize_rules"
 DEFAULT = SHIPPED / "default.yaml"
 DEVICE_KWARGS = ("generate_device", "prefill_device", "out_device", "device")
 _OUR_KWARGS = (*DEVICE_KWARGS, "transfer_map")  # any rule may have them
+_MAX_RULES = 2000
 
 T = TypeVar("T")
 
@@ -33,7 +35,7 @@ class Rule:
     number: int | None  # None for a fallback, like its line
     line: int | None
     where: str  # file:line
-    name: re.Pattern[str] | None
+    name: NamePattern | None
     module_class: type | None
     layers: LayerSet | None
     operator: type[BaseInjectedModule] | None  # None keeps the module
@@ -45,7 +47,7 @@ class Rule:
 
     def matches(self, key: str, module: nn.Module) -> bool:
         return (
-            (self.name is None or self.name.search(key) is not None)
+            (self.name is None or self.name.is_in(key))
             and (self.layers is None or layer_index(key) in self.layers)
             and (self.module_class is None or isinstance(module, self.module_class))
         )
@@ -80,6 +82,8 @@ def load_rules(source: Source | None, config: PreTrainedConfig) -> RuleFile:
         content = top.get("rules")
     if not isinstance(content, list):
         raise KTransformersError(f"{path}:1: expected a list of rules, each with `match` and `replace`.")
+    if len(content) > _MAX_RULES:
+        raise KTransformersError(f"{path} has {len(content):,} rules, and the limit is {_MAX_RULES:,}.")
     rules = [_rule(entry, number, path, config) for number, entry in enumerate(content, 1)]
     return RuleFile(path, rules, weights, _fallbacks(rules, config))
 
@@ -143,7 +147,7 @@ def _rule(entry: object, number: int, path: Path, config: PreTrainedConfig) -> R
         number=number,
         line=entry.line,
         where=entry.where(),
-        name=_parse(match, "name", _regex),
+        name=_parse(match, "name", lambda value: NamePattern("" if value == "" else _text(value), match.where("name"))),
         module_class=_parse(match, "class", lambda value: _module_class(_text(value), path.parent)),
         layers=_parse(match, "layers", LayerSet.parse),
         operator=operator,
@@ -161,7 +165,8 @@ def _rule(entry: object, number: int, path: Path, config: PreTrainedConfig) -> R
 
 def _translate(sections: dict[str, Located], number: int, config: PreTrainedConfig) -> tuple[Translation, ...]:
     """Rewrites in place what is written for KTransformers."""
-    translator, translations = RuleTranslator(sections, config), []
+    translator = RuleTranslator(sections, config, lambda text: NamePattern(text, sections["match"].where("name")).is_in)
+    translations = []
     for section, mapping in sections.items():
         for key, value in list(mapping.items()):
             try:
@@ -212,13 +217,6 @@ def _transfer_map(value: object) -> dict[int, str]:
             f'expected layers with their devices, such as {{30: "cuda:1"}}, not {reprlib.repr(value)}.'
         )
     return {int(layer): devices.normalize_name(_text(device)) for layer, device in value.items()}
-
-
-def _regex(value: object) -> re.Pattern[str]:
-    try:
-        return re.compile("" if value == "" else _text(value))
-    except (re.error, OverflowError, RecursionError) as error:
-        raise KTransformersError(f"{value!r} is not a valid regular expression: {error}.") from error
 
 
 def _module_class(path: str, folder: Path) -> type:

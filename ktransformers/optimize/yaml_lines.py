@@ -1,8 +1,10 @@
 """YAML whose mappings remember their lines, so that an error can point at one."""
 
+import reprlib
 from collections.abc import Collection, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -10,6 +12,9 @@ from ktransformers.errors import KTransformersError, unknown_name
 from ktransformers.text import decode_text
 
 _MAX_BYTES = 1 << 20
+_MAX_VALUES = 50_000  # a rule has about 20
+_MAX_VALUE_CHARACTERS = 4096
+_MAX_DEPTH = 32
 
 
 class Located(dict[Any, Any]):
@@ -43,14 +48,98 @@ class Located(dict[Any, Any]):
         return copy
 
 
-def read_yaml(path: Path) -> Any:
-    class Loader(yaml.SafeLoader):
-        pass
+class _Size(NamedTuple):
+    """Of a node, with its aliases written out."""
 
-    Loader.add_constructor("tag:yaml.org,2002:map", lambda loader, node: _construct_mapping(loader, node, path))
+    values: int
+    characters: int
+    depth: int
+
+
+class _Loader(yaml.SafeLoader):
+    """Checks the limits while it reads, before anything is built or merged."""
+
+    def __init__(self, text: str, path: Path) -> None:
+        super().__init__(text)
+        self._path = path
+        self._sizes: dict[yaml.Node, _Size] = {}  # of the finished nodes
+        self._values = self._characters = self._depth = 0  # so far, with aliases written out
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
+        event = self.peek_event()
+        values, characters = self._values, self._characters
+        if isinstance(event, yaml.AliasEvent):
+            node: Any = super().compose_node(parent, index)
+            if node not in self._sizes:
+                raise self._error(event, f"the alias *{event.anchor} lies inside what it names.")
+            self._count(event, self._sizes[node])
+            return node
+
+        text = event.value if isinstance(event, yaml.ScalarEvent) else ""
+        if len(text) > _MAX_VALUE_CHARACTERS:
+            raise self._error(event, f"a value has over {_MAX_VALUE_CHARACTERS:,} characters.")
+        self._count(event, _Size(1, len(text), 1))
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            self._refuse_repeated_keys(node)
+            children = list(chain.from_iterable(node.value))
+        depth = 1 + max((self._sizes[child].depth for child in children), default=0)
+        self._sizes[node] = _Size(self._values - values, self._characters - characters, depth)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            value = super().construct_object(node, deep)
+            if isinstance(value, str | int):
+                str(value).encode()  # as a message would, which fails on a huge number or half a surrogate pair
+        except (ValueError, LookupError, AttributeError, OverflowError, TypeError) as error:
+            what = reprlib.repr(node.value) if isinstance(node, yaml.ScalarNode) else "the value"
+            raise self._error(node, f"broken YAML: {what} is no valid {node.tag.rpartition(':')[2]}.") from error
+        if isinstance(value, str) and "\0" in value:
+            raise self._error(node, f"broken YAML: {reprlib.repr(value)} holds a null character.")
+        return value
+
+    def construct_located(self, node: yaml.Node) -> Iterator[Located]:
+        mapping = Located()
+        mapping.path, mapping.line = self._path, node.start_mark.line + 1
+        yield mapping
+        if not isinstance(node, yaml.MappingNode):
+            raise self._error(node, "broken YAML: expected a mapping.")
+        mapping.update(self.construct_mapping(node))
+        mapping.lines = {self.construct_object(key): key.start_mark.line + 1 for key, _ in node.value}
+
+    def _count(self, event: yaml.Event, size: _Size) -> None:
+        self._values += size.values
+        self._characters += size.characters
+        if self._depth + size.depth > _MAX_DEPTH:
+            raise self._error(event, f"broken YAML: it nests more than {_MAX_DEPTH} deep.")
+        for count, limit, unit in (self._values, _MAX_VALUES, "values"), (self._characters, _MAX_BYTES, "characters"):
+            if count > limit:
+                raise self._error(event, f"the file has over {limit:,} {unit}, with its aliases written out.")
+
+    def _refuse_repeated_keys(self, node: yaml.MappingNode) -> None:
+        """PyYAML would keep the last of two equal keys, which is what a forgotten dash between two rules gives."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise self._error(key, f"{key.value!r} is given twice.")
+                seen.add(key.value)
+
+    def _error(self, place: Any, message: str) -> KTransformersError:
+        return KTransformersError(f"{self._path}:{place.start_mark.line + 1}: {message}")
+
+
+_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_located)
+
+
+def read_yaml(path: Path) -> Any:
     text = _read_text(path)
     try:
-        return yaml.load(text, Loader)
+        return _Loader(text, path).get_single_data()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(part for part in (error.context, error.problem) if part)
@@ -59,7 +148,7 @@ def read_yaml(path: Path) -> Any:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise KTransformersError(f"{path}:{line}: broken YAML: {error.reason}.") from error
-    except (RecursionError, ValueError, KeyError, AttributeError) as error:  # deep nesting, or a bad date or tag
+    except (ValueError, OverflowError) as error:  # an escape beyond Unicode
         raise KTransformersError(f"{path}: broken YAML: {error}.") from error
 
 
@@ -74,20 +163,3 @@ def _read_text(path: Path) -> str:
     if len(content) > _MAX_BYTES:
         raise KTransformersError(f"{path} is over 1 MiB, which is too large for a rule file.")
     return decode_text(content).replace("\xa0", " ")  # web pages indent with no-break spaces
-
-
-def _construct_mapping(loader: Any, node: Any, path: Path) -> Iterator[Located]:
-    mapping = Located()
-    mapping.path, mapping.line = path, node.start_mark.line + 1
-    yield mapping
-    # PyYAML would keep the last of two equal keys, which is what a forgotten dash between two rules gives.
-    if not isinstance(node, yaml.MappingNode):
-        raise KTransformersError(f"{path}:{mapping.line}: broken YAML: expected a mapping.")
-    seen = set()
-    for key, _ in node.value:
-        if isinstance(key, yaml.ScalarNode):
-            if key.value in seen:
-                raise KTransformersError(f"{path}:{key.start_mark.line + 1}: {key.value!r} is given twice.")
-            seen.add(key.value)
-    mapping.update(loader.construct_mapping(node))
-    mapping.lines = {loader.construct_object(key): key.start_mark.line + 1 for key, _ in node.value}

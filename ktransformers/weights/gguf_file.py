@@ -1,6 +1,7 @@
 """A GGUF file or a split set: its metadata and where its tensors lie."""
 
 import re
+import reprlib
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -71,7 +72,11 @@ def read_gguf(file: ModelFile) -> GGUFModel:
 
 
 def _read_one(file: ModelFile) -> GGUFModel:
-    return GGUFModel([file], *read_header(file))
+    model = GGUFModel([file], *read_header(file))
+    for key in ("split.no", "split.count", "split.tensors.count"):
+        if type(value := model.metadata.get(key, 0)) is not int or value < 0:
+            raise KTransformersError(f"{file} is corrupt: its {key} is {reprlib.repr(value)}, not a whole number.")
+    return model
 
 
 def _find_shards(file: ModelFile, count: int) -> tuple[int, list[ModelFile]]:
@@ -79,7 +84,7 @@ def _find_shards(file: ModelFile, count: int) -> tuple[int, list[ModelFile]]:
     problem = None
     for alias in file.aliases():
         name = SHARD_NAME.fullmatch(alias.name)
-        if name is None or int(name["count"]) != count:
+        if name is None or not 1 <= int(name["number"]) <= int(name["count"]) == count:
             continue
         names = [f"{name['stem']}-{index + 1:05}-of-{name['count']}{name['suffix']}" for index in range(count)]
         found = [alias.repository.find(sibling) for sibling in names]

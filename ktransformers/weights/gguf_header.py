@@ -1,6 +1,8 @@
-"""The bytes of one GGUF header. Every count is checked against the file's size before it is used."""
+"""The bytes of one GGUF header. Every count is checked against the file's size and a limit before it is used."""
 
+import reprlib
 import struct
+from collections import Counter
 from itertools import pairwise
 from typing import IO, Any
 
@@ -18,6 +20,10 @@ _LENGTH = struct.Struct("<Q")
 _MAX_DIMENSIONS = 4
 _MAX_NESTING = 8
 _MAX_HEADER_BYTES = 100_000_000  # real ones reach 16 MB; in a huge file, a wrong count would fit the file's size
+_MAX_NAME_BYTES = 65_535  # the format's own limit on a key
+_MAX_SIZE = 2**31 - 1  # of one dimension
+# In a whole header. Python's objects take far more time and memory than their bytes in the file.
+_MAX_COUNTS = {"tensors": 131_072, "metadata keys": 16_384, "arrays in arrays": 16_384, "array items": 4_194_304}
 _READ_BYTES = 1 << 18
 
 
@@ -29,14 +35,14 @@ def read_header(file: ModelFile) -> tuple[dict[str, Any], dict[str, FileTensor]]
         tensor_count, key_count = header.count("tensors", 24), header.count("metadata keys", 13)
         metadata: dict[str, Any] = {}
         for _ in range(key_count):
-            if (key := header.string()) in metadata:
+            if (key := header.name()) in metadata:
                 raise header.corrupt(f"it has the key {key[:80]!r} twice")
             metadata[key] = header.value(header.scalar("I"))
         listed = [header.tensor() for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    if not isinstance(alignment, int) or alignment <= 0:
-        raise header.corrupt(f"its alignment is {alignment!r}")
+    if type(alignment) is not int or alignment <= 0:
+        raise header.corrupt(f"its alignment is {reprlib.repr(alignment)}")
     tensors: dict[str, FileTensor] = {}
     for tensor in listed:
         tensor.offset += header.position + -header.position % alignment
@@ -58,6 +64,7 @@ class _Header:
         self.room = f"its {size:,} bytes" if size == self.limit else f"the {self.limit:,} bytes that a header may have"
         self.content = bytearray()  # the file's start, as far as it has been read
         self.position = 0
+        self.totals: Counter[str] = Counter()
 
     def corrupt(self, reason: str) -> KTransformersError:
         return KTransformersError(f"{self.file} is truncated or corrupt: {reason}.")
@@ -87,7 +94,18 @@ class _Header:
         count = self.scalar("Q")
         if count * least_bytes_each > self.limit - self.position:
             raise self.corrupt(f"it claims {count:,} {what}, more than {self.room} can hold")
+        self.add_to_total(what, count)
         return count
+
+    def add_to_total(self, what: str, count: int) -> None:
+        self.totals[what] += count
+        if self.totals[what] > _MAX_COUNTS[what]:
+            raise self.corrupt(f"it claims {self.totals[what]:,} {what}, and the limit is {_MAX_COUNTS[what]:,}")
+
+    def name(self) -> str:
+        if len(name := self.take(self.scalar("Q"))) > _MAX_NAME_BYTES:
+            raise self.corrupt(f"a name has {len(name):,} bytes, and the limit is {_MAX_NAME_BYTES:,}")
+        return name.decode(errors="replace")
 
     def string(self) -> str:
         return self.take(self.scalar("Q")).decode(errors="replace")
@@ -123,13 +141,16 @@ class _Header:
             return list(struct.unpack(f"<{count}{_SCALARS[item_kind]}", self.take(count * item_bytes)))
         if item_kind == _STRING:
             return self.strings(count)
+        self.add_to_total("arrays in arrays", count)
         return [self.value(item_kind, depth + 1) for _ in range(count)]
 
     def tensor(self) -> FileTensor:
-        name, dimensions = self.string(), self.scalar("I")
+        name, dimensions = self.name(), self.scalar("I")
         if not 1 <= dimensions <= _MAX_DIMENSIONS:
             raise self.corrupt(f"{name[:80] or 'a tensor'} has {dimensions} dimensions")
         shape = tuple(reversed([self.scalar("Q") for _ in range(dimensions)]))
+        if max(shape) > _MAX_SIZE:  # beside a zero, it would fit any file
+            raise self.corrupt(f"{name} has a dimension of {max(shape):,}, and the limit is {_MAX_SIZE:,}")
         number = self.scalar("I")
         try:
             kind = TYPES[gguf.GGMLQuantizationType(number).name]
