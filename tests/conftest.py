@@ -1,7 +1,9 @@
 import os
 import signal
+import zlib
 from pathlib import Path
 
+import hypothesis.stateful
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ collect_ignore = [GPU_TESTS.name]
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the whole of every matrix")
+    parser.addoption("--search", type=int, metavar="N", help="try N fresh examples in each differential test")
 
 
 def pytest_configure(config):
@@ -62,3 +65,29 @@ def rules(tmp_path):
 def no_reads(monkeypatch):
     """Fails the test if any weight is read."""
     monkeypatch.setattr("ktransformers.weights.tensor.FileTensor.read", lambda *_: pytest.fail("a weight was read"))
+
+
+@pytest.fixture
+def search(request):
+    """Runs a function under `given`, or a state machine, on so many examples. Only `--search` makes them vary."""
+
+    def run(test, quick, full, **settings):
+        fresh = request.config.getoption("--search")
+        settings = hypothesis.settings(
+            max_examples=fresh or (full if request.config.getoption("--full") else quick),
+            deadline=None,
+            database=None,
+            derandomize=False,
+            report_multiple_bugs=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink][: 2 if fresh else 1],  # that takes minutes
+            **settings,
+        )
+        if not fresh:
+            test = hypothesis.seed(zlib.crc32(request.node.name.encode()))(test)
+        if hypothesis.is_hypothesis_test(test):
+            settings(test)()
+        else:
+            hypothesis.stateful.run_state_machine_as_test(test, settings=settings)
+
+    return run

@@ -14,9 +14,9 @@ GREEDY = Sampling(temperature=0)
 class Answer:
     """A request and its listener."""
 
-    def __init__(self, prompt, max_tokens=6, sampling=GREEDY, **settings):
+    def __init__(self, prompt, max_tokens=6, sampling=GREEDY, logprobs=3, **settings):
         self.prompt, self.tokens, self.ending, self.is_done = list(prompt), [], None, threading.Event()
-        self.request = Request(self.prompt, self, sampling, max_tokens=max_tokens, logprobs=3, **settings)
+        self.request = Request(self.prompt, self, sampling, max_tokens=max_tokens, logprobs=logprobs, **settings)
 
     @property
     def ids(self):

@@ -1,0 +1,179 @@
+"""The scheduler as a state machine, in a cache so small that requests evict and pause each other."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from ktransformers.engine.batching.prefix_cache import _MOST_SNAPSHOTS
+from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from tests.reliability.thresholds import lengths
+from tests.support import tiny
+from tests.support.engine import finish, prompt, start
+from tests.support.specimens import assert_answer_within
+
+# A variant, whether its layers are fused, and one that a hook keeps to its modules.
+KINDS = {
+    "paged": ("qwen3_moe", True, None),
+    "sliding": ("gpt_oss", False, None),
+    "recurrent": ("qwen3_next", True, None),
+    "paged-latent": ("deepseek_v3", True, None),
+    "paged-sliding": ("gpt_oss-64", True, None),
+    "modules": ("qwen3_moe", False, None),
+    "modules-latent": ("deepseek_v2", False, None),
+    "modules-recurrent": ("qwen3_5_moe_text", False, None),
+    "mixed-latent": ("deepseek_v3", True, 1),
+    "mixed-sliding": ("gpt_oss-64", True, 0),
+}
+IN_CI = ("paged", "sliding", "recurrent")
+
+ages = st.integers(0, 3)  # of an earlier request: 0 is the last one
+sizes = lengths(2 * PAGE_TOKENS)
+answer_sizes = st.sampled_from([3, 1, 9, 20])
+
+
+class Traffic(RuleBasedStateMachine):
+    def __init__(self, model, specimen):
+        super().__init__()
+        self.model, self.specimen = model, specimen
+        self.answers, self.may_fail = [], set()
+        self.is_sound = False  # a failure is reported once, and not again by `teardown`
+
+    @initialize(
+        pages=st.integers(3, 8),
+        chunk_size=st.sampled_from([64, 17, 63, 65, 200]),
+        running=st.sampled_from([4, 2, 1]),
+        has_little_room_for_snapshots=st.booleans(),
+        size=sizes,
+    )
+    def open(self, pages, chunk_size, running, has_little_room_for_snapshots, size):
+        self.pages = pages
+        self.scheduler = Scheduler(
+            self.model, max_total_tokens=pages * PAGE_TOKENS, chunk_size=chunk_size, max_running=running
+        )
+        self.cache = self.scheduler._cache
+        if has_little_room_for_snapshots:
+            self.cache._snapshot_bytes = 200_000
+        self.ask(self.fresh(size), 9)
+
+    def fresh(self, size):
+        return prompt(size, len(self.answers) % 200)
+
+    def earlier(self, age):
+        return self.answers[-1 - age % len(self.answers)]
+
+    def ask(self, tokens, max_tokens, steps=2):
+        tokens = tokens[: self.scheduler.limits.context - 1]
+        self.answers.append(start(self.scheduler, tokens, max_tokens, logprobs=tiny.VOCABULARY))
+        self.step(steps)
+
+    @rule(size=sizes, max_tokens=answer_sizes, steps=st.integers(0, 3))
+    def submit(self, size, max_tokens, steps):
+        self.ask(self.fresh(size), max_tokens, steps)
+
+    @rule(age=ages, size=sizes, max_tokens=answer_sizes)
+    def add_a_turn(self, age, size, max_tokens):
+        self.ask(self.earlier(age).prompt + self.earlier(age).ids + self.fresh(size), max_tokens)
+
+    @rule(age=ages, max_tokens=answer_sizes, steps=st.integers(0, 3))
+    def regenerate(self, age, max_tokens, steps):
+        self.ask(self.earlier(age).prompt, max_tokens, steps)
+
+    @rule(age=ages, place=sizes, from_the_end=st.booleans(), size=st.just(0) | sizes, max_tokens=answer_sizes)
+    def edit_a_turn(self, age, place, from_the_end, size, max_tokens):
+        past = self.earlier(age).prompt + self.earlier(age).ids
+        kept = past[: -place if from_the_end else place] or past[:1]
+        self.ask(kept + (self.fresh(size) if size else []), max_tokens)
+
+    @rule(short_by=st.integers(1, 4))
+    def crowd(self, short_by):
+        """Answers that are all about to need a page, and so may have to take turns."""
+        for pages in (self.pages - 2, 1):
+            self.ask(self.fresh(pages * PAGE_TOKENS - short_by), 9, steps=0)
+
+    @rule(age=ages)
+    def cancel(self, age):
+        self.earlier(age).request.cancelled.set()
+
+    @rule(pages=st.integers(1, 3))
+    def evict(self, pages):
+        self.cache._evict(pages)
+
+    @rule(count=st.sampled_from([1, 3, 12]))
+    def step(self, count):
+        self.is_sound = False
+        for _ in range(count):
+            self.scheduler.step()
+            self.every_page_is_accounted_for()
+
+    @precondition(lambda self: len(self.scheduler.running) > 1)
+    @rule()
+    def fail_a_pass(self):
+        """After the layers have changed their caches. Only a request that had the pass to itself may end."""
+        runner = self.scheduler._runner
+
+        def failing(feeds):
+            del runner.forward
+            runner.forward(feeds)
+            if len(feeds) == 1:
+                self.may_fail |= {j.request for j in self.scheduler.running if j.prefix.pages is feeds[0].pages}
+            raise ZeroDivisionError("on purpose")
+
+        runner.forward = failing
+        self.step(1)
+        vars(runner).pop("forward", None)
+
+    @invariant()
+    def every_page_is_accounted_for(self):
+        self.is_sound = False
+        cache, scheduler = self.cache, self.scheduler
+        assert cache._active == {job.prefix for job in scheduler.running}
+        users = Counter(page for prefix in cache._all() for page in prefix.pages)
+        assert cache._users == [users[page] for page in range(self.pages)]
+        assert sorted(cache._free) == [page for page in range(self.pages) if not users[page]]
+        load = scheduler.load()
+        assert len(users) * PAGE_TOKENS <= load.tokens_in_use + load.tokens_kept <= self.pages * PAGE_TOKENS
+
+        contents = {}  # a shared page stands for the same tokens in each of its users, as far as both go
+        for prefix in cache._all():
+            assert len(set(prefix.pages)) == len(prefix.pages) >= len(prefix.tokens) / PAGE_TOKENS
+            assert len(prefix.snapshots) <= _MOST_SNAPSHOTS and max(prefix.snapshots, default=0) <= len(prefix.tokens)
+            for index, page in enumerate(prefix.pages):
+                tokens = prefix.tokens[: (index + 1) * PAGE_TOKENS]
+                place, other = contents.setdefault(page, (index, tokens))
+                assert place == index and tokens[: len(other)] == other[: len(tokens)]
+        assert all(len(prefix.pages) == -(-len(prefix.tokens) // PAGE_TOKENS) for prefix in cache._kept)
+
+        unfinished = Counter(job.request for job in (*scheduler.running, *scheduler.waiting))
+        assert unfinished == Counter(answer.request for answer in self.answers if answer.ending is None)
+        self.is_sound = True
+
+    def teardown(self):
+        if not self.is_sound:
+            return
+        finish(self.scheduler)
+        self.every_page_is_accounted_for()
+        for answer in self.answers:
+            ending, request = answer.ending, answer.request
+            if ending.reason == "length":
+                assert len(answer.ids) == min(request.max_tokens, self.scheduler.limits.context - len(answer.prompt))
+            else:
+                assert request in self.may_fail if ending.error else request.cancelled.is_set(), ending
+            assert_answer_within(self.specimen, answer)
+        while self.cache._evict(1):
+            pass
+        assert len(self.cache._free) == self.pages
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind in IN_CI else pytest.mark.full) for kind in KINDS]
+)
+def test_any_traffic_gets_the_answers_of_a_cold_run(kind, specimens, search):
+    variant, fuse, hooked = KINDS[kind]
+    specimen = specimens(variant, "fp32")
+    model = specimen.load(fuse=fuse, threads=1)
+    if hooked is not None:
+        model.model.layers[hooked].self_attn.register_forward_hook(lambda *_: None)
+    search(lambda: Traffic(model, specimen), quick=6, full=20, stateful_step_count=20)

@@ -1,0 +1,136 @@
+"""Tiny checkpoints of any family in any format, each beside a stock model with the same values.
+
+Their routers cannot tip: a token's embedding names its experts, in columns that no layer writes to. So rounding moves
+the logits only a little, and every position can be held to a bound, where other tests have to take the median.
+"""
+
+import copy
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ktransformers import load_config, optimize_and_load_gguf
+from tests.support import blocks, families, tiny
+from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantized
+
+_NAMING_COLUMNS = 16
+_WRITES_HIDDEN = re.compile(r"\.(o_proj|out_proj|down_proj)")
+_SLIDING_FIRST = ["sliding_attention", "full_attention", "sliding_attention"]
+
+# Beyond families.CASES: windows that end on either side of a page, and beyond the least buffer.
+VARIANTS = {name: (name, {}) for name in families.CASES} | {
+    "deepseek_v2-lite": ("deepseek_v2-lite", {"num_hidden_layers": 3}),
+    "gpt_oss-64": ("gpt_oss", {"sliding_window": 64, "layer_types": _SLIDING_FIRST}),
+    "mixtral-65": ("mixtral", {"sliding_window": 65}),
+    "mistral-257": ("mistral", {"sliding_window": 257}),
+}
+
+WRITERS = {
+    "fp8": BlockFp8((32, 32)),
+    "w4a16": CompressedTensors(num_bits=4, group_size=32),
+    "act-order": Gptq(act_order=True),
+}
+GGUF_TYPES = ["F32", "F16", "Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ3_XXS", "IQ4_XS", "MXFP4"]
+FORMATS = ["fp32", "bf16", *WRITERS, *GGUF_TYPES]
+
+# Of the logits at each position, relative to their norm.
+EXACT = 2e-5  # only the order of sums differs
+_HALF_CACHE = 5e-3
+_INT8_ACTIVATIONS = 0.2
+
+
+@dataclass(frozen=True)
+class Specimen:
+    stock: object
+    source: Path
+    tolerance: float
+
+    def load(self, rules=None, implementation=None, **options):
+        empty = tiny.empty(load_config(self.source), attn_implementation=implementation)
+        return optimize_and_load_gguf(empty, rules, self.source, **options)
+
+
+def specimen(variant, kind, folder, **overrides):
+    case, own = VARIANTS[variant]
+    sizes = {"max_position_embeddings": 16384}
+    if kind in GGUF_TYPES and blocks.block_columns(kind) == 256:
+        sizes["hidden_size"] = 256
+    if "linear_key_head_dim" in families.CASES[case]:
+        sizes["rms_norm_eps"] = 1e-3  # or the norm of a head's result magnifies its rounding when that is near 0
+    config = families.config(case, **sizes | own | overrides)
+    if hasattr(config, "moe_intermediate_size") and "moe_intermediate_size" not in overrides:
+        config.moe_intermediate_size = 96  # enough to be sliced among NUMA nodes
+    stock = tiny.stock(config).requires_grad_(False)
+    _settle_routing(stock)
+    for name, tensor in stock.named_parameters():
+        if name.endswith("A_log"):  # the stock values forget a recurrent state within a token or two
+            tensor.uniform_(-6, -2)
+
+    if kind in GGUF_TYPES:
+        source = _write_gguf(stock, kind, folder / "model.gguf")
+    elif kind in WRITERS:
+        stock.save_pretrained(folder / "floats")
+        # Quantizers leave out gpt-oss's experts, which are not matrices, and they have a format of their own.
+        writer = lambda name: WRITERS[kind] if name.endswith(".weight") else None  # noqa: E731
+        saved = quantized(tiny.Saved(stock, folder / "floats"), folder / kind, writer)
+        stock, source = saved.stock, saved.folder
+    else:
+        stored = copy.deepcopy(stock).to(torch.bfloat16 if kind == "bf16" else torch.float32)
+        stored.save_pretrained(source := folder)
+        stock.load_state_dict(stored.state_dict())
+    tolerances = dict.fromkeys(["fp32", "F32"], EXACT) | dict.fromkeys(["bf16", "F16", "fp8"], _HALF_CACHE)
+    return Specimen(stock, source, tolerances.get(kind, _INT8_ACTIVATIONS))
+
+
+def assert_within(tolerance, actual, expected):
+    """At every position. Of many, the median is within a quarter of it."""
+    assert actual.shape == expected.shape
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert (errors <= tolerance).all(), f"{errors.max():.2g} at {(~(errors <= tolerance)).nonzero()[:8].tolist()}"
+    assert errors.numel() < 32 or errors.median() <= tolerance / 4
+
+
+@torch.no_grad()
+def assert_answer_within(specimen, answer):
+    """Against one cold pass of the stock model. The answer has all the log-probabilities of each token."""
+    if answer.tokens:
+        logits = specimen.stock(torch.tensor([answer.prompt + answer.ids[:-1]]), logits_to_keep=len(answer.ids)).logits
+        actual = torch.tensor([[value for _, value in sorted(token.likeliest)] for token in answer.tokens])
+        assert actual.argmax(-1).tolist() == answer.ids
+        assert_within(specimen.tolerance, *(each - each.mean(-1, keepdim=True) for each in (actual, logits[0])))
+
+
+def _settle_routing(model):
+    config, state = model.config, model.state_dict()
+    routers = [tensor for name, tensor in state.items() if re.search(r"\.(gate|router)\.weight$", name)]
+    if not routers:
+        return
+    experts, groups = len(routers[0]), getattr(config, "n_group", None) or 1
+    size = experts // groups  # all of a token's are from one group, so that group wins
+    chosen = torch.rand(config.vocab_size, size).argsort()[:, : config.num_experts_per_tok]
+    chosen += size * torch.randint(groups, (config.vocab_size, 1))
+    signs = torch.full((config.vocab_size, experts), -1.0).scatter(1, chosen, 1.0)
+    model.get_input_embeddings().weight[:, :experts] = signs * torch.empty_like(signs).uniform_(0.15, 0.25)
+    for router in routers:
+        router.copy_(12 * torch.eye(*router.shape))
+    for name, tensor in state.items():
+        if _WRITES_HIDDEN.search(name):
+            is_by_column = name.endswith("bias") or (config.model_type == "gpt_oss" and tensor.ndim == 3)
+            tensor.narrow(-1 if is_by_column else -2, 0, _NAMING_COLUMNS).mul_(1e-3)  # quantizers divide by a zero
+
+
+def _write_gguf(stock, kind, path):
+    """Random blocks replace each matrix that they fit, in the file and the model. Q8_0 stands in for wider ones."""
+    contents = families.contents(stock)
+    storages = {parameter.untyped_storage().data_ptr() for parameter in stock.parameters()}
+    for name, view in contents.tensors.items():
+        is_matrix = view.ndim > 1 and name.endswith(".weight") and not re.search("token_embd|gate_inp|conv1d", name)
+        fitting = [each for each in (kind, "Q8_0") if view.shape[-1] % blocks.block_columns(each) == 0]
+        if is_matrix and fitting and view.untyped_storage().data_ptr() in storages:
+            rows = blocks.random_rows(fitting[0], view.shape[:-1].numel(), view.shape[-1], seed=sum(name.encode()))
+            rows[(view.abs().amax(-1) < 1e-2).flatten().numpy()] = 0
+            view.copy_(torch.from_numpy(blocks.dequantize(rows, fitting[0])).view(view.shape))
+            contents.tensors[name] = fitting[0], rows.reshape(*view.shape[:-1], -1)
+    return contents.write(path)
