@@ -53,31 +53,37 @@ def build_driver(machine, thorough):
         units |= {SOURCE / f"kernels/targets/{name}.cpp": own for name, own in targets.items()}
         flags = ["-static", *["-Og"] * (not thorough)]
 
-    folder = ROOT / "build/emulation" / f"{machine}-{'thorough' if thorough else 'quick'}"
+    return built(f"{machine}-{'thorough' if thorough else 'quick'}", COMPILERS[machine], units, flags)
+
+
+def built(name, compiler, units, flags, link_flags=()):
+    """`units` has each source file's own flags. The result is kept until a source or a flag changes."""
+    folder = ROOT / "build/tests" / name
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        driver = folder / f"driver-{_state_of_source()}"
-        if not driver.exists():
-            for stale in folder.glob("driver-*"):
+        binary = folder / f"binary-{_state_of_source(units, flags, link_flags)}"
+        if not binary.exists():
+            for stale in folder.glob("binary-*"):
                 stale.unlink()
-            _build(COMPILERS[machine], units, flags, driver)
-    return driver
+            _build(compiler, units, flags, link_flags, binary)
+    return binary
 
 
-def _build(compiler, units, flags, driver):
+def _build(compiler, units, flags, link_flags, binary):
     def compile_unit(source):
-        output = driver.with_name(f"{source.stem}.o")
+        output = binary.with_name(f"{source.parent.name}-{source.stem}.o")
         compile_source(compiler, source, output, "-c", *flags, *units[source])
         return output
 
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(compile_unit, units))
-    subprocess.run([compiler, *flags, *objects, "-o", driver], check=True)
+    subprocess.run([compiler, *flags, *objects, *link_flags, "-o", binary], check=True)
 
 
-def _state_of_source():
-    paths = [
-        path for folder in (SOURCE, EMULATION) for path in folder.rglob("*") if path.suffix in (".h", ".cpp", ".py")
-    ]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted([*paths, Path(__file__)]))).hexdigest()[:16]
+def _state_of_source(*settings):
+    paths = sorted(
+        path for folder in (SOURCE, ROOT / "tests") for path in folder.rglob("*") if path.suffix in (".h", ".cpp")
+    )
+    content = repr([FLAGS["COMMON"], *settings]).encode() + b"".join(path.read_bytes() for path in paths)
+    return hashlib.sha256(content).hexdigest()[:16]
