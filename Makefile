@@ -4,7 +4,11 @@ BIN := .venv/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 GPU_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal tests/gpu
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
-CPP := $(NATIVE) $(shell find tests/targets -name '*.cpp' -o -name '*.h')
+CPP := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.h')
+
+# Only the modules that are used get compiled, when they first are. That is far less than pip would compile.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: chat test test-full test-oldest lint format bench gpu
 
@@ -61,22 +65,22 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml setup.py csrc/flags.py constraints.txt $(NATIVE) | $(BIN)/pip
 	@echo "Installing into .venv and building the C++ extension. This takes a few minutes." >&2
-	@$(BIN)/pip install -q -c constraints.txt -e . >&2
+	@$(INSTALL) -c constraints.txt -e . >&2
 	@touch $@
 
 # A CUDA build of torch brings its own Triton. With a CPU build, the tests interpret the kernels with this one.
 .venv/installed-dev: requirements-dev.txt .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -r $<
-	$(BIN)/pip show -q triton 2>/dev/null || $(BIN)/pip install -q triton==3.6.0
+	$(INSTALL) -c constraints.txt -r $<
+	$(BIN)/pip show -q triton 2>/dev/null || $(INSTALL) triton==3.6.0
 	@touch $@
 
 .venv/installed-bench: benchmarks/requirements.txt .venv/installed-dev
-	$(BIN)/pip install -q -c constraints.txt -r $<
+	$(INSTALL) -c constraints.txt -r $<
 	@touch $@
 
 # Only its source is read, for the signatures that we call.
 .venv/flashinfer: | $(BIN)/pip
-	$(BIN)/pip install -q --no-deps --no-compile --ignore-requires-python --target $@ flashinfer-python==0.7.8
+	$(INSTALL) --no-deps --ignore-requires-python --target $@ flashinfer-python==0.7.8
 
 .venv/oldest: | $(BIN)/pip
-	$(BIN)/pip install -q --target $@ 'transformers==5.17.*'
+	$(INSTALL) --target $@ 'transformers==5.17.*'

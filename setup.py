@@ -25,7 +25,9 @@ NEEDS = {
         "a C++20 compiler, such as GCC 12 or Clang 19. Install one (`apt install g++`, `dnf install gcc-c++`), "
         "or name it in CC and CXX"
     ),
-    "#include <Python.h>": "this Python's headers. Install them (`apt install python3-dev`, `dnf install python3-devel`)",
+    "#include <Python.h>": (
+        "this Python's headers. Install them (`apt install python3-dev`, `dnf install python3-devel`)"
+    ),
 }
 
 
