@@ -38,6 +38,12 @@ def with_type(name, number):
     return MIXTRAL[:place] + struct.pack("<I", number) + MIXTRAL[place + 4 :]
 
 
+def shifted(name):
+    """The Mixtral file, with a two-dimensional tensor said to start a byte later."""
+    place = MIXTRAL.index(name) + len(name) + 4 + 2 * 8 + 4
+    return MIXTRAL[:place] + bytes([MIXTRAL[place] + 1]) + MIXTRAL[place + 1 :]
+
+
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -91,6 +97,7 @@ def test_a_model_with_no_gguf_family():
         (with_count(b"tokenizer.ggml.token_type", 2**62), "array items, more than"),
         (MIXTRAL.replace(b"ggml.bos_token_id", b"ggml.eos_token_id"), "the key 'tokenizer.ggml.eos_token_id' twice"),
         (with_type(b"blk.0.attn_q.weight", 0), "blk.0.attn_q.weight, as F32 of its shape, runs into"),
+        (shifted(b"blk.0.attn_q.weight"), "which is no multiple of 32"),
         (with_type(b"blk.1.attn_q.weight", 139), "blk.1.attn_q.weight has the type IQ4_K, which only ik_llama.cpp"),
         (with_type(b"blk.1.attn_q.weight", 144), "blk.1.attn_q.weight has the type IQ4_KS, which only ik_llama.cpp"),
         (with_type(b"blk.1.attn_q.weight", 153), "blk.1.attn_q.weight has the type IQ2_KT, which only ik_llama.cpp"),

@@ -65,7 +65,7 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[yaml.Node, _Size] = {}  # of the finished nodes
         self._values = self._characters = self._depth = 0  # so far, with aliases written out
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()
         values, characters = self._values, self._characters
         if isinstance(event, yaml.AliasEvent):

@@ -45,6 +45,8 @@ def read_header(file: ModelFile) -> tuple[dict[str, Any], dict[str, FileTensor]]
         raise header.corrupt(f"its alignment is {reprlib.repr(alignment)}")
     tensors: dict[str, FileTensor] = {}
     for tensor in listed:
+        if tensor.offset % alignment:  # one of the two is wrong, and the weights would be read from the wrong place
+            raise header.corrupt(f"{tensor.name} starts at {tensor.offset:,}, which is no multiple of {alignment:,}")
         tensor.offset += header.position + -header.position % alignment
         tensor.check_inside(size)
         if tensors.setdefault(tensor.name, tensor) is not tensor:
