@@ -1,6 +1,7 @@
 """Whatever the logits, a constrained answer must be read back as valid. jsonschema is the judge."""
 
 import json
+import re
 from dataclasses import replace
 
 import jsonschema
@@ -240,6 +241,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_its_cause(schema, caus
         ("hermes", {"properties": {"pattern": {"type": "string", "pattern": "^(?!a)"}}}, "look-around"),
         ("qwen-xml", {"properties": {"a": {"anyOf": [{"type": "string", "pattern": "^(?!a)"}]}}}, "look-around"),
         ("glm-4.5", {"properties": {"a": {"type": "string", "format": "date"}}}, "GLM-4.5 format, a string's 'format'"),
+        ("qwen-xml", {"properties": {"a": {"type": "string", "pattern": "(^[0-9]+$)"}}}, "an anchor inside it"),
+        ("qwen-xml", {"properties": {"a": {"type": "string", "pattern": "(?i)^abc$"}}}, "with flags"),
         ("glm-4.5", {"properties": {"a": {}}, "anyOf": [{"required": ["a"]}]}, "'anyOf' at their top level"),
     ],
 )
@@ -248,6 +251,15 @@ def test_only_a_strict_tool_needs_every_keyword_enforced(name, parameters, cause
     assert babble(model, model.prompt(tools=[Tool("set", "", parameters)], tool_choice="required"), 0).decoded
     with pytest.raises(KTransformersError, match=cause):
         model.prompt(tools=[Tool("set", "", parameters, is_strict=True)])
+
+
+@pytest.mark.parametrize("pattern", ["^a|b$", "^a$|^b$", "^(a|b)$", "^[$^|]b", r"a\$", r"^a\|b"])
+def test_a_pattern_between_tags_matches_as_in_python(pattern):
+    model, schema = speaker("qwen-xml"), {"properties": {"a": {"type": "string", "pattern": pattern}}}
+    prompt = model.prompt(tools=[Tool("set", "", schema, is_strict=True)], tool_choice="required")
+    for value in ("a", "b", "ax", "xa", "xb", "bx", "|b", "xa$x", "a|b"):
+        call = f"<tool_call>\n<function=set>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+        assert allows(model, prompt, call) == bool(re.search(pattern, value)), value
 
 
 def test_a_schema_that_only_refers_to_itself_is_refused():

@@ -17,6 +17,9 @@ _BEYOND_PROPERTIES = {
 }
 _ANNOTATIONS = {"type", "title", "description", "default", "examples"}
 _KEY = re.compile(r'[^<>"\s]([^<>"\n]*[^<>"\s])?')
+_ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)  # of a pattern: an escape, a class or a character
+_ANCHORS = {"^", "$", r"\A", r"\z"}
+_FLAGS = re.compile(r"\(\?[a-zA-Z-]+\)")  # they would reach into the later alternatives
 
 
 def arguments_grammar(lark: Lark, dialect: Dialect, tool: Tool) -> str:
@@ -107,7 +110,10 @@ class _Tags:
             if "maxLength" in part:
                 yield f"/(?s:.{{0,{int(part['maxLength'])}}})/"
             if "pattern" in part:
-                yield _search(part["pattern"])
+                if search := _search(part["pattern"]):
+                    yield search
+                else:
+                    self._refuse_if_strict("a 'pattern' with flags, or with an anchor inside it,")
             if "format" in part:
                 self._refuse_if_strict("a string's 'format'")
 
@@ -121,12 +127,30 @@ class _Tags:
             raise unenforceable(self._owner, f"in the {self._dialect.name} format, {what} is not supported.")
 
 
-def _search(pattern: str) -> str:
-    """A schema's pattern may match anywhere in the string, and a grammar's has no anchors."""
-    before, pattern = ("", pattern[1:]) if pattern.startswith("^") else (ANY_TEXT, pattern)
-    is_anchored = re.search(r"(?<!\\)(\\\\)*\$\Z", pattern)
-    after, pattern = ("", pattern[:-1]) if is_anchored else (ANY_TEXT, pattern)
-    return f"({before} /(?:{llguidance.regex_to_lark(pattern, 'dw')})/ {after})"
+def _search(pattern: str) -> str | None:
+    """A schema's pattern may match anywhere, and a grammar's has no anchors. None if some cannot be taken out."""
+    if _FLAGS.search(pattern):
+        return None
+    choices = []
+    for atoms in _alternatives(pattern):
+        before, atoms = ("", atoms[1:]) if atoms[:1] == ["^"] else (ANY_TEXT, atoms)
+        after, atoms = ("", atoms[:-1]) if atoms[-1:] == ["$"] else (ANY_TEXT, atoms)
+        if not _ANCHORS.isdisjoint(atoms):
+            return None
+        choices.append(f"({before} /(?:{llguidance.regex_to_lark(''.join(atoms), 'dw')})/ {after})")
+    return either(choices)
+
+
+def _alternatives(pattern: str) -> list[list[str]]:
+    alternatives: list[list[str]] = [[]]
+    depth = 0
+    for atom in _ATOM.findall(pattern):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and not depth:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(atom)
+    return alternatives
 
 
 def _without_hard_patterns(schema: Any) -> Any:
