@@ -122,6 +122,14 @@ def test_a_bare_name_finds_a_shipped_file_unless_there_is_a_local_one(moe, rules
     assert set(operators(optimize_and_load_gguf(moe.empty(), "reference.yaml"))) == GOOD_KEYS
     with pytest.raises(KTransformersError, match=r"Did you mean 'default\.yaml'"):
         optimize_and_load_gguf(moe.empty(), "defualt.yaml")
+    with pytest.raises(KTransformersError, match="No such file"):
+        optimize_and_load_gguf(moe.empty(), "./default.yaml")
+
+
+def test_weights_with_a_tag_are_relative_to_the_rule_file_too(moe, rules, tmp_path):
+    (tmp_path / "models/gguf").mkdir(parents=True)
+    with pytest.raises(KTransformersError, match=f"{tmp_path}/models/gguf holds no .gguf file, so :Q4_K_M selects"):
+        optimize_and_load_gguf(moe.empty(), rules(f"weights: models/gguf:Q4_K_M\nrules:\n{GOOD}"))
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def _find(source: Source | None) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise KTransformersError(f"the rule file must be a path or a name, not a {type(source).__name__}.")
     path = Path(os.path.expanduser(source))
-    if len(path.parts) != 1 or (os.path.exists(path) and not os.path.isdir(path)):
+    if os.sep in os.fspath(source) or len(path.parts) != 1 or (os.path.exists(path) and not os.path.isdir(path)):
         return path
     shipped = {file.name: file for file in SHIPPED.glob("*.yaml")}
     for name, file in shipped.items():
@@ -124,7 +124,8 @@ def _find(source: Source | None) -> Path:
 def _weights_source(text: str, folder: Path) -> Source:
     """Relative to the rule file, unless there is no such path and it can be a hub id."""
     beside = folder / os.path.expanduser(text)
-    return text if looks_like_hub_id(text) and not os.path.exists(beside) else beside
+    is_there = os.path.exists(beside) or (":" in text and os.path.isdir(str(beside).rpartition(":")[0]))
+    return text if looks_like_hub_id(text) and not is_there else beside
 
 
 def _rule(entry: object, number: int, path: Path, config: PreTrainedConfig) -> Rule:
