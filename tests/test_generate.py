@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, DynamicCache, TextIteratorStreamer, pipe
 
 from ktransformers import KTransformersError, load, optimize_and_load_gguf
 from ktransformers.compat import CACHE_KEYWORD
-from tests.support import tiny
+from tests.support import families, tiny
 
 
 @pytest.fixture(scope="module")
@@ -161,3 +161,24 @@ def test_the_checkpoints_generation_defaults_apply_unless_the_user_set_others(mo
     optimize_and_load_gguf(model, gguf_path=folder)
     assert (model.generation_config.temperature, model.generation_config.top_k) == (0.6, 1)
     assert torch.equal(model.generate(tiny.ids(), max_new_tokens=20), tokens)
+
+
+def test_a_top_k_of_minus_one_is_off(moe, tmp_path):
+    folder = shutil.copytree(moe.folder, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": -1}')
+    assert optimize_and_load_gguf(moe.empty(), gguf_path=folder).generation_config.top_k == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"temp": 0.5, "top_k": 0, "top_p": 0.75}, {"do_sample": True, "temperature": 0.5, "top_k": 0, "top_p": 0.75}),
+        ({"top_k": 20, "penalty_repeat": 1.25}, {"do_sample": None, "top_k": None, "repetition_penalty": 1.25}),
+    ],
+)
+def test_a_ggufs_sampling_keys_apply(keys, expected, tmp_path):
+    stock = families.stock("qwen3")
+    contents = families.contents(stock)
+    contents.keys |= {f"general.sampling.{key}": value for key, value in keys.items()}
+    model = optimize_and_load_gguf(tiny.empty(stock.config), gguf_path=contents.write(tmp_path / "model.gguf"))
+    assert {name: getattr(model.generation_config, name) for name in expected} == expected

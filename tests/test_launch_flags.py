@@ -68,6 +68,7 @@ def test_the_kimi_line():
         ("--kt_weight_path=./M/ --tokenizer-path M --model M", "", ""),
         ("--kt-threadpool-count 1 --kt-cpuinfer 3", "--numa-nodes=0 --threads=3", ""),
         ("--kt-cpuinfer 6 --kt-threadpool-count 1", "--numa-nodes=0 --threads=4", "--kt-cpuinfer 6 shrinks to 4"),
+        ("--kt-cpuinfer 6 --numa-nodes 0", "--threads=4 --numa-nodes=0", "--kt-cpuinfer 6 shrinks to 4"),
         ("--kt-threadpool-count 4", "", "--kt-threadpool-count 4 shrinks to 2"),
         ("--kt-numa-nodes 1 --kt-threadpool-count 1", "--numa-nodes=1", "each node that is named"),
         ("--kt-numa-nodes 1 2 3", "--numa-nodes=1", "shrinks to 1: this process cannot use node 2,3"),

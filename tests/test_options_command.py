@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import asdict, fields
+from pathlib import Path
 
 import pytest
 import typer
@@ -78,3 +79,12 @@ def test_help_does_not_import_torch():
     code = "import sys; sys.modules['torch'] = None; from ktransformers.cli.main import main; main(['chat', '-h'])"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert (result.returncode, "--deferred-experts N" in result.stdout) == (0, True), result.stderr
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit) as exit_:
+        main(["--version"])
+    assert not exit_.value.code
+    assert (
+        f'version = "{capsys.readouterr().out.strip()}"' in (Path(__file__).parents[1] / "pyproject.toml").read_text()
+    )

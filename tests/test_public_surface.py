@@ -12,6 +12,8 @@ import typer
 
 import ktransformers
 from ktransformers.cli.main import app
+from ktransformers.legacy.classes import MODULES as MODELING_MODULES
+from ktransformers.legacy.loader import GGUFLoader
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.rules import DEVICE_KWARGS, SHIPPED, load_rules
 from ktransformers.server.app import make_app
@@ -38,6 +40,8 @@ def python_names():
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         for name in getattr(module, "__all__", [name for name in own if not name.startswith("_")]):
             yield described(f"{path}.{name}", getattr(module, name))
+    loader = [name for name in vars(GGUFLoader) if not name.startswith("_")]
+    yield from (described(f"gguf_loader.{name}", getattr(GGUFLoader, name)) for name in loader)
 
 
 def rule_keys(folder):
@@ -66,6 +70,7 @@ def routes():
 def surface(folder):
     kinds = {
         "python": python_names(),
+        "module": MODELING_MODULES,
         "option": (f"{field.name}={field.default!r}" for field in dataclasses.fields(Options)),
         "key": rule_keys(folder),
         "rules": (path.stem for path in SHIPPED.glob("*.yaml")),
@@ -82,6 +87,10 @@ def test_the_surface_is_the_pinned_one(tmp_path):
 
 def test_all_of_it_is_in_the_manual():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).replace("_", "-")
-    names = {re.split(r"[ .]", re.split(r"[(={]", line)[0])[-1].replace("_", "-") for line in PINNED}
+    names = {
+        re.split(r"[ .]", re.split(r"[(={]", line)[0])[-1].replace("_", "-")
+        for line in PINNED
+        if not line.startswith("module")
+    }
     # A flag is its option's name with dashes, or the opposite of that.
     assert {name for name in names if name.removeprefix("--").removeprefix("no-") not in manual} == set()

@@ -30,14 +30,13 @@ def normal(size, deviation):
 
 def by_transformers(logits, sampling, seen=SEEN):
     """In float64, where the rounding of a long sum cannot move top-p's boundary."""
-    keep = {"min_tokens_to_keep": sampling.min_tokens_to_keep}
     ids = torch.tensor([seen])
     scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(ids, logits[None].float()).double()
     for processor in (
         TemperatureLogitsWarper(float(sampling.temperature)),
-        sampling.top_k and TopKLogitsWarper(sampling.top_k, **keep),
-        sampling.top_p < 1 and TopPLogitsWarper(sampling.top_p, **keep),
-        MinPLogitsWarper(sampling.min_p, **keep),
+        sampling.top_k and TopKLogitsWarper(sampling.top_k),
+        sampling.top_p < 1 and TopPLogitsWarper(sampling.top_p),
+        MinPLogitsWarper(sampling.min_p),
     ):
         scores = processor(ids, scores) if processor else scores
     return scores[0].softmax(-1)
@@ -68,7 +67,7 @@ def test_every_combination_gives_transformers_distribution(kind):
         "ties": normal(301, 2).round().bfloat16(),
         "equal": torch.zeros(301),
     }[kind]
-    for values in itertools.product((1, 1.3), (0.6, 1), (0, 1, 20, 999), (0, 0.4321, 0.9876, 1), (0, 0.07, 1), (1, 9)):
+    for values in itertools.product((1, 1.3), (0.6, 1), (0, 1, 20, 999), (0, 0.4321, 0.9876, 1), (0, 0.07, 1)):
         assert_same_distribution(logits, Sampling(*values), ties_may_swap=kind in ("ties", "equal"))
 
 
@@ -134,7 +133,7 @@ def test_the_extreme_random_numbers_pick_no_token_that_is_ruled_out(chance):
     [
         *[("temperature", value) for value in (-1, torch.nan, torch.inf, "1", None)],
         *[("top_k", value) for value in (-1, 1.5, True)],
-        *[("top_p", 1.1), ("min_p", -0.1), ("repetition_penalty", 0), ("min_tokens_to_keep", 0)],
+        *[("top_p", 1.1), ("min_p", -0.1), ("repetition_penalty", 0)],
     ],
 )
 def test_bad_settings_are_named(name, value):

@@ -5,6 +5,8 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
 
 import typer
 from typer.core import TyperOption
@@ -34,6 +36,21 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(metadata.version("ktransformers"))
+        raise typer.Exit
+
+
+@app.callback()
+def _before_a_command(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 app.command()(chat)
 app.command(epilog=_THEIR_FLAGS)(serve)
 app.command()(plan)

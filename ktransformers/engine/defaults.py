@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 
 from ktransformers.engine.sampler import Sampling
 from ktransformers.errors import warn
+from ktransformers.optimize.generation_defaults import as_list
 
 _FILTERS = ("top_k", "top_p", "min_p")
 _UNSUPPORTED = (
@@ -24,8 +25,8 @@ class Defaults:
     ) -> None:
         """The keywords are what a server's owner has chosen. Fields of `Sampling` replace the model's."""
         self.force_think, self._max_tokens = force_think, max_tokens
-        self.stop_tokens = frozenset[int](_as_list(config.eos_token_id))
-        self.stop_strings: list[str] = _as_list(config.stop_strings)
+        self.stop_tokens = frozenset[int](as_list(config.eos_token_id))
+        self.stop_strings: list[str] = as_list(config.stop_strings)
         self._is_greedy = not config.do_sample and sampling.keys().isdisjoint(("temperature", *_FILTERS))
         names = ("temperature", "repetition_penalty", *_FILTERS)
         values = {name: value for name in names if (value := getattr(config, name, None)) is not None}
@@ -33,7 +34,7 @@ class Defaults:
         values.setdefault("top_k", neutral["top_k"] if config.do_sample else 0)  # as `generate` does
         values["top_p"] = min(values.get("top_p", 1), 1)  # transformers ignores a larger one
         self._sampling = Sampling(
-            logit_bias=dict.fromkeys(_as_list(config.suppress_tokens), -math.inf), **values | sampling
+            logit_bias=dict.fromkeys(as_list(config.suppress_tokens), -math.inf), **values | sampling
         )
 
         if ignored := [
@@ -51,7 +52,3 @@ class Defaults:
             given.setdefault("temperature", 0)
         given["logit_bias"] = {**given.get("logit_bias", {}), **self._sampling.logit_bias}
         return replace(self._sampling, **given)
-
-
-def _as_list(values: Any) -> list[Any]:
-    return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]

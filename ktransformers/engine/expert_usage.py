@@ -10,18 +10,12 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ktransformers.errors import KTransformersError
-from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.progress import progress_bar
+from ktransformers.optimize.shares import expert_counts
 
 
 def routed_experts(model: PreTrainedModel) -> dict[str, int]:
-    """The number in each experts module, by its key. `model` is the stock one, before a plan acts."""
-    experts = {
-        key: len(module.down_proj)  # type: ignore[attr-defined]
-        for key, module in model.named_modules()
-        if isinstance(module, StockExperts)
-    }
-    if not experts:
+    if not (experts := expert_counts(model)):
         raise KTransformersError(f"{type(model).__name__} has no routed experts that could be kept on a GPU.")
     return experts
 

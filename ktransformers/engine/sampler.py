@@ -32,7 +32,6 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    min_tokens_to_keep: int = 1
 
     def __post_init__(self) -> None:
         for name, kind, low, high in (
@@ -43,7 +42,6 @@ class Sampling:
             ("top_k", int, 0, math.inf),
             ("top_p", float, 0, 1),
             ("min_p", float, 0, 1),
-            ("min_tokens_to_keep", int, 1, math.inf),
         ):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, (int, kind)) or not low <= value <= high:
@@ -86,8 +84,8 @@ class Sampler:
             return np.array([best]), np.ones(1, np.float32)
 
         peak = scores[best]
-        if 0 < (top_k := sampling.top_k and max(sampling.top_k, sampling.min_tokens_to_keep)) < len(scores):
-            ids = np.flatnonzero(scores >= _nth_largest(scores, top_k))  # ties stay
+        if 0 < sampling.top_k < len(scores):
+            ids = np.flatnonzero(scores >= _nth_largest(scores, sampling.top_k))  # ties stay
             scores = scores[ids]
         else:
             ids = _all_ids(len(scores))
@@ -100,7 +98,7 @@ class Sampler:
         count = len(ids) if sampling.top_p == 1 else _nucleus_size(weights, sampling.top_p)
         if sampling.min_p:
             count = min(count, int(np.count_nonzero(weights >= sampling.min_p)))
-        if (count := max(count, sampling.min_tokens_to_keep)) >= len(ids):
+        if (count := max(count, 1)) >= len(ids):
             return ids, weights
         kept = _largest(scores, count)
         return ids[kept], weights[kept]

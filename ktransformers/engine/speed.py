@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.engine import caches
+from ktransformers.engine import caches, lengths
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.device import gpu_at
@@ -21,7 +21,7 @@ def context_needed(depth: int, prompt_tokens: int, new_tokens: int) -> int:
 
 
 def check_fits(model: PreTrainedModel, depth: int, prompt_tokens: int, new_tokens: int) -> None:
-    needed, context = context_needed(depth, prompt_tokens, new_tokens), caches.context_length(model)
+    needed, context = context_needed(depth, prompt_tokens, new_tokens), lengths.context_length(model)
     if context is not None and needed > context:
         raise KTransformersError(
             f"measuring {prompt_tokens:,} prompt tokens and {new_tokens:,} new ones at a depth of {depth:,} takes a "

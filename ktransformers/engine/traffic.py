@@ -12,13 +12,14 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from ktransformers import machine
+from ktransformers.families.routing import ACTIVE_COUNT_NAMES
 from ktransformers.kernels.cpu import native, share_threads_with_torch
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan import Plan
 
 _PROBE_BYTES = 1 << 30  # well past the CPU's caches
 _PROBE_PASSES = 5
-_ACTIVE_EXPERTS = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk")  # on a router or a config
+_ACTIVE_EXPERTS = ("top_k", *ACTIVE_COUNT_NAMES)  # on a router or a config
 _CACHED = ("keys", "values", "indexer_keys", "conv_states", "recurrent_states")
 
 

@@ -1,12 +1,29 @@
 """The config values that say how tokens choose their experts."""
 
 from gguf import ExpertGatingFuncType
+from transformers import PreTrainedConfig
 
 from ktransformers.families.base import Values
 from ktransformers.families.metadata import Metadata
 
 SOFTMAX, SIGMOID = ExpertGatingFuncType.SOFTMAX.value, ExpertGatingFuncType.SIGMOID.value
 EXPERT_COUNT_NAMES = ("n_routed_experts", "num_local_experts", "num_experts")  # a config has one of them
+ACTIVE_COUNT_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+
+
+def expert_count(config: PreTrainedConfig) -> int | None:
+    return _most(config, EXPERT_COUNT_NAMES)
+
+
+def active_experts(config: PreTrainedConfig) -> int | None:
+    """How many a token chooses."""
+    return _most(config, ACTIVE_COUNT_NAMES)
+
+
+def _most(config: PreTrainedConfig, names: tuple[str, ...]) -> int | None:
+    """Some configs have a list, with a count for each layer."""
+    count = next(filter(None, (getattr(config.get_text_config(), name, None) for name in names)), None)
+    return max(count) if isinstance(count, list | tuple) else count
 
 
 def expert_counts(metadata: Metadata, count_name: str, gating: int = SOFTMAX) -> Values:

@@ -34,12 +34,14 @@ def read_generation_config(model: PreTrainedModel, stored: StoredModel) -> Gener
     values = current | from_json
     if isinstance(stored, GGUFModel):
         values = _sampling_from_gguf(stored) | values
-        stops = list(dict.fromkeys([*_as_list(values.get("eos_token_id")), *stop_tokens(stored)]))
+        stops = list(dict.fromkeys([*as_list(values.get("eos_token_id")), *stop_tokens(stored)]))
         # A config.json names one stop token of several, and so does a generation_config.json derived from it.
         if stops and (from_json.get("eos_token_id") is None or from_json.get("_from_model_config")):
             values["eos_token_id"] = stops if stops[1:] else stops[0]
     if values.get("temperature") == 0:  # other engines' way to say greedy, which transformers refuses
         values = {name: value for name, value in values.items() if name not in _SAMPLING} | {"do_sample": False}
+    if isinstance(values.get("top_k"), int):
+        values["top_k"] = max(values["top_k"], 0)  # likewise, they turn it off with -1
     values = values | chosen
     values.pop("_from_model_config", None)
     try:
@@ -57,16 +59,20 @@ def _from_json(model: PreTrainedModel, stored: StoredModel) -> dict[str, Any]:
             found = origin.repository.find(_FILE)
             file = found if found and (origin.file is None or own_config_file(origin, stored)) else None
     values = file.read_json() if file else {}
-    if not all(type(token) is int for token in _as_list(values.get("eos_token_id"))):
+    if not all(type(token) is int for token in as_list(values.get("eos_token_id"))):
         raise KTransformersError(f"{file}: eos_token_id is {values['eos_token_id']!r:.60}, and must be token ids.")
     return values
 
 
 def _sampling_from_gguf(file: GGUFModel) -> dict[str, Any]:
     stored = {ours: file.metadata.get(f"general.sampling.{theirs}") for theirs, ours in _GGUF_SAMPLING.items()}
-    values = {name: round(value, 6) for name, value in stored.items() if isinstance(value, int | float) and value > 0}
-    return values | {"do_sample": True} if "temperature" in values else {}
+    numbers = {name: round(value, 6) for name, value in stored.items() if isinstance(value, int | float)}
+    values = {name: value for name, value in numbers.items() if value > 0 or name == "top_k"}
+    if "temperature" in values:
+        return values | {"do_sample": True}
+    return {name: value for name, value in values.items() if name not in _SAMPLING}
 
 
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+def as_list(values: Any) -> list[Any]:
+    """Of a setting that holds nothing, one value or several."""
+    return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from transformers import PreTrainedModel
 
+from ktransformers.families.routing import active_experts
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators._gpu.setup import ExpertShare
 from ktransformers.operators.experts import KTransformersExperts, StockExperts
@@ -53,6 +54,12 @@ class SharedExperts:
         return replace(placement, device=self.gpu, gpu=None, op="KExpertsMarlin", holdings=holdings, share=share)
 
 
+def expert_counts(model: PreTrainedModel) -> dict[str, int]:
+    """The number in each experts module, by its key. `model` is the stock one, before a plan acts."""
+    modules = {key: module for key, module in model.named_modules() if isinstance(module, StockExperts)}
+    return {key: len(module.get_parameter("down_proj")) for key, module in modules.items()}
+
+
 def find_shared_experts(
     model: PreTrainedModel,
     placements: Mapping[str, Placement],
@@ -60,12 +67,12 @@ def find_shared_experts(
     gpu_source: Checkpoint | None,
     options: Options,
 ) -> list[SharedExperts]:
-    modules = {key: module for key, module in model.named_modules() if isinstance(module, StockExperts)}
-    counts = {key: len(module.down_proj) for key, module in modules.items()}  # type: ignore[attr-defined]
+    counts = expert_counts(model)
     rankings = {} if options.expert_profile is None else read_expert_profile(options.expert_profile, counts)
 
     def matrices(key: str, source: Checkpoint) -> list[LazyTensor]:
-        return [part for parts in KTransformersExperts._matrices(key, modules[key], source).values() for part in parts]
+        by_projection = KTransformersExperts._matrices(key, model.get_submodule(key), source)
+        return [part for parts in by_projection.values() for part in parts]
 
     return [
         SharedExperts(
@@ -79,7 +86,7 @@ def find_shared_experts(
             may_stay=options.gpu_experts is not None or not placement.rule.kwargs.get("generate_op"),
             may_stream=options.gpu_prefill_threshold > 0 and placement.prefill_device != CPU,
         )
-        for key in modules
+        for key in counts
         if (placement := placements[key]).gpu and placement.rule
     ]
 
@@ -93,7 +100,7 @@ def check_gpu_options(
         if getattr(options, name) and not shared:
             settle(options, name, nothing, f"{name}={getattr(options, name)} cannot be honoured: {reason}.")
 
-    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    top_k = active_experts(model.config)
     if (deferred := options.deferred_experts) and top_k and deferred >= top_k:
         problem = f"deferred_experts={deferred} would defer all of a token's {top_k} experts. The most is {top_k - 1}."
         settle(options, "deferred_experts", top_k - 1, problem)
@@ -114,7 +121,7 @@ def check_gpu_options(
     if backend in ("flashinfer", "triton") and not uses_gpu:
         settle(options, name, "auto", f"{name}={backend!r} cannot be honoured: {reason}.")
     elif backend in ("flashinfer", "triton") and not importlib.util.find_spec(backend):
-        package = "'ktransformers[flashinfer]'" if backend == "flashinfer" else backend
+        package = "flashinfer-python==0.7.8" if backend == "flashinfer" else backend
         settle(options, name, "auto", f"{name}={backend!r} is not installed. Run `pip install {package}`.")
     elif backend == "flashinfer" and is_wish(options, name):
         options.attention_backend = "auto"  # which tries it first, and goes on with a warning if it fails

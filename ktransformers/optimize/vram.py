@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ktransformers.errors import format_bytes
+from ktransformers.families.routing import active_experts
 from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.attention import PAGE_TOKENS
 from ktransformers.operators._gpu.setup import GpuSetup
@@ -191,7 +192,7 @@ def _working_width(name: str, module: Any, config: Any) -> int:
     if isinstance(module, StockExperts):
         _, *sizes = module.down_proj.shape  # type: ignore[attr-defined]
         hidden, middle = reversed(sizes) if module.is_transposed else sizes
-        return (getattr(config, "num_experts_per_tok", None) or 8) * (hidden + 3 * middle)
+        return (active_experts(config) or 8) * (hidden + 3 * middle)
     if isinstance(module, nn.Linear) and name != "kv_b_proj":
         return module.out_features + module.in_features
     return 0

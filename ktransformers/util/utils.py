@@ -9,8 +9,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from ktransformers.cli import terminal
 from ktransformers.engine.batching.requests import ContextExceeded
-from ktransformers.engine.caches import context_length
+from ktransformers.engine.lengths import context_length
 from ktransformers.errors import KTransformersError
+from ktransformers.optimize.generation_defaults import as_list
 
 __all__ = ["InferenceState", "prefill_and_generate"]
 
@@ -92,9 +93,9 @@ def _prompt(inputs: Any) -> torch.Tensor:
 
 
 def _stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    own = model.generation_config.eos_token_id
+    own = as_list(model.generation_config.eos_token_id)
     others = tokenizer.eos_token_id, tokenizer.get_added_vocab().get(_END_OF_TURN)
-    return [token for token in (*(own if isinstance(own, list) else [own]), *others) if token is not None]
+    return [token for token in (*own, *others) if token is not None]
 
 
 def _print_timing(phase: str, tokens: int, timed_tokens: int, seconds: float) -> None:

@@ -99,3 +99,12 @@ def test_the_model_can_still_generate(models):
     model, stock = models("paged")
     ask(Scheduler(model), prompt(10))
     assert torch.equal(model.generate(tiny.ids(), max_new_tokens=4), stock.generate(tiny.ids(), max_new_tokens=4))
+
+
+def test_a_config_with_a_count_of_experts_for_each_layer(tmp_path):
+    config = tiny.config("hunyuan_v1_moe", num_experts=32, moe_topk=[2] * tiny.LAYERS)
+    tiny.stock(config).save_pretrained(tmp_path)
+    model = optimize_and_load_gguf(tiny.empty(config), gguf_path=tmp_path)
+    scheduler = Scheduler(model)
+    assert scheduler.limits.chunk_tokens == 1024
+    assert_as_stock(tiny.stock(config), ask(scheduler, prompt(9)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from ktransformers.engine.caches import context_length, default_chunk_size
+from ktransformers.engine.lengths import context_length, default_chunk_size
 from ktransformers.errors import KTransformersError, format_bytes
 from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.attention import PAGE_TOKENS

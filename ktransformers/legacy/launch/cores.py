@@ -6,6 +6,7 @@ from ktransformers import machine
 from ktransformers.legacy.launch.line import Flag, Line
 
 _NODES = "--numa-nodes"
+_LIST = re.compile(r"([0-9]{1,4}(-[0-9]{1,4})?(,|$))+")
 
 
 def use_pools(line: Line, flag: Flag) -> None:
@@ -31,7 +32,8 @@ def use_nodes(line: Line, flag: Flag) -> None:
 
 def use_threads(line: Line, flag: Flag) -> None:
     """Goes below the rows that choose nodes."""
-    nodes = machine.parse_list(line.translated.get(_NODES) or "")
+    named = line.get(_NODES) or ""
+    nodes = machine.parse_list(named) if _LIST.fullmatch(named) else set()  # the option will name its own mistake
     cores = machine.usable_cores(
         {cpu for node, cpus in machine.usable_nodes().items() if node in nodes for cpu in cpus}
     )

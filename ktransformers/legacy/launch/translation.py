@@ -22,8 +22,8 @@ _DIALECTS = {
 def translate(arguments: Sequence[str], own_flags: Callable[[str], OwnFlags]) -> Line:
     """`own_flags` gives those of a command."""
     words = _fold_switches(arguments)
-    if words and words[0].startswith("--") and words[0] not in _HELP:  # their `ktransformers` was the server
-        words.insert(0, OLD_SERVER)
+    if words and words[0].startswith("--") and words[0] not in (*_HELP, "--version"):
+        words.insert(0, OLD_SERVER)  # their `ktransformers` was the server
     if not words or words[0] not in _DIALECTS:
         return Line(words)
     command, translate_words = _DIALECTS[words[0]]
