@@ -56,8 +56,8 @@ class SharedExperts:
 
 def expert_counts(model: PreTrainedModel) -> dict[str, int]:
     """The number in each experts module, by its key. `model` is the stock one, before a plan acts."""
-    modules = {key: module for key, module in model.named_modules() if isinstance(module, StockExperts)}
-    return {key: len(module.get_parameter("down_proj")) for key, module in modules.items()}
+    keys = [key for key, module in model.named_modules() if isinstance(module, StockExperts)]
+    return {key: len(model.get_parameter(f"{key}.down_proj")) for key in keys}
 
 
 def find_shared_experts(
