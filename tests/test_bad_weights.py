@@ -126,7 +126,7 @@ def test_a_damaged_gguf(content, words, tmp_path):
     [
         (with_count(b"tokenizer.ggml.token_type", 2**29), "more than the 100,000,000 bytes that a header may have"),
         (MIXTRAL[:24] + struct.pack("<Q", 2**31), "runs past the 100,000,000 bytes"),
-        (MIXTRAL[:16] + struct.pack("<Q", 10**6), "the key '' twice"),
+        (MIXTRAL[:16] + struct.pack("<Q", 10**4), "the key '' twice"),
     ],
     ids=["array", "string", "zeros"],
 )

@@ -83,7 +83,7 @@ def test_a_wrong_instruction_set_fails_and_the_kernels_are_still_checked(run, mo
     monkeypatch.setenv("KTRANSFORMERS_ISA", "portabel")
     code, out = run()
     assert code == 1
-    assert "FAILED instruction set: KTRANSFORMERS_ISA: on this CPU, unknown instruction set 'portabel'" in out
+    assert "FAILED instruction set: KTRANSFORMERS_ISA: unknown instruction set 'portabel'" in out
     assert "Kernels:   none (built: " in out
     assert "portable:  39 of 39 checks passed" in out
 

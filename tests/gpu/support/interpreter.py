@@ -12,6 +12,7 @@ from functools import cache
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
@@ -117,6 +118,25 @@ def _numpy_type(dtype, stock=interpreter._get_np_dtype, known={}):  # noqa: B006
     return known[name]
 
 
+def _make_block_type(self, element, shape, stock=tl.block_type.__init__, known={}):  # noqa: B006
+    key = element.name, *shape
+    if key not in known:
+        stock(self, element, shape)
+        known[key] = vars(self)
+    self.__dict__ = known[key]
+
+
+def _make_tensor(self, handle, kind, stock=tl.tensor.__init__, known={}):  # noqa: B006
+    if kind.name not in known:
+        stock(self, None, kind)
+        known[kind.name] = vars(self)
+    self.__dict__ = known[kind.name] | {"handle": handle}
+
+
+def _broadcast(self, left, right, stock=TritonSemantic.broadcast_impl_value):
+    return (left, right) if left.handle.data.shape == right.handle.data.shape != (1,) else stock(self, left, right)
+
+
 def _call_from_kernel(self, *args, **kwargs):
     return self.rewrite()(*args, **kwargs)
 
@@ -131,6 +151,9 @@ def install():
     interpreter.InterpretedFunction.__call__ = _call_from_kernel
     interpreter._get_np_dtype = _numpy_type
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # It also spends half its time on describing the same few shapes.
+    tl.block_type.__init__, tl.tensor.__init__ = _make_block_type, _make_tensor
+    TritonSemantic.broadcast_impl_value = _broadcast
 
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # loop bounds: NumPy 2.4 refuses int([1])
 
