@@ -1,7 +1,8 @@
-"""What differs between the supported versions of transformers."""
+"""What differs between the supported versions of transformers, and what torch keeps private."""
 
 from typing import Any
 
+import torch
 import transformers
 
 _VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -14,3 +15,8 @@ def cache_among(kwargs: dict[str, Any]) -> Any:
     """The cache among the keyword arguments of a `forward`, or None. Newer versions still take the old name."""
     cache = kwargs.get(CACHE_KEYWORD)
     return kwargs.get("past_key_values") if cache is None else cache
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """A count that each view of the tensor's memory raises by one."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)

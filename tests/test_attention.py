@@ -159,6 +159,21 @@ def copy_layers(cache):
     return cache
 
 
+def test_writing_after_a_crop_spares_a_snapshot_and_without_one_copies_nothing(model):
+    cache = {CACHE_KEYWORD: DynamicCache()}
+    in_pieces(model, tiny.ids(12), [8, 4], cache)
+    address = cache[CACHE_KEYWORD].layers[1].keys.data_ptr()
+    cache[CACHE_KEYWORD].crop(-3)
+    in_pieces(model, tiny.ids(3), [3], cache)
+    snapshot = cache[CACHE_KEYWORD].layers[1].keys
+    assert snapshot.data_ptr() == address
+
+    expected = snapshot.clone()
+    cache[CACHE_KEYWORD].crop(-5)
+    in_pieces(model, tiny.ids(5), [5], cache)
+    assert torch.equal(snapshot, expected)
+
+
 def test_decoding_does_not_copy_the_cache(model):
     cache = {CACHE_KEYWORD: DynamicCache()}
     in_pieces(model, tiny.ids(9), [8, 1], cache)

@@ -56,7 +56,7 @@ class Server:
 
     def __init__(self, folder, model, *flags, key=None, threads=1):
         self.key = key
-        arguments = ["serve", model, "--port", 0, "--threads", threads, *flags]
+        arguments = ["serve", "--port", 0, "--threads", threads, model, *flags]
         self._prepare(folder, "ktransformers", arguments, {"KTRANSFORMERS_API_KEY": key or ""})
 
     def _prepare(self, folder, module, arguments, environment):

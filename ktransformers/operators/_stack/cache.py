@@ -104,7 +104,7 @@ class Buffer:
             layer.keys, layer.values = self.views()
 
     def _users(self) -> int:
-        return torch._C._storage_Use_Count(self._all[0].untyped_storage()._cdata)
+        return compat.storage_users(self._all[0])
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a copy of the layer makes its own
