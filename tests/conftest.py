@@ -27,10 +27,15 @@ def pytest_configure(config):
         raise pytest.UsageError("tests/gpu needs a process of its own")
 
 
+def needs_full(item):
+    case = item.name.partition("[")[2][:-1]
+    return any(case not in marker.kwargs.get("but", ()) for marker in item.iter_markers("full"))
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=list(filter(needs_full, items)))
+        items[:] = [item for item in items if not needs_full(item)]
 
 
 @pytest.fixture(autouse=True)

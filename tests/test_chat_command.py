@@ -87,9 +87,10 @@ def test_a_missing_or_broken_template_shows_before_loading(run, no_reads, tmp_pa
     assert (code, err.count("\n"), words in err) == (1, 1, True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "program",
-    [[local_chat.__file__], pytest.param(["-m", local_chat.__name__], marks=pytest.mark.full)],
+    [[local_chat.__file__], ["-m", local_chat.__name__]],
     ids=["script", "module"],
 )
 def test_local_chat_takes_ktransformers_command_line(moe, expected, program):
@@ -105,6 +106,7 @@ def test_control_characters_are_shown_not_obeyed():
     assert terminal.printable("a\x1b]0;title\x07\r\n\tb\x9b\r") == "a\\x1b]0;title\\x07\n\tb\\x9b\\x0d"
 
 
+@pytest.mark.full
 def test_in_a_terminal(tmp_path):
     saved = tiny.saved("qwen3_moe", tmp_path, with_tokenizer=True, max_position_embeddings=10**6, eos_token_id=None)
     arguments = ["-m", "ktransformers", "chat", str(saved.folder), "--max_new_tokens", "100000"]

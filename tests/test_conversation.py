@@ -24,6 +24,9 @@ def cold_answer(saved, messages):
     return tokenizer.decode(saved.stock.generate(ids, max_new_tokens=12)[0, ids.shape[1] :], skip_special_tokens=True)
 
 
+@pytest.mark.full(
+    but=["qwen3_moe-overrides0-1", "gpt_oss-overrides1-7", "qwen3_next-overrides2-7", "jamba-overrides3-512"]
+)
 @pytest.mark.parametrize("chunk_size", [1, 7, 512])
 @pytest.mark.parametrize(
     ("model_type", "overrides"),

@@ -28,6 +28,7 @@ def python(*arguments, **environment):
     return result.stdout
 
 
+@pytest.mark.full
 def test_a_dense_model_matches_stock_and_then_loads_offline():
     model, tokenizer = load(SMOL, fuse=False)  # with the stock cache, in fp32
     ids = tokenizer("The quick brown fox jumps over the", return_tensors="pt").input_ids
@@ -37,6 +38,7 @@ def test_a_dense_model_matches_stock_and_then_loads_offline():
     assert "Paris" in python("-m", "ktransformers", "chat", SMOL, *question, HF_HUB_OFFLINE="1")
 
 
+@pytest.mark.full
 def test_planning_a_hub_model_downloads_no_weights(tmp_path):
     assert "KExpertsCPU" in python("-m", "ktransformers", "plan", GRANITE, HF_HUB_CACHE=str(tmp_path))
     assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < 1e6

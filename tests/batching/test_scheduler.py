@@ -40,6 +40,7 @@ def test_a_stream_of_short_prompts_cannot_starve_a_long_one(models):
     assert long.ids
 
 
+@pytest.mark.full(but=["paged", "sliding"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_answers_that_outgrow_the_cache_take_turns(kind, models):
     model, stock = models(kind)
@@ -125,6 +126,7 @@ def test_a_listener_that_raises_fails_only_its_request(models):
     assert_as_stock(stock, good)
 
 
+@pytest.mark.full(but=["modules-0"])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 8))])
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_traffic_in_a_small_cache(kind, seed, models):

@@ -93,6 +93,7 @@ def assert_valid_calls(answer):
         jsonschema.validate(arguments, schemas[name])
 
 
+@pytest.mark.full(but=["hermes-special", "glm-4.7-added", "kimi-plain", "deepseek-v3-added", "harmony-plain"])
 @pytest.mark.parametrize(("name", "style"), MATRIX)
 def test_random_logits_give_valid_calls_and_content(name, style):
     model = speaker(name, style)

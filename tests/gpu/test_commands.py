@@ -51,6 +51,7 @@ def test_the_sampler_draws_from_bf16_logits_as_from_the_same_values_in_ram(gpu):
     assert [there.sample(logits.to(gpu.device)) for _ in range(9)] == [here.sample(logits.float()) for _ in range(9)]
 
 
+@pytest.mark.full
 def test_chat_answers_as_generate_does(run, model):
     tokenizer, messages = tiny.tokenizer(), [{"role": "user", "content": "Hi"}]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").input_ids
@@ -59,11 +60,13 @@ def test_chat_answers_as_generate_does(run, model):
     assert out == tokenizer.decode(answer, skip_special_tokens=True) + "\n"
 
 
+@pytest.mark.full
 def test_chunks_are_longer_than_on_the_cpu(model, saved):
     models = (model, load(saved.folder, device="cpu", threads=1)[0])
     assert [Scheduler(each).limits.chunk_tokens for each in models] == [8192, 512]
 
 
+@pytest.mark.full
 def test_a_sampled_conversation_in_chunks_keeps_its_cache(model, saved):
     model.generation_config.update(do_sample=True, top_k=20)
     chat, logits = Conversation(model, tiny.tokenizer(), max_new_tokens=2, chunk_size=16), []
@@ -90,6 +93,7 @@ def test_clocks_are_read_only_when_the_gpu_is_done(gpu, monkeypatch):
     assert timer.times[-1] == 1
 
 
+@pytest.mark.full
 def test_bench_tells_the_bytes_in_ram_from_those_on_the_gpu(gpu, run, saved):
     flags = (*ON_THE_GPU, "--gpu-experts", 2, "--prompt-tokens", 3, "--new-tokens", 1, "--repetitions", 1)
     summary, config = json.loads(run("bench", *flags, "--depths", "0,8", "--json")), saved.stock.config
@@ -104,6 +108,7 @@ def test_bench_tells_the_bytes_in_ram_from_those_on_the_gpu(gpu, run, saved):
     assert (titles.endswith("RAM GB/s"), len(row)) == (True, len(titles))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("flags", [("--gpu-experts", 3), ("--gpu-experts", 0, "--gpu-prefill-threshold", 8)])
 def test_profile_counts_the_choices_wherever_the_experts_run(run, tmp_path, flags):
     (tmp_path / "text.txt").write_text(text := "A few words to route")

@@ -15,7 +15,7 @@ import ktransformers
 from tests.gpu import workloads
 from tests.gpu.support.compilation import ARCHITECTURES, compile_kernels, compiling_process, name_kernels
 
-ALWAYS_CHECKED = (89, 90)
+ALWAYS_CHECKED = (89,)
 
 
 def all_workloads():

@@ -32,6 +32,7 @@ def pool_of(model):
     return stage.pool
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["qwen", "deepseek"])
 def test_one_graph_serves_every_page_and_every_call(name, request, captures):
     saved = request.getfixturevalue(name)
@@ -50,6 +51,7 @@ def test_replays_equal_eager_steps(model, qwen, captures):
     torch.testing.assert_close(in_pieces(model, tiny.ids(9), [5, 1, 1, 1, 1]), expected, atol=0.02, rtol=0)
 
 
+@pytest.mark.full
 def test_each_batch_size_has_its_graph_and_the_oldest_goes(qwen, captures, monkeypatch):
     model = loaded(qwen, device="cuda", gpu_experts=0, max_context=9 * 64)
     captures.clear()
@@ -59,6 +61,7 @@ def test_each_batch_size_has_its_graph_and_the_oldest_goes(qwen, captures, monke
     assert captures == [4, 2, 2, 2]
 
 
+@pytest.mark.full
 def test_the_pool_grows_past_the_planned_context(qwen):
     model = loaded(qwen, device="cuda", gpu_experts=0, max_context=64)
     assert_matches(model, qwen.stock, (62, 1, 1, 1, 1, 1))
@@ -81,6 +84,7 @@ def test_a_pool_that_cannot_grow_says_so_and_keeps_nothing(model, qwen, monkeypa
     assert_matches(model, qwen.stock, (3, 1, 1))
 
 
+@pytest.mark.full
 def test_a_cache_keeps_its_pages_until_it_is_dropped(model, qwen, captures):
     ids, cache, pool = tiny.ids(12), new_cache(model), pool_of(model)
     in_pieces(model, ids[:, :8], [7, 1], cache)
@@ -91,6 +95,7 @@ def test_a_cache_keeps_its_pages_until_it_is_dropped(model, qwen, captures):
     assert len(pool._free) == pool.size
 
 
+@pytest.mark.full(but=["qwen"])
 @pytest.mark.parametrize("name", ["qwen", "deepseek"])
 def test_the_cache_is_a_stock_one_to_those_who_look(name, request):
     saved = request.getfixturevalue(name)
@@ -108,6 +113,7 @@ def test_the_cache_is_a_stock_one_to_those_who_look(name, request):
         assert_close(in_pieces(model, ids[:, 10:], 1, each), expected[:, 10:])
 
 
+@pytest.mark.full
 def test_padding_and_chunks(qwen, monkeypatch):
     monkeypatch.setattr("ktransformers.optimize.vram._CHUNKS", (20,))
     model = loaded(qwen, device="cuda", gpu_experts=0, gpu_prefill_threshold=0)
@@ -119,6 +125,7 @@ def test_padding_and_chunks(qwen, monkeypatch):
     assert_close(actual[:, -3:], expected[:, -3:])
 
 
+@pytest.mark.full
 def test_beam_search(gpu, model, qwen):
     settings = {"num_beams": 2, "min_new_tokens": 4, "max_new_tokens": 4, "length_penalty": 0.0}
     output = model.generate(tiny.ids(5).to(gpu.device), output_scores=True, return_dict_in_generate=True, **settings)
@@ -127,6 +134,7 @@ def test_beam_search(gpu, model, qwen):
     assert abs(output.sequences_scores.item() - score) < 0.15
 
 
+@pytest.mark.full(but=["1"])
 @pytest.mark.parametrize("tokens", [1, 5, 18, 40])
 def test_the_host_never_waits_inside_the_stack(gpu, deepseek, tokens, no_host_sync):
     model = loaded(deepseek, device="cuda", gpu_experts=2, gpu_prefill_threshold=30, quantize="q8_0")
@@ -138,6 +146,7 @@ def test_the_host_never_waits_inside_the_stack(gpu, deepseek, tokens, no_host_sy
     assert hidden.isfinite().all() and cache.get_seq_length() == 4 + tokens
 
 
+@pytest.mark.full
 def test_inference_mode_may_come_and_go(qwen):
     with torch.inference_mode():
         model = loaded(qwen, device="cuda", gpu_experts=2, gpu_prefill_threshold=4, refresh_gpu_experts=True)
@@ -145,6 +154,7 @@ def test_inference_mode_may_come_and_go(qwen):
     assert_matches(model, qwen.stock, (7, 1, 1))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mode", [{"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 2}], ids=str)
 def test_other_modes_of_generate(gpu, model, qwen, mode, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("transformers compiles the model"))
@@ -153,6 +163,7 @@ def test_other_modes_of_generate(gpu, model, qwen, mode, monkeypatch):
     assert_close(torch.stack(output.logits, 1).cpu(), tiny.logits(qwen.stock, output.sequences.cpu())[:, 5:-1])
 
 
+@pytest.mark.full
 def test_threads_take_turns(model, qwen):
     prompts, results = [tiny.ids(length) for length in (6, 7, 8)], {}
 

@@ -34,7 +34,8 @@ def check_overlapping_requests(model, stock):
     return scheduler
 
 
-@pytest.mark.parametrize("name", ["deepseek", pytest.param("qwen", marks=pytest.mark.full)])
+@pytest.mark.full(but=["deepseek"])
+@pytest.mark.parametrize("name", ["deepseek", "qwen"])
 def test_hybrid_requests_share_the_pool_that_was_planned(name, request):
     saved = request.getfixturevalue(name)
     limits = check_overlapping_requests(
@@ -65,6 +66,7 @@ def test_layers_on_two_devices(second, qwen, rules, request):
     assert scheduler._runner.paged_layers == {0, 1}
 
 
+@pytest.mark.full
 def test_a_batch_between_two_sizes_takes_the_larger_graph(qwen, captures):
     scheduler = Scheduler(loaded(qwen, device="cuda", gpu_experts=0, max_context=1024))
     captures.clear()

@@ -46,15 +46,15 @@ def check_every_share(load, reference, count, launched):
         assert ("post_kernel" in launched) == (kept < count)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "act-order" else pytest.mark.full) for name in WRITERS]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("name", WRITERS)
 def test_any_share_gives_the_same_logits(wide, name, tmp_path, launched):
     saved = quantized(wide, tmp_path / "quantized", experts_only(WRITERS[name]))
     check_every_share(lambda **options: loaded(saved, **options), saved.stock, 8, launched)
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=() if k == "Q4_K" else pytest.mark.full) for k in GGUF_TYPES])
+@pytest.mark.full
+@pytest.mark.parametrize("kind", GGUF_TYPES)
 def test_any_share_of_a_gguf_files_experts_gives_the_same_logits(kind, tmp_path, launched):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1, "num_local_experts": 4}
     stock = tiny.stock(families.config("qwen3_moe", **sizes))
@@ -75,6 +75,7 @@ def test_biases_and_clamped_activations(tmp_path, launched):
     check_every_share(lambda **options: loaded(saved, **options), saved.stock, 8, launched)
 
 
+@pytest.mark.full
 def test_w4a16_experts_on_the_gpu_beside_int4_ones_on_the_cpu(wide, tmp_path):
     for_gpu, for_cpu = (quantized(wide, tmp_path / name, experts_only(WRITERS[name])) for name in ("W4A16", "INT4"))
     model = loaded(for_gpu, device="cuda", expert_weights=for_cpu.folder, gpu_experts=3, gpu_prefill_threshold=9)
@@ -85,6 +86,7 @@ def test_w4a16_experts_on_the_gpu_beside_int4_ones_on_the_cpu(wide, tmp_path):
     assert tiny.relative_error(actual, tiny.logits(for_gpu.stock, tiny.ids(17))) > BF16_ERROR  # so the test can tell
 
 
+@pytest.mark.full(but=["True-3"])
 @pytest.mark.parametrize("kept", [0, 3])
 @pytest.mark.parametrize("fuse", [True, False])
 def test_short_long_and_short_prompts(gpu, qwen, kept, fuse, launched, monkeypatch):
@@ -122,6 +124,7 @@ def test_any_share_of_quantized_slices_gives_the_same_logits(name, tmp_path, mon
     check_every_share(lambda **options: loaded(saved, **options), saved.stock, 8, launched)
 
 
+@pytest.mark.full
 def test_a_refusal_to_lock_memory_only_slows_streaming(gpu, qwen, monkeypatch):
     monkeypatch.setattr(type(gpu), "pin", lambda *_: False)
     with pytest.warns(KTransformersWarning, match="cannot lock") as warnings:
@@ -130,6 +133,7 @@ def test_a_refusal_to_lock_memory_only_slows_streaming(gpu, qwen, monkeypatch):
     assert_matches(model, qwen.stock, (12,))
 
 
+@pytest.mark.full
 def test_a_profile_chooses_the_experts(qwen, tmp_path):
     counts = {"model.layers.0.mlp.experts": [1, 9, 0, 0, 5, 0, 0, 0], "model.layers.1.mlp.experts": [0] * 7 + [1]}
     (tmp_path / "profile.json").write_text(json.dumps({"version": 1, "counts": counts}))
@@ -138,6 +142,7 @@ def test_a_profile_chooses_the_experts(qwen, tmp_path):
     assert_matches(model, qwen.stock)
 
 
+@pytest.mark.full
 def test_a_long_prompt_refreshes_the_experts_under_a_graph(qwen, captures):
     model = loaded(qwen, device="cuda", gpu_experts=3, gpu_prefill_threshold=20, refresh_gpu_experts=True)
     captures.clear()
@@ -152,6 +157,7 @@ def test_a_long_prompt_refreshes_the_experts_under_a_graph(qwen, captures):
         assert sorted(kept) != [0, 1, 2] and usage[kept].sum() >= usage.topk(3).values.sum() - 2  # near ties
 
 
+@pytest.mark.full
 def test_deferred_experts_join_the_next_layer_in_decode_only(moe):
     ids, sizes = tiny.ids(13), [6] + [1] * 7
     actual = in_pieces(loaded(moe, device="cuda", gpu_experts=0, deferred_experts=1), ids, sizes)
@@ -182,6 +188,7 @@ def test_impossible_options_are_refused_before_any_weight_is_read(qwen, options,
         loaded(qwen, **options)
 
 
+@pytest.mark.full
 def test_a_first_source_without_experts_leaves_the_gpus_to_the_second(wide, tmp_path):
     shutil.copytree(wide.folder, tmp_path / "dense")
     tensors = load_file(wide.folder / "model.safetensors")

@@ -327,6 +327,7 @@ stack.check()
 """
 
 
+@pytest.mark.full
 @pytest.mark.simulated  # CUDA itself does not survive a fork
 def test_forking_and_exiting_are_clean():
     result = subprocess.run([sys.executable, "-c", FORK_AND_EXIT], cwd=Path(__file__).parents[2], timeout=300)

@@ -21,7 +21,6 @@ from tests.test_rules import rule
 from tests.test_stack import CASES
 
 W4A16 = CompressedTensors(num_bits=4, group_size=64)
-_REPRESENTATIVE = {"deepseek_v2", "gpt_oss", "granitemoe", "qwen2_moe", "qwen3_next"}
 
 
 @pytest.fixture
@@ -47,9 +46,8 @@ def stock_with_rounded_linears(stock, model):
     return stock
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=() if case in _REPRESENTATIVE else pytest.mark.full) for case in CASES]
-)
+@pytest.mark.full(but=["gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("case", CASES)
 def test_each_family_matches_stock(gpu, case, tmp_path, gpu_runs):
     name, overrides = CASES[case]
     saved = saved_in_bf16(families.config(name, **overrides), tmp_path)
@@ -62,15 +60,16 @@ def test_each_family_matches_stock(gpu, case, tmp_path, gpu_runs):
     assert gpu_runs == [full_layers] * 7
 
 
+@pytest.mark.full(but=["DeepSeek-V3-Chat-deepseek_v3--MARLIN"])
 @pytest.mark.parametrize(
     ("rules", "model_type", "choose", "kernels"),
     [
         ("DeepSeek-V3-Chat", "deepseek_v3", lambda name: None, "MARLIN"),
         ("Kimi-K2", "deepseek_v3", experts_only(KIMI), "MARLIN"),
         ("Qwen3-MoE", "qwen3_moe", everywhere(W4A16), "MARLIN"),
-        pytest.param("DeepSeek-V3-Chat", "deepseek_v3", everywhere(BlockFp8()), "FP8", marks=pytest.mark.full),
-        pytest.param("Qwen3-MoE", "qwen3_moe", everywhere(Gptq(act_order=True)), "INT", marks=pytest.mark.full),
-        pytest.param("Qwen3-MoE", "qwen3_moe", everywhere(Gptq(64, method="awq")), "MARLIN", marks=pytest.mark.full),
+        ("DeepSeek-V3-Chat", "deepseek_v3", everywhere(BlockFp8()), "FP8"),
+        ("Qwen3-MoE", "qwen3_moe", everywhere(Gptq(act_order=True)), "INT"),
+        ("Qwen3-MoE", "qwen3_moe", everywhere(Gptq(64, method="awq")), "MARLIN"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -91,6 +90,7 @@ def test_the_shipped_rules_generate(gpu, rules, model_type, choose, kernels, tmp
     assert {"product_kernel", "prefill_kernel", "attend_parts_kernel", "_route_kernel", "post_kernel"} <= set(launched)
 
 
+@pytest.mark.full(but=["phi3"])
 @pytest.mark.parametrize("model_type", ["phi3", "ernie4_5_moe"])
 def test_a_model_of_no_family_runs_as_modules(model_type, tmp_path):
     saved = saved_in_bf16(tiny.config(model_type, **SMALL), tmp_path)
@@ -101,6 +101,7 @@ def test_a_model_of_no_family_runs_as_modules(model_type, tmp_path):
     assert exact[0] == exact[1]
 
 
+@pytest.mark.full
 def test_the_example(tmp_path, monkeypatch, capsys, launched):
     saved = tiny.saved("deepseek_v3", tmp_path, with_tokenizer=True, **SMALL)
     GenerationConfig(eos_token_id=list(range(0, tiny.VOCABULARY, 3))).save_pretrained(saved.folder)  # a short answer
@@ -113,6 +114,7 @@ def test_the_shipped_rules_run_without_a_gpu_and_round_nothing_there(deepseek):
     tiny.assert_same_logits(loaded(deepseek, "DeepSeek-V3-Chat", device="cpu"), deepseek.stock)
 
 
+@pytest.mark.full
 def test_floats_are_not_rounded_unless_a_rule_says_so(deepseek, launched):
     model = loaded(deepseek, device="cuda", gpu_experts=0)
     launched.clear()
@@ -122,6 +124,7 @@ def test_floats_are_not_rounded_unless_a_rule_says_so(deepseek, launched):
     assert router.weight.dtype == router.e_score_correction_bias.dtype == torch.float32
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fuse", [True, False])
 def test_a_gguf_file_runs_from_its_own_blocks(tmp_path, fuse):
     stock = families.stock("deepseek_v3")
@@ -136,12 +139,14 @@ def test_a_gguf_file_runs_from_its_own_blocks(tmp_path, fuse):
     assert_matches(model, reference)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_attention_backends_by_name(deepseek, backend, launched):
     assert_matches(loaded(deepseek, device="cuda", attention_backend=backend), deepseek.stock)
     assert ("attend_parts_kernel" in launched) == (backend == "triton")
 
 
+@pytest.mark.full
 def test_a_hooked_layer_runs_as_modules_between_the_others(moe, gpu_runs):
     model, ids, cache = loaded(moe, device="cuda", gpu_experts=2), tiny.ids(12), DynamicCache(config=moe.stock.config)
     logits = [in_pieces(model, ids[:, :6], [5, 1], cache)]
@@ -154,6 +159,7 @@ def test_a_hooked_layer_runs_as_modules_between_the_others(moe, gpu_runs):
     assert_close(torch.cat(logits, 1)[:, 6:], tiny.logits(moe.stock, ids)[:, 6:])
 
 
+@pytest.mark.full
 def test_gradients_reach_the_inputs(gpu, qwen):
     def gradient(model):
         embeddings = qwen.stock.model.embed_tokens(tiny.ids(8)).detach().to(model.device, model.dtype).requires_grad_()
@@ -166,12 +172,14 @@ def test_gradients_reach_the_inputs(gpu, qwen):
         gradient(loaded(qwen, device="cuda"))
 
 
+@pytest.mark.full
 def test_a_copy_of_the_model_works(qwen):
     model = loaded(qwen, device="cuda", gpu_experts=2, quantize="q8_0")
     expected = assert_matches(model, qwen.stock, (4, 1, 1, 1))
     assert torch.equal(in_pieces(copy.deepcopy(model), tiny.ids(7), [4, 1, 1, 1]), expected)
 
 
+@pytest.mark.full
 def test_weights_that_are_not_finite_are_reported_and_spoil_no_later_request(gpu, tmp_path):
     stock = tiny.stock(tiny.config("qwen3_moe", **SMALL))
     stock.model.embed_tokens.weight.data[0] = torch.nan

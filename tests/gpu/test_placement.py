@@ -57,6 +57,7 @@ def test_experts_take_what_the_weights_and_the_cache_leave(gpu, moe, free):
         assert plan.budgets[gpu.device].experts == kept * tiny.LAYERS * EXPERT_BYTES
 
 
+@pytest.mark.full
 def test_a_rule_that_names_the_op_is_kept_to(gpu, moe, rules):
     text = rule("name: 'experts$', layers: 0", EXPERTS, "generate_op: KExpertsMarlin")
     path = rules(text + rule("name: 'experts$'", EXPERTS, "generate_op: KExpertsCPU"))
@@ -98,6 +99,7 @@ def test_deepseek_v3_fits_24_gb_with_a_context_of_32k(gpu, free, tmp_path, no_re
     assert layer_devices(plan) == [gpu.device] * 61
 
 
+@pytest.mark.full
 def test_several_gpus_split_the_layers_by_their_room(two_gpus, moe, free, captures):
     first, second = (gpu.device for gpu in two_gpus)
     for sizes, devices in (
@@ -116,6 +118,7 @@ def test_several_gpus_split_the_layers_by_their_room(two_gpus, moe, free, captur
     assert_matches(loaded(moe, gpu_experts=2, fuse=False), moe.stock, (6, 1, 1, 1))
 
 
+@pytest.mark.full
 def test_the_rule_file_for_two_gpus(two_gpus, rules, tmp_path, launched):
     saved = saved_in_bf16(tiny.config("deepseek_v3", num_hidden_layers=31), tmp_path / "deep")
     devices = [gpu.device for gpu in two_gpus]
@@ -142,6 +145,7 @@ def test_a_bad_transfer_map_is_named(moe, rules, value):
         planned(moe, rules(rule("name: ^model$", "default", f"transfer_map: {value}")))
 
 
+@pytest.mark.full
 def test_prefill_device_says_where_long_prompts_run(qwen, rules, launched):
     text = rule("name: 'experts$'", EXPERTS, "generate_op: KExpertsCPU, prefill_device: cpu")
     model = loaded(qwen, rules(text), device="cuda", gpu_prefill_threshold=8)

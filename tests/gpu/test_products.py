@@ -48,7 +48,7 @@ def test_every_type_is_read_exactly(gpu, kind):
     torch.testing.assert_close(matrix.dequantize(torch.float32).cpu(), values, rtol=0, atol=2e-7 * values.abs().max())
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 70])
+@pytest.mark.parametrize("tokens", [1, pytest.param(16, marks=pytest.mark.full), 70])
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=blocks.marks(kind)) for kind in blocks.TYPES])
 def test_linear(gpu, kind, tokens):
     matrix, values = random_linear(gpu, kind, 141, ragged_width(kind, 1024))
@@ -73,6 +73,7 @@ def test_act_order(gpu, kind):
     assert_close(matrix.dequantize(), values)
 
 
+@pytest.mark.full
 def test_split_columns_give_the_same_bits_on_every_replay(gpu):
     matrix, values = random_linear(gpu, "INT4_G128", 100, 4096)
     inputs = torch.randn(2, 5, 4096).bfloat16() + 1  # a mean, which the raised codes multiply
@@ -98,6 +99,7 @@ def test_an_expert_past_2_to_the_31_bytes(gpu):
     assert_close(out, x.float() @ values[0].T)
 
 
+@pytest.mark.full(but=["Q4_K-False-pairs-2", "INT4_G128-True-sorted-9", "BF16-False-streamed-40"])
 @pytest.mark.parametrize(("way", "tokens"), [("pairs", 2), ("sorted", 9), ("sorted", 150), ("streamed", 40)])
 @pytest.mark.parametrize(("kind", "is_reordered"), [("Q4_K", False), ("INT4_G128", True), ("BF16", False)])
 def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):

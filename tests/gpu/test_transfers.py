@@ -28,6 +28,7 @@ def run(moe):
     return run
 
 
+@pytest.mark.full
 def test_the_default_rules_keep_the_experts_and_the_embedding_in_ram(gpu, run):
     device, dtype, placed = run(None, "cuda")
     assert (device, dtype) == (gpu.device, torch.bfloat16)
@@ -35,6 +36,7 @@ def test_the_default_rules_keep_the_experts_and_the_embedding_in_ram(gpu, run):
     assert not any("experts" in name or "embed_tokens" in name for name in placed)
 
 
+@pytest.mark.full
 def test_the_model_is_where_its_first_layer_is(gpu, run, rules):
     path = rules(
         rule("name: 'experts$', layers: 0", EXPERTS, "generate_device: cuda, generate_op: KExpertsTorch")

@@ -182,7 +182,7 @@ def test_any_combination_matches_stock(variant, specimens, search, tmp_path):
             note("The calls were right, and now comes the engine.")
             serve(model, specimen, chunk_size, requests)
 
-    search(test, quick=4, full=7)
+    search(test, quick=3, full=7)
 
 
 @pytest.mark.parametrize("most", [256, pytest.param(THRESHOLDS[-1], marks=pytest.mark.full)])

@@ -23,11 +23,15 @@ OPTIONS = {
 
 
 def build(sanitizers, isa, has_all_formats):
-    units = {path: [] for path in sorted(SOURCE.rglob("*.cpp")) if path.parent.name != "targets"}
-    units |= {path: ["-O0", "-g0"] for path in units if path.parent.name == "bindings"}  # pybind11 is slow to optimize
-    units[SOURCE / "bindings/module.cpp"].append(f"-DKT_SOURCE={native.SOURCE}")
-    units[SOURCE / f"kernels/targets/{isa}.cpp"] = FLAGS["TARGETS"][platform.machine()][isa]
-    units[NATIVE / "stand_ins.cpp"] = []
+    """In three units, since most of the time goes to the headers."""
+    module, *bindings = sorted(SOURCE.glob("bindings/*.cpp"), key=lambda path: (path.stem != "module", path))
+    core = sorted(set(SOURCE.glob("*/*.cpp")) - {module, *bindings})
+    units = {
+        SOURCE / f"kernels/targets/{isa}.cpp": FLAGS["TARGETS"][platform.machine()][isa],
+        # pybind11 is slow to optimize.
+        module: ["-O0", "-g0", f"-DKT_SOURCE={native.SOURCE}", *(f"-include{path}" for path in bindings)],
+        NATIVE / "stand_ins.cpp": [f"-include{path}" for path in core],
+    }
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-Og", "-g1", "-fPIC", "-fvisibility=hidden"]
     flags += [f"-I{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))]
     flags += [] if has_all_formats else [f"-I{NATIVE / 'few'}"]
