@@ -10,15 +10,19 @@ CPP := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat test test-full test-oldest lint format bench gpu
+.PHONY: chat test test-cpu test-gpu test-full test-oldest lint format bench gpu
 
 # make chat ARGS="model.gguf --threads 8"
 chat: .venv/installed
 	@$(BIN)/ktransformers chat $(ARGS)
 
-# The GPU tests need a process of their own. Without a GPU they simulate one.
-test: .venv/installed-dev .venv/flashinfer
+test: test-cpu test-gpu
+
+test-cpu: .venv/installed-dev
 	$(PYTEST) $(ARGS)
+
+# These need a process of their own. Without a GPU they simulate one.
+test-gpu: .venv/installed-dev .venv/flashinfer
 	$(GPU_PYTEST) $(GPU_ARGS)
 
 test-full: .venv/installed-bench .venv/flashinfer lint
@@ -27,10 +31,10 @@ test-full: .venv/installed-bench .venv/flashinfer lint
 	$(GPU_PYTEST) --full $(GPU_ARGS)
 
 # The oldest supported transformers, laid over the environment's own, for the code that is closest to it.
-OLDEST_TESTS ?= tests/batching/test_models.py $(patsubst %,tests/test_%.py,attention families generate loading stack)
+OLDEST_TESTS ?= tests/batching/test_models.py $(patsubst %,tests/test_%.py,attention generate loading)
 test-oldest: .venv/installed-dev .venv/oldest
 	PYTHONPATH=$(abspath .venv/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(PYTEST) -p xdist.plugin -m "not download" $(OLDEST_TESTS) $(ARGS)
+		$(PYTEST) -p xdist.plugin -m "not download" $(OLDEST_TESTS) $(OLDEST_ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -88,6 +88,7 @@ def test_a_wrong_instruction_set_fails_and_the_kernels_are_still_checked(run, mo
     assert "portable:  39 of 39 checks passed" in out
 
 
+@pytest.mark.full(but=["torch-import of torch halted"])
 @pytest.mark.parametrize(
     ("module", "words"), [("ktransformers.kernels._native", "pip install -e ."), ("torch", "import of torch halted")]
 )

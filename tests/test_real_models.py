@@ -28,12 +28,16 @@ def python(*arguments, **environment):
     return result.stdout
 
 
-@pytest.mark.full
-def test_a_dense_model_matches_stock_and_then_loads_offline():
+def test_a_dense_model_matches_stock():
     model, tokenizer = load(SMOL, fuse=False)  # with the stock cache, in fp32
     ids = tokenizer("The quick brown fox jumps over the", return_tensors="pt").input_ids
     stock = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     assert tiny.relative_error(tiny.logits(model, ids), tiny.logits(stock, ids)) < 1e-4
+
+
+@pytest.mark.full
+def test_a_downloaded_model_loads_offline():
+    load(SMOL)
     question = ["--prompt", "What is the capital of France?", "--quantize", "q8_0"]
     assert "Paris" in python("-m", "ktransformers", "chat", SMOL, *question, HF_HUB_OFFLINE="1")
 

@@ -15,6 +15,7 @@ from ktransformers.weights.sources import open_weights
 from tests.support import blocks, sparse
 
 
+@pytest.mark.full
 def test_deepseek_v3_is_planned_at_the_size_of_its_file(tmp_path, capsys, no_reads):
     path = sparse.write_deepseek_v3(tmp_path / "v3.gguf")
     with pytest.raises(SystemExit):

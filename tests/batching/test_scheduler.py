@@ -40,7 +40,7 @@ def test_a_stream_of_short_prompts_cannot_starve_a_long_one(models):
     assert long.ids
 
 
-@pytest.mark.full(but=["paged", "sliding"])
+@pytest.mark.full(but=["paged"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_answers_that_outgrow_the_cache_take_turns(kind, models):
     model, stock = models(kind)
@@ -97,6 +97,7 @@ def poison_with_an_exception(model):
     return model.model.register_forward_hook(hook, with_kwargs=True)
 
 
+@pytest.mark.full(but=["paged-poison_with_nan", "modules-poison_with_an_exception", "recurrent-poison_with_nan"])
 @pytest.mark.parametrize("poison", [poison_with_nan, poison_with_an_exception])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_failure_stays_inside_its_request(kind, poison, models):

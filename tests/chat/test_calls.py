@@ -43,6 +43,7 @@ def test_a_call_cut_off_anywhere_leaks_no_marker_and_is_whole_or_visibly_not(nam
             assert not text.endswith("}") or json.loads(text) == arguments
 
 
+@pytest.mark.full(but=["hermes", "qwen-xml", "deepseek-v3", "harmony"])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_scrambled_output_never_raises_and_does_not_depend_on_its_tokens(name):
     model, generator = speaker(name), random.Random(0)

@@ -95,7 +95,7 @@ def test_a_cache_keeps_its_pages_until_it_is_dropped(model, qwen, captures):
     assert len(pool._free) == pool.size
 
 
-@pytest.mark.full(but=["qwen"])
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["qwen", "deepseek"])
 def test_the_cache_is_a_stock_one_to_those_who_look(name, request):
     saved = request.getfixturevalue(name)

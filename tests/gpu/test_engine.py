@@ -34,7 +34,7 @@ def check_overlapping_requests(model, stock):
     return scheduler
 
 
-@pytest.mark.full(but=["deepseek"])
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["deepseek", "qwen"])
 def test_hybrid_requests_share_the_pool_that_was_planned(name, request):
     saved = request.getfixturevalue(name)

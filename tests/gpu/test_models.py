@@ -46,7 +46,7 @@ def stock_with_rounded_linears(stock, model):
     return stock
 
 
-@pytest.mark.full(but=["gpt_oss", "qwen3_next"])
+@pytest.mark.full(but=["gpt_oss"])
 @pytest.mark.parametrize("case", CASES)
 def test_each_family_matches_stock(gpu, case, tmp_path, gpu_runs):
     name, overrides = CASES[case]

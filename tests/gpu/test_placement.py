@@ -133,6 +133,7 @@ def test_the_rule_file_for_two_gpus(two_gpus, rules, tmp_path, launched):
     assert_matches(model, saved.stock, (6, 1, 1, 1))
 
 
+@pytest.mark.full
 def test_a_transfer_map_can_leave_layers_on_the_cpu(gpu, moe, rules):
     path = rules(EXPERTS_IN_RAM + rule("name: ^model$", "default", "transfer_map: {2: cpu}"))
     assert layer_devices(planned(moe, path)) == [gpu.device] * 2 + [CPU] * 2

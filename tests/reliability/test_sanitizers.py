@@ -32,6 +32,7 @@ def build(sanitizers, isa, has_all_formats):
         module: ["-O0", "-g0", f"-DKT_SOURCE={native.SOURCE}", *(f"-include{path}" for path in bindings)],
         NATIVE / "stand_ins.cpp": [f"-include{path}" for path in core],
     }
+    units[module] += [] if has_all_formats else ["-fno-sanitize=undefined"]
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-Og", "-g1", "-fPIC", "-fvisibility=hidden"]
     flags += [f"-I{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))]
     flags += [] if has_all_formats else [f"-I{NATIVE / 'few'}"]

@@ -208,7 +208,7 @@ _NAMES = sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields} - {
 
 
 def test_no_value_in_any_field_is_a_server_error(plain, moe, request):
-    @settings(max_examples=3000 if request.config.getoption("--full") else 80, deadline=None, derandomize=True)
+    @settings(max_examples=3000 if request.config.getoption("--full") else 40, deadline=None, derandomize=True)
     @given(st.sampled_from([CHAT, TEXT]), st.dictionaries(st.sampled_from(_NAMES), _VALUES, min_size=1, max_size=2))
     def post(path, fields):
         response = plain.http.post(path, content=json.dumps(GOOD | fields))

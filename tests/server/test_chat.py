@@ -59,6 +59,7 @@ def test_either_limit_ends_with_length(plain, limits):
     assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (5, "length")
 
 
+@pytest.mark.full(but=["None-220-chat", "1000000000-480-complete"])
 @pytest.mark.parametrize("route", [Server.chat, Server.complete])
 @pytest.mark.parametrize(("limit", "length"), [(None, 220), (10**9, 480)])
 def test_nothing_but_the_context_caps_an_answer(plain, route, limit, length):

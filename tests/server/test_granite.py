@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from tests.server import clients
 from tests.server.support import Server
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.download, pytest.mark.full]
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
@@ -43,7 +43,6 @@ def test_it_completes_text_up_to_a_stop_string(granite):
     assert granite.complete("1, 2, 3, 4,", stop=" 8", max_tokens=30).choices[0].text == " 5, 6, 7,"
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("tool_choice", ["auto", "required", {"type": "function", "function": {"name": "get_weather"}}])
 def test_it_calls_a_tool_and_uses_the_result(granite, tool_choice):
     messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
@@ -55,7 +54,6 @@ def test_it_calls_a_tool_and_uses_the_result(granite, tool_choice):
     assert "17" in granite.chat(messages, tools=TOOLS, max_tokens=100).choices[0].message.content
 
 
-@pytest.mark.full
 def test_the_client_parses_a_structured_answer(granite):
     class Capital(BaseModel):
         city: str
@@ -67,7 +65,6 @@ def test_the_client_parses_a_structured_answer(granite):
     assert answer.choices[0].message.parsed == Capital(city="Paris", is_in_europe=True)
 
 
-@pytest.mark.full
 def test_a_second_turn_comes_from_the_cache_after_a_title_request(granite):
     facts = " ".join(f"Room {number} holds {number * 7} chairs." for number in range(1, 60))
     messages = [{"role": "user", "content": f"{facts} How many chairs does room 3 hold?"}]

@@ -36,6 +36,7 @@ print(cpu.isa)
 """
 
 
+@pytest.mark.full(but=["IvyBridge-portable", "Haswell-avx2"])
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
 @pytest.mark.parametrize(("model", "isa"), [("Nehalem", "portable"), ("IvyBridge", "portable"), ("Haswell", "avx2")])
 def test_an_older_cpu_gets_what_it_can_run(model, isa):
