@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Idle OpenMP threads would spin on the cores that the other processes need.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+# Files go in the order of their names. By their numbers of tests, the long builds would be last and alone.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 GPU_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal tests/gpu
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.h')
@@ -31,10 +32,10 @@ test-full: .venv/installed-bench .venv/flashinfer lint
 	$(GPU_PYTEST) --full $(GPU_ARGS)
 
 # The oldest supported transformers, laid over the environment's own, for the code that is closest to it.
-OLDEST_TESTS ?= tests/batching/test_models.py $(patsubst %,tests/test_%.py,attention generate loading)
+OLDEST_TESTS ?= tests/batching/test_models.py $(patsubst %,tests/test_%.py,attention families generate loading stack)
 test-oldest: .venv/installed-dev .venv/oldest
 	PYTHONPATH=$(abspath .venv/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(PYTEST) -p xdist.plugin -m "not download" $(OLDEST_TESTS) $(OLDEST_ARGS)
+		$(PYTEST) -p xdist.plugin -m "not download" $(OLDEST_TESTS) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
