@@ -47,7 +47,7 @@ class LatentAttention:
         results = []
         for queries in _spans(length, step):
             query = self.weights.absorb(self.query[:, :, queries])
-            average = _RunningAverage()
+            average = _RunningAverage(query, self.latent.shape[-1])
             for keys in _spans(self.mask.reach(queries.stop), self._fit(batch * heads * step)):
                 latent = self.latent[:, :, keys]
                 average.add(self._scores(query, latent, slice(None), queries, keys), latent)
@@ -62,7 +62,10 @@ class LatentAttention:
     def _expanded_heads(self, heads: slice, length: int) -> torch.Tensor:
         """Each tile of latents is expanded once, and meets every query that can see it."""
         weights = self.weights.dense(heads)
-        averages = [(queries, _RunningAverage()) for queries in _spans(length, _TILE_QUERIES)]
+        averages = [
+            (queries, _RunningAverage(self.query[:, heads, queries], weights[1].shape[-2]))
+            for queries in _spans(length, _TILE_QUERIES)
+        ]
         for keys in _spans(self.mask.reach(length), _TILE_KEYS):
             expanded = [self.latent[:, :, keys] @ weight.mT for weight in weights]
             for queries, average in averages:
@@ -88,22 +91,20 @@ class LatentAttention:
 class _RunningAverage:
     """softmax(scores) @ values, over keys that come a tile at a time."""
 
-    def __init__(self) -> None:
-        self._peak: torch.Tensor | None = None  # the largest score so far; the two sums are relative to it
+    def __init__(self, query: torch.Tensor, width: int) -> None:
+        """All is allocated here. Sums made between tiles would each keep the heap from reusing a tile's room."""
+        self._total = query.new_zeros((*query.shape[:-1], 1), dtype=torch.float32)
+        self._weighted = self._total.new_zeros((*query.shape[:-1], width))
+        # The largest score so far, to which the sums are relative. It is finite, so a fully masked row gives no NaN.
+        self._peak = torch.full_like(self._total, torch.finfo(torch.float32).min)
 
     def add(self, scores: torch.Tensor, values: torch.Tensor) -> None:
         """Overwrites `scores`."""
-        # The peak stays finite, so that a row whose keys are all masked gives no NaN.
-        floor = torch.finfo(scores.dtype).min if self._peak is None else self._peak
-        peak = scores.detach().amax(-1, keepdim=True).clamp(min=floor)
-        weights = scores.sub_(peak).exp_()
-        total, weighted = weights.sum(-1, keepdim=True), _product(weights.to(values.dtype), values).float()
-        if self._peak is not None:
-            decay = (self._peak - peak).exp()
-            total, weighted = total.addcmul(self._total, decay), weighted.addcmul(self._weighted, decay)
-        self._peak = peak
-        self._total: torch.Tensor = total
-        self._weighted: torch.Tensor = weighted
+        peak = scores.detach().amax(-1, keepdim=True).clamp(min=self._peak)
+        weights, decay = scores.sub_(peak).exp_(), (self._peak - peak).exp()
+        self._peak.copy_(peak)
+        self._total.mul_(decay).add_(weights.sum(-1, keepdim=True))
+        self._weighted.mul_(decay).add_(_product(weights.to(values.dtype), values))
 
     def result(self) -> torch.Tensor:
         return self._weighted / self._total.where(self._total > 0, 1)
