@@ -35,7 +35,13 @@ def start(path: Path, arguments: argparse.Namespace) -> dict[str, Contestant | L
     return contestants | {name: LlamaBench(command, path, threads) for name, command in arguments.llama_bench}
 
 
-def race(contestants: dict[str, Contestant | LlamaBench], depth: int, rounds: int) -> dict[str, dict]:
+def race(
+    contestants: dict[str, Contestant | LlamaBench],
+    depth: int,
+    rounds: int,
+    prompt_tokens: int = PROMPT_TOKENS,
+    new_tokens: int = NEW_TOKENS,
+) -> dict[str, dict]:
     """By engine: each round's tokens a second, and the peak memory so far."""
     results = {name: {phase: [] for phase in PHASES} for name in contestants}
     for contestant in contestants.values():
@@ -43,7 +49,7 @@ def race(contestants: dict[str, Contestant | LlamaBench], depth: int, rounds: in
     for _ in range(rounds):
         for name, contestant in contestants.items():
             time.sleep(0.3)  # the last contestant's threads stop spinning
-            speeds = contestant.measure(PROMPT_TOKENS, NEW_TOKENS)
+            speeds = contestant.measure(prompt_tokens, new_tokens)
             print(f"  {name}: prefill {speeds['prefill']:.1f}, decode {speeds['decode']:.1f}", file=sys.stderr)
             for phase in PHASES:
                 results[name][phase].append(speeds[phase])

@@ -2,7 +2,8 @@
 
 python benchmarks/translated_rules.py models/deepseek2.gguf tests/fixtures/legacy_rules/deepseek_v3*.yaml
 
-Rounds are interleaved, and a ratio is the median of the rounds' ratios.
+A ratio is the median of the rounds' ratios. The rounds are many and short, so that a machine whose speed drifts
+treats the contestants of each alike.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from contestants import Contestant, Ours
 from speed import PHASES, race
 
 DEFAULT = "default"
+PROMPT_TOKENS, NEW_TOKENS = 128, 24
 
 
 def main() -> None:
@@ -20,12 +22,12 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("rules", type=Path, nargs="+")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=31)
     arguments = parser.parse_args()
 
     files = {DEFAULT: None} | {str(path): path for path in arguments.rules}
     contestants = {name: Contestant(Ours, arguments.model, arguments.threads, path) for name, path in files.items()}
-    results = race(contestants, 0, arguments.rounds)
+    results = race(contestants, 0, arguments.rounds, PROMPT_TOKENS, NEW_TOKENS)
     print("| Rules | Prefill, tokens/s | Ratio | Decode, tokens/s | Ratio | Peak memory, MB |\n" + "|---" * 6 + "|")
     for name, result in results.items():
         cells = [Path(name).stem]
