@@ -169,6 +169,11 @@ def test_only_the_users_edits_of_config_yaml_count(config_yaml):
     assert ours("serve M") == "serve -- M"
 
 
+def test_the_defaults_of_other_releases_are_no_edits(config_yaml):
+    config_yaml.write_text("model: {cache_lens: 8192, gguf_path: /mnt/data/models/Smallthinker-21B}")
+    assert translated("--model_path M").arguments == ["serve", "--", "M"]
+
+
 def test_config_yaml_may_name_the_rules_quote_its_numbers_and_come_from_a_web_page(config_yaml):
     config_yaml.write_bytes("model:\n\xa0\xa0max_new_tokens: '500'\n  optimize_config_path:\xa0R".encode())
     line = translated("--model_path M")

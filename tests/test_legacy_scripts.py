@@ -18,6 +18,7 @@ from ktransformers.util import custom_gguf
 from ktransformers.util.custom_loader import GGUFLoader
 from ktransformers.util.utils import InferenceState, prefill_and_generate
 from tests.support import families, tiny
+from tests.support.specimens import specimen
 from tests.test_legacy_rules import FILES
 from tests.test_rules import rule
 
@@ -254,3 +255,11 @@ def test_the_loader_reads_safetensors_too(moe, optimized):
     assert torch.equal(loader.load_tensor("lm_head.weight"), weight)
     assert loader.get_mmap_tensor("lm_head.weight").tobytes() == weight.numpy().tobytes()
     assert loader.get_ggml_type("lm_head.weight") == gguf.GGMLQuantizationType.F32
+
+
+def test_an_fp8_weight_cannot_be_scaled_twice(tmp_path):
+    made, name = specimen("qwen3_moe", "fp8", tmp_path), "model.layers.0.self_attn.q_proj.weight"
+    loader = made.load().gguf_loader
+    torch.testing.assert_close(loader.load_tensor(name), made.stock.get_parameter(name))
+    with pytest.raises(KTransformersError, match="must not be applied again"):
+        loader.load_tensor(f"{name}_scale_inv")

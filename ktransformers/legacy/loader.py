@@ -60,7 +60,16 @@ class GGUFLoader(WeightLoader):
         rows = tensor.decode(expert_id * tensor.shape[1], (expert_id + 1) * tensor.shape[1])
         return rows.to(device, target_dtype or self._dtype(name, device))
 
-    load_tensor = load_dequantized_tensor = WeightLoader.load_gguf_tensor
+    def load_tensor(
+        self, name: str, device: torch.device | str = "cpu", target_dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """KTransformers' gave FP8 codes, which its operators then scale."""
+        if name.endswith("_scale_inv") and self.has_tensor(name):
+            weight = name.removesuffix("_scale_inv")
+            raise KTransformersError(f"load_tensor gives {weight} dequantized, so {name} must not be applied again.")
+        return self.load_gguf_tensor(name, device, target_dtype)
+
+    load_dequantized_tensor = WeightLoader.load_gguf_tensor
 
     @cached_property
     def tensor_info(self) -> dict[str, dict[str, Any]]:

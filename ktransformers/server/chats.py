@@ -57,6 +57,12 @@ def joined(parts: Iterable[_Part]) -> str:
     return "".join(part.text for part in parts)
 
 
+def tool_output(parts: Iterable[_Part]) -> str:
+    """Each part starts a line. A tool that returns a list sends one for each item, and 12 and 7 are not 127."""
+    *first, last = [part.text for part in parts if part.text] or [""]
+    return "".join(text if text.endswith("\n") else f"{text}\n" for text in first) + last
+
+
 def _check_finite(given: Json) -> Json:
     to_json(given)  # 1e999 has been read as an infinity, which no answer could repeat
     return given

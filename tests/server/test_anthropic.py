@@ -159,12 +159,12 @@ def test_an_answer_and_its_results_go_back_to_the_template(steered, asking, disp
     assert answer.content[0].thinking == ("" if display == "omitted" else "Hm.")
     results = [
         {"type": "tool_result", "tool_use_id": answer.content[3].id, "content": "No clock", "is_error": True},
-        {"type": "tool_result", "tool_use_id": answer.content[2].id, "content": [text("Rain "), IMAGE]},
+        {"type": "tool_result", "tool_use_id": answer.content[2].id, "content": [text("12"), text("7"), IMAGE]},
     ]
     meant = [
         *HELLO,
         {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": CALLS},
-        {"role": "tool", "content": "Rain [image left out: the model reads only text]"},
+        {"role": "tool", "content": "12\n7\n[image left out: the model reads only text]"},
         {"role": "tool", "content": "Error: No clock"},
         {"role": "user", "content": "Go on."},
     ]

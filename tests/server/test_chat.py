@@ -132,6 +132,8 @@ def test_the_models_own_settings_apply_but_not_its_length(tmp_path):
     with Server(tmp_path, saved.folder) as server:  # in native runs, as by default
         expected = greedy(saved.stock, render(HELLO), 30, repetition_penalty=3.0)[0]
         assert contents(server.chat(max_tokens=30)) == [text_of(expected)]
+        as_ollama = {"messages": HELLO, "stream": False, "options": {"num_predict": 30, "repeat_last_n": 8}}
+        assert server.http.post("/api/chat", json=as_ollama).json()["message"]["content"] == text_of(expected)
         assert server.complete(logit_bias={tiny.tokenizer().encode("~")[0]: 100}).usage.completion_tokens == 4
         assert server.chat(logit_bias=NEVER_STOP).usage.completion_tokens > 20
         assert len(set(contents(server.chat(max_tokens=10, n=3, seed=0, extra={"top_k": -1})))) == 3
@@ -154,6 +156,15 @@ def test_usage_comes_once_and_last_if_asked_for(plain, path, include_usage):
     for index in (0, 1):
         *going, end = [each["finish_reason"] for chunk in chunks for each in chunk["choices"] if each["index"] == index]
         assert (any(going), end) == (False, "length")
+
+
+def test_return_speed_adds_times_to_usage(plain):
+    options = {"max_tokens": 6, "logit_bias": NEVER_STOP}
+    assert not plain.chat(**options).usage.model_extra
+    options["extra"] = {"return_speed": True}
+    *_, last_chunk = plain.chat(stream=True, **options)
+    for usage in last_chunk.usage, plain.chat(**options).usage:
+        assert usage.prefill_time > 0 and usage.decode_time > 0
 
 
 def test_nulls_unknown_fields_and_fields_that_ask_for_nothing_change_nothing(plain):

@@ -120,7 +120,7 @@ def test_an_answer_and_its_results_go_back_to_the_template(steered, kept):
         *HELLO,
         {"type": "reasoning", kept: thought.to_dict()[kept]},
         *rest,
-        {"type": "function_call_output", "call_id": rest[2].call_id, "output": [IMAGE]},
+        {"type": "function_call_output", "call_id": rest[2].call_id, "output": [IMAGE, IMAGE]},
         {"type": "function_call_output", "call_id": rest[1].call_id, "output": "Rain"},
     ]
     meant = [
@@ -128,7 +128,7 @@ def test_an_answer_and_its_results_go_back_to_the_template(steered, kept):
         *HELLO,
         {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": CALLS},
         {"role": "tool", "content": "Rain"},
-        {"role": "tool", "content": "[input_image left out: the model reads only text]"},
+        {"role": "tool", "content": "\n".join(["[input_image left out: the model reads only text]"] * 2)},
     ]
     with same_prompt_as(steered, meant, TEMPLATE, tools=TEMPLATE_TOOLS):
         whole(steered, given, instructions="Be brief.", tools=TOOLS, max_output_tokens=1)

@@ -18,6 +18,7 @@ from ktransformers.server.chats import (
     in_turns,
     joined,
     paragraphs,
+    tool_output,
 )
 from ktransformers.server.failures import invalid, unsupported
 from ktransformers.server.replies import Json
@@ -92,7 +93,7 @@ class _ToolResult(Fields):
     def message(self) -> Message:
         """No template has a place for the flag."""
         flag = "Error: " if self.is_error or self.status == "failed" else ""
-        return Message("tool", flag + joined(self.content), call_id=self.tool_use_id)
+        return Message("tool", flag + tool_output(self.content), call_id=self.tool_use_id)
 
 
 _Block = Annotated[

@@ -61,7 +61,8 @@ class _Options(SamplingFields):
     def settings(self, service: Service) -> Settings:
         settings = self.sampled(service)
         unpenalized = replace(settings.sampling, repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0)
-        if 0 < self.repeat_last_n < service.engine.limits.context and settings.sampling != unpenalized:
+        asks_for_penalty = self.repetition_penalty not in (None, 1) or self.frequency_penalty or self.presence_penalty
+        if asks_for_penalty and 0 < self.repeat_last_n < service.engine.limits.context:
             raise unsupported("options.repeat_last_n", "a penalty has no window. Use -1, or 0 to turn it off.")
         return replace(
             settings,

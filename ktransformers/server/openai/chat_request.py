@@ -7,7 +7,18 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from ktransformers.engine.chat.messages import Call, Chat, Message, Tool
 from ktransformers.server.bodies import Array, Fields, Refused, by_type
-from ktransformers.server.chats import AS_PARTS, ONLY_TEXT, Function, FunctionTool, Name, Text, as_typed, joined, only
+from ktransformers.server.chats import (
+    AS_PARTS,
+    ONLY_TEXT,
+    Function,
+    FunctionTool,
+    Name,
+    Text,
+    as_typed,
+    joined,
+    only,
+    tool_output,
+)
 from ktransformers.server.failures import invalid, unsupported
 from ktransformers.server.fields import Effort, Likeliest, likeliest, thinking_options
 from ktransformers.server.openai.request import GenerationRequest
@@ -46,7 +57,8 @@ class _Message(Fields):
     def text(self, path: str) -> str:
         if self.content is None and self.role not in ("assistant", "function"):
             raise invalid(f"{path}.content", "Field required.")
-        return joined(self.content or ()) + self.refusal
+        join = tool_output if self.role in ("tool", "function") else joined
+        return join(self.content or ()) + self.refusal
 
 
 class _AllowedTools(Fields):

@@ -88,6 +88,7 @@ class GenerationRequest(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     logit_bias: _Biases = Field({})
+    return_speed: bool = False  # KTransformers' own
 
     def likeliest(self) -> int | None:
         """As `Request.logprobs`. Each route has its own fields for it."""

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from ktransformers.engine.chat.messages import Call, Message
 from ktransformers.server.bodies import Array, Fields, by_type
-from ktransformers.server.chats import AS_PARTS, ONLY_TEXT, Name, Text, Unreadable, joined, paragraphs
+from ktransformers.server.chats import AS_PARTS, ONLY_TEXT, Name, Text, Unreadable, joined, paragraphs, tool_output
 from ktransformers.server.seal import unsealed
 
 _TEXTS: dict[str | None, type[Fields]] = dict.fromkeys(("text", "input_text", "output_text", "refusal"), Text)
@@ -53,7 +53,7 @@ class _CallOutput(Fields):
 
     def message(self) -> Message:
         name = full_name(self.namespace, self.name) if self.name else None
-        return Message("tool", joined(self.output), name, call_id=self.call_id)
+        return Message("tool", tool_output(self.output), name, call_id=self.call_id)
 
 
 def _as_items(given: Any) -> Any:

@@ -30,7 +30,8 @@ class OpenAIWording(Wording):
     def __init__(self, service: Service, request: GenerationRequest) -> None:
         self._token_bytes = service.language.token_bytes
         self._is_streamed = request.stream
-        self._includes_usage = request.stream_options.include_usage
+        self._includes_usage = request.stream_options.include_usage or request.return_speed
+        self._has_times = request.return_speed
         self._has_logprobs = request.likeliest() is not None
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
@@ -56,6 +57,7 @@ class OpenAIWording(Wording):
         return _event(error_body(failure)) + _DONE
 
     def whole(self, choices: Sequence[Update], usage: Usage) -> Json:
+        times = {"prefill_time": usage.prompt_seconds, "decode_time": usage.answer_seconds}
         return {
             **self._head,
             "choices": [self.choice(update) for update in choices],
@@ -65,6 +67,7 @@ class OpenAIWording(Wording):
                 "total_tokens": usage.prompt_tokens + usage.new_tokens,
                 "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
                 "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                **(times if self._has_times else {}),
             },
         }
 

@@ -73,6 +73,8 @@ DIFFERENT = {
     "![a cat](https://a.example/cat.png)": "[a cat](https://a.example/cat.png)",
     "[a](b.md) [c](//a.example)": r"\[a](b.md) \[c](//a.example)",
     r"\(a*b*c\) \[\{x\}\] $a*b*c$ $$x\\y$$": r"\\(a\*b\*c\\) \\[\\{x\\}\\] $a\*b\*c$ $$x\\\\y$$",
+    "So\n\\[\nx\n- 3\n+ 2\n\\]\n- a": "So\n\\\\[&#10;x&#10;- 3&#10;+ 2&#10;\\\\]\n- a",
+    "1. $$a\n   =\n   b$$\n2. $$c$$\n   - d\n\n$$\n\n- e": "1. $$a&#10;=&#10;b$$\n2. $$c$$\n   - d\n\n$$\n\n- e",
     "a<br>b\n\n|c|\n|-|\n|d<BR/>`<br>`|": "a<br>b\n\n|c|\n|-|\n|d&#10;`<br>`|",
 }
 

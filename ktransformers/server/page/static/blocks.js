@@ -13,6 +13,7 @@ const FENCE = /^( {0,3})(`{3,}(?=[^`]*$)|~{3,})(.*)/;
 const HEADING = /^ {0,3}(#{1,6})(?:[ \t]|$)(.*)/s;
 const UNDERLINE = /^ {0,3}(?:(=+)|-+)[ \t]*$/;
 const RULE = /^ {0,3}([-*_])[ \t]*\1[ \t]*\1(?:\1|[ \t])*$/;
+const MATHS = { $$: "$$", "\\[": "\\]" }; // what closes each
 
 /**
  * Nodes are only ever appended, and `#containers` and `#leaf` are replaced but never changed.
@@ -20,7 +21,7 @@ const RULE = /^ {0,3}([-*_])[ \t]*\1[ \t]*\1(?:\1|[ \t])*$/;
  */
 export class Blocks {
   #containers; // from the root inwards: {node}, with `isQuote` or with an item's `indent`
-  #leaf = {}; // the open block: {paragraph, lastLine}, {code, fence, indent}, {code, blanks} or {body, aligns}
+  #leaf = {}; // the open block: {paragraph, lastLine, closer}, {code, fence, indent}, {code, blanks} or {body, aligns}
   #appended = [];
 
   constructor(root) {
@@ -30,7 +31,7 @@ export class Blocks {
   read(line) {
     let { rest, depth } = this.#continued(line);
     const isInLeaf = () => depth === this.#containers.length;
-    if (isInLeaf() && (this.#readCode(rest) || this.#readUnderline(rest))) return;
+    if (isInLeaf() && (this.#readCode(rest) || this.#readMaths(rest) || this.#readUnderline(rest))) return;
 
     for (let opened; depth <= MAX_DEPTH && (opened = this.#openContainer(rest, depth)); depth++) rest = opened.rest;
 
@@ -38,9 +39,9 @@ export class Blocks {
     const text = rest.trimStart();
     if (!text) this.#close(depth);
     else if (this.#openLeaf(rest, depth)) return;
-    else if (paragraph) this.#leaf = { paragraph: `${paragraph}\n${text}`, lastLine: text }; // even if not indented
+    else if (paragraph) this.#leaf = withLine(this.#leaf, text); // even if not indented
     else if (body && isInLeaf()) this.#append(row("td", text, aligns), body);
-    else this.#close(depth, { paragraph: text, lastLine: text });
+    else this.#close(depth, withLine({}, text));
   }
 
   /** Draws what there would be if the text ended with this line, and returns the nodes that it took. */
@@ -78,6 +79,13 @@ export class Blocks {
     } else {
       return false;
     }
+    return true;
+  }
+
+  /** In display maths, a line that starts with a sign is no item or underline. As in TeX, a blank one ends it. */
+  #readMaths(line) {
+    if (!this.#leaf.closer || !line.trim()) return false;
+    this.#leaf = withLine(this.#leaf, line.trimStart());
     return true;
   }
 
@@ -167,6 +175,16 @@ export class Blocks {
     this.#appended.push(node);
     return parent.appendChild(node);
   }
+}
+
+/** The paragraph with another line. It has a `closer` while it is within display maths. */
+function withLine({ paragraph, closer }, line) {
+  const [awaited, rest] = closer ? [closer, line] : [MATHS[line.slice(0, 2)], line.slice(2)];
+  return {
+    paragraph: paragraph ? `${paragraph}\n${line}` : line,
+    lastLine: line,
+    closer: awaited && !rest.includes(awaited) ? awaited : null,
+  };
 }
 
 const textBlock = (tag, text) => element(tag, { dir: "auto" }, inline(text.trim()));
