@@ -24,14 +24,14 @@ def import_class(path: str, folder: Path) -> type:
     first, *rest = path.split(".")
     if not rest or not all(part.isidentifier() for part in (first, *rest)):
         raise _unknown_class(path, None)
-    with _searching(folder):
-        found: object = _import(first, path)
+    with _importing(path, folder):
+        found: object = _import(first)
         if found is None:
             raise _unknown_class(path, None, f" No module {first!r} is installed, or lies beside the rule file.")
         for index, name in enumerate(rest):
             parent, prefix = found, ".".join([first, *rest[:index]])
             is_last = index == len(rest) - 1
-            found = _import(f"{prefix}.{name}", path) if hasattr(parent, "__path__") and not is_last else None
+            found = _import(f"{prefix}.{name}") if hasattr(parent, "__path__") and not is_last else None
             if (found := found or getattr(parent, name, None)) is None:
                 closest = nearest(name, _members(parent, is_last))
                 raise _unknown_class(path, closest and ".".join([prefix, closest, *rest[index + 1 :]]))
@@ -91,22 +91,26 @@ def _literals(annotation: object) -> tuple[object, ...]:
 
 
 @contextmanager
-def _searching(folder: Path) -> Iterator[None]:
+def _importing(path: str, folder: Path) -> Iterator[None]:
     sys.path.append(str(folder))
     importlib.invalidate_caches()
     try:
         yield
+    except KTransformersError:
+        raise
+    except Exception as error:  # a module can raise anything, and a lazy one when an attribute is read
+        raise KTransformersError(f"importing {path} failed: {type(error).__name__}: {first_line(error)}") from error
     finally:
         sys.path.remove(str(folder))
 
 
-def _import(name: str, path: str) -> ModuleType | None:
+def _import(name: str) -> ModuleType | None:
     try:
         return importlib.import_module(name)
-    except Exception as error:  # a user's module can raise anything
-        if isinstance(error, ModuleNotFoundError) and error.name == name:
-            return None
-        raise KTransformersError(f"importing {path} failed: {type(error).__name__}: {first_line(error)}") from error
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        return None
 
 
 def _members(parent: object, is_last: bool) -> list[str]:

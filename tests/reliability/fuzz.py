@@ -124,7 +124,7 @@ class Rules:
         for text in self.seeds():
             self.run(text)
         # A rule file imports what it names, and importing a module at random may run anything.
-        classes._import = lambda name, _: sys.modules.get(name)
+        classes._import = sys.modules.get
 
     def seeds(self):
         yield b"weights: a/b\nrules:\n- &a {match: {layers: [1, 2-]}, replace: {}}\n- {<<: *a, recursive: false}\n"
