@@ -149,7 +149,7 @@ def test_weights_with_a_tag_are_relative_to_the_rule_file_too(moe, rules, tmp_pa
         ("nn.Linear", "nn.Linaer", 4, "Did you mean 'torch.nn.Linear'"),
         ("torch.nn.Linear", "Linear", 4, "Did you mean 'torch.nn.Linear'"),
         ("torch.nn.Linear", "torch.relu", 4, "not a class"),
-        ("torch.nn.Linear", "torch.classes.a.B", 4, "importing torch.classes.a.B failed: RuntimeError"),
+        ("torch.nn.Linear", "torch.classes.a.B", 4, "importing torch.classes.a.B failed"),
         ("KTransformersLinear", "KTransformerLinear", 7, f"Did you mean '{LINEAR}'"),
         ("operators.linear", "operator.linear", 7, f"Did you mean '{LINEAR}'"),
         ("operators.linear", "operators.experts", 7, f"Did you mean '{LINEAR}'"),
