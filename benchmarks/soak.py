@@ -55,7 +55,7 @@ class Soak:
         start, rests = time.monotonic(), []
         for done in range(1, ROUNDS + 1):
             end = start + 60 * minutes * done / ROUNDS
-            self._watch(*(partial(self._keep_acting, client, end) for client in clients))
+            self._watch(self._outgrow_cache, *(partial(self._keep_acting, client, end) for client in clients))
             rests.append(self._at_rest())
             print(f"After {(time.monotonic() - start) / 60:.1f} minutes: {rests[-1]}", flush=True)
         self._count(clients)
@@ -64,7 +64,7 @@ class Soak:
             self._check(rests[-1][name] - rests[0][name] <= most, f"{name}: grown by more than {most}")
 
         # This ends only if no page is lost. It also leaves the cache as cold for the fixed request as it was at first.
-        self._watch(partial(server.stream, "completions", prompt=self._filler(), max_tokens=1))
+        self._watch(partial(server.stream, "completions", prompt=self._filler(CONTEXT - 1), max_tokens=1))
         self.rows["A prompt that needs every page"] = "answered"
         self._watch(ask_cold_and_cached)
         first, last = ([cold, cached.tokens] for cold, cached in answers)
@@ -73,8 +73,14 @@ class Soak:
         server.process.terminate()
         self._check(server.process.wait(PATIENCE) == 0, "the server did not stop cleanly")
 
-    def _filler(self) -> list[int]:
-        return [max(self._cues.values()) + 1 + place % 7 for place in range(CONTEXT - 1)]
+    def _filler(self, length: int) -> list[int]:
+        return [max(self._cues.values()) + 1 + place % 7 for place in range(length)]
+
+    def _outgrow_cache(self) -> None:
+        """The prompt leaves room for only one of its answers, so the others pause. By chance, that is rare."""
+        fields = {"prompt": self._filler(CONTEXT - 250), "n": 3, "max_tokens": 150, "ignore_eos": True}
+        *_, (_, last) = self._server.stream("completions", **fields)
+        self._check(last["usage"]["completion_tokens"] == 3 * 150, f"paused answers are not whole: {last['usage']}")
 
     def _keep_acting(self, client: Client, end: float) -> None:
         while self._server.process.poll() is None:
@@ -147,6 +153,7 @@ class Soak:
         faulty = sum(count for name, count in metrics.items() if name.startswith('responses_total{status="5'))
         unexpected = faulty - counts.pop("Injected faults that got a 502, the others being streams", 0)
         self._check(failed == injected, f"{injected} faults were injected, and {failed} choices have failed")
+        self._check(metrics["preemptions_total"] > 0, "no choice has paused for lack of cache")
         self._check(not unexpected and "internal_error" not in self._server.log, "there are errors of the server's own")
         self.rows |= dict(sorted(counts.items())) | {
             "Choices that failed": failed,

@@ -91,7 +91,6 @@ class Client:
             self.counts["Requests with a schema, whole and valid"] += 1
 
     def _choices(self) -> None:
-        """Some are long enough to outgrow the cache that was free when they began."""
         fields = {"n": 3, "temperature": 1, "top_p": 0.9, "logprobs": 3}
         fields |= self._chance.choice([{"max_tokens": 20, "stop": "."}, {"max_tokens": 150, "ignore_eos": True}])
         events = self._server.stream("completions", prompt=self._short_text(), **fields)
