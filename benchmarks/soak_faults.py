@@ -34,5 +34,6 @@ class Head(KTransformersLinear):
         if _is_doomed:  # here, because by now every request of the batch has written to the cache
             raise RuntimeError("the injected exception")
         logits = super().forward(hidden)
-        logits[..., list(self.cues.values())] = logits.amax(-1, keepdim=True) - _RARITY
+        gap = _RARITY * getattr(self.config, "logits_scaling", 1)  # Granite divides the logits by it afterwards
+        logits[..., list(self.cues.values())] = logits.amax(-1, keepdim=True) - gap
         return logits
