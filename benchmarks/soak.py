@@ -26,6 +26,7 @@ from server_process import CONTEXT, Server
 from soak_client import FAULTS, Client, fixed_answer
 
 from ktransformers import load_tokenizer
+from ktransformers.server.process import TRIM_SECONDS
 
 CLIENTS = 16
 ROUNDS = 3  # the server is measured at rest after each. The first warms it up.
@@ -141,6 +142,7 @@ class Soak:
             if not metrics["running"] + metrics["waiting"]:
                 break
         self._check(not metrics["cache_used_tokens"], f"{metrics['cache_used_tokens']} tokens of cache are in use")
+        time.sleep(TRIM_SECONDS)
         process = self._server.process
         sizes = self._server.resident_megabytes, process.num_threads(), process.num_fds()
         return dict(zip(MOST_GROWTH, sizes, strict=True))

@@ -1,6 +1,7 @@
 """Runs the app on uvicorn until a signal ends it."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import socket
@@ -21,6 +22,8 @@ from ktransformers.server.service import Service
 GRACE_SECONDS = 8  # for the requests in flight to finish
 _EXIT_SECONDS = 1.5  # for their last words to be sent, and for the engine to end its step
 
+TRIM_SECONDS = 10
+
 
 def run(service: Service, access: Access, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
     try:
@@ -29,6 +32,13 @@ def run(service: Service, access: Access, listener: socket.socket, tls: ssl.SSLC
             signal.signal(number, signal.SIG_IGN)  # one more has nothing left to hasten
     finally:
         service.engine.close()
+
+
+def _keep_trimming_heap() -> None:
+    """Batches of ever new sizes leave holes in glibc's heap, which it would never give back by itself."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+        asyncio.get_running_loop().call_later(TRIM_SECONDS, _keep_trimming_heap)
 
 
 class _Server(uvicorn.Server):
@@ -53,6 +63,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self.config.ssl = self._tls  # given the file names, uvicorn would find a bad one only after loading
         await super().startup(sockets)
+        _keep_trimming_heap()
         assert sockets
         limits = self._service.engine.limits
         log.info(

@@ -37,6 +37,8 @@ class Traps(BaseInjectedModule):
             print(json.dumps(ids.flatten().tolist()), file=passes)
         while WAIT in ids and (self.folder / "hold").exists():
             time.sleep(0.01)
+        if (self.folder / "fragment").exists():
+            self.pins = [b"x" * 60_000 for _ in range(5000)][49::50]  # 300 MB of holes between them
         if RAISE in ids:
             raise RuntimeError("-".join(["words", "from", "a", "prompt"]))
         return self.orig_module(ids).masked_fill((ids == POISON)[..., None], torch.nan)

@@ -1,4 +1,4 @@
-"""How `ktransformers serve` starts and stops."""
+"""The process of `ktransformers serve`, from its start to its end."""
 
 import shutil
 import signal
@@ -6,6 +6,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 
 from ktransformers.cli.main import main
@@ -81,6 +82,15 @@ def test_a_model_without_a_template_still_completes_text_within_the_limits_given
             server.chat()
         server.signal(signal.SIGINT)
         assert_clean_exit(server)
+
+
+def test_holes_in_the_heap_go_back_to_the_system(server):
+    memory = psutil.Process(server.process.pid).memory_info
+    server.complete(max_tokens=1)
+    before = memory().rss
+    (server.folder / "fragment").touch()
+    server.complete(max_tokens=1)
+    wait_for(lambda: memory().rss < before + 100e6)
 
 
 def test_a_signal_lets_requests_finish_and_refuses_new_ones(server):
