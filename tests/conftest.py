@@ -1,9 +1,11 @@
+import itertools
 import os
 import signal
 import zlib
 from pathlib import Path
 
 import hypothesis.stateful
+import numpy as np
 import pytest
 import torch
 
@@ -42,7 +44,11 @@ def pytest_collection_modifyitems(config, items):
 def same_start():
     threads = torch.get_num_threads()
     torch.manual_seed(0)
-    yield
+    # Samplers without a seed differ from each other, but not from run to run, or some would draw an early stop token.
+    seeds, generator = itertools.count(), np.random.default_rng
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(np.random, "default_rng", lambda seed=None: generator(next(seeds) if seed is None else seed))
+        yield
     torch.set_num_threads(threads)
 
 
