@@ -24,7 +24,7 @@ class Transformers:
             return self.model(torch.tensor([ids])).logits[0].float().numpy()
 
     def fill(self, depth: int) -> None:
-        from ktransformers.engine.speed import Trial
+        from ktransformers.diagnostics.bench import Trial
 
         self.trial = None  # frees the last cache first
         self.trial = Trial(self.model, depth)

@@ -20,7 +20,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ktransformers import load_config, optimize_and_load_gguf
-from ktransformers.engine.speed import Trial
+from ktransformers.diagnostics.bench import Trial
 from ktransformers.kernels.gpu.device import Gpu, all_gpus
 from tests.support import blocks
 

@@ -25,7 +25,7 @@ def recycle_memory(path: Path) -> None:
 
 
 def ours(path: Path, threads: int) -> tuple[float, int]:
-    import ktransformers.optimize.pretrained
+    import ktransformers.optimize.optimize
 
     recycle_memory(path)
     start = time.perf_counter()

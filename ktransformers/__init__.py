@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ktransformers.errors import KTransformersError
 
 if TYPE_CHECKING:
-    from ktransformers.optimize.optimize import optimize_and_load_gguf
-    from ktransformers.optimize.pretrained import load, load_config, load_tokenizer
+    from ktransformers.optimize.optimize import load, load_config, load_tokenizer, optimize_and_load_gguf
 
 __all__ = ["KTransformersError", "load", "load_config", "load_tokenizer", "optimize_and_load_gguf"]
 
@@ -16,5 +15,4 @@ def __getattr__(name: str) -> Any:
     # Imported on first use: torch and transformers take seconds, which `ktransformers --help` should not.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "optimize" if name == "optimize_and_load_gguf" else "pretrained"
-    return getattr(import_module(f"ktransformers.optimize.{home}"), name)
+    return getattr(import_module("ktransformers.optimize.optimize"), name)

@@ -14,12 +14,13 @@ from transformers import AutoModel, DynamicCache, StaticCache
 import ktransformers
 from ktransformers import KTransformersError
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.operators import _latent_attention, _latent_cache
-from ktransformers.operators._latent_attention import LatentAttention
+from ktransformers.operators import _mla
+from ktransformers.operators._mla import LatentAttention
 from ktransformers.operators.attention import KDeepseekV2Attention
 from ktransformers.operators.linear import KTransformersLinear
 from ktransformers.optimize.optimize import apply_plan, plan_model
 from ktransformers.optimize.options import Options
+from ktransformers.runtime.kv_cache import latent as _latent_cache
 from tests.support import blocks, tiny
 from tests.support.quantizers import BlockFp8, Gptq, quantized
 from tests.test_loading import FIXTURES, fixture_model
@@ -49,7 +50,7 @@ def model(saved):
 def small_tiles(monkeypatch):
     """So that a short prompt crosses every kind of boundary."""
     for name, size in {"_TILE_QUERIES": 5, "_TILE_KEYS": 7, "_CPU_TILE_SCORES": 110}.items():
-        monkeypatch.setattr(_latent_attention, name, size)
+        monkeypatch.setattr(_mla, name, size)
     monkeypatch.setattr(_latent_cache, "_SPARE_TOKENS", 3)
 
 

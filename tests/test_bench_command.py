@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM
 
 from ktransformers import load
 from ktransformers.cli.main import main
-from ktransformers.engine import speed, traffic
-from ktransformers.engine.speed import Trial
+from ktransformers.diagnostics import bench
+from ktransformers.diagnostics.bench import Trial
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators.experts import StockExperts
+from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.pretrained import plan_pretrained
 from tests.support import tiny
 from tests.test_models import MODEL_TYPES
 
@@ -29,7 +29,7 @@ def run(capsys, monkeypatch):
             main(["bench", *map(str, arguments)])
         return exit_.value.code, *capsys.readouterr()
 
-    monkeypatch.setattr(traffic, "_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(bench, "_PROBE_BYTES", 1 << 20)
     return call
 
 
@@ -67,7 +67,7 @@ def test_the_table_has_a_row_for_each_depth(run, tmp_path):
     [("qwen3_moe", {}), ("deepseek_v3", {}), ("gpt_oss", {"sliding_window": 8}), ("qwen3_next", {})],
 )
 def test_every_measurement_starts_from_the_same_cache(model_type, overrides, tmp_path, monkeypatch):
-    monkeypatch.setattr(speed, "_FILL_CHUNK", 7)
+    monkeypatch.setattr(bench, "_FILL_CHUNK", 7)
     saved = tiny.saved(model_type, tmp_path, with_tokenizer=True, **overrides)
     model = load(saved.folder, rules="reference", threads=1)[0]
     model.generation_config.eos_token_id = list(range(256))  # must not end a measurement
@@ -83,7 +83,7 @@ def test_every_measurement_starts_from_the_same_cache(model_type, overrides, tmp
 def test_speeds_count_the_right_passes(moe, monkeypatch):
     model = load(moe.folder, threads=1)[0]
     trial, passes = Trial(model, 10), record_passes(model)
-    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: len(passes) / 4))
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: len(passes) / 4))
     assert (trial.prefill(8), trial.decode(1), trial.decode(30)) == (32, 4, 4)
     assert len({int(ids) for ids, _ in passes[-30:]}) > 25
 
@@ -95,7 +95,7 @@ def test_a_token_reads_its_experts_one_embedding_row_and_the_whole_head(tmp_path
     experts = sum(tensor.numel() for name, tensor in weights.items() if ".experts." in name)
     others = sum(tensor.numel() for name, tensor in weights.items() if ".experts." not in name and "embed" not in name)
     expected = others + experts * config.num_experts_per_tok // config.num_experts + config.hidden_size
-    assert traffic.weight_bytes(*plan_pretrained(saved.folder, None, "reference", Options())) == {CPU: 4 * expected}
+    assert bench.weight_bytes(*plan_pretrained(saved.folder, None, "reference", Options())) == {CPU: 4 * expected}
 
 
 @pytest.mark.full
@@ -104,7 +104,7 @@ def test_every_model_says_how_many_experts_are_active(model_type):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(tiny.config(model_type))
     key, experts = next(item for item in model.named_modules() if isinstance(item[1], StockExperts))
-    assert 1 <= traffic._active_experts(model, key) <= len(experts.down_proj)
+    assert 1 <= bench._active_experts(model, key) <= len(experts.down_proj)
 
 
 @pytest.mark.parametrize(

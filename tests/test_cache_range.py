@@ -10,8 +10,8 @@ import torch
 
 from ktransformers import optimize_and_load_gguf
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.operators._stack.pages import Feed
-from ktransformers.operators._stack.ragged import ragged_model
+from ktransformers.runtime.kv_cache.manager import Feed
+from ktransformers.runtime.ragged import ragged_model
 from tests.support import families, tiny
 from tests.test_stack import in_pieces
 

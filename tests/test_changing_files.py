@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from ktransformers import KTransformersError, load, optimize_and_load_gguf
 from ktransformers.convert.conversion import convert
+from ktransformers.loading.tokenizer import read_tokenizer
+from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.pretrained import plan_pretrained
-from ktransformers.optimize.source_tokenizer import read_tokenizer
 from ktransformers.weights.sources import ModelSource
 from ktransformers.weights.tensor import FileTensor
 from tests.support import tiny

@@ -7,9 +7,9 @@ import pexpect
 import pytest
 
 from ktransformers import load, load_config, local_chat
+from ktransformers.chat.messages import Message
 from ktransformers.cli import terminal
 from ktransformers.cli.main import main
-from ktransformers.engine.chat.messages import Message
 from tests.support import tiny, vocabularies
 from tests.test_conversation import cold_answer
 from tests.test_loading import FIXTURES

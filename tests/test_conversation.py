@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from ktransformers import KTransformersError, load
-from ktransformers.engine.chat.messages import Message
-from ktransformers.engine.conversation import Conversation
+from ktransformers.chat.conversation import Conversation
+from ktransformers.chat.messages import Message
 from ktransformers.engine.defaults import Defaults
 from tests.support import tiny
 

@@ -12,7 +12,7 @@ import transformers
 
 from ktransformers import machine
 from ktransformers.cli.main import main
-from ktransformers.engine.health import samples
+from ktransformers.diagnostics import kernel_checks
 from ktransformers.kernels.cpu import native
 
 ROOT = Path(__file__).parent.parent
@@ -52,7 +52,7 @@ def test_every_kernel_of_this_machine_passes(run):
 
 @pytest.mark.parametrize("kind", native.tile_columns())
 def test_the_sample_weights_are_varied(kind):
-    values = samples.random_weights(native.Cpu("portable", 1), kind, 1, 16, 512).values
+    values = kernel_checks.random_weights(native.Cpu("portable", 1), kind, 1, 16, 512).values
     assert len(values[0].unique(dim=0)) == 16
     assert len(values.unique()) > 16  # more than one scale gives with 4 bits
 

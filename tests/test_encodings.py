@@ -7,9 +7,9 @@ import pytest
 
 from ktransformers import KTransformersError, load_tokenizer
 from ktransformers.cli.main import main
-from ktransformers.optimize.expert_profile import read_expert_profile
-from ktransformers.optimize.rules import load_rules
-from ktransformers.optimize.yaml_lines import read_yaml
+from ktransformers.optimize.plan.expert_profile import read_expert_profile
+from ktransformers.optimize.rules.rule_file import load_rules
+from ktransformers.optimize.rules.yaml_lines import read_yaml
 from tests.test_sources import save_own_files
 
 CHINESE, JAPANESE = "请把这句话翻译成英文。", "いくつかの層について"

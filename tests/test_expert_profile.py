@@ -9,9 +9,9 @@ from tokenizers import processors
 
 from ktransformers import KTransformersError
 from ktransformers.cli.main import main
-from ktransformers.engine.expert_usage import routed_experts, split_text
-from ktransformers.optimize import expert_profile
-from ktransformers.optimize.expert_profile import format_expert_profile, read_expert_profile
+from ktransformers.diagnostics.expert_usage import routed_experts, split_text
+from ktransformers.optimize.plan import expert_profile
+from ktransformers.optimize.plan.expert_profile import format_expert_profile, read_expert_profile
 from tests.support import tiny
 
 TEXTS = ["Grüße from a first text,\nin two lines. " * 2, "def second(): return 2"]

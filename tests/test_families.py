@@ -9,7 +9,7 @@ import torch
 
 from ktransformers import load, load_config, optimize_and_load_gguf
 from ktransformers.families import all_families
-from ktransformers.operators._packed_weight import PackedWeight
+from ktransformers.operators._packing import PackedWeight
 from tests.support import families, gguf_writer, llama_cpp, tiny
 from tests.test_loading import FIXTURES
 

@@ -10,10 +10,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from ktransformers import load, load_config, load_tokenizer, optimize_and_load_gguf
 from ktransformers.cli.main import main
-from ktransformers.engine.batching.scheduler import Scheduler
-from ktransformers.engine.defaults import Defaults
-from ktransformers.engine.recommended_sampling import recommended_sampling
+from ktransformers.engine.defaults import Defaults, recommended_sampling
 from ktransformers.engine.sampler import Sampling
+from ktransformers.engine.scheduler import Scheduler
 from ktransformers.errors import KTransformersWarning
 from tests.support import tiny, vocabularies
 from tests.test_loading import FIXTURES

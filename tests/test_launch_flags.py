@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from ktransformers import KTransformersError, load
 from ktransformers.cli.main import _own_flags, main
 from ktransformers.legacy.launch import converters, local_chat, server, sglang
-from ktransformers.legacy.launch.methods import check_method
+from ktransformers.legacy.launch.sglang import check_method
 from ktransformers.legacy.launch.translation import translate
 from ktransformers.weights.sources import open_weights
 from tests.support import launch_lines, topologies

@@ -10,7 +10,7 @@ from torch import nn
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.cli.main import main
 from ktransformers.errors import KTransformersWarning
-from ktransformers.legacy import rule_tables
+from ktransformers.legacy import rules as rule_tables
 from ktransformers.legacy.classes import stock_class
 from ktransformers.optimize.optimize import apply_plan, plan_model
 from ktransformers.optimize.options import Options

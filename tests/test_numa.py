@@ -11,11 +11,11 @@ import torch
 
 from ktransformers import KTransformersError, machine, optimize_and_load_gguf
 from ktransformers.cli.main import main
-from ktransformers.engine import traffic
-from ktransformers.engine.health.examination import Examination
+from ktransformers.diagnostics import bench
+from ktransformers.diagnostics.doctor import Examination
 from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.cpu import select_cpu
-from ktransformers.optimize.layers import fold
+from ktransformers.module_keys import fold
 from ktransformers.optimize.options import Options
 from tests.support import tiny, topologies
 from tests.support.topologies import NODES, meminfo
@@ -188,6 +188,6 @@ def test_doctor_shows_the_nodes_in_use(describe, capsys, monkeypatch):
 
 def test_bandwidth_is_the_sum_of_the_nodes_on_their_own_memory(describe, monkeypatch):
     describe(["0", "1-2"])
-    monkeypatch.setattr(traffic, "_PROBE_BYTES", 1 << 20)
-    monkeypatch.setattr(traffic, "_best_speed", lambda cpu, probe: cpu.threads * probe.nbytes)
-    assert traffic.read_bandwidth(select_cpu()) == 3 << 20
+    monkeypatch.setattr(bench, "_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(bench, "_best_speed", lambda cpu, probe: cpu.threads * probe.nbytes)
+    assert bench.read_bandwidth(select_cpu()) == 3 << 20

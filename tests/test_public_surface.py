@@ -15,7 +15,7 @@ from ktransformers.cli.main import app
 from ktransformers.legacy.classes import MODULES as MODELING_MODULES
 from ktransformers.legacy.loader import GGUFLoader
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.rules import DEVICE_KWARGS, SHIPPED, load_rules
+from ktransformers.optimize.rules.rule_file import DEVICE_KWARGS, SHIPPED, load_rules
 from ktransformers.server.app import make_app
 from tests.support import tiny
 

@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from ktransformers import KTransformersError, load
-from ktransformers.engine.conversation import Conversation
+from ktransformers.chat.conversation import Conversation
 from ktransformers.engine.defaults import Defaults
 from ktransformers.engine.sampler import Sampler, Sampling
 from ktransformers.errors import KTransformersWarning

@@ -12,7 +12,7 @@ from ktransformers import KTransformersError, load, load_config, load_tokenizer,
 from ktransformers.cli.main import main
 from ktransformers.errors import KTransformersWarning
 from ktransformers.weights import gguf_file
-from ktransformers.weights.gguf_names import gguf_models, tags, with_tag
+from ktransformers.weights.gguf_file import gguf_models, tags, with_tag
 from ktransformers.weights.sources import open_weights
 from tests.support import hub, tiny, vocabularies
 from tests.test_loading import FIXTURES, fixture_model

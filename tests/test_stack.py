@@ -16,7 +16,7 @@ from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.errors import KTransformersWarning
 from ktransformers.families.decoder import Routing
 from ktransformers.families.qwen import Qwen3Moe
-from ktransformers.operators._stack import run
+from ktransformers.runtime import cpu as run
 from tests.support import blocks, families, tiny
 
 EXTRA = {

@@ -13,9 +13,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast, pipeline
 
 from ktransformers import KTransformersError, load, load_tokenizer
 from ktransformers.errors import KTransformersWarning
+from ktransformers.loading.tokenizer_gguf import stop_tokens
+from ktransformers.loading.tokenizer_pipelines import PRE_TOKENIZERS
 from ktransformers.weights.sources import open_weights
-from ktransformers.weights.tokenizer.gguf_tokens import stop_tokens
-from ktransformers.weights.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tests.support import vocabularies
 from tests.support.vocabularies import byte_level, sentencepiece
 from tests.test_loading import FIXTURES

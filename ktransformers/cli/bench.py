@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ktransformers.cli import arguments, terminal
-from ktransformers.cli.options import with_options
+from ktransformers.cli.arguments import with_options
 from ktransformers.errors import KTransformersError, format_bytes
 
 if TYPE_CHECKING:
     import torch
 
-    from ktransformers.engine.speed import Trial
+    from ktransformers.diagnostics.bench import Trial
     from ktransformers.optimize.options import Options
 
 _ROW = "{:>7}  {:>25}  {:>22}  {:>12}  {:>11}"
@@ -38,23 +38,22 @@ def bench(
     """Measure prefill and decode through model.generate, and how near decode comes to the memory's bandwidth."""
     chosen_depths = _parse_depths(depths)
 
-    from ktransformers.engine import speed, traffic
+    from ktransformers.diagnostics import bench as measuring
     from ktransformers.kernels.devices import CPU
     from ktransformers.kernels.gpu.device import gpu_at
-    from ktransformers.optimize.optimize import apply_plan
-    from ktransformers.optimize.pretrained import plan_pretrained
+    from ktransformers.optimize.optimize import apply_plan, plan_pretrained
 
-    options.max_context = options.max_context or speed.context_needed(max(chosen_depths), prompt_tokens, new_tokens)
+    options.max_context = options.max_context or measuring.context_needed(max(chosen_depths), prompt_tokens, new_tokens)
     empty_model, plan = plan_pretrained(model, gguf_path, rules, options)
-    speed.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
+    measuring.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
     plan.check_memory()
-    weight_bytes = traffic.weight_bytes(empty_model, plan)
+    weight_bytes = measuring.weight_bytes(empty_model, plan)
     summary: dict[str, Any] = {
         "model": type(empty_model).__name__,
         "weights": str(plan.checkpoint.stored),
         "isa": plan.checkpoint.cpu.isa,
         "threads": plan.checkpoint.cpu.threads,
-        "bandwidth": traffic.read_bandwidth(plan.checkpoint.cpu),  # while the memory is still free
+        "bandwidth": measuring.read_bandwidth(plan.checkpoint.cpu),  # while the memory is still free
         "gpus": {str(device): gpu_at(device).name for device in plan.bytes_by_device() if device != CPU},
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
@@ -64,7 +63,7 @@ def bench(
     if not as_json:
         _print_heading(summary, repetitions)
     for depth in chosen_depths:
-        result = {"depth": depth} | _measure(speed.Trial(loaded, depth), summary, repetitions, weight_bytes)
+        result = {"depth": depth} | _measure(measuring.Trial(loaded, depth), summary, repetitions, weight_bytes)
         summary["results"].append(result)
         if not as_json:
             _print_row(result, bool(summary["gpus"]))
@@ -83,7 +82,7 @@ def _parse_depths(text: str) -> list[int]:
 def _measure(
     trial: "Trial", summary: dict[str, Any], repetitions: int, weight_bytes: "Counter[torch.device]"
 ) -> dict[str, Any]:
-    from ktransformers.engine.traffic import cache_bytes
+    from ktransformers.diagnostics.bench import cache_bytes
     from ktransformers.kernels.devices import CPU
 
     # The cache of the middle token stands for all. Getting there warms the model up, too.

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ktransformers.cli import arguments, files, terminal
-from ktransformers.cli.generation import GenerationFlags, with_generation_flags
-from ktransformers.cli.options import with_options
+from ktransformers.cli.arguments import GenerationFlags, with_generation_flags, with_options
 from ktransformers.errors import KTransformersError
 from ktransformers.text import decode_text
 
@@ -45,11 +44,11 @@ def chat(
     message = _first_message(prompt, prompt_file, is_interactive)
     system = system and decode_text(system.encode(errors="surrogateescape"), "--system")
 
+    from ktransformers.chat.conversation import Conversation
+    from ktransformers.chat.messages import Message
     from ktransformers.cli.chat_session import answer, converse
     from ktransformers.cli.loading import TEMPLATE_ADVICE, PlannedModel
-    from ktransformers.engine.batching.limits import check_request
-    from ktransformers.engine.chat.messages import Message
-    from ktransformers.engine.conversation import Conversation
+    from ktransformers.engine.limits import check_request
 
     name = model or model_path or gguf_path or DEFAULT_MODEL
     generation = replace(generation, max_new_tokens=generation.max_new_tokens or _MAX_NEW_TOKENS)

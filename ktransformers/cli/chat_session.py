@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
+from ktransformers.chat.conversation import Conversation, Reply
 from ktransformers.cli import terminal
-from ktransformers.engine.conversation import Conversation, Reply
 from ktransformers.errors import KTransformersError
 from ktransformers.text import decode_text
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ktransformers.cli import terminal
-from ktransformers.cli.options import Revision
+from ktransformers.cli.arguments import Revision
 from ktransformers.errors import format_bytes
 
 

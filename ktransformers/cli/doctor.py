@@ -13,14 +13,14 @@ from ktransformers.cli import terminal
 from ktransformers.errors import format_bytes
 
 if TYPE_CHECKING:
-    from ktransformers.engine.health.examination import Result
+    from ktransformers.diagnostics.doctor import Result
 
 _INDENT = 11
 
 
 def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False) -> None:
     """Describe the machine and the installation, and check each kernel on it. Exits with 1 if a check fails."""
-    from ktransformers.engine.health.examination import Examination
+    from ktransformers.diagnostics.doctor import Examination
 
     results = []
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # compilers print

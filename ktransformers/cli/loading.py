@@ -2,19 +2,17 @@
 
 from transformers import PreTrainedModel
 
+from ktransformers.chat.messages import Chat, Message
+from ktransformers.chat.processor import Language
+from ktransformers.chat.rendering import start_renderer
 from ktransformers.cli import files
-from ktransformers.cli.generation import GenerationFlags
-from ktransformers.engine.chat.language import Language
-from ktransformers.engine.chat.messages import Chat, Message
-from ktransformers.engine.chat.rendering import start_renderer
-from ktransformers.engine.defaults import Defaults
-from ktransformers.engine.recommended_sampling import recommended_sampling
+from ktransformers.cli.arguments import GenerationFlags
+from ktransformers.engine.defaults import Defaults, recommended_sampling
 from ktransformers.engine.sampler import Sampling
-from ktransformers.optimize.generation_defaults import gguf_sampling
-from ktransformers.optimize.optimize import apply_plan
+from ktransformers.loading.generation_defaults import gguf_sampling
+from ktransformers.loading.tokenizer import read_tokenizer
+from ktransformers.optimize.optimize import apply_plan, plan_pretrained
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.pretrained import plan_pretrained
-from ktransformers.optimize.source_tokenizer import read_tokenizer
 from ktransformers.weights.sources import ModelSource
 
 TEMPLATE_ADVICE = "Use the model's instruct or chat version, or give a template with --chat-template FILE."

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ktransformers.cli import arguments, terminal
-from ktransformers.cli.options import with_options
+from ktransformers.cli.arguments import with_options
 from ktransformers.errors import format_bytes
 
 if TYPE_CHECKING:
@@ -27,10 +27,10 @@ def plan(
     options: "Options",
 ) -> None:
     """Show which rule takes which modules, where they run and how much memory they hold. Reads only headers."""
-    from ktransformers.engine.batching.limits import Sizer, check_limits
-    from ktransformers.engine.batching.memory import estimate_footprint
-    from ktransformers.optimize.pretrained import plan_pretrained
-    from ktransformers.optimize.report import report
+    from ktransformers.engine.limits import Sizer, check_limits
+    from ktransformers.engine.memory import estimate_footprint
+    from ktransformers.optimize.optimize import plan_pretrained
+    from ktransformers.optimize.plan.report import report
 
     empty_model, planned = plan_pretrained(model, gguf_path, rules, options)
     summary: dict[str, Any] = {"model": type(empty_model).__name__} | report(planned)

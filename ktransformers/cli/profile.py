@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ktransformers.cli import arguments, files, terminal
-from ktransformers.cli.options import with_options
+from ktransformers.cli.arguments import with_options
 from ktransformers.errors import KTransformersError
 
 if TYPE_CHECKING:
@@ -30,11 +30,11 @@ def profile(
         raise KTransformersError(f"{output} is one of the inputs. Give --output another name.")
     texts = [files.check_text(files.read_text(path), path) for path in text_files]
 
-    from ktransformers.engine import expert_usage, lengths
-    from ktransformers.optimize.expert_profile import format_expert_profile
-    from ktransformers.optimize.optimize import apply_plan
-    from ktransformers.optimize.pretrained import plan_pretrained
-    from ktransformers.optimize.source_tokenizer import read_tokenizer
+    from ktransformers.diagnostics import expert_usage
+    from ktransformers.engine import lengths
+    from ktransformers.loading.tokenizer import read_tokenizer
+    from ktransformers.optimize.optimize import apply_plan, plan_pretrained
+    from ktransformers.optimize.plan.expert_profile import format_expert_profile
     from ktransformers.weights.sources import ModelSource
 
     source = ModelSource(model, options.revision)

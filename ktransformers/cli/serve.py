@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ktransformers.cli import arguments
-from ktransformers.cli.generation import GenerationFlags, with_generation_flags
-from ktransformers.cli.options import with_options
+from ktransformers.cli.arguments import GenerationFlags, with_generation_flags, with_options
 from ktransformers.cli.terminal import printable
 from ktransformers.errors import warn
-from ktransformers.legacy.launch.line import Line
-from ktransformers.legacy.launch.methods import check_method
-from ktransformers.server import listening
+from ktransformers.legacy.launch.sglang import check_method
+from ktransformers.legacy.launch.table import Line
+from ktransformers.server import connections
 
 if TYPE_CHECKING:
     from ktransformers.optimize.options import Options
@@ -74,13 +73,12 @@ def serve(
 
     def load() -> "Service":
         """Runs while /health answers, and so has all the imports that take long."""
+        from ktransformers.chat.processor import Language
         from ktransformers.cli.loading import TEMPLATE_ADVICE, PlannedModel
-        from ktransformers.engine.batching.engine import Engine
-        from ktransformers.engine.batching.limits import check_request
-        from ktransformers.engine.chat.language import Language
-        from ktransformers.optimize.wishes import as_wishes
-        from ktransformers.server.card import describe
-        from ktransformers.server.service import Service
+        from ktransformers.engine.engine import Engine
+        from ktransformers.engine.limits import check_request
+        from ktransformers.optimize.options import as_wishes
+        from ktransformers.server.service import Service, describe
 
         line, options = context.ensure_object(Line), make_options()
         whole_cache = replace(options, max_context=max_total_tokens or options.max_context)  # what a GPU must hold
@@ -108,10 +106,10 @@ def serve(
         return Service(name, served_model_name or model, engine, language, defaults, card)
 
     keys = api_key or list(filter(None, [os.environ.get(_KEY_VARIABLE)]))  # typer would split it at spaces
-    access, tls = Access(keys, allow_origin or [], host), listening.tls_context(ssl_certfile, ssl_keyfile)
-    with listening.listen(host, port) as listener, _logging_to_stderr():
-        if not access.has_key and not listening.is_loopback(listener):
-            warn(f"anyone who can reach {listening.url(listener, tls)} can use the model. Set --api-key.")
+    access, tls = Access(keys, allow_origin or [], host), connections.tls_context(ssl_certfile, ssl_keyfile)
+    with connections.listen(host, port) as listener, _logging_to_stderr():
+        if not access.has_key and not connections.is_loopback(listener):
+            warn(f"anyone who can reach {connections.url(listener, tls)} can use the model. Set --api-key.")
             threading.Thread(target=access.hosts.add_full_name, daemon=True).start()
         run(load, access, listener, tls)
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import math
 import os
 from collections.abc import Iterator
@@ -9,26 +10,92 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import transformers
 
-from ktransformers.convert import side_files
-from ktransformers.convert.destination import Destination, OutputFile
-from ktransformers.convert.entries import Copied, Entry, Rounded, Scheme
+from ktransformers.convert.destination import Destination, OutputFile, Progress
+from ktransformers.convert.entries import Copied, Entry, Rounded, Scheme, index_of, make_shards
 from ktransformers.convert.selection import StockLoader, Weight
-from ktransformers.convert.shards import index_of, make_shards
-from ktransformers.convert.side_files import SmallFile
 from ktransformers.errors import KTransformersError, format_bytes, unknown_name, warn
+from ktransformers.families import stock_config_dict
+from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.pretrained import plan_pretrained
 from ktransformers.optimize.progress import progress_bar
 from ktransformers.weights import quantized
-from ktransformers.weights.files import ModelFile
+from ktransformers.weights.files import ModelFile, Repository
 from ktransformers.weights.safetensors_file import SafetensorsModel
 from ktransformers.weights.sources import ModelSource
 from ktransformers.weights.tensor import LazyTensor
+
+_CARRIED_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+_CARRIED_PREFIXES = ("license", "licence", "notice")
+_STALE = ("config.json", "hf_quant_config.json", "quantization_config.json", "quantize_config.json")
+# Stock transformers would give fused experts random values. It refuses a status that it does not know, and quotes it.
+_ONLY_OURS = "fused experts: load with ktransformers"
+
+
+@dataclass
+class SmallFile:
+    content: bytes
+
+    def __post_init__(self) -> None:
+        self.size = len(self.content)
+
+    def write(self, stream: IO[bytes], progress: Progress) -> None:
+        progress(stream.write(self.content))
+
+    @classmethod
+    def of_json(cls, values: object) -> "SmallFile":
+        return cls(f"{json.dumps(values, indent=2)}\n".encode())
+
+
+def carried_files(repository: Repository) -> dict[str, SmallFile]:
+    """The tokenizer, templates, generation defaults, model code and licence."""
+    return {name: _copy(repository.file(name)) for name in repository.nested_names if _is_carried(name.lower())}
+
+
+def stock_config(values: dict[str, Any], architecture: str) -> dict[str, Any]:
+    """The source's config.json, as it would be for float weights in stock transformers."""
+    if isinstance(values.get("text_config"), dict):
+        values = values | {"text_config": _without_quantization(values["text_config"])}
+    else:
+        values = stock_config_dict(values)
+    return {"architectures": [architecture]} | _without_quantization(values)
+
+
+def quantization_config(scheme: Scheme, float_modules: set[str], has_fused_experts: bool) -> dict[str, Any]:
+    weights = {"num_bits": scheme.bits, "type": "int", "symmetric": True, "strategy": "group"}
+    weights |= {"group_size": scheme.group_size, "dynamic": False}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": None, "output_activations": None}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": _ONLY_OURS if has_fused_experts else "compressed",
+        "config_groups": {"group_0": group | {"format": "pack-quantized"}},
+        "ignore": sorted(float_modules),
+    }
+
+
+def _is_carried(name: str) -> bool:
+    if "/" in name:
+        return name.startswith("additional_chat_templates/") and name.count("/") == 1 and name.endswith(".jinja")
+    if name in _STALE or name.startswith(".") or name.endswith(".index.json"):
+        return False
+    return name.endswith(_CARRIED_SUFFIXES) or name.startswith(_CARRIED_PREFIXES)
+
+
+def _copy(file: ModelFile) -> SmallFile:
+    if not file.stamp().size:  # such as __init__.py
+        return SmallFile(b"")
+    with file.open() as (stream, _):  # which refuses a git-lfs pointer
+        return SmallFile(stream.read())
+
+
+def _without_quantization(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in ("quantization_config", "compression_config")}
+
 
 _BITS = {"w4a16": 4, "w8a16": 8}
 _GROUP_SIZES = (128, 64, 32)  # those that GPU kernels take
@@ -63,10 +130,10 @@ def convert(
 
     matrices = [weight.tensor.shape for weight in weights if weight.name in rounded]
     has_fused_experts = any(len(shape) == 3 for shape in matrices)
-    config = side_files.stock_config(config_file.read_json(), type(model).__name__)
+    config = stock_config(config_file.read_json(), type(model).__name__)
     float_modules = _float_modules(weights, rounded, loader, config)
-    config["quantization_config"] = side_files.quantization_config(scheme, float_modules, has_fused_experts)
-    small = side_files.carried_files(source.repository)
+    config["quantization_config"] = quantization_config(scheme, float_modules, has_fused_experts)
+    small = carried_files(source.repository)
     if len(shards) > 1:
         small["model.safetensors.index.json"] = SmallFile.of_json(index_of(shards))
     small["config.json"] = SmallFile.of_json(config)  # last: without it, nothing takes the folder for a model

@@ -1,1 +1,1 @@
-"""Generation for the commands, free of any terminal or protocol."""
+"""Many requests at once over one model: tokens in, tokens out."""

@@ -7,9 +7,9 @@ from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.errors import KTransformersError
-from ktransformers.operators._stack import angles
-from ktransformers.operators._stack.cache import is_plain
-from ktransformers.operators._stack.ragged import cache_keyword
+from ktransformers.runtime import rope
+from ktransformers.runtime.kv_cache.adapter import is_plain
+from ktransformers.runtime.ragged import cache_keyword
 
 # Recurrent models that can take several tokens into a warm cache. Stock Mamba-1 layers silently forget their state.
 RESUMABLE_RECURRENT = {
@@ -61,7 +61,7 @@ def can_resume(model: PreTrainedModel) -> bool:
 
 def longest_chunked(model: PreTrainedModel) -> float:
     """A longer prompt is read in one pass, and a longer sequence is of no use to another."""
-    return angles.fixed_length(model.config) if can_resume(model) else 0
+    return rope.fixed_length(model.config) if can_resume(model) else 0
 
 
 def can_crop(cache: Any) -> bool:

@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 from ktransformers.errors import warn
 from ktransformers.families.base import Family, Values
 from ktransformers.families.decoder import Routing
-from ktransformers.families.metadata import Metadata
-from ktransformers.families.rope import rope_parameters
+from ktransformers.families.metadata import Metadata, rope_parameters
 from ktransformers.families.routing import SIGMOID, SOFTMAX, deepseek_style_experts
 from ktransformers.kernels.cpu import native
 from ktransformers.weights import views

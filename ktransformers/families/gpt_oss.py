@@ -2,13 +2,12 @@
 
 import torch
 
-from ktransformers.families.base import Family, Values
-from ktransformers.families.layouts import mapped
+from ktransformers.families.base import Family, Values, mapped
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import expert_counts
 from ktransformers.weights import views
-from ktransformers.weights.rearranged import Interleaved
 from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.views import Interleaved
 
 
 class GptOss(Family):

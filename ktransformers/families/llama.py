@@ -3,8 +3,7 @@
 from typing import Any
 
 from ktransformers.errors import warn
-from ktransformers.families.base import Family, Values
-from ktransformers.families.layouts import swapped_axes, take_rows
+from ktransformers.families.base import Family, Values, swapped_axes, take_rows
 from ktransformers.families.metadata import ATTENTION_BIASES, Metadata
 from ktransformers.weights.tensor import LazyTensor
 

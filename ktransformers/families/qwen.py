@@ -1,7 +1,6 @@
 """Qwen2 and Qwen3, dense and MoE."""
 
-from ktransformers.families.base import Family, Values
-from ktransformers.families.layouts import mapped
+from ktransformers.families.base import Family, Values, mapped
 from ktransformers.families.metadata import ATTENTION_BIASES, Metadata
 from ktransformers.families.routing import expert_counts
 from ktransformers.weights.tensor import LazyTensor

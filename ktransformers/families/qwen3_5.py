@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from ktransformers.families.base import Values
-from ktransformers.families.layouts import swapped_axes, take_rows
+from ktransformers.families.base import Values, swapped_axes, take_rows
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import routed_experts, shared_expert
 from ktransformers.families.qwen3_next import GatedDeltaNet
-from ktransformers.weights.rearranged import TakenColumns
 from ktransformers.weights.tensor import LazyTensor
-from ktransformers.weights.views import RowIndex
+from ktransformers.weights.views import RowIndex, TakenColumns
 
 _ROW_A_HEAD = ("ssm_a", "ssm_dt.bias", "ssm_alpha.weight", "ssm_beta.weight")
 _ENDS_WITH_VALUES = ("attn_qkv.weight", "attn_gate.weight", "ssm_conv1d.weight")

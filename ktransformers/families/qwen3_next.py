@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from ktransformers.families.base import Values
-from ktransformers.families.layouts import mapped
+from ktransformers.families.base import Values, mapped
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import Qwen, dense_layers, routed_experts, shared_expert
 from ktransformers.weights import views
-from ktransformers.weights.rearranged import Shuffled
 from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.views import Shuffled
 
 
 class GatedDeltaNet(Qwen):

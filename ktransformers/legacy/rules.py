@@ -9,8 +9,93 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from ktransformers.errors import KTransformersError, unknown_name
-from ktransformers.legacy import rule_tables as tables
 from ktransformers.legacy.classes import stock_class
+
+_PACKAGE = "ktransformers.operators"
+
+DEFAULT = "default"
+LINEAR = f"{_PACKAGE}.linear.KTransformersLinear"
+EXPERTS = f"{_PACKAGE}.experts.KTransformersExperts"
+ATTENTION = f"{_PACKAGE}.attention.KDeepseekV2Attention"
+
+# By our operator, and then by their module: their operators. Those under `default` made up for what stock modules
+# lacked, or did what the native decoder stack does.
+_OPERATORS = {
+    LINEAR: {"linear": "KTransformersLinear"},
+    EXPERTS: {"experts": "KTransformersExperts KTransformersExpertsV2 KGlm4Experts"},
+    ATTENTION: {"attention": "KDeepseekV2Attention", "balance_serve_attention": "flashinfer_attn deepseek_torch_attn"},
+    DEFAULT: {
+        "RoPE": """RotaryEmbedding RotaryEmbeddingV2 RotaryEmbeddingV3 RotaryEmbeddingV4 YarnRotaryEmbedding
+            YarnRotaryEmbeddingV3 DynamicNTKScalingRotaryEmbedding KQwen3MoeRotaryEmbedding KGlm4MoeRotaryEmbedding""",
+        "balance_serve_attention": """KQwen2MoeAttention KQwen3MoeAttention KQwen3NextAttention KQwen3NextGatedDeltaNet
+            KGlm4MoeAttention""",
+        "experts": """KDeepseekV2MoE KDeepseekV3MoE KDeepseekV3MoEV2 KMistralSparseMoEBlock KQwen2MoeSparseMoeBlock
+            KQwen2MoeSparseMoeBlockV2 KQwen3MoeSparseMoeBlockV2 KQwen3NextSparseMoeBlockV2 KGlm4MoeMoE""",
+        "gate": "KMoEGate KMoEGateQwen2Moe",
+        "layernorm": """RMSNorm DeepseekV3RMSNormTorch KQwen2MoeRMSNorm KQwen3MoeRMSNorm KQwen3NextRMSNorm
+            KGlm4MoeRMSNorm""",
+        "mlp": "kDeepseekV3MLP KQwen2MoeMLP KGlm4MoeMLP",
+        "models": "KDeepseekV2Model KQwen2MoeModel",
+    },
+}
+OPERATORS = {
+    f"{_PACKAGE}.{module}.{name}": ours
+    for ours, modules in _OPERATORS.items()
+    for module, names in modules.items()
+    for name in names.split()
+}
+
+# None leaves the choice to the device and the weights' type, and so rounds nothing.
+OPS = {
+    "VLinearMarlin": "KLinearMarlin",
+    "KLinearQ8": None,
+    # As the injection tutorial still spells them.
+    "QuantizedLinearMarlin": "KLinearMarlin",
+    "MLPCPUExperts": "KExpertsCPU",
+    "MLPCUDAExperts": "KExpertsMarlin",
+}
+
+BACKENDS = ("llamafile", "AMXInt8", "AMXBF16")
+
+# By our operator: the kwargs that it has no use for, and why.
+IGNORED_KWARGS = {
+    LINEAR: dict.fromkeys(
+        ("num_bits", "group_size", "act_order", "is_k_full", "block_size"), "quantized weights keep their own format"
+    )
+    | dict.fromkeys(("stride", "group_max_len"), "the kernels divide their work themselves"),
+    EXPERTS: {"backend": "the CPU's best kernels run on the file's own weights; only the option quantize rounds them"},
+    ATTENTION: {"chunck_size": "attention always works in tiles"},
+    DEFAULT: {"per_layer_prefill_intput_threshold": "the option gpu_prefill_threshold says when experts are streamed"}
+    | dict.fromkeys(("generate_op", "prefill_op", "use_quant"), "the module stays stock"),
+}
+
+# By model type: the parts of modules' names that have changed.
+RENAMED_MODULES = {"mixtral": {"block_sparse_moe": "mlp"}}
+OLD_ROTARY_KEY, ROTARY_KEY = "model.layers.{}.self_attn.rotary_emb", "model.rotary_emb"
+
+_ASCEND, _XPU, _SPARSE = "Ascend NPUs", "Intel XPUs", "the sparse long-context mode"
+
+# By key: a pattern for values that we do not support, what they are for, and what to use instead. The first counts.
+_REFUSED_OPS = [
+    (r"^KExperts.*W8A8", _ASCEND, "KExpertsCPU"),
+    (r"^KLinear.*W8A8", _ASCEND, "KLinearCPUInfer, or KLinearMarlin on an NVIDIA GPU"),
+    (r"^KLinearIPEXLLM$", _XPU, "KLinearCPUInfer, or KLinearMarlin on an NVIDIA GPU"),
+]
+_REFUSED_DEVICES = [
+    (rf"^{name}(:\d+)?$", purpose, "cpu, cuda or auto") for name, purpose in (("npu", _ASCEND), ("xpu", _XPU))
+]
+REFUSED = {
+    "class": [
+        (rf"^{_PACKAGE}\.ascend\.ascend_linear\.", _ASCEND, LINEAR),
+        (rf"^{_PACKAGE}\.ascend\.ascend_experts\.\w*Experts", _ASCEND, EXPERTS),
+        (rf"^{_PACKAGE}\.ascend\.ascend_attention\.KDeepseek", _ASCEND, ATTENTION),
+        (rf"^{_PACKAGE}\.ascend\.", _ASCEND, "`class: default`"),
+        (rf"^{_PACKAGE}\..*IPEXLLM$", _XPU, "`class: default`"),
+        (rf"^{_PACKAGE}\.\w+\.KLlama(Model|Attention)$", _SPARSE, "`class: default`, which attends to every token"),
+    ],
+    **dict.fromkeys(("generate_op", "prefill_op"), _REFUSED_OPS),
+    **dict.fromkeys(("generate_device", "prefill_device", "out_device", "device", "transfer_map"), _REFUSED_DEVICES),
+}
 
 
 @dataclass(frozen=True)
@@ -33,10 +118,10 @@ class RuleTranslator:
         self._match = dict(sections["match"])
         self._kwargs = {str(name).lower(): _text(value) for name, value in sections["kwargs"].items()}
         self._config = config
-        named = _text(sections["replace"].get("class", tables.DEFAULT))
+        named = _text(sections["replace"].get("class", DEFAULT))
         # None for a user's own, whose kwargs mean what it likes.
-        self._operator = tables.DEFAULT if named.lower() == tables.DEFAULT else tables.OPERATORS.get(named)
-        self._is_renamed = named in tables.OPERATORS and self._operator != named
+        self._operator = DEFAULT if named.lower() == DEFAULT else OPERATORS.get(named)
+        self._is_renamed = named in OPERATORS and self._operator != named
 
     def translate(self, section: str, key: object, value: object) -> Translation | None:
         """None if the entry can stay, or is a mistake that the rule parser will name."""
@@ -49,37 +134,37 @@ class RuleTranslator:
         elif (section, name) == ("match", "class"):
             new = stock_class(text) or text
         elif (section, name) == ("replace", "class") and self._is_renamed:
-            new = tables.OPERATORS[text]
-            note = "the stock module is already right" if new == tables.DEFAULT else None
+            new = OPERATORS[text]
+            note = "the stock module is already right" if new == DEFAULT else None
         elif section == "kwargs" and self._operator:
             return self._kwarg(name, text)
         return None if new == text else Translation(f"{section}.{name}", text, new, note)
 
     def _pattern(self, pattern: str) -> str:
-        for old, new in tables.RENAMED_MODULES.get(self._config.model_type, {}).items():
+        for old, new in RENAMED_MODULES.get(self._config.model_type, {}).items():
             pattern = pattern.replace(old, new)
         if "rotary" not in (pattern + _text(self._match.get("class"))).lower():
             return pattern
         # Each layer had a rotary module. Now they share one.
-        old_keys = map(tables.OLD_ROTARY_KEY.format, range(getattr(self._config, "num_hidden_layers", 0)))
+        old_keys = map(OLD_ROTARY_KEY.format, range(getattr(self._config, "num_hidden_layers", 0)))
         with suppress(KTransformersError):  # the rule parser will name the mistake
             is_in = self._compile_pattern(pattern)
-            if not is_in(tables.ROTARY_KEY) and any(map(is_in, old_keys)):
-                return f"{pattern}|^{re.escape(tables.ROTARY_KEY)}$"
+            if not is_in(ROTARY_KEY) and any(map(is_in, old_keys)):
+                return f"{pattern}|^{re.escape(ROTARY_KEY)}$"
         return pattern
 
     def _kwarg(self, name: str, text: str) -> Translation | None:
         assert self._operator is not None
-        key, ignored = f"kwargs.{name}", tables.IGNORED_KWARGS[self._operator]
-        if self._operator == tables.DEFAULT and not self._is_renamed:
+        key, ignored = f"kwargs.{name}", IGNORED_KWARGS[self._operator]
+        if self._operator == DEFAULT and not self._is_renamed:
             return None
         if name in ignored:
-            if name == "backend" and text.lower() not in map(str.lower, tables.BACKENDS):
-                raise KTransformersError(unknown_name("backend", text, tables.BACKENDS))
+            if name == "backend" and text.lower() not in map(str.lower, BACKENDS):
+                raise KTransformersError(unknown_name("backend", text, BACKENDS))
             return Translation(key, text, None, ignored[name])
         if name not in ("generate_op", "prefill_op"):
             return None
-        op = next((ours for theirs, ours in tables.OPS.items() if theirs.lower() == text.lower()), text)
+        op = next((ours for theirs, ours in OPS.items() if theirs.lower() == text.lower()), text)
         # Our Marlin op would round floats to fewer bits than were asked for.
         if op is None or (op.lower() == "klinearmarlin" and self._kwargs.get("num_bits", "4") != "4"):
             return Translation(key, text, None, "the weights' own type chooses the kernel")
@@ -87,7 +172,7 @@ class RuleTranslator:
 
 
 def _refuse_unsupported(key: str, text: str) -> None:
-    for pattern, purpose, instead in tables.REFUSED.get(key, ()):
+    for pattern, purpose, instead in REFUSED.get(key, ()):
         if re.search(pattern, text, re.IGNORECASE):
             raise KTransformersError(
                 f"{text} is for {purpose}, which this package does not support. Use {instead}. "

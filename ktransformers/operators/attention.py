@@ -11,12 +11,11 @@ from ktransformers import compat
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
-from ktransformers.operators import _latent_cache, _masks
-from ktransformers.operators._latent_attention import LatentAttention
-from ktransformers.operators._planning import Answer, Request
-from ktransformers.operators._up_projection import DenseUpProjection, PackedUpProjection, split_by_head
-from ktransformers.operators._watch import any_hook, hooks_of
-from ktransformers.operators.base_operator import BaseInjectedModule
+from ktransformers.operators._mla import DenseUpProjection, LatentAttention, PackedUpProjection, split_by_head
+from ktransformers.operators.base_operator import Answer, BaseInjectedModule, Request
+from ktransformers.runtime import masks
+from ktransformers.runtime.kv_cache import latent as _latent_cache
+from ktransformers.runtime.watch import any_hook, hooks_of
 
 __all__ = ["KDeepseekV2Attention", "StockMLA"]
 
@@ -56,12 +55,12 @@ class KDeepseekV2Attention(BaseInjectedModule):
 
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
         if args or self._needs_stock_forward(kwargs):
-            return self.orig_module(hidden_states, *args, **_masks.with_dense_mask(kwargs, hidden_states.device))
+            return self.orig_module(hidden_states, *args, **masks.with_dense_mask(kwargs, hidden_states.device))
 
         stock: Any = self.orig_module
         cache = compat.cache_among(kwargs)
         query, query_rope, latent, key_rope = self._project(hidden_states, kwargs["position_embeddings"])
-        mask = _masks.tiled(kwargs.get("attention_mask"), query, cache, stock.layer_idx)
+        mask = masks.tiled(kwargs.get("attention_mask"), query, cache, stock.layer_idx)
         if cache is not None:
             in_place = not needs_gradient(query, latent, key_rope)  # or autograd would keep views of what we overwrite
             latent, key_rope = _latent_cache.append(cache, stock.layer_idx, latent, key_rope, in_place)
@@ -93,7 +92,7 @@ class KDeepseekV2Attention(BaseInjectedModule):
         up = stock.kv_b_proj
         return (
             kwargs.get("output_attentions", stock.config.output_attentions)
-            or not _masks.is_plainly_causal(stock.config, kwargs)
+            or not masks.is_plainly_causal(stock.config, kwargs)
             or (stock.training and stock.attention_dropout > 0)
             or type(up) is not nn.Linear  # a user's operator, or an adapter
             or (self._packed is not None and up.weight is not self._packed.weight)

@@ -4,8 +4,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from ktransformers.operators._packed_weight import PackedWeight
-from ktransformers.operators._packing_operator import PackingOperator
+from ktransformers.operators._packing import PackedWeight, PackingOperator
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.tensor import LazyTensor
 

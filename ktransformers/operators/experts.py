@@ -8,20 +8,19 @@ import torch
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
-from ktransformers.operators._cpu_experts import CpuExperts, ExpertSlice, join_slices, pack_slices
-from ktransformers.operators._gating import identify_gating
-from ktransformers.operators._gpu.resources import GpuResources
-from ktransformers.operators._gpu.setup import ExpertShare
-from ktransformers.operators._packing_operator import PackingOperator, usable_gpu
-from ktransformers.operators._planning import Answer, Assignment, Request
+from ktransformers.operators._packing import PackingOperator, usable_gpu
+from ktransformers.operators.base_operator import Answer, Assignment, Request
+from ktransformers.runtime.experts.cpu import CpuExperts, ExpertSlice, join_slices, pack_slices
+from ktransformers.runtime.experts.gating import identify_gating
+from ktransformers.runtime.gpu_resources import ExpertShare, GpuResources
 from ktransformers.weights import views
 from ktransformers.weights.checkpoint import Checkpoint
-from ktransformers.weights.rearranged import Interleaved
-from ktransformers.weights.slicing import SlicedMatrix
+from ktransformers.weights.packed import SlicedMatrix
 from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.views import Interleaved
 
 if TYPE_CHECKING:
-    from ktransformers.operators._gpu.experts import HybridExperts
+    from ktransformers.runtime.experts.hybrid import HybridExperts
 
 __all__ = ["KTransformersExperts", "StockExperts"]
 
@@ -122,7 +121,7 @@ class KTransformersExperts(PackingOperator):
         return pack_slices(self.gguf_loader.checkpoint.cpu, inputs, down, self.gguf_loader.progress)
 
     def _share_with_gpu(self, resources: GpuResources, experts: CpuExperts) -> None:
-        from ktransformers.operators._gpu.experts import HybridExperts
+        from ktransformers.runtime.experts.hybrid import HybridExperts
 
         def can_run(matrices: list[SlicedMatrix]) -> bool:
             types, is_required = self.gguf_loader.gpu_types, self._named_op in self._gpu_ops

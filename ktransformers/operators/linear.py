@@ -9,15 +9,14 @@ from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.device import gpu_at
 from ktransformers.operators._linear_base import KLinearBase
-from ktransformers.operators._packed_weight import GpuWeight, PackedWeight
-from ktransformers.operators._packing_operator import PackingOperator, usable_gpu
-from ktransformers.operators._planning import Answer, Request
+from ktransformers.operators._packing import GpuWeight, PackedWeight, PackingOperator, usable_gpu
+from ktransformers.operators.base_operator import Answer, Request
 from ktransformers.weights.checkpoint import Checkpoint
-from ktransformers.weights.on_gpu import upload
+from ktransformers.weights.loader import upload
 from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
-from ktransformers.weights.rearranged import Shuffled
 from ktransformers.weights.rounded import in_four_bits
 from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.views import Shuffled
 
 __all__ = ["KLinearBase", "KTransformersLinear"]
 

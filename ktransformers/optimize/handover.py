@@ -15,11 +15,11 @@ from transformers import PreTrainedModel
 from ktransformers.compat import storage_users
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import CPU
-from ktransformers.operators._cpu_experts import CpuExperts
-from ktransformers.operators._packed_weight import PackedWeight, ReadOnly
+from ktransformers.operators._packing import PackedWeight, ReadOnly
 from ktransformers.operators.experts import KTransformersExperts
-from ktransformers.optimize.classes import is_shipped
-from ktransformers.optimize.plan import Plan
+from ktransformers.optimize.plan.planner import Plan
+from ktransformers.optimize.rules.classes import is_shipped
+from ktransformers.runtime.experts.cpu import CpuExperts
 from ktransformers.weights.held import HeldModel, HeldTensor, RowReader
 from ktransformers.weights.loader import join_key, own_tensors
 from ktransformers.weights.types import FLOAT_TYPES

@@ -10,15 +10,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
 from ktransformers.legacy.loader import GGUFLoader
-from ktransformers.operators._gpu.resources import GpuResources
-from ktransformers.operators._masks import defer_masks
-from ktransformers.operators._planning import Assignment
 from ktransformers.operators.attention import KDeepseekV2Attention
-from ktransformers.operators.base_operator import BaseInjectedModule, load_subtree
-from ktransformers.optimize.classes import is_shipped
-from ktransformers.optimize.placement import Placement
-from ktransformers.optimize.plan import Plan
+from ktransformers.operators.base_operator import Assignment, BaseInjectedModule, load_subtree
+from ktransformers.optimize.plan.placement import Placement
+from ktransformers.optimize.plan.planner import Plan
 from ktransformers.optimize.progress import progress_bar
+from ktransformers.optimize.rules.classes import is_shipped
+from ktransformers.runtime.gpu_resources import GpuResources
+from ktransformers.runtime.masks import defer_masks
 from ktransformers.weights.loader import WeightLoader, join_key, own_tensors
 
 

@@ -1,34 +1,36 @@
-"""The entry point: rules and weights onto a stock model."""
+"""The entry points: `optimize_and_load_gguf` for a model that exists, and `load` for a name or a path."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ktransformers.errors import KTransformersError, warn
+from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.kernels.cpu import share_threads_with_torch
 from ktransformers.kernels.gpu.device import gpu_at
-from ktransformers.operators._gpu.resources import GpuResources
-from ktransformers.operators._stack.runs import Runs
-from ktransformers.operators._stack.stack import DecoderStack
+from ktransformers.loading.config import own_config_file, read_config
+from ktransformers.loading.generation_defaults import read_generation_config
+from ktransformers.loading.held_weights import held_weights, was_loaded
+from ktransformers.loading.tokenizer import read_tokenizer
 from ktransformers.operators.base_operator import BaseInjectedModule
-from ktransformers.optimize.generation_defaults import read_generation_config
-from ktransformers.optimize.guards import install_guards
 from ktransformers.optimize.handover import Handover
-from ktransformers.optimize.held_weights import held_weights, was_loaded
+from ktransformers.optimize.hooks import connect_devices, install_guards
 from ktransformers.optimize.inject import inject_and_load
-from ktransformers.optimize.open_sources import OpenSources
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.plan import Plan, make_plan
-from ktransformers.optimize.rules import load_rules
-from ktransformers.optimize.transfers import connect_devices
+from ktransformers.optimize.plan.planner import Plan, make_plan
+from ktransformers.optimize.rules.rule_file import load_rules
+from ktransformers.runtime.gpu_resources import GpuResources
+from ktransformers.runtime.model_runner import DecoderStack
+from ktransformers.runtime.runs import Runs
 from ktransformers.weights.files import Source
 from ktransformers.weights.held import HeldModel
-from ktransformers.weights.sources import ModelSource
+from ktransformers.weights.sources import ModelSource, OpenSources
 
-__all__ = ["optimize_and_load_gguf"]
+__all__ = ["load", "load_config", "load_tokenizer", "optimize_and_load_gguf"]
 
 
 def optimize_and_load_gguf(
@@ -115,3 +117,57 @@ def _load(
         runs = Runs(decoder, layers, cpu, plan.tiers.half_cache, gpus)
         DecoderStack(decoder, layers, runs).install(model, input_devices[plan.tiers.decoder])
     return model
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A vocabulary is many small objects, and each collection that they set off walks all that torch has imported."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
+def load(
+    source: Source, *, rules: Source | None = None, **options: Any
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Builds the stock model of `source`, optimizes it and loads its weights. Returns it with its tokenizer."""
+    checked_options = Options.from_keywords(options)
+    source = ModelSource.of(source, checked_options.revision)
+    model, plan = plan_pretrained(source, None, rules, checked_options)
+    tokenizer = read_tokenizer(source, plan.checkpoint.stored)
+    return apply_plan(model, plan, model.config), tokenizer
+
+
+def load_config(source: Source, *, revision: str | None = None) -> PreTrainedConfig:
+    """The stock config, from the source's config.json or else from a GGUF's metadata."""
+    return read_config(ModelSource.of(source, revision))
+
+
+def load_tokenizer(source: Source, *, revision: str | None = None) -> PreTrainedTokenizerBase:
+    """The stock tokenizer with its chat template, from the source's files or else from a GGUF's metadata."""
+    return read_tokenizer(ModelSource.of(source, revision))
+
+
+def plan_pretrained(
+    source: Source, weights: Source | None, rules: Source | None, options: Options
+) -> tuple[PreTrainedModel, Plan]:
+    """The meta model of `source`, and its plan."""
+    source = ModelSource.of(source, options.revision)
+    config = read_config(source)
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:  # a wrong value in the config can raise anything
+        raise KTransformersError(
+            f"cannot build a causal language model from the config of {source}: "
+            f"{type(error).__name__}: {first_line(error)}"
+        ) from error
+    # Only a Hugging Face folder leaves the choice of weights to the rule file.
+    if weights is None and (source.file or not own_config_file(source)):
+        weights = source
+    return model, plan_model(model, rules, weights, options, source)

@@ -2,12 +2,12 @@
 
 import operator
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ktransformers import machine
-from ktransformers.errors import KTransformersError, unknown_name
+from ktransformers.errors import KTransformersError, unknown_name, warn
 from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.attention import BACKENDS
 from ktransformers.weights.files import Source
@@ -40,13 +40,13 @@ class Options:
     revision: str | None = None  # of a model on the hub: a branch, a tag or a commit
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if value is None and not isinstance(field.default, bool):
-                setattr(self, name, field.default)
+        for option in fields(self):
+            name, value = option.name, getattr(self, option.name)
+            if value is None and not isinstance(option.default, bool):
+                setattr(self, name, option.default)
             elif name in _LEAST:
                 setattr(self, name, _whole_number(name, value))
-            elif isinstance(field.default, bool) and not isinstance(value, bool):
+            elif isinstance(option.default, bool) and not isinstance(value, bool):
                 raise KTransformersError(f"{name} must be True or False, not {value!r}.")
         self.attention_backend = _choice("attention backend", self.attention_backend, BACKENDS)
         if self.device is not None:
@@ -91,3 +91,26 @@ def _choice(kind: str, value: object, choices: Sequence[str]) -> str:
     if str(value).lower() not in choices:
         raise KTransformersError(unknown_name(kind, value, choices))
     return str(value).lower()
+
+
+@dataclass
+class Wishes(Options):
+    """Planning changes them."""
+
+    flags: Mapping[str, str] = field(default_factory=dict)  # by each option that may shrink, the flag that set it
+
+
+def as_wishes(options: Options, flags: Mapping[str, str]) -> Options:
+    return Wishes(**vars(options), flags=flags) if flags else options
+
+
+def is_wish(options: Options, name: str) -> bool:
+    return isinstance(options, Wishes) and name in options.flags
+
+
+def settle(options: Options, name: str, fitting: object, problem: str) -> None:
+    """For an option that cannot be honoured."""
+    if not isinstance(options, Wishes) or name not in options.flags:
+        raise KTransformersError(problem)
+    warn(f"{options.flags[name]}: {problem} Going on with {name}={fitting!r}.")
+    setattr(options, name, fitting)

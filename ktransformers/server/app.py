@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktransformers.server import anthropic, ollama, openai
 from ktransformers.server.access import Access
-from ktransformers.server.failures import Failure
+from ktransformers.server.errors import Failure
 from ktransformers.server.gates import gates, refusal
 from ktransformers.server.preparation import Preparations
 from ktransformers.server.records import Recorder

@@ -23,7 +23,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from ktransformers.engine.cancellation import check_cancelled
-from ktransformers.server.failures import Failure, invalid, unsupported
+from ktransformers.server.errors import Failure, invalid, unsupported
 
 MAX_BYTES = 16 * 2**20
 # Parsing is one call that holds the GIL. Within these it takes a fraction of a second.

@@ -11,8 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktransformers.server.access import Access
-from ktransformers.server.error_bodies import anthropic_error, ollama_error, openai_error
-from ktransformers.server.failures import Failure
+from ktransformers.server.errors import Failure, anthropic_error, ollama_error, openai_error
 from ktransformers.server.page import ChatPage
 from ktransformers.server.records import Record
 

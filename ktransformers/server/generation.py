@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ktransformers.engine.batching.requests import Ending, Request, Token
+from ktransformers.chat.constraint import ReasoningBudget
+from ktransformers.chat.messages import Piece
+from ktransformers.chat.processor import Prompt
 from ktransformers.engine.cancellation import check_cancelled
-from ktransformers.engine.chat.budget import ReasoningBudget
-from ktransformers.engine.chat.language import Prompt
-from ktransformers.engine.chat.messages import Piece
+from ktransformers.engine.requests import Ending, Request, Token
 from ktransformers.engine.sampler import Sampling
-from ktransformers.server.failures import Failure, generation_failed, shutting_down
+from ktransformers.server.errors import Failure, generation_failed, shutting_down
 from ktransformers.server.metrics import Metrics
 
 _PAUSE_SECONDS = 0.04  # between a stream's writes. One for each of 100 tokens a second would cost 4% of a core.

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ktransformers.engine.batching.engine import Engine
+from ktransformers.engine.engine import Engine
 
 _WAITS = (0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)  # seconds; a long prompt on a huge model takes minutes
 

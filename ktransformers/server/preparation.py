@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktransformers.engine import cancellation
 from ktransformers.server.bodies import MAX_BYTES, Fields, check_size, parse
-from ktransformers.server.failures import Failure, client_left
+from ktransformers.server.errors import Failure, client_left
 
 SMALL_BYTES = 2**16
 MAX_HELD_BYTES = 32 * MAX_BYTES  # for the bodies in flight and their values. A small one is taken even then.

@@ -24,9 +24,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from ktransformers.errors import format_bytes
 from ktransformers.machine import trim_heap
 from ktransformers.server.access import Access
-from ktransformers.server.connections import KEEP_ALIVE_SECONDS, Connections, connection_limit
+from ktransformers.server.connections import KEEP_ALIVE_SECONDS, Connections, connection_limit, url
 from ktransformers.server.gates import make_loading_app
-from ktransformers.server.listening import url
 from ktransformers.server.records import log
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ktransformers.server.failures import Failure
+from ktransformers.server.errors import Failure
 
 if TYPE_CHECKING:
     from ktransformers.server.generation import Generation

@@ -2,26 +2,54 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from ktransformers.engine.batching.engine import Engine
-from ktransformers.engine.batching.requests import ContextExceeded, EngineClosed, QueueFull
+from ktransformers.chat.messages import Chat
+from ktransformers.chat.processor import Language, Prompt
 from ktransformers.engine.cancellation import Cancelled, check_cancelled
-from ktransformers.engine.chat.language import Language, Prompt
-from ktransformers.engine.chat.messages import Chat
 from ktransformers.engine.defaults import Defaults
+from ktransformers.engine.engine import Engine
+from ktransformers.engine.requests import ContextExceeded, EngineClosed, QueueFull
 from ktransformers.errors import KTransformersError
+from ktransformers.kernels.devices import CPU
+from ktransformers.optimize.plan.planner import Plan
 from ktransformers.server.bodies import check_counts
-from ktransformers.server.card import ModelCard
-from ktransformers.server.failures import Failure, PromptTooLong, client_left, shutting_down
+from ktransformers.server.errors import Failure, PromptTooLong, client_left, shutting_down
 from ktransformers.server.generation import Generation, Settings
 from ktransformers.server.metrics import Metrics
 from ktransformers.server.preparation import Preparation
+from ktransformers.weights.gguf_file import GGUFModel
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    family: str
+    file_format: str
+    weight_type: str  # of most weights, as they lie in memory
+    weights: int
+    bytes: int
+    gpu_bytes: int  # those of them
+
+
+def describe(family: str, plan: Plan) -> ModelCard:
+    placements = plan.placements.values()
+    weights: Counter[str] = Counter()
+    for holding in (holding for placement in placements for holding in placement.holdings if holding.bytes):
+        weights[holding.type] += holding.weights
+    return ModelCard(
+        family,
+        file_format="gguf" if isinstance(plan.checkpoint.stored, GGUFModel) else "safetensors",
+        weight_type=max(weights, key=weights.__getitem__, default=""),
+        weights=weights.total(),
+        bytes=sum(placement.bytes for placement in placements),
+        gpu_bytes=sum(placement.bytes for placement in placements if placement.device != CPU),
+    )
 
 
 class Service:

@@ -8,10 +8,10 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from ktransformers.cli import terminal
-from ktransformers.engine.batching.requests import ContextExceeded
 from ktransformers.engine.lengths import context_length
+from ktransformers.engine.requests import ContextExceeded
 from ktransformers.errors import KTransformersError
-from ktransformers.optimize.generation_defaults import as_list
+from ktransformers.loading.generation_defaults import as_list
 
 __all__ = ["InferenceState", "prefill_and_generate"]
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import native
 from ktransformers.weights.files import ModelFile
-from ktransformers.weights.group_types import GroupType
 from ktransformers.weights.packed import TILE_COLUMNS
 from ktransformers.weights.sources import StoredModel
 from ktransformers.weights.tensor import LazyTensor
-from ktransformers.weights.types import TYPES, WeightType
+from ktransformers.weights.types import TYPES, GroupType, WeightType
 from ktransformers.weights.views import Quantized, Widened
 
 

@@ -7,6 +7,7 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from io import BufferedReader
 from pathlib import Path
@@ -15,7 +16,24 @@ from typing import IO, Any
 import huggingface_hub as hub
 
 from ktransformers.errors import KTransformersError, first_line
-from ktransformers.weights.stamps import Stamp
+
+
+@dataclass(frozen=True)
+class Stamp:
+    size: int
+    modified: int
+    changed: int  # ctime, which `cp -p` and `rsync -t` cannot set back
+    inode: int = field(compare=False)
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+    def fits(self, descriptor: int) -> bool:
+        now = Stamp.of(os.fstat(descriptor))
+        # FUSE, which has no fsid, may give a file a new inode number whenever the kernel has forgotten it.
+        return now == self and (now.inode == self.inode or not os.fstatvfs(descriptor).f_fsid)
+
 
 Source = str | os.PathLike[str]
 

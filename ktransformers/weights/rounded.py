@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 
-from ktransformers.weights.group_types import INTEGERS, GroupType, group_type, pack_nibbles
 from ktransformers.weights.tensor import LazyTensor
-from ktransformers.weights.types import Rows, WeightType
+from ktransformers.weights.types import INTEGERS, GroupType, Rows, WeightType, group_type, pack_nibbles
 
 
 def in_four_bits(tensor: LazyTensor) -> LazyTensor:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from transformers import PreTrainedModel
+
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.files import Folder, LocalFile, ModelFile, Repository, Source, looks_like_hub_id
-from ktransformers.weights.gguf_file import GGUFModel, read_gguf
-from ktransformers.weights.gguf_names import gguf_models, tags, with_tag
+from ktransformers.weights.gguf_file import GGUFModel, gguf_models, read_gguf, tags, with_tag
 from ktransformers.weights.held import HeldModel
 from ktransformers.weights.hub import HubRepository, open_repository
 from ktransformers.weights.private_layouts import refuse_private_folder
@@ -175,3 +176,27 @@ def _safetensors_files(repository: Repository, experts: bool) -> list[ModelFile]
     index = repository.find(_INDEX)
     # GGUF uploads often keep the index of the checkpoint that they were made from.
     return indexed_shards(index, experts) if index and (files or not gguf_models(repository.nested_names)) else files
+
+
+class OpenSources:
+    """The model keeps it, so that whatever is read later goes with the config and the weights."""
+
+    def __init__(self, model: PreTrainedModel, origin: ModelSource | None = None) -> None:
+        self._opened = [origin] if origin else []
+        self._name: str = model.name_or_path
+        self._commit: str | None = getattr(model.config, "_commit_hash", None)
+        model._open_sources = self
+
+    def open(self, source: Source, revision: str | None = None) -> ModelSource:
+        if same := next((each for each in self._opened if str(each) == source), None):
+            return same
+        if revision is None and self._commit and (repo_id := hub_id_of(source)) and repo_id == hub_id_of(self._name):
+            revision = self._commit
+        self._opened.append(ModelSource.of(source, revision, [each.repository for each in self._opened]))
+        return self._opened[-1]
+
+
+def origin_of(model: PreTrainedModel) -> ModelSource:
+    """The source that the model's `name_or_path` names."""
+    sources: OpenSources = vars(model).get("_open_sources") or OpenSources(model)
+    return sources.open(model.name_or_path)

@@ -1,6 +1,7 @@
-"""The types that weights are stored in."""
+"""The types that weights are stored in, and the block types that hold quantized safetensors."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import gguf
 import numpy as np
@@ -64,3 +65,83 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 
 def type_of(dtype: torch.dtype) -> WeightType:
     return next(kind for kind in TYPES.values() if kind.dtype == dtype)
+
+
+@dataclass(frozen=True)
+class Element:
+    name: str
+    bits: int
+
+    def values(self, codes: Rows) -> torch.Tensor:
+        fields = torch.from_numpy(unpack_nibbles(codes) if self.bits == 4 else codes)
+        if self == MXFP4:
+            return torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], device="cpu")[
+                fields.int()
+            ]
+        return (fields.view(torch.float8_e4m3fn) if self == FP8 else fields).float()
+
+
+INTEGERS = {4: Element("INT4", 4), 8: Element("INT8", 8)}
+FP8 = Element("FP8", 8)
+MXFP4 = Element("MXFP4", 4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupType(WeightType):
+    element: Element
+    scale_dtype: torch.dtype
+    has_zero_point: bool
+
+    @property
+    def _block(self) -> np.dtype[np.void]:
+        zero_point = [("zero_point", "u1")] if self.has_zero_point else []
+        codes = f"V{self.block_columns * self.element.bits // 8}"
+        return np.dtype([("scale", f"V{self.scale_dtype.itemsize}"), *zero_point, ("codes", codes)])
+
+    @property
+    def _middle_code(self) -> int:
+        return 1 << self.element.bits - 1 if self.element in INTEGERS.values() else 0
+
+    def join(self, codes: Rows, scales: torch.Tensor, zero_points: Rows | None, groups: NDArray[np.int64]) -> Rows:
+        """`scales` and `zero_points` are [rows, groups], and `groups` gives each block's group."""
+        blocks = np.empty((len(codes), len(groups)), self._block)
+        blocks["codes"] = np.ascontiguousarray(codes).view(self._block["codes"])
+        blocks["scale"] = scales.to(self.scale_dtype).view(torch.uint8).numpy().view(self._block["scale"])[:, groups]
+        if self.has_zero_point:
+            blocks["zero_point"] = self._middle_code if zero_points is None else zero_points[:, groups]
+        return blocks.view(np.uint8)
+
+    def decode(self, rows: Rows) -> torch.Tensor:
+        blocks = np.ascontiguousarray(rows).view(self._block)
+        values = self.element.values(blocks["codes"].copy().view(np.uint8)).view(*blocks.shape, -1)
+        values -= torch.from_numpy(blocks["zero_point"].copy())[..., None] if self.has_zero_point else self._middle_code
+        scales = torch.from_numpy(blocks["scale"].copy().view(np.uint8)).view(self.scale_dtype)
+        return (values * scales.float()[..., None]).flatten(1)
+
+
+@cache
+def group_type(element: Element, columns: int, scale_dtype: torch.dtype | None, has_zero_points: bool) -> GroupType:
+    """The smallest of the types in csrc/formats/ that holds such blocks exactly."""
+    suffix, has_zero_point = "", element in INTEGERS.values()
+    if element == MXFP4:
+        scale_dtype = torch.float8_e8m0fnu
+    elif (element, columns) != (INTEGERS[4], 32) or scale_dtype not in (torch.float16, torch.bfloat16):
+        scale_dtype = torch.float32
+    elif scale_dtype == torch.bfloat16 and not has_zero_points:
+        suffix, has_zero_point = "_SYM", False
+    else:
+        suffix = "_BF16" if scale_dtype == torch.bfloat16 else "_F16"
+    size = scale_dtype.itemsize + has_zero_point + columns * element.bits // 8
+    name = f"{element.name}_G{columns}{suffix}"
+    return GroupType(name, columns, size, element=element, scale_dtype=scale_dtype, has_zero_point=has_zero_point)
+
+
+def unpack_nibbles(packed: Rows) -> Rows:
+    """Two bytes for each one, its low half first."""
+    wide = packed.astype(np.uint16, order="C")
+    return ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+
+
+def pack_nibbles(nibbles: Rows) -> Rows:
+    pairs = np.ascontiguousarray(nibbles).view(np.uint16)
+    return (pairs | pairs >> 4).astype(np.uint8)

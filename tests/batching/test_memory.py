@@ -12,14 +12,13 @@ from torch.profiler import profile
 
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.cli.main import main
-from ktransformers.engine.batching.engine import Engine
-from ktransformers.engine.batching.limits import Sizer, check_request
-from ktransformers.engine.batching.memory import Footprint
-from ktransformers.engine.batching.scheduler import Scheduler
-from ktransformers.engine.batching.working_memory import PassCost
+from ktransformers.engine.engine import Engine
+from ktransformers.engine.limits import Sizer, check_request
+from ktransformers.engine.memory import Footprint, PassCost
+from ktransformers.engine.scheduler import Scheduler
 from ktransformers.kernels.devices import CPU
+from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.pretrained import plan_pretrained
 from tests.support import odd_models, tiny
 from tests.support.engine import ask, assert_as_stock, prompt
 

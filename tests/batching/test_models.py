@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ktransformers import load, optimize_and_load_gguf
-from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.engine.scheduler import Scheduler
 from ktransformers.operators.base_operator import BaseInjectedModule
 from tests.support import families, tiny
 from tests.support.engine import ask, assert_as_stock, finish, prompt, start

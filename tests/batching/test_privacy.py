@@ -2,7 +2,7 @@
 
 import pytest
 
-from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.engine.scheduler import Scheduler
 from tests.batching.conftest import KINDS
 from tests.support.engine import ask, assert_as_stock, finish, prompt, start
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ktransformers import optimize_and_load_gguf
-from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.engine.scheduler import Scheduler
 from tests.support import tiny
 from tests.support.engine import ask, assert_as_stock, finish, prompt, start
 

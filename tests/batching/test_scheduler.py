@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from ktransformers import KTransformersError
-from ktransformers.engine.batching.engine import Engine
-from ktransformers.engine.batching.requests import ContextExceeded, EngineClosed, QueueFull
-from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.engine.engine import Engine
+from ktransformers.engine.requests import ContextExceeded, EngineClosed, QueueFull
 from ktransformers.engine.sampler import Sampling
+from ktransformers.engine.scheduler import Scheduler
 from tests.batching.conftest import KINDS
 from tests.support import tiny
 from tests.support.engine import Answer, ask, assert_as_stock, finish, prompt, start
@@ -221,7 +221,7 @@ def test_the_engine_outlives_a_failure_between_requests(engine, models, monkeypa
 
     lost, later = Answer(prompt(10)), Answer(prompt(10))
     with monkeypatch.context() as patch:
-        patch.setattr("ktransformers.engine.batching.prefix_cache.PrefixCache.keep", refuse)
+        patch.setattr("ktransformers.engine.prefix_cache.PrefixCache.keep", refuse)
         engine.submit([lost.request])
         assert lost.is_done.wait(60)
     engine.submit([later.request])

@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from ktransformers.engine.batching import scheduler as scheduling
-from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.engine import scheduler as scheduling
 from ktransformers.engine.cancellation import cancelled
 from ktransformers.engine.sampler import Sampling
+from ktransformers.engine.scheduler import Scheduler
 from tests.batching.conftest import KINDS
 from tests.support.engine import ask, assert_as_stock, finish, prompt, start
 

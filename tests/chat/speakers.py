@@ -10,8 +10,8 @@ from functools import cache
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from ktransformers.engine.chat.language import Language
-from ktransformers.engine.chat.messages import CallArguments, CallStart, Chat, Content, Message, Reasoning, Tool
+from ktransformers.chat.messages import CallArguments, CallStart, Chat, Content, Message, Reasoning, Tool
+from ktransformers.chat.processor import Language
 
 TOOL_LIST = "{% if tools %}[tools]{{ tools | tojson }}{% endif %}"
 JSON_ARGUMENTS = "{{ f.arguments | tojson }}"

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from ktransformers.engine.chat.budget import ReasoningBudget
+from ktransformers.chat.constraint import ReasoningBudget
 from tests.chat.speakers import STYLES, Answer, speaker
 
 

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from ktransformers.engine.chat.messages import CallArguments, CallStart, Tool
+from ktransformers.chat.messages import CallArguments, CallStart, Tool
 from tests.chat.speakers import ARGUMENTS, BARE_VALUES, MARKER, STYLES, TAGGED, TEMPLATES, Answer, read, speaker
 
 CALLS = [("weather", ARGUMENTS), ("weather_now", {})]

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from ktransformers import KTransformersError, load_tokenizer
-from ktransformers.engine.chat.constraint import GrammarCompiler
-from ktransformers.engine.chat.messages import Tool
-from ktransformers.engine.chat.vocabulary import Vocabulary
+from ktransformers.chat.constraint import GrammarCompiler
+from ktransformers.chat.detokenizer import Vocabulary
+from ktransformers.chat.messages import Tool
 from tests.chat.speakers import (
     ARGUMENTS,
     MARKER,

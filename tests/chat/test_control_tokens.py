@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from ktransformers import KTransformersError
-from ktransformers.engine.chat.messages import Call, Message, Tool
+from ktransformers.chat.messages import Call, Message, Tool
 from tests.chat.speakers import TEMPLATES, Speaker, speaker, tokenizer_for
 
 TURNS = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}<|start|>assistant\n"

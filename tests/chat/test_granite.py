@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
-from ktransformers.engine.chat.messages import Call, Message, Tool
+from ktransformers.chat.messages import Call, Message, Tool
 from tests.chat.speakers import QUESTION, Speaker, read
 from tests.chat.test_constraints import SCHEMA, allows, babble
 from tests.support import vocabularies

@@ -9,8 +9,8 @@ from gguf import TokenType
 from tokenizers import AddedToken
 
 from ktransformers import KTransformersError, load_tokenizer
-from ktransformers.engine.chat.language import Language
-from ktransformers.engine.chat.messages import Call, Message, Tool
+from ktransformers.chat.messages import Call, Message, Tool
+from ktransformers.chat.processor import Language
 from tests.chat.speakers import (
     ARGUMENTS,
     QUESTION,

@@ -6,10 +6,10 @@ import pytest
 from tokenizers import AddedToken
 
 from ktransformers import KTransformersError
-from ktransformers.engine.chat.language import Language
-from ktransformers.engine.chat.messages import Chat, Message
-from ktransformers.engine.chat.reasoning import EFFORTS
-from ktransformers.engine.chat.rendering import render_chat
+from ktransformers.chat.messages import Chat, Message
+from ktransformers.chat.processor import Language
+from ktransformers.chat.reasoning import EFFORTS
+from ktransformers.chat.rendering import render_chat
 from tests.chat.speakers import QUESTION, Answer, Speaker, read, tokenizer_for
 from tests.chat.test_constraints import allows
 
@@ -152,11 +152,9 @@ def test_the_tokenizers_eos_and_the_end_of_a_turn_stop_an_answer(end, style, exp
 
 
 def test_a_template_that_never_ends_is_tried_only_once(monkeypatch):
-    monkeypatch.setattr("ktransformers.engine.chat.rendering.MAX_SECONDS", 0.2)
+    monkeypatch.setattr("ktransformers.chat.rendering.MAX_SECONDS", 0.2)
     renders = []
-    monkeypatch.setattr(
-        "ktransformers.engine.chat.template.render_chat", lambda *a: renders.append(a) or render_chat(*a)
-    )
+    monkeypatch.setattr("ktransformers.chat.template.render_chat", lambda *a: renders.append(a) or render_chat(*a))
     model = model_of("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}")
     assert len(renders) == 1
     with pytest.raises(KTransformersError, match="takes more than the limit"):

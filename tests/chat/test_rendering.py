@@ -15,10 +15,10 @@ import pytest
 
 import ktransformers
 from ktransformers import KTransformersError
+from ktransformers.chat import rendering
+from ktransformers.chat.rendering import render_chat
+from ktransformers.chat.sandbox import LimitExceeded, Sandbox, Slots, TimeLimit
 from ktransformers.engine.cancellation import Cancelled, cancelled
-from ktransformers.engine.chat import rendering
-from ktransformers.engine.chat.rendering import render_chat
-from ktransformers.engine.chat.sandbox import LimitExceeded, Sandbox, Slots, TimeLimit
 from tests.chat.speakers import TEMPLATES
 from tests.support import tiny
 
@@ -152,7 +152,7 @@ def test_endless_templates_block_no_other_and_end_when_cancelled(render, monkeyp
 
 
 def test_slow_calls_that_have_to_start_again_get_their_results_and_leave_their_workers_as_they_were(monkeypatch):
-    monkeypatch.setattr("ktransformers.engine.chat.sandbox._MAX_SLOW", 1)
+    monkeypatch.setattr("ktransformers.chat.sandbox._MAX_SLOW", 1)
     sandbox = Sandbox("os", 2)
     slow = "import os, time\nend = time.process_time() + 0.6\nwhile time.process_time() < end: pass"
 
@@ -227,7 +227,7 @@ def test_a_worker_has_no_torch(render):
 
 PARENT = """
 import os, signal, sys, time
-from ktransformers.engine.chat.sandbox import Sandbox, TimeLimit
+from ktransformers.chat.sandbox import Sandbox, TimeLimit
 
 os.chdir(sys.argv[1])
 sandbox = Sandbox("colorsys", 1)

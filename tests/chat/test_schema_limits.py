@@ -17,10 +17,10 @@ import pydantic
 import pytest
 
 from ktransformers import KTransformersError
+from ktransformers.chat import constraint, lark, schemas
+from ktransformers.chat.messages import Tool
+from ktransformers.chat.schemas import KINDS, parameter_kinds
 from ktransformers.engine.cancellation import Cancelled, cancelled
-from ktransformers.engine.chat import constraint, lark, schemas
-from ktransformers.engine.chat.messages import Tool
-from ktransformers.engine.chat.schemas import KINDS, parameter_kinds
 from tests.chat.speakers import TEMPLATES, Speaker, read, speaker, tokenizer_for
 from tests.chat.test_constraints import SCHEMA, STRICT, allows, babble, nested
 from tests.chat.test_rendering import is_alive, wait_for

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import processors
 
 from ktransformers import KTransformersError, load_tokenizer
-from ktransformers.engine.chat.messages import Content
+from ktransformers.chat.messages import Content
 from tests.chat.speakers import STYLES, TEMPLATES, Answer, Speaker, read, speaker, tokenizer_for
 from tests.support import tiny, vocabularies
 

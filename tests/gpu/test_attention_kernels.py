@@ -22,8 +22,7 @@ from ktransformers.kernels.gpu.attention.base import flashinfer_serves
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
 from ktransformers.kernels.gpu.attention.tiles import HOPPER, decode_tile, prefill_tile
 from ktransformers.kernels.gpu.attention.torch_backend import TorchBackend
-from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
-from ktransformers.kernels.gpu.attention.triton_decode import TritonDecoder
+from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend, TritonDecoder
 from tests.gpu.support import rig
 
 # The weights and the output are each rounded to bf16, by at most 2^-8 of themselves. This is of each head's norm.

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from ktransformers import load
+from ktransformers.chat.conversation import Conversation
+from ktransformers.chat.messages import Message
 from ktransformers.cli.main import main
-from ktransformers.engine import speed, traffic
-from ktransformers.engine.batching.scheduler import Scheduler
-from ktransformers.engine.chat.messages import Message
-from ktransformers.engine.conversation import Conversation
+from ktransformers.diagnostics import bench
 from ktransformers.engine.defaults import Defaults
 from ktransformers.engine.sampler import Sampler, Sampling
+from ktransformers.engine.scheduler import Scheduler
 from tests.gpu.support.rig import lagging
 from tests.support import tiny
 
@@ -42,7 +42,7 @@ def run(saved, capsys, monkeypatch):
         assert exit_.value.code == 0, err
         return out
 
-    monkeypatch.setattr(traffic, "_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(bench, "_PROBE_BYTES", 1 << 20)
     return call
 
 
@@ -87,8 +87,8 @@ def test_a_sampled_conversation_in_chunks_keeps_its_cache(model, saved):
 def test_clocks_are_read_only_when_the_gpu_is_done(gpu, monkeypatch):
     done = gpu.host_zeros((1,), torch.int64)
     ids, scores = torch.ones(1, 1, dtype=torch.int64, device=gpu.device), torch.zeros(1, 9, device=gpu.device)
-    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=done.item))
-    timer = speed._Chooser([5], gpu.device)
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=done.item))
+    timer = bench._Chooser([5], gpu.device)
     with lagging(gpu):
         done.copy_(ids[0], non_blocking=True)
         timer(ids, scores)

@@ -11,7 +11,7 @@ from ktransformers import KTransformersError
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.gpu import handoff
-from ktransformers.operators._gpu import run as gpu_run
+from ktransformers.runtime.gpu import run as gpu_run
 from tests.gpu.support.models import assert_close, assert_matches, in_pieces, loaded
 from tests.support import tiny
 
@@ -115,7 +115,7 @@ def test_the_cache_is_a_stock_one_to_those_who_look(name, request):
 
 @pytest.mark.full
 def test_padding_and_chunks(qwen, monkeypatch):
-    monkeypatch.setattr("ktransformers.optimize.vram._CHUNKS", (20,))
+    monkeypatch.setattr("ktransformers.optimize.plan.vram._CHUNKS", (20,))
     model = loaded(qwen, device="cuda", gpu_experts=0, gpu_prefill_threshold=0)
     ids, sizes = tiny.ids(27, batch=3), [4, 20, 1, 1, 1]
     mask = (torch.arange(27) >= torch.tensor([[0], [7], [22]])).long()

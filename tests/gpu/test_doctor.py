@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ktransformers.cli.main import main
-from ktransformers.engine.health.gpu_checks import gpu_checks
+from ktransformers.diagnostics.gpu_checks import gpu_checks
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.gpu.matrix import Multiplier
 

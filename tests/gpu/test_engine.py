@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.engine.scheduler import Scheduler
 from tests.gpu.support.models import loaded
 from tests.support.engine import ask, expected_logprobs, finish, prompt, start
 

@@ -14,7 +14,7 @@ import torch
 from ktransformers.errors import KTransformersError, KTransformersWarning
 from ktransformers.kernels.gpu.attention import GroupedShape, LatentShape, PagedBatch, choice, choose_backend
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
-from ktransformers.kernels.gpu.attention.triton_decode import TritonDecoder
+from ktransformers.kernels.gpu.attention.triton_backend import TritonDecoder
 from tests.gpu.support import rig
 from tests.gpu.support.streams import Mark
 from tests.gpu.test_attention_kernels import Step, assert_close

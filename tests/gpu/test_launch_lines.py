@@ -8,10 +8,8 @@ import pytest
 from ktransformers import KTransformersError
 from ktransformers.cli.main import main
 from ktransformers.errors import KTransformersWarning
-from ktransformers.optimize.optimize import apply_plan
-from ktransformers.optimize.options import Options
-from ktransformers.optimize.pretrained import plan_pretrained
-from ktransformers.optimize.wishes import as_wishes
+from ktransformers.optimize.optimize import apply_plan, plan_pretrained
+from ktransformers.optimize.options import Options, as_wishes
 from tests.gpu.support.models import SMALL, assert_matches
 from tests.support import launch_lines, tiny
 from tests.support.quantizers import CompressedTensors, quantized

@@ -12,7 +12,7 @@ from transformers import DynamicCache, GenerationConfig
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.gpu.matrix import GpuMatrix
-from ktransformers.operators._gpu.run import GpuRun
+from ktransformers.runtime.gpu.run import GpuRun
 from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
 from tests.support import families, tiny
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantized

@@ -11,10 +11,9 @@ from ktransformers import KTransformersError, load_config
 from ktransformers.cli.main import main
 from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.devices import CPU
-from ktransformers.optimize.optimize import plan_model
+from ktransformers.optimize.optimize import plan_model, plan_pretrained
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.pretrained import plan_pretrained
-from ktransformers.optimize.rules import SHIPPED
+from ktransformers.optimize.rules.rule_file import SHIPPED
 from tests.gpu.support.models import assert_matches, loaded, saved_in_bf16
 from tests.support import sparse, tiny
 from tests.test_rules import EXPERTS, rule

@@ -10,7 +10,7 @@ from ktransformers.families import all_families
 from ktransformers.families.decoder import child
 from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu import steps
-from ktransformers.kernels.gpu.router import route
+from ktransformers.kernels.gpu.experts import route
 from tests.support import families, tiny
 from tests.test_stack import CASES
 

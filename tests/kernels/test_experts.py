@@ -9,7 +9,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from ktransformers.kernels.cpu import native
-from ktransformers.operators._cpu_experts import CpuExperts, pack_slices
+from ktransformers.runtime.experts.cpu import CpuExperts, pack_slices
 from ktransformers.weights.tensor import LazyTensor
 from tests.support import blocks, tiny
 from tests.support.topologies import cpu_with_nodes

@@ -18,7 +18,7 @@ import torch
 
 from ktransformers import machine
 from ktransformers.kernels.cpu import native
-from ktransformers.weights.slicing import slice_experts
+from ktransformers.weights.packed import slice_experts
 from ktransformers.weights.tensor import LazyTensor
 from tests.kernels.test_experts import Layer, batch, worst_error
 from tests.kernels.test_threads import succeeds_in_a_fork

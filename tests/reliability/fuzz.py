@@ -30,10 +30,11 @@ from tests.support import tiny
 with atheris.instrument_imports(include=["ktransformers"]):
     from ktransformers import KTransformersError
     from ktransformers.families import config_from_gguf
-    from ktransformers.optimize import classes, rules
+    from ktransformers.loading.tokenizer_gguf import tokenizer_from_gguf
+    from ktransformers.optimize.rules import classes
+    from ktransformers.optimize.rules import rule_file as rules
     from ktransformers.weights.files import LocalFile
     from ktransformers.weights.gguf_file import read_gguf
-    from ktransformers.weights.tokenizer.from_gguf import tokenizer_from_gguf
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from transformers import DynamicCache
 
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.engine.batching.scheduler import Scheduler
 from ktransformers.engine.caches import can_crop
-from ktransformers.operators._stack import run
+from ktransformers.engine.scheduler import Scheduler
+from ktransformers.runtime import cpu as run
 from tests.reliability.thresholds import THRESHOLDS, edges, lengths
 from tests.support import blocks, tiny, topologies
 from tests.support.engine import finish, prompt, start

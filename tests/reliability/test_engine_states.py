@@ -6,8 +6,8 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ktransformers.engine.batching.prefix_cache import _MOST_SNAPSHOTS
-from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.engine.prefix_cache import _MOST_SNAPSHOTS
+from ktransformers.engine.scheduler import Scheduler
 from ktransformers.kernels.gpu.attention import PAGE_TOKENS
 from tests.reliability.thresholds import lengths
 from tests.support import tiny

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from ktransformers import KTransformersError, load, optimize_and_load_gguf
-from ktransformers.optimize.yaml_lines import read_yaml
+from ktransformers.optimize.rules.yaml_lines import read_yaml
 
 UINT8, STRING, ARRAY = 0, 8, 9
 

@@ -9,7 +9,7 @@ import torch
 from transformers import DynamicCache
 
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.engine.batching.scheduler import Scheduler
+from ktransformers.engine.scheduler import Scheduler
 from tests.support import tiny
 from tests.support.engine import ask
 from tests.support.specimens import assert_within, specimen

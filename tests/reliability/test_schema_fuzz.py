@@ -10,8 +10,8 @@ from hypothesis import event, given, note
 from hypothesis import strategies as st
 
 from ktransformers import KTransformersError
-from ktransformers.engine.chat.messages import Tool
-from ktransformers.engine.chat.schemas import KINDS, parameter_kinds
+from ktransformers.chat.messages import Tool
+from ktransformers.chat.schemas import KINDS, parameter_kinds
 from tests.chat.speakers import read, speaker
 
 WORDS = st.sampled_from(["a", "b", "enum", "", "1", "é", " a", 'a"b', "a\n", "</parameter>", "\ud83d"])

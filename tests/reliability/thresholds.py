@@ -5,10 +5,11 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
-from ktransformers.engine.batching import prefix_cache
+from ktransformers.engine import prefix_cache
 from ktransformers.kernels.gpu.attention import PAGE_TOKENS
-from ktransformers.operators import _latent_attention, _latent_cache
-from ktransformers.operators._stack import cache, run
+from ktransformers.operators import _mla
+from ktransformers.runtime import cpu
+from ktransformers.runtime.kv_cache import adapter, latent
 
 _SOURCE = Path(__file__).parents[2] / "csrc"
 _QUERIES_FOR_A_KEY = (1, 2, 4)  # in the tiny models. Attention counts a row for each.
@@ -24,8 +25,8 @@ def _native(*names):
 
 THRESHOLDS = sorted(
     {PAGE_TOKENS, 2 * PAGE_TOKENS, prefix_cache._GLANCE, prefix_cache._PROMPT_TAIL}
-    | {cache._LEAST_TOKENS, 2 * cache._LEAST_TOKENS, run.CHUNK_TOKENS, _latent_cache._SPARE_TOKENS}
-    | {_latent_attention._TILE_QUERIES, _latent_attention._TILE_KEYS}
+    | {adapter._LEAST_TOKENS, 2 * adapter._LEAST_TOKENS, cpu.CHUNK_TOKENS, latent._SPARE_TOKENS}
+    | {_mla._TILE_QUERIES, _mla._TILE_KEYS}
     | _native("kIntegerTokens", "kFloatTokens", "kRolledTokens", "kMaxProductTokens", "kPassTokens", "kTokens")
     | _native("kTileKeys", "kAbsorbedTokens", "kExpandedBlockRows")
     | {pieces * keys for keys in _native("kLeastPieceKeys") for pieces in (1, 2, 3)}

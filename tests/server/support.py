@@ -32,7 +32,7 @@ _PROCESSES.set_forkserver_preload(
         "ktransformers.cli.main",
         "ktransformers.server.process",
         "ktransformers.server.app",
-        "ktransformers.optimize.pretrained",
+        "ktransformers.optimize.optimize",
     ]
 )
 

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ktransformers.cli.main import main
-from ktransformers.server import hosts
+from ktransformers.server import access as hosts
 from tests.server.conftest import FRIEND, KEY
 from tests.server.support import HELLO, Server, assert_error, wait_for
 

@@ -9,7 +9,7 @@ import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming as BetaParams
 from anthropic.types.message_create_params import MessageCreateParamsStreaming as Params
 
-from ktransformers.server.anthropic.request import MessagesRequest
+from ktransformers.server.anthropic import MessagesRequest
 from tests.server.clients import anthropic_client
 from tests.server.conftest import KEY, TEMPLATE
 from tests.server.operators import WAIT

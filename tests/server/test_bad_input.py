@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktransformers.server.bodies import MAX_BYTES
-from ktransformers.server.openai.chat_request import ChatRequest
+from ktransformers.server.openai.chat import ChatRequest
 from ktransformers.server.openai.completions import CompletionRequest
 from tests.server.support import HELLO, assert_as_stock, assert_error, render, wait_for
 from tests.server.test_tools import TOOLS

@@ -7,9 +7,9 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
 
-from ktransformers.server.openai.chat_request import ChatRequest
+from ktransformers.server.openai.chat import ChatRequest
+from ktransformers.server.openai.common import _REFUSED
 from ktransformers.server.openai.completions import CompletionRequest
-from ktransformers.server.openai.request import _REFUSED
 from tests.server.support import HELLO, Server, assert_as_stock, greedy, render, text_of
 from tests.support import tiny
 

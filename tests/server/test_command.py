@@ -66,7 +66,7 @@ def test_a_bad_flag_is_reported_before_the_model_loads(refusal, flags, words):
 
 
 def test_exposure_without_a_key_is_warned_of(refusal, monkeypatch):
-    monkeypatch.setattr("ktransformers.server.listening.is_loopback", lambda listener: False)  # no test opens a port
+    monkeypatch.setattr("ktransformers.server.connections.is_loopback", lambda listener: False)  # no test opens a port
     with pytest.raises(KTransformersWarning, match="--api-key"):
         refusal()
     assert "512" in refusal("--api-key", "key", "--max-context", 513)

@@ -8,7 +8,7 @@ import pytest
 from ollama._types import ChatRequest as TheirChat
 from ollama._types import GenerateRequest as TheirGenerate
 
-from ktransformers.server.ollama.request import ChatRequest, GenerateRequest
+from ktransformers.server.ollama import ChatRequest, GenerateRequest
 from tests.server.clients import ollama_client
 from tests.server.conftest import TEMPLATE
 from tests.server.support import HELLO, briefly, greedy, in_full, render, same_prompt_as, text_of

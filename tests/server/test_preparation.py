@@ -10,14 +10,14 @@ from unittest.mock import Mock
 
 import pytest
 
+from ktransformers.chat.processor import Prompt
+from ktransformers.chat.sandbox import Sandbox, TimeLimit
 from ktransformers.engine.cancellation import check_cancelled
-from ktransformers.engine.chat.language import Prompt
-from ktransformers.engine.chat.sandbox import Sandbox, TimeLimit
 from ktransformers.server import preparation
 from ktransformers.server.access import Access
 from ktransformers.server.app import make_app
 from ktransformers.server.bodies import MAX_NESTED, MAX_VALUES, Fields, parse
-from ktransformers.server.failures import Failure
+from ktransformers.server.errors import Failure
 from ktransformers.server.generation import Generation, Settings, Update
 from ktransformers.server.service import Service
 from tests.server.support import HELLO, PATIENCE, assert_error

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from ktransformers.kernels.cpu import native
-from ktransformers.weights import group_types, types
+from ktransformers.weights import types
+from ktransformers.weights import types as group_types
 
 ISAS = native.supported_isas()
 TYPES = list(native.tile_columns())

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from ktransformers.engine.batching.requests import Request
+from ktransformers.engine.requests import Request
 from ktransformers.engine.sampler import Sampling
 from tests.support import tiny
 

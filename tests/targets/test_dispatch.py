@@ -12,7 +12,7 @@ import torch
 
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
-from ktransformers.kernels import isa_check
+from ktransformers.kernels import isa as isa_check
 from ktransformers.kernels.cpu import native, select_cpu
 from tests.support import blocks, tiny
 from tests.targets.driver import X86

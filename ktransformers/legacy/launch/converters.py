@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 
 from ktransformers.errors import KTransformersError
-from ktransformers.legacy.launch.line import Flag, Line
-from ktransformers.legacy.launch.table import OwnFlags, Table, apply, each, idle, read, renamed
+from ktransformers.legacy.launch.table import Flag, Line, OwnFlags, Table, apply, each, idle, read, renamed
 
 _CPU_INPUT, _GPU_INPUT, _METHOD = "--input-path|-i PATH", "--model-id PATH", "--quant-method NAME"
 _FORMATS = {"int4": "w4a16", "moe_int4": "w4a16", "int8": "w8a16", "moe_int8": "w8a16"}

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from ktransformers.legacy.launch import cores
-from ktransformers.legacy.launch.line import Flag, Line
-from ktransformers.legacy.launch.table import OwnFlags, Table, apply, name_rules, read, refused, renamed
+from ktransformers.legacy.launch import table
+from ktransformers.legacy.launch.table import Flag, Line, OwnFlags, Table, apply, name_rules, read, refused, renamed
 
 
 def translate(words: Iterable[str], own: OwnFlags) -> Line:
@@ -21,7 +20,7 @@ def _choose_mode(line: Line, flag: Flag) -> None:
 # Their other flags are ours too.
 FLAGS: Table = {
     "--optimize-config-path FILE": name_rules,
-    "--cpu-infer N": cores.use_threads,
+    "--cpu-infer N": table.use_threads,
     "--mode NAME": _choose_mode,
     # As Python Fire turns a switch off.
     "--nouse-cuda-graph": renamed("--no-use-cuda-graph", lambda flag: None),

@@ -1,11 +1,21 @@
-"""The flags of KTransformers v0.3's own server, for `ktransformers serve`."""
+"""The flags and the config.yaml of KTransformers v0.3's own server, for `ktransformers serve`.
 
+That wrote its own defaults there at its first start: an open port, open origins, a small model, answers of 500 tokens.
+Nobody chose those, so only the values that differ from them count.
+"""
+
+import os
 from collections.abc import Iterable
+from typing import Any
 
-from ktransformers.errors import KTransformersError
-from ktransformers.legacy.launch import cores, server_config
-from ktransformers.legacy.launch.line import TRUTH, Flag, Line
+import yaml
+
+from ktransformers.errors import KTransformersError, first_line
+from ktransformers.legacy.launch import table
 from ktransformers.legacy.launch.table import (
+    TRUTH,
+    Flag,
+    Line,
     OwnFlags,
     Table,
     apply,
@@ -16,18 +26,76 @@ from ktransformers.legacy.launch.table import (
     read,
     renamed,
 )
+from ktransformers.text import decode_text
+
+PATH = "~/.ktransformers/config.yaml"
+
+# Each key's flag, and the values that the releases from v0.2 on wrote. None of them updated the file.
+_KEYS: dict[str, tuple[str, list[object]]] = {
+    "server.ip": ("--host", ["0.0.0.0"]),
+    "server.port": ("--port", [10002]),
+    "server.api_key": ("--api_key", []),
+    "model.name": ("--model_name", ["DeepSeek-Coder-V2-Instruct"]),
+    "model.path": ("--model_path", ["deepseek-ai/DeepSeek-V2-Lite-Chat"]),
+    "model.gguf_path": ("--gguf_path", ["./DeepSeek-V2-Lite-Chat-GGUF", "/mnt/data/models/Smallthinker-21B"]),
+    "model.optimize_config_path": ("--optimize_config_path", []),
+    "model.device": ("--device", ["cuda:0"]),
+    "model.cache_lens": ("--cache_lens", [8192, 16384]),
+    "model.max_new_tokens": ("--max_new_tokens", [500]),
+    "model.temperature": ("--temperature", []),
+    "model.top_p": ("--top_p", []),
+    "model.top_k": ("--top_k", []),
+    "model.repetition_penalty": ("--repetition_penalty", []),
+    "model.use_cuda_graph": ("--no-use_cuda_graph", [True]),
+    "user.force_think": ("--force_think", [False]),
+    "async_server.max_batch_size": ("--max_batch_size", [4]),
+    "attn.chunk_size": ("--chunk_size", [256, 4096]),
+}
+
+
+def read_edits() -> dict[str, str]:
+    """By key, the argument that says the same."""
+    config, edits = _read(), {}
+    for key, (flag, shipped) in _KEYS.items():
+        section, name = key.split(".")
+        if not isinstance(values := config.get(section) or {}, dict):
+            raise KTransformersError(f"{PATH}: {section} should hold keys and values.")
+        if (value := values.get(name)) in (None, "", *shipped, *map(str, shipped)):
+            continue
+        is_switch = any(isinstance(each, bool) for each in shipped)
+        if not isinstance(value, str | int | float) or isinstance(value, bool) != is_switch:
+            raise KTransformersError(f"{PATH}: {key} should be {'true or false' if is_switch else 'a text or number'}.")
+        edits[key] = flag if is_switch else f"{flag}={value}"
+    return edits
+
+
+def _read() -> dict[str, Any]:
+    try:
+        with open(os.path.expanduser(PATH), "rb") as file:
+            config = yaml.safe_load(decode_text(file.read(), PATH).replace("\xa0", " ")) or {}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise KTransformersError(f"cannot read {PATH}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        # The full message would quote the line, which may hold the key.
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or first_line(error)
+        raise KTransformersError(f"{PATH}{f':{mark.line + 1}' if mark else ''}: broken YAML: {problem}.") from None
+    if not isinstance(config, dict):
+        raise KTransformersError(f"{PATH} should hold sections, such as `server:`.")
+    return config
 
 
 def translate(words: Iterable[str], own: OwnFlags) -> Line:
     """The flags win over config.yaml, as they come later."""
-    edits = server_config.read_edits()
+    edits = read_edits()
     line, found = read("serve", [*edits.values(), *words], FLAGS, own)
     api_keys = [flag for flag in line.own if flag[0] == "--api-key"]
     if "server.api_key" in edits and api_keys[1:]:
         line.own.remove(api_keys[0])  # this flag may repeat, so the file's key would stay valid too
     if edits:
-        line.notes.append(f"{server_config.PATH} sets {', '.join(edits)}, unless a flag does.")
-    keys = {argument: f"{key} in {server_config.PATH}" for key, argument in edits.items()}
+        line.notes.append(f"{PATH} sets {', '.join(edits)}, unless a flag does.")
+    keys = {argument: f"{key} in {PATH}" for key, argument in edits.items()}
     for usage, flag in found.items():  # so that a complaint names what the user wrote
         found[usage] = Flag(keys.get(f"{flag.name}={flag.value}", flag.name), flag.value)
     apply(FLAGS, line, found)
@@ -56,7 +124,7 @@ FLAGS: Table = {
     "--model-path|--model-dir PATH": name_model,
     "--model-name NAME": renamed("--served-model-name"),
     "--optimize-config-path FILE": name_rules,
-    "--cpu-infer N": cores.use_threads,
+    "--cpu-infer N": table.use_threads,
     "--cache-lens N": renamed("--max-total-tokens", Flag.count),
     "--max-batch-size N": renamed("--max-running-requests", Flag.count),
     "--web-cross-domain BOOL": _allow_origins,

@@ -1,12 +1,121 @@
-"""Tables of flags, and how one is applied to the words of a command line."""
+"""A command line on its way from KTransformers' flags to ours, and the tables of flags that translate it."""
 
+import math
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 
+from ktransformers import machine
 from ktransformers.errors import KTransformersError, unknown_name
-from ktransformers.legacy.launch.line import Flag, Line
+
+TRUTH = {"true": True, "1": True, "false": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str  # as it was typed
+    value: str = ""  # several have spaces between them
+
+    def count(self, least: int = 1) -> int:
+        with suppress(ValueError):
+            if (count := int(self.value)) >= least:
+                return count
+        raise self.misfit(f"a whole number of at least {least}")
+
+    def number(self, low: float, high: float) -> float:
+        with suppress(ValueError):
+            if math.isfinite(number := float(self.value)) and low <= number <= high:
+                return number
+        raise self.misfit(f"a number from {low:g} to {high:g}")
+
+    def choice(self, choices: Iterable[str]) -> str:
+        """In any letter case."""
+        by_lowercase = {choice.lower(): choice for choice in choices}
+        if self.value.lower() not in by_lowercase:
+            raise KTransformersError(unknown_name(self.name, self.value, by_lowercase.values()))
+        return by_lowercase[self.value.lower()]
+
+    def misfit(self, wanted: str) -> KTransformersError:
+        return KTransformersError(f"{self.name} must be {wanted}, not {self.value!r:.60}.")
+
+
+@dataclass
+class Line:
+    """Flags are keyed by their name with dashes. A switch has the value None."""
+
+    command: list[str] = field(default_factory=list)  # with all its arguments, if none needs translating
+    operands: list[str] = field(default_factory=list)
+    own: list[tuple[str, str | None]] = field(default_factory=list)  # our flags, as the user gave them
+    translated: dict[str, str | None] = field(default_factory=dict)  # our flags, for theirs
+    notes: list[str] = field(default_factory=list)  # for the user, a line each
+
+    # What no flag of ours can say.
+    wishes: dict[str, str] = field(default_factory=dict)  # the options that may shrink, and the flags that set them
+    method: str | None = None  # what the experts are said to be
+
+    @property
+    def arguments(self) -> list[str]:
+        flags = [name if value is None else f"{name}={value}" for name, value in [*self.translated.items(), *self.own]]
+        return [*self.command, *flags, *(["--", *self.operands] if self.operands else [])]
+
+    def get(self, name: str) -> str | None:
+        """The value that a flag of ours has so far."""
+        return (self.translated | dict(self.own)).get(name)
+
+    def give(self, flag: Flag, name: str, value: object = None) -> bool:
+        """Sets our flag `name` for theirs, unless the user has set it too."""
+        if name in dict(self.own):
+            self.note_idle(flag, f"{name} is given too")
+            return False
+        self.translated[name] = None if value is None else str(value)
+        return True
+
+    def note_idle(self, flag: Flag, reason: str) -> None:
+        self.notes.append(f"{flag.name} has no effect here: {reason}.")
+
+
+_NODES = "--numa-nodes"
+_LIST = re.compile(r"([0-9]{1,4}(-[0-9]{1,4})?(,|$))+")
+
+
+def use_pools(line: Line, flag: Flag) -> None:
+    """Each pool lay on a node of its own, from the first on."""
+    pools, nodes = flag.count(), list(machine.usable_nodes())
+    if line.get(_NODES) is not None:
+        line.note_idle(flag, "there is one pool for each node that is named")
+    elif pools < len(nodes):
+        line.give(flag, _NODES, _listed(nodes[:pools]))
+    elif pools > (most := max(len(nodes), 1)):
+        line.notes.append(f"{flag.name} {pools} shrinks to {most}: there is one pool for each usable NUMA node.")
+
+
+def use_nodes(line: Line, flag: Flag) -> None:
+    if not re.fullmatch(r"[0-9]{1,4}( [0-9]{1,4})*", flag.value):
+        raise flag.misfit("node ids with spaces between them")
+    named = set(map(int, flag.value.split()))
+    usable = sorted(named & machine.usable_nodes().keys())
+    if (not usable or line.give(flag, _NODES, _listed(usable))) and (others := sorted(named.difference(usable))):
+        outcome = f"shrinks to {_listed(usable)}" if usable else "has no effect here"
+        line.notes.append(f"{flag.name} {outcome}: this process cannot use node {_listed(others)}.")
+
+
+def use_threads(line: Line, flag: Flag) -> None:
+    """Goes below the rows that choose nodes."""
+    named = line.get(_NODES) or ""
+    nodes = machine.parse_list(named) if _LIST.fullmatch(named) else set()  # the option will name its own mistake
+    cores = machine.usable_cores(
+        {cpu for node, cpus in machine.usable_nodes().items() if node in nodes for cpu in cpus}
+    )
+    if line.give(flag, "--threads", min(threads := flag.count(), cores)) and threads > cores:
+        line.notes.append(f"{flag.name} {threads} shrinks to {cores}: one thread for each usable physical core.")
+
+
+def _listed(nodes: list[int]) -> str:
+    return ",".join(map(str, nodes))
+
 
 Action = Callable[[Line, Flag], object]
 

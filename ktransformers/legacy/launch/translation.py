@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from ktransformers.legacy.launch import converters, local_chat, server, sglang
-from ktransformers.legacy.launch.line import TRUTH, Line
-from ktransformers.legacy.launch.table import OwnFlags
+from ktransformers.legacy.launch.table import TRUTH, Line, OwnFlags
 
 OLD_SERVER, OLD_CHAT = "server.main", "local_chat"  # each stands for a command, in the module of that name
 

@@ -1,5 +1,97 @@
-"""OpenAI's protocol: chat completions, responses, legacy completions and the list of models."""
+"""OpenAI's protocol: the routes of chat completions, responses, legacy completions and the list of models."""
 
-from ktransformers.server.openai.routing import routes
+from datetime import datetime, timezone
+from functools import partial
+from typing import Any
 
-__all__ = ["routes"]
+from fastapi import APIRouter, Request, Response
+
+from ktransformers.chat.processor import Prompt
+from ktransformers.engine.requests import ContextExceeded
+from ktransformers.server.errors import Failure, unsupported
+from ktransformers.server.openai.chat import ChatRequest, ChatWording
+from ktransformers.server.openai.common import GenerationRequest
+from ktransformers.server.openai.completions import CompletionRequest, CompletionWording
+from ktransformers.server.openai.responses import ResponsesRequest, ResponsesWording
+from ktransformers.server.preparation import prepared
+from ktransformers.server.records import Record
+from ktransformers.server.replies import Reply, json_response
+from ktransformers.server.service import Service, as_failure
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+
+    @router.post("/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await prepared(request, ChatRequest, partial(_chat_reply, service))
+
+    @router.post("/completions")
+    async def complete(request: Request) -> Response:
+        return await prepared(request, CompletionRequest, partial(_completion_reply, service))
+
+    @router.post("/responses")
+    async def respond(request: Request) -> Response:
+        return await prepared(request, ResponsesRequest, partial(_responses_reply, service, Record.of(request.scope)))
+
+    @router.get("/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [_model(service)], "has_more": False})
+
+    @router.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name not in (service.name, service.alias):
+            raise Failure(404, "model_not_found", f"the only model here is {service.name!r}.", "model")
+        return json_response(_model(service))
+
+    return router
+
+
+def _chat_reply(service: Service, request: ChatRequest) -> Reply:
+    settings = request.settings(service)
+    prompt = service.chat_prompt(request.chat())
+    _check_can_end(request, prompt)
+    return Reply(service, [prompt], settings, ChatWording(service, request))
+
+
+def _completion_reply(service: Service, request: CompletionRequest) -> Reply:
+    settings = request.settings(service)
+    schema = request.response_format.content_schema()
+    prompts = [service.text_prompt(prompt, request.stop, schema) for prompt in request.prompt]
+    _check_can_end(request, prompts[0])
+    return Reply(service, prompts, settings, CompletionWording(service, request))
+
+
+def _responses_reply(service: Service, record: Record, request: ResponsesRequest) -> Response:
+    record.skipped_tools = request.skipped_tools()
+    wording = ResponsesWording(service, request)
+    try:
+        prompt = service.chat_prompt(request.chat())
+    except ContextExceeded as error:
+        if not request.stream:
+            raise
+        # Codex knows this error only as an event.
+        events = wording.start(error.tokens) + wording.failure(record.note(as_failure(error)))
+        return Response(events, media_type=wording.stream_type)
+    return Reply(service, [prompt], request.settings(service), wording)
+
+
+def _check_can_end(request: GenerationRequest, prompt: Prompt) -> None:
+    if request.ignore_eos and prompt.constraint():
+        raise unsupported("ignore_eos", "nothing may follow an answer that a schema or a tool has ended.")
+
+
+def _model(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "ktransformers",
+        "max_model_len": service.engine.limits.context,  # vLLM's name for it, which clients look for
+        # Anthropic's API has the same route.
+        "type": "model",
+        "display_name": service.name,
+        "created_at": datetime.fromtimestamp(service.created, timezone.utc).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": service.engine.limits.context,
+    }

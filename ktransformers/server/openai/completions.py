@@ -6,14 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from ktransformers.engine.chat.messages import Content
-from ktransformers.server.failures import invalid, unsupported
+from ktransformers.chat.messages import Content
+from ktransformers.server.errors import invalid, unsupported
 from ktransformers.server.fields import Likeliest
 from ktransformers.server.generation import Settings, Update
-from ktransformers.server.logprobs import finite, spelled
-from ktransformers.server.openai.request import MAX_CHOICES, GenerationRequest
-from ktransformers.server.openai.wording import OpenAIWording
-from ktransformers.server.replies import Json
+from ktransformers.server.openai.common import MAX_CHOICES, GenerationRequest, OpenAIWording
+from ktransformers.server.replies import Json, finite, spelled
 from ktransformers.server.service import Service
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.quantized import compressed_tensors, gptq, scaled
-from ktransformers.weights.quantized.parts import Parts
+from ktransformers.weights.quantized.grouped import Parts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 
 _METHODS = ("auto-round", "awq", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8")

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ktransformers.weights.group_types import INTEGERS, unpack_nibbles
 from ktransformers.weights.quantized import scaled
-from ktransformers.weights.quantized.parts import Parts
+from ktransformers.weights.quantized.grouped import Parts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
-from ktransformers.weights.types import FLOAT_TYPES, Rows
+from ktransformers.weights.types import FLOAT_TYPES, INTEGERS, Rows, unpack_nibbles
 
 
 class _Integers(scaled.ScaledRows):

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from ktransformers.weights.group_types import INTEGERS, pack_nibbles, unpack_nibbles
-from ktransformers.weights.quantized.grouped import GroupedTensor
-from ktransformers.weights.quantized.parts import Parts
+from ktransformers.weights.quantized.grouped import GroupedTensor, Parts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
-from ktransformers.weights.types import FLOAT_TYPES, Rows
+from ktransformers.weights.types import FLOAT_TYPES, INTEGERS, Rows, pack_nibbles, unpack_nibbles
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's eight rows
 _FORMATS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}  # the others are laid out for one GPU kernel

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ktransformers.weights import views
-from ktransformers.weights.group_types import FP8, MXFP4, Element
-from ktransformers.weights.quantized.grouped import GroupedTensor
-from ktransformers.weights.quantized.parts import EXPONENT_TYPES, Parts
+from ktransformers.weights.quantized.grouped import EXPONENT_TYPES, GroupedTensor, Parts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
-from ktransformers.weights.types import FLOAT_TYPES, Rows
+from ktransformers.weights.types import FLOAT_TYPES, FP8, MXFP4, Element, Rows
 
 _MICROSCALED_BLOCK = (1, 32)
 

@@ -2,9 +2,8 @@ import torch
 
 from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu import steps
-from ktransformers.kernels.gpu.experts import ExpertKernels, combine
+from ktransformers.kernels.gpu.experts import ExpertKernels, combine, route
 from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier, Segments
-from ktransformers.kernels.gpu.router import route
 from tests.support import blocks
 
 SILU = (1.0, 0.0, torch.inf, torch.inf, torch.inf, 0.0)

@@ -24,7 +24,7 @@ sys.modules[_loader.name] = native = module_from_spec(spec_from_loader(_loader.n
 _loader.exec_module(native)
 
 from ktransformers import load_config, optimize_and_load_gguf  # noqa: E402
-from ktransformers.engine.batching.scheduler import Scheduler  # noqa: E402
+from ktransformers.engine.scheduler import Scheduler  # noqa: E402
 from tests.support import blocks, tiny, topologies  # noqa: E402
 from tests.support.engine import finish, prompt, start  # noqa: E402
 

@@ -1,7 +1,14 @@
 """Attention on a GPU: paged decode and bounded-memory prefill, by FlashInfer, Triton or torch."""
 
-from ktransformers.kernels.gpu.attention.base import Backend, Decoder, GroupedShape, LatentShape, Shape
-from ktransformers.kernels.gpu.attention.batch import PAGE_TOKENS, PagedBatch
+from ktransformers.kernels.gpu.attention.base import (
+    PAGE_TOKENS,
+    Backend,
+    Decoder,
+    GroupedShape,
+    LatentShape,
+    PagedBatch,
+    Shape,
+)
 from ktransformers.kernels.gpu.attention.choice import BACKENDS, choose_backend
 
 __all__ = [

@@ -14,8 +14,14 @@ from typing import Any
 
 import torch
 
-from ktransformers.kernels.gpu.attention.base import Decoder, LatentShape, Shape, flashinfer_serves
-from ktransformers.kernels.gpu.attention.batch import PAGE_TOKENS, PagedBatch
+from ktransformers.kernels.gpu.attention.base import (
+    PAGE_TOKENS,
+    Decoder,
+    LatentShape,
+    PagedBatch,
+    Shape,
+    flashinfer_serves,
+)
 from ktransformers.kernels.gpu.attention.tiles import HOPPER
 from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
 

@@ -2,8 +2,7 @@
 
 import torch
 
-from ktransformers.kernels.gpu.attention.base import Backend, Decoder, Shape
-from ktransformers.kernels.gpu.attention.batch import PagedBatch
+from ktransformers.kernels.gpu.attention.base import Backend, Decoder, PagedBatch, Shape
 from ktransformers.kernels.gpu.device import Gpu
 
 MOST_SCORES = 1 << 24  # held at once

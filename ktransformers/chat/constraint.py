@@ -1,0 +1,255 @@
+"""Holds a model to a grammar, or to a budget for its reasoning.
+
+A client's schema can make llguidance hang, crash or exhaust the memory at any token, so each grammar is matched in a
+worker process of its own. The worker is only a cache: another can catch up from an answer's tokens.
+"""
+
+import itertools
+import math
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ktransformers.chat.detokenizer import Reader, Vocabulary
+from ktransformers.chat.lark import enforcing
+from ktransformers.chat.matchers import Mask, Matchers
+from ktransformers.chat.sandbox import ForkServer, Lanes, LimitExceeded, TimeLimit, Worker
+from ktransformers.engine.requests import Constraint
+from ktransformers.engine.sampler import Floats, Ids
+from ktransformers.errors import KTransformersError
+
+MAX_SECONDS = 5  # to compile a grammar
+
+_MAX_MASK_SECONDS = 5  # after that, the answer filters
+_MAX_TOKEN_SECONDS = 30  # of filtering. Only the answer itself waits, so this is just to end work that never would.
+_CANDIDATES = 64
+
+_MAX_CACHED = 8  # grammars
+_MAX_COMPILING = 4
+_NOT_TEXT = b"\xff"  # how llguidance marks a token that no text matches
+
+_answer_ids = itertools.count()
+
+
+class GrammarConstraint:
+    """A mask of the whole vocabulary is too much work for some grammars, even for a pattern that counts words.
+
+    That may show only in mid-answer. From then on, only the likeliest tokens are checked, which is far less work.
+    """
+
+    def __init__(self, grammar: "_Grammar", stop_tokens: list[int]) -> None:
+        self._grammar = grammar
+        self._stop_tokens = stop_tokens
+        self._id = grammar.new_answer(self)
+        self._tokens: list[int] = []
+        self._mask: Mask | None = grammar.first_mask  # None once it filters
+        self._prepared = 0  # the mask is for what follows this many tokens
+
+    @property
+    def is_ready(self) -> bool:
+        return self._prepared == len(self._tokens) and self._mask is not None
+
+    def prepare(self) -> None:
+        if self._mask and not self.is_ready:
+            self._mask = self._next_mask()
+            if not self._mask:
+                self._grammar.is_spoiled = True
+                self._id = self._grammar.new_answer(self)
+            self._prepared = len(self._tokens)
+
+    def restrict(self, scores: Floats) -> None:
+        self.prepare()
+        if self._mask:
+            bits, may_end = self._mask
+            is_allowed = np.unpackbits(np.frombuffer(bits, np.uint8), count=len(scores), bitorder="little")
+        else:
+            allowed, may_end = self._likeliest_allowed(scores)
+            is_allowed = np.zeros(len(scores), np.uint8)
+            is_allowed[allowed] = 1
+        is_allowed[self._stop_tokens] = may_end
+        np.putmask(scores, is_allowed == 0, -np.inf)
+
+    def advance(self, token: int) -> None:
+        self._tokens.append(token)
+
+    def _next_mask(self) -> Mask | None:
+        with suppress(LimitExceeded):
+            return self._grammar.ask(Matchers.mask, self._id, self._tokens, limit=TimeLimit(_MAX_MASK_SECONDS))
+        return None
+
+    def _likeliest_allowed(self, scores: Floats) -> tuple[list[int], bool]:
+        limit = TimeLimit(_MAX_TOKEN_SECONDS)
+        for candidates in _by_likelihood(scores):
+            allowed, may_end = self._filter(candidates.tolist(), limit)
+            if allowed or (may_end and np.isin(self._stop_tokens, candidates).any()):
+                return allowed, may_end
+        raise KTransformersError("cannot enforce the schema on this answer: no token that is left fits it.")
+
+    def _filter(self, candidates: list[int], limit: TimeLimit) -> tuple[list[int], bool]:
+        ask = partial(self._grammar.ask, Matchers.filter, self._id, self._tokens, candidates, limit=limit)
+        with enforcing("the schema on this answer"):
+            with suppress(LimitExceeded):  # the memory may have gone to other answers, or to candidates long past
+                return ask()
+            return ask()
+
+
+class GrammarCompiler:
+    """Sees the same bytes in each token as a reader does, so the two agree on the text."""
+
+    def __init__(self, vocabulary: Vocabulary, hidden: Collection[int], stop_tokens: Collection[int]) -> None:
+        self._stop_tokens = [token for token in stop_tokens if 0 <= token < vocabulary.size]
+        if not self._stop_tokens:
+            raise KTransformersError("the model has no stop token, so it could not end an answer that has a schema.")
+        self._table = _Table(vocabulary, {*hidden, *stop_tokens})
+        self._server = ForkServer(partial(Matchers, self._table.tokens))
+        self._cached: OrderedDict[str, _Grammar] = OrderedDict()  # by source, the last used last
+        self._lanes = Lanes(_MAX_COMPILING)
+        self._lock = threading.Lock()
+
+    def compile(self, source: str) -> Callable[[], GrammarConstraint]:
+        with self._lock:
+            grammar = self._cached.get(source)
+        if grammar is None or not grammar.is_reusable():
+            with enforcing("the schema"):
+                grammar = self._lanes.run(partial(_Grammar, self._server, self._table, source))
+        with self._lock:
+            self._cached[source] = grammar
+            self._cached.move_to_end(source)
+            evicted = self._cached.popitem(last=False)[1] if len(self._cached) > _MAX_CACHED else None
+        if evicted:
+            evicted.release_worker()
+        return partial(GrammarConstraint, grammar, self._stop_tokens)
+
+
+class _Grammar:
+    """All answers that follow one grammar share its worker, and take turns."""
+
+    def __init__(self, server: ForkServer, table: "_Table", source: str) -> None:
+        self._server, self._table, self._source = server, table, source
+        self._lock = threading.Lock()
+        self._lanes = Lanes(1)  # its own, so nothing waits there. They lower the priority of a slow call.
+        self._worker: Worker | None = None
+        self._seen: dict[int, int] = {}  # how many tokens of each answer the worker has had
+        self._ended: deque[int] = deque()  # answers that it has yet to forget
+        self.is_spoiled = False  # an answer has had to give up its masks
+        self.first_mask = self._start_worker(TimeLimit(MAX_SECONDS))
+
+    def new_answer(self, owner: object) -> int:
+        """An id, which lasts as long as its owner."""
+        answer = next(_answer_ids)
+        weakref.finalize(owner, self._ended.append, answer)
+        return answer
+
+    def ask(self, method: Callable[..., Any], answer: int, tokens: list[int], *more: Any, limit: TimeLimit) -> Any:
+        """Calls a method of `Matchers`, with those of the answer's tokens that are new to the worker."""
+
+        def call() -> Any:
+            worker = self._ready_worker()
+            unseen, self._seen[answer] = tokens[self._seen.get(answer, 0) :], len(tokens)
+            return worker.call(method, answer, unseen, *more, limit=limit, answer=self._table.encode)
+
+        with self._lock:
+            return self._lanes.run(call)
+
+    def is_reusable(self) -> bool:
+        worker = self._worker
+        return not self.is_spoiled and worker is not None and not worker.is_bloated()
+
+    def release_worker(self) -> None:
+        """Unless an answer is under way. The requests in the queue must not hold a process each."""
+        if self._lock.acquire(blocking=False):  # the caller is another request, which must not wait for a slow mask
+            if self._seen.keys() <= set(self._ended.copy()):
+                self._worker = None
+            self._lock.release()
+
+    def _start_worker(self, limit: TimeLimit) -> Mask:
+        self._seen.clear()
+        worker = self._server.fork()
+        mask = worker.call(Matchers.compile, self._source, limit=limit, answer=self._table.encode)
+        self._worker = worker  # only now, since a cancelled request may leave it without the grammar
+        return mask
+
+    def _ready_worker(self) -> Worker:
+        if self._worker is None or not self._worker.is_alive():
+            self._start_worker(TimeLimit(_MAX_TOKEN_SECONDS))  # it has compiled before, so it must not fail narrowly
+        assert self._worker
+        if ended := [self._ended.popleft() for _ in range(len(self._ended))]:
+            self._seen = {answer: count for answer, count in self._seen.items() if answer not in ended}
+            self._worker.call(Matchers.forget, ended, limit=TimeLimit(MAX_SECONDS))
+        return self._worker
+
+
+class _Table:
+    """A vocabulary for llguidance. Its end token is one past the logits: we allow the real ones ourselves."""
+
+    def __init__(self, vocabulary: Vocabulary, hidden: Collection[int]) -> None:
+        self._vocabulary = vocabulary
+        texts = [b"" if token in hidden else vocabulary.bytes_of(token) for token in range(vocabulary.size)]
+        self._ids = {text: token for token, text in enumerate(texts) if text}
+        self._longest = max(map(len, self._ids))
+        self.tokens = [
+            text if text and not text.startswith(_NOT_TEXT) else _NOT_TEXT + b"<[%d]>" % token
+            for token, text in enumerate([*texts, b""])
+        ]
+
+    def encode(self, text: bytes) -> list[int]:
+        """Where the grammar leaves no choice of text, the model must take these tokens, which it is used to."""
+        ids = self._vocabulary.encode(text.decode())
+        if all(token < self._vocabulary.size for token in ids) and b"".join(self.tokens[i] for i in ids) == text:
+            return ids
+        ids = []  # the tokenizer has added a space, normalized the text, or used a token that is ruled out
+        while text:
+            length = next((end for end in range(min(len(text), self._longest), 0, -1) if text[:end] in self._ids), 0)
+            if not length:
+                break
+            ids.append(self._ids[text[:length]])
+            text = text[length:]
+        return ids
+
+
+def _by_likelihood(scores: Floats) -> Iterator[Ids]:
+    """The tokens that are not ruled out yet, in groups that double. The first is nearly always enough."""
+    left, count = np.flatnonzero(scores != -np.inf), _CANDIDATES
+    while len(left) > count:
+        left = left[np.argpartition(-scores[left], count)]
+        yield left[:count]
+        left, count = left[count:], 2 * count
+    yield left
+
+
+class ReasoningBudget:
+    """It waits for the end of a character or a call, and for the grammar to allow the `ending`."""
+
+    def __init__(self, tokens: int, ending: Sequence[int], reader: Reader, grammar: Constraint | None) -> None:
+        self._tokens, self._ending, self._reader, self._grammar = tokens, ending, reader, grammar
+        self._written = 0  # of the ending
+        self._is_forcing = False
+
+    @property
+    def is_ready(self) -> bool:
+        return self._grammar is None or self._grammar.is_ready
+
+    def prepare(self) -> None:
+        if self._grammar:
+            self._grammar.prepare()
+
+    def restrict(self, scores: Floats) -> None:
+        if self._grammar:
+            self._grammar.restrict(scores)
+        is_spent = self._reader.reasoning_tokens >= self._tokens and self._reader.is_amid_reasoning
+        token = self._ending[self._written]
+        self._is_forcing = (is_spent or self._written > 0) and math.isfinite(scores[token])
+        if self._is_forcing:
+            scores.fill(-math.inf)
+            scores[token] = 0
+
+    def advance(self, token: int) -> None:
+        if self._grammar:
+            self._grammar.advance(token)
+        self._written = (self._written + 1) % len(self._ending) if self._is_forcing else 0

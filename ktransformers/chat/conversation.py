@@ -1,0 +1,129 @@
+"""A chat with one user, on the calling thread."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ktransformers.chat.detokenizer import Reader
+from ktransformers.chat.messages import Chat, Content, Message, Piece, Reasoning
+from ktransformers.chat.processor import Language
+from ktransformers.engine.defaults import Defaults
+from ktransformers.engine.requests import Ending, Request, Token
+from ktransformers.engine.scheduler import Scheduler
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str  # as it was shown
+    ending: Ending
+    prompt_tokens: int  # those that had to be computed
+    prompt_seconds: float
+    decode_seconds: float  # for all new tokens but the first, which the prompt's pass gives
+
+
+class Conversation:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        defaults: Defaults,
+        *,
+        system: str | None = None,
+        max_context: int | None = None,
+        chunk_size: int | None = None,
+    ) -> None:
+        self.defaults = defaults
+        self._start = [Message("system", system)] if system else []
+        self.messages = self._start
+        self._scheduler = Scheduler(model, max_context=max_context, chunk_size=chunk_size, max_running=1)
+        sizes = self._scheduler.vocabulary, self._scheduler.limits.context
+        self._language = Language(tokenizer, defaults.stop_tokens, *sizes, defaults.template_options)
+        self._answering: Request | None = None  # once its prompt has been read
+
+    def clear(self) -> None:
+        self.messages = self._start
+        self._scheduler.reset()
+
+    def stop(self) -> bool:
+        """Ends the answer after the next token, and keeps it in the history. False if it has not begun."""
+        if request := self._answering:
+            request.cancelled.set()
+        return request is not None
+
+    def reply(self, message: str, on_text: Callable[[str], None]) -> Reply:
+        """Streams the answer to `on_text`. If this raises, the history is as it was."""
+        messages, defaults = [*self.messages, Message("user", message)], self.defaults
+        prompt = self._language.chat(Chat(messages, stop=defaults.stop_strings, force_think=defaults.force_think))
+        answer = _Answer(prompt.reader(), on_text)
+        request = Request(
+            prompt.ids,
+            answer,
+            defaults.sampling(),
+            max_tokens=defaults.max_tokens,
+            stop_tokens=self._language.stop_tokens,
+        )
+        started = time.perf_counter()
+        ending = self._run(request, answer)
+        if ending.error:
+            raise ending.error
+        answer.finish()
+        self.messages = [*messages, Message("assistant", answer.content, reasoning=answer.reasoning or None)]
+        first, last = answer.times[0], answer.times[-1]
+        return Reply(answer.shown, ending, len(prompt.ids) - ending.cached_tokens, first - started, last - first)
+
+    def _run(self, request: Request, answer: "_Answer") -> Ending:
+        job = self._scheduler.prepare(request)
+        try:
+            self._scheduler.waiting.append(job)
+            while answer.ending is None:
+                self._scheduler.step()
+                self._answering = request if answer.times else None
+        except BaseException:  # Ctrl-C may come anywhere
+            self._scheduler.reset()
+            raise
+        finally:
+            self._answering = None
+        return answer.ending
+
+
+class _Answer:
+    """Times the tokens and shows their text, with any reasoning between <think> and </think>."""
+
+    def __init__(self, reader: Reader, on_text: Callable[[str], None]) -> None:
+        self.content = self.reasoning = self.shown = ""
+        self.times: list[float] = []
+        self.ending: Ending | None = None
+        self._reader, self._on_text = reader, on_text
+        self._is_reasoning = False
+
+    def on_token(self, token: Token) -> bool:
+        self.times.append(time.perf_counter())
+        self._take(self._reader.feed(token.id))
+        return self._reader.is_stopped
+
+    def on_end(self, ending: Ending) -> None:
+        if len(self.times) < ending.new_tokens:  # the stop token
+            self.times.append(time.perf_counter())
+        self.ending = ending
+
+    def finish(self) -> None:
+        self._take(self._reader.finish())
+        self._show("", is_reasoning=False)
+
+    def _take(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if isinstance(piece, Reasoning):
+                self.reasoning += piece.text
+                self._show(piece.text, is_reasoning=True)
+            elif isinstance(piece, Content):
+                self.content += piece.text
+                self._show(piece.text, is_reasoning=False)
+
+    def _show(self, text: str, is_reasoning: bool) -> None:
+        if is_reasoning != self._is_reasoning:
+            text = ("<think>\n" if is_reasoning else "\n</think>\n\n") + text
+        self._is_reasoning = is_reasoning
+        self.shown += text
+        self._on_text(text)

@@ -1,0 +1,125 @@
+"""From tokens to text. A token's bytes do not depend on its neighbours, so an answer can be read as it is written."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Collection
+from functools import cached_property
+
+from transformers import PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from ktransformers.chat.messages import Piece, Reasoning
+from ktransformers.chat.output import Output, Parse, Scanner
+
+_BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """JSON can carry half of a surrogate pair, as when a client cuts a string inside an emoji. UTF-8 cannot."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
+        self.tokenizer = tokenizer
+        self.size = size  # the number of logits, which may be more or fewer than the tokens
+        added = tokenizer.added_tokens_decoder
+        self._added = {token: entry.content for token, entry in added.items()}
+        self.added = {text: token for token, text in self._added.items() if token < size}
+        self.special = frozenset(token for token, entry in added.items() if entry.special).union(
+            tokenizer.all_special_ids
+        )
+        self._count = len(tokenizer) + len(added)  # ids may have gaps
+        # The first call also clears any padding and truncation, which must not race with another thread's call.
+        self._anchor = self.encode("a")
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Other threads run meanwhile."""
+        return self.tokenizer(
+            well_formed(text),
+            add_special_tokens=add_special_tokens,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        ).input_ids
+
+    def bytes_of(self, token: int) -> bytes:
+        """Empty for an id that has a logit but no token."""
+        if token in self._added:
+            return self._added[token].encode()
+        piece = self.tokenizer.convert_ids_to_tokens(token) if 0 <= token < self._count else None
+        if piece is None:
+            return b""
+        if "ByteLevel" in self._decoders:
+            return b"".join(_BYTE_OF.get(character) or character.encode() for character in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        if self._decoders & {"Metaspace", "ByteFallback"}:
+            return piece.replace("▁", " ").encode()
+        return self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor)).encode()
+
+    @cached_property
+    def pads_start(self) -> bool:
+        """SentencePiece puts a space before a text, which is no part of it."""
+        return b"".join(map(self.bytes_of, self._anchor)) == b" a" and self._decode(self._anchor) == "a"
+
+    @cached_property
+    def _decoders(self) -> set[str]:
+        decoder = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "decoder", None)
+        if decoder is None:
+            return set()
+        state = json.loads(decoder.__getstate__())
+        return {step["type"] for step in state.get("decoders", [state])}
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
+Parser = Callable[[Scanner, Output], Parse[object]]
+
+
+class Reader:
+    def __init__(self, vocabulary: Vocabulary, hidden: Collection[int], parser: Parser, output: Output) -> None:
+        self.is_stopped = False  # by a stop string, or because the calls are complete
+        self.reasoning_tokens = 0
+        self.is_amid_reasoning = False  # the last token was its text, and neither part of a call nor half a character
+        self._vocabulary = vocabulary
+        self._hidden = hidden  # the special tokens that mean nothing to the parser
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")  # holds back an unfinished one
+        self._scanner = Scanner()
+        self._output = output
+        self._parse = parser(self._scanner, output)
+        next(self._parse, None)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._output.stop_string
+
+    def feed(self, token: int) -> list[Piece]:
+        data = self._vocabulary.bytes_of(token)
+        if token in self._hidden:
+            if not self._output.is_reasoning and (text := data.decode(errors="replace")) in self._output.stop:
+                self.is_stopped, self._output.stop_string = True, text
+            return self.finish() if self.is_stopped else []
+        was_reasoning = self._output.is_reasoning
+        self._advance(data, is_last=False)
+        self.is_stopped = self._output.is_stopped
+        self.reasoning_tokens += was_reasoning or self._output.is_reasoning
+        pieces = self._output.take()
+        has_reasoned = bool(pieces) and isinstance(pieces[-1], Reasoning)
+        self.is_amid_reasoning = has_reasoned and self._output.is_reasoning and not self._characters.getstate()[0]
+        return pieces
+
+    def finish(self) -> list[Piece]:
+        """What was held back in case it became a character, a marker or a stop string."""
+        self._advance(b"", is_last=True)
+        self._output.end()
+        return self._output.take()
+
+    def _advance(self, data: bytes, is_last: bool) -> None:
+        if not self._output.is_stopped:
+            self._scanner.add(self._characters.decode(data, is_last), is_last)
+            next(self._parse, None)

@@ -1,0 +1,159 @@
+"""llguidance's side of a constraint, and the trials that find a grammar's faults. Both run in worker processes."""
+
+import random
+import re
+from collections.abc import Sequence
+from functools import cache, cached_property, lru_cache, partial
+
+import llguidance
+
+from ktransformers.chat.sandbox_worker import ask_parent
+from ktransformers.errors import KTransformersError
+
+# llguidance's own bounds on size refuse ordinary schemas, some only in mid-answer. The worker's limits replace them.
+_limits = partial(
+    llguidance.LLParserLimits,
+    max_items_in_row=2**31,
+    max_lexer_states=2**31,
+    max_grammar_size=2**31,
+    initial_lexer_fuel=10_000_000,
+    verbose_errors=False,
+)
+MASKING = _limits(step_lexer_fuel=500_000, step_max_items=500_000)  # a mask gives up after tens of milliseconds
+# Only a mask renews the lexer's fuel. Without the precomputation, it is unlimited until the first mask.
+_FILTERING = _limits(precompute_large_lexemes=False)
+_MAX_FORCED = 1024  # bytes
+_PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
+_CAUSES = {  # where its words are about its own options or its insides
+    "fuel exhausted|lexer precomputation|lexer error|initial lexer|Unable to determine if regex is empty": (
+        "a pattern, a length or a range of numbers in it is too complex."
+    ),
+    r"panic: .*symbols\.len": "its grammar has more than the limit of 65,000 rules.",
+    "oneOf constraints": "the choices of a oneOf may overlap. Use anyOf instead.",
+}
+
+Mask = tuple[bytes, bool]  # a bit for each token, and whether the answer may end
+
+
+class Matchers:
+    """Each answer's place in the grammar, by the answer's id. `tokens` are those that it has gained since last time."""
+
+    def __init__(self, token_bytes: list[bytes]) -> None:
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokenizer(token_bytes)))
+        self._source = ""
+        self._answers: dict[int, llguidance.LLMatcher] = {}
+
+    def compile(self, source: str) -> Mask:
+        """Returns the mask of an answer's first token."""
+        self._source = source
+        matcher = self._masking.deep_copy()
+        bits = matcher.compute_bitmask()  # some faults show only now
+        return bits, checked(matcher).is_accepting()
+
+    def mask(self, answer: int, tokens: Sequence[int]) -> Mask | None:
+        """None if it is too much work. That can spoil the lexer, which the answers share, so all others may follow."""
+        if answer not in self._answers:
+            self._answers[answer] = self._masking.deep_copy()
+        matcher = self._answers[answer]
+        matcher.consume_tokens(list(tokens))
+        bits = matcher.compute_bitmask()
+        return None if matcher.is_error() else (bits, matcher.is_accepting())
+
+    def filter(self, answer: int, tokens: Sequence[int], candidates: Sequence[int]) -> tuple[list[int], bool]:
+        """The candidates that may come next, and whether the answer may end. After masks, it needs a new id."""
+        if answer not in self._answers:
+            self._answers[answer] = self._filtering.deep_copy()
+        matcher = self._answers[answer]
+        if tokens:
+            matcher.consume_tokens(list(tokens))
+        allowed = [token for token in candidates if matcher.validate_tokens([token])]
+        return allowed, checked(matcher).is_accepting()
+
+    def forget(self, answers: Sequence[int]) -> None:
+        for answer in answers:
+            self._answers.pop(answer, None)
+
+    @cached_property
+    def _masking(self) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._tokenizer, self._source, log_level=0, limits=MASKING)
+
+    @cached_property
+    def _filtering(self) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._tokenizer, self._source, log_level=0, limits=_FILTERING)
+
+
+class _Tokenizer:
+    """As llguidance takes it. The last token is its end token."""
+
+    bos_token_id = None
+
+    def __init__(self, token_bytes: list[bytes]) -> None:
+        self.tokens = token_bytes
+        self.eos_token_id = len(token_bytes) - 1
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Of the text that the grammar forces. Only the first token is used, and a long text comes for each one."""
+        return ask_parent(text[:_MAX_FORCED].decode(errors="ignore").encode()) or []
+
+
+def checked(matcher: llguidance.LLMatcher) -> llguidance.LLMatcher:
+    """It raises llguidance's cause, without the place in our grammar and the listing of it."""
+    if not matcher.is_error():
+        return matcher
+    first, *others = _PLACE.sub("", matcher.get_error()).split("\n")
+    cause = " ".join([first, *(line.removeprefix("error: ") for line in others if line.startswith("error: "))])
+    raise KTransformersError(next((ours for theirs, ours in _CAUSES.items() if re.match(theirs, cause)), cause))
+
+
+_BYTES = range(255)  # the last one marks a special token
+_PLAIN = [byte for byte in range(32, 127) if byte not in b'"\\<']  # they neither end a string nor begin an escape
+_STEPS = 300
+_STEPS_PER_MASK = 50  # at most, since only a mask renews the lexer's fuel
+_MAX_WALKS = 32  # for one schema, or easy patterns would add up to its time limit
+
+_walked: set[str] = set()  # a worker checks one schema at a time
+
+
+def is_possible(source: str) -> bool:
+    """Whether any text begins the grammar. It raises the cause if that does not compile."""
+    matcher = _compiled(source)
+    return any(matcher.validate_tokens([byte]) for byte in _BYTES)
+
+
+def begin_schema() -> None:
+    _walked.clear()
+
+
+def walk(source: str, start: bytes = b"") -> None:
+    """Writes a random text. After an easy start, a pattern can need exponential time to allow even one byte."""
+    if source in _walked or len(_walked) < _MAX_WALKS:
+        _walked.add(source)
+        _walk(source, start)
+
+
+@lru_cache(maxsize=4096)
+def _walk(source: str, start: bytes) -> None:
+    matcher, generator = _compiled(source), random.Random(0)
+    if matcher.try_consume_tokens(list(start)) < len(start):
+        return
+    allowed: list[int] = []
+    for step in range(_STEPS):
+        # A mask costs as much as many bytes, so the last one serves for as long as its bytes are taken.
+        if step % _STEPS_PER_MASK and matcher.try_consume_tokens([generator.choice(allowed)]):
+            continue
+        mask = checked(matcher).compute_logit_bias()
+        if checked(matcher).is_stopped():
+            return
+        allowed = [byte for byte in _PLAIN if mask[byte]] or [byte for byte in _BYTES if mask[byte]]
+        if not allowed:
+            return
+        matcher.consume_token(generator.choice(allowed))
+
+
+def _compiled(source: str) -> llguidance.LLMatcher:
+    return checked(llguidance.LLMatcher(_single_bytes(), source, log_level=0, limits=MASKING))
+
+
+@cache
+def _single_bytes() -> llguidance.LLTokenizer:
+    return llguidance.LLTokenizer("byte")

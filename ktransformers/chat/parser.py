@@ -1,0 +1,127 @@
+"""Parses an answer into reasoning, content and tool calls."""
+
+import re
+
+from ktransformers.chat.messages import Chat
+from ktransformers.chat.output import SPACE, Output, Parse, Scanner, Sink, Trimmer
+from ktransformers.chat.reasoning import ReasoningMarkers, Thinking
+from ktransformers.chat.tool_formats import HARMONY, NAME, Dialect
+from ktransformers.chat.tool_parser import CallParser
+
+_RESULT = "<tool_response>"  # a model that goes on with this after a call is making the result up
+
+
+class AnswerParser:
+    def __init__(
+        self,
+        chat: Chat,
+        dialect: Dialect,
+        reasoning: ReasoningMarkers,
+        thinking: Thinking,
+        scanner: Scanner,
+        output: Output,
+    ) -> None:
+        self._chat = chat
+        self._dialect = dialect
+        self._reasoning = reasoning
+        self._thinking = thinking
+        self._scanner = scanner
+        self._output = output
+        self._calls = CallParser(dialect, chat.tools, scanner, output)
+        self._openers = dialect.openers if chat.tools else ()
+        self._strays = reasoning.parts  # until a call has begun, a tag such as </parameter> is only text
+
+    def read(self) -> Parse[None]:
+        scanner, output = self._scanner, self._output
+        # Only at the start are the tags markers, so that an answer can speak of them.
+        tag = yield from scanner.take(*self._reasoning.texts)
+        if tag == self._reasoning.start or (self._thinking == "open" and not tag):
+            output.is_reasoning = True
+            yield from self._read_text(Trimmer(output.reasoning, follows_marker=True), self._reasoning.end)
+            output.is_reasoning = False
+            self._strays += self._dialect.wrappers
+
+        follows_marker = bool(tag) or self._thinking in ("open", "closed")
+        if self._chat.schema is not None and not (yield from scanner.sees(*self._openers, *self._strays)):
+            yield from scanner.span(SPACE)
+            yield from scanner.until((), output.content)  # a marker here would be inside a JSON string
+        elif self._openers or self._strays or follows_marker:
+            yield from self._read_text(Trimmer(output.content, follows_marker))
+        else:
+            yield from scanner.until((), output.content)
+
+    def _read_text(self, text: Trimmer, *ends: str) -> Parse[None]:
+        scanner = self._scanner
+        while marker := (yield from scanner.until((*ends, *self._markers()), text.write)):
+            text.mark()
+            if marker == _RESULT:
+                return self._output.end()
+            if marker in self._openers:
+                self._strays = (*self._reasoning.parts, *self._dialect.tags, *self._dialect.wrappers)
+                if self._chat.tool_choice != "none":
+                    yield from self._calls.read()
+                    continue
+            scanner.skip(marker)
+            if marker in ends:
+                break
+        text.end()
+
+    def _markers(self) -> tuple[str, ...]:
+        return (*self._openers, *self._strays, *([_RESULT] if self._output.calls else []))
+
+
+_HEADER_STARTS = ("<|start|>", "<|channel|>")
+_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_RECIPIENT = re.compile(rf"to=(?:functions\.)?({NAME.pattern})")
+_BOILERPLATE = re.compile(r"<\|start\|>\w*|<\|channel\|>\w*|<\|constrain\|>\s*\w*")
+
+
+class HarmonyParser:
+    def __init__(self, chat: Chat, scanner: Scanner, output: Output) -> None:
+        self._chat = chat
+        self._scanner = scanner
+        self._output = output
+        self._calls = CallParser(HARMONY, chat.tools, scanner, output)
+        self._used: set[Sink] = set()
+
+    def read(self) -> Parse[None]:
+        scanner, output = self._scanner, self._output
+        while (yield from scanner.peek()):
+            header = yield from self._read_header()
+            recipient = _RECIPIENT.search(header)
+            if recipient and recipient[1] and self._chat.tools and self._chat.tool_choice != "none":
+                output.start_call(recipient[1])
+                yield from self._calls.read_json_arguments()
+                yield from self._read_body(output.arguments)
+                output.end_call()
+            elif "<|channel|>analysis" in header:
+                output.is_reasoning = True
+                yield from self._read_prose(output.reasoning)
+                output.is_reasoning = False
+            elif self._chat.schema is not None and "<|channel|>final" in header:
+                yield from scanner.until((), output.content)  # a marker here would be inside a JSON string
+            else:  # on the commentary channel, the model tells the user what it is about to do
+                yield from self._read_prose(output.content)
+
+    def _read_header(self) -> Parse[str]:
+        """Empty if there is none. If no message follows it, any text that it holds is content."""
+        if not (yield from self._scanner.sees(*_HEADER_STARTS, "to=", "<|constrain|>")):
+            return ""
+        parts: list[str] = []
+        end = yield from self._scanner.until(("<|message|>", *_ENDS), parts.append)
+        if end == "<|message|>":
+            self._scanner.skip(end)
+            return "".join(parts)
+        self._output.content(_BOILERPLATE.sub("", "".join(parts)).strip())
+        return ""
+
+    def _read_prose(self, sink: Sink) -> Parse[None]:
+        if (yield from self._scanner.peek()) and not (yield from self._scanner.sees(*HARMONY.tags)):
+            sink("\n\n" if sink in self._used else "")
+            self._used.add(sink)
+        yield from self._read_body(sink)
+
+    def _read_body(self, sink: Sink) -> Parse[None]:
+        while (marker := (yield from self._scanner.until(HARMONY.tags, sink))) and marker not in _HEADER_STARTS:
+            if self._scanner.skip(marker) in _ENDS:
+                return

@@ -1,0 +1,251 @@
+"""One model's way from a chat to tokens, and from tokens back to an answer."""
+
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from ktransformers.chat.constraint import GrammarCompiler
+from ktransformers.chat.control_tokens import ControlTokens
+from ktransformers.chat.detokenizer import Reader, Vocabulary
+from ktransformers.chat.grammar import answer_grammar, json_grammar, needs_grammar
+from ktransformers.chat.history import render
+from ktransformers.chat.lark import Lark
+from ktransformers.chat.messages import Chat
+from ktransformers.chat.output import Output, Parse, Scanner
+from ktransformers.chat.parser import AnswerParser, HarmonyParser
+from ktransformers.chat.reasoning import effort_levels, reasoning_markers
+from ktransformers.chat.schemas import Schema
+from ktransformers.chat.template import ANSWER, QUESTION, Template
+from ktransformers.chat.tool_formats import HARMONY, NAME, atoms
+from ktransformers.engine.cancellation import check_cancelled
+from ktransformers.engine.requests import Constraint, ContextExceeded
+from ktransformers.errors import KTransformersError, unknown_name
+
+_SLICE = 2**17  # characters
+_MAX_CHARACTERS = 8_000_000
+_MAX_ITEMS = 10_000
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as in <|im_start|>, which llama.cpp too takes for a control token
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Each choice takes a reader and a constraint of its own."""
+
+    ids: list[int]
+    reader: Callable[[], Reader]
+    constraint: Callable[[], Constraint | None]
+    reasoning_end: Sequence[int] = ()  # the tokens with which the model would leave its reasoning
+
+
+class Language:
+    """Safe to share between threads."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_tokens: Collection[int],
+        vocabulary: int,
+        context: int | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`vocabulary` is the number of logits. A text that is far longer than `context` is refused early.
+
+        A chat's own options win over `template_options`.
+        """
+        self._context, self._template_options = context, template_options or {}
+        self._vocabulary = Vocabulary(tokenizer, vocabulary)
+        self._tool_template = Template(self._vocabulary, for_tools=True)
+        has_several = isinstance(tokenizer.chat_template, dict)
+        self._plain_template = Template(self._vocabulary, for_tools=False) if has_several else self._tool_template
+        self._dialect = dialect = self._tool_template.skills.dialect
+
+        self._reasoning = reasoning = reasoning_markers(self._plain_template, self._vocabulary)
+        self._efforts = effort_levels(self._plain_template)
+        self.stop_tokens = self._with_turn_ends(stop_tokens)
+
+        # A special token is not text, unless it is a marker or part of one.
+        added, special = self._vocabulary.added, self._vocabulary.special
+        markers = (*reasoning.texts, *dialect.tags, *dialect.wrappers)
+        self._marker_tokens = {atom: added[atom] for marker in markers for atom in atoms(marker) if atom in added}
+        self._hidden = special - {token for text, token in added.items() if any(text in each for each in markers)}
+        self._hidden_without_tools = special - {added.get(text) for text in (*reasoning.texts, *reasoning.parts)}
+        self._reasoning_end = self._vocabulary.encode(
+            "<|end|><|start|>assistant" if dialect is HARMONY else reasoning.end
+        )
+        self._control_tokens = self._find_control_tokens(markers)
+        self._compiler: GrammarCompiler | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def template(self) -> str:
+        """Empty if the model has none."""
+        return self._plain_template.source
+
+    @property
+    def can_reason(self) -> bool:
+        return self._dialect is HARMONY or self._reasoning.are_known
+
+    def chat(self, chat: Chat) -> Prompt:
+        _check(chat)
+        # Before any other work. An assistant's messages do not count yet, as a template may cut their reasoning out.
+        self._check_length("".join(message.content for message in chat.messages if message.role != "assistant"))
+        uses_tools = chat.tools or any(message.calls for message in chat.messages)
+        template = self._tool_template if uses_tools else self._plain_template
+        text, dialect, reasoning = self._render(chat, template), self._dialect, self._reasoning
+        thinking = reasoning.after(text)
+        may_think = chat.template_options.get("enable_thinking") is not False
+        if chat.force_think and may_think and thinking != "open" and dialect is not HARMONY:
+            text, thinking = f"{text}{reasoning.start}\n", "open"
+
+        def parse(scanner: Scanner, output: Output) -> Parse[None]:
+            if self._vocabulary.pads_start and (yield from scanner.peek()) == " ":
+                scanner.skip(" ")
+            if dialect is HARMONY:
+                yield from HarmonyParser(chat, scanner, output).read()
+            else:
+                yield from AnswerParser(chat, dialect, reasoning, thinking, scanner, output).read()
+
+        is_plain = not chat.tools and chat.schema is None and dialect is not HARMONY
+        hidden = self._hidden_without_tools if is_plain else self._hidden
+        max_calls = None if chat.parallel_calls and not chat.required_tool else 1
+        lark = Lark(self._marker_tokens)
+        constraint = self._constraint(
+            lark, answer_grammar(lark, chat, dialect, reasoning, thinking) if needs_grammar(chat) else None
+        )
+        self._check_length(self._control_tokens.unescaped(text))
+        return Prompt(
+            self._control_tokens.encode(text),  # the template has written any BOS
+            lambda: Reader(self._vocabulary, hidden, parse, Output(chat.stop, max_calls)),
+            constraint,
+            self._reasoning_end,
+        )
+
+    def text(self, prompt: str | Sequence[int], stop: Sequence[str] = (), schema: Schema | None = None) -> Prompt:
+        """A raw completion, which is all content."""
+        _check_stop(stop)
+
+        def parse(scanner: Scanner, output: Output) -> Parse[str]:
+            return scanner.until((), output.content)
+
+        hidden = self._vocabulary.special if schema is None else self._hidden
+        lark = Lark(self._marker_tokens)
+        constraint = self._constraint(lark, None if schema is None else json_grammar(lark, schema))
+        if isinstance(prompt, str):
+            bos = self._vocabulary.tokenizer.bos_token
+            self._check_length(prompt)
+            prompt = self._vocabulary.encode(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
+        return Prompt(list(prompt), lambda: Reader(self._vocabulary, hidden, parse, Output(stop)), constraint)
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._vocabulary.bytes_of(token)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        data = b"".join(self.token_bytes(token) for token in ids if token not in self._vocabulary.special)
+        return data.removeprefix(b" " if self._vocabulary.pads_start else b"").decode(errors="replace")
+
+    def _with_turn_ends(self, stop_tokens: Collection[int]) -> frozenset[int]:
+        """A fine-tune's config often names only its base model's EOS, so the tokenizer and the template count too."""
+        added, tokenizer = self._vocabulary.added, self._vocabulary.tokenizer
+        stops = {*stop_tokens, *(added[end] for end in (tokenizer.eos_token, *self._dialect.turn_ends) if end in added)}
+        if self._dialect is HARMONY:  # where this ends only the reasoning, though some files list it
+            return frozenset(stops - {added.get("<|end|>")})
+        gap = self._plain_template.turns.partition(ANSWER["content"])[2].partition(QUESTION["content"])[0].strip()
+        if stops.isdisjoint(self._vocabulary.encode(gap)):
+            ends = [
+                text for text in added if _is_tag(text) and gap.startswith(text) and text not in self._reasoning.end
+            ]
+            stops.update(added[text] for text in sorted(ends)[-1:])  # the longest
+        return frozenset(stops)
+
+    def _find_control_tokens(self, markers: Collection[str]) -> ControlTokens:
+        """Makers mark only some as special: DeepSeek's tokens for the roles are ordinary added tokens."""
+        vocabulary, reasoning = self._vocabulary, self._reasoning
+        templates = self._plain_template, self._tool_template
+        written = "\n".join([*markers, *(template.source + template.turns for template in templates)])
+        tags = {text for text in vocabulary.added if _is_tag(text) and text in written}
+        control = {
+            text
+            for text, token in vocabulary.added.items()
+            if token in vocabulary.special
+            or token in self.stop_tokens
+            or _BARRED.fullmatch(text)
+            or (text in tags and text in self._plain_template.turns and text not in "".join(markers))
+        }
+        # Where reasoning is a message of its own, its markers are made of the tokens that frame any message.
+        parts = reasoning.parts if reasoning.end in vocabulary.added else ()
+        return ControlTokens(vocabulary, control, tags, (reasoning.start, reasoning.end, *parts))
+
+    def _render(self, chat: Chat, template: Template) -> str:
+        options = {**self._template_options, **chat.template_options}
+        if level := self._efforts.get(str(options.get("reasoning_effort"))):
+            options["reasoning_effort"] = level
+        try:
+            return self._control_tokens.render(
+                replace(chat, template_options=options), partial(render, template=template)
+            )
+        except KTransformersError as error:  # a template's message may quote the chat
+            error.args = (self._control_tokens.unescaped(str(error)),)
+            raise
+
+    def _check_length(self, text: str) -> None:
+        """A tokenizer takes some 300 bytes a character, so a log file pasted whole could exhaust the memory."""
+        if (context := self._context) and len(text) > min(8 * context, _MAX_CHARACTERS):
+            count = 0
+            for end in range(_SLICE, len(text), _SLICE):
+                check_cancelled()
+                count += len(self._vocabulary.encode(text[end - _SLICE : end]))
+                if count > 2 * context:
+                    raise ContextExceeded(count * len(text) // end, context, is_estimate=True)
+            # Spaces take few tokens. Ten million in a row make the tokenizer's regular expressions panic.
+            if len(text) > (most := min(max(16 * context, 2**20), _MAX_CHARACTERS)):
+                raise KTransformersError(f"the prompt has {len(text):,} characters, and the limit is {most:,}.")
+        check_cancelled()
+
+    def _constraint(self, lark: Lark, start: str | None) -> Callable[[], Constraint | None]:
+        if start is None:
+            return lambda: None
+        with self._lock:
+            self._compiler = self._compiler or GrammarCompiler(self._vocabulary, self._hidden, self.stop_tokens)
+        return self._compiler.compile(lark.source(start))
+
+
+def _is_tag(token: str) -> bool:
+    """Added tokens may also be words, or runs of spaces or of one sign."""
+    return not token[0].isalnum() and not token[0].isspace() and len(set(token)) > 2
+
+
+def check_item_count(count: int) -> None:
+    """Of messages and calls. Matching results to calls takes quadratic time, as do some templates."""
+    if count > _MAX_ITEMS:
+        raise KTransformersError(f"the chat has {count:,} messages and calls, and the limit is {_MAX_ITEMS:,}.")
+
+
+def _check(chat: Chat) -> None:
+    if not chat.messages:
+        raise KTransformersError("a chat needs at least one message.")
+    check_item_count(sum(1 + len(message.calls) for message in chat.messages))
+    _check_stop(chat.stop)
+    names = Counter(tool.name for tool in chat.tools)
+    for name, count in names.items():
+        if not name or not NAME.fullmatch(name):
+            raise KTransformersError(
+                f"a tool's name must consist of letters, digits and _ - . : /, unlike {name!r:.80}."
+            )
+        if count > 1:
+            raise KTransformersError(f"{count} tools have the name {name!r:.80}.")
+    if chat.tool_choice == "required" and not names:
+        raise KTransformersError("a call is required, but there are no tools.")
+    if chat.required_tool is not None and chat.required_tool not in names:
+        raise KTransformersError(unknown_name("tool", chat.required_tool[:80], names))
+
+
+def _check_stop(stop: Sequence[str]) -> None:
+    if "" in stop:
+        raise KTransformersError("a stop string cannot be empty.")

@@ -1,0 +1,136 @@
+"""How a model marks its reasoning, and the levels of effort that it has. Both are learned from its chat template."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ktransformers.chat.detokenizer import Vocabulary
+from ktransformers.chat.template import ANSWER, QUESTION, Json, Template
+from ktransformers.chat.tool_formats import HARMONY
+
+Thinking = Literal["open", "closed", "possible", "unknown to the model"]  # at the end of the prompt
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+_THOUGHT = "probe_thought"
+_TAG = re.compile(r"<[^<>\n]+>|\[[^\[\]\n]+\]|◁[^◁▷\n]+▷")
+_OF_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ReasoningMarkers:
+    start: str = "<think>"
+    end: str = "</think>"
+    answer_start: str = ""  # of an answer that has no reasoning, where that has a marker too
+    parts: tuple[str, ...] = ()  # special tokens that make up a longer marker. By themselves they are not text.
+    are_known: bool = True  # to the model. If not, a prompt may still ask for them.
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.start, self.end, self.answer_start)))
+
+    def after(self, prompt: str) -> Thinking:
+        end = prompt[-200:].rstrip()
+        if end.endswith(self.texts):
+            return "closed" if end.endswith(self.texts[1:]) else "open"
+        return "possible" if self.are_known else "unknown to the model"
+
+
+def reasoning_markers(template: Template, vocabulary: Vocabulary) -> ReasoningMarkers:
+    if template.skills.dialect is HARMONY:  # which has a parser of its own
+        return ReasoningMarkers(are_known=False)
+    on, off = (_after_question(template.probe([QUESTION], options=_switches(is_on))) for is_on in (True, False))
+    markers = (
+        _around_a_thought(template, on, off)
+        or _around_nothing(on, off)
+        or _by_their_names(template.source, vocabulary.added)
+    )
+    special = (text for text, token in vocabulary.added.items() if token in vocabulary.special)
+    parts = (text for text in special if any(text in marker and text != marker for marker in markers.texts))
+    return replace(markers, parts=tuple(parts))
+
+
+def _around_a_thought(template: Template, on: str, off: str) -> ReasoningMarkers | None:
+    """From an assistant's message. `on` and `off` are the generation prompts, with and without thinking."""
+    thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+    blocks = [{"type": "thoughts", "text": _THOUGHT}, {"type": "response", "text": ANSWER["content"]}]  # for Apertus
+    messages: list[Json] = [ANSWER | thought, ANSWER | {"content": {"blocks": blocks}}]
+    texts = (template.probe([QUESTION, message], options=_switches(True)) for message in messages)
+    plain = next((text for text in texts if _THOUGHT in text and "blocks" not in text), "")
+    # Gemma 4 keeps only the reasoning that leads to a call.
+    text = plain or template.probe_call(fields=thought, options=_switches(True))
+    before, found, after = _after_question(text).partition(_THOUGHT)
+    between = after.partition(ANSWER["content"])[0].strip()
+    if not found or not (first := _TAG.match(between)):
+        return None
+    end = between if plain and not _OF_THINKING.search(first[0]) else first[0]
+
+    last = max((tag.start() for tag in _TAG.finditer(before)), default=0)
+    header = os.path.commonprefix([before, on, off])  # noqa: RUF071 (they are no paths)
+    if end == first[0] and _TAG.match(before, last) and _OF_THINKING.search(before, last):
+        start = before[last:].strip()
+    else:
+        start = before.removeprefix(header).strip() or on.removeprefix(header).strip()
+    direct = _after_question(template.probe([QUESTION, ANSWER])).partition(ANSWER["content"])[0]
+    answer_start = direct.removeprefix(header).strip()
+    is_part_of_end = end != first[0] and answer_start != end and end.endswith(answer_start)
+    return ReasoningMarkers(start, end, answer_start if is_part_of_end else "") if start else None
+
+
+def _around_nothing(on: str, off: str) -> ReasoningMarkers | None:
+    """Many templates turn thinking off by starting the answer with an empty thought."""
+    empty = off.removeprefix(on).strip() if off.startswith(on) else ""
+    tags = list(_TAG.finditer(empty))
+    if len(tags) == 2 and tags[0].start() == 0 and _OF_THINKING.search(empty):
+        return ReasoningMarkers(empty[: tags[1].start()].strip(), tags[1][0])
+    return None
+
+
+def _by_their_names(source: str, added_tokens: Collection[str]) -> ReasoningMarkers:
+    """A tag such as [/THINK], in the template or else in the vocabulary."""
+    usual = ReasoningMarkers()
+    for tags in (re.findall(r"[<\[◁]/[\w:|]+[>\]▷]", source), added_tokens):
+        ends = [tag for tag in tags if tag[1:2] == "/" and _TAG.fullmatch(tag) and _OF_THINKING.search(tag)]
+        if usual.end in ends:
+            return usual
+        if ends:
+            return ReasoningMarkers(ends[0].replace("/", "", 1), ends[0])
+    return ReasoningMarkers(are_known=usual.start in added_tokens)
+
+
+def effort_levels(template: Template) -> dict[str, str]:
+    """For each of `EFFORTS`, the nearest level that the template renders. Of two, the higher."""
+    if "reasoning_effort" not in template.source:
+        return {}
+    if template.skills.dialect is HARMONY:  # its template repeats any word
+        return {level: _nearest(level, ("low", "medium", "high")) for level in EFFORTS}
+    texts = {
+        level: template.probe([QUESTION], options=_switches(level != "none") | {"reasoning_effort": level})
+        for level in (*EFFORTS, "probe_level")
+    }
+    unknown = texts["probe_level"]  # empty if the template raises on a level that it lacks
+    known = [
+        level
+        for level in EFFORTS[1:]
+        if texts[level] and (texts[level] != unknown or re.search(f"""['"]{level}['"]""", template.source))
+    ]
+    if not known:
+        return {}
+    # A default that has no name, as in DeepSeek-V4, is the level below the named ones.
+    has_bare_default = unknown and all(texts[level] != unknown for level in known)
+    kept = EFFORTS[: EFFORTS.index(known[0]) if has_bare_default else 1]
+    return {level: level if level in kept and texts[level] else _nearest(level, known) for level in EFFORTS}
+
+
+def _nearest(level: str, known: Collection[str]) -> str:
+    return min(known, key=lambda each: (abs(EFFORTS.index(each) - EFFORTS.index(level)), -EFFORTS.index(each)))
+
+
+def _switches(is_on: bool) -> dict[str, object]:
+    return dict.fromkeys(("enable_thinking", "thinking"), is_on)
+
+
+def _after_question(text: str) -> str:
+    return text.rpartition(QUESTION["content"])[2]

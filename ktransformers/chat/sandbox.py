@@ -1,0 +1,339 @@
+"""Runs code on untrusted input in worker processes, where it can hang, crash or exhaust its memory alone.
+
+The model's process is never forked. A fresh interpreter, the fork server, does the slow imports once, and from then on
+forks a worker in milliseconds. `sandbox_worker.py` is the far side.
+"""
+
+import os
+import pickle
+import queue
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from functools import partial
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from ktransformers.engine.cancellation import check_cancelled, turn
+from ktransformers.errors import KTransformersError
+
+MAX_MEMORY = 512 * 2**20  # that a worker may allocate
+
+_MAX_KEPT_MEMORY = 128 * 2**20  # a worker that has grown by more is not used again
+_MAX_IDLE = 4
+_TICK = 0.05  # seconds between two looks at a worker and at the request
+_QUEUE_TICK = 0.25  # likewise for a request that waits for a slot, of which there can be hundreds
+_SHORT_WAIT = 0.005  # seconds for which such a request keeps its turn
+_QUICK_SECONDS = 0.2  # of CPU time. A call that needs more is slow.
+_MAX_SLOW = 4
+_SLOW_NICENESS = 10  # a tenth of a core that the model is using, which is within _MAX_SLOWDOWN
+_MAX_SLOWDOWN = 20  # a limit counts CPU time, so that a busy machine refuses nothing, but a stalled worker must end too
+# Its own process group is out of the reach of the terminal's Ctrl-C. In a session of its own, Linux would also give it
+# its own share of the cores, whatever its niceness.
+_MAIN = """import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[1:]
+from ktransformers.chat.sandbox_worker import main; main()"""
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}
+
+_Result = TypeVar("_Result")
+_when_slow: ContextVar[Callable[["Worker"], None] | None] = ContextVar("when_slow", default=None)  # see `Lanes`
+
+
+class LimitExceeded(KTransformersError):
+    """The work took too much time or memory."""
+
+
+class TimeLimit:
+    """CPU time, which several calls may share."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.spent = 0.0
+
+    def check(self, running: float = 0) -> None:
+        if self.spent + running > self.seconds:
+            self.spent += running
+            raise LimitExceeded(f"it takes more than the limit of {self.seconds:.3g} seconds.")
+
+
+class Worker:
+    """A process with its own copy of its fork server's state. It exits when this object is freed. For one thread."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._process = psutil.Process(connection.recv())
+        self._first_memory = self._process.memory_info().rss
+        self._cpu_seconds = 0.0  # by the end of its last call
+
+    def call(
+        self,
+        function: Callable[..., _Result],
+        *arguments: Any,
+        limit: TimeLimit,
+        answer: Callable[[Any], Any] = lambda _: None,
+    ) -> _Result:
+        """Runs `function(state, *arguments)`, whose calls of `ask_parent` go to `answer`.
+
+        The function's exception becomes a KTransformersError with its first line. `LimitExceeded` and `Cancelled` also
+        end the worker.
+        """
+        check_cancelled()
+        limit.check()
+        try:
+            request = pickle.dumps((function, arguments))
+        except RecursionError:
+            raise KTransformersError("its input is nested too deeply.") from None
+        try:
+            kind, value = self._exchange(request, limit)
+            while kind == "question":
+                kind, value = self._exchange(pickle.dumps(answer(value)), limit)
+        except BaseException:
+            self.kill()
+            raise
+        if kind == "error":
+            raise KTransformersError(value)
+        return value
+
+    def is_alive(self) -> bool:
+        """An idle worker's connection is readable only once the worker has died."""
+        return not self._connection.closed and not self._connection.poll()
+
+    def is_bloated(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return self._process.memory_info().rss - self._first_memory > _MAX_KEPT_MEMORY
+        return False
+
+    def kill(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()
+        self._connection.close()
+
+    def lower_priority(self) -> None:
+        """For the rest of this call. Niceness belongs to a thread, and the worker then replaces the one that it has."""
+        niceness = self._process.nice() + _SLOW_NICENESS
+        for thread in self._process.threads():
+            if thread.id != self._process.pid:
+                with suppress(OSError):  # the call has just ended
+                    os.setpriority(os.PRIO_PROCESS, thread.id, niceness)
+
+    def _exchange(self, request: bytes, limit: TimeLimit) -> tuple[str, Any]:
+        start = time.monotonic()
+        try:
+            self._connection.send_bytes(request)
+            while not self._connection.poll(_TICK):
+                check_cancelled()
+                turn.get().pause()
+                times = self._process.cpu_times()
+                running = times.user + times.system - self._cpu_seconds
+                limit.check(max(running, (time.monotonic() - start) / _MAX_SLOWDOWN))
+                if limit.spent + running > _QUICK_SECONDS and (when_slow := _when_slow.get()):
+                    when_slow(self)
+            kind, value, cpu_seconds = self._connection.recv()
+        except (EOFError, OSError, psutil.NoSuchProcess):  # native code dies when it runs out of heap or of stack
+            raise LimitExceeded(
+                f"it needs more than the limit of {MAX_MEMORY >> 20} MiB of memory, or is nested too deeply."
+            ) from None
+        limit.spent += cpu_seconds - self._cpu_seconds
+        self._cpu_seconds = cpu_seconds
+        return kind, value
+
+
+class ForkServer:
+    """Forks workers that start with the result of `setup`, which must not need torch. Safe to share between threads.
+
+    Its process exits when our end of its socket closes, however this process ends, and the workers die with it.
+    """
+
+    def __init__(self, setup: Callable[[], object]) -> None:
+        self._setup = pickle.dumps(setup)
+        self._running: _ServerProcess | None = None
+        self._lock = threading.Lock()
+
+    def start(self) -> "_ServerProcess":
+        """Unless it is running. It does not wait for `setup`."""
+        with self._lock:
+            if self._running is None or self._running.process.poll() is not None:
+                self._running = _ServerProcess(self._setup)
+            return self._running
+
+    def fork(self) -> Worker:
+        server = self.start()
+        ours, theirs = Pipe()
+        try:
+            with theirs:
+                socket.send_fds(server.socket, [b"."], [theirs.fileno()])
+            while not ours.poll(_TICK):
+                check_cancelled()
+                turn.get().pause()
+            return Worker(ours)
+        except (EOFError, OSError) as error:
+            raise RuntimeError(f"cannot start a worker process: {server.last_words() or error!r}") from error
+
+
+class Sandbox:
+    """A pool of workers for the functions of one module. Safe to share between threads."""
+
+    def __init__(self, module: str, workers: int) -> None:
+        self._module, self._workers = module, workers
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # two processes must not talk to one worker
+
+    def start(self) -> None:
+        """Optional. The fork server then imports the module while the caller does something else."""
+        self._server.start()
+
+    def call(self, function: Callable[..., _Result], *arguments: Any, limit: TimeLimit) -> _Result:
+        """It raises what `Worker.call` does."""
+        return self._lanes.run(lambda: self._attempt(partial(function, *arguments), limit))
+
+    def _attempt(self, function: Callable[[], _Result], limit: TimeLimit) -> _Result:
+        worker = self._take_worker()
+        try:
+            return worker.call(_apply, function, limit=limit)
+        finally:
+            if self._idle.qsize() < _MAX_IDLE and not worker.is_bloated():
+                self._idle.put(worker)
+
+    def _take_worker(self) -> Worker:
+        with suppress(queue.Empty):  # most calls are short, and a worker that has run before has filled its caches
+            while True:
+                if (worker := self._idle.get(timeout=_TICK)).is_alive():
+                    return worker
+        return self._server.fork()
+
+    def _reset(self) -> None:
+        self._server = ForkServer(partial(import_module, self._module))
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        self._lanes = Lanes(self._workers)
+
+
+class Lanes:
+    """Bounds the number of busy workers, and so their memory, without making quick work wait for slow work.
+
+    All work starts in the quick lane. Once it proves slow, it goes on in the slow lane, at a lower priority. If that
+    lane is full, its worker is killed, and it starts again when there is room.
+    """
+
+    def __init__(self, quick: int) -> None:
+        self._quick, self._slow = Slots(quick), Slots(_MAX_SLOW)
+
+    def run(self, work: Callable[[], _Result]) -> _Result:
+        """`work` calls a worker, and may be run twice."""
+        try:
+            with suppress(_SlowLaneFull):
+                return copy_context().run(self._attempt, work, self._quick)
+            return copy_context().run(self._attempt, work, self._slow)
+        finally:
+            turn.get().resume()  # only now, as others need the slot
+
+    def _attempt(self, work: Callable[[], _Result], lane: "Slots") -> _Result:
+        def slow_down(worker: Worker) -> None:
+            nonlocal lane
+            if lane is self._quick:
+                if not self._slow.try_acquire():
+                    raise _SlowLaneFull
+                lane = self._slow
+                self._quick.release()
+            worker.lower_priority()
+
+        _when_slow.set(slow_down)
+        lane.acquire()
+        try:
+            return work()
+        finally:
+            lane.release()
+
+
+class _SlowLaneFull(Exception):
+    pass
+
+
+class Slots:
+    """A semaphore that a cancelled request stops waiting for.
+
+    The last to come is served first. A queue forms only behind slow work, and a newcomer should not wait for all of it.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._free = count
+        self._waiting: list[threading.Event] = []
+        self._lock = threading.RLock()
+
+    def try_acquire(self) -> bool:
+        with self._lock:
+            is_free = self._free > 0
+            self._free -= is_free
+            return is_free
+
+    def acquire(self) -> None:
+        with self._lock:
+            if self.try_acquire():
+                return
+            self._waiting.append(granted := threading.Event())
+        try:
+            granted.wait(_SHORT_WAIT)
+            while not granted.is_set():
+                check_cancelled()
+                turn.get().pause()
+                granted.wait(_QUEUE_TICK)
+        except BaseException:
+            with self._lock:
+                if granted.is_set():
+                    self.release()
+                else:
+                    self._waiting.remove(granted)
+            raise
+
+    def release(self) -> None:
+        with self._lock:
+            if self._waiting:
+                self._waiting.pop().set()
+            else:
+                self._free += 1
+
+
+class _ServerProcess:
+    def __init__(self, setup: bytes) -> None:
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _MAIN, *_import_path()],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                cwd="/",
+                env=os.environ | _ENVIRONMENT,
+            )
+        weakref.finalize(self, _stop, self.process, self.socket)
+        with suppress(ConnectionError), Connection(os.dup(self.socket.fileno())) as connection:  # `fork` reports it
+            connection.send_bytes(setup)
+
+    def last_words(self) -> str:
+        """Its stderr is open only until its setup is done."""
+        assert self.process.stderr
+        return self.process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _stop(process: subprocess.Popen[bytes], ours: socket.socket) -> None:
+    with process, ours:
+        process.kill()
+
+
+def _apply(_: object, function: Callable[[], _Result]) -> _Result:
+    return function()
+
+
+def _import_path() -> list[str]:
+    """This process's, without entries like "", which stand for the current folder."""
+    root = str(Path(__file__).parents[2])
+    paths = [entry for entry in sys.path if os.path.isabs(entry)]
+    return paths if root in paths else [root, *paths]  # it has to find this very copy of the package

@@ -1,0 +1,219 @@
+"""What a JSON schema says of one value, and the limits on a schema that show without compiling it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+from urllib.parse import unquote
+
+from ktransformers.errors import KTransformersError
+
+Schema = Mapping[str, Any]
+
+KINDS = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+_KIND_OF_TYPE = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
+_NESTING = ("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties")
+_OF_STRINGS = ("pattern", "format", "minLength", "maxLength")
+_MAX_STEPS = 50_000  # a union takes about five for each choice
+_MAX_DEPTH = 100
+
+
+class TooManyBranches(KTransformersError):
+    def __init__(self) -> None:
+        super().__init__("one value's anyOf, oneOf, allOf and $ref combine in too many ways.")
+
+
+def kind_of(value: object) -> str:
+    return _KIND_OF_TYPE.get(type(value), "null")
+
+
+def branches(schema: object, root: Schema) -> list[list[Schema]]:
+    """A value fits the schema if it fits all the parts of some branch.
+
+    No part combines others. A part has a `$ref` only if that is no JSON pointer into `root`, so its target is unknown.
+    """
+    expansion = _Expansion()
+    found = expansion.of(schema, root, ())
+    for part in chain(*found):  # for the callers, which go through these
+        expansion.count(_length(part.get("type")) + _length(part.get("enum")) // 8)
+    return found
+
+
+def is_endless(schema: object, root: Schema) -> bool:
+    """Whether no value fits it because its references go round in a circle."""
+    expansion = _Expansion()
+    return not expansion.of(schema, root, ()) and expansion.has_cycle
+
+
+class _Expansion:
+    """Unions multiply, and the parser asks between two tokens, so all work is counted."""
+
+    def __init__(self) -> None:
+        self.has_cycle = False
+        self._steps = 0
+
+    def of(self, schema: object, root: Schema, enclosing: tuple[int, ...]) -> list[list[Schema]]:
+        """`enclosing` has the ids of the schemas that led here. A branch that comes back to one would never end."""
+        self.count(1 + len(enclosing) // 8)
+        if not isinstance(schema, Mapping):
+            return [] if schema is False else [[]]
+        if id(schema) in enclosing:
+            self.has_cycle = True
+            return []
+        if len(enclosing) == _MAX_DEPTH:
+            raise TooManyBranches
+        enclosing += (id(schema),)
+        self.count(len(schema) + _length(schema.get("$ref")) // 8)
+        if isinstance(name := schema.get("$id"), str) and not name.startswith("#"):  # "#" now means this schema
+            root = schema
+        found: list[list[Schema]] = [[{key: value for key, value in schema.items() if key not in _COMBINING}]]
+        for key in filter(schema.__contains__, _COMBINING):
+            listed = [_resolved(schema[key], root)] if key == "$ref" else schema[key]
+            if key == "$ref" and listed == [None]:
+                found = [[*branch, {key: schema[key]}] for branch in found]
+                continue
+            expanded = [self.of(each, root, enclosing) for each in listed] if isinstance(listed, list) else []
+            for choices in [list(chain(*expanded))] if key in ("anyOf", "oneOf") else expanded:
+                found = [self._counted(branch + choice) for branch in found for choice in choices]
+        return found
+
+    def _counted(self, branch: list[Schema]) -> list[Schema]:
+        self.count(len(branch))
+        return branch
+
+    def count(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise TooManyBranches
+
+
+def kinds_of(branch: list[Schema]) -> frozenset[str]:
+    kinds = KINDS
+    for part in branch:
+        stated = part.get("type")
+        if named := {kind for kind in KINDS if kind in (stated if isinstance(stated, list) else [stated])}:
+            kinds &= named | {"integer"} if "number" in named else named
+        if (values := values_of(part)) is not None:
+            kinds &= {_KIND_OF_TYPE.get(kind, "null") for kind in set(map(type, values))}
+    return kinds
+
+
+def values_of(part: Schema) -> list[Any] | None:
+    """None unless it lists them."""
+    values = [part["const"]] if "const" in part else part.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def parameter_kinds(parameters: Schema, key: str) -> frozenset[str]:
+    """Every kind, where the schema does not say. It may be any JSON at all, as only a constraint checks it."""
+    try:
+        stated = [
+            part["properties"][key]
+            for branch in branches(parameters, parameters)
+            for part in branch
+            if isinstance(part.get("properties"), Mapping) and key in part["properties"]
+        ] or [parameters.get("additionalProperties")]
+        # A single schema stays as the grammar has seen it, so that the two reach the limits together.
+        found = branches(stated[0] if len(stated) == 1 else {"anyOf": stated}, parameters)
+    except TooManyBranches:
+        return KINDS
+    return frozenset[str]().union(*map(kinds_of, found)) or KINDS
+
+
+def subschemas(schema: object) -> Iterator[Schema]:
+    """The schema and all that are written inside it, except for its definitions."""
+    if isinstance(schema, list):
+        for each in schema:
+            yield from subschemas(each)
+    elif isinstance(schema, Mapping):
+        yield schema
+        for key, value in schema.items():
+            if key in _NESTING:
+                yield from subschemas(value)
+            elif key in ("properties", "patternProperties") and isinstance(value, Mapping):
+                yield from subschemas(list(value.values()))
+
+
+def reference_levels(root: Schema) -> Iterator[dict[str, object]]:
+    """What the root refers to, then what those refer to, and so on. Each reference comes once, with its target."""
+    level: dict[str, object] = {"#": root}
+    seen: set[str] = set()
+    while True:
+        references = (schema.get("$ref") for schema in subschemas(list(level.values())))
+        level = {each: _resolved(each, root) for each in references if isinstance(each, str) and each not in seen}
+        if not level:
+            return
+        seen.update(level)
+        yield level
+
+
+def patterned_strings(root: Schema) -> Iterator[Schema]:
+    """A schema for each string that has to match a pattern, with the other conditions on it."""
+    for schema in subschemas([root, *(target for level in reference_levels(root) for target in level.values())]):
+        if schema.keys() & {*_OF_STRINGS, "allOf"}:
+            with suppress(TooManyBranches):
+                for branch in branches(schema, root):
+                    if any("pattern" in part for part in branch) and "string" in kinds_of(branch):
+                        yield {"type": "string", "allOf": list(map(string_conditions, branch))}
+
+
+def string_conditions(part: Schema) -> Schema:
+    return {key: part[key] for key in _OF_STRINGS if key in part}
+
+
+def _resolved(reference: object, root: Schema) -> object:
+    """None unless it is a JSON pointer into `root`. Only llguidance follows one to an `$anchor` or an `$id`."""
+    if not isinstance(reference, str):
+        return None
+    target: Any = root
+    start, *steps = unquote(reference).split("/")
+    try:
+        for step in steps:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return target if start == "#" else None
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, str | list) else 0
+
+
+MAX_CHARACTERS = 2**20
+MAX_DEPTH = 100  # of JSON objects and arrays; llguidance reads 128, and we wrap a schema in a few more
+MAX_REFERENCE_DEPTH = 256
+
+
+def schema_text(schema: Schema) -> str:
+    """The one step that the model's process takes."""
+    level: list[object] = [schema]
+    values = depth = 0
+    while level := [each for each in level if isinstance(each, dict | list | tuple)]:
+        if (depth := depth + 1) > MAX_DEPTH:
+            raise KTransformersError(f"it is nested more deeply than the limit of {MAX_DEPTH} levels.")
+        _check_size(values := values + sum(map(len, level)))  # each takes a character, and is not even looked at
+        level = list(chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level))
+    try:
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (ValueError, TypeError) as error:
+        raise KTransformersError(str(error)) from error
+    _check_size(len(text))
+    return text
+
+
+def check_references(root: Schema) -> None:
+    """A definition's depth is the least number of references that lead to it, so recursion adds nothing."""
+    for depth, level in enumerate(reference_levels(root), 1):
+        if depth > MAX_REFERENCE_DEPTH:
+            raise KTransformersError(f"its chain of $ref is longer than the limit of {MAX_REFERENCE_DEPTH}.")
+        for reference, target in level.items():
+            with suppress(TooManyBranches):
+                if is_endless(target, root):  # llguidance would find that out only in mid-answer
+                    raise KTransformersError(f"{reference!r:.80} leads only to itself, so no value fits it.")
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise KTransformersError(f"it is longer than the limit of {MAX_CHARACTERS:,} characters.")

@@ -1,0 +1,204 @@
+"""How each family of models writes its calls. The parser, the grammar and the history all follow this table."""
+
+# ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
+
+import json
+import re
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ktransformers.chat.messages import Call
+
+NAME = re.compile(r"[\w.:/-]*")  # of a tool
+
+_ATOM = re.compile(r"<[^<>\n]*>?|\n|[^<\n]+")
+
+
+class Form(NamedTuple):
+    """What comes before, between and after two things, exactly as the model was taught to write it."""
+
+    start: str
+    middle: str
+    end: str
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    signs: tuple[str, ...]  # a template that speaks it holds all of these
+    call: Form  # around a name and its arguments
+    calls: Form = Form("", "\n", "")  # noqa: RUF009 (immutable)
+    parameter: Form | None = None  # around a key and its value; None where the arguments are JSON
+    before_string: str | None = None  # in place of `parameter.middle`, where that tells the value's type
+    alias: str = ""  # another spelling of the first tag
+    numbers_calls: bool = False  # as in "functions.name:0", which is also the id that a result must cite
+    result_role: str = "tool"
+    turn_ends: tuple[str, ...] = ()
+    wrappers: tuple[str, ...] = ()  # around the content that follows reasoning
+
+    @property
+    def is_json(self) -> bool:
+        """The whole call is one JSON object."""
+        return self.call.middle == _JSON.middle
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        """Any of them begins a call, because models leave out the outer ones."""
+        return _tags(self.calls.start, self.call.start, self.alias)
+
+    @cached_property
+    def tags(self) -> tuple[str, ...]:
+        return _tags(*self.calls, *self.call, *(self.parameter or ()), self.alias)
+
+    @cached_property
+    def value_ends(self) -> tuple[str, ...]:
+        """A value's end tag, with or without its newline, and what shows that the model forgot it."""
+        assert self.parameter
+        end = self.parameter.end.rstrip()
+        return end, end.lstrip(), f"\n{self.parameter.start}", f"\n{self.call.end}"
+
+    def write(self, calls: Sequence[Call], first_number: int = 0) -> str:
+        texts = (
+            self.call.start + call.name + (f":{number}" if self.numbers_calls else "") + self._write_rest(call)
+            for number, call in enumerate(calls, first_number)
+        )
+        return self.calls.start + self.calls.middle.join(texts) + self.calls.end
+
+    def _write_rest(self, call: Call) -> str:
+        if not self.parameter:
+            return self.call.middle + (call.arguments.strip() or "{}") + self.call.end
+        start, middle, end = self.parameter
+        parameters = (
+            f"{start}{key}{self.before_string or middle}{value}{end}"
+            if isinstance(value, str)
+            else f"{start}{key}{middle}{json.dumps(value, ensure_ascii=False)}{end}"
+            for key, value in decoded_arguments(call).items()
+        )
+        return self.call.middle + "".join(parameters) + self.call.end
+
+
+def decoded_arguments(call: Call) -> dict[str, Any]:
+    """A client sends a model's broken call back with every later turn, so to refuse it would end the conversation."""
+    try:
+        arguments = json.loads(call.arguments.strip() or "{}")
+    except (ValueError, RecursionError):
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {"arguments": call.arguments}
+
+
+def atoms(text: str) -> list[str]:
+    """Tags, newlines, and the runs between them."""
+    return _ATOM.findall(text)
+
+
+def words(text: str) -> list[str]:
+    """The atoms that a parser looks for. It takes any whitespace between them."""
+    return [word for atom in atoms(text) if (word := atom.strip())]
+
+
+def _tags(*texts: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(word for text in texts for word in words(text) if word.startswith("<")))
+
+
+_JSON = Form('{"name": "', '", "arguments": ', "}")
+
+HERMES = Dialect(
+    "Hermes",
+    ("<tool_call>",),
+    Form(f"<tool_call>\n{_JSON.start}", _JSON.middle, f"{_JSON.end}\n</tool_call>"),
+)
+GRANITE = Dialect(
+    "Granite 3",
+    ("<|tool_call|>", "<|start_of_role|>"),
+    _JSON,
+    Form("<|tool_call|>[", ", ", "]"),
+    alias="<tool_call>",  # what 3.1 writes, in plain tokens, whatever its prompt says
+    result_role="tool_response",
+    wrappers=("<response>", "</response>"),
+)
+QWEN_XML = Dialect(
+    "Qwen XML",
+    ("<tool_call>", "<function=", "<parameter="),
+    Form("<tool_call>\n<function=", ">\n", "</function>\n</tool_call>"),
+    parameter=Form("<parameter=", ">\n", "\n</parameter>\n"),
+)
+GLM_4_5 = Dialect(
+    "GLM-4.5",
+    ("<tool_call>", "<arg_key>"),
+    Form("<tool_call>", "\n", "</tool_call>"),
+    parameter=Form("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+    turn_ends=("<|observation|>", "<|user|>"),
+)
+GLM_4_7 = replace(
+    GLM_4_5,
+    name="GLM-4.7",
+    signs=("<tool_call>", "</arg_key><arg_value>"),
+    call=Form("<tool_call>", "", "</tool_call>"),
+    calls=Form("", "", ""),
+    parameter=Form("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+)
+KIMI = Dialect(
+    "Kimi-K2",
+    ("<|tool_calls_section_begin|>",),
+    Form("<|tool_call_begin|>functions.", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    Form("<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>"),
+    numbers_calls=True,
+    turn_ends=("<|im_end|>",),
+)
+MINIMAX = Dialect(
+    "MiniMax-M2",
+    ("<minimax:tool_call>",),
+    Form('<invoke name="', '">\n', "</invoke>"),
+    Form("<minimax:tool_call>\n", "\n", "\n</minimax:tool_call>"),
+    Form('<parameter name="', '">', "</parameter>\n"),
+)
+DEEPSEEK_V3 = Dialect(
+    "DeepSeek-V3",
+    ("<｜tool▁calls▁begin｜>", "```json"),
+    Form("<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n", "\n```<｜tool▁call▁end｜>"),
+    Form("<｜tool▁calls▁begin｜>", "\n", "<｜tool▁calls▁end｜>"),
+)
+DEEPSEEK_V3_1 = Dialect(
+    "DeepSeek-V3.1",
+    ("<｜tool▁calls▁begin｜>",),
+    Form("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
+    Form("<｜tool▁calls▁begin｜>", "", "<｜tool▁calls▁end｜>"),
+)
+DEEPSEEK_V3_2 = Dialect(
+    "DeepSeek-V3.2",
+    ("｜DSML｜", "function_calls>"),
+    Form('<｜DSML｜invoke name="', '">\n', "</｜DSML｜invoke>"),
+    Form("<｜DSML｜function_calls>\n", "\n", "\n</｜DSML｜function_calls>"),
+    Form('<｜DSML｜parameter name="', '" string="false">', "</｜DSML｜parameter>\n"),
+    before_string='" string="true">',
+)
+DEEPSEEK_V4 = replace(
+    DEEPSEEK_V3_2,
+    name="DeepSeek-V4",
+    signs=("｜DSML｜", "tool_calls>"),
+    calls=Form("<｜DSML｜tool_calls>\n", "\n", "\n</｜DSML｜tool_calls>"),
+)
+# Reasoning and content are messages too, so harmony has a parser and a grammar of its own.
+HARMONY = Dialect(
+    "gpt-oss",
+    ("<|channel|>",),
+    Form("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "<|call|>"),
+    Form("", "<|end|><|start|>assistant", "<|return|>"),
+    turn_ends=("<|call|>", "<|return|>"),
+)
+
+# Where one's signs include another's, it comes first.
+DIALECTS = (
+    *(HARMONY, KIMI, MINIMAX, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V3, DEEPSEEK_V3_1),
+    *(GRANITE, QWEN_XML, GLM_4_7, GLM_4_5, HERMES),
+)
+
+
+def dialects_of(template: str, added_tokens: Container[str]) -> list[Dialect]:
+    """The likeliest first. The vocabulary speaks only if the template says nothing, as when it has been simplified."""
+    found = [dialect for dialect in DIALECTS if all(sign in template for sign in dialect.signs)]
+    if "<|message|>" not in added_tokens and HARMONY in found:
+        found.remove(HARMONY)
+    return found or [dialect for dialect in (KIMI, DEEPSEEK_V3) if dialect.openers[0] in added_tokens]

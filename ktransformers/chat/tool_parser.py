@@ -1,0 +1,263 @@
+"""Reads a run of calls in any dialect of the table, forgiving whitespace and missing tags."""
+
+import ast
+import json
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from ktransformers.chat.detokenizer import well_formed
+from ktransformers.chat.messages import Tool
+from ktransformers.chat.output import SPACE, Output, Parse, Scanner, Sink
+from ktransformers.chat.schemas import KINDS, Schema, kind_of, parameter_kinds
+from ktransformers.chat.tool_formats import NAME, Dialect, Form, words
+
+_SCALAR = re.compile(r"[-+.\w]*")
+_PYTHON_STRING_FIRST = re.compile(r"[^\"]*'")
+_LOOKAHEAD = 32  # characters that are enough to tell a string from a number, a truth value or null
+
+
+def copy_json(scanner: Scanner, sink: Sink, tags: Sequence[str]) -> Parse[None]:
+    """One value, which is not checked. If it is broken, it ends where the markup after it begins."""
+    yield from scanner.span(SPACE)
+    if not (yield from scanner.sees("{", "[", '"')):
+        sink((yield from scanner.span(_SCALAR)))
+        return
+    depth = 0
+    while (mark := (yield from scanner.until(("{", "[", "]", "}", '"', "```", *tags), sink))) in tuple('{[]}"'):
+        sink(scanner.skip(mark))
+        if mark == '"':
+            yield from _copy_rest_of_string(scanner, sink, tags)
+        depth += (mark in "{[") - (mark in "]}")
+        if depth == 0:
+            return
+
+
+def _copy_rest_of_string(scanner: Scanner, sink: Sink, tags: Sequence[str]) -> Parse[None]:
+    while mark := (yield from scanner.until(('"', "\\", *tags), sink)):
+        text = scanner.skip(mark)
+        if mark == "\\":
+            text += scanner.skip((yield from scanner.peek()))
+        elif mark != '"':  # a tag is part of the string, unless the answer ends with it
+            while (yield from scanner.sees(*tags)):
+                text += (yield from scanner.span(SPACE)) + (yield from scanner.take(*tags))
+            text += yield from scanner.span(SPACE)
+            if not (yield from scanner.peek()):
+                return
+        sink(text)
+        if mark == '"':
+            return
+
+
+class BareValue:
+    """Turns a value that is written without quotes into JSON of one of the kinds that its schema allows."""
+
+    def __init__(self, kinds: Collection[str], sink: Sink) -> None:
+        self._kinds = kinds
+        self._sink = sink
+        self._held: list[str] = []
+        self._is_decided = False
+        self._stream: Sink | None = None
+
+    def write(self, text: str) -> None:
+        if self._stream:
+            self._stream(text)
+            return
+        self._held.append(text)
+        if not self._is_decided and len(start := "".join(self._held)) >= _LOOKAHEAD:
+            self._is_decided = True
+            self._decide(start)
+
+    def end(self) -> None:
+        if not self._stream:
+            self._sink(_typed("".join(self._held), self._kinds))
+        elif self._stream == self._write_escaped:
+            self._sink('"')
+
+    def _decide(self, text: str) -> None:
+        """Streams if the start settles the kind. Otherwise the whole value will."""
+        start = text[:_LOOKAHEAD].lstrip()
+        is_container = start.startswith(("[", "{"))
+        if "string" not in self._kinds:
+            self._stream = self._sink if is_container and not _PYTHON_STRING_FIRST.match(start) else None
+        elif not is_container or not {"array", "object"}.intersection(self._kinds):
+            self._sink('"')
+            self._stream = self._write_escaped
+        if self._stream:
+            self._stream(text)
+
+    def _write_escaped(self, text: str) -> None:
+        self._sink(quoted(text)[1:-1])
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def unquoted(text: str) -> str | None:
+    """None unless it is a JSON string."""
+    with suppress(ValueError):
+        return well_formed(json.loads(text, strict=False)) if text.startswith('"') else None
+    return None
+
+
+def _typed(text: str, kinds: Collection[str]) -> str:
+    literal = text.strip()
+    try:
+        value = json.loads(literal, parse_constant=_refuse)
+    except (ValueError, RecursionError):
+        # Templates write True and None, and older ones whole dicts, as Python does. Their models have learned to.
+        if literal not in ("True", "False", "None") and not literal.startswith(("[", "{")):
+            return quoted(text)
+        try:
+            value = ast.literal_eval(literal)
+            literal = well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False))
+        except (ValueError, TypeError, SyntaxError, MemoryError, OverflowError, RecursionError):
+            return quoted(text)
+    is_string = "string" in kinds and (isinstance(value, str) or kind_of(value) not in kinds)
+    return quoted(text) if is_string else literal
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_NUMBER = re.compile(r":\d+$")
+
+
+class CallParser:
+    def __init__(self, dialect: Dialect, tools: Sequence[Tool], scanner: Scanner, output: Output) -> None:
+        self._dialect = dialect
+        self._schemas = {tool.name: tool.parameters or {} for tool in tools}
+        self._scanner = scanner
+        self._output = output
+
+    def read(self) -> Parse[None]:
+        """From an opener on. Whatever does not get as far as a name is left unread, and so becomes text."""
+        scanner, (start, between, end) = self._scanner, self._dialect.calls
+        first_word = "{" if self._dialect.is_json else words(self._dialect.call.start)[0]
+        scanner.skip((yield from scanner.sees(*self._dialect.openers)))
+        scanner.bookmark()
+        yield from scanner.take_each(words(start))
+        while (yield from self._read_call()):
+            self._output.end_call()
+            scanner.bookmark()
+            yield from scanner.take_each(words(between))
+            if not (start and (yield from scanner.sees(first_word))):
+                scanner.commit()
+                yield from scanner.take_each(words(end))
+                return
+        scanner.rewind()
+
+    def read_json_arguments(self) -> Parse[None]:
+        """Some models write them as a string that holds the JSON, and some leave them out."""
+        scanner, end = self._scanner, words(self._dialect.call.end)
+        if (yield from scanner.sees("{", "[")):
+            yield from copy_json(scanner, self._output.arguments, self._dialect.tags)
+        elif text := (yield from self._read_whole_json()):
+            self._output.arguments(_as_arguments(text))
+        elif (yield from scanner.sees("}", "".join(end), end[-1])):
+            self._output.arguments("{}")
+
+    def _read_call(self) -> Parse[bool]:
+        scanner, dialect = self._scanner, self._dialect
+        start, middle, end = map(words, dialect.call)
+        if dialect.is_json:
+            yield from scanner.take_each(start[:-1])
+            is_call, end = (yield from self._read_object()), end[1:]
+        else:
+            yield from scanner.take_each(start)
+            is_call = yield from self._read_name_and_arguments(middle, end)
+        if is_call:
+            yield from scanner.take_each(end)
+        return is_call
+
+    def _read_name_and_arguments(self, middle: list[str], end: list[str]) -> Parse[bool]:
+        scanner, parameter = self._scanner, self._dialect.parameter
+        yield from scanner.span(SPACE)
+        name = yield from scanner.span(NAME)
+        name = _NUMBER.sub("", name) if self._dialect.numbers_calls else name
+        if not name or not (yield from scanner.sees(*middle, parameter.start if parameter else "{", *end)):
+            return False
+        self._start(name)
+        yield from scanner.take_each(middle)
+        if parameter:
+            yield from self._read_parameters(parameter, self._schemas.get(name, {}), end)
+        else:
+            yield from self.read_json_arguments()
+        return True
+
+    def _read_object(self) -> Parse[bool]:
+        """The keys may come in any order, but the arguments can stream only after the name."""
+        scanner = self._scanner
+        is_started = has_arguments = False
+        early_arguments = None
+        if not (yield from scanner.take("{")):
+            return False
+        while (yield from scanner.sees('"')):
+            key = unquoted((yield from self._read_whole_json()))
+            yield from scanner.take(":")
+            is_arguments = key in ("arguments", "parameters") and not has_arguments
+            has_arguments |= is_arguments
+            if is_arguments and is_started:
+                yield from self.read_json_arguments()
+            else:
+                value = yield from self._read_whole_json()
+                if is_arguments:
+                    early_arguments = _as_arguments(value)
+                elif key == "name" and not is_started and (name := unquoted(value)):
+                    self._start(name)
+                    self._output.arguments(early_arguments or "")
+                    is_started = True
+            yield from scanner.take(",")
+        if (yield from scanner.take("}")) and is_started and not has_arguments:
+            self._output.arguments("{}")
+        return is_started
+
+    def _read_parameters(self, form: Form, schema: Schema, end: list[str]) -> Parse[None]:
+        """Unless the call's end is seen, the JSON stays open: half a call must not pass for a whole one."""
+        scanner, dialect, write = self._scanner, self._dialect, self._output.arguments
+        after_key, *before_value = words(form.middle)
+        key_ends = (after_key, dialect.before_string or after_key)
+        separator = ""
+        write("{")
+        while (yield from scanner.take(form.start)):
+            parts: list[str] = []
+            key_end = scanner.skip((yield from scanner.until((*key_ends, *end), parts.append)))
+            key = "".join(parts).strip()
+            write(f"{separator}{quoted(key)}: ")
+            separator = ", "
+            if key_end not in key_ends:
+                return
+            yield from scanner.take_each(before_value)
+            if form.middle.endswith("\n") and (yield from scanner.peek()) == "\n":
+                scanner.skip("\n")
+            if dialect.before_string:
+                yield from self._read_value(KINDS & {"string"} if key_end != after_key else KINDS - {"string"})
+            else:
+                yield from self._read_value(parameter_kinds(schema, key))
+        if (yield from scanner.sees(*end)):
+            write("}")
+
+    def _read_value(self, kinds: frozenset[str]) -> Parse[None]:
+        scanner, ends = self._scanner, self._dialect.value_ends
+        value = BareValue(kinds, self._output.arguments)
+        if "string" not in kinds and (yield from scanner.sees("[", "{")):  # a string in it may hold an end tag
+            yield from copy_json(scanner, value.write, self._dialect.tags)
+        yield from scanner.until(ends, value.write)
+        value.end()
+        yield from scanner.take(ends[0].strip())
+
+    def _read_whole_json(self) -> Parse[str]:
+        parts: list[str] = []
+        yield from copy_json(self._scanner, parts.append, self._dialect.tags)
+        return "".join(parts)
+
+    def _start(self, name: str) -> None:
+        self._scanner.commit()
+        self._output.start_call(name)
+
+
+def _as_arguments(value: str) -> str:
+    return "{}" if value in ("null", '""') else unquoted(value) or value

@@ -1,0 +1,1 @@
+"""What `doctor`, `bench` and `profile` measure."""

@@ -1,0 +1,195 @@
+"""Times prefill and decode through plain `model.generate`, and counts the bytes that decoding reads."""
+
+import copy
+import time
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel
+
+from ktransformers import machine
+from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.engine import caches, lengths
+from ktransformers.errors import KTransformersError
+from ktransformers.families.routing import ACTIVE_COUNT_NAMES
+from ktransformers.kernels.cpu import native, share_threads_with_torch
+from ktransformers.kernels.devices import CPU
+from ktransformers.kernels.gpu.device import gpu_at
+from ktransformers.operators.experts import StockExperts
+from ktransformers.optimize.plan.planner import Plan
+
+_PROBE_BYTES = 1 << 30  # well past the CPU's caches
+_PROBE_PASSES = 5
+_ACTIVE_EXPERTS = ("top_k", *ACTIVE_COUNT_NAMES)  # on a router or a config
+_CACHED = ("keys", "values", "indexer_keys", "conv_states", "recurrent_states")
+
+
+def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
+    """Of each embedding one row, and of the experts the active ones. `model` is the stock one, before the plan acts."""
+    totals: Counter[torch.device] = Counter()
+    for key, placement in plan.placements.items():
+        module, size = model.get_submodule(key), placement.bytes
+        if isinstance(module, nn.Embedding):
+            size //= module.num_embeddings
+        elif isinstance(module, StockExperts):
+            count = len(module.down_proj)  # type: ignore[attr-defined]
+            size = size * _active_experts(model, key) // count
+            if placement.gpu:  # as if all were chosen equally often
+                resident = size * len(placement.share.residents) // count
+                totals[placement.gpu] += resident
+                size -= resident
+        elif module is model.get_output_embeddings() and not size:  # tied, and counted with the embedding
+            size = next(
+                plan.placements[name].bytes
+                for name, other in model.named_modules()
+                if other is model.get_input_embeddings()
+            )
+        totals[placement.device] += size
+    return totals
+
+
+def cache_bytes(cache: Any) -> Counter[torch.device]:
+    """What the layers hold, without their spare room."""
+    totals: Counter[torch.device] = Counter()
+    for layer in getattr(cache, "layers", ()):
+        if hasattr(layer, "paged_bytes"):  # asking for its tensors would copy them
+            totals[layer.device] += layer.paged_bytes
+            continue
+        for tensor in tree_leaves([getattr(layer, name, None) for name in _CACHED]):
+            if isinstance(tensor, torch.Tensor):
+                totals[tensor.device] += tensor.nbytes
+    return totals
+
+
+def read_bandwidth(cpu: native.Cpu) -> float:
+    """Bytes a second on the threads of `cpu`, in the best of a few passes. Each node reads its own memory."""
+    share_threads_with_torch(cpu)
+    size = min(_PROBE_BYTES, machine.available_memory() // 2)
+    if not cpu.nodes:
+        return _best_speed(cpu, np.ones(size, np.uint8))
+    nodes = (native.Cpu(cpu.isa, node.threads, nodes=[node]) for node in cpu.nodes if node.threads)
+    return sum(_best_speed(local, _local_bytes(local, size)) for local in nodes)
+
+
+def _local_bytes(cpu: native.Cpu, size: int) -> NDArray[np.uint8]:
+    row = np.ones((1, 128), np.uint8)  # packing it gets all the pages
+    matrix = native.Matrix("F32", size // (16 * row.nbytes), 1, row.nbytes // 4)
+    cpu.pack(matrix, 0, 0, row)
+    return np.frombuffer(memoryview(matrix), np.uint8)
+
+
+def _best_speed(cpu: native.Cpu, probe: NDArray[np.uint8]) -> float:
+    seconds = []
+    for _ in range(_PROBE_PASSES):
+        start = time.perf_counter()
+        cpu.read_through(probe)
+        seconds.append(time.perf_counter() - start)
+    return probe.nbytes / min(seconds)
+
+
+def _active_experts(model: PreTrainedModel, key: str) -> int:
+    owners = [*model.get_submodule(key.rpartition(".")[0]).modules(), model.config.get_text_config()]
+    counts = (getattr(owner, name, None) for owner in owners for name in _ACTIVE_EXPERTS)
+    return next(count for count in counts if isinstance(count, int))
+
+
+_FILL_CHUNK = 2048
+
+
+def context_needed(depth: int, prompt_tokens: int, new_tokens: int) -> int:
+    return depth + max(prompt_tokens, new_tokens + 1) + 1
+
+
+def check_fits(model: PreTrainedModel, depth: int, prompt_tokens: int, new_tokens: int) -> None:
+    needed, context = context_needed(depth, prompt_tokens, new_tokens), lengths.context_length(model)
+    if context is not None and needed > context:
+        raise KTransformersError(
+            f"measuring {prompt_tokens:,} prompt tokens and {new_tokens:,} new ones at a depth of {depth:,} takes a "
+            f"context of {needed:,}, and the model's holds {context:,}."
+        )
+
+
+class Trial:
+    """A model whose cache is filled to `depth`, once. Every measurement starts from there.
+
+    Tokens are random, the generated ones too: a model that repeats itself would use the same experts again and again.
+    The model loses its generation defaults, whose stop tokens and penalties would differ from model to model.
+    """
+
+    @torch.inference_mode()
+    def __init__(self, model: PreTrainedModel, depth: int) -> None:
+        model.generation_config = GenerationConfig()
+        self._model = model
+        self._depth = depth
+        self._generator = torch.Generator().manual_seed(0)
+        self._history = self._random_tokens(depth)
+        self._cache = None
+        if depth and caches.can_resume(model):
+            self._cache = DynamicCache(config=model.config)
+            for chunk in self._history.split(_FILL_CHUNK, dim=1):
+                caches.feed(model, self._cache, chunk)
+
+    def prefill(self, tokens: int) -> float | None:
+        """Tokens a second, up to the first new one. None if the model cannot add a prompt to a cache."""
+        if self._depth and self._cache is None:
+            return None
+        (start, first), _ = self._generate(tokens, 1)
+        return tokens / (first - start)
+
+    def decode(self, tokens: int) -> float:
+        """Tokens a second."""
+        (_, first, *_, last), _ = self._generate(1, tokens + 1)
+        return tokens / (last - first)
+
+    def cache_after(self, tokens: int) -> Any:
+        """As decoding leaves it. It is valid until the next measurement."""
+        return self._generate(1, tokens + 1)[1]
+
+    @torch.inference_mode()
+    def _generate(self, prompt_tokens: int, new_tokens: int) -> tuple[list[float], Any]:
+        """The times of the start and of each new token, and the cache."""
+        ids = torch.cat([self._history, self._random_tokens(prompt_tokens)], dim=1)
+        options = {"attention_mask": torch.ones_like(ids)} | self._cache_at_depth()
+        chooser = _Chooser(self._random_tokens(new_tokens)[0].tolist(), ids.device)
+        output = self._model.generate(
+            ids, max_new_tokens=new_tokens, logits_processor=[chooser], return_dict_in_generate=True, **options
+        )
+        return chooser.times, output.get(CACHE_KEYWORD)
+
+    def _cache_at_depth(self) -> dict[str, Any]:
+        if self._cache is None:
+            return {}
+        if not caches.can_crop(self._cache):
+            return {CACHE_KEYWORD: copy.deepcopy(self._cache)}
+        if surplus := self._cache.get_seq_length() - self._depth:
+            self._cache.crop(-surplus)
+        return {CACHE_KEYWORD: self._cache}
+
+    def _random_tokens(self, count: int) -> torch.Tensor:
+        vocabulary = self._model.config.get_text_config().vocab_size
+        return torch.randint(vocabulary, (1, count), generator=self._generator).to(self._model.device)
+
+
+class _Chooser:
+    """Forces the next token, and notes the time. Not a function, whose signature transformers is slow to read."""
+
+    def __init__(self, tokens: list[int], device: torch.device) -> None:
+        self._tokens = iter(tokens)
+        self.times = [_time_when_idle(device)]
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores[0, next(self._tokens)] = torch.inf
+        self.times.append(_time_when_idle(scores.device))
+        return scores
+
+
+def _time_when_idle(device: torch.device) -> float:
+    """The host runs ahead of a GPU."""
+    if device != CPU:
+        gpu_at(device).synchronize()
+    return time.perf_counter()

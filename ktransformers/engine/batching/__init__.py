@@ -1,1 +1,0 @@
-"""Many requests at once over one model: tokens in, tokens out."""

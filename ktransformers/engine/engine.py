@@ -1,0 +1,98 @@
+"""The scheduler on a thread of its own, for callers on any other."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ktransformers.engine.requests import EngineClosed, Load, QueueFull, Request
+from ktransformers.engine.scheduler import Scheduler
+from ktransformers.engine.sequence import Job
+from ktransformers.kernels.cpu import dismiss_threads, start_threads
+
+
+class Engine:
+    def __init__(self, model: PreTrainedModel, **limits: Any) -> None:
+        """Takes the limits that `Scheduler` does."""
+        self._scheduler = Scheduler(model, **limits)
+        self.limits, self.vocabulary = self._scheduler.limits, self._scheduler.vocabulary
+        self._changed = threading.Condition()  # guards the next three
+        self._arrived: list[Job] = []
+        self._load = self._scheduler.load()  # as of the last step
+        self._is_closed = False
+        self._has_threads = threading.Event()
+        self._thread = threading.Thread(target=self._work, args=[torch.get_num_threads()], name="engine", daemon=True)
+        dismiss_threads()
+        self._thread.start()
+        self._has_threads.wait()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """All of them or, if this raises, none."""
+        jobs = [self._scheduler.prepare(request) for request in requests]
+        with self._changed:
+            if self._is_closed:
+                raise EngineClosed("the engine is shutting down.")
+            unfinished = self._load.running + self._load.waiting + len(self._arrived)
+            if unfinished + len(jobs) > (most := self.limits.running + self.limits.waiting):
+                raise QueueFull(
+                    f"{unfinished} requests are running or waiting, and the limit is {most}. Try again later."
+                )
+            self._arrived += jobs
+            self._changed.notify()
+
+    def load(self) -> Load:
+        with self._changed:
+            return replace(self._load, waiting=self._load.waiting + len(self._arrived))
+
+    def close(self) -> None:
+        """Cancels all requests, and waits for the step that is under way."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _work(self, threads: int) -> None:
+        try:
+            start_threads(threads)
+        finally:
+            self._has_threads.set()
+        try:
+            while self._wait_for_work():
+                self._step()
+        finally:  # also after a panic in a Rust library, which is no Exception
+            with self._changed:
+                self._is_closed = True
+            for job in (*self._scheduler.running, *self._scheduler.waiting, *self._arrived):
+                job.end("cancelled")
+            self._scheduler.reset()
+
+    def _step(self) -> None:
+        scheduler = self._scheduler
+        try:
+            scheduler.step()
+        except Exception as error:  # outside any one request, as when memory runs out, so no state can be trusted
+            running, waiting = scheduler.running, scheduler.waiting
+            scheduler.reset()
+            if running:
+                scheduler.waiting = waiting
+            for job in running or waiting:
+                job.end("error", error)
+
+    def _wait_for_work(self) -> bool:
+        """False once it is closed."""
+        scheduler = self._scheduler
+        with self._changed:
+            while True:
+                scheduler.waiting += self._arrived
+                self._arrived.clear()
+                self._load = scheduler.load()
+                if self._is_closed or scheduler.running or scheduler.waiting:
+                    return not self._is_closed
+                self._changed.wait()

@@ -1,0 +1,180 @@
+"""How much the engine takes on, from what the user asks for and the memory that there is."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel
+
+from ktransformers.engine.caches import check_servable
+from ktransformers.engine.lengths import context_length, default_chunk_size
+from ktransformers.engine.memory import Footprint, estimate_footprint
+from ktransformers.errors import KTransformersError, format_bytes
+from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.optimize.plan.planner import Plan
+
+_USUAL_CONTEXT = 32768  # what coding agents need. It is also the context of a model that has no limit.
+_SMALL_CACHE = 1 << 30  # bytes that are in proportion to any model
+_DEFAULT_SHARE = 0.75  # of the free memory, for the cache and working memory. The rest is for snapshots and for others.
+_LEAST_SCORE_BYTES = 1 << 28  # for the masks and scores of a pass. A large model gets a sixteenth of its weights.
+_LEAST_CHUNK = 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    context: int  # of one request, with its answer
+    total_tokens: int  # of the cache
+    chunk_tokens: int  # of prompts, in one step
+    chunk_pairs: int | None  # a sequence's new tokens times all its tokens, in one pass
+    running: int
+    waiting: int
+    cache_bytes: int  # apart from the GPUs' pages, which the plan has counted
+    working_bytes: int
+    snapshot_bytes: int
+
+    def chunk_after(self, cached: int) -> int:
+        """Where attention forms masks or scores, chunks shrink as a sequence grows."""
+        if self.chunk_pairs is None:
+            return self.chunk_tokens
+        fitting = (math.isqrt(cached * cached + 4 * self.chunk_pairs) - cached) // 2  # n * (cached + n) <= pairs
+        return min(self.chunk_tokens, max(fitting, _LEAST_CHUNK))
+
+
+def check_request(
+    model: PreTrainedModel, max_context: int | None, max_total_tokens: int | None, plan: Plan | None = None
+) -> None:
+    """All that can be said before the weights are loaded. With their plan, that includes a lack of memory."""
+    check_servable(model)
+    check_limits(model, max_context, max_total_tokens, plan)
+
+
+def check_limits(
+    model: PreTrainedModel, max_context: int | None, max_total_tokens: int | None, plan: Plan | None
+) -> None:
+    if max_context and (limit := context_length(model)) and max_context > limit:
+        raise KTransformersError(f"max_context is {max_context:,}, and the model's context holds {limit:,} tokens.")
+    if max_context and max_total_tokens and max_total_tokens < max_context:
+        raise KTransformersError(
+            f"max_total_tokens is {max_total_tokens:,}, so one request of max_context={max_context:,} would not fit."
+        )
+    if plan:
+        plan.check_memory()
+        Sizer(model, estimate_footprint(model, plan)).checked_limits(max_context, max_total_tokens)
+
+
+class Sizer:
+    """What the user has not set shrinks to fit. What they have set is refused if it does not."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        footprint: Footprint,
+        chunk_size: int | None = None,
+        running: int = 16,
+        waiting: int = 256,
+    ) -> None:
+        self._footprint, self._longest, self._waiting = footprint, context_length(model), waiting
+        cost, free = footprint.cost, footprint.free[footprint.device]
+        self._running = max(1, min(running, free // 8 // max(footprint.state_bytes, 1)))
+        fitting_chunk = max(free // 4 // cost.per_token - cost.padding, _LEAST_CHUNK) if cost.per_token else math.inf
+        self._chunk = int(min(chunk_size or default_chunk_size(model.config, footprint.device), fitting_chunk))
+        score_bytes = min(max(_LEAST_SCORE_BYTES, footprint.weights // 16), free // 8)
+        self._pairs = score_bytes // cost.per_pair if cost.per_pair else None
+
+    def limits(self, max_context: int | None, max_total_tokens: int | None) -> Limits:
+        """They may not fit."""
+        if max_context:
+            context = max_context
+        elif max_total_tokens:
+            wanted = min(self._longest or max_total_tokens, max_total_tokens)
+            context = _largest(wanted, lambda tokens: self._fits(tokens, max_total_tokens, 1))
+        else:
+            context = _largest(self._default_context(), lambda tokens: self._fits(tokens, tokens, _DEFAULT_SHARE))
+        total = _whole_pages(max_total_tokens or max(context, self._default_total(context)))
+
+        footprint = self._footprint
+        free = footprint.free[footprint.device]
+        left = free - self._needed(context, total)[footprint.device]
+        return Limits(
+            context=context,
+            total_tokens=total,
+            chunk_tokens=self._chunk,
+            chunk_pairs=self._pairs,
+            running=self._running,
+            waiting=self._waiting,
+            cache_bytes=footprint.cache(total).total(),
+            working_bytes=self._working(context, total),
+            snapshot_bytes=max(0, min(free // 8, left // 2)),
+        )
+
+    def checked_limits(self, max_context: int | None, max_total_tokens: int | None) -> Limits:
+        footprint, limits = self._footprint, self.limits(max_context, max_total_tokens)
+        for device, needed in self._needed(limits.context, limits.total_tokens).items():
+            if needed > footprint.free[device]:
+                cache = footprint.cache(limits.total_tokens)[device]
+                raise KTransformersError(
+                    f"a cache of {limits.total_tokens:,} tokens takes {format_bytes(cache)}, prompts of up to "
+                    f"{limits.context:,} take {format_bytes(needed - cache)} of working memory, and {device} has "
+                    f"{format_bytes(footprint.free[device])} free beside the weights. "
+                    + self.advice(max_context, max_total_tokens, limits.total_tokens)
+                )
+        return limits
+
+    def advice(self, max_context: int | None, max_total_tokens: int | None, most_tokens: int) -> str:
+        """Flags for a cache of at most that size. They leave room, since the free memory will not be the same again."""
+        longest = max_context or self._longest or most_tokens
+
+        def fits(tokens: int) -> bool:
+            total = tokens if max_total_tokens else max(tokens, self._default_total(tokens))
+            return total <= most_tokens and self._fits(min(longest, tokens), total, 0.9)
+
+        tokens = _largest(most_tokens if max_total_tokens else min(longest, most_tokens), fits)
+        if not fits(tokens):
+            return "Free some memory, or use a smaller quantization."
+        flags = [f"--max-context {tokens}"] if not max_total_tokens or tokens < (max_context or 0) else []
+        flags += [f"--max-total-tokens {tokens}"] if max_total_tokens else []
+        return f"It fits with {' and '.join(flags)}."
+
+    def _default_context(self) -> int:
+        """Beyond the usual context, the cache is no larger than the weights."""
+        footprint = self._footprint
+        in_proportion = max(footprint.weights, _SMALL_CACHE) // max(footprint.cache(1).total(), 1)
+        most = footprint.gpu_tokens or max(_USUAL_CONTEXT, in_proportion // 1024 * 1024)
+        return min(self._longest or _USUAL_CONTEXT, most)
+
+    def _default_total(self, context: int) -> int:
+        """Short contexts get room for several: 16 of 128 tokens, 8 of 512, 4 of 2,048 and 2 of 8,192."""
+        wanted = min(self._running * context, self._footprint.gpu_tokens or math.isqrt(_USUAL_CONTEXT * context))
+        return _largest(wanted, lambda total: self._fits(context, total, _DEFAULT_SHARE))
+
+    def _fits(self, context: int, total: int, share: float) -> bool:
+        needed = self._needed(context, _whole_pages(total))
+        return all(size <= share * self._footprint.free[device] for device, size in needed.items())
+
+    def _needed(self, context: int, total: int) -> dict[torch.device, int]:
+        needed = self._footprint.cache(total)
+        needed[self._footprint.device] += self._working(context, total)
+        return needed
+
+    def _working(self, context: int, total: int) -> int:
+        footprint, cost = self._footprint, self._footprint.cost
+        pairs = min(min(self._chunk, context) * context, max(self._pairs or 0, _LEAST_CHUNK * context))
+        one_pass = cost.of_chunk(min(self._chunk + self._running, total), context, pairs)
+        if context > footprint.longest_chunked:
+            one_pass = max(one_pass, cost.of_whole(context))
+        # A stock cache is copied to grow, to be resumed and into a snapshot.
+        return one_pass + total * footprint.stock_bytes + self._running * footprint.state_bytes
+
+
+def _whole_pages(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS
+
+
+def _largest(wanted: int, fits: Callable[[int], bool]) -> int:
+    """That many tokens if they fit, or else the most whole pages that do, but at least one."""
+    if wanted <= PAGE_TOKENS or fits(wanted):
+        return wanted
+    pages = bisect_left(range(PAGE_TOKENS, wanted, PAGE_TOKENS), True, key=lambda tokens: not fits(tokens))
+    return max(pages, 1) * PAGE_TOKENS

@@ -1,0 +1,201 @@
+"""What serving a model takes besides its weights, from a plan or from the loaded model."""
+
+import inspect
+import math
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ktransformers import compat
+from ktransformers.engine.caches import longest_chunked
+from ktransformers.engine.states import States
+from ktransformers.families.routing import active_experts
+from ktransformers.kernels import devices
+from ktransformers.kernels.devices import CPU
+from ktransformers.module_keys import layer_index
+from ktransformers.operators.attention import KDeepseekV2Attention, StockMLA
+from ktransformers.operators.base_operator import BaseInjectedModule
+from ktransformers.operators.experts import StockExperts
+from ktransformers.optimize.plan.planner import Plan
+from ktransformers.optimize.plan.vram import cached_width
+from ktransformers.runtime.ragged import SerialModel
+
+_FLOAT = 4  # bytes. Stock code takes softmaxes and scans in fp32 on any device.
+_MASK = 12  # bytes for a query and a key: booleans for each kind of layer, and the floats that SDPA makes of them
+_SCORE_COPIES = 4  # that are alive at once: the scores, those with a bias, those with the mask, and their softmax
+_DELTA_CHUNK = 64  # the tokens of a block in the stock delta rule
+_WITH_A_MASK_FOR_EACH_HEAD = {"doge", "inkling_text", "inkling2_text", "inkling2_loop_text"}
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """Bytes of a pass that adds some tokens to a sequence."""
+
+    per_token: int = 0  # for each new one
+    per_key: int = 0  # for each token of the sequence: keys and values that are expanded to all heads
+    per_pair: int = 0  # for each pair of those: masks and scores
+    padding: int = 0  # tokens that a scan may add to fill its last block
+    longest_unmasked: float = 0  # a sequence up to this length that is read in one pass forms no pairs
+
+    def of_chunk(self, tokens: int, length: int, pairs: int) -> int:
+        return (tokens + self.padding) * self.per_token + length * self.per_key + pairs * self.per_pair
+
+    def of_whole(self, length: int) -> int:
+        return self.of_chunk(length, length, 0 if length <= self.longest_unmasked else length * length)
+
+
+def pass_cost(model: PreTrainedModel, device: torch.device, native: Collection[int], tiled: bool) -> PassCost:
+    """`native` are the layers that do not run as modules. `tiled` says that attention is all KDeepseekV2Attention."""
+    config = model.config.get_text_config()
+    activations = _FLOAT * _widest_layer(model, config)
+    modules = [model.base_model.layers[i] for i in range(config.num_hidden_layers) if i not in native] if native else []
+    if native and not modules:
+        return PassCost(activations if device == CPU else 0)  # the plan has counted a GPU's
+
+    scan_width, padding = _scan(model)
+    per_token = 2 * activations + _FLOAT * scan_width  # torch keeps the result of each small operation
+    if "logits_to_keep" not in inspect.signature(model.forward).parameters:  # all logits, scaled and capped
+        per_token += 3 * _FLOAT * config.vocab_size
+    heads = _most(config, "num_attention_heads", "swa_num_attention_heads", "decoder_attention_heads")
+    if tiled:  # it expands the latents of a few heads at a time
+        return PassCost(per_token, per_key=_FLOAT * heads * (config.qk_nope_head_dim + config.v_head_dim) // 4)
+    if not heads or (native and not any(hasattr(layer, "self_attn") for layer in modules)):
+        return PassCost(per_token, padding=padding)
+
+    key_width = _most(config, "head_dim", "qk_head_dim", "global_head_dim") or config.hidden_size // heads
+    value_width = _most(config, "v_head_dim") or key_width
+    index_heads = _most(config, "index_n_heads", "index_num_heads", "indexer_n_heads")
+    # SDPA forms no scores, unless keys and values differ in width.
+    is_fused = config._attn_implementation == "sdpa" and key_width == value_width
+    masks_each_head = config.model_type in _WITH_A_MASK_FOR_EACH_HEAD or getattr(config, "alibi", False)
+    forms_scores = not is_fused or index_heads or masks_each_head
+    window = _most(config, "sliding_window", "attention_chunk_size") or math.inf
+    return PassCost(
+        per_token,
+        per_key=(2 if key_width == value_width else 3) * _FLOAT * heads * (key_width + value_width),
+        per_pair=_MASK + (_SCORE_COPIES * _FLOAT * (max(heads, index_heads) + 2) if forms_scores else 0),
+        padding=padding,
+        longest_unmasked=0 if forms_scores else window - 1,
+    )
+
+
+def _widest_layer(model: PreTrainedModel, config: Any) -> int:
+    """In values for a token: the inputs and outputs of its products."""
+    hidden = _most(config, "hidden_size")
+    widths: Counter[int | None] = Counter()
+    for key, module in model.named_modules():
+        if isinstance(module, BaseInjectedModule | nn.Embedding) or module is model.get_output_embeddings():
+            continue
+        if isinstance(module, nn.Linear):
+            width = module.in_features + module.out_features
+        elif isinstance(module, StockExperts):
+            middle = _most(config, "moe_intermediate_size", "expert_ffn_hidden_size") or _most(
+                config, "intermediate_size"
+            )
+            width = (active_experts(config) or 8) * (hidden + 3 * middle)
+        else:  # other experts may each take every token
+            matrices = (each.shape for each in module.parameters(recurse=False) if each.ndim >= 2)
+            width = sum(shape[:-2].numel() * sum(shape[-2:]) for shape in matrices)
+        widths[layer_index(key)] += width
+    layers = [width for layer, width in widths.items() if layer is not None]
+    return 8 * hidden * (_most(config, "hc_mult", "hc_count") or 1) + max(layers or widths.values())
+
+
+def _scan(model: PreTrainedModel) -> tuple[int, int]:
+    """Of recurrent layers: the values that their scan holds for a token, and the tokens of its blocks."""
+    found = [(0, 0)]
+    for module in model.modules():
+        sizes = vars(module)
+        if "ssm_state_size" in sizes and "chunk_size" in sizes:  # Mamba-2
+            state, block, width = sizes["ssm_state_size"], sizes["chunk_size"], sizes["head_dim"]
+            product = 0 if compat.CONTRACTS_MAMBA_SCANS else max(state, width) * (block + 2 * width)
+            found.append(
+                (sizes["num_heads"] * (6 * (block + state + width) + 4 * state * width // block + product), block)
+            )
+        elif "ssm_state_size" in sizes:  # Mamba-1 has a state for each token
+            found.append((6 * sizes["intermediate_size"] * sizes["ssm_state_size"], 0))
+        elif "conv_kernel_size" in sizes and (heads := _most(module, "num_v_heads", "num_heads")):  # the delta rule
+            width = _most(module, "head_k_dim", "head_dim")
+            decays = 1 if "num_v_heads" in sizes else width  # one for a head, or for each of its channels
+            found.append((heads * (12 * width + 4 * _DELTA_CHUNK * (1 + decays)), _DELTA_CHUNK))
+    return max(found)
+
+
+def _most(holder: Any, *names: str) -> int:
+    """The greatest of those settings, or 0. Some configs have a value, or a whole config, for each layer."""
+    holders = holder.per_layer_config if getattr(holder, "is_heterogeneous", False) else [holder]
+    values = (getattr(each, name, None) for each in holders for name in names)
+    sizes = (size for value in values for size in (value if isinstance(value, list | tuple) else [value]))
+    return max((size for size in sizes if isinstance(size, int)), default=0)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    device: torch.device  # of the stock caches and the passes
+    weights: int
+    free: dict[torch.device, int]  # once the weights are loaded; on that device and on the CPU
+    page_bytes: int  # for each token, in RAM
+    stock_bytes: int  # for each token, in the stock caches of layers that run as modules
+    state_bytes: int  # for each sequence, in recurrent layers
+    gpu_tokens: int | None  # that the GPUs' pages have room for
+    cost: PassCost
+    longest_chunked: float
+
+    def cache(self, tokens: int) -> Counter[torch.device]:
+        """Apart from the GPUs' pages, which the plan has counted."""
+        sizes = Counter({devices.CPU: tokens * self.page_bytes})
+        sizes[self.device] += tokens * self.stock_bytes
+        return sizes
+
+
+def measure_footprint(model: PreTrainedModel, runner: SerialModel, states: States) -> Footprint:
+    tiled = {module.orig_module for module in model.modules() if type(module) is KDeepseekV2Attention}
+    return Footprint(
+        device=model.device,
+        weights=model.get_memory_footprint(),
+        free={device: devices.available_memory(device) for device in (devices.CPU, model.device)},
+        page_bytes=runner.token_bytes,
+        stock_bytes=states.token_bytes,
+        state_bytes=states.fixed_bytes,
+        gpu_tokens=runner.gpu_tokens,
+        cost=pass_cost(model, model.device, runner.paged_layers, _is_all_latent_attention(model, tiled)),
+        longest_chunked=states.longest_chunked,
+    )
+
+
+def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
+    """Of the part in RAM, before a weight is read. A GPU's part is in the plan's budgets."""
+    config, native = model.config.get_text_config(), plan.tiers.devices
+    kinds = dict(enumerate(getattr(config, "layer_types", None) or ()))
+    page_values = stock_values = 0
+    for key, module in model.named_modules():
+        layer = layer_index(key)
+        if layer is None or kinds.get(layer) == "linear_attention" or plan.placements[key].device != devices.CPU:
+            continue
+        if layer in native:
+            page_values += cached_width(key, module, config)
+        else:
+            stock_values += cached_width(key, module, config)
+    tiled = {model.get_submodule(key) for key, each in plan.placements.items() if each.operator is KDeepseekV2Attention}
+    cost = pass_cost(model, plan.device, native, _is_all_latent_attention(model, tiled))
+    in_ram = plan.bytes_by_device().get(devices.CPU, 0)
+    return Footprint(
+        device=devices.CPU,
+        weights=sum(placement.bytes for placement in plan.placements.values()),
+        free={devices.CPU: max(0, devices.available_memory(devices.CPU) - in_ram)},
+        page_bytes=page_values * (2 if plan.tiers.half_cache else 4),
+        stock_bytes=stock_values * 4,
+        state_bytes=0,
+        gpu_tokens=min((budget.setup.cache_tokens for budget in plan.budgets.values()), default=None),
+        cost=cost if plan.device == devices.CPU else PassCost(),
+        longest_chunked=longest_chunked(model),
+    )
+
+
+def _is_all_latent_attention(model: PreTrainedModel, modules: set[Any]) -> bool:
+    return bool(modules) and all(module in modules for module in model.modules() if isinstance(module, StockMLA))

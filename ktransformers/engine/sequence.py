@@ -1,0 +1,107 @@
+"""A request on its way through the scheduler."""
+
+import threading
+from array import array
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Literal
+
+import torch
+
+from ktransformers.engine.cancellation import cancelled
+from ktransformers.engine.prefix_cache import Owner, Prefix
+from ktransformers.engine.requests import ContextExceeded, Ending, Request, Token
+from ktransformers.engine.sampler import Sampler, log_probabilities
+from ktransformers.errors import KTransformersError
+
+
+class Job:
+    prefix: Prefix  # while it runs
+    _logits: torch.Tensor  # from `receive` to `take_token`
+
+    def __init__(self, request: Request, context: int, vocabulary: int) -> None:
+        _check(request, context, vocabulary)
+        self.request = request
+        self.tokens = array("q", request.prompt)  # and then those of the answer
+        self.owner = Owner(request.cache_salt, len(request.prompt))
+        self.prefill_length = len(request.prompt)  # so many tokens stock `generate` would have read in one pass
+        self.cached_tokens: int | None = None  # known once it is admitted
+        self.landmarks: list[int] = []  # lengths at which its prompt is cut, for a snapshot
+        self.alone_until = 0  # up to this length it has passes of its own, as it may have caused a failure
+        self._sampler = Sampler(request.sampling, request.prompt, request.seed)
+        self._longest = min(context, len(self.tokens) + (request.max_tokens or context))
+        self.next_token: Future[int] | None = None  # if it has to wait for the constraint
+        self._preparing: Future[None] | None = None
+        self._has_ended = threading.Event()
+        # A constraint's slow work runs here, in order. The thread starts only when there is some.
+        self._thread = ThreadPoolExecutor(1, "constraint", cancelled.set, (self._has_ended,))
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - len(self.prefix.tokens)
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether the model has read all but the last token of an answer."""
+        return self.unread == 1 and len(self.tokens) > len(self.request.prompt)
+
+    def receive(self, logits: torch.Tensor) -> None:
+        """Those of the next token, for `take_token`."""
+        if self.next_token:  # it was paused meanwhile, and has had the same logits before
+            return
+        constraint = self.request.constraint
+        if constraint is None or ((not self._preparing or self._preparing.done()) and constraint.is_ready):
+            self._logits = logits
+        else:
+            self._logits = logits.clone()  # later passes may reuse their memory
+            self.next_token = self._thread.submit(self._sample)
+
+    def take_token(self) -> Literal["stop", "length"] | None:
+        """Draws the next one and tells the listener. Returns why it is the last, if it is."""
+        request, constraint, logits = self.request, self.request.constraint, self._logits
+        token = self.next_token.result() if self.next_token else self._sample()
+        self.next_token = self._preparing = None
+        del self._logits
+        self.tokens.append(token)
+        if token in request.stop_tokens:
+            return "stop"
+        if constraint:
+            constraint.advance(token)
+        wanted = request.logprobs
+        if request.listener.on_token(
+            Token(token) if wanted is None else Token(token, *log_probabilities(logits, token, wanted))
+        ):
+            return "stop"
+        if len(self.tokens) == self._longest:
+            return "length"
+        if constraint and not constraint.is_ready:
+            self._preparing = self._thread.submit(constraint.prepare)
+        return None
+
+    def end(self, reason: Literal["stop", "length", "cancelled", "error"], error: Exception | None = None) -> None:
+        self._has_ended.set()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        new_tokens = len(self.tokens) - len(self.request.prompt)
+        with suppress(Exception):  # there is nobody left to tell, and other requests must go on
+            self.request.listener.on_end(Ending(reason, self.cached_tokens or 0, new_tokens, error))
+
+    def _sample(self) -> int:
+        if self._preparing:
+            self._preparing.result()  # it is done, and may have failed
+        constraint = self.request.constraint
+        return self._sampler.sample(self._logits, constraint.restrict if constraint else None)
+
+
+def _check(request: Request, context: int, vocabulary: int) -> None:
+    if not request.prompt:
+        raise KTransformersError("the prompt is empty.")
+    if len(request.prompt) >= context:
+        raise ContextExceeded(len(request.prompt), context)
+    if request.max_tokens is not None and request.max_tokens < 1:
+        raise KTransformersError(f"max_tokens must be at least 1, not {request.max_tokens}.")
+    for name, ids in (("the prompt", request.prompt), ("logit_bias", request.sampling.logit_bias)):
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < vocabulary:
+                raise KTransformersError(
+                    f"{name} has the token id {token}, and the model's go from 0 to {vocabulary - 1}."
+                )

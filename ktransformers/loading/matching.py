@@ -1,0 +1,234 @@
+"""Pairs a model's parameters with stored tensors, and proves from the headers that they fit."""
+
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ktransformers.errors import KTransformersError, KTransformersWarning, warn
+from ktransformers.families import all_families
+from ktransformers.families.base import MissingTensor, Shape
+from ktransformers.module_keys import layer_index
+from ktransformers.operators.experts import StockExperts
+from ktransformers.weights import quantized
+from ktransformers.weights.conversion import convert_names
+from ktransformers.weights.files import Source
+from ktransformers.weights.gguf_file import GGUFModel
+from ktransformers.weights.held import HeldModel, HeldTensor
+from ktransformers.weights.safetensors_file import ROUTED_EXPERTS
+from ktransformers.weights.sources import StoredModel, open_weights
+from ktransformers.weights.tensor import FileTensor, LazyTensor
+
+# Where configs count the multi-token-prediction layers that follow the model's own in a checkpoint.
+_EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+_TEXT = "language_model."
+_BEFORE_EXPERTS = (".post_attention_layernorm.weight", ".gate.weight", ".router.weight")
+_ROUNDING = 0.05  # well above what a change of float type does
+
+
+def match_tensors(
+    model: PreTrainedModel, stored: StoredModel, stored_experts: StoredModel | None
+) -> dict[str, LazyTensor]:
+    """A tensor of the right shape for every name in the model's state dict."""
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    _check_routing(model)
+    # A config that was built from a maker's file keeps a name, such as kimi_k2, for which nothing is registered.
+    model.config.model_type = type(model.config).model_type or model.config.model_type
+    if stored_experts is None:
+        return _match(model, stored, shapes, list(shapes))
+
+    modules = tuple(f"{key}." for key, module in model.named_modules() if isinstance(module, StockExperts))
+    if not modules:
+        raise KTransformersError(
+            f"expert_weights is given, but a {type(model).__name__} has no routed experts to take them."
+        )
+    experts = [name for name in shapes if name.startswith(modules)]
+    others = [name for name in shapes if not name.startswith(modules)]
+    first, second = (
+        _match(model, stored, shapes, others, ROUTED_EXPERTS),
+        _match(model, stored_experts, shapes, experts),
+    )
+    _check_same_inputs(first, second, experts)
+    return first | {name: second[name] for name in experts}
+
+
+def match_gpu_experts(
+    model: PreTrainedModel, source: Source | HeldModel
+) -> tuple[StoredModel, dict[str, LazyTensor]] | None:
+    """The first source with its own experts, for the GPU to use. None if it lacks them, as it may."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", KTransformersWarning)  # they have been given
+            return (stored := open_weights(source)), match_tensors(model, stored, None)
+    except KTransformersError:
+        return None
+
+
+def _match(
+    model: PreTrainedModel,
+    stored: StoredModel,
+    shapes: dict[str, Shape],
+    wanted: list[str],
+    skipped: str | None = None,
+) -> dict[str, LazyTensor]:
+    """At least the `wanted` names. Safetensors with `skipped` in their name may be incomplete, or unreadable."""
+    problems: dict[str, KTransformersError] = {}
+    if isinstance(stored, GGUFModel):
+        tensors, unused = _from_gguf(model, stored, shapes, problems)
+    elif isinstance(stored, HeldModel):
+        tensors, unused = dict(stored.tensors), []
+        problems = {name: _without_values(name) for name in wanted if name not in tensors}
+    else:
+        parts = {name: tensor for name, tensor in stored.tensors.items() if not (skipped and skipped in name)}
+        tensors, unused = _from_safetensors(model, parts, stored.quantization_config())
+
+    for target, source in model.all_tied_weights_keys.items():
+        if shared := tensors.get(source) or tensors.get(target):
+            tensors.setdefault(target, shared)
+            tensors.setdefault(source, shared)
+
+    # Shapes come first: they best explain weights from another model.
+    for name, shape in shapes.items():
+        if (tensor := tensors.get(name)) and tensor.shape != shape:
+            raise KTransformersError(
+                f"{stored} holds weights for another model: {tensor.name} gives the shape {list(tensor.shape)}, "
+                f"but the model's {name} is {list(shape)}."
+            )
+    if isinstance(stored, GGUFModel):
+        _check_architecture(model, stored)
+    if missing := [name for name in wanted if name not in tensors]:
+        problem = problems.get(missing[0]) or f"{stored} lacks the tensor {missing[0]}."
+        raise KTransformersError(f"{problem} {len(missing) - 1} more are missing." if missing[1:] else problem)
+    _check_unused(model, stored, unused)
+    return {name: tensors[name] for name in shapes if name in tensors}
+
+
+def _without_values(name: str) -> KTransformersError:
+    return KTransformersError(
+        "the model holds only some of its weights. Load the others into it, or pass gguf_path to take them all from "
+        f"files. {name} is on the meta device."
+    )
+
+
+def _from_gguf(
+    model: PreTrainedModel, file: GGUFModel, shapes: dict[str, Shape], problems: dict[str, KTransformersError]
+) -> tuple[dict[str, LazyTensor], list[str]]:
+    families = all_families()
+    if model.config.model_type not in families:
+        raise KTransformersError(
+            f"models of type {model.config.model_type!r} load from safetensors, but not from GGUF. "
+            f"These do: {', '.join(sorted(families))}."
+        )
+    family = families[model.config.model_type](file, model.config, shapes)
+    tensors = {}
+    for name in shapes:
+        try:
+            tensors[name] = family.tensor(name)
+        except MissingTensor as error:
+            problems[name] = error
+    return tensors, sorted(family.unused)
+
+
+def _from_safetensors(
+    model: PreTrainedModel, stored: Mapping[str, FileTensor], quantization: Mapping[str, Any] | None
+) -> tuple[dict[str, LazyTensor], list[str]]:
+    if quantization is None and (declared := getattr(model.config, "quantization_config", None)):
+        quantization = declared if isinstance(declared, Mapping) else declared.to_dict()
+    weights = _text_part(quantized.fold(stored, quantization), model)
+    tensors, unused = convert_names(weights, model)
+    for name, parameter in model.named_parameters():
+        if (tensor := tensors.get(name)) and parameter.is_floating_point() and tensor.type.is_integer:
+            raise KTransformersError(f"{tensor.name} holds {tensor.type.name} codes, and their scales are missing.")
+    # AutoGPTQ gave every layer that it quantized a bias, of zeros if there was none.
+    padding = {name.removesuffix("qweight") + "bias" for name in stored if name.endswith(".qweight")}
+    return tensors, [name for name in unused if name not in padding]
+
+
+def _text_part(tensors: Mapping[str, LazyTensor], model: PreTrainedModel) -> Mapping[str, LazyTensor]:
+    """Some multimodal checkpoints hold a whole text model under one prefix, beside their other parts."""
+    if "text_config" in model.config.sub_configs:
+        return tensors
+    text = {name.removeprefix(_TEXT): tensor for name, tensor in tensors.items() if name.startswith(_TEXT)}
+    return text if any(name.startswith("model.") for name in text) else tensors
+
+
+def _check_architecture(model: PreTrainedModel, file: GGUFModel) -> None:
+    expected = all_families()[model.config.model_type].architecture
+    if file.architecture != expected:
+        raise KTransformersError(
+            f"{file} holds weights for another model: its architecture is {file.architecture!r}, "
+            f"and a {type(model).__name__} needs {expected!r}."
+        )
+
+    # Shapes cannot show these. A user may mean to change the last two, but never the first.
+    config = model.config
+    rope = getattr(config, "rope_parameters", None) or {}
+    for key, ours in (
+        ("attention.head_count", config.num_attention_heads),
+        ("expert_used_count", getattr(config, "num_experts_per_tok", None)),
+        ("rope.freq_base", rope.get("rope_theta")),
+    ):
+        theirs = file.metadata.get(f"{expected}.{key}")
+        if isinstance(theirs, int | float) and theirs and ours and not math.isclose(theirs, ours, rel_tol=1e-6):
+            difference = f"its {key} is {theirs:g}, and the model's is {ours:g}"
+            if key == "attention.head_count":
+                raise KTransformersError(f"{file} holds weights for another model: {difference}.")
+            warn(f"{file} may be for another model: {difference}, which is what will be used.")
+
+
+def _check_same_inputs(first: Mapping[str, LazyTensor], second: Mapping[str, LazyTensor], experts: list[str]) -> None:
+    """AWQ and its kin move scales from the norm into the experts, which then fit no other source's norm."""
+    layers = {layer_index(experts[index]) for index in (0, len(experts) // 2, -1)}  # on the hub, each costs requests
+    for name in first:
+        if not name.endswith(_BEFORE_EXPERTS) or layer_index(name) not in layers:
+            continue
+        ours, theirs = first[name], second.get(name)
+        are_plain = ours.type.dtype and theirs and theirs.type.dtype
+        if are_plain and isinstance(ours, FileTensor | HeldTensor) and isinstance(theirs, FileTensor):
+            expected, place = ours.peek(), ours.file if isinstance(ours, FileTensor) else "the model in memory"
+            if (theirs.peek() - expected).norm() > _ROUNDING * expected.norm():
+                raise KTransformersError(
+                    f"the experts of {theirs.file} do not go with {place}: the two differ in {name}. Either they "
+                    "are different models, or a quantizer such as AWQ has rescaled one, which then works only whole."
+                )
+
+
+def _check_routing(model: PreTrainedModel) -> None:
+    for key, module in model.named_modules():
+        top_k, experts = (getattr(module, name, None) for name in ("top_k", "num_experts"))
+        if isinstance(top_k, int) and isinstance(experts, int) and top_k > experts:
+            raise KTransformersError(f"the config is invalid: {key} would choose {top_k} of {experts} experts.")
+
+
+def _check_unused(model: PreTrainedModel, stored: StoredModel, unused: list[str]) -> None:
+    """Stored weights that the model would leave out mean that it is not quite the stored model."""
+    config = model.config.get_text_config()
+    layers = getattr(config, "num_hidden_layers", None) or 0
+    extra_layers = 0  # a GGUF's family has left them out
+    if not isinstance(stored, GGUFModel):
+        extra_layers = max(getattr(config, key, None) or 0 for key in _EXTRA_LAYER_KEYS)
+    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$", r"^mtp\."]
+    if model.get_output_embeddings() is None:
+        ignored.append(r"^(lm_head|output)\.")
+
+    leftovers = []
+    for name in unused:
+        layer = layer_index(name) if re.match(r"(blk|model\.layers)\.", name) else None
+        if any(re.search(pattern, name) for pattern in ignored) or layer in range(layers, layers + extra_layers):
+            continue
+        if layer is not None and layer >= layers > 0:
+            raise KTransformersError(
+                f"{stored} holds weights for another model: it has {name}, and this has {layers} layers."
+            )
+        leftovers.append(name)
+    if leftovers:
+        others = f" and {len(leftovers) - 1} more tensors" if leftovers[1:] else ""
+        problem = f"{stored} holds {leftovers[0]}{others}, for which the model has no place."
+        if isinstance(stored, GGUFModel):  # converters keep only what the model computes with
+            raise KTransformersError(
+                f"{problem} Either the config is another model's, or transformers lacks that part."
+            )
+        warn(f"{problem} Is the config the right one?")

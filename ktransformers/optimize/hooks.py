@@ -1,0 +1,254 @@
+"""The hooks that a loaded model gets. Only the instance is touched, never its class."""
+
+import math
+import re
+import zlib
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
+
+from ktransformers import compat
+from ktransformers.errors import InputError, KTransformersError, warn
+from ktransformers.families import all_families
+from ktransformers.kernels.cpu import as_array
+from ktransformers.kernels.devices import CPU, compute_dtype
+from ktransformers.operators._packing import refuse_conversion
+from ktransformers.optimize.plan.planner import Plan
+from ktransformers.runtime.kv_cache.guard import guard_caches
+from ktransformers.runtime.masks import DeferredMask
+from ktransformers.runtime.watch import Transfer
+from ktransformers.weights.loader import own_tensors
+
+
+def connect_devices(model: PreTrainedModel, plan: Plan) -> dict[str, torch.device]:
+    """Returns, by key, the device on which each module gets its inputs."""
+    exact = plan.routing_tensors
+    # Their operator runs their activation wherever it holds them.
+    in_packed_experts = tuple(
+        f"{key}." for key, each in plan.placements.items() if each.op in ("KExpertsCPU", "KExpertsMarlin")
+    )
+    model.register_forward_pre_hook(Transfer(_move_inputs, plan.device), with_kwargs=True)
+    callers = {"": plan.device}
+    for key, placement in plan.placements.items():
+        if not key or key.startswith(in_packed_experts):
+            continue
+        module, caller = model.get_submodule(key), callers[key.rpartition(".")[0]]
+        # Containers are never called, and a module that no rule placed and that holds nothing can run anywhere.
+        follows_caller = isinstance(module, nn.ModuleList | nn.ModuleDict) or not (
+            placement.rule or placement.is_away or own_tensors(module)
+        )
+        callers[key] = device = caller if follows_caller else placement.input_device
+        if device != caller:
+            module.register_forward_pre_hook(Transfer(_move_inputs, device), with_kwargs=True)
+        if device != CPU and f"{key}.weight" in exact:
+            module.register_forward_pre_hook(Transfer(_widen_inputs))
+        if (target := placement.out_device or caller) != device:
+            module.register_forward_hook(Transfer(_move_outputs, target))
+
+    # transformers reads `device` and `dtype` off the first parameter, and the root's own come first.
+    first = next(model.parameters(), None)
+    if first is None or (first.device, first.dtype) != (plan.device, compute_dtype(plan.device)):
+        anchor = torch.empty(0, device=plan.device, dtype=compute_dtype(plan.device))
+        model.register_parameter("_device_anchor", nn.Parameter(anchor, requires_grad=False))
+    if torch.accelerator.is_available():
+        model.hf_device_map = {"": plan.device}  # or `pipeline` would move the model to the first GPU
+    return callers
+
+
+def _move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.device == device or isinstance(tensor, DeferredMask):  # moving that would build it
+        return tensor
+    if not tensor.is_floating_point():
+        return tensor.to(device)
+    # Masks hold their type's lowest value, which must not become infinite in a narrower type.
+    limits = torch.finfo(compute_dtype(device))
+    return tensor.to(device, compute_dtype(device)).clamp(min=limits.min)
+
+
+def _move_inputs(device: torch.device, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    values = (*args, *kwargs.values())
+    if not any(isinstance(each, tuple | list | dict) or getattr(each, "device", device) != device for each in values):
+        return None  # as for each token of `generate`, which the general way would slow
+    return tree_map_only(torch.Tensor, partial(_move, device=device), (args, kwargs))
+
+
+def _widen_inputs(module: nn.Module, args: Any) -> Any:
+    return args[0].float(), *args[1:]
+
+
+def _move_outputs(device: torch.device, module: nn.Module, args: Any, output: Any) -> Any:
+    return tree_map_only(torch.Tensor, partial(_move, device=device), output)
+
+
+_FINGERPRINT_TENSORS = 8
+
+
+def context_limit(config: PreTrainedConfig) -> float:
+    """The number of positions. A config that scales its rotary angles need not have raised max_position_embeddings."""
+    config = config.get_text_config()
+    limit, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    ropes = [value for value in rope.values() if isinstance(value, dict)] or [rope]  # some have one a layer type
+    if not isinstance(limit, int) or limit <= 0 or any(each.get("rope_type") == "dynamic" for each in ropes):
+        return math.inf
+    return max(
+        limit, *(int(each.get("original_max_position_embeddings", limit) * (each.get("factor") or 1)) for each in ropes)
+    )
+
+
+class InputCheck:
+    def __init__(self, model: PreTrainedModel) -> None:
+        # Recurrent models that encode no positions have the setting too, but no limit.
+        has_positions = any(re.search("rotary|wpe|pos.*emb|emb.*pos", name) for name, _ in model.named_modules())
+        self._limit = context_limit(model.config) if has_positions else math.inf
+        self._fingerprint = _fingerprint(model)
+
+    def install(self, model: PreTrainedModel) -> None:
+        model.base_model.register_forward_pre_hook(self._check, with_kwargs=True, prepend=True)
+        if model is not model.base_model:
+            model.register_forward_hook(self._mark_result)
+
+    def _check(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        tokens = next(
+            (x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None
+        )
+        if not isinstance(tokens, torch.Tensor) or tokens.ndim < 2:
+            return
+        if not tokens.numel():
+            raise InputError(f"the batch is empty: the input has the shape {list(tokens.shape)}.")
+        cache, length = compat.cache_among(kwargs), tokens.shape[1]
+        if isinstance(cache, Cache):
+            length += self._check_cache(cache, decoder, len(tokens))
+        if length > self._limit:
+            if (positions := kwargs.get("position_ids")) is not None:  # padding and packing take no positions
+                length = int(positions.max()) + 1
+            if length > (limit := context_limit(decoder.config)):  # which the user may have raised
+                raise InputError(
+                    f"the context would hold {length:,} tokens, and the model's limit is {limit:,} "
+                    "(max_position_embeddings in its config)."
+                )
+
+    def _check_cache(self, cache: Cache, decoder: Any, sequences: int) -> int:
+        """Returns its length, and marks it as this model's."""
+        try:
+            length = cache.get_seq_length()
+        except ValueError:  # a recurrent model's has none
+            return 0
+        if isinstance(length, torch.Tensor) and length.device != CPU:  # reading it would wait for the GPU
+            return 0
+        if length:
+            owner, filled_sequences = getattr(cache, "_filled_by", (None, None))
+            if owner not in (None, self._fingerprint):
+                raise InputError("the cache was filled by another model. Start with an empty one.")
+            if filled_sequences != sequences and decoder.config.model_type in all_families():
+                _check_geometry(cache, decoder.config, sequences, is_own=owner is not None)
+        cache._filled_by = self._fingerprint, sequences
+        return int(length)
+
+    def _mark_result(self, model: nn.Module, args: Any, output: Any) -> None:
+        """For a cache that the model made itself."""
+        if isinstance(cache := getattr(output, compat.CACHE_KEYWORD, None), Cache):
+            vars(cache).setdefault("_filled_by", (self._fingerprint, None))
+
+
+def _check_geometry(cache: Cache, config: Any, sequences: int, is_own: bool) -> None:
+    """Of our own cache only the batch, since a user's operator may have a layout of its own."""
+    if hasattr(config, "kv_lora_rank"):
+        expected = (sequences, 1, config.kv_lora_rank)
+    else:
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        expected = (sequences, config.num_key_value_heads, width)
+    keys = next((keys for layer in cache.layers if (keys := getattr(layer, "keys", None)) is not None), None)
+    if keys is None or keys.ndim != 4:  # it keeps them elsewhere
+        return
+    found = (*keys.shape[:2], keys.shape[-1])
+    if len(keys) != sequences if is_own else (len(cache.layers), found) != (config.num_hidden_layers, expected):
+        describe = "{} layers, {} sequences and {} heads of {}".format
+        raise InputError(
+            f"the cache is from another model or batch: it has {describe(len(cache.layers), *found)}, "
+            f"and this call needs {describe(config.num_hidden_layers, *expected)}."
+        )
+
+
+def _fingerprint(model: PreTrainedModel) -> int:
+    """Of the first norms, which copies and other quantizations of a model share."""
+    checksum = 0
+    for parameter in islice(
+        (each for each in model.parameters() if each.ndim == 1 and each.numel()), _FINGERPRINT_TENSORS
+    ):
+        checksum = zlib.crc32(as_array(parameter.cpu().bfloat16()).data, checksum)
+    return checksum
+
+
+def install_guards(model: PreTrainedModel, plan: Plan, stock_tensors: int) -> None:
+    """`stock_tensors` is the length that the state dict had before."""
+    model.register_forward_hook(_check_logits)
+    InputCheck(model).install(model)
+    guard_caches(model)
+    model._valid_auto_compile_criteria = _never  # with a static cache on a GPU, `generate` would compile our operators
+    model.get_memory_footprint = partial(_planned_bytes, sum(each.bytes for each in plan.placements.values()))
+    if len(model.state_dict()) < stock_tensors:
+        model.register_state_dict_post_hook(_warn_of_missing_weights)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module._apply = partial(_stay_in_place, module, plan.device)
+            module.tie_weights = _already_tied
+            module.save_pretrained = partial(_refuse, "saved: its weights are packed for the kernels")
+            module.resize_token_embeddings = partial(_refuse, "resized: its weights are packed for the kernels")
+
+
+def _stay_in_place(
+    module: nn.Module, device: torch.device, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+) -> nn.Module:
+    refuse_conversion(convert, torch.empty(0, device=device, dtype=compute_dtype(device)))
+    return module
+
+
+def _planned_bytes(size: int, return_buffers: bool = True) -> int:
+    """The stock method would miss the packed weights."""
+    return size
+
+
+def _warn_of_missing_weights(*args: Any) -> None:
+    warn(
+        "state_dict() leaves out the weights that are packed for the kernels, so saving it would lose them. "
+        "Save a model before you optimize it."
+    )
+
+
+def _never(*args: Any, **kwargs: Any) -> bool:
+    return False
+
+
+def _already_tied(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _refuse(reason: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise KTransformersError(f"an optimized model cannot be {reason}. Work from the original files instead.")
+
+
+def _greatest(values: torch.Tensor) -> float:
+    """NumPy's is several times as fast as torch's."""
+    return (
+        values.numpy(force=True).max()
+        if values.is_cpu and values.dtype is torch.float32
+        else values.detach().max().item()
+    )
+
+
+def _check_logits(model: nn.Module, args: Any, output: Any) -> None:
+    # Some models rule tokens out with -inf, so only the maximum is checked. A NaN anywhere makes it NaN.
+    if isinstance(output, tuple):  # return_dict=False; a loss would come first
+        logits = next((item for item in output if isinstance(item, torch.Tensor) and item.ndim), None)
+    else:
+        logits = getattr(output, "logits", None)
+    if logits is not None and logits.numel() and not math.isfinite(_greatest(logits)):
+        raise KTransformersError(
+            "the model gave non-finite logits. Its weights may be corrupt: compare the file's checksum with its source."
+        )

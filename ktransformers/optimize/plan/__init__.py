@@ -1,0 +1,1 @@
+"""The plan: what replaces each module, where it runs and how much memory it takes. No weight is read for it."""

@@ -1,0 +1,115 @@
+"""A plan as JSON data, with like modules of different layers folded into one entry."""
+
+import math
+from collections import defaultdict
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from ktransformers.kernels import devices
+from ktransformers.legacy.rules import Translation
+from ktransformers.module_keys import fold, layer_index, with_layers
+from ktransformers.optimize.plan.placement import Placement
+from ktransformers.optimize.plan.planner import NodeLoad, Plan
+from ktransformers.optimize.plan.vram import Budget
+from ktransformers.optimize.rules.classes import path_of
+
+
+def report(plan: Plan) -> dict[str, Any]:
+    groups: dict[object, list[Placement]] = defaultdict(list)
+    for placement in plan.placements.values():
+        if placement.holdings or placement.is_matched:
+            likeness = (with_layers(placement.key, "*"), *_traits(placement).values())
+            groups[likeness].append(placement)
+    # In the model's order, with each module's variants together.
+    order = {name: index for index, name in enumerate(dict.fromkeys(with_layers(key, "*") for key in plan.placements))}
+    ordered = sorted(groups.values(), key=lambda group: order[with_layers(group[0].key, "*")])
+    return {
+        "weights": str(plan.checkpoint.stored),
+        "expert_weights": plan.checkpoint.stored_experts and str(plan.checkpoint.stored_experts),
+        "rules": str(plan.rule_file.path),
+        "isa": plan.checkpoint.cpu.isa,
+        "threads": plan.checkpoint.cpu.threads,
+        "numa_nodes": [_node(load) for load in plan.node_loads],
+        "modules": [_entry(group) for group in ordered],
+        "translations": _translations(plan),
+        "tiers": _tiers(plan),
+        "memory": {
+            str(device): {"bytes": size, "available": devices.available_memory(device)}
+            | _budget(plan.budgets.get(device))
+            for device, size in plan.bytes_by_device().items()
+        },
+    }
+
+
+def _translations(plan: Plan) -> list[dict[str, Any]]:
+    """Wherever a rule does something else than it says, by rule."""
+    found = [(rule, translation) for rule in plan.rule_file.rules for translation in rule.translations]
+    for each in plan.placements.values():
+        if each.rule and each.operator:
+            found += [(each.rule, translation) for translation in each.rule.translations]
+            if each.op and (named := each.rule.kwargs.get("generate_op")) not in (None, each.op):
+                note = "on the CPU, where it rounds nothing" if each.device == devices.CPU else "as the weights allow"
+                found.append((each.rule, Translation("kwargs.generate_op", str(named), each.op, note)))
+    distinct = dict.fromkeys((rule.number, rule.line, translation) for rule, translation in found)
+    entries = [{"rule": number, "line": line} | asdict(translation) for number, line, translation in distinct]
+    return sorted(entries, key=lambda entry: entry["rule"] or math.inf)
+
+
+def _node(load: NodeLoad) -> dict[str, Any]:
+    where = {"node": load.node.id, "threads": load.node.threads, "cpus": fold(load.node.cpus)}
+    return where | {"bytes": load.bytes, "experts": load.experts, "available": load.available}
+
+
+def _budget(budget: Budget | None) -> dict[str, int]:
+    if budget is None:
+        return {}
+    parts = {name: getattr(budget, name) for name in ("weights", "experts", "cache", "working")}
+    return parts | {"cache_tokens": budget.setup.cache_tokens}
+
+
+def _tiers(plan: Plan) -> list[dict[str, Any]]:
+    layers = defaultdict(list)
+    for index, obstacle in enumerate(plan.tiers.obstacles):
+        layers[obstacle, plan.tiers.devices.get(index)].append(index)
+    return [
+        {
+            "layers": fold(indices),
+            "tier": "modules" if obstacle else "native",
+            "reason": obstacle or _native_reason(plan, device),
+        }
+        for (obstacle, device), indices in layers.items()
+    ]
+
+
+def _native_reason(plan: Plan, device: torch.device | None) -> str:
+    if device == devices.CPU:
+        return f"every module has a native step; the cache is {'fp16' if plan.tiers.half_cache else 'fp32'}"
+    return f"every module has a step on {device}; the cache is bf16, in pages"
+
+
+def _traits(placement: Placement) -> dict[str, Any]:
+    rule, operator = placement.rule, placement.operator
+    return {
+        "rule": rule.number if rule else None,
+        "line": rule.line if rule else None,
+        "operator": operator and path_of(operator),
+        "op": placement.op,
+        "device": str(placement.device),
+        "gpu": placement.gpu and str(placement.gpu),
+        "gpu_experts": len(placement.share.residents),
+        "types": tuple(dict.fromkeys(holding.type for holding in placement.holdings)),
+        "stored_types": tuple(dict.fromkeys(holding.stored_type for holding in placement.holdings)),
+    }
+
+
+def _entry(group: list[Placement]) -> dict[str, Any]:
+    layers = fold(layer for placement in group if (layer := layer_index(placement.key)) is not None)
+    return {
+        "name": with_layers(group[0].key, f"[{layers}]") if group[1:] else group[0].key,
+        "layers": layers or None,
+        "count": len(group),
+        **_traits(group[0]),
+        "bytes": sum(placement.bytes for placement in group),
+    }

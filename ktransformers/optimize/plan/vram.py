@@ -1,0 +1,198 @@
+"""Fills each GPU: the layers' own weights, the cache and working memory, and then as many experts as fit."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ktransformers.errors import format_bytes
+from ktransformers.families.routing import active_experts
+from ktransformers.kernels import devices
+from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.module_keys import layer_index
+from ktransformers.operators.experts import StockExperts
+from ktransformers.optimize.hooks import context_limit
+from ktransformers.optimize.options import Options, is_wish, settle
+from ktransformers.optimize.plan.gpu_experts import SharedExperts
+from ktransformers.optimize.plan.placement import Placement
+from ktransformers.runtime.gpu_resources import GpuSetup
+from ktransformers.weights.types import FLOAT_TYPES
+
+RESERVE = 1 << 30  # for the kernels' code, graphs, libraries' workspaces and the allocator's slack
+_STREAM_BUFFER = 1 << 28
+_CONTEXTS = (32768, 16384, 8192, 4096)  # by default, the first that fits
+_CHUNKS = (8192, 4096, 2048, 1024)  # likewise. Experts are streamed once for each chunk, so larger is faster.
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One GPU's bytes."""
+
+    weights: int
+    experts: int
+    cache: int
+    working: int
+    available: int
+    experts_per_layer: int
+    setup: GpuSetup
+    advice: str = ""  # if it does not fit
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.experts + self.cache + self.working
+
+    @property
+    def fits(self) -> bool:
+        return self.total <= self.available
+
+    def complaint(self, device: torch.device) -> str:
+        return (
+            f"the model needs {format_bytes(self.total)} of memory on {device}, and {format_bytes(self.available)} is "
+            f"available: {format_bytes(self.weights)} for weights, {format_bytes(self.experts)} for experts, "
+            f"{format_bytes(self.cache)} for a cache of {self.setup.cache_tokens:,} tokens and "
+            f"{format_bytes(self.working)} to work in. {self.advice}"
+        )
+
+
+class Demand:
+    """What the modules that are placed on one GPU ask of it."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        placements: Mapping[str, Placement],
+        shared: list[SharedExperts],
+        device: torch.device,
+        options: Options,
+        is_chunked: bool,
+    ) -> None:
+        self._is_chunked = is_chunked  # layers that run as modules take a prompt whole, and keep more of it alive
+        self._options, self._available = options, devices.available_memory(device)
+        self._placements = [placement for placement in placements.values() if placement.device == device]
+        self._shared = [experts for experts in shared if experts.gpu == device]
+        limit = context_limit(model.config)
+        self._contexts = [options.max_context] if options.max_context else [int(min(c, limit)) for c in _CONTEXTS]
+        config = model.config.get_text_config()
+        self._hidden_size = getattr(config, "hidden_size", 0)
+
+        modules = dict(model.named_modules())
+        self.layer_bytes: Counter[int | None] = Counter()  # of weights; under None, of those outside the layers
+        self.layer_token_bytes: Counter[int | None] = Counter()  # of the cache
+        widths = {"hidden": 8 * self._hidden_size}  # a token's activations, which the layers share
+        for placement in placements.values():
+            module, layer = modules[placement.key], layer_index(placement.key)
+            if device not in (placement.device, placement.gpu):
+                continue
+            if placement.device == device:
+                self.layer_bytes[layer] += placement.bytes
+                self.layer_token_bytes[layer] += 2 * cached_width(placement.key, module, config)
+            if layer is not None:
+                name = placement.key.rpartition(".")[2]
+                widths[name] = max(widths.get(name, 0), _working_width(name, module, config))
+        self._token_working_bytes = 2 * sum(widths.values())
+
+    def best_budget(self) -> Budget:
+        options = self._options
+        most = max((experts.count for experts in self._shared), default=0)
+        least = options.gpu_experts or 0
+        if (budget := self._roomiest(least)) is None:
+            smallest = self.budget(self._contexts[-1], _CHUNKS[-1], least)
+            return replace(smallest, advice=self._advice(smallest))
+        if options.gpu_experts is None:
+            return self._with_most_experts(budget, most) or budget
+        return budget
+
+    def experts_that_fit(self, wanted: int) -> int:
+        """Of each layer. If fewer would not help, those wanted, for the budget to complain of."""
+        if self._roomiest(wanted) or (bare := self._roomiest(0)) is None:
+            return wanted
+        most = max(experts.count for experts in self._shared)
+        return (self._with_most_experts(bare, min(wanted, most)) or bare).experts_per_layer
+
+    def budget(self, context: int, chunk: int, experts_per_layer: int) -> Budget:
+        options, context = self._options, -(-context // PAGE_TOKENS) * PAGE_TOKENS
+        kept = [(experts, experts.kept(experts_per_layer)) for experts in self._shared]
+        streamed = [experts for experts, count in kept if experts.may_stream and count < experts.count]
+        buffer = max((_buffer_bytes(experts) for experts in streamed), default=0)
+        chunk = max(min(chunk, max(context, _CHUNKS[-1])), options.gpu_prefill_threshold * 2 if streamed else 0)
+        whole_prompt = 3 * 2 * self._hidden_size * context  # its embeddings, and the results before and after the norm
+        in_flight = min(chunk, context) if self._is_chunked else context * 3 // 2
+        setup = GpuSetup(
+            chunk_tokens=chunk,
+            cache_tokens=context,
+            stream_buffer_bytes=buffer,
+            prefill_threshold=options.gpu_prefill_threshold,
+            refreshes_experts=options.refresh_gpu_experts,
+            deferred_experts=options.deferred_experts,
+            attention_backend=options.attention_backend,
+            uses_graphs=options.use_cuda_graph,
+        )
+        return Budget(
+            weights=self.layer_bytes.total(),
+            experts=sum(count * experts.resident_bytes for experts, count in kept),
+            cache=context * self.layer_token_bytes.total(),
+            working=RESERVE + 2 * buffer + in_flight * self._token_working_bytes + whole_prompt,
+            available=self._available,
+            experts_per_layer=experts_per_layer,
+            setup=setup,
+        )
+
+    def _roomiest(self, experts_per_layer: int) -> Budget | None:
+        """With the longest context that fits, and then the largest chunk."""
+        budgets = (self.budget(context, chunk, experts_per_layer) for context in self._contexts for chunk in _CHUNKS)
+        return next((each for each in budgets if each.fits), None)
+
+    def _with_most_experts(self, budget: Budget, most: int) -> Budget | None:
+        setup = budget.setup
+        budgets = (self.budget(setup.cache_tokens, setup.chunk_tokens, count) for count in range(most, -1, -1))
+        return next((each for each in budgets if each.fits), None)
+
+    def _advice(self, budget: Budget) -> str:
+        if fewer := self._with_most_experts(budget, budget.experts_per_layer):
+            return f"It fits with gpu_experts={fewer.experts_per_layer}."
+        for experts in dict.fromkeys([budget.experts_per_layer, 0]):
+            contexts = range((budget.setup.cache_tokens - 1) // 1024 * 1024, 0, -1024)
+            if context := next((each for each in contexts if self.budget(each, _CHUNKS[-1], experts).fits), None):
+                also = " and gpu_experts=0" if experts != budget.experts_per_layer else ""
+                return f"It fits with max_context={context}{also}."
+        holdings = (holding for placement in self._placements for holding in placement.holdings)
+        floats = sum(holding.bytes for holding in holdings if holding.type in FLOAT_TYPES)
+        smaller = 'quantize="q8_0" or "q4_0"' if 2 * floats > budget.weights else "a smaller quantization"
+        return f'It runs with device="cpu". For the GPU, use {smaller}, or rules that place less there.'
+
+
+def shrink_gpu_experts(demands: Iterable[Demand], options: Options) -> None:
+    """Only a wish. Any other number stays, so that a plan can show by how much it is too large."""
+    if (wanted := options.gpu_experts) and is_wish(options, "gpu_experts"):
+        fitting = min((demand.experts_that_fit(wanted) for demand in demands), default=wanted)
+        if fitting < wanted:
+            settle(options, "gpu_experts", fitting, f"gpu_experts={wanted} does not fit into the GPU's free memory.")
+
+
+def _buffer_bytes(experts: SharedExperts) -> int:
+    """Room for a whole number of experts, of the largest projection."""
+    return experts.projection_bytes * min(experts.count, max(1, _STREAM_BUFFER // experts.projection_bytes))
+
+
+def cached_width(key: str, module: Any, config: Any) -> int:
+    """The values of each token that go from this module into the cache."""
+    name = key.rpartition(".")[2]
+    if name in ("k_proj", "v_proj", "kv_proj", "kv_a_proj_with_mqa", "wk"):
+        return getattr(module, "out_features", 0)
+    if name in ("qkv_proj", "query_key_value", "c_attn", "Wqkv"):  # less the queries
+        return max(0, getattr(module, "out_features", 3 * config.hidden_size) - config.hidden_size)
+    return 0
+
+
+def _working_width(name: str, module: Any, config: Any) -> int:
+    if isinstance(module, StockExperts):
+        _, *sizes = module.down_proj.shape  # type: ignore[attr-defined]
+        hidden, middle = reversed(sizes) if module.is_transposed else sizes
+        return (active_experts(config) or 8) * (hidden + 3 * middle)
+    if isinstance(module, nn.Linear) and name != "kv_b_proj":
+        return module.out_features + module.in_features
+    return 0

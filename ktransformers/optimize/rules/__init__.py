@@ -1,0 +1,1 @@
+"""Rule files: parsing them, and matching their rules to modules."""

@@ -1,0 +1,267 @@
+"""Rule files: finding, parsing and checking them. Their schema is in docs/rules.md."""
+
+import os
+import re
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ktransformers.errors import KTransformersError, nearest, unknown_name
+from ktransformers.kernels import devices
+from ktransformers.legacy.rules import RuleTranslator, Translation
+from ktransformers.module_keys import LayerSet, layer_index
+from ktransformers.operators.base_operator import BaseInjectedModule
+from ktransformers.optimize.rules.classes import (
+    INJECTED_ARGUMENTS,
+    Keywords,
+    import_class,
+    is_shipped,
+    keywords_of,
+    path_of,
+)
+from ktransformers.optimize.rules.patterns import NamePattern
+from ktransformers.optimize.rules.yaml_lines import Located, read_yaml
+from ktransformers.weights.files import Source, looks_like_hub_id
+
+SHIPPED = Path(__file__).parents[2] / "optimize_rules"
+DEFAULT = SHIPPED / "default.yaml"
+DEVICE_KWARGS = ("generate_device", "prefill_device", "out_device", "device")
+_OUR_KWARGS = (*DEVICE_KWARGS, "transfer_map")  # any rule may have them
+_MAX_RULES = 2000
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    number: int | None  # None for a fallback, like its line
+    line: int | None
+    where: str  # file:line
+    name: NamePattern | None
+    module_class: type | None
+    layers: LayerSet | None
+    operator: type[BaseInjectedModule] | None  # None keeps the module
+    kwargs: dict[str, Any]  # without the devices
+    devices: dict[str, tuple[str, str]]  # by kwarg: the name, and file:line
+    transfer_map: dict[int, str]  # the device from each of these layers on
+    recursive: bool
+    translations: tuple[Translation, ...]  # that led from what is written to this
+
+    def matches(self, key: str, module: nn.Module) -> bool:
+        return (
+            (self.name is None or self.name.is_in(key))
+            and (self.layers is None or layer_index(key) in self.layers)
+            and (self.module_class is None or isinstance(module, self.module_class))
+        )
+
+
+@dataclass(frozen=True)
+class RuleFile:
+    path: Path
+    rules: list[Rule]
+    weights: Source | None
+    fallbacks: list[Rule] = field(default_factory=list)  # give their operators to what the rules leave stock
+
+    def rule_for(self, key: str, module: nn.Module) -> Rule | None:
+        rule, fallback = (
+            next((rule for rule in rules if rule.matches(key, module)), None) for rules in (self.rules, self.fallbacks)
+        )
+        if rule and fallback and not rule.operator:
+            return replace(rule, operator=fallback.operator, translations=fallback.translations)
+        return rule or fallback
+
+
+def load_rules(source: Source | None, config: PreTrainedConfig) -> RuleFile:
+    path = _find(source)
+    content, weights = read_yaml(path), None
+    if isinstance(content, Located):
+        if "match" in content:
+            raise content.error("match", "rules form a list: start each with '- match:'.")
+        top = content.restricted_to(("weights", "rules"), "key")
+        weights = _parse(top, "weights", lambda value: _weights_source(_text(value), path.parent))
+        if "rules" not in top and weights is not None:
+            return RuleFile(DEFAULT, load_rules(DEFAULT, config).rules, weights)
+        content = top.get("rules")
+    if not isinstance(content, list):
+        raise KTransformersError(f"{path}:1: expected a list of rules, each with `match` and `replace`.")
+    if len(content) > _MAX_RULES:
+        raise KTransformersError(f"{path} has {len(content):,} rules, and the limit is {_MAX_RULES:,}.")
+    rules = [_rule(entry, number, path, config) for number, entry in enumerate(content, 1)]
+    return RuleFile(path, rules, weights, _fallbacks(rules, config))
+
+
+def _fallbacks(rules: list[Rule], config: PreTrainedConfig) -> list[Rule]:
+    """Translated files leave stock what their own operators could not hold, which would be dequantized and slow.
+
+    A user's operator may count on just that.
+    """
+    operators = [rule.operator for rule in rules if rule.operator]
+    if not any(rule.translations for rule in rules) or not all(map(is_shipped, operators)):
+        return []
+    note = "so that the weights stay as the file has them"
+    return [
+        replace(rule, number=None, line=None, translations=(Translation("replace.class", "default", path, note),))
+        for rule in load_rules(DEFAULT, config).rules
+        if (path := rule.operator and path_of(rule.operator))
+    ]
+
+
+def _find(source: Source | None) -> Path:
+    if source is None:
+        return DEFAULT
+    if not isinstance(source, str | os.PathLike):
+        raise KTransformersError(f"the rule file must be a path or a name, not a {type(source).__name__}.")
+    path = Path(os.path.expanduser(source))
+    if os.sep in os.fspath(source) or len(path.parts) != 1 or (os.path.exists(path) and not os.path.isdir(path)):
+        return path
+    shipped = {file.name: file for file in SHIPPED.glob("*.yaml")}
+    for name, file in shipped.items():
+        if path.name.lower() in (name.lower(), file.stem.lower()):
+            return file
+    raise KTransformersError(
+        f"{path} is not a file here, and is an {unknown_name('shipped rule file', path.name, shipped)}"
+    )
+
+
+def _weights_source(text: str, folder: Path) -> Source:
+    """Relative to the rule file, unless there is no such path and it can be a hub id."""
+    beside = folder / os.path.expanduser(text)
+    is_there = os.path.exists(beside) or (":" in text and os.path.isdir(str(beside).rpartition(":")[0]))
+    return text if looks_like_hub_id(text) and not is_there else beside
+
+
+def _rule(entry: object, number: int, path: Path, config: PreTrainedConfig) -> Rule:
+    if not isinstance(entry, Located):
+        raise KTransformersError(f"{path}: rule {number} is {reprlib.repr(entry)}, not a `match` with a `replace`.")
+    entry = entry.restricted_to(("match", "replace", "recursive"), "key in a rule")
+    for required in ("match", "replace"):
+        if required not in entry:
+            raise entry.error(None, f"the rule has no `{required}`.")
+    match = _mapping(entry, "match").restricted_to(("name", "class", "layers"), "key under `match`")
+    replacement = _mapping(entry, "replace").restricted_to(("class", "kwargs"), "key under `replace`")
+    if not match:
+        raise entry.error("match", "`match` needs a `name`, a `class` or `layers`.")
+
+    kwargs = _mapping(replacement, "kwargs").respelled(())  # a copy, since rules may share theirs
+    translations = _translate({"match": match, "replace": replacement, "kwargs": kwargs}, number, config)
+    operator = _parse(replacement, "class", lambda value: _operator(_text(value), path.parent))
+    kwargs = _checked_kwargs(kwargs, operator)
+    return Rule(
+        number=number,
+        line=entry.line,
+        where=entry.where(),
+        name=_parse(match, "name", lambda value: NamePattern("" if value == "" else _text(value), match.where("name"))),
+        module_class=_parse(match, "class", lambda value: _module_class(_text(value), path.parent)),
+        layers=_parse(match, "layers", LayerSet.parse),
+        operator=operator,
+        kwargs={name: value for name, value in kwargs.items() if name not in _OUR_KWARGS},
+        devices={
+            name: (device, kwargs.where(name))
+            for name in DEVICE_KWARGS
+            if (device := _parse(kwargs, name, lambda value: devices.normalize_name(_text(value))))
+        },
+        transfer_map=_parse(kwargs, "transfer_map", _transfer_map) or {},
+        recursive=_parse(entry, "recursive", _boolean) is not False,
+        translations=translations,
+    )
+
+
+def _translate(sections: dict[str, Located], number: int, config: PreTrainedConfig) -> tuple[Translation, ...]:
+    """Rewrites in place what is written for KTransformers."""
+    translator = RuleTranslator(sections, config, lambda text: NamePattern(text, sections["match"].where("name")).is_in)
+    translations = []
+    for section, mapping in sections.items():
+        for key, value in list(mapping.items()):
+            try:
+                translation = translator.translate(section, key, value)
+            except KTransformersError as error:
+                raise mapping.error(key, f"rule {number}: {error}") from None
+            if translation:
+                translations.append(translation)
+                mapping[key] = translation.new
+                if translation.new is None:
+                    del mapping[key]
+    return tuple(translations)
+
+
+def _parse(mapping: Located, key: str, parse: Callable[[Any], T]) -> T | None:
+    """Parses a value if it is there, and puts the file and line before any complaint."""
+    try:
+        return parse(mapping[key]) if key in mapping else None
+    except KTransformersError as error:
+        raise mapping.error(key, f"{key}: {error}") from error.__cause__
+
+
+def _mapping(parent: Located, key: str) -> Located:
+    value = parent.get(key)
+    if value is None:
+        value = Located()
+        value.path, value.line, value.lines = parent.path, parent.lines.get(key, parent.line), {}
+    if not isinstance(value, Located):
+        raise parent.error(key, f"`{key}` must hold indented `key: value` lines, not {reprlib.repr(value)}.")
+    return value
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise KTransformersError(f"expected text, not {reprlib.repr(value)}.")
+    return value.strip()
+
+
+def _boolean(value: object) -> bool:
+    if not isinstance(value, bool | str) or str(value).lower() not in ("true", "false"):
+        raise KTransformersError(f"expected true or false, not {reprlib.repr(value)}.")
+    return str(value).lower() == "true"
+
+
+def _transfer_map(value: object) -> dict[int, str]:
+    if not isinstance(value, dict) or not all(re.fullmatch(r"\d{1,9}", str(layer)) for layer in value):
+        raise KTransformersError(
+            f'expected layers with their devices, such as {{30: "cuda:1"}}, not {reprlib.repr(value)}.'
+        )
+    return {int(layer): devices.normalize_name(_text(device)) for layer, device in value.items()}
+
+
+def _module_class(path: str, folder: Path) -> type:
+    found = import_class(path, folder)
+    try:
+        isinstance(nn.Identity(), found)
+    except TypeError:
+        raise KTransformersError(f"{path} is no class that a module can be an instance of.") from None
+    return found
+
+
+def _operator(path: str, folder: Path) -> type[BaseInjectedModule] | None:
+    if path.lower() == "default":
+        return None
+    operator = import_class(path, folder)
+    if not issubclass(operator, BaseInjectedModule):
+        raise KTransformersError(f"{path} is no operator: it does not subclass BaseInjectedModule.")
+    return operator
+
+
+def _checked_kwargs(kwargs: Located, operator: type[BaseInjectedModule] | None) -> Located:
+    keywords = keywords_of(operator) if operator else Keywords({}, [], is_open=False)
+    known, owner = {*keywords.choices, *_OUR_KWARGS}, operator.__name__ if operator else "`class: default`"
+    kwargs = kwargs.respelled(known)
+    for name, value in kwargs.items():
+        if name not in known:
+            passes_through = keywords.is_open and isinstance(name, str) and name not in INJECTED_ARGUMENTS
+            if not passes_through or nearest(name, known, cutoff=0.85):
+                raise kwargs.error(name, unknown_name(f"kwarg of {owner}", name, known))
+        elif choices := keywords.choices.get(name):
+            # As text, so that neither letter case nor quotes matter. YAML itself reads None as a word.
+            by_text = {str(choice).lower(): choice for choice in choices}
+            text = reprlib.repr(value) if isinstance(value, list | dict) else str(value)
+            if text.lower() not in by_text:
+                raise kwargs.error(name, unknown_name(name, text, [str(c) for c in choices if c is not None]))
+            kwargs[name] = by_text[text.lower()]
+    for name in keywords.required:
+        if name not in kwargs and name not in DEVICE_KWARGS:
+            raise kwargs.error(None, f"{owner} needs the kwarg {name!r}.")
+    return kwargs

@@ -1,0 +1,1 @@
+"""The backends that compute a layer's routed experts."""

@@ -1,0 +1,195 @@
+"""Decoder layers as a list of steps on a GPU. The steps are those of the native program on the CPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, astuple, dataclass
+from typing import Any
+
+import torch
+
+from ktransformers.families.decoder import Routing
+from ktransformers.kernels.cpu import native
+from ktransformers.kernels.gpu import steps
+from ktransformers.kernels.gpu.attention import Backend, GroupedShape, LatentShape, Shape
+from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.gpu.experts import route
+from ktransformers.kernels.gpu.handoff import Handoff
+from ktransformers.kernels.gpu.matrix import GpuMatrix, Inputs
+from ktransformers.runtime.experts.gating import Gating
+from ktransformers.runtime.experts.hybrid import HybridExperts
+from ktransformers.runtime.gpu.attention import attend_grouped, attend_latent
+from ktransformers.runtime.gpu.frame import Frame, Slice
+
+_SILU = astuple(Gating())
+
+
+@dataclass(frozen=True)
+class Step:
+    run: Callable[[Frame], object]
+    involves_cpu: bool = False
+    attends: bool = False
+
+
+class GpuProgram:
+    """Registers are bf16, but for the hidden states and the routers' logits."""
+
+    backend: Backend  # chosen once all the shapes are known
+
+    def __init__(self, gpu: Gpu, hidden_size: int, first_layer: int, deferred: int) -> None:
+        self.steps: list[Step] = []
+        self.registers: list[tuple[int, torch.dtype]] = []
+        self.shapes: dict[int, Shape] = {}  # by layer
+        self.hybrids: list[HybridExperts] = []
+        self.handoff: Handoff | None = None
+        self.hidden = self.add_register(hidden_size, is_exact=True)
+        self._gpu, self._first_layer, self._deferred = gpu, first_layer, deferred
+        self._routed: tuple[Slice, Slice] | None = None  # the registers of ids and weights
+        self._last_on_cpu: HybridExperts | None = None
+
+    def add_register(self, width: int, is_exact: bool = False) -> Slice:
+        return self._add_register(width, torch.float32 if is_exact else torch.bfloat16)
+
+    def norm(self, source: Slice, weights: torch.Tensor, epsilon: float, offset: float, out: Slice) -> None:
+        self._add(lambda frame: steps.norm(self._gpu, frame.heads(source), weights, epsilon, offset, frame.heads(out)))
+
+    def linears(self, source: Slice, linears: Sequence[tuple[Any, Slice]]) -> None:
+        parts = [(_weights(linear), getattr(linear, "bias", None), out) for linear, out in linears]
+
+        def run(frame: Frame) -> None:
+            x, inputs = frame.rows(source), None
+            for weights, bias, out in parts:
+                inputs = _multiply(x, inputs, weights, bias, frame.rows(out))
+
+        self._add(run)
+
+    def clamp(self, values: Slice, limit: float) -> None:
+        self._add(lambda frame: frame.rows(values).clamp_(-limit, limit))
+
+    def rotate(self, values: Slice, pairing: native.Pairing) -> None:
+        self._add(lambda frame: steps.rotate(self._gpu, frame.heads(values), frame.cos, frame.sin, pairing))
+
+    def grouped_attention(
+        self,
+        queries: Slice,
+        keys: Slice,
+        values: Slice,
+        scale: float,
+        window: int,
+        sinks: torch.Tensor | None,
+        out: Slice,
+    ) -> None:
+        shape = GroupedShape(queries.count, keys.count, keys.width, float(scale), window, sinks is not None)
+        layer = self._add_layer(shape)
+
+        def run(frame: Frame) -> None:
+            inputs = (
+                frame.heads(queries),
+                frame.heads(keys),
+                frame.heads(values),
+                None if sinks is None else sinks.float(),
+            )
+            attend_grouped(frame, self.backend, shape, frame.pool.layers[layer], *inputs, frame.heads(out))
+
+        self.steps.append(Step(run, attends=True))
+
+    def latent_attention(self, queries: Slice, latents: Slice, attention: Any, out: Slice) -> None:
+        shape = LatentShape(queries.count, attention.kv_lora_rank, attention.qk_rope_head_dim, attention.scaling)
+        layer, up = self._add_layer(shape), attention.kv_b_proj.weight.unflatten(0, (queries.count, -1))
+
+        def run(frame: Frame) -> None:
+            inputs = frame.heads(queries), frame.heads(latents), up
+            attend_latent(frame, self.backend, shape, frame.pool.layers[layer], *inputs, frame.heads(out))
+
+        self.steps.append(Step(run, attends=True))
+
+    def start_experts(
+        self, source: Slice, logits: Slice, routing: Routing, bias: torch.Tensor | None, experts: Any, out: Slice
+    ) -> None:
+        hybrid: HybridExperts = experts._hybrid
+        if self._routed is None:
+            self._routed = self._add_register(routing.top_k, torch.int32), self.add_register(routing.top_k, True)
+        (ids, weights), settings = self._routed, asdict(routing)
+        self.hybrids.append(hybrid)
+        if handoff := hybrid.handoff(routing.top_k):
+            self.handoff, self._last_on_cpu = handoff, hybrid
+
+        def submit(frame: Frame) -> None:
+            defers = frame.is_decoding and hybrid is not self._last_on_cpu  # a later layer must take the rest
+            inputs = frame.rows(source), frame.rows(ids), frame.rows(weights)
+            frame.pending = hybrid.submit(*inputs, self._deferred * defers, may_stream=not frame.is_decoding)
+
+        self._add(
+            lambda frame: route(self._gpu, frame.rows(logits), bias, frame.rows(ids), frame.rows(weights), **settings)
+        )
+        self._started = Step(submit, involves_cpu=bool(handoff))
+        self.steps.append(self._started)
+
+    def finish_experts(self, out: Slice) -> None:
+        hybrid, started = self.hybrids[-1], self._started
+
+        def wait(frame: Frame) -> None:
+            hybrid.wait(frame.pending, frame.rows(out))
+            frame.pending = None
+
+        self.steps.append(Step(wait, started.involves_cpu))
+
+    def fused_mlp(self, source: Slice, gate: Any, up: Any, down: Any, out: Slice) -> bool:
+        """Activates while it shuffles the inputs of down."""
+        matrices = _weights(gate), _weights(up), _weights(down)
+        if not isinstance(last := matrices[-1], GpuMatrix):
+            return False
+
+        def run(frame: Frame) -> None:
+            x = frame.rows(source)
+            gated, factors = (x.new_empty((len(x), last.columns)) for _ in range(2))
+            _multiply(x, _multiply(x, None, matrices[0], gate.bias, gated), matrices[1], up.bias, factors)
+            last.apply(last.multiplier.shuffle(gated, factors, _SILU), down.bias, frame.rows(out))
+
+        self._add(run)
+        return True
+
+    def activate(self, gate: Slice, up: Slice) -> None:
+        self._add(lambda frame: steps.apply_gating(self._gpu, frame.rows(gate), frame.rows(up), _SILU))
+
+    def gate(self, values: Slice, logits: Slice) -> None:
+        self._add(lambda frame: frame.heads(values).mul_(frame.heads(logits).sigmoid()))
+
+    def add(self, values: Slice, factor: float) -> None:
+        self._add(lambda frame: frame.rows(self.hidden).add_(frame.rows(values), alpha=factor))
+
+    def drop_unwanted(self, still_needed: Slice) -> None:
+        """Not worth a second set of registers here."""
+
+    def _add(self, run: Callable[[Frame], object]) -> None:
+        self.steps.append(Step(run))
+
+    def _add_register(self, width: int, dtype: torch.dtype) -> Slice:
+        self.registers.append((width, dtype))
+        return Slice(len(self.registers) - 1, width)
+
+    def _add_layer(self, shape: Shape) -> int:
+        layer = self._first_layer + len(self.shapes)
+        self.shapes[layer] = shape
+        return layer
+
+
+def _weights(linear: Any) -> GpuMatrix | torch.Tensor:
+    return getattr(linear.weight, "matrix", linear.weight)
+
+
+def _multiply(
+    x: torch.Tensor,
+    inputs: Inputs | None,
+    weights: GpuMatrix | torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+) -> Inputs | None:
+    """`inputs` is x as the last product has shuffled it, which the next may be able to use."""
+    if isinstance(weights, GpuMatrix):
+        if inputs is None or inputs.orders is not weights.multiplier.orders:
+            inputs = weights.multiplier.shuffle(x)
+        weights.apply(inputs, bias, out)
+    elif bias is None:
+        torch.mm(x.to(out.dtype), weights.to(out.dtype).T, out=out)
+    else:
+        torch.addmm(bias.to(out.dtype), x.to(out.dtype), weights.to(out.dtype).T, out=out)
+    return inputs

@@ -1,0 +1,388 @@
+"""Ollama's protocol: chat, generate, and what its clients ask about the model. A stream is a JSON object a line."""
+
+import hashlib
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field, PlainValidator, field_validator
+
+from ktransformers.chat.messages import Call, Chat, Message
+from ktransformers.chat.processor import Prompt, check_item_count
+from ktransformers.server.bodies import Array, Fields, Refused
+from ktransformers.server.errors import Failure, invalid, ollama_error, unsupported
+from ktransformers.server.fields import (
+    ONLY_TEXT,
+    OTHER_SAMPLERS,
+    CacheFields,
+    Effort,
+    FunctionTool,
+    Likeliest,
+    Name,
+    SamplingFields,
+    Stops,
+    Unreadable,
+    encoded_call,
+    likeliest,
+    thinking_options,
+    without_prefill,
+)
+from ktransformers.server.generation import Settings, Update, Usage
+from ktransformers.server.preparation import prepared
+from ktransformers.server.replies import Block, BlockWording, Json, Reply, entries, json_response, to_json
+from ktransformers.server.service import Service
+
+# Not ours: clients choose their features by it. This is the first Ollama that Codex takes to have /v1/responses.
+VERSION = "0.13.4"
+
+_NEVER = "2200-01-01T00:00:00Z"
+
+
+def tagged_name(service: Service) -> str:
+    """Clients add the default tag to a name that has none, and then look for it in the list."""
+    return service.name if ":" in service.name else f"{service.name}:latest"
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def listed(service: Service) -> Json:
+    name = tagged_name(service)
+    return {
+        "name": name,
+        "model": name,
+        "size": service.card.bytes,
+        "digest": hashlib.sha256(repr((name, service.card)).encode()).hexdigest(),  # the weights would take minutes
+        **_summary(service),
+    }
+
+
+def running(service: Service) -> Json:
+    context = service.engine.limits.context
+    return {**listed(service), "expires_at": _NEVER, "size_vram": service.card.gpu_bytes, "context_length": context}
+
+
+def shown(service: Service) -> Json:
+    card = service.card
+    model_info = {
+        "general.architecture": card.family,
+        "general.basename": service.name,
+        "general.parameter_count": card.weights,
+        f"{card.family}.context_length": service.engine.limits.context,
+    }
+    return {**_summary(service), "template": service.language.template, "model_info": model_info}
+
+
+def _summary(service: Service) -> Json:
+    card, language = service.card, service.language
+    can_reason = language.can_reason or service.defaults.force_think
+    capabilities = {"completion": True, "tools": bool(language.template), "thinking": can_reason}
+    return {
+        "modified_at": timestamp(service.created),
+        "capabilities": [name for name, has_it in capabilities.items() if has_it],
+        "details": {
+            "parent_model": "",
+            "format": card.file_format,
+            "family": card.family,
+            "families": [card.family],
+            "parameter_size": f"{card.weights / 1e9:.1f}B" if card.weights >= 1e9 else f"{card.weights / 1e6:.1f}M",
+            "quantization_level": card.weight_type,
+            "context_length": service.engine.limits.context,
+        },
+    }
+
+
+_NO_TIME = re.compile(r"[+-]?[0.]+[a-zµ]*")  # as Go writes a duration
+
+
+def _as_schema(given: Any) -> Json | None:
+    if isinstance(given, dict):
+        return given
+    if given in ("", "json"):
+        return {"type": "object"} if given else None
+    raise ValueError('Input should be "json" or a JSON schema')
+
+
+def _as_level(given: Any) -> Effort | bool:
+    if isinstance(given, bool) or given in get_args(Effort):
+        return given
+    raise ValueError(f"Input should be true, false or one of {', '.join(get_args(Effort))}")
+
+
+class _Options(SamplingFields):
+    """Those that say how to load a model, such as `num_ctx`, are dropped like unknown ones: the flags have done so."""
+
+    refused: ClassVar[Refused] = {"typical_p": OTHER_SAMPLERS["typical_p"]}  # Ollama itself skips mirostat and tfs_z
+
+    num_predict: int = Field(-1, lt=2**63)  # under 1, only the context limits the answer
+    repeat_last_n: int = -1
+    stop: Stops = Field([])
+
+    @field_validator("seed", "top_k", "num_predict", "repeat_last_n", mode="before")
+    @classmethod
+    def _as_integer(cls, given: Any) -> Any:
+        """Ollama reads all options as floats, so its clients may send 40.0."""
+        return int(given) if isinstance(given, float) and given.is_integer() else given
+
+    def settings(self, service: Service) -> Settings:
+        settings = self.sampled(service)
+        unpenalized = replace(settings.sampling, repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0)
+        asks_for_penalty = self.repetition_penalty not in (None, 1) or self.frequency_penalty or self.presence_penalty
+        if asks_for_penalty and 0 < self.repeat_last_n < service.engine.limits.context:
+            raise unsupported("options.repeat_last_n", "a penalty has no window. Use -1, or 0 to turn it off.")
+        return replace(
+            settings,
+            sampling=settings.sampling if self.repeat_last_n else unpenalized,
+            max_tokens=self.num_predict if self.num_predict > 0 else None,
+        )
+
+
+class OllamaRequest(CacheFields, ABC):
+    """`truncate` and `shift` are dropped: they are on by default, and a client is told when the context is full."""
+
+    refused: ClassVar[Refused] = {"_debug_render_only": ((False,), "prompts are not shown.")}
+
+    model: str = ""
+    stream: bool = True
+    options: _Options = _Options.model_validate({})
+    format: Annotated[Json | None, PlainValidator(_as_schema)] = None
+    think: Annotated[Effort | bool | None, PlainValidator(_as_level)] = None
+    logprobs: bool = False
+    top_logprobs: Likeliest = 0
+    keep_alive: Any = None
+
+    @abstractmethod
+    def to_prompt(self, service: Service) -> Prompt | None:
+        """None if it only asks for the model to be loaded or unloaded."""
+
+    def asks_to_unload(self) -> bool:
+        return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
+
+    def settings(self, service: Service) -> Settings:
+        wanted = likeliest(self.logprobs, self.top_logprobs)
+        salt = self.cache_salt or self.options.cache_salt  # Ollama's own clients can add a field only to the options
+        return replace(self.options.settings(service), logprobs=wanted, is_streamed=self.stream, cache_salt=salt)
+
+    def _chat(self, messages: Sequence[Message]) -> Chat:
+        return Chat(messages, schema=self.format, stop=self.options.stop, template_options=thinking_options(self.think))
+
+
+class _FunctionCall(Fields):
+    name: Name
+    arguments: Json = Field({})
+
+
+class _ToolCall(Fields):
+    id: str = ""
+    function: _FunctionCall
+
+
+class _Message(Fields):
+    role: Annotated[
+        Literal["system", "user", "assistant", "tool"],
+        BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given),
+    ]
+    content: str = ""
+    images: Array[str] = Field([])
+    thinking: str | None = None
+    tool_calls: Array[_ToolCall] = Field([])
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+    def text(self, path: str) -> str:
+        if self.images and self.role != "tool":
+            raise unsupported(f"{path}.images", f"{ONLY_TEXT}.")
+        return self.content + Unreadable(type="image").text * len(self.images)
+
+    def answers(self, call: Call) -> bool:
+        return self.tool_call_id == call.id if self.tool_call_id else self.tool_name in ("", call.name)
+
+
+class ChatRequest(OllamaRequest):
+    messages: Array[_Message] = Field([])
+    tools: Array[FunctionTool] = Field([])
+
+    def to_prompt(self, service: Service) -> Prompt | None:
+        check_item_count(sum(1 + len(message.tool_calls) for message in self.messages))
+        if not (messages := list(self._history())):
+            return None
+        chat = self._chat(without_prefill(messages))
+        return service.chat_prompt(replace(chat, tools=[tool.function.tool() for tool in self.tools]))
+
+    def _history(self) -> Iterator[Message]:
+        """Most clients keep no ids. A result then belongs to the first open call of its tool."""
+        unanswered: list[Call] = []
+        for index, message in enumerate(self.messages):
+            path = f"messages[{index}]"
+            calls = [
+                encoded_call(call.id or f"call_{index}_{nth}", call.function.name, call.function.arguments)
+                for nth, call in enumerate(message.tool_calls)
+            ]
+            if calls and message.role != "assistant":
+                raise invalid(path, "only the assistant calls tools.")
+            unanswered = list(calls) or unanswered
+            call_id = message.tool_call_id or None
+            if message.role == "tool" and (call := next(filter(message.answers, unanswered), None)):
+                unanswered.remove(call)
+                call_id = call.id
+            text = message.text(path)
+            yield Message(message.role, text, message.tool_name or None, message.thinking, calls, call_id)
+
+
+class GenerateRequest(OllamaRequest):
+    refused: ClassVar[Refused] = {
+        **OllamaRequest.refused,
+        "images": (([],), f"{ONLY_TEXT}."),
+        **dict.fromkeys(("width", "height", "steps"), ((0,), "the answer is text.")),
+        "suffix": (("",), "write the model's fill-in-the-middle tokens into a raw prompt."),
+        "template": (("",), "the model's own template is used, or with raw, none."),
+        "context": (([],), "send the conversation to /api/chat."),
+    }
+
+    prompt: str = ""
+    system: str = ""
+    raw: bool = False
+
+    def to_prompt(self, service: Service) -> Prompt | None:
+        if not self.prompt:
+            return None
+        if not self.raw:
+            system = [Message("system", self.system)] if self.system else []
+            return service.chat_prompt(self._chat([*system, Message("user", self.prompt)]))
+        if self.system or self.think:
+            raise invalid("system" if self.system else "think", "a raw prompt has no template to put it in.")
+        return service.text_prompt(self.prompt, self.options.stop, self.format)
+
+
+class OllamaWording(BlockWording):
+    """A call is sent when it is whole, as its arguments are an object."""
+
+    stream_type = "application/x-ndjson"
+
+    def __init__(self, service: Service, request: OllamaRequest) -> None:
+        super().__init__()
+        self._name, self._token_bytes = tagged_name(service), service.language.token_bytes
+        self._is_chat = isinstance(request, ChatRequest)
+        self._made_at = time.perf_counter()
+
+    def written(self, event: Json) -> str:
+        return f"{to_json(event)}\n"
+
+    def keep_alive(self) -> str:
+        """Clients parse every line, even a blank one."""
+        return self.written(self._chunk())
+
+    def events(self, update: Update) -> list[Json]:
+        chunks = super().events(update)
+        if update.tokens:
+            chunks = chunks or [self._chunk()]
+            chunks[-1] |= self._logprobs()
+        return chunks
+
+    def opened(self, block: Block) -> tuple[()]:
+        return ()
+
+    def added(self, block: Block, text: str) -> Iterator[Json]:
+        if block.kind != "call":
+            yield self._chunk(text) if block.kind == "content" else self._chunk(thinking=text)
+
+    def closed(self, block: Block) -> Iterator[Json]:
+        if block.kind == "call":
+            yield self._chunk(tool_calls=[self._call(block)])
+
+    def end(self, usage: Usage) -> str:
+        return self.written(self._chunk() | self._ending(usage))
+
+    def failure(self, failure: Failure) -> str:
+        return self.written(ollama_error(failure))
+
+    def answer(self, usage: Usage) -> Json:
+        calls = [self._call(block) for block in self.blocks if block.kind == "call"]
+        chunk = self._chunk(self._text("content"), thinking=self._text("reasoning"), tool_calls=calls)
+        return chunk | self._logprobs() | self._ending(usage)
+
+    def loaded(self) -> Json:
+        return self._chunk() | {"done": True, "done_reason": "load"}
+
+    def _chunk(self, content: str = "", **extras: str | list[Json]) -> Json:
+        fields: Json = {name: value for name, value in extras.items() if value}
+        if self._is_chat:
+            fields = {"message": {"role": "assistant", "content": content, **fields}}
+        else:
+            fields["response"] = content
+        return {"model": self._name, "created_at": timestamp(time.time()), **fields, "done": False}
+
+    def _text(self, kind: str) -> str:
+        return "".join(block.text for block in self.blocks if block.kind == kind)
+
+    def _call(self, block: Block) -> Json:
+        index = sum(earlier.kind == "call" for earlier in self.blocks[: block.index])
+        return {"id": block.call_id, "function": {"index": index, "name": block.name, "arguments": block.arguments()}}
+
+    def _logprobs(self) -> Json:
+        return {"logprobs": entries(self.last.tokens, self._token_bytes)} if self.last.tokens else {}
+
+    def _ending(self, usage: Usage) -> Json:
+        return {
+            "done": True,
+            "done_reason": self.last.finish,
+            "total_duration": _nanoseconds(time.perf_counter() - self._made_at),
+            "load_duration": 0,
+            "prompt_eval_count": usage.prompt_tokens,
+            "prompt_eval_duration": _nanoseconds(usage.prompt_seconds),
+            "eval_count": usage.new_tokens,
+            "eval_duration": _nanoseconds(usage.answer_seconds),
+        }
+
+
+def _nanoseconds(seconds: float) -> int:
+    """Never 0, as clients divide by it."""
+    return max(1, round(seconds * 1e9))
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/api")
+
+    @router.post("/chat")
+    async def chat(request: Request) -> Response:
+        return await prepared(request, ChatRequest, partial(_reply, service))
+
+    @router.post("/generate")
+    async def generate(request: Request) -> Response:
+        return await prepared(request, GenerateRequest, partial(_reply, service))
+
+    @router.post("/show")
+    async def show(request: Request) -> Response:
+        # Any name gets the one model, or `ollama run` would try to pull it.
+        return json_response(await prepared(request, Fields, lambda _: shown(service)))
+
+    @router.api_route("/tags", methods=["GET", "HEAD"])
+    async def tags() -> Response:
+        return json_response({"models": [listed(service)]})
+
+    @router.get("/ps")
+    async def running() -> Response:
+        return json_response({"models": [running(service)]})
+
+    @router.api_route("/version", methods=["GET", "HEAD"])
+    async def version() -> Response:
+        return json_response({"version": VERSION})
+
+    return router
+
+
+def _reply(service: Service, request: OllamaRequest) -> Response:
+    wording = OllamaWording(service, request)
+    if prompt := request.to_prompt(service):
+        return Reply(service, [prompt], request.settings(service), wording)
+    if request.asks_to_unload():
+        raise unsupported("keep_alive", "the model stays loaded until the server stops.")
+    service.check_health()
+    return Response(wording.written(wording.loaded()), media_type="application/json")  # a stream of one line, too

@@ -1,0 +1,197 @@
+"""/v1/chat/completions: its request, the chat that this stands for, and its response."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from ktransformers.chat.messages import Call, CallArguments, CallStart, Chat, Content, Message, Piece, Reasoning, Tool
+from ktransformers.server.bodies import Array, Fields, Refused, by_type
+from ktransformers.server.errors import invalid, unsupported
+from ktransformers.server.fields import (
+    AS_PARTS,
+    ONLY_TEXT,
+    Effort,
+    Function,
+    FunctionTool,
+    Likeliest,
+    Name,
+    Text,
+    as_typed,
+    joined,
+    likeliest,
+    only,
+    thinking_options,
+    tool_output,
+)
+from ktransformers.server.generation import Update
+from ktransformers.server.openai.common import GenerationRequest, OpenAIWording
+from ktransformers.server.replies import Json, entries
+from ktransformers.server.service import Service
+
+_Part = Annotated[Text, by_type({"text": Text, "refusal": Text}, ONLY_TEXT)]
+_ROLES: dict[str, Any] = {"developer": "system", "function": "tool"}
+
+
+def _function_call_as_tool_choice(choice: Any) -> Any:
+    return {"type": choice} if isinstance(choice, str) else {"type": "function", "function": choice}
+
+
+class _FunctionCall(Fields):
+    name: Name
+    arguments: str = "{}"
+
+
+class _ToolCall(Fields):
+    type: Literal["function"] = "function"
+    id: str
+    function: _FunctionCall
+
+
+class _Message(Fields):
+    refused: ClassVar[Refused] = {"audio": ((), f"{ONLY_TEXT}.")}
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[Array[_Part], AS_PARTS] | None = None
+    name: str | None = None
+    refusal: str = ""
+    reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Array[_ToolCall] = Field([])
+    function_call: _FunctionCall | None = None
+    tool_call_id: str | None = None
+
+    def text(self, path: str) -> str:
+        if self.content is None and self.role not in ("assistant", "function"):
+            raise invalid(f"{path}.content", "Field required.")
+        join = tool_output if self.role in ("tool", "function") else joined
+        return join(self.content or ()) + self.refusal
+
+
+class _AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: Array[FunctionTool]
+
+
+class _ToolChoice(Fields):
+    type: Literal["auto", "none", "required", "function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class ChatRequest(GenerationRequest):
+    messages: Array[_Message] = Field(min_length=1)
+    logprobs: bool = False
+    top_logprobs: Likeliest = 0
+    tools: Array[FunctionTool] = Field([])
+    tool_choice: Annotated[_ToolChoice, BeforeValidator(as_typed)] | None = None
+    parallel_tool_calls: bool = True
+    functions: Array[Function] = Field([])
+    function_call: Annotated[_ToolChoice, BeforeValidator(_function_call_as_tool_choice)] | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+    echo: bool = False
+
+    def likeliest(self) -> int | None:
+        return likeliest(self.logprobs, self.top_logprobs)
+
+    def chat(self) -> Chat:
+        if self.echo:
+            raise unsupported("echo", "only /v1/completions has it.")
+        tools, tool_choice, required_tool = self._tools()
+        return Chat(
+            list(self._history()),
+            tools,
+            tool_choice,
+            required_tool,
+            parallel_calls=self.parallel_tool_calls and not self.functions,
+            schema=self.response_format.content_schema(),
+            stop=self.stop,
+            template_options=thinking_options(self.reasoning_effort) | self.chat_template_kwargs,
+        )
+
+    def _history(self) -> Iterator[Message]:
+        legacy_id = None  # `function` messages answer the last `function_call`; neither has an id
+        for index, message in enumerate(self.messages):
+            path = f"messages[{index}]"
+            calls = [Call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls]
+            if function := message.function_call:
+                calls.append(Call(legacy_id := f"call_{index}", function.name, function.arguments))
+            if calls and message.role != "assistant":
+                raise invalid(path, "only the assistant calls tools.")
+            call_id = legacy_id if message.role == "function" else message.tool_call_id
+            role = _ROLES.get(message.role, message.role)
+            yield Message(role, message.text(path), message.name, message.reasoning, calls, call_id)
+
+    def _tools(self) -> tuple[list[Tool], Literal["auto", "none", "required"], str | None]:
+        if self.functions and self.tools:
+            raise invalid("functions", "give either tools or functions.")
+        if self.function_call and self.tool_choice:
+            raise invalid("function_call", "give either tool_choice or function_call.")
+        tools = [function.tool() for function in self.functions or [tool.function for tool in self.tools]]
+        match self.tool_choice or self.function_call or _ToolChoice(type="auto"):
+            case _ToolChoice(type="auto" | "none" | "required" as mode):
+                return tools, mode, None
+            case _ToolChoice(type="function", function=Function(name=name)):
+                return tools, "required", name
+            case _ToolChoice(type="allowed_tools", allowed_tools=_AllowedTools() as allowed):
+                return only(tools, {tool.function.name for tool in allowed.tools}), allowed.mode, None
+            case incomplete:
+                raise invalid(f"tool_choice.{incomplete.type}", "Field required.")
+
+
+class ChatWording(OpenAIWording):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, service: Service, request: ChatRequest) -> None:
+        super().__init__(service, request)
+        self._calls_field = "function_call" if request.functions else "tool_calls"  # and their finish reason
+        self._calling: set[int] = set()  # choices
+        self._unopened = range(request.n)
+
+    def update(self, update: Update) -> str:
+        """OpenAI's client adds a stream up only if its choices open in order.
+
+        They open with the first token, and no sooner, as load testers take the first chunk for that token.
+        """
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        events = [self.chunk({"index": index, **opening}) for index in self._unopened]
+        self._unopened = range(0)
+        return "".join(events) + super().update(update)
+
+    def choice(self, update: Update) -> Json:
+        message, calls = _gather(update.pieces)
+        if calls:
+            self._calling.add(update.choice)
+            message[self._calls_field] = self._calls(calls)
+        is_calling = update.choice in self._calling
+        if not self._is_streamed:
+            message = {"role": "assistant", "content": None if is_calling else "", **message}
+        logprobs = {"content": entries(update.tokens, self._token_bytes), "refusal": None}
+        return {
+            "index": update.choice,
+            "delta" if self._is_streamed else "message": message,
+            "logprobs": logprobs if self._has_logprobs else None,
+            "finish_reason": self._calls_field if is_calling and update.finish == "stop" else update.finish,
+        }
+
+    def _calls(self, calls: dict[int, Json]) -> Json | list[Json]:
+        if self._calls_field == "function_call":
+            return calls[0]["function"]
+        return [{"index": index, **call} if self._is_streamed else call for index, call in calls.items()]
+
+
+def _gather(pieces: Sequence[Piece]) -> tuple[Json, dict[int, Json]]:
+    """The texts by their field, and the calls by their index."""
+    texts: Json = {}
+    calls: dict[int, Json] = {}
+    for piece in pieces:
+        match piece:
+            case Content(text):
+                texts["content"] = texts.get("content", "") + text
+            case Reasoning(text):
+                texts["reasoning_content"] = texts.get("reasoning_content", "") + text
+            case CallStart(index, call_id, name):
+                calls[index] = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
+            case CallArguments(index, text):
+                calls.setdefault(index, {"function": {"arguments": ""}})["function"]["arguments"] += text
+    return texts, calls

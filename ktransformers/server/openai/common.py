@@ -1,0 +1,173 @@
+"""What both completion routes share: their fields, and the envelope, usage and errors of their responses."""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from ktransformers.server.bodies import Array, Fields, Object, Refused
+from ktransformers.server.errors import Failure, invalid, openai_error, unsupported
+from ktransformers.server.fields import OTHER_SAMPLERS, Count, SamplingFields, Stops
+from ktransformers.server.generation import Settings, Update, Usage
+from ktransformers.server.replies import Json, Wording, to_json
+from ktransformers.server.service import Service
+
+MAX_CHOICES = 128
+
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+_Biases = Object[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
+
+# Of OpenAI, vLLM and llama.cpp.
+_REFUSED: Refused = {
+    "audio": ((), "the answer is text."),
+    "modalities": (([], ["text"]), "the answer is text."),
+    "moderation": ((), "there is no moderation model."),
+    "store": ((False,), "completions are not stored."),
+    "verbosity": (("medium",), "ask for a length in a message."),
+    "web_search_options": ((), "the server does not search the web."),
+    "suffix": (("",), "write the model's fill-in-the-middle tokens into the prompt."),
+    "add_generation_prompt": ((True,), "send the text that you want continued to /v1/completions."),
+    "continue_final_message": ((False,), "send the text that you want continued to /v1/completions."),
+    "chat_template": (("",), "the model's own template is used."),
+    "min_tokens": ((0,), "see ignore_eos."),
+    "prompt_logprobs": ((), "only generated tokens have log-probabilities."),
+    "use_beam_search": ((False,), "tokens are sampled."),
+    "bad_words": (([],), "use logit_bias."),
+    "allowed_token_ids": ((), "use logit_bias."),
+    "include_stop_str_in_output": ((False,), "a stop string is left out."),
+    "skip_special_tokens": ((True,), "special tokens are left out; logprobs shows them."),
+    **OTHER_SAMPLERS,
+    **dict.fromkeys(
+        (
+            "grammar",
+            "json_schema",
+            "structured_outputs",
+            *(f"guided_{x}" for x in ("choice", "grammar", "json", "regex")),
+        ),
+        (("",), "use response_format."),
+    ),
+}
+
+
+class _JsonSchema(Fields):
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class _ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+    bare_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")  # llama.cpp's, beside "json_object"
+
+    def content_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else self.bare_schema
+        if self.json_schema is None:
+            raise invalid("response_format.json_schema", "Field required.")
+        return self.json_schema.definition
+
+
+class StreamOptions(Fields):
+    refused: ClassVar[Refused] = {"include_obfuscation": ((False,), "a stream is not padded.")}
+
+    include_usage: bool = False
+
+
+class GenerationRequest(SamplingFields):
+    """Fields that cannot change the answer, such as `user` and `metadata`, are dropped like unknown ones."""
+
+    refused = _REFUSED
+
+    model: str = ""  # any name gets the one model, as many clients send a placeholder
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: Count = 1
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    stop: Stops = Field([])
+    stop_token_ids: Array[TokenId] = Field([])
+    ignore_eos: bool = False
+    response_format: _ResponseFormat = _ResponseFormat.model_validate({"type": "text"})
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    logit_bias: _Biases = Field({})
+    return_speed: bool = False  # KTransformers' own
+
+    def likeliest(self) -> int | None:
+        """As `Request.logprobs`. Each route has its own fields for it."""
+        raise NotImplementedError
+
+    def settings(self, service: Service) -> Settings:
+        if self.best_of not in (1, self.n):
+            raise unsupported("best_of", "ask for n choices with logprobs, and pick among them.")
+        if max(self.stop_token_ids, default=0) >= service.engine.vocabulary:
+            raise invalid("stop_token_ids", f"the model has only {service.engine.vocabulary} tokens.")
+        return replace(
+            self.sampled(service, {int(token): bias for token, bias in self.logit_bias.items()}),
+            stop_tokens={*self.stop_token_ids, *(() if self.ignore_eos else service.language.stop_tokens)},
+            choices=self.n,
+            max_tokens=min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None),
+            logprobs=self.likeliest(),
+            is_streamed=self.stream,
+        )
+
+
+_DONE = "data: [DONE]\n\n"
+
+
+class OpenAIWording(Wording):
+    """A choice looks the same in a chunk as in a whole answer, but for the name of a chat's message."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, request: GenerationRequest) -> None:
+        self._token_bytes = service.language.token_bytes
+        self._is_streamed = request.stream
+        self._includes_usage = request.stream_options.include_usage or request.return_speed
+        self._has_times = request.return_speed
+        self._has_logprobs = request.likeliest() is not None
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object if request.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": service.name,
+            **({"usage": None} if self._includes_usage else {}),
+        }
+
+    @abstractmethod
+    def choice(self, update: Update) -> Json: ...
+
+    def update(self, update: Update) -> str:
+        return self.chunk(self.choice(update))
+
+    def chunk(self, choice: Json) -> str:
+        return _event({**self._head, "choices": [choice]})
+
+    def end(self, usage: Usage) -> str:
+        return _event(self.whole([], usage)) + _DONE if self._includes_usage else _DONE
+
+    def failure(self, failure: Failure) -> str:
+        return _event(openai_error(failure)) + _DONE
+
+    def whole(self, choices: Sequence[Update], usage: Usage) -> Json:
+        times = {"prefill_time": usage.prompt_seconds, "decode_time": usage.answer_seconds}
+        return {
+            **self._head,
+            "choices": [self.choice(update) for update in choices],
+            "usage": {
+                "prompt_tokens": usage.prompt_tokens,
+                "completion_tokens": usage.new_tokens,
+                "total_tokens": usage.prompt_tokens + usage.new_tokens,
+                "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+                "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                **(times if self._has_times else {}),
+            },
+        }
+
+
+def _event(content: Json) -> str:
+    return f"data: {to_json(content)}\n\n"

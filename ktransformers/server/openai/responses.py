@@ -1,0 +1,408 @@
+"""/v1/responses: its request, the chat that this stands for, and its response."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from ktransformers.chat.messages import Call, Chat, Message, Tool
+from ktransformers.server.bodies import Array, Fields, Object, Refused, by_type
+from ktransformers.server.errors import Failure, PromptTooLong, invalid, openai_error, unsupported
+from ktransformers.server.fields import (
+    AS_PARTS,
+    ONLY_TEXT,
+    SERVER_SIDE_TOOL_USE,
+    Count,
+    Effort,
+    Function,
+    Name,
+    SamplingFields,
+    Schema,
+    Text,
+    Unreadable,
+    as_typed,
+    in_turns,
+    joined,
+    only,
+    paragraphs,
+    thinking_options,
+    tool_output,
+)
+from ktransformers.server.generation import Settings, Usage
+from ktransformers.server.openai.common import StreamOptions
+from ktransformers.server.replies import Block, BlockWording, Json, named_event, sealed, unsealed
+from ktransformers.server.service import Service
+
+_TEXTS: dict[str | None, type[Fields]] = dict.fromkeys(("text", "input_text", "output_text", "refusal"), Text)
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    """Models know no namespaces."""
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+class _Message(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[Array[Annotated[Text, by_type(_TEXTS, ONLY_TEXT)]], AS_PARTS]
+
+    def message(self) -> Message:
+        return Message("system" if self.role == "developer" else self.role, joined(self.content))
+
+
+class _Reasoning(Fields):
+    content: Array[Text] = Field([])
+    encrypted_content: str = ""
+    summary: Array[Text] = Field([])
+
+    def message(self) -> Message:
+        text = joined(self.content) or unsealed(self.encrypted_content) or paragraphs(p.text for p in self.summary)
+        return Message("assistant", reasoning=text)
+
+
+class _Call(Fields):
+    call_id: str
+    namespace: str | None = None
+    name: Name
+    arguments: str = "{}"
+
+    def message(self) -> Message:
+        return Message("assistant", calls=[Call(self.call_id, full_name(self.namespace, self.name), self.arguments)])
+
+
+class _CallOutput(Fields):
+    call_id: str | None = None
+    namespace: str | None = None
+    name: str | None = None
+    output: Annotated[Array[Annotated[Text | Unreadable, by_type(_TEXTS, Unreadable)]], AS_PARTS]
+
+    def message(self) -> Message:
+        name = full_name(self.namespace, self.name) if self.name else None
+        return Message("tool", tool_output(self.output), name, call_id=self.call_id)
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+_Item = Annotated[
+    _Message | _Reasoning | _Call | _CallOutput,
+    by_type(
+        {
+            None: _Message,
+            "message": _Message,
+            "reasoning": _Reasoning,
+            "function_call": _Call,
+            "function_call_output": _CallOutput,
+        },
+        "the input holds messages, reasoning, function calls and their outputs, each in full",
+    ),
+]
+Items = Annotated[Array[_Item], BeforeValidator(_as_items)]
+
+
+_STATELESS = "nothing is stored. Send the whole conversation as input."
+_NO_LOGPROBS = "only /v1/chat/completions and /v1/completions have log-probabilities."
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "temperature", "top_p"}
+
+
+class _Function(Function):
+    refused = SERVER_SIDE_TOOL_USE
+
+    type: Literal["function"]
+
+    def echo(self) -> Json:
+        return self.model_dump()
+
+
+class _OtherTool(Fields):
+    """Codex offers web search and the like with every request, so these are left out rather than refused."""
+
+    type: str
+
+
+class _Namespace(Fields):
+    type: Literal["namespace"]
+    name: Name
+    description: str = ""
+    tools: Array[Annotated[_Function | _OtherTool, by_type({"function": _Function}, _OtherTool)]]
+
+    def note(self) -> str:
+        """For the system prompt, as a template has no other place for it."""
+        return f"About the tools that start with {full_name(self.name, '')}: {self.description}"
+
+    def echo(self) -> Json:
+        tools = [tool.echo() for tool in self.tools if isinstance(tool, _Function)]
+        return {**self.model_dump(exclude={"tools"}), "tools": tools}
+
+
+_Tool = Annotated[
+    _Function | _Namespace | _OtherTool, by_type({"function": _Function, "namespace": _Namespace}, _OtherTool)
+]
+
+
+class _Named(Fields):
+    type: Literal["function"]
+    name: Name
+    namespace: str | None = None
+
+
+class _Allowed(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Array[_Named]
+
+
+class _Mode(Fields):
+    type: Literal["auto", "none", "required"]
+
+
+_ToolChoice = Annotated[
+    _Named | _Allowed | _Mode,
+    by_type({"function": _Named, "allowed_tools": _Allowed}, _Mode),
+    BeforeValidator(as_typed),
+]
+
+
+class _ReasoningConfig(Fields):
+    refused: ClassVar[Refused] = {
+        "context": (("auto",), "the model's template decides which earlier reasoning it sees."),
+        "mode": (("standard",), "use effort."),
+        "experimental": (({},), "use effort."),
+        **dict.fromkeys(("summary", "generate_summary"), (("auto", "detailed"), "the reasoning is given whole.")),
+    }
+
+    effort: Effort | None = None
+    summary: str | None = Field(None, validation_alias=AliasChoices("summary", "generate_summary"))
+
+
+class _Format(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    definition: Schema | None = Field(None, alias="schema")
+
+    def content_schema(self) -> Json | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else {"type": "object"}
+        if self.definition is None:
+            raise invalid("text.format.schema", "Field required.")
+        return self.definition
+
+
+class _Text(Fields):
+    refused: ClassVar[Refused] = {"verbosity": (("medium",), "ask for a length in a message.")}
+
+    format: _Format = _Format.model_validate({"type": "text"})
+
+
+class _CacheOptions(Fields):
+    prewarm: bool = False
+
+
+class ResponsesRequest(SamplingFields):
+    refused: ClassVar[Refused] = {
+        **dict.fromkeys(("store", "background"), ((False,), _STATELESS)),
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ((), _STATELESS)),
+        "context_management": (([],), "the input is read as it is sent."),
+        "truncation": (("disabled",), "the input is read as it is sent."),
+        "moderation": ((), "there is no moderation model."),
+        "top_logprobs": ((0,), _NO_LOGPROBS),
+    }
+
+    model: str = ""
+    instructions: str | None = None
+    input: Items
+    max_output_tokens: Count | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    tools: Array[_Tool] = Field([])
+    tool_choice: _ToolChoice = _Mode(type="auto")
+    parallel_tool_calls: bool = True
+    reasoning: _ReasoningConfig = _ReasoningConfig.model_validate({})
+    text: _Text = _Text()
+    include: Array[str] = Field([])
+    metadata: Object[str, str] = Field({})
+    prompt_cache_options: _CacheOptions = _CacheOptions()
+
+    def chat(self) -> Chat:
+        if "message.output_text.logprobs" in self.include:
+            raise unsupported("include", _NO_LOGPROBS)
+        notes = [tool.note() for tool in self.tools if isinstance(tool, _Namespace) and tool.description]
+        messages = [Message("system", text)] if (text := paragraphs([self.instructions, *notes])) else []
+        messages += in_turns((item.message() for item in self.input), ["assistant"])
+        return Chat(
+            messages,
+            *self._tools(),
+            parallel_calls=self.parallel_tool_calls,
+            schema=self.text.format.content_schema(),
+            template_options=thinking_options(self.reasoning.effort),
+        )
+
+    def settings(self, service: Service) -> Settings:
+        max_tokens = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
+        return replace(self.sampled(service), max_tokens=max_tokens, is_streamed=self.stream)
+
+    def client_names(self) -> dict[str, Json]:
+        """For the model's name of each function in a namespace, the fields that name it to the client."""
+        return {
+            full_name(namespace, tool.name): {"namespace": namespace, "name": tool.name}
+            for namespace, tool in self._flat_tools()
+            if namespace and isinstance(tool, _Function)
+        }
+
+    def echo(self) -> Json:
+        """The fields that a response repeats. Of the tools, it has those that the model was offered."""
+        choice, answer_format = self.tool_choice, self.text.format
+        return {
+            **self.model_dump(include=_ECHOED),
+            "store": False,
+            "tools": [tool.echo() for tool in self.tools if not isinstance(tool, _OtherTool)],
+            "tool_choice": choice.type if isinstance(choice, _Mode) else choice.model_dump(exclude_none=True),
+            "text": {"format": answer_format.model_dump(by_alias=True, exclude_none=True)},
+        }
+
+    def skipped_tools(self) -> set[str]:
+        return {tool.type for _, tool in self._flat_tools() if isinstance(tool, _OtherTool)}
+
+    def _flat_tools(self) -> Iterator[tuple[str | None, _Function | _OtherTool]]:
+        for tool in self.tools:
+            yield from ((tool.name, each) for each in tool.tools) if isinstance(tool, _Namespace) else [(None, tool)]
+
+    def _tools(self) -> tuple[list[Tool], Literal["auto", "none", "required"], str | None]:
+        tools = [
+            replace(tool.tool(), name=full_name(namespace, tool.name))
+            for namespace, tool in self._flat_tools()
+            if isinstance(tool, _Function)
+        ]
+        match self.tool_choice:
+            case _Named(namespace=namespace, name=name):
+                return tools, "required", full_name(namespace, name)
+            case _Allowed(mode=mode, tools=allowed):
+                return only(tools, {full_name(tool.namespace, tool.name) for tool in allowed}), mode, None
+            case _Mode(type=choice):
+                return tools, choice, None
+
+
+_STATUSES = {"open": "in_progress", "whole": "completed", "cut off": "incomplete"}
+_ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
+
+
+class _Form(NamedTuple):
+    """How an item holds its text, in its one part."""
+
+    field: str
+    part_type: str
+    part_event: str
+    text_event: str
+
+
+_ANSWER = _Form("content", "output_text", "content_part", "output_text")
+_REASONING = _Form("content", "reasoning_text", "content_part", "reasoning_text")
+_SUMMARY = _Form("summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text")
+
+
+class ResponsesWording(BlockWording):
+    def __init__(self, service: Service, request: ResponsesRequest) -> None:
+        super().__init__()
+        self._id = secrets.token_hex(12)
+        self._numbers = count()
+        self._names = request.client_names()
+        self._seals_reasoning = "reasoning.encrypted_content" in request.include
+        self._forms = {"content": _ANSWER, "reasoning": _SUMMARY if request.reasoning.summary else _REASONING}
+        self._head = {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": service.name,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **request.echo(),
+        }
+
+    def written(self, event: Json) -> str:
+        return named_event({**event, "sequence_number": next(self._numbers)})
+
+    def start(self, prompt_tokens: int) -> str:
+        return self._announce("created", self._response("in_progress")) + self.keep_alive()
+
+    def keep_alive(self) -> str:
+        """Codex's timeout counts events, and a comment is none."""
+        return self._announce("in_progress", self._response("in_progress"))
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": self._item(block)}
+        if form := self._forms.get(block.kind):
+            yield self._event(block, f"{form.part_event}.added", part=_part(form, ""))
+
+    def added(self, block: Block, text: str) -> Iterator[Json]:
+        form = self._forms.get(block.kind)
+        yield self._event(block, f"{form.text_event if form else 'function_call_arguments'}.delta", delta=text)
+
+    def closed(self, block: Block) -> Iterator[Json]:
+        item = self._item(block)
+        if form := self._forms.get(block.kind):
+            yield self._event(block, f"{form.text_event}.done", text=block.text)
+            yield self._event(block, f"{form.part_event}.done", part=_part(form, block.text))
+        else:
+            yield self._event(block, "function_call_arguments.done", name=item["name"], arguments=block.text)
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+
+    def end(self, usage: Usage) -> str:
+        response = self.answer(usage)
+        return self._announce(response["status"], response)
+
+    def failure(self, failure: Failure) -> str:
+        """OpenAI's client raises at the first of these events, and Codex reads the second."""
+        body = openai_error(failure)
+        error = {
+            "code": failure.code if isinstance(failure, PromptTooLong) else "server_error",
+            "message": str(failure),
+        }
+        first = self.written({**body["error"], **body, "type": "error"})
+        return first + self._announce("failed", self._response("failed", error=error))
+
+    def answer(self, usage: Usage) -> Json:
+        counts = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.new_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.new_tokens,
+        }
+        if self.last.finish == "length":
+            return self._response("incomplete", incomplete_details={"reason": "max_output_tokens"}, usage=counts)
+        return self._response("completed", usage=counts)
+
+    def _response(self, status: str, **fields: Json) -> Json:
+        return {**self._head, "status": status, "output": [self._item(block) for block in self.blocks], **fields}
+
+    def _announce(self, change: str, response: Json) -> str:
+        return self.written({"type": f"response.{change}", "response": response})
+
+    def _event(self, block: Block, kind: str, **fields: Any) -> Json:
+        event = {"type": f"response.{kind}", "item_id": self._item_id(block), "output_index": block.index, **fields}
+        if form := self._forms.get(block.kind):
+            event[f"{form.field}_index"] = 0
+        return {**event, "logprobs": []} if kind.startswith(_ANSWER.text_event) else event
+
+    def _item(self, block: Block) -> Json:
+        item: Json = {"id": self._item_id(block), "status": _STATUSES[block.state]}
+        if block.kind == "call":
+            names = self._names.get(block.name, {"name": block.name})
+            return {**item, "type": "function_call", "call_id": block.call_id, **names, "arguments": block.text}
+        form = self._forms[block.kind]
+        item[form.field] = [_part(form, block.text)] if block.text else []
+        if block.kind == "content":
+            return {**item, "type": "message", "role": "assistant"}
+        if self._seals_reasoning and block.state != "open":
+            item["encrypted_content"] = sealed(block.text)
+        return {"summary": [], **item, "type": "reasoning"}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
+
+
+def _part(form: _Form, text: str) -> Json:
+    return {"type": form.part_type, "text": text, **({"annotations": []} if form is _ANSWER else {})}

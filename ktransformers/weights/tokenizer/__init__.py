@@ -1,1 +1,0 @@
-"""Stock transformers tokenizers from files that transformers cannot read itself, or misreads."""
