@@ -32,7 +32,8 @@ test-full: .venv/installed-bench .venv/flashinfer lint
 	$(GPU_PYTEST) --full $(GPU_ARGS)
 
 # The oldest supported transformers, laid over the environment's own, for the code that is closest to it.
-OLDEST_TESTS ?= tests/batching/test_models.py $(patsubst %,tests/test_%.py,attention families generate loading stack)
+OLDEST_TESTS ?= tests/runtime tests/engine/test_models.py tests/families/test_families.py \
+	tests/operators/test_attention.py tests/optimize/test_loading.py
 test-oldest: .venv/installed-dev .venv/oldest
 	PYTHONPATH=$(abspath .venv/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p xdist.plugin -m "not download" $(OLDEST_TESTS) $(ARGS)

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.families.routing import active_experts, expert_count
 from ktransformers.kernels.devices import CPU
-from ktransformers.optimize.hooks import context_limit
+from ktransformers.runtime.rope import context_limit
 
 _TOKENS_FOR_AN_EXPERT = 64  # of a chunk. With fewer, reading the weights takes longer than using them.
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
-from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from ktransformers import compat
 from ktransformers.errors import InputError, KTransformersError, warn
@@ -22,6 +22,7 @@ from ktransformers.operators._packing import refuse_conversion
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.runtime.kv_cache.guard import guard_caches
 from ktransformers.runtime.masks import DeferredMask
+from ktransformers.runtime.rope import context_limit
 from ktransformers.runtime.watch import Transfer
 from ktransformers.weights.loader import own_tensors
 
@@ -87,18 +88,6 @@ def _move_outputs(device: torch.device, module: nn.Module, args: Any, output: An
 
 
 _FINGERPRINT_TENSORS = 8
-
-
-def context_limit(config: PreTrainedConfig) -> float:
-    """The number of positions. A config that scales its rotary angles need not have raised max_position_embeddings."""
-    config = config.get_text_config()
-    limit, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
-    ropes = [value for value in rope.values() if isinstance(value, dict)] or [rope]  # some have one a layer type
-    if not isinstance(limit, int) or limit <= 0 or any(each.get("rope_type") == "dynamic" for each in ropes):
-        return math.inf
-    return max(
-        limit, *(int(each.get("original_max_position_embeddings", limit) * (each.get("factor") or 1)) for each in ropes)
-    )
 
 
 class InputCheck:

@@ -31,6 +31,18 @@ def as_arrays(position_embeddings: Any) -> Angles:
     return as_array(cos.cpu()), as_array(sin.cpu())
 
 
+def context_limit(config: PreTrainedConfig) -> float:
+    """The number of positions. A config that scales its rotary angles need not have raised max_position_embeddings."""
+    config = config.get_text_config()
+    limit, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    ropes = [value for value in rope.values() if isinstance(value, dict)] or [rope]  # some have one a layer type
+    if not isinstance(limit, int) or limit <= 0 or any(each.get("rope_type") == "dynamic" for each in ropes):
+        return math.inf
+    return max(
+        limit, *(int(each.get("original_max_position_embeddings", limit) * (each.get("factor") or 1)) for each in ropes)
+    )
+
+
 def fixed_length(config: PreTrainedConfig) -> float:
     """In a call that reaches past this length, every position's angles depend on how far it reaches."""
     config = config.get_text_config()

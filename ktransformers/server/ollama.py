@@ -368,7 +368,7 @@ def routes(service: Service) -> APIRouter:
         return json_response({"models": [listed(service)]})
 
     @router.get("/ps")
-    async def running() -> Response:
+    async def ps() -> Response:
         return json_response({"models": [running(service)]})
 
     @router.api_route("/version", methods=["GET", "HEAD"])

@@ -6,8 +6,8 @@ from transformers import DynamicCache
 
 from ktransformers.compat import CACHE_KEYWORD
 from tests.gpu.support.models import assert_close, loaded
+from tests.runtime.test_cache_guard import fail
 from tests.support import tiny
-from tests.test_cache_guard import fail
 
 
 @pytest.mark.parametrize("failure", ["Ctrl-C in the head", pytest.param("error in a layer", marks=pytest.mark.full)])

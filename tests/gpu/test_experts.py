@@ -14,7 +14,7 @@ from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_mat
 from tests.support import blocks, families, tiny, topologies
 from tests.support.deferral import deferring
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, Mxfp4, quantized
-from tests.test_quantized_models import KIMI, WIDER, experts_only
+from tests.weights.test_quantized_models import KIMI, WIDER, experts_only
 
 W4A16 = CompressedTensors(num_bits=4, group_size=128)
 WRITERS = {

@@ -5,8 +5,8 @@ import torch
 
 from tests.gpu.support.models import SMALL, assert_matches, loaded, saved_in_bf16
 from tests.gpu.test_placement import layer_devices, planned
+from tests.legacy.test_legacy_rules import FILES
 from tests.support import tiny
-from tests.test_legacy_rules import FILES
 
 pytestmark = pytest.mark.full
 

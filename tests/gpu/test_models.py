@@ -14,11 +14,11 @@ from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.gpu.matrix import GpuMatrix
 from ktransformers.runtime.gpu.run import GpuRun
 from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
+from tests.optimize.test_rules import rule
+from tests.runtime.test_model_runner import CASES
 from tests.support import families, tiny
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantized
-from tests.test_quantized_models import KIMI, WIDER, everywhere, experts_only
-from tests.test_rules import rule
-from tests.test_stack import CASES
+from tests.weights.test_quantized_models import KIMI, WIDER, everywhere, experts_only
 
 W4A16 = CompressedTensors(num_bits=4, group_size=64)
 

@@ -15,8 +15,8 @@ from ktransformers.optimize.optimize import plan_model, plan_pretrained
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.rules.rule_file import SHIPPED
 from tests.gpu.support.models import assert_matches, loaded, saved_in_bf16
+from tests.optimize.test_rules import EXPERTS, rule
 from tests.support import sparse, tiny
-from tests.test_rules import EXPERTS, rule
 
 EXPERT_BYTES = 3 * 32 * 64 * 4  # in each layer
 TOKEN_BYTES = 2 * 2 * 16 * 2  # likewise

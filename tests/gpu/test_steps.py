@@ -11,8 +11,8 @@ from ktransformers.families.decoder import child
 from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu import steps
 from ktransformers.kernels.gpu.experts import route
+from tests.runtime.test_model_runner import CASES
 from tests.support import families, tiny
-from tests.test_stack import CASES
 
 
 def part_of_wider(values, gpu):

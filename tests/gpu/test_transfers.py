@@ -6,9 +6,9 @@ from transformers import AutoConfig
 
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.kernels.devices import CPU
+from tests.operators.test_attention import ATTENTION, SIZES
+from tests.optimize.test_rules import EXPERTS, rule
 from tests.support import tiny
-from tests.test_attention import ATTENTION, SIZES
-from tests.test_rules import EXPERTS, rule
 
 ON_THE_CPU = rule("name: ''", "default", "generate_device: cpu")
 

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ktransformers.cli.main import main
+from tests.legacy.test_legacy_rules import FILES
 from tests.server.support import HELLO, Server, assert_as_stock, greedy, render, text_of
 from tests.support import blocks, gguf_writer, launch_lines, tiny
 from tests.support.launch_lines import words
 from tests.support.quantizers import CompressedTensors, quantized
-from tests.test_legacy_rules import FILES
 
 OLD_SERVER = "ktransformers.server.main"
 ABSENT_RULES = "ktransformers/optimize/optimize_rules/DeepSeek-V3-Chat.yaml"

@@ -15,11 +15,11 @@ from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.attention import PAGE_TOKENS
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
-from ktransformers.optimize.hooks import context_limit
 from ktransformers.optimize.options import Options, is_wish, settle
 from ktransformers.optimize.plan.gpu_experts import SharedExperts
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.runtime.gpu_resources import GpuSetup
+from ktransformers.runtime.rope import context_limit
 from ktransformers.weights.types import FLOAT_TYPES
 
 RESERVE = 1 << 30  # for the kernels' code, graphs, libraries' workspaces and the allocator's slack

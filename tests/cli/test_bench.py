@@ -1,0 +1,131 @@
+"""`ktransformers bench`: what it runs and what it counts. The only clock here is a made-up one."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from ktransformers import load
+from ktransformers.cli.main import main
+from ktransformers.diagnostics import bench
+from ktransformers.diagnostics.bench import Trial
+from ktransformers.kernels.devices import CPU
+from ktransformers.operators.experts import StockExperts
+from ktransformers.optimize.optimize import plan_pretrained
+from ktransformers.optimize.options import Options
+from tests.families.test_models import MODEL_TYPES
+from tests.support import tiny
+
+SMALL = ("--prompt-tokens", 8, "--new-tokens", 4, "--repetitions", 2, "--threads", 1)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_:
+            main(["bench", *map(str, arguments)])
+        return exit_.value.code, *capsys.readouterr()
+
+    monkeypatch.setattr(bench, "_PROBE_BYTES", 1 << 20)
+    return call
+
+
+def record_passes(model):
+    """The tokens and the last logits of each forward pass."""
+    passes = []
+    model.register_forward_hook(
+        lambda _, __, kwargs, output: passes.append((kwargs["input_ids"], output.logits[0, -1].clone())),
+        with_kwargs=True,
+    )
+    return passes
+
+
+def test_json_has_each_depth_with_the_bytes_of_its_cache(run, moe):
+    code, out, err = run(moe.folder, *SMALL, "--depths", "0, 100,0", "--json", "--rules", "reference")
+    summary, config = json.loads(out), moe.stock.config
+    shallow, deep = summary["results"]
+    assert (code, err, shallow["depth"], deep["depth"]) == (0, "", 0, 100)
+    values = 2 * config.num_hidden_layers * moe.stock.model.layers[0].self_attn.k_proj.out_features
+    assert deep["bytes_per_token"] - shallow["bytes_per_token"] == 100 * values * 4
+    assert deep["bytes_per_second"] == deep["bytes_per_token"] * deep["decode"]["median"]
+    assert (summary["gpus"], deep["ram_bytes_per_token"]) == ({}, deep["bytes_per_token"])
+    assert deep["prefill"].keys() == {"median", "min", "max"}
+
+
+def test_the_table_has_a_row_for_each_depth(run, tmp_path):
+    code, out, _ = run(tiny.saved("jamba", tmp_path).folder, *SMALL, "--depths", "0,20")
+    heading, shallow, deep = (line.split() for line in out.splitlines()[-3:])
+    assert (code, heading[:5], shallow[0]) == (0, ["Depth", "Prefill", "8", "Decode", "4"], "0")
+    assert deep[:2] == ["20", "-"]  # Mamba layers cannot add a prompt to a cache
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [("qwen3_moe", {}), ("deepseek_v3", {}), ("gpt_oss", {"sliding_window": 8}), ("qwen3_next", {})],
+)
+def test_every_measurement_starts_from_the_same_cache(model_type, overrides, tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "_FILL_CHUNK", 7)
+    saved = tiny.saved(model_type, tmp_path, with_tokenizer=True, **overrides)
+    model = load(saved.folder, rules="reference", threads=1)[0]
+    model.generation_config.eos_token_id = list(range(256))  # must not end a measurement
+    trial, passes = Trial(model, 20), record_passes(model)
+    for measure, count, lengths in [(trial.decode, 3, [1] * 4), (trial.prefill, 5, [5])] * 2:
+        passes.clear()
+        measure(count)
+        assert [ids.shape[1] for ids, _ in passes] == lengths
+        whole = torch.cat([trial._history, *(ids for ids, _ in passes)], dim=1)
+        assert tiny.relative_error(passes[-1][1], saved.stock(whole).logits[0, -1].detach()) < 1e-4
+
+
+def test_speeds_count_the_right_passes(moe, monkeypatch):
+    model = load(moe.folder, threads=1)[0]
+    trial, passes = Trial(model, 10), record_passes(model)
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: len(passes) / 4))
+    assert (trial.prefill(8), trial.decode(1), trial.decode(30)) == (32, 4, 4)
+    assert len({int(ids) for ids, _ in passes[-30:]}) > 25
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_token_reads_its_experts_one_embedding_row_and_the_whole_head(tmp_path, tied):
+    saved = tiny.saved("qwen3_moe", tmp_path, tie_word_embeddings=tied, vocab_size=320)  # whole panels
+    config, weights = saved.stock.config, saved.stock.state_dict()
+    experts = sum(tensor.numel() for name, tensor in weights.items() if ".experts." in name)
+    others = sum(tensor.numel() for name, tensor in weights.items() if ".experts." not in name and "embed" not in name)
+    expected = others + experts * config.num_experts_per_tok // config.num_experts + config.hidden_size
+    assert bench.weight_bytes(*plan_pretrained(saved.folder, None, "reference", Options())) == {CPU: 4 * expected}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model_type", [case.values[0] for case in MODEL_TYPES])
+def test_every_model_says_how_many_experts_are_active(model_type):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(tiny.config(model_type))
+    key, experts = next(item for item in model.named_modules() if isinstance(item[1], StockExperts))
+    assert 1 <= bench._active_experts(model, key) <= len(experts.down_proj)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        *[(("--depths", text), "--depths takes whole numbers") for text in ("", "-1", "8k", "0,,1", "8,000", "1.5")],
+        (("--depths", "0,504"), "at a depth of 504 takes a context of 513, and the model's holds 512"),
+        (("--new-tokens", 600), "the model's holds 512"),
+        (("--prompt-tokens", 0), "--prompt-tokens"),
+        (("--repetitions", 0), "--repetitions"),
+    ],
+)
+def test_mistakes_are_found_before_loading(run, moe, no_reads, arguments, words):
+    code, out, err = run(moe.folder, *SMALL, *arguments)
+    assert (code > 0, out, words in err) == (True, "", True), err
+
+
+def test_an_interrupt_keeps_the_finished_rows(run, moe, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("ktransformers.engine.caches.feed", interrupt)
+    code, out, err = run(moe.folder, *SMALL, "--depths", "0,20")
+    assert (code, out.splitlines()[-1].split()[0], err.strip()) == (130, "0", "")

@@ -1,0 +1,91 @@
+"""The flags that stand for `Options`, on every command that plans a model."""
+
+import subprocess
+import sys
+from dataclasses import asdict, fields
+from pathlib import Path
+
+import pytest
+import typer
+
+from ktransformers.cli.main import app, main
+from ktransformers.optimize.options import Options
+
+COMMANDS = {
+    "chat": ["--prompt", "Hi"],
+    "serve": ["--port", "0"],
+    "plan": [],
+    "bench": [],
+    "profile": [__file__, "--output", "profile.json"],
+}
+WITHOUT_A_MODEL = {"convert", "doctor"}
+
+
+@pytest.fixture(params=COMMANDS)
+def options_from(request, monkeypatch, tmp_path):
+    """What the command passes on to the planner."""
+
+    def stop(source, weights, rules, options):
+        raise SystemExit(options)
+
+    def call(flags):
+        with pytest.raises(SystemExit) as exit_:
+            main([request.param, ".", *COMMANDS[request.param], *flags.split()])
+        return exit_.value.code
+
+    monkeypatch.chdir(tmp_path)
+    for module in ("cli.loading", "optimize.pretrained"):
+        monkeypatch.setattr(f"ktransformers.{module}.plan_pretrained", stop)
+    return call
+
+
+def test_every_command_has_a_flag_for_each_field_with_its_default():
+    commands = typer.main.get_command(app).commands
+    assert commands.keys() - WITHOUT_A_MODEL == COMMANDS.keys()
+    for name in COMMANDS:
+        flags = {flag.name: flag for flag in commands[name].params}
+        for field in fields(Options):
+            flag = flags[field.name]
+            assert (flag.opts[0], flag.default) == ("--" + field.name.replace("_", "-"), field.default)
+            assert flag.help
+
+
+def test_every_flag_reaches_the_planner(options_from):
+    options = options_from(
+        "--threads 1 --device CPU --quantize q8_0 --expert-weights e.gguf --no-fuse --max-context 99 "
+        "--attention-backend torch --no-use-cuda-graph --gpu-experts 3 --expert-profile p.json "
+        "--refresh-gpu-experts --gpu-prefill-threshold 0 --deferred-experts 2 --bf16-products --numa-nodes 0,2-3"
+    )
+    for_a_gpu = 99, "torch", False, 3, "p.json", True, 0, 2
+    assert options == Options(1, "cpu", "q8_0", "e.gguf", False, True, (0, 2, 3), *for_a_gpu)
+    assert asdict(options).items() & asdict(Options()).items() == {("revision", None)}  # it needs a model on the hub
+
+
+def test_ktransformers_spellings(options_from):
+    options = options_from("--cpu_infer 1 --use_cuda_graph False --gpu_experts=0")
+    assert (options.threads, options.use_cuda_graph, options.gpu_experts) == (1, False, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [("--gpu-experts -1", "at least 0, not -1"), ("--attention-backend tritn", "Did you mean 'triton'?")],
+)
+def test_a_bad_value_is_one_line(options_from, capsys, flags, words):
+    assert options_from(flags) == 1
+    err = capsys.readouterr().err
+    assert (err.count("\n"), words in err) == (1, True)
+
+
+def test_help_does_not_import_torch():
+    code = "import sys; sys.modules['torch'] = None; from ktransformers.cli.main import main; main(['chat', '-h'])"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, "--deferred-experts N" in result.stdout) == (0, True), result.stderr
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit) as exit_:
+        main(["--version"])
+    assert not exit_.value.code
+    assert (
+        f'version = "{capsys.readouterr().out.strip()}"' in (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    )
