@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ktransformers.errors import first_line
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS, Decoder, GroupedShape, LatentShape, PagedBatch, Shape
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE, Decoder, GroupedShape, LatentShape, PagedBatch, Shape
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
 from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
 from ktransformers.kernels.gpu.device import Gpu, all_gpus
@@ -49,11 +49,11 @@ class DecodeProblem:
 
     def __init__(self, gpu: Gpu, shape: Shape, rows: int, length: int) -> None:
         self.gpu, self.batch = gpu, PagedBatch(gpu, rows, max_pages=2048)
-        pages = rows * length // PAGE_TOKENS
+        pages = rows * length // BLOCK_SIZE
         self.batch.fill(torch.randperm(pages).view(rows, -1).tolist(), [length] * rows)
         self.cache_bytes = rows * length * shape.kv_heads * shape.row_width * 2
         layers = min(max(ROTATED_BYTES // self.cache_bytes, 16), MOST_CACHES)
-        self.caches = random(gpu, layers, pages, PAGE_TOKENS, shape.kv_heads, shape.row_width).unbind()
+        self.caches = random(gpu, layers, pages, BLOCK_SIZE, shape.kv_heads, shape.row_width).unbind()
         self.queries = random(gpu, rows, shape.heads, shape.key_width)
         self.out = random(gpu, rows, shape.heads, shape.value_width)
 

@@ -12,7 +12,7 @@ from ktransformers.engine.caches import check_servable
 from ktransformers.engine.lengths import context_length, default_chunk_size
 from ktransformers.engine.memory import Footprint, estimate_footprint
 from ktransformers.errors import KTransformersError, format_bytes
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.optimize.plan.planner import Plan
 
 _USUAL_CONTEXT = 32768  # what coding agents need. It is also the context of a model that has no limit.
@@ -169,12 +169,12 @@ class Sizer:
 
 
 def _whole_pages(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS
+    return -(-tokens // BLOCK_SIZE) * BLOCK_SIZE
 
 
 def _largest(wanted: int, fits: Callable[[int], bool]) -> int:
     """That many tokens if they fit, or else the most whole pages that do, but at least one."""
-    if wanted <= PAGE_TOKENS or fits(wanted):
+    if wanted <= BLOCK_SIZE or fits(wanted):
         return wanted
-    pages = bisect_left(range(PAGE_TOKENS, wanted, PAGE_TOKENS), True, key=lambda tokens: not fits(tokens))
-    return max(pages, 1) * PAGE_TOKENS
+    pages = bisect_left(range(BLOCK_SIZE, wanted, BLOCK_SIZE), True, key=lambda tokens: not fits(tokens))
+    return max(pages, 1) * BLOCK_SIZE

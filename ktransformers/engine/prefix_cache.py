@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 
 from ktransformers.engine.states import Snapshot, States
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.runtime.kv_cache.manager import Pages
 
-BLOCK_TOKENS = PAGE_TOKENS
 _PROMPT_TAIL = 8  # tokens at a prompt's end, which a template may rewrite once the turn is over
 _MOST_KEPT = 1024  # each new prompt is compared with all of them
 _MOST_SNAPSHOTS = 8  # of one sequence
@@ -77,7 +76,7 @@ class PrefixCache:
 
     def make_room(self, prefix: Prefix, length: int) -> bool:
         """Gives it pages of its own for the tokens up to that length. False if the active ones leave none."""
-        next_page = len(prefix.tokens) // PAGE_TOKENS
+        next_page = len(prefix.tokens) // BLOCK_SIZE
         while True:
             added = max(0, _pages_for(length) - len(prefix.pages))
             is_shared = next_page < len(prefix.pages) and self._users[prefix.pages[next_page]] > 1
@@ -144,7 +143,7 @@ class PrefixCache:
         """In tokens: what the active ones take, and what is kept besides."""
         active = self._pages_of(self._active)
         taken = self._pages_of(self._all()) if self._states.token_bytes else len(self._users) - len(self._free)
-        return active * PAGE_TOKENS, (taken - active) * PAGE_TOKENS
+        return active * BLOCK_SIZE, (taken - active) * BLOCK_SIZE
 
     def _all(self) -> list[Prefix]:
         return [*self._active, *self._kept]
@@ -204,7 +203,7 @@ class PrefixCache:
 
     def _shorten(self, prefix: Prefix, pages: int) -> None:
         self._give_back(prefix.pages[pages:])
-        del prefix.pages[pages:], prefix.tokens[pages * PAGE_TOKENS :]
+        del prefix.pages[pages:], prefix.tokens[pages * BLOCK_SIZE :]
 
     def _take(self) -> int:
         page = self._free.pop()
@@ -230,7 +229,7 @@ def common_length(first: "array[int]", second: "array[int]") -> int:
 
 
 def whole_blocks(tokens: int) -> int:
-    return tokens // BLOCK_TOKENS * BLOCK_TOKENS
+    return tokens // BLOCK_SIZE * BLOCK_SIZE
 
 
 def _match(source: Prefix, owner: Owner, tokens: "array[int]") -> int:
@@ -242,7 +241,7 @@ def _match(source: Prefix, owner: Owner, tokens: "array[int]") -> int:
 
 
 def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return -(-tokens // BLOCK_SIZE)
 
 
 def _thin_out(prefix: Prefix) -> None:

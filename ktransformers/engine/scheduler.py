@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 from ktransformers import machine
 from ktransformers.engine.limits import Sizer, check_request
 from ktransformers.engine.memory import measure_footprint
-from ktransformers.engine.prefix_cache import BLOCK_TOKENS, PrefixCache, common_length, whole_blocks
+from ktransformers.engine.prefix_cache import BLOCK_SIZE, PrefixCache, common_length, whole_blocks
 from ktransformers.engine.requests import Load, Request
 from ktransformers.engine.sequence import Job
 from ktransformers.engine.states import States
 from ktransformers.errors import KTransformersError, format_bytes
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.runtime import rope
 from ktransformers.runtime.kv_cache.manager import Feed
 from ktransformers.runtime.ragged import ragged_model
@@ -51,7 +51,7 @@ class Scheduler:
         sizer = Sizer(model, footprint, chunk_size, max_running, max_waiting)
         self.limits = sizer.checked_limits(*asked)
         try:
-            self._stores = self._runner.open_pages(self.limits.total_tokens // PAGE_TOKENS)
+            self._stores = self._runner.open_pages(self.limits.total_tokens // BLOCK_SIZE)
         except MemoryError:
             size, advice = format_bytes(self.limits.cache_bytes), sizer.advice(*asked, self._granted_tokens())
             raise KTransformersError(f"the system refused {size} for the cache. {advice}") from None
@@ -60,7 +60,7 @@ class Scheduler:
 
     def reset(self) -> None:
         """Forgets all requests and all that is cached, whatever state they are in."""
-        pages = self.limits.total_tokens // PAGE_TOKENS
+        pages = self.limits.total_tokens // BLOCK_SIZE
         self._cache = PrefixCache(self._stores, pages, self._states, self.limits.snapshot_bytes)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # the oldest first
@@ -79,7 +79,7 @@ class Scheduler:
             self.end(job, "cancelled")
         self._admit()
         batch = self._next_batch()
-        if self._states.exist and max(batch.values(), default=0) >= BLOCK_TOKENS:
+        if self._states.exist and max(batch.values(), default=0) >= BLOCK_SIZE:
             machine.trim_heap()  # or what modules have freed would add up from chunk to chunk
         apart = [job for job in batch if not self._runner.is_batched or len(job.prefix.tokens) < job.alone_until]
         passes = [{job: batch.pop(job)} for job in apart]
@@ -103,13 +103,13 @@ class Scheduler:
 
     def _granted_tokens(self) -> int:
         """Of a cache that leaves as much again of what the system grants, as under `ulimit -v`."""
-        pages = self.limits.total_tokens // PAGE_TOKENS
+        pages = self.limits.total_tokens // BLOCK_SIZE
         while pages := pages // 2:
             with suppress(MemoryError):
                 self._runner.open_pages(pages)
                 break
         self._runner.open_pages(0)
-        return pages // 2 * PAGE_TOKENS
+        return pages // 2 * BLOCK_SIZE
 
     def _admit(self) -> None:
         """In order, each with room for its whole prompt. Answers take their room as they grow."""
@@ -238,7 +238,7 @@ class Scheduler:
             self.end(job, reason)
         elif len(job.tokens) == self._restart_length and job.prefill_length < len(job.tokens):
             self._restart(job)
-        elif len(job.prefix.tokens) % BLOCK_TOKENS == 0:
+        elif len(job.prefix.tokens) % BLOCK_SIZE == 0:
             self._cache.snapshot(job.prefix)
 
     def _restart(self, job: Job) -> None:
@@ -262,7 +262,7 @@ def _feed(job: Job, count: int) -> Feed:
 
 def _will_read_for(running: Job, waiting: Job) -> int:
     """The whole blocks of their common start, if at least a block of that is still unread."""
-    if running.unread < BLOCK_TOKENS or running.owner.salt != waiting.owner.salt:
+    if running.unread < BLOCK_SIZE or running.owner.salt != waiting.owner.salt:
         return 0
     common = whole_blocks(common_length(running.tokens, waiting.tokens))
-    return common if common >= len(running.prefix.tokens) + BLOCK_TOKENS else 0
+    return common if common >= len(running.prefix.tokens) + BLOCK_SIZE else 0

@@ -23,7 +23,7 @@ from transformers.masking_utils import (
 
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.families import all_families
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.operators.attention import KDeepseekV2Attention
 from ktransformers.runtime import masks, rope
 from ktransformers.runtime.cpu import Run
@@ -83,7 +83,7 @@ class RaggedModel(SerialModel):
         }
         self._pools = {run.stage.pool for run in runs if not isinstance(run, Run)}
         self.token_bytes = sum(row.token_bytes for row in self._layouts.values())
-        self.gpu_tokens = min((pool.size * PAGE_TOKENS for pool in self._pools), default=None)
+        self.gpu_tokens = min((pool.size * BLOCK_SIZE for pool in self._pools), default=None)
         self._pages: dict[PagePool | None, Any] = {}
         self._feeds: Sequence[Feed] = ()
         self._device = model.device

@@ -10,7 +10,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ktransformers.errors import KTransformersError, KTransformersWarning
 from ktransformers.kernels.gpu.attention import (
-    PAGE_TOKENS,
+    BLOCK_SIZE,
     GroupedShape,
     LatentShape,
     PagedBatch,
@@ -85,7 +85,7 @@ class Step:
     def __init__(self, gpu, make_decoder, shape, rows, max_pages):
         self.shape, self.batch = shape, PagedBatch(gpu, rows, max_pages)
         self.decoder = make_decoder(shape, self.batch)
-        self.pages = on(gpu, random(rows * max_pages, PAGE_TOKENS, shape.kv_heads, shape.row_width))
+        self.pages = on(gpu, random(rows * max_pages, BLOCK_SIZE, shape.kv_heads, shape.row_width))
         self.queries = strided(random(rows, shape.heads, shape.key_width), gpu)
         self.out = strided(random(rows, shape.heads, shape.value_width), gpu)
         self.host_sinks = torch.randn(shape.heads) + 2 if shape.has_sinks else None
@@ -103,7 +103,7 @@ class Step:
         cache = random(*self.pages.shape).flatten(0, 1)
         is_seen, expected = torch.zeros(len(cache), dtype=torch.bool), torch.zeros(self.out.shape, dtype=torch.float64)
         for row, length in enumerate(lengths):
-            places = (tables[row, :, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten()[:length]
+            places = (tables[row, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten()[:length]
             is_seen[places[-shape.window :]] = True
             if isinstance(shape, LatentShape):
                 keys, values = cache[places], cache[places, :, : shape.rank]
@@ -203,7 +203,7 @@ def test_any_mix_of_lengths_fits_the_slots(gpu, monkeypatch, lengths):
 def test_a_long_row_takes_the_slots_that_short_ones_leave(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "multiprocessors", 16)
     step = Step(gpu, TritonDecoder, GroupedShape(1, 1, 16, 0.25), rows=4, max_pages=28)
-    step.check([1, 28 * PAGE_TOKENS, 1, 1])
+    step.check([1, 28 * BLOCK_SIZE, 1, 1])
     assert step.decoder.spans.tolist() == [[0, 1], [1, 29], [29, 30], [30, 31]]
 
 

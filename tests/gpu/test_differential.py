@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from tests.gpu.support.models import BF16_ERROR, SMALL, in_pieces
 from tests.support import tiny, topologies
 from tests.support.specimens import assert_within, specimen
@@ -22,7 +22,7 @@ splits = st.fixed_dictionaries(
     }
 )
 formats = st.sampled_from(["bf16", "fp8", "w4a16", "act-order", "Q8_0", "MXFP4"])
-sizes = st.sampled_from([THRESHOLD - 1, THRESHOLD, 1, 2, PAGE_TOKENS - 1])
+sizes = st.sampled_from([THRESHOLD - 1, THRESHOLD, 1, 2, BLOCK_SIZE - 1])
 
 
 @pytest.mark.parametrize(

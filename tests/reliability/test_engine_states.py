@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from ktransformers.engine.prefix_cache import _MOST_SNAPSHOTS
 from ktransformers.engine.scheduler import Scheduler
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from tests.reliability.thresholds import lengths
 from tests.support import tiny
 from tests.support.engine import finish, prompt, start
@@ -30,7 +30,7 @@ KINDS = {
 IN_CI = ("paged", "sliding", "recurrent")
 
 ages = st.integers(0, 3)  # of an earlier request: 0 is the last one
-sizes = lengths(2 * PAGE_TOKENS)
+sizes = lengths(2 * BLOCK_SIZE)
 answer_sizes = st.sampled_from([3, 1, 9, 20])
 
 
@@ -51,7 +51,7 @@ class Traffic(RuleBasedStateMachine):
     def open(self, pages, chunk_size, running, has_little_room_for_snapshots, size):
         self.pages = pages
         self.scheduler = Scheduler(
-            self.model, max_total_tokens=pages * PAGE_TOKENS, chunk_size=chunk_size, max_running=running
+            self.model, max_total_tokens=pages * BLOCK_SIZE, chunk_size=chunk_size, max_running=running
         )
         self.cache = self.scheduler._cache
         if has_little_room_for_snapshots:
@@ -91,7 +91,7 @@ class Traffic(RuleBasedStateMachine):
     def crowd(self, short_by):
         """Answers that are all about to need a page, and so may have to take turns."""
         for pages in (self.pages - 2, 1):
-            self.ask(self.fresh(pages * PAGE_TOKENS - short_by), 9, steps=0)
+            self.ask(self.fresh(pages * BLOCK_SIZE - short_by), 9, steps=0)
 
     @rule(age=ages)
     def cancel(self, age):
@@ -134,17 +134,17 @@ class Traffic(RuleBasedStateMachine):
         assert cache._users == [users[page] for page in range(self.pages)]
         assert sorted(cache._free) == [page for page in range(self.pages) if not users[page]]
         load = scheduler.load()
-        assert len(users) * PAGE_TOKENS <= load.tokens_in_use + load.tokens_kept <= self.pages * PAGE_TOKENS
+        assert len(users) * BLOCK_SIZE <= load.tokens_in_use + load.tokens_kept <= self.pages * BLOCK_SIZE
 
         contents = {}  # a shared page stands for the same tokens in each of its users, as far as both go
         for prefix in cache._all():
-            assert len(set(prefix.pages)) == len(prefix.pages) >= len(prefix.tokens) / PAGE_TOKENS
+            assert len(set(prefix.pages)) == len(prefix.pages) >= len(prefix.tokens) / BLOCK_SIZE
             assert len(prefix.snapshots) <= _MOST_SNAPSHOTS and max(prefix.snapshots, default=0) <= len(prefix.tokens)
             for index, page in enumerate(prefix.pages):
-                tokens = prefix.tokens[: (index + 1) * PAGE_TOKENS]
+                tokens = prefix.tokens[: (index + 1) * BLOCK_SIZE]
                 place, other = contents.setdefault(page, (index, tokens))
                 assert place == index and tokens[: len(other)] == other[: len(tokens)]
-        assert all(len(prefix.pages) == -(-len(prefix.tokens) // PAGE_TOKENS) for prefix in cache._kept)
+        assert all(len(prefix.pages) == -(-len(prefix.tokens) // BLOCK_SIZE) for prefix in cache._kept)
 
         unfinished = Counter(job.request for job in (*scheduler.running, *scheduler.waiting))
         assert unfinished == Counter(answer.request for answer in self.answers if answer.ending is None)

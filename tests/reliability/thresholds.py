@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import strategies as st
 
 from ktransformers.engine import prefix_cache
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.operators import _mla
 from ktransformers.runtime import cpu
 from ktransformers.runtime.kv_cache import adapter, latent
@@ -24,7 +24,7 @@ def _native(*names):
 
 
 THRESHOLDS = sorted(
-    {PAGE_TOKENS, 2 * PAGE_TOKENS, prefix_cache._GLANCE, prefix_cache._PROMPT_TAIL}
+    {BLOCK_SIZE, 2 * BLOCK_SIZE, prefix_cache._GLANCE, prefix_cache._PROMPT_TAIL}
     | {adapter._LEAST_TOKENS, 2 * adapter._LEAST_TOKENS, cpu.CHUNK_TOKENS, latent._SPARE_TOKENS}
     | {_mla._TILE_QUERIES, _mla._TILE_KEYS}
     | _native("kIntegerTokens", "kFloatTokens", "kRolledTokens", "kMaxProductTokens", "kPassTokens", "kTokens")

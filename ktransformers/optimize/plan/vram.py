@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from ktransformers.errors import format_bytes
 from ktransformers.families.routing import active_experts
 from ktransformers.kernels import devices
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.options import Options, is_wish, settle
@@ -114,7 +114,7 @@ class Demand:
         return (self._with_most_experts(bare, min(wanted, most)) or bare).experts_per_layer
 
     def budget(self, context: int, chunk: int, experts_per_layer: int) -> Budget:
-        options, context = self._options, -(-context // PAGE_TOKENS) * PAGE_TOKENS
+        options, context = self._options, -(-context // BLOCK_SIZE) * BLOCK_SIZE
         kept = [(experts, experts.kept(experts_per_layer)) for experts in self._shared]
         streamed = [experts for experts, count in kept if experts.may_stream and count < experts.count]
         buffer = max((_buffer_bytes(experts) for experts in streamed), default=0)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS, Backend, Decoder, PagedBatch, Shape
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE, Backend, Decoder, PagedBatch, Shape
 from ktransformers.runtime.kv_cache.gpu_pages import PagePool, Tables
 
 
@@ -99,7 +99,7 @@ class Frame:
         spans, row = [], 0
         for piece in pieces:
             length = piece.stop - where.padding[piece.sequence]
-            pages = self._pinned(np.array(where.tables[piece.sequence][: -(-length // PAGE_TOKENS)]))
+            pages = self._pinned(np.array(where.tables[piece.sequence][: -(-length // BLOCK_SIZE)]))
             rows = slice(row, row := row + piece.stop - piece.start)
             spans.append(Span(rows, pages.to(self.pool.gpu.device, non_blocking=True), length))
         return spans

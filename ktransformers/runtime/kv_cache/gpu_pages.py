@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ktransformers.errors import KTransformersError
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS, Shape
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE, Shape
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.runtime.kv_cache.adapter import LazyLayer, check_length, check_shape
 
@@ -26,9 +26,9 @@ class PagePool:
     def __init__(self, gpu: Gpu, shapes: Mapping[int, Shape], tokens: int) -> None:
         self.gpu, self.shapes = gpu, shapes
         self.size = 0
-        self.layers: dict[int, torch.Tensor] = {}  # [pages, PAGE_TOKENS, kv heads, row]
+        self.layers: dict[int, torch.Tensor] = {}  # [pages, BLOCK_SIZE, kv heads, row]
         self._free: list[int] = []
-        self._grow(-(-tokens // PAGE_TOKENS))
+        self._grow(-(-tokens // BLOCK_SIZE))
 
     def take(self, count: int) -> list[int]:
         if count > len(self._free):
@@ -50,8 +50,8 @@ class PagePool:
         except torch.OutOfMemoryError:
             self._resize(self.size)  # gives back what the first layers took
             raise KTransformersError(
-                f"the cache on {self.gpu.device} cannot grow from {self.size * PAGE_TOKENS:,} to "
-                f"{size * PAGE_TOKENS:,} tokens. {MORE_ROOM}"
+                f"the cache on {self.gpu.device} cannot grow from {self.size * BLOCK_SIZE:,} to "
+                f"{size * BLOCK_SIZE:,} tokens. {MORE_ROOM}"
             ) from None
         self._free[:0] = reversed(range(self.size, size))
         self.size = size
@@ -59,7 +59,7 @@ class PagePool:
     def _resize(self, size: int) -> None:
         for index, shape in self.shapes.items():
             if len(self.layers.get(index, ())) != size:
-                dimensions = size, PAGE_TOKENS, shape.kv_heads, shape.row_width
+                dimensions = size, BLOCK_SIZE, shape.kv_heads, shape.row_width
                 pages = torch.zeros(dimensions, dtype=torch.bfloat16, device=self.gpu.device)
                 if self.size:
                     pages[: self.size] = self.layers[index][: self.size]
@@ -75,9 +75,9 @@ class Tables:
     def slots(self, sequence: int, start: int, stop: int) -> NDArray[np.int64]:
         """The rows of those tokens, among all the pages' rows."""
         first, last = start - self.padding[sequence], stop - self.padding[sequence]
-        skipped, places = first // PAGE_TOKENS, np.arange(first, last)
-        pages = np.array(self.tables[sequence][skipped : -(-last // PAGE_TOKENS)], np.int64)
-        return pages[places // PAGE_TOKENS - skipped] * PAGE_TOKENS + places % PAGE_TOKENS
+        skipped, places = first // BLOCK_SIZE, np.arange(first, last)
+        pages = np.array(self.tables[sequence][skipped : -(-last // BLOCK_SIZE)], np.int64)
+        return pages[places // BLOCK_SIZE - skipped] * BLOCK_SIZE + places % BLOCK_SIZE
 
 
 class GpuPages:
@@ -105,7 +105,7 @@ class Lease(Tables):
 
     def extend_to(self, end: int) -> None:
         for table, padding in zip(self.tables, self.padding, strict=True):
-            table += self.pool.take(-(-(end - padding) // PAGE_TOKENS) - len(table))
+            table += self.pool.take(-(-(end - padding) // BLOCK_SIZE) - len(table))
 
     def read(self, index: int, start: int, stop: int) -> Sequence[torch.Tensor]:
         """A layer's `keys` and `values` as a stock cache has them. Padding is zero."""

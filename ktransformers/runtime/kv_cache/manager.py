@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ktransformers.kernels.gpu.attention import PAGE_TOKENS
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.runtime.kv_cache.adapter import RowLayout, aligned_zeros
 
 
@@ -29,7 +29,7 @@ class CpuPages:
 
     def __init__(self, layouts: Mapping[int, RowLayout], count: int) -> None:
         self.layers = {
-            index: aligned_zeros((count, layout.heads, PAGE_TOKENS, layout.width), layout.dtype)
+            index: aligned_zeros((count, layout.heads, BLOCK_SIZE, layout.width), layout.dtype)
             for index, layout in layouts.items()
         }
 

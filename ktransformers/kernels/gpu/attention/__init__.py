@@ -1,7 +1,7 @@
 """Attention on a GPU: paged decode and bounded-memory prefill, by FlashInfer, Triton or torch."""
 
 from ktransformers.kernels.gpu.attention.base import (
-    PAGE_TOKENS,
+    BLOCK_SIZE,
     Backend,
     Decoder,
     GroupedShape,
@@ -13,7 +13,7 @@ from ktransformers.kernels.gpu.attention.choice import BACKENDS, choose_backend
 
 __all__ = [
     "BACKENDS",
-    "PAGE_TOKENS",
+    "BLOCK_SIZE",
     "Backend",
     "Decoder",
     "GroupedShape",

@@ -1,6 +1,6 @@
 """The seam between attention modules and the kernels.
 
-A layer's cache is `pages`: [page count, PAGE_TOKENS, kv heads, row]. What lies outside a query's visible range may be
+A layer's cache is `pages`: [page count, BLOCK_SIZE, kv heads, row]. What lies outside a query's visible range may be
 anything, NaN included. Queries and outputs are [tokens, heads, width]. All are bf16, with a last stride of 1.
 `sinks`, fp32 [heads], is one more logit in each softmax's denominator.
 """
@@ -13,7 +13,7 @@ import torch
 
 from ktransformers.kernels.gpu.device import Gpu
 
-PAGE_TOKENS = 64
+BLOCK_SIZE = 64
 
 
 class PagedBatch:
@@ -37,7 +37,7 @@ class PagedBatch:
         entries = staged.numpy()
         used = []
         for row, (table, length) in enumerate(zip(tables, lengths, strict=True)):
-            count = -(-length // PAGE_TOKENS)
+            count = -(-length // BLOCK_SIZE)
             if not 0 <= count <= min(len(table), self.max_pages):
                 raise ValueError(f"{length} tokens do not fit {min(len(table), self.max_pages)} pages")
             used.append(table[:count])

@@ -7,7 +7,7 @@ import torch
 
 from ktransformers.errors import KTransformersError, first_line, unknown_name, warn
 from ktransformers.kernels.gpu.attention.base import (
-    PAGE_TOKENS,
+    BLOCK_SIZE,
     Backend,
     LatentShape,
     PagedBatch,
@@ -27,7 +27,7 @@ def compare_with_torch(gpu: Gpu, backend: Backend, shape: Shape) -> None:
 
 
 def _compare_decode(gpu: Gpu, backend: Backend, shape: Shape) -> None:
-    pages = _random(gpu, 3, PAGE_TOKENS, shape.kv_heads, shape.row_width)
+    pages = _random(gpu, 3, BLOCK_SIZE, shape.kv_heads, shape.row_width)
     pages[0, 5:].fill_(torch.nan)
     queries, sinks = _random(gpu, 2, shape.heads, shape.key_width), _sinks(gpu, shape)
     out, expected = (queries.new_zeros(2, shape.heads, shape.value_width) for _ in range(2))
@@ -42,7 +42,7 @@ def _compare_decode(gpu: Gpu, backend: Backend, shape: Shape) -> None:
 
     # The replay has what the capture did not: a padding row, and a context long enough to be split.
     replay = gpu.capture(lambda: decoder(queries, pages, out, sinks))
-    batch.fill([[], [2, 1, 0]], [0, 2 * PAGE_TOKENS + 5])
+    batch.fill([[], [2, 1, 0]], [0, 2 * BLOCK_SIZE + 5])
     decoder.plan()
     replay()
     reference(queries, pages, expected, sinks)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ktransformers.kernels.gpu.attention.base import (
-    PAGE_TOKENS,
+    BLOCK_SIZE,
     Decoder,
     LatentShape,
     PagedBatch,
@@ -110,7 +110,7 @@ class LatentDecoder(FlashInferDecoder):
             num_heads=self.shape.heads,
             head_dim_ckv=self.shape.rank,
             head_dim_kpe=self.shape.rope,
-            page_size=PAGE_TOKENS,
+            page_size=BLOCK_SIZE,
             causal=False,  # a lone query sees all its keys
             sm_scale=self.shape.scale,
             q_data_type=torch.bfloat16,
@@ -141,7 +141,7 @@ class GroupedDecoder(FlashInferDecoder):
         )
 
     def _plan(self, starts: torch.Tensor, indices: torch.Tensor) -> None:
-        in_last_page = (length and (length - 1) % PAGE_TOKENS + 1 for length in self.batch.host_lengths)
+        in_last_page = (length and (length - 1) % BLOCK_SIZE + 1 for length in self.batch.host_lengths)
         self.wrapper.plan(
             starts,
             self._indices[: len(indices)].copy_(indices, non_blocking=True),  # its own upload of them would block
@@ -149,7 +149,7 @@ class GroupedDecoder(FlashInferDecoder):
             self.shape.heads,
             self.shape.kv_heads,
             self.shape.value_width,
-            PAGE_TOKENS,
+            BLOCK_SIZE,
             q_data_type=torch.bfloat16,
             kv_data_type=torch.bfloat16,
             sm_scale=self.shape.scale,

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ktransformers.kernels.gpu.attention.base import PAGE_TOKENS, Backend, Decoder, LatentShape, PagedBatch, Shape
+from ktransformers.kernels.gpu.attention.base import BLOCK_SIZE, Backend, Decoder, LatentShape, PagedBatch, Shape
 from ktransformers.kernels.gpu.attention.tiles import DecodeTile, PrefillTile, decode_tile, padded, prefill_tile
 from ktransformers.kernels.gpu.device import Gpu
 
@@ -185,7 +185,7 @@ class TritonDecoder(Decoder):
         super().__init__(shape, batch)
         self.tile = tile = tile or decode_tile(self.gpu.capability, shape)
         self.head_tiles = shape.kv_heads * triton.cdiv(shape.heads // shape.kv_heads, tile.heads)
-        most_tiles = batch.max_pages * PAGE_TOKENS // tile.tokens
+        most_tiles = batch.max_pages * BLOCK_SIZE // tile.tokens
         if shape.window:
             most_tiles = min(most_tiles, triton.cdiv(shape.window, tile.tokens) + 1)
         one_wave = self.gpu.multiprocessors * tile.resident // self.head_tiles
@@ -211,13 +211,13 @@ class TritonDecoder(Decoder):
             *(queries, pages, batch.tables, batch.lengths, self.partials, self.log_totals, self.spans),
             *queries.stride()[:2],
             *(pages.stride(0), pages.stride(2)),
-            *(batch.rows, batch.max_pages, shape.window or batch.max_pages * PAGE_TOKENS, float(shape.scale)),
+            *(batch.rows, batch.max_pages, shape.window or batch.max_pages * BLOCK_SIZE, float(shape.scale)),
             HEADS=shape.heads,
             GROUP=shape.heads // shape.kv_heads,
             WIDTH=shape.value_width,
             ROPE=rope,
             IS_LATENT=isinstance(shape, LatentShape),
-            PAGE=PAGE_TOKENS,
+            PAGE=BLOCK_SIZE,
             TOKEN_STRIDE=pages.stride(1),
             PADDED_ROWS=max(padded(batch.rows), 32),  # a warp's worth, so that all small batches share one compilation
             PADDED_WIDTH=padded(shape.value_width),
