@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from ktransformers import machine
 from ktransformers.engine.limits import Sizer, check_request
 from ktransformers.engine.memory import measure_footprint
-from ktransformers.engine.prefix_cache import BLOCK_SIZE, PrefixCache, common_length, whole_blocks
+from ktransformers.engine.prefix_cache import PrefixCache, common_length, whole_blocks
 from ktransformers.engine.requests import Load, Request
 from ktransformers.engine.sequence import Job
 from ktransformers.engine.states import States
