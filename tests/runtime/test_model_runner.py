@@ -115,11 +115,14 @@ def test_modes_of_generate(case, options, tmp_path, native_runs):
     if "pad" in options:
         ids = tiny.ids(10, batch=3)
         options = {"attention_mask": (torch.arange(10) >= torch.tensor([[0], [4], [9]])).long()}
-    try:
-        expected = stock.generate(ids, min_new_tokens=12, max_new_tokens=12, **options)
-    except (ValueError, RuntimeError) as error:
-        pytest.skip(f"the stock model refuses it: {error}")
-    assert torch.equal(model.generate(ids, min_new_tokens=12, max_new_tokens=12, **options), expected)
+    options = {"min_new_tokens": 12, "max_new_tokens": 12, **options}
+    # Older versions of transformers mark Qwen3-Next as stateful, and do not speculate with it.
+    if case == "qwen3_next" and "prompt_lookup_num_tokens" in options and getattr(stock, "_is_stateful", False):
+        for each in (stock, model):
+            with pytest.raises(ValueError, match="assisted generation is not supported with stateful models"):
+                each.generate(ids, **options)
+        return
+    assert torch.equal(model.generate(ids, **options), stock.generate(ids, **options))
     assert native_runs
 
 
