@@ -43,9 +43,9 @@ class GrammarConstraint:
     That may show only in mid-answer. From then on, only the likeliest tokens are checked, which is far less work.
     """
 
-    def __init__(self, grammar: "_Grammar", stop_tokens: list[int]) -> None:
+    def __init__(self, grammar: "_Grammar", stop_token_ids: list[int]) -> None:
         self._grammar = grammar
-        self._stop_tokens = stop_tokens
+        self._stop_tokens = stop_token_ids
         self._id = grammar.new_answer(self)
         self._tokens: list[int] = []
         self._mask: Mask | None = grammar.first_mask  # None once it filters
@@ -102,11 +102,11 @@ class GrammarConstraint:
 class GrammarCompiler:
     """Sees the same bytes in each token as a reader does, so the two agree on the text."""
 
-    def __init__(self, vocabulary: Vocabulary, hidden: Collection[int], stop_tokens: Collection[int]) -> None:
-        self._stop_tokens = [token for token in stop_tokens if 0 <= token < vocabulary.size]
+    def __init__(self, vocabulary: Vocabulary, hidden: Collection[int], stop_token_ids: Collection[int]) -> None:
+        self._stop_tokens = [token for token in stop_token_ids if 0 <= token < vocabulary.size]
         if not self._stop_tokens:
             raise KTransformersError("the model has no stop token, so it could not end an answer that has a schema.")
-        self._table = _Table(vocabulary, {*hidden, *stop_tokens})
+        self._table = _Table(vocabulary, {*hidden, *stop_token_ids})
         self._server = ForkServer(partial(Matchers, self._table.tokens))
         self._cached: OrderedDict[str, _Grammar] = OrderedDict()  # by source, the last used last
         self._lanes = Lanes(_MAX_COMPILING)

@@ -9,15 +9,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ktransformers.chat.detokenizer import Reader
 from ktransformers.chat.messages import Chat, Content, Message, Piece, Reasoning
 from ktransformers.chat.processor import Language
-from ktransformers.engine.defaults import Defaults
-from ktransformers.engine.requests import Ending, Request, Token
+from ktransformers.engine.defaults import RequestDefaults
+from ktransformers.engine.requests import Request, RequestResult, Token
 from ktransformers.engine.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
 class Reply:
     text: str  # as it was shown
-    ending: Ending
+    result: RequestResult
     prompt_tokens: int  # those that had to be computed
     prompt_seconds: float
     decode_seconds: float  # for all new tokens but the first, which the prompt's pass gives
@@ -28,7 +28,7 @@ class Conversation:
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
-        defaults: Defaults,
+        defaults: RequestDefaults,
         *,
         system: str | None = None,
         max_context: int | None = None,
@@ -38,8 +38,8 @@ class Conversation:
         self._start = [Message("system", system)] if system else []
         self.messages = self._start
         self._scheduler = Scheduler(model, max_context=max_context, chunk_size=chunk_size, max_running=1)
-        sizes = self._scheduler.vocabulary, self._scheduler.limits.context
-        self._language = Language(tokenizer, defaults.stop_tokens, *sizes, defaults.template_options)
+        sizes = self._scheduler.vocab_size, self._scheduler.limits.context
+        self._language = Language(tokenizer, defaults.stop_token_ids, *sizes, defaults.template_options)
         self._answering: Request | None = None  # once its prompt has been read
 
     def clear(self) -> None:
@@ -62,22 +62,22 @@ class Conversation:
             answer,
             defaults.sampling(),
             max_tokens=defaults.max_tokens,
-            stop_tokens=self._language.stop_tokens,
+            stop_token_ids=self._language.stop_token_ids,
         )
         started = time.perf_counter()
-        ending = self._run(request, answer)
-        if ending.error:
-            raise ending.error
+        result = self._run(request, answer)
+        if result.error:
+            raise result.error
         answer.finish()
         self.messages = [*messages, Message("assistant", answer.content, reasoning=answer.reasoning or None)]
         first, last = answer.times[0], answer.times[-1]
-        return Reply(answer.shown, ending, len(prompt.ids) - ending.cached_tokens, first - started, last - first)
+        return Reply(answer.shown, result, len(prompt.ids) - result.cached_tokens, first - started, last - first)
 
-    def _run(self, request: Request, answer: "_Answer") -> Ending:
+    def _run(self, request: Request, answer: "_Answer") -> RequestResult:
         job = self._scheduler.prepare(request)
         try:
             self._scheduler.waiting.append(job)
-            while answer.ending is None:
+            while answer.result is None:
                 self._scheduler.step()
                 self._answering = request if answer.times else None
         except BaseException:  # Ctrl-C may come anywhere
@@ -85,7 +85,7 @@ class Conversation:
             raise
         finally:
             self._answering = None
-        return answer.ending
+        return answer.result
 
 
 class _Answer:
@@ -94,7 +94,7 @@ class _Answer:
     def __init__(self, reader: Reader, on_text: Callable[[str], None]) -> None:
         self.content = self.reasoning = self.shown = ""
         self.times: list[float] = []
-        self.ending: Ending | None = None
+        self.result: RequestResult | None = None
         self._reader, self._on_text = reader, on_text
         self._is_reasoning = False
 
@@ -103,10 +103,10 @@ class _Answer:
         self._take(self._reader.feed(token.id))
         return self._reader.is_stopped
 
-    def on_end(self, ending: Ending) -> None:
-        if len(self.times) < ending.new_tokens:  # the stop token
+    def on_finish(self, result: RequestResult) -> None:
+        if len(self.times) < result.output_tokens:  # the stop token
             self.times.append(time.perf_counter())
-        self.ending = ending
+        self.result = result
 
     def finish(self) -> None:
         self._take(self._reader.finish())

@@ -49,7 +49,7 @@ class Language:
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
-        stop_tokens: Collection[int],
+        stop_token_ids: Collection[int],
         vocabulary: int,
         context: int | None = None,
         template_options: Mapping[str, Any] | None = None,
@@ -67,7 +67,7 @@ class Language:
 
         self._reasoning = reasoning = reasoning_markers(self._plain_template, self._vocabulary)
         self._efforts = effort_levels(self._plain_template)
-        self.stop_tokens = self._with_turn_ends(stop_tokens)
+        self.stop_token_ids = self._with_turn_ends(stop_token_ids)
 
         # A special token is not text, unless it is a marker or part of one.
         added, special = self._vocabulary.added, self._vocabulary.special
@@ -150,10 +150,13 @@ class Language:
         data = b"".join(self.token_bytes(token) for token in ids if token not in self._vocabulary.special)
         return data.removeprefix(b" " if self._vocabulary.pads_start else b"").decode(errors="replace")
 
-    def _with_turn_ends(self, stop_tokens: Collection[int]) -> frozenset[int]:
+    def _with_turn_ends(self, stop_token_ids: Collection[int]) -> frozenset[int]:
         """A fine-tune's config often names only its base model's EOS, so the tokenizer and the template count too."""
         added, tokenizer = self._vocabulary.added, self._vocabulary.tokenizer
-        stops = {*stop_tokens, *(added[end] for end in (tokenizer.eos_token, *self._dialect.turn_ends) if end in added)}
+        stops = {
+            *stop_token_ids,
+            *(added[end] for end in (tokenizer.eos_token, *self._dialect.turn_ends) if end in added),
+        }
         if self._dialect is HARMONY:  # where this ends only the reasoning, though some files list it
             return frozenset(stops - {added.get("<|end|>")})
         gap = self._plain_template.turns.partition(ANSWER["content"])[2].partition(QUESTION["content"])[0].strip()
@@ -174,7 +177,7 @@ class Language:
             text
             for text, token in vocabulary.added.items()
             if token in vocabulary.special
-            or token in self.stop_tokens
+            or token in self.stop_token_ids
             or _BARRED.fullmatch(text)
             or (text in tags and text in self._plain_template.turns and text not in "".join(markers))
         }
@@ -212,7 +215,7 @@ class Language:
         if start is None:
             return lambda: None
         with self._lock:
-            self._compiler = self._compiler or GrammarCompiler(self._vocabulary, self._hidden, self.stop_tokens)
+            self._compiler = self._compiler or GrammarCompiler(self._vocabulary, self._hidden, self.stop_token_ids)
         return self._compiler.compile(lark.source(start))
 
 

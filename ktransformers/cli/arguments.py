@@ -153,7 +153,7 @@ class GenerationFlags:
 
     @property
     def sampling(self) -> dict[str, float]:
-        """The fields of `Sampling` that are given."""
+        """The fields of `SamplingParams` that are given."""
         names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 

@@ -45,7 +45,7 @@ def answer(conversation: Conversation, message: str) -> bool:
         return False
     terminal.write("\n")
     terminal.note(_summary(reply, conversation.defaults.max_tokens))
-    return reply.ending.reason != "cancelled"
+    return reply.result.finish_reason != "cancelled"
 
 
 def _read_message(session: PromptSession[str], conversation: Conversation) -> str | None:
@@ -101,15 +101,15 @@ def _stopping_on_interrupt(conversation: Conversation) -> Iterator[None]:
 
 
 def _summary(reply: Reply, max_new_tokens: int | None) -> str:
-    ending = reply.ending
+    result = reply.result
     prompt = f"prompt: {reply.prompt_tokens} tokens, {reply.prompt_tokens / reply.prompt_seconds:.1f} tokens/s"
-    if ending.cached_tokens:
-        prompt += f", {ending.cached_tokens} more cached"
-    parts = [prompt, f"answer: {ending.new_tokens} tokens"]
+    if result.cached_tokens:
+        prompt += f", {result.cached_tokens} more cached"
+    parts = [prompt, f"answer: {result.output_tokens} tokens"]
     if reply.decode_seconds:
-        parts[1] += f", {(ending.new_tokens - 1) / reply.decode_seconds:.1f} tokens/s"
-    if ending.reason == "cancelled":
+        parts[1] += f", {(result.output_tokens - 1) / reply.decode_seconds:.1f} tokens/s"
+    if result.finish_reason == "cancelled":
         parts.append("stopped")
-    elif ending.reason == "length":
-        parts.append("cut off by --max_new_tokens" if ending.new_tokens == max_new_tokens else "the context is full")
+    elif result.finish_reason == "length":
+        parts.append("cut off by --max_new_tokens" if result.output_tokens == max_new_tokens else "the context is full")
     return f"[{' | '.join(parts)}]"

@@ -7,8 +7,8 @@ from ktransformers.chat.processor import Language
 from ktransformers.chat.rendering import start_renderer
 from ktransformers.cli import files
 from ktransformers.cli.arguments import GenerationFlags
-from ktransformers.engine.defaults import Defaults, recommended_sampling
-from ktransformers.engine.sampler import Sampling
+from ktransformers.engine.defaults import RequestDefaults, recommended_sampling
+from ktransformers.engine.sampler import SamplingParams
 from ktransformers.loading.generation_defaults import gguf_sampling
 from ktransformers.loading.tokenizer import read_tokenizer
 from ktransformers.optimize.optimize import apply_plan, plan_pretrained
@@ -25,7 +25,7 @@ class PlannedModel:
         self, name: str, weights: str | None, rules: str | None, options: Options, generation: GenerationFlags
     ) -> None:
         self._generation = generation
-        Sampling(**generation.sampling)  # type: ignore[arg-type]
+        SamplingParams(**generation.sampling)  # type: ignore[arg-type]
         template_options, path = generation.template_options, generation.chat_template
         template = files.check_text(files.read_text(path), path) if path else None
 
@@ -43,10 +43,10 @@ class PlannedModel:
         options = self._generation.template_options
         Language(self.tokenizer, (), len(self.tokenizer), template_options=options).chat(Chat(messages))
 
-    def load(self) -> tuple[PreTrainedModel, Defaults]:
+    def load(self) -> tuple[PreTrainedModel, RequestDefaults]:
         model, generation = apply_plan(self.empty_model, self.plan, self.empty_model.config), self._generation
         recommended = recommended_sampling(model.config, str(self.tokenizer.chat_template))
-        return model, Defaults(
+        return model, RequestDefaults(
             model.generation_config,
             recommended.overridden("the GGUF's metadata", gguf_sampling(self.plan.checkpoint.stored)),
             max_tokens=generation.max_new_tokens,

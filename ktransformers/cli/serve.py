@@ -99,8 +99,8 @@ def serve(
             chunk_size=chunk_size,
             max_running=max_running_requests,
         )
-        sizes = engine.vocabulary, engine.limits.context
-        language = Language(tokenizer, defaults.stop_tokens, *sizes, defaults.template_options)
+        sizes = engine.vocab_size, engine.limits.context
+        language = Language(tokenizer, defaults.stop_token_ids, *sizes, defaults.template_options)
         card = describe(loaded.config.model_type, plan)
         log.info(defaults.describe())
         return Service(name, served_model_name or model, engine, language, defaults, card)

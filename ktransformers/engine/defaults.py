@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from ktransformers.engine.sampler import Sampling
+from ktransformers.engine.sampler import SamplingParams
 from ktransformers.errors import warn
 from ktransformers.loading.generation_defaults import as_list
 
@@ -15,7 +15,7 @@ from ktransformers.loading.generation_defaults import as_list
 @dataclass(frozen=True)
 class SamplingDefaults:
     origin: str  # for the user, after "from"
-    values: Mapping[str, float]  # fields of `Sampling`
+    values: Mapping[str, float]  # fields of `SamplingParams`
 
     def overridden(self, origin: str, values: Mapping[str, float]) -> "SamplingDefaults":
         if not values:
@@ -63,7 +63,7 @@ _UNSUPPORTED = (
 )
 
 
-class Defaults:
+class RequestDefaults:
     """Lengths are not among them: a checkpoint's `max_new_tokens` would be a hidden cap."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Defaults:
     ) -> None:
         """`recommended` applies unless the config has `do_sample`. The keywords are flags, which win over both."""
         self.max_tokens, self.force_think, self.template_options = max_tokens, force_think, template_options or {}
-        self.stop_tokens = frozenset[int](as_list(config.eos_token_id))
+        self.stop_token_ids = frozenset[int](as_list(config.eos_token_id))
         self.stop_strings: list[str] = as_list(config.stop_strings)
         self._is_greedy = config.do_sample is False and sampling.keys().isdisjoint(("temperature", *_FILTERS))
 
@@ -92,7 +92,7 @@ class Defaults:
             )
         chosen = chosen.overridden("the flags", sampling)
         values: dict[str, Any] = {**chosen.values, "top_p": min(chosen.values.get("top_p", 1), 1)}  # as in transformers
-        self._sampling = Sampling(logit_bias=dict.fromkeys(as_list(config.suppress_tokens), -math.inf), **values)
+        self._sampling = SamplingParams(logit_bias=dict.fromkeys(as_list(config.suppress_tokens), -math.inf), **values)
         self._origin = chosen.origin
 
         if ignored := [
@@ -102,7 +102,7 @@ class Defaults:
 
     def describe(self) -> str:
         """What a request without settings of its own gets."""
-        sampling, neutral = self.sampling(), Sampling()
+        sampling, neutral = self.sampling(), SamplingParams()
         names = _PENALTIES if sampling.temperature == 0 else _SHOWN[1:]
         first = f"temperature {sampling.temperature:g}" if sampling.temperature else "greedy"
         rest = (f"{name} {value:g}" for name in names if (value := getattr(sampling, name)) != getattr(neutral, name))
@@ -111,8 +111,8 @@ class Defaults:
     def capped(self, max_tokens: int | None) -> int | None:
         return min((limit for limit in (max_tokens, self.max_tokens) if limit is not None), default=None)
 
-    def sampling(self, **settings: Any) -> Sampling:
-        """Fields of `Sampling` replace the model's, unless they are None. Giving a filter asks for sampling."""
+    def sampling(self, **settings: Any) -> SamplingParams:
+        """Fields of `SamplingParams` replace the model's, unless they are None. Giving a filter asks for sampling."""
         given = {name: value for name, value in settings.items() if value is not None}
         if self._is_greedy and given.keys().isdisjoint(_FILTERS):
             given.setdefault("temperature", 0)

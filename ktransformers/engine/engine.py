@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ktransformers.engine.requests import EngineClosed, Load, QueueFull, Request
+from ktransformers.engine.requests import EngineClosed, QueueFull, Request, SchedulerStats
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.engine.sequence import Job
 from ktransformers.kernels.cpu import dismiss_threads, start_threads
@@ -18,10 +18,10 @@ class Engine:
     def __init__(self, model: PreTrainedModel, **limits: Any) -> None:
         """Takes the limits that `Scheduler` does."""
         self._scheduler = Scheduler(model, **limits)
-        self.limits, self.vocabulary = self._scheduler.limits, self._scheduler.vocabulary
+        self.limits, self.vocab_size = self._scheduler.limits, self._scheduler.vocab_size
         self._changed = threading.Condition()  # guards the next three
         self._arrived: list[Job] = []
-        self._load = self._scheduler.load()  # as of the last step
+        self._stats = self._scheduler.stats()  # as of the last step
         self._is_closed = False
         self._has_threads = threading.Event()
         self._thread = threading.Thread(target=self._work, args=[torch.get_num_threads()], name="engine", daemon=True)
@@ -39,7 +39,7 @@ class Engine:
         with self._changed:
             if self._is_closed:
                 raise EngineClosed("the engine is shutting down.")
-            unfinished = self._load.running + self._load.waiting + len(self._arrived)
+            unfinished = self._stats.running + self._stats.waiting + len(self._arrived)
             if unfinished + len(jobs) > (most := self.limits.running + self.limits.waiting):
                 raise QueueFull(
                     f"{unfinished} requests are running or waiting, and the limit is {most}. Try again later."
@@ -47,9 +47,9 @@ class Engine:
             self._arrived += jobs
             self._changed.notify()
 
-    def load(self) -> Load:
+    def stats(self) -> SchedulerStats:
         with self._changed:
-            return replace(self._load, waiting=self._load.waiting + len(self._arrived))
+            return replace(self._stats, waiting=self._stats.waiting + len(self._arrived))
 
     def close(self) -> None:
         """Cancels all requests, and waits for the step that is under way."""
@@ -92,7 +92,7 @@ class Engine:
             while True:
                 scheduler.waiting += self._arrived
                 self._arrived.clear()
-                self._load = scheduler.load()
+                self._stats = scheduler.stats()
                 if self._is_closed or scheduler.running or scheduler.waiting:
                     return not self._is_closed
                 self._changed.wait()

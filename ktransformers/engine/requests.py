@@ -5,8 +5,10 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from ktransformers.engine.sampler import Floats, Sampling
+from ktransformers.engine.sampler import Floats, SamplingParams
 from ktransformers.errors import KTransformersError
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class ContextExceeded(KTransformersError):
@@ -30,14 +32,14 @@ class EngineClosed(KTransformersError):
 class Token:
     id: int
     logprob: float | None = None  # the model's own, before any sampling setting or constraint
-    likeliest: Sequence[tuple[int, float]] = ()  # ids and log-probabilities, the greatest first
+    top_logprobs: Sequence[tuple[int, float]] = ()  # ids and log-probabilities, the greatest first
 
 
 @dataclass(frozen=True)
-class Ending:
-    reason: Literal["stop", "length", "cancelled", "error"]
+class RequestResult:
+    finish_reason: FinishReason
     cached_tokens: int  # of the prompt
-    new_tokens: int  # with the stop token
+    output_tokens: int  # with the stop token
     error: Exception | None = None
 
 
@@ -47,7 +49,7 @@ class Listener(Protocol):
     def on_token(self, token: Token) -> bool:
         """For each token but a stop token. True ends the request with "stop"; an exception fails it."""
 
-    def on_end(self, ending: Ending) -> None:
+    def on_finish(self, result: RequestResult) -> None:
         """Exactly once, and last."""
 
 
@@ -72,10 +74,10 @@ class Constraint(Protocol):
 class Request:
     prompt: Sequence[int]
     listener: Listener
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     seed: int | None = None
     max_tokens: int | None = None  # None goes on until the context is full
-    stop_tokens: Collection[int] = ()
+    stop_token_ids: Collection[int] = ()
     logprobs: int | None = None  # how many of the likeliest tokens to report; None for no log-probabilities
     constraint: Constraint | None = None
     cache_salt: Hashable = None  # only requests with equal salts share cached prefixes
@@ -83,9 +85,9 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Load:
+class SchedulerStats:
     running: int
     waiting: int
     tokens_in_use: int  # of the cache, by running requests
-    tokens_kept: int  # for later ones
+    tokens_cached: int  # for later ones
     preemptions: int  # since the start

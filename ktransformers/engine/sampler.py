@@ -21,7 +21,7 @@ _FLOORS = (1e-3, 1e-5, 1e-7, 0.0)  # relative to the likeliest token; top-p look
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """In the order in which they apply. The defaults change nothing."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict, kw_only=True)
@@ -52,7 +52,7 @@ class Sampling:
 class Sampler:
     """One request's settings, random numbers and past tokens. With a seed, other requests cannot change its draws."""
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int] = (), seed: int | None = None) -> None:
+    def __init__(self, sampling: SamplingParams, prompt: Iterable[int] = (), seed: int | None = None) -> None:
         self._sampling = sampling
         self._random = np.random.default_rng(None if seed is None else seed % 2**64)
         self._seen = np.unique(np.fromiter(prompt, np.intp))
@@ -124,7 +124,7 @@ class Sampler:
         return scores
 
 
-def log_probabilities(logits: torch.Tensor, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
+def compute_logprobs(logits: torch.Tensor, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
     """The token's, and those of the `count` likeliest with their ids."""
     everything = logits.float().log_softmax(-1)
     values, ids = everything.topk(min(count, len(everything)))

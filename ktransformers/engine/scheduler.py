@@ -3,7 +3,6 @@
 from collections import deque
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import suppress
-from typing import Literal
 
 import torch
 from transformers import PreTrainedModel
@@ -12,7 +11,7 @@ from ktransformers import machine
 from ktransformers.engine.limits import Sizer, check_request
 from ktransformers.engine.memory import measure_footprint
 from ktransformers.engine.prefix_cache import PrefixCache, common_length, whole_blocks
-from ktransformers.engine.requests import Load, Request
+from ktransformers.engine.requests import FinishReason, Request, SchedulerStats
 from ktransformers.engine.sequence import Job
 from ktransformers.engine.states import States
 from ktransformers.errors import KTransformersError, format_bytes
@@ -46,7 +45,7 @@ class Scheduler:
         self._restart_length = rope.restart_length(model.config)
         self._runner = ragged_model(model)
         self._states = States(model, self._runner)
-        self.vocabulary = self._states.vocabulary
+        self.vocab_size = self._states.vocabulary
         footprint, asked = measure_footprint(model, self._runner, self._states), (max_context, max_total_tokens)
         sizer = Sizer(model, footprint, chunk_size, max_running, max_waiting)
         self.limits = sizer.checked_limits(*asked)
@@ -68,10 +67,10 @@ class Scheduler:
 
     def prepare(self, request: Request) -> Job:
         """Checks it. The result belongs at the end of `waiting`."""
-        return Job(request, self.limits.context, self.vocabulary)
+        return Job(request, self.limits.context, self.vocab_size)
 
-    def load(self) -> Load:
-        return Load(len(self.running), len(self.waiting), *self._cache.usage(), self._preemptions)
+    def stats(self) -> SchedulerStats:
+        return SchedulerStats(len(self.running), len(self.waiting), *self._cache.usage(), self._preemptions)
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -87,9 +86,7 @@ class Scheduler:
             self._run(each)
         self._take_late_tokens([*batch, *apart])
 
-    def end(
-        self, job: Job, reason: Literal["stop", "length", "cancelled", "error"], error: Exception | None = None
-    ) -> None:
+    def end(self, job: Job, reason: FinishReason, error: Exception | None = None) -> None:
         if job in self.running:
             if error:
                 self._cache.drop(job.prefix)

@@ -10,8 +10,8 @@ import torch
 
 from ktransformers.engine.cancellation import cancelled
 from ktransformers.engine.prefix_cache import Owner, Prefix
-from ktransformers.engine.requests import ContextExceeded, Ending, Request, Token
-from ktransformers.engine.sampler import Sampler, log_probabilities
+from ktransformers.engine.requests import ContextExceeded, FinishReason, Request, RequestResult, Token
+from ktransformers.engine.sampler import Sampler, compute_logprobs
 from ktransformers.errors import KTransformersError
 
 
@@ -63,13 +63,13 @@ class Job:
         self.next_token = self._preparing = None
         del self._logits
         self.tokens.append(token)
-        if token in request.stop_tokens:
+        if token in request.stop_token_ids:
             return "stop"
         if constraint:
             constraint.advance(token)
         wanted = request.logprobs
         if request.listener.on_token(
-            Token(token) if wanted is None else Token(token, *log_probabilities(logits, token, wanted))
+            Token(token) if wanted is None else Token(token, *compute_logprobs(logits, token, wanted))
         ):
             return "stop"
         if len(self.tokens) == self._longest:
@@ -78,12 +78,12 @@ class Job:
             self._preparing = self._thread.submit(constraint.prepare)
         return None
 
-    def end(self, reason: Literal["stop", "length", "cancelled", "error"], error: Exception | None = None) -> None:
+    def end(self, reason: FinishReason, error: Exception | None = None) -> None:
         self._has_ended.set()
         self._thread.shutdown(wait=False, cancel_futures=True)
-        new_tokens = len(self.tokens) - len(self.request.prompt)
+        output_tokens = len(self.tokens) - len(self.request.prompt)
         with suppress(Exception):  # there is nobody left to tell, and other requests must go on
-            self.request.listener.on_end(Ending(reason, self.cached_tokens or 0, new_tokens, error))
+            self.request.listener.on_finish(RequestResult(reason, self.cached_tokens or 0, output_tokens, error))
 
     def _sample(self) -> int:
         if self._preparing:

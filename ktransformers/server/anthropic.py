@@ -357,7 +357,7 @@ class MessagesWording(BlockWording):
     def _stop(self, usage: Usage) -> Json:
         sequence = None
         if self.last.finish == "length" or self._max_tokens == 0:
-            reason = "max_tokens" if usage.new_tokens == self._max_tokens else "model_context_window_exceeded"
+            reason = "max_tokens" if usage.output_tokens == self._max_tokens else "model_context_window_exceeded"
         elif any(block.kind == "call" for block in self.blocks):
             reason = "tool_use"
         elif self.last.stop_string in self._stop_sequences:  # and not one of the model's own
@@ -377,7 +377,7 @@ def _delta(block: Block, kind: str, **fields: str) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    counts = _counts(usage.prompt_tokens, usage.cached_tokens, usage.new_tokens)
+    counts = _counts(usage.prompt_tokens, usage.cached_tokens, usage.output_tokens)
     return {**counts, "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens}}
 
 

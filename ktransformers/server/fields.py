@@ -173,7 +173,7 @@ class SamplingFields(CacheFields):
             **{name: getattr(self, name) for name in _SAMPLING},
         )
         seed = None if self.seed == -1 else self.seed
-        return Settings(sampling, service.language.stop_tokens, seed=seed, cache_salt=self.cache_salt)
+        return Settings(sampling, service.language.stop_token_ids, seed=seed, cache_salt=self.cache_salt)
 
 
 def likeliest(logprobs: bool, top_logprobs: int) -> int | None:

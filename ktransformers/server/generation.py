@@ -12,8 +12,8 @@ from ktransformers.chat.constraint import ReasoningBudget
 from ktransformers.chat.messages import Piece
 from ktransformers.chat.processor import Prompt
 from ktransformers.engine.cancellation import check_cancelled
-from ktransformers.engine.requests import Ending, Request, Token
-from ktransformers.engine.sampler import Sampling
+from ktransformers.engine.requests import Request, RequestResult, Token
+from ktransformers.engine.sampler import SamplingParams
 from ktransformers.server.errors import Failure, generation_failed, shutting_down
 from ktransformers.server.metrics import Metrics
 
@@ -24,8 +24,8 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # with 1, requests with neighbouring seeds wo
 
 @dataclass(frozen=True)
 class Settings:
-    sampling: Sampling
-    stop_tokens: Collection[int]
+    sampling: SamplingParams
+    stop_token_ids: Collection[int]
     choices: int = 1  # for each prompt
     seed: int | None = None
     max_tokens: int | None = None  # 0 only reads the prompt into the cache
@@ -50,7 +50,7 @@ class Update:
 class Usage:
     prompt_tokens: int  # each prompt counts once, however many choices it has
     cached_tokens: int
-    new_tokens: int
+    output_tokens: int
     reasoning_tokens: int
     prompt_seconds: float  # until the first token, with any time in the queue
     answer_seconds: float  # from then on
@@ -123,16 +123,16 @@ class Generation:
 
     @property
     def reasons(self) -> set[str]:
-        return {choice.ending.reason for choice in self._choices if choice.ending}
+        return {choice.result.finish_reason for choice in self._choices if choice.result}
 
     def usage(self) -> Usage:
         """Complete once every choice has finished."""
-        cached = [choice.ending.cached_tokens if choice.ending else 0 for choice in self._choices]
+        cached = [choice.result.cached_tokens if choice.result else 0 for choice in self._choices]
         each = self.settings.choices
         return Usage(
             prompt_tokens=sum(len(prompt.ids) for prompt in self._prompts),
             cached_tokens=sum(min(cached[start : start + each]) for start in range(0, len(cached), each)),
-            new_tokens=sum(choice.new_tokens for choice in self._choices),
+            output_tokens=sum(choice.output_tokens for choice in self._choices),
             reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self._choices),
             prompt_seconds=self.first_token_at - self._made_at if self.first_token_at else 0,
             answer_seconds=self.last_token_at - self.first_token_at if self.first_token_at else 0,
@@ -177,7 +177,7 @@ class Generation:
             settings.sampling,
             seed=None if settings.seed is None else settings.seed + nth * _SEED_STRIDE,
             max_tokens=settings.max_tokens or None,
-            stop_tokens=settings.stop_tokens,
+            stop_token_ids=settings.stop_token_ids,
             logprobs=settings.logprobs,
             constraint=constraint,
             cache_salt=settings.cache_salt,
@@ -191,8 +191,8 @@ class _Choice:
     def __init__(self, generation: Generation, index: int, prompt: Prompt) -> None:
         self.generation: Generation | None = generation
         self.reader = prompt.reader()
-        self.new_tokens = 0
-        self.ending: Ending | None = None
+        self.output_tokens = 0
+        self.result: RequestResult | None = None
         self._index = index
         self._metrics = generation.metrics
         self._is_silent = generation.settings.max_tokens == 0  # the engine always draws a token, which is then dropped
@@ -206,26 +206,28 @@ class _Choice:
             generation.post(Update(self._index, pieces, tokens))
         return self.reader.is_stopped
 
-    def on_end(self, ending: Ending) -> None:
-        if ending.new_tokens > self.new_tokens:  # the stop token
-            self._count(0 if self._is_silent else ending.new_tokens - self.new_tokens)
-        self.ending = ending
-        self._metrics.choices.labels(ending.reason).inc()
+    def on_finish(self, result: RequestResult) -> None:
+        if result.output_tokens > self.output_tokens:  # the stop token
+            self._count(0 if self._is_silent else result.output_tokens - self.output_tokens)
+        self.result = result
+        self._metrics.choices.labels(result.finish_reason).inc()
         if not (generation := self.generation):
             return
-        if ending.error:
-            generation.fail(generation_failed(ending.error))
-        elif ending.reason == "cancelled":  # if it was we who asked, there is an earlier failure, which stands
+        if result.error:
+            generation.fail(generation_failed(result.error))
+        elif result.finish_reason == "cancelled":  # if it was we who asked, there is an earlier failure, which stands
             generation.fail(shutting_down())
         else:
             try:
                 pieces = self.reader.finish()
-                generation.post(Update(self._index, pieces, finish=ending.reason, stop_string=self.reader.stop_string))
+                generation.post(
+                    Update(self._index, pieces, finish=result.finish_reason, stop_string=self.reader.stop_string)
+                )
             except Exception as error:  # the client must hear of an end, whatever it is
                 generation.fail(generation_failed(error))
 
     def _count(self, tokens: int) -> None:
-        self.new_tokens += tokens
+        self.output_tokens += tokens
         self._metrics.generated_tokens.inc(tokens)
         if generation := self.generation:
             generation.last_token_at = time.perf_counter()

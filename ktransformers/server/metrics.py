@@ -39,13 +39,13 @@ class _Load(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        load = self._engine.load()
+        stats = self._engine.stats()
         for name, meaning, value in (
-            ("running", "Choices in the batch.", load.running),
-            ("waiting", "Choices in the queue.", load.waiting),
-            ("cache_used_tokens", "Cache that running choices hold.", load.tokens_in_use),
-            ("cache_kept_tokens", "Cache kept for later requests.", load.tokens_kept),
+            ("running", "Choices in the batch.", stats.running),
+            ("waiting", "Choices in the queue.", stats.waiting),
+            ("cache_used_tokens", "Cache that running choices hold.", stats.tokens_in_use),
+            ("cache_kept_tokens", "Cache kept for later requests.", stats.tokens_cached),
             ("cache_capacity_tokens", "The size of the cache.", self._engine.limits.total_tokens),
         ):
             yield GaugeMetricFamily(f"ktransformers_{name}", meaning, value)
-        yield CounterMetricFamily("ktransformers_preemptions", "Choices paused for lack of cache.", load.preemptions)
+        yield CounterMetricFamily("ktransformers_preemptions", "Choices paused for lack of cache.", stats.preemptions)

@@ -337,7 +337,7 @@ class OllamaWording(BlockWording):
             "load_duration": 0,
             "prompt_eval_count": usage.prompt_tokens,
             "prompt_eval_duration": _nanoseconds(usage.prompt_seconds),
-            "eval_count": usage.new_tokens,
+            "eval_count": usage.output_tokens,
             "eval_duration": _nanoseconds(usage.answer_seconds),
         }
 

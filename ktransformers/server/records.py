@@ -80,11 +80,11 @@ def _outcome(record: Record) -> str:
     line = f"{record.status} {record.failure_code or '+'.join(sorted(generation.reasons))}: {usage.prompt_tokens} in"
     if not record.failure_code:
         line += f" ({usage.cached_tokens} cached)"
-    line += f", {usage.new_tokens} out"
+    line += f", {usage.output_tokens} out"
     if first := generation.first_token_at:
         line += f", first after {first - record.arrival:.2f} s"
         if generation.last_token_at > first:
-            line += f", then {(usage.new_tokens - 1) / (generation.last_token_at - first):.1f} tokens/s"
+            line += f", then {(usage.output_tokens - 1) / (generation.last_token_at - first):.1f} tokens/s"
     if record.skipped_tools:
         line += f", without its tools of type {quote(','.join(sorted(record.skipped_tools))[:100], safe=',')}"
     return line

@@ -212,7 +212,7 @@ def entries(tokens: Sequence[Token], token_bytes: Callable[[int], bytes]) -> lis
         return {"token": spelled(content), "logprob": finite(logprob), "bytes": list(content)}
 
     return [
-        {**entry(token.id, token.logprob), "top_logprobs": [entry(*each) for each in token.likeliest]}
+        {**entry(token.id, token.logprob), "top_logprobs": [entry(*each) for each in token.top_logprobs]}
         for token in tokens
     ]
 

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from ktransformers.chat.messages import Chat
 from ktransformers.chat.processor import Language, Prompt
 from ktransformers.engine.cancellation import Cancelled, check_cancelled
-from ktransformers.engine.defaults import Defaults
+from ktransformers.engine.defaults import RequestDefaults
 from ktransformers.engine.engine import Engine
 from ktransformers.engine.requests import ContextExceeded, EngineClosed, QueueFull
 from ktransformers.errors import KTransformersError
@@ -54,7 +54,7 @@ def describe(family: str, plan: Plan) -> ModelCard:
 
 class Service:
     def __init__(
-        self, name: str, alias: str, engine: Engine, language: Language, defaults: Defaults, card: ModelCard
+        self, name: str, alias: str, engine: Engine, language: Language, defaults: RequestDefaults, card: ModelCard
     ) -> None:
         """A client may ask for the model by its `alias` too, which may be a path, and so is never shown."""
         self.alias = alias

@@ -69,7 +69,7 @@ def babble(model, prompt, seed):
         constraint.restrict(scores)
         token = int(scores.argmax())
         assert np.isfinite(scores[token])
-        if token in model.language.stop_tokens:
+        if token in model.language.stop_token_ids:
             return read(prompt, tokens)
         constraint.advance(token)
         tokens.append(token)
@@ -79,11 +79,11 @@ def babble(model, prompt, seed):
 def allows(model, prompt, text):
     """All of the text, and then every stop token."""
     constraint = prompt.constraint()
-    for tokens in [*([token] for token in model.encode(text)), list(model.language.stop_tokens)]:
+    for tokens in [*([token] for token in model.encode(text)), list(model.language.stop_token_ids)]:
         constraint.restrict(scores := np.zeros(model.vocabulary, np.float32))
         if np.isinf(scores[tokens]).any():
             return False
-        if tokens[0] not in model.language.stop_tokens:
+        if tokens[0] not in model.language.stop_token_ids:
             constraint.advance(tokens[0])
     return True
 

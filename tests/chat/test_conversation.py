@@ -7,12 +7,12 @@ import torch
 from ktransformers import KTransformersError, load
 from ktransformers.chat.conversation import Conversation
 from ktransformers.chat.messages import Message
-from ktransformers.engine.defaults import Defaults
+from ktransformers.engine.defaults import RequestDefaults
 from tests.support import tiny
 
 
 def greedy_chat(model, tokenizer, max_tokens=12, force_think=False, **options):
-    defaults = Defaults(model.generation_config, max_tokens=max_tokens, force_think=force_think, temperature=0)
+    defaults = RequestDefaults(model.generation_config, max_tokens=max_tokens, force_think=force_think, temperature=0)
     return Conversation(model, tokenizer, defaults, **options)
 
 
@@ -46,7 +46,7 @@ def test_each_turn_matches_a_cold_stock_run(model_type, overrides, chunk_size, t
         reply = chat.reply(message, pieces.append)
         assert "".join(pieces) == reply.text == cold_answer(saved, chat.messages[:-1])
         if model_type == "qwen3_moe":
-            assert reply.ending.cached_tokens >= (0, 0, 64)[turn]  # whole blocks
+            assert reply.result.cached_tokens >= (0, 0, 64)[turn]  # whole blocks
     assert len(chat.messages) == 6
 
 
@@ -54,10 +54,10 @@ def test_stopping_keeps_the_start_of_the_answer_and_the_cache(moe):
     chat = start(moe)
     assert not chat.stop()
     reply = chat.reply("Hello", lambda _: chat.stop())
-    assert reply.ending.reason == "cancelled" and 1 < reply.ending.new_tokens < 12
+    assert reply.result.finish_reason == "cancelled" and 1 < reply.result.output_tokens < 12
     reply = chat.reply("Again", ignore)
-    assert reply.ending.cached_tokens
-    assert (reply.ending.reason, reply.text) == ("length", cold_answer(moe, chat.messages[:-1]))
+    assert reply.result.cached_tokens
+    assert (reply.result.finish_reason, reply.text) == ("length", cold_answer(moe, chat.messages[:-1]))
 
 
 def test_an_interrupt_between_two_layers_leaves_no_trace(moe):
@@ -79,7 +79,7 @@ def test_the_context_is_a_limit(moe):
     chat = start(moe)
     with pytest.raises(KTransformersError, match="619 tokens, and the context holds 512"):
         chat.reply("x" * 600, ignore)
-    assert chat.reply("x" * 490, ignore).ending.new_tokens == 3
+    assert chat.reply("x" * 490, ignore).result.output_tokens == 3
 
 
 def test_force_think_opens_the_answer(moe):
@@ -95,8 +95,10 @@ def test_stop_strings_and_a_temperature_of_zero_in_the_checkpoint(moe, tmp_path)
     defaults = {"do_sample": True, "temperature": 0.0, "stop_strings": [stop]}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     model, tokenizer = load(folder)
-    reply = Conversation(model, tokenizer, Defaults(model.generation_config, max_tokens=12)).reply("Hello", ignore)
-    assert (reply.ending.reason, reply.text) == ("stop", expected.partition(stop)[0])
+    reply = Conversation(model, tokenizer, RequestDefaults(model.generation_config, max_tokens=12)).reply(
+        "Hello", ignore
+    )
+    assert (reply.result.finish_reason, reply.text) == ("stop", expected.partition(stop)[0])
 
 
 def test_gpt_oss_reasoning_is_marked_and_kept_apart(tmp_path):

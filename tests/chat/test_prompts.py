@@ -198,7 +198,7 @@ def test_a_gguf_with_user_defined_think_tokens(tmp_path):
 def test_the_dialect_corrects_the_stop_tokens():
     tokenizer = speaker("harmony").tokenizer
     end, call, finish = tokenizer.convert_tokens_to_ids(["<|end|>", "<|call|>", "<|return|>"])
-    assert Language(tokenizer, [7, end], len(tokenizer)).stop_tokens == {7, call, finish, tokenizer.eos_token_id}
+    assert Language(tokenizer, [7, end], len(tokenizer)).stop_token_ids == {7, call, finish, tokenizer.eos_token_id}
 
 
 def test_threads_can_share_a_language():

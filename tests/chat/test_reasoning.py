@@ -59,7 +59,7 @@ def test_reasoning_is_kept_apart_in_the_templates_own_markers(shape, style):
     assert model.language.can_reason
     assert read(model.prompt(tools=()), model.encode(said)) == Answer("4", "Two and two.")
     assert read(model.prompt(), model.encode(said)) == Answer("4", "Two and two.")
-    assert model.language.stop_tokens.isdisjoint(model.encode(said))
+    assert model.language.stop_token_ids.isdisjoint(model.encode(said))
 
     forced = model.prompt(tools=(), force_think=True)
     assert model.tokenizer.decode(forced.ids).endswith(f"assistant:{start.strip()}\n")
@@ -148,7 +148,7 @@ def test_a_chats_options_win_over_the_servers():
 )
 def test_the_tokenizers_eos_and_the_end_of_a_turn_stop_an_answer(end, style, expected):
     tokenizer = model_of(turns(end=end), style).tokenizer
-    assert Language(tokenizer, [7], len(tokenizer)).stop_tokens == {7, *tokenizer.convert_tokens_to_ids(expected)}
+    assert Language(tokenizer, [7], len(tokenizer)).stop_token_ids == {7, *tokenizer.convert_tokens_to_ids(expected)}
 
 
 def test_a_template_that_never_ends_is_tried_only_once(monkeypatch):

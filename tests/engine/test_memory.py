@@ -59,7 +59,7 @@ def test_the_longest_prompt_is_read_within_the_memory_that_was_counted(model_typ
     scheduler = Scheduler(model, max_running=1)
     limits, answers = scheduler.limits, []
     peak = peak_bytes(lambda: answers.append(ask(scheduler, prompt(limits.context - 2), 2)))
-    assert answers[0].ending.reason == "length"
+    assert answers[0].result.finish_reason == "length"
     assert peak <= limits.cache_bytes + limits.working_bytes + limits.snapshot_bytes <= free
     assert peak > free / 40  # or the estimate would cost users their context for nothing
 

@@ -24,7 +24,7 @@ def check_overlapping_requests(model, stock, reuses=True):
     finish(scheduler)
     later = ask(scheduler, answers[0].prompt + answers[0].ids + prompt(5))
     assert_as_stock(stock, *answers, later)
-    assert later.ending.cached_tokens == (77 if reuses else 0)
+    assert later.result.cached_tokens == (77 if reuses else 0)
 
 
 def saved(config, folder):

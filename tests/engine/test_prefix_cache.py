@@ -18,7 +18,7 @@ def test_continue_regenerate_and_edit_a_turn(kind, regenerated, edited, models):
     changed = ask(scheduler, second.prompt[:120] + prompt(20, 2))
     answers = first, second, again, changed
     assert_as_stock(stock, *answers)
-    assert [answer.ending.cached_tokens for answer in answers] == [0, 105, regenerated, edited]
+    assert [answer.result.cached_tokens for answer in answers] == [0, 105, regenerated, edited]
 
 
 @pytest.mark.parametrize(("shared", "reused"), [(1, 0), (63, 0), (64, 64), (65, 64), (128, 128)])
@@ -29,7 +29,7 @@ def test_a_branch_reuses_whole_blocks_and_leaves_the_trunk_alone(shared, reused,
     branch = ask(scheduler, trunk.prompt[:shared] + prompt(30, 1))
     later = ask(scheduler, trunk.prompt + prompt(3, 2))
     assert_as_stock(stock, branch, later)
-    assert (branch.ending.cached_tokens, later.ending.cached_tokens) == (reused, 128)
+    assert (branch.result.cached_tokens, later.result.cached_tokens) == (reused, 128)
 
 
 def test_two_next_turns_leave_the_page_that_they_start_in_alone(models):
@@ -39,7 +39,7 @@ def test_two_next_turns_leave_the_page_that_they_start_in_alone(models):
     turns = [start(scheduler, first.prompt + first.ids + prompt(9, seed)) for seed in (1, 2)]
     finish(scheduler)
     assert_as_stock(stock, *turns)
-    assert [turn.ending.cached_tokens for turn in turns] == [105, 105]
+    assert [turn.result.cached_tokens for turn in turns] == [105, 105]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -47,7 +47,7 @@ def test_side_requests_leave_the_chat_and_the_oldest_goes_first(kind, models):
     scheduler = Scheduler(models(kind)[0], max_total_tokens=512)
 
     def cached(length, seed):
-        return ask(scheduler, prompt(length, seed)).ending.cached_tokens
+        return ask(scheduler, prompt(length, seed)).result.cached_tokens
 
     assert [cached(150, 0), cached(250, 1), cached(30, 2), cached(30, 3), cached(30, 4)] == [0] * 5
     assert cached(250, 1) >= 192
@@ -60,7 +60,7 @@ def test_a_chat_may_fill_the_whole_cache_and_still_be_reused(models):
     first = ask(scheduler, prompt(100))
     second = ask(scheduler, first.prompt + first.ids + prompt(4, 1), None)
     assert_as_stock(stock, second)
-    assert (second.ending.cached_tokens, second.ending.reason, len(second.ids)) == (105, "length", 18)
+    assert (second.result.cached_tokens, second.result.finish_reason, len(second.ids)) == (105, "length", 18)
 
 
 @pytest.mark.parametrize("kind", ["paged", "recurrent"])
@@ -70,7 +70,7 @@ def test_requests_with_one_prompt_read_it_once(kind, models):
     answers = [start(scheduler, prompt(300)) for _ in range(4)]
     finish(scheduler)
     assert_as_stock(stock, *answers)
-    assert min(answer.ending.cached_tokens for answer in answers[1:]) > 300 - 64
+    assert min(answer.result.cached_tokens for answer in answers[1:]) > 300 - 64
 
 
 def test_a_snapshot_is_taken_where_prompts_have_parted(models):
@@ -78,7 +78,7 @@ def test_a_snapshot_is_taken_where_prompts_have_parted(models):
     scheduler = Scheduler(model)
     answers = [ask(scheduler, prompt(100) + prompt(50, seed)) for seed in (1, 2, 3)]
     assert_as_stock(stock, *answers)
-    assert [answer.ending.cached_tokens for answer in answers] == [0, 0, 64]
+    assert [answer.result.cached_tokens for answer in answers] == [0, 0, 64]
 
 
 def test_a_turn_that_can_resume_does_not_wait_for_a_prompt_that_starts_alike(models):
@@ -103,13 +103,13 @@ def test_a_next_turn_reuses_all_but_a_block_however_the_last_is_rewritten(kind, 
     for history in without_stop_string, without_reasoning, first.prompt:
         turn = ask(scheduler, history + prompt(5, 1), 2)
         assert_as_stock(stock, turn)
-        assert turn.ending.cached_tokens >= len(history) - 64
+        assert turn.result.cached_tokens >= len(history) - 64
 
 
 def test_snapshots_stay_spread_over_a_long_prompt(models):
     scheduler = Scheduler(models("recurrent")[0], chunk_size=16)
     ask(scheduler, prompt(400))
-    assert 100 < ask(scheduler, [*prompt(400)[:250], 3]).ending.cached_tokens <= 250
+    assert 100 < ask(scheduler, [*prompt(400)[:250], 3]).result.cached_tokens <= 250
 
 
 def test_snapshots_keep_to_their_share_of_memory(models, monkeypatch):
@@ -117,8 +117,8 @@ def test_snapshots_keep_to_their_share_of_memory(models, monkeypatch):
     scheduler = Scheduler(models("recurrent")[0], max_total_tokens=4096)
     for seed in range(28):  # their pages fit, and their snapshots of 18 kB do not
         ask(scheduler, prompt(70, seed), 1)
-    assert scheduler.load().tokens_kept < 28 * 128
-    assert [ask(scheduler, prompt(70, seed)).ending.cached_tokens for seed in (27, 0)] == [64, 0]
+    assert scheduler.stats().tokens_cached < 28 * 128
+    assert [ask(scheduler, prompt(70, seed)).result.cached_tokens for seed in (27, 0)] == [64, 0]
 
 
 def test_a_cancelled_prompt_is_taken_up_where_it_stopped(models):
@@ -129,4 +129,4 @@ def test_a_cancelled_prompt_is_taken_up_where_it_stopped(models):
     impatient.request.cancelled.set()
     retry = ask(scheduler, prompt(200))
     assert_as_stock(stock, retry)
-    assert (impatient.ending.reason, retry.ending.cached_tokens) == ("cancelled", 128)
+    assert (impatient.result.finish_reason, retry.result.cached_tokens) == ("cancelled", 128)

@@ -23,7 +23,7 @@ def test_a_right_guess_reuses_no_more_than_a_wrong_one(kind, models):
     def reused(guess):
         scheduler.reset()
         ask(scheduler, SECRET)
-        return ask(scheduler, guess + prompt(20, 1), 1).ending.cached_tokens
+        return ask(scheduler, guess + prompt(20, 1), 1).result.cached_tokens
 
     text = SECRET + ask(scheduler, SECRET).ids
     for place in 5, 99, 141, 149, 150, 152:
@@ -41,7 +41,7 @@ def test_a_guess_that_was_planted_beforehand_fares_the_same_right_or_wrong(kind,
             scheduler.reset()
             ask(scheduler, guess, 1)
             ask(scheduler, SECRET)
-            outcomes.append(ask(scheduler, guess + prompt(5, 1), 1).ending.cached_tokens)
+            outcomes.append(ask(scheduler, guess + prompt(5, 1), 1).result.cached_tokens)
         assert outcomes[0] == outcomes[1]
 
 
@@ -51,7 +51,7 @@ def test_an_answer_cannot_be_followed_while_it_is_written(models):
     for _ in range(5):
         scheduler.step()
     follower = ask(scheduler, SECRET + writing.ids, 1)
-    assert follower.ending.cached_tokens == 128
+    assert follower.result.cached_tokens == 128
 
 
 def test_the_wait_for_a_running_prompt_tells_no_more(models):
@@ -80,11 +80,11 @@ def test_each_salt_has_a_cache_of_its_own(kind, models):
     finish(scheduler)
     seconds = [ask(scheduler, SECRET + firsts[0].ids + prompt(70, 1), cache_salt=salt) for salt in [*salts, "b"]]
     assert_as_stock(stock, *firsts, *seconds)
-    assert [answer.ending.cached_tokens for answer in firsts + seconds] == [0, 0, 0, 155, 155, 155, 0]
+    assert [answer.result.cached_tokens for answer in firsts + seconds] == [0, 0, 0, 155, 155, 155, 0]
 
 
 def test_a_long_chat_keeps_one_sequence(models):
     scheduler, history = Scheduler(models("modules")[0]), prompt(70)
     for turn in range(5):
         history += ask(scheduler, history).ids + prompt(40, turn)
-    assert scheduler.load().tokens_kept == 320
+    assert scheduler.stats().tokens_cached == 320

@@ -65,7 +65,7 @@ def test_requests_below_across_and_beyond_the_original_length(pair):
     finish(scheduler)
     crossing = ask(scheduler, answers[1].prompt + answers[1].ids + prompt(2))
     assert_as_fresh_stock(stock, *answers, crossing)
-    assert [answer.ending.cached_tokens for answer in (answers[-1], crossing)] == [0, 75]
+    assert [answer.result.cached_tokens for answer in (answers[-1], crossing)] == [0, 75]
 
 
 @pytest.mark.full(but=["dynamic-unknown-100", "phi3-76"])

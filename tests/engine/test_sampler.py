@@ -17,8 +17,8 @@ from transformers import (
 
 from ktransformers import KTransformersError, load
 from ktransformers.chat.conversation import Conversation
-from ktransformers.engine.defaults import Defaults
-from ktransformers.engine.sampler import Sampler, Sampling
+from ktransformers.engine.defaults import RequestDefaults
+from ktransformers.engine.sampler import Sampler, SamplingParams
 from ktransformers.errors import KTransformersWarning
 
 SEEN = [0, 3, 3, 5, 17, 40]
@@ -68,31 +68,31 @@ def test_every_combination_gives_transformers_distribution(kind):
         "equal": torch.zeros(301),
     }[kind]
     for values in itertools.product((1, 1.3), (0.6, 1), (0, 1, 20, 999), (0, 0.4321, 0.9876, 1), (0, 0.07, 1)):
-        assert_same_distribution(logits, Sampling(*values), ties_may_swap=kind in ("ties", "equal"))
+        assert_same_distribution(logits, SamplingParams(*values), ties_may_swap=kind in ("ties", "equal"))
 
 
 @pytest.mark.parametrize(("deviation", "top_p"), [(0.01, 0.9), (2, 0.95), (3, 0.999), (5, 0.9), (5, 0.99999)])
 def test_top_p_alone_is_exact_over_a_large_vocabulary(deviation, top_p):
-    assert_same_distribution(normal(151_936, deviation), Sampling(top_p=top_p), ties_may_swap=True)
+    assert_same_distribution(normal(151_936, deviation), SamplingParams(top_p=top_p), ties_may_swap=True)
 
 
 def test_top_p_sorts_only_the_likely_tokens(monkeypatch):
     sizes = []
     monkeypatch.setattr(np, "sort", lambda values, real=np.sort: sizes.append(len(values)) or real(values))
-    Sampler(Sampling(top_p=0.95)).sample(normal(151_936, 5))
+    Sampler(SamplingParams(top_p=0.95)).sample(normal(151_936, 5))
     assert 0 < sum(sizes) < 5000
 
 
 def test_draws_follow_the_distribution(monkeypatch):
     monkeypatch.setattr("ktransformers.engine.sampler._BLOCK", 7)
-    logits, sampling, draws = normal(50, 1), Sampling(temperature=0.8, top_p=0.8), 4000
+    logits, sampling, draws = normal(50, 1), SamplingParams(temperature=0.8, top_p=0.8), 4000
     sampler, expected = Sampler(sampling, seed=0), draws * by_transformers(logits, sampling)
     counts = torch.tensor([sampler.sample(logits) for _ in range(draws)]).bincount(minlength=50)
     assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()
 
 
 def test_drawn_tokens_are_penalized_once():
-    logits, sampling = normal(50, 3), Sampling(repetition_penalty=1.2)
+    logits, sampling = normal(50, 3), SamplingParams(repetition_penalty=1.2)
     sampler = Sampler(sampling, SEEN, seed=0)
     drawn = [sampler.sample(logits) for _ in range(20)]
     assert len(set(drawn)) < 20
@@ -102,7 +102,7 @@ def test_drawn_tokens_are_penalized_once():
 
 def test_a_seed_gives_the_same_tokens_whatever_else_is_drawn():
     logits = normal(1000, 1)
-    alone, first, second, other = (Sampler(Sampling(), seed=seed) for seed in (-7, -7, -7, 8))
+    alone, first, second, other = (Sampler(SamplingParams(), seed=seed) for seed in (-7, -7, -7, 8))
     mixed = list(zip(*([each.sample(logits) for each in (first, other, second)] for _ in range(10)), strict=True))
     assert tuple(alone.sample(logits) for _ in range(10)) == mixed[0] == mixed[2] != mixed[1]
 
@@ -110,11 +110,13 @@ def test_a_seed_gives_the_same_tokens_whatever_else_is_drawn():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("temperature", [0, 1e-60, 1e-6])
 def test_a_cold_temperature_is_greedy_after_the_penalty(temperature):
-    sampler = Sampler(Sampling(repetition_penalty=2, temperature=temperature))
+    sampler = Sampler(SamplingParams(repetition_penalty=2, temperature=temperature))
     assert [sampler.sample(torch.tensor([-3e38, 5.0, 4.0, 3.0])) for _ in range(4)] == [1, 2, 3, 1]
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=0), Sampling(1.1, 0.7, 2, 0.9, 0.1)], ids=str)
+@pytest.mark.parametrize(
+    "sampling", [SamplingParams(), SamplingParams(temperature=0), SamplingParams(1.1, 0.7, 2, 0.9, 0.1)], ids=str
+)
 @pytest.mark.parametrize("logits", [[1, 9, torch.nan], [torch.inf, 1, 2], [-torch.inf] * 3], ids=str)
 def test_non_finite_logits_raise(sampling, logits):
     with pytest.raises(KTransformersError, match="NaN or an infinity"):
@@ -123,7 +125,7 @@ def test_non_finite_logits_raise(sampling, logits):
 
 @pytest.mark.parametrize("chance", [0.0, 1 - 2**-53])
 def test_the_extreme_random_numbers_pick_no_token_that_is_ruled_out(chance):
-    sampler = Sampler(Sampling())
+    sampler = Sampler(SamplingParams())
     sampler._random = type("Fixed", (), {"random": lambda _: chance})()
     assert sampler.sample(torch.tensor([-torch.inf, 0.3, 0.1, -torch.inf])) == (2 if chance else 1)
 
@@ -138,7 +140,7 @@ def test_the_extreme_random_numbers_pick_no_token_that_is_ruled_out(chance):
 )
 def test_bad_settings_are_named(name, value):
     with pytest.raises(KTransformersError, match=f"{name} must be"):
-        Sampling(**{name: value})
+        SamplingParams(**{name: value})
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,7 @@ def test_chat_samples_what_stock_generate_would(moe, defaults, monkeypatch, capl
     monkeypatch.setattr(Sampler, "sample", sample)
     monkeypatch.setattr(torch, "multinomial", None)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-    reply = Conversation(model, tokenizer, Defaults(model.generation_config, max_tokens=4)).reply(
+    reply = Conversation(model, tokenizer, RequestDefaults(model.generation_config, max_tokens=4)).reply(
         "Hello", lambda _: None
     )
     tokens = [token for _, token in steps]
@@ -178,7 +180,7 @@ def test_chat_samples_what_stock_generate_would(moe, defaults, monkeypatch, capl
 
 
 def test_penalties_by_count_and_biases_follow_openais_formula():
-    sampling = Sampling(logit_bias={4: 2.5}, frequency_penalty=0.5, presence_penalty=0.25)
+    sampling = SamplingParams(logit_bias={4: 2.5}, frequency_penalty=0.5, presence_penalty=0.25)
     sampler, logits = Sampler(sampling, prompt=[0, 0]), normal(10, 1)
     for token in (1, 1, 1, 2):
         sampler.sample(logits.index_fill(0, torch.tensor(token), 1e4))
@@ -187,13 +189,13 @@ def test_penalties_by_count_and_biases_follow_openais_formula():
 
 
 def test_a_request_overrides_the_models_defaults():
-    sampled = Defaults(GenerationConfig(do_sample=True, temperature=0.6))
-    greedy = Defaults(GenerationConfig(do_sample=False))
-    assert sampled.sampling(top_p=0.5, min_p=None) == Sampling(temperature=0.6, top_k=50, top_p=0.5)
-    assert greedy.sampling() == Sampling(temperature=0)
-    assert greedy.sampling(top_p=0.5) == Sampling(top_p=0.5)
+    sampled = RequestDefaults(GenerationConfig(do_sample=True, temperature=0.6))
+    greedy = RequestDefaults(GenerationConfig(do_sample=False))
+    assert sampled.sampling(top_p=0.5, min_p=None) == SamplingParams(temperature=0.6, top_k=50, top_p=0.5)
+    assert greedy.sampling() == SamplingParams(temperature=0)
+    assert greedy.sampling(top_p=0.5) == SamplingParams(top_p=0.5)
 
 
 def test_defaults_that_the_sampler_lacks_are_named():
     with pytest.warns(KTransformersWarning, match="only `generate` applies typical_p, num_beams"):
-        Defaults(GenerationConfig(do_sample=True, typical_p=0.5, num_beams=2, no_repeat_ngram_size=0))
+        RequestDefaults(GenerationConfig(do_sample=True, typical_p=0.5, num_beams=2, no_repeat_ngram_size=0))

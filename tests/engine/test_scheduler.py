@@ -7,7 +7,7 @@ import torch
 from ktransformers import KTransformersError
 from ktransformers.engine.engine import Engine
 from ktransformers.engine.requests import ContextExceeded, EngineClosed, QueueFull
-from ktransformers.engine.sampler import Sampling
+from ktransformers.engine.sampler import SamplingParams
 from ktransformers.engine.scheduler import Scheduler
 from tests.engine.conftest import KINDS
 from tests.support import tiny
@@ -48,12 +48,12 @@ def test_answers_that_outgrow_the_cache_take_turns(kind, models):
     answers = [start(scheduler, prompt(62, seed), 70 if seed < 2 else 10) for seed in range(4)]
     finish(scheduler)
     assert_as_stock(stock, *answers)
-    assert scheduler.load().preemptions
-    assert {answer.ending.cached_tokens for answer in answers} == {0}
+    assert scheduler.stats().preemptions
+    assert {answer.result.cached_tokens for answer in answers} == {0}
 
 
 def test_a_seed_gives_the_same_answer_alone_and_in_company(models):
-    scheduler, sampling = Scheduler(models("paged")[0]), Sampling(temperature=1.5, presence_penalty=0.5)
+    scheduler, sampling = Scheduler(models("paged")[0]), SamplingParams(temperature=1.5, presence_penalty=0.5)
     alone = ask(scheduler, prompt(10), 12, sampling, seed=1)
     answers = [start(scheduler, prompt(10), 12, sampling, seed=seed) for seed in (2, 1, None)]
     finish(scheduler)
@@ -63,9 +63,9 @@ def test_a_seed_gives_the_same_answer_alone_and_in_company(models):
 def test_what_ends_an_answer(models):
     scheduler = Scheduler(models("paged")[0], max_context=20)
     whole = ask(scheduler, prompt(10), None)
-    assert (whole.ending.reason, whole.ending.new_tokens) == ("length", 10)
-    stopped = ask(scheduler, prompt(10), stop_tokens=[whole.ids[1]])
-    assert (stopped.ending.reason, stopped.ending.new_tokens, stopped.ids) == ("stop", 2, whole.ids[:1])
+    assert (whole.result.finish_reason, whole.result.output_tokens) == ("length", 10)
+    stopped = ask(scheduler, prompt(10), stop_token_ids=[whole.ids[1]])
+    assert (stopped.result.finish_reason, stopped.result.output_tokens, stopped.ids) == ("stop", 2, whole.ids[:1])
 
 
 def test_cancelling_a_waiting_request_touches_no_other(models):
@@ -75,7 +75,7 @@ def test_cancelling_a_waiting_request_touches_no_other(models):
     scheduler.step()
     second.request.cancelled.set()
     scheduler.step()
-    assert (second.ending.reason, second.ids, first.ending) == ("cancelled", [], None)
+    assert (second.result.finish_reason, second.ids, first.result) == ("cancelled", [], None)
     finish(scheduler)
     assert_as_stock(stock, first, third)
 
@@ -110,11 +110,11 @@ def test_a_failure_stays_inside_its_request(kind, poison, models):
     reading = start(scheduler, prompt(90, 2))
     with poison(model):
         finish(scheduler)
-    assert failing.ending.reason == "error"
-    assert ("non-finite" if poison is poison_with_nan else "on purpose") in str(failing.ending.error)
+    assert failing.result.finish_reason == "error"
+    assert ("non-finite" if poison is poison_with_nan else "on purpose") in str(failing.result.error)
     retry = ask(scheduler, failing.prompt)
     assert_as_stock(stock, writing, reading, retry)
-    assert retry.ending.cached_tokens == 0
+    assert retry.result.cached_tokens == 0
 
 
 def test_a_listener_that_raises_fails_only_its_request(models):
@@ -123,7 +123,7 @@ def test_a_listener_that_raises_fails_only_its_request(models):
     bad, good = start(scheduler, prompt(10)), start(scheduler, prompt(10, 1))
     bad.on_token = lambda token: 1 / 0
     finish(scheduler)
-    assert isinstance(bad.ending.error, ZeroDivisionError)
+    assert isinstance(bad.result.error, ZeroDivisionError)
     assert_as_stock(stock, good)
 
 
@@ -142,7 +142,7 @@ def test_random_traffic_in_a_small_cache(kind, seed, models):
         for _ in range(chance.randrange(5)):
             scheduler.step()
     finish(scheduler)
-    assert_as_stock(stock, *(answer for answer in answers if answer.ending.reason != "cancelled"))
+    assert_as_stock(stock, *(answer for answer in answers if answer.result.finish_reason != "cancelled"))
     assert len(ask(scheduler, prompt(440, 99), None).ids) == 8  # which takes every page
 
 
@@ -153,7 +153,7 @@ def test_random_traffic_in_a_small_cache(kind, seed, models):
         ([5, 300], {}, "the prompt has the token id 300, and the model's go from 0 to 299"),
         ([-1], {}, "token id -1"),
         ([2**70], {}, "token id 1180591620717411303424"),
-        ([5], {"sampling": Sampling(logit_bias={300: 1})}, "logit_bias has the token id 300"),
+        ([5], {"sampling": SamplingParams(logit_bias={300: 1})}, "logit_bias has the token id 300"),
         ([5], {"max_tokens": 0}, "at least 1"),
         ([5] * 512, {}, "the prompt has 512 tokens, and the context holds 512"),
     ],
@@ -192,15 +192,15 @@ def test_the_engine_takes_all_of_a_submission_or_none(engine, models):
     engine.submit([answer.request for answer in answers[:5]])
     assert all(answer.is_done.wait(60) for answer in answers[:5])
     assert_as_stock(models("paged")[1], *answers[:5])
-    assert answers[5].ending is None
+    assert answers[5].result is None
 
 
 def test_closing_ends_every_request(engine):
     answers = [Answer(prompt(10, seed), None) for seed in range(5)]
     engine.submit([answer.request for answer in answers])
     engine.close()
-    assert (answers[-1].ending.reason, engine.is_alive) == ("cancelled", False)
-    assert all(answer.ending for answer in answers)
+    assert (answers[-1].result.finish_reason, engine.is_alive) == ("cancelled", False)
+    assert all(answer.result for answer in answers)
     with pytest.raises(EngineClosed):
         engine.submit([answers[0].request])
 
@@ -226,5 +226,5 @@ def test_the_engine_outlives_a_failure_between_requests(engine, models, monkeypa
         assert lost.is_done.wait(60)
     engine.submit([later.request])
     assert later.is_done.wait(60)
-    assert isinstance(lost.ending.error, MemoryError)
+    assert isinstance(lost.result.error, MemoryError)
     assert_as_stock(models("paged")[1], later)

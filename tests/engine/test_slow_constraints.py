@@ -6,7 +6,7 @@ import pytest
 
 from ktransformers.engine import scheduler as scheduling
 from ktransformers.engine.cancellation import cancelled
-from ktransformers.engine.sampler import Sampling
+from ktransformers.engine.sampler import SamplingParams
 from ktransformers.engine.scheduler import Scheduler
 from tests.engine.conftest import KINDS
 from tests.support.engine import ask, assert_as_stock, finish, prompt, start
@@ -51,7 +51,7 @@ def test_others_go_on_and_it_catches_up(models, kind, tokens, blocks_in):
     slow, other = start(scheduler, prompt(62), constraint=gate), start(scheduler, prompt(9, 1), 10)
     for _ in range(10):
         scheduler.step()
-    assert (len(slow.ids), other.ending.reason) == (tokens, "length")
+    assert (len(slow.ids), other.result.finish_reason) == (tokens, "length")
     gate.is_open.set()
     finish(scheduler)
     assert_as_stock(stock, slow, other)
@@ -59,13 +59,13 @@ def test_others_go_on_and_it_catches_up(models, kind, tokens, blocks_in):
 
 @pytest.mark.parametrize("kind", ["paged", "recurrent"])
 def test_it_draws_each_token_once_though_it_is_paused_meanwhile(models, kind):
-    model, gate, settings = models(kind)[0], Gate(2), {"sampling": Sampling(temperature=1.5), "seed": 1}
+    model, gate, settings = models(kind)[0], Gate(2), {"sampling": SamplingParams(temperature=1.5), "seed": 1}
     scheduler = Scheduler(model, max_total_tokens=256)
     other, slow = start(scheduler, prompt(60, 1), 140), start(scheduler, prompt(9), constraint=gate, **settings)
-    while not other.ending:
+    while not other.result:
         scheduler.step()
     scheduler.step()
-    assert (scheduler.load().preemptions, len(slow.ids)) == (1, 2)
+    assert (scheduler.stats().preemptions, len(slow.ids)) == (1, 2)
     gate.is_open.set()
     finish(scheduler)
     assert gate.restrictions == len(slow.ids)
@@ -88,7 +88,7 @@ def test_alone_it_is_waited_for_until_it_is_cancelled(models, monkeypatch):
     assert gate.is_reached.wait(20)
     slow.request.cancelled.set()
     scheduler.step()
-    assert slow.ending.reason == "cancelled"
+    assert slow.result.finish_reason == "cancelled"
     assert gate.cancelled.is_set()
     gate.is_open.set()
 
@@ -100,5 +100,5 @@ def test_its_error_fails_no_other(models, blocks_in):
     gate.is_open.set()
     failing, other = start(scheduler, prompt(9), constraint=gate), start(scheduler, prompt(9, 1))
     finish(scheduler)
-    assert (failing.ending.error, len(failing.ids)) == (gate.error, 2)
+    assert (failing.result.error, len(failing.ids)) == (gate.error, 2)
     assert_as_stock(stock, other)

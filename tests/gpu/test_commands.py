@@ -11,8 +11,8 @@ from ktransformers.chat.conversation import Conversation
 from ktransformers.chat.messages import Message
 from ktransformers.cli.main import main
 from ktransformers.diagnostics import bench
-from ktransformers.engine.defaults import Defaults
-from ktransformers.engine.sampler import Sampler, Sampling
+from ktransformers.engine.defaults import RequestDefaults
+from ktransformers.engine.sampler import Sampler, SamplingParams
 from ktransformers.engine.scheduler import Scheduler
 from tests.gpu.support.rig import lagging
 from tests.support import tiny
@@ -47,7 +47,7 @@ def run(saved, capsys, monkeypatch):
 
 
 def test_the_sampler_draws_from_bf16_logits_as_from_the_same_values_in_ram(gpu):
-    logits, sampling = torch.randn(300).bfloat16(), Sampling(repetition_penalty=1.3, top_k=50, top_p=0.9)
+    logits, sampling = torch.randn(300).bfloat16(), SamplingParams(repetition_penalty=1.3, top_k=50, top_p=0.9)
     here, there = Sampler(sampling, seed=0), Sampler(sampling, seed=0)
     assert [there.sample(logits.to(gpu.device)) for _ in range(9)] == [here.sample(logits.float()) for _ in range(9)]
 
@@ -70,17 +70,17 @@ def test_chunks_are_longer_than_on_the_cpu(model, saved):
 @pytest.mark.full
 def test_a_sampled_conversation_in_chunks_keeps_its_cache(model, saved):
     model.generation_config.update(do_sample=True, top_k=20)
-    defaults = Defaults(model.generation_config, max_tokens=2, temperature=0)
+    defaults = RequestDefaults(model.generation_config, max_tokens=2, temperature=0)
     chat, logits = Conversation(model, tiny.tokenizer(), defaults, chunk_size=16), []
     chat.reply("Hi" * 24, lambda text: None)
     chat.messages[-1] = Message("assistant", "?")  # so that the cache has to be cut back
     model.register_forward_hook(lambda _, __, output: logits.append(output.logits[0, -1].float().cpu()))
-    ending = chat.reply("And", lambda text: None).ending
-    assert ending.cached_tokens == 64
+    result = chat.reply("And", lambda text: None).result
+    assert result.cached_tokens == 64
     messages = [{"role": each.role, "content": each.content} for each in chat.messages[:-1]]
     ids = tiny.tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     expected = tiny.logits(saved.stock, ids.input_ids)[0, -1]
-    assert tiny.relative_error(logits[-ending.new_tokens], expected) < 0.03  # bf16
+    assert tiny.relative_error(logits[-result.output_tokens], expected) < 0.03  # bf16
 
 
 @pytest.mark.simulated

@@ -11,12 +11,12 @@ from tests.support.engine import ask, expected_logprobs, finish, prompt, start
 def assert_like_stock(stock, *answers):
     """By the median, since bf16 may tip a router."""
     for answer in answers:
-        assert answer.ending.error is None
+        assert answer.result.error is None
         expected = expected_logprobs(stock, answer)
         errors = [
             abs(value - row[id])
             for token, row in zip(answer.tokens, expected, strict=True)
-            for id, value in token.likeliest
+            for id, value in token.top_logprobs
         ]
         assert torch.stack(errors).median() < 0.05
 
@@ -30,7 +30,7 @@ def check_overlapping_requests(model, stock):
     branch = ask(scheduler, first.prompt[:40] + prompt(3, 9), 3)
     later = ask(scheduler, first.prompt + first.ids + prompt(2), 3)
     assert_like_stock(stock, first, *others, branch, later)
-    assert (branch.ending.cached_tokens, later.ending.cached_tokens) == (0, 66)
+    assert (branch.result.cached_tokens, later.result.cached_tokens) == (0, 66)
     return scheduler
 
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from ktransformers import load, load_config, load_tokenizer, optimize_and_load_gguf
 from ktransformers.cli.main import main
-from ktransformers.engine.defaults import Defaults, recommended_sampling
-from ktransformers.engine.sampler import Sampling
+from ktransformers.engine.defaults import RequestDefaults, recommended_sampling
+from ktransformers.engine.sampler import SamplingParams
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.errors import KTransformersWarning
 from tests.optimize.test_loading import FIXTURES
@@ -20,7 +20,7 @@ from tests.support import tiny, vocabularies
 MIXTRAL = FIXTURES / "mixtral.gguf"
 IM_END = 378
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ name | default('assistant') }}:"
-LLAMA_CPP = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
+LLAMA_CPP = SamplingParams(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_folders_stop_tokens_include_the_tokenizers_eos_and_the_end_of_a_turn(
     assert optimize_and_load_gguf(moe.empty(), gguf_path=folder).generation_config.eos_token_id == expected
     held = optimize_and_load_gguf(AutoModelForCausalLM.from_pretrained(folder))
     assert held.generation_config.eos_token_id == expected
-    assert chat(folder)[0].stop_tokens == set(expected)
+    assert chat(folder)[0].stop_token_ids == set(expected)
 
     model = moe.empty()
     model.generation_config.eos_token_id = 7
@@ -70,9 +70,13 @@ def test_a_folders_stop_tokens_include_the_tokenizers_eos_and_the_end_of_a_turn(
     ("keys", "expected", "said"),
     [
         ({}, LLAMA_CPP, "temperature 0.8, top_k 40, top_p 0.95, min_p 0.05 (from llama.cpp's defaults)"),
-        ({"top_k": 7}, Sampling(temperature=0.8, top_k=7, top_p=0.95, min_p=0.05), "the GGUF's metadata and llama"),
-        ({"temp": 0.5}, Sampling(temperature=0.5, top_k=50), "temperature 0.5, top_k 50 (from the model's"),
-        ({"temp": 0.0}, Sampling(temperature=0), "Sampling: greedy"),
+        (
+            {"top_k": 7},
+            SamplingParams(temperature=0.8, top_k=7, top_p=0.95, min_p=0.05),
+            "the GGUF's metadata and llama",
+        ),
+        ({"temp": 0.5}, SamplingParams(temperature=0.5, top_k=50), "temperature 0.5, top_k 50 (from the model's"),
+        ({"temp": 0.0}, SamplingParams(temperature=0), "Sampling: greedy"),
     ],
 )
 def test_a_gguf_is_sampled_unless_it_says_otherwise(chat, tmp_path, keys, expected, said):
@@ -84,7 +88,7 @@ def test_a_gguf_is_sampled_unless_it_says_otherwise(chat, tmp_path, keys, expect
 
 def test_a_known_family_gets_its_makers_values_and_generate_stays_greedy(chat):
     path = FIXTURES / "qwen3_moe-00001-of-00004.gguf"
-    assert chat(path)[0].sampling == Sampling(temperature=0.7, top_k=20, top_p=0.8)
+    assert chat(path)[0].sampling == SamplingParams(temperature=0.7, top_k=20, top_p=0.8)
     assert not load(path)[0].generation_config.do_sample
     assert recommended_sampling(load_config(path), "<think>").values == {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
     kimi, deepseek = (tiny.config("deepseek_v3", vocab_size=size) for size in (163840, 129280))
@@ -92,13 +96,13 @@ def test_a_known_family_gets_its_makers_values_and_generate_stays_greedy(chat):
 
 
 def test_what_a_generation_config_says_stands():
-    assert Defaults(GenerationConfig()).sampling() == LLAMA_CPP
-    assert Defaults(GenerationConfig(do_sample=False)).sampling() == Sampling(temperature=0)
-    assert Defaults(GenerationConfig(do_sample=True)).sampling() == Sampling(top_k=50)
-    assert Defaults(GenerationConfig(temperature=0.3)).sampling().temperature == 0.3
-    assert Defaults(GenerationConfig(presence_penalty=1.5)).sampling().presence_penalty == 1.5
-    assert Defaults(GenerationConfig(do_sample=False), top_p=0.5).sampling() == Sampling(top_p=0.5)
-    assert Defaults(GenerationConfig(), temperature=0).sampling(temperature=1.5).temperature == 1.5
+    assert RequestDefaults(GenerationConfig()).sampling() == LLAMA_CPP
+    assert RequestDefaults(GenerationConfig(do_sample=False)).sampling() == SamplingParams(temperature=0)
+    assert RequestDefaults(GenerationConfig(do_sample=True)).sampling() == SamplingParams(top_k=50)
+    assert RequestDefaults(GenerationConfig(temperature=0.3)).sampling().temperature == 0.3
+    assert RequestDefaults(GenerationConfig(presence_penalty=1.5)).sampling().presence_penalty == 1.5
+    assert RequestDefaults(GenerationConfig(do_sample=False), top_p=0.5).sampling() == SamplingParams(top_p=0.5)
+    assert RequestDefaults(GenerationConfig(), temperature=0).sampling(temperature=1.5).temperature == 1.5
 
 
 def test_every_flag_reaches_the_request(chat, tmp_path):
@@ -106,7 +110,7 @@ def test_every_flag_reaches_the_request(chat, tmp_path):
     flags = "--temperature 0.4 --top-p 0.5 --top_k 6 --min-p 0.1 --repetition-penalty 1.2 --force-think --system Terse."
     kwargs = "--chat-template-kwargs", '{"name": "bot"}'
     request, err = chat(MIXTRAL, *flags.split(), "--chat-template", tmp_path / "own.jinja", *kwargs)
-    assert request.sampling == Sampling(1.2, 0.4, 6, 0.5, 0.1)
+    assert request.sampling == SamplingParams(1.2, 0.4, 6, 0.5, 0.1)
     assert (text_of(request), request.max_tokens) == ("system: Terse.\nuser: Hi\nbot:<think>\n", 2)
     assert "repetition_penalty 1.2 (from the flags)" in err
 

@@ -168,7 +168,7 @@ def serve(model, specimen, chunk_size, requests):
         past = answers[-1].prompt + answers[-1].ids
     finish(scheduler)
     for answer in answers:
-        assert (answer.ending.error, len(answer.ids)) == (None, 4)
+        assert (answer.result.error, len(answer.ids)) == (None, 4)
         assert_answer_within(specimen, answer)
 
 

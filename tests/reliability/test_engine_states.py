@@ -133,8 +133,8 @@ class Traffic(RuleBasedStateMachine):
         users = Counter(page for prefix in cache._all() for page in prefix.pages)
         assert cache._users == [users[page] for page in range(self.pages)]
         assert sorted(cache._free) == [page for page in range(self.pages) if not users[page]]
-        load = scheduler.load()
-        assert len(users) * BLOCK_SIZE <= load.tokens_in_use + load.tokens_kept <= self.pages * BLOCK_SIZE
+        stats = scheduler.stats()
+        assert len(users) * BLOCK_SIZE <= stats.tokens_in_use + stats.tokens_cached <= self.pages * BLOCK_SIZE
 
         contents = {}  # a shared page stands for the same tokens in each of its users, as far as both go
         for prefix in cache._all():
@@ -147,7 +147,7 @@ class Traffic(RuleBasedStateMachine):
         assert all(len(prefix.pages) == -(-len(prefix.tokens) // BLOCK_SIZE) for prefix in cache._kept)
 
         unfinished = Counter(job.request for job in (*scheduler.running, *scheduler.waiting))
-        assert unfinished == Counter(answer.request for answer in self.answers if answer.ending is None)
+        assert unfinished == Counter(answer.request for answer in self.answers if answer.result is None)
         self.is_sound = True
 
     def teardown(self):
@@ -156,11 +156,11 @@ class Traffic(RuleBasedStateMachine):
         finish(self.scheduler)
         self.every_page_is_accounted_for()
         for answer in self.answers:
-            ending, request = answer.ending, answer.request
-            if ending.reason == "length":
+            result, request = answer.result, answer.request
+            if result.finish_reason == "length":
                 assert len(answer.ids) == min(request.max_tokens, self.scheduler.limits.context - len(answer.prompt))
             else:
-                assert request in self.may_fail if ending.error else request.cancelled.is_set(), ending
+                assert request in self.may_fail if result.error else request.cancelled.is_set(), result
             assert_answer_within(self.specimen, answer)
         while self.cache._evict(1):
             pass

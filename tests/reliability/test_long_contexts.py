@@ -59,8 +59,8 @@ def test_one_shot_chunked_and_cached_runs_agree(long_model, length):
     scheduler = Scheduler(model, max_context=length, max_total_tokens=length)
     for end, cached in (LAST - 2, 0), (LAST, length - 4):
         answer = ask(scheduler, ids[0, : length - 1 - LAST + end].tolist(), 1, logprobs=tiny.VOCABULARY)
-        assert answer.ending.cached_tokens >= cached - 64
-        actual = torch.tensor([value for _, value in sorted(answer.tokens[0].likeliest)])
+        assert answer.result.cached_tokens >= cached - 64
+        actual = torch.tensor([value for _, value in sorted(answer.tokens[0].top_logprobs)])
         assert_within(TOLERANCE, *(each[None] - each.mean() for each in (actual, expected[end - 1])))
 
 

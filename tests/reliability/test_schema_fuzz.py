@@ -94,7 +94,7 @@ def write(model, prompt, seed):
         constraint.restrict(scores := bias + generator.gumbel(size=model.vocabulary).astype(np.float32))
         token = int(scores.argmax())
         assert np.isfinite(scores[token])
-        if token in model.language.stop_tokens:
+        if token in model.language.stop_token_ids:
             return read(prompt, tokens)
         constraint.advance(token)
         tokens.append(token)

@@ -36,7 +36,7 @@ class Site:
         self.is_held = True
         defaults = Mock(stop_strings=[], force_think=False)
         engine = Mock(vocabulary=300, limits=SimpleNamespace(context=512))
-        language = Mock(stop_tokens=[], chat=self._prompt, text=self._prompt)
+        language = Mock(stop_token_ids=[], chat=self._prompt, text=self._prompt)
         self._app = make_app(Service("name", "name", engine, language, defaults, Mock()), Access([], [], "localhost"))
 
     def work(self):

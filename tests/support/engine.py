@@ -5,17 +5,17 @@ import threading
 import torch
 
 from ktransformers.engine.requests import Request
-from ktransformers.engine.sampler import Sampling
+from ktransformers.engine.sampler import SamplingParams
 from tests.support import tiny
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 class Answer:
     """A request and its listener."""
 
     def __init__(self, prompt, max_tokens=6, sampling=GREEDY, logprobs=3, **settings):
-        self.prompt, self.tokens, self.ending, self.is_done = list(prompt), [], None, threading.Event()
+        self.prompt, self.tokens, self.result, self.is_done = list(prompt), [], None, threading.Event()
         self.request = Request(self.prompt, self, sampling, max_tokens=max_tokens, logprobs=logprobs, **settings)
 
     @property
@@ -26,9 +26,9 @@ class Answer:
         self.tokens.append(token)
         return False
 
-    def on_end(self, ending):
-        assert self.ending is None
-        self.ending = ending
+    def on_finish(self, result):
+        assert self.result is None
+        self.result = result
         self.is_done.set()
 
 
@@ -47,7 +47,7 @@ def start(scheduler, tokens, *args, **settings):
 def finish(scheduler):
     for _ in range(2000):
         if not scheduler.running and not scheduler.waiting:
-            assert scheduler.load().tokens_in_use == 0
+            assert scheduler.stats().tokens_in_use == 0
             return
         scheduler.step()
     raise AssertionError("the scheduler is stuck")
@@ -76,8 +76,8 @@ def expected_logprobs(stock, answer):
 
 def assert_as_stock(stock, *answers):
     for answer in answers:
-        assert (answer.ending.error, answer.ending.new_tokens) == (None, len(answer.tokens))
+        assert (answer.result.error, answer.result.output_tokens) == (None, len(answer.tokens))
         expected = expected_logprobs(stock, answer)
         assert answer.ids == expected.argmax(-1).tolist()
-        actual = torch.tensor([[logprob for _, logprob in token.likeliest] for token in answer.tokens])
+        actual = torch.tensor([[logprob for _, logprob in token.top_logprobs] for token in answer.tokens])
         torch.testing.assert_close(actual, expected.topk(3).values, atol=2e-4, rtol=0)

@@ -97,7 +97,7 @@ def assert_answer_within(specimen, answer):
     """Against one cold pass of the stock model. The answer has all the log-probabilities of each token."""
     if answer.tokens:
         logits = specimen.stock(torch.tensor([answer.prompt + answer.ids[:-1]]), logits_to_keep=len(answer.ids)).logits
-        actual = torch.tensor([[value for _, value in sorted(token.likeliest)] for token in answer.tokens])
+        actual = torch.tensor([[value for _, value in sorted(token.top_logprobs)] for token in answer.tokens])
         assert actual.argmax(-1).tolist() == answer.ids
         assert_within(specimen.tolerance, *(each - each.mean(-1, keepdim=True) for each in (actual, logits[0])))
 

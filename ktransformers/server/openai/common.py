@@ -102,11 +102,11 @@ class GenerationRequest(SamplingFields):
     def settings(self, service: Service) -> Settings:
         if self.best_of not in (1, self.n):
             raise unsupported("best_of", "ask for n choices with logprobs, and pick among them.")
-        if max(self.stop_token_ids, default=0) >= service.engine.vocabulary:
-            raise invalid("stop_token_ids", f"the model has only {service.engine.vocabulary} tokens.")
+        if max(self.stop_token_ids, default=0) >= service.engine.vocab_size:
+            raise invalid("stop_token_ids", f"the model has only {service.engine.vocab_size} tokens.")
         return replace(
             self.sampled(service, {int(token): bias for token, bias in self.logit_bias.items()}),
-            stop_tokens={*self.stop_token_ids, *(() if self.ignore_eos else service.language.stop_tokens)},
+            stop_token_ids={*self.stop_token_ids, *(() if self.ignore_eos else service.language.stop_token_ids)},
             choices=self.n,
             max_tokens=min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None),
             logprobs=self.likeliest(),
@@ -160,8 +160,8 @@ class OpenAIWording(Wording):
             "choices": [self.choice(update) for update in choices],
             "usage": {
                 "prompt_tokens": usage.prompt_tokens,
-                "completion_tokens": usage.new_tokens,
-                "total_tokens": usage.prompt_tokens + usage.new_tokens,
+                "completion_tokens": usage.output_tokens,
+                "total_tokens": usage.prompt_tokens + usage.output_tokens,
                 "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
                 "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 **(times if self._has_times else {}),

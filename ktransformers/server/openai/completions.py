@@ -66,7 +66,7 @@ class CompletionWording(OpenAIWording):
 
     def _logprobs(self, update: Update) -> Json:
         contents = [self._token_bytes(token.id) for token in update.tokens]
-        rivals = [(*token.likeliest, (token.id, token.logprob)) for token in update.tokens]
+        rivals = [(*token.top_logprobs, (token.id, token.logprob)) for token in update.tokens]
         return {
             "tokens": [spelled(content) for content in contents],
             "token_logprobs": [finite(token.logprob) for token in update.tokens],

@@ -367,9 +367,9 @@ class ResponsesWording(BlockWording):
         counts = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": usage.new_tokens,
+            "output_tokens": usage.output_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            "total_tokens": usage.prompt_tokens + usage.new_tokens,
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
         }
         if self.last.finish == "length":
             return self._response("incomplete", incomplete_details={"reason": "max_output_tokens"}, usage=counts)

@@ -53,7 +53,7 @@ def models_run_at_once():
         scheduler = Scheduler(model, max_context=256, chunk_size=48)
         started = [start(scheduler, prompt(length), 3) for length in (67, 70, 5)]
         finish(scheduler)
-        assert not any(answer.ending.error for answer in started)
+        assert not any(answer.result.error for answer in started)
         return [answer.tokens for answer in started], model.generate(tiny.ids(9), max_new_tokens=3).tolist()
 
     first, second, *others = MODELS
