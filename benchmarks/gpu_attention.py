@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ktransformers.errors import first_line
-from ktransformers.kernels.gpu.attention import BLOCK_SIZE, Decoder, GroupedShape, LatentShape, PagedBatch, Shape
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE, DecodeMetadata, Decoder, GroupedShape, LatentShape, Shape
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
 from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
 from ktransformers.kernels.gpu.device import Gpu, all_gpus
@@ -48,7 +48,7 @@ class DecodeProblem:
     """One step through many layers, each with its own cache, so that none is in L2 when its turn comes."""
 
     def __init__(self, gpu: Gpu, shape: Shape, rows: int, length: int) -> None:
-        self.gpu, self.batch = gpu, PagedBatch(gpu, rows, max_pages=2048)
+        self.gpu, self.batch = gpu, DecodeMetadata(gpu, rows, max_pages=2048)
         pages = rows * length // BLOCK_SIZE
         self.batch.fill(torch.randperm(pages).view(rows, -1).tolist(), [length] * rows)
         self.cache_bytes = rows * length * shape.kv_heads * shape.row_width * 2
@@ -133,7 +133,7 @@ def measure(gpu: Gpu) -> dict:
             try:
                 if importlib.util.find_spec("flashinfer"):
                     backend = FlashInferBackend()
-                    backend.decoder(shape, PagedBatch(gpu, 1, 1))  # builds its kernels
+                    backend.decoder(shape, DecodeMetadata(gpu, 1, 1))  # builds its kernels
                     rival = backend
             except Exception as error:
                 results[f"flashinfer {name}"] = {"error": first_line(error)}

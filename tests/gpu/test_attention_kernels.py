@@ -11,9 +11,9 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from ktransformers.errors import KTransformersError, KTransformersWarning
 from ktransformers.kernels.gpu.attention import (
     BLOCK_SIZE,
+    DecodeMetadata,
     GroupedShape,
     LatentShape,
-    PagedBatch,
     choice,
     choose_backend,
     torch_backend,
@@ -83,7 +83,7 @@ class Step:
     """A decoder with its tensors, whose contents can be changed in place."""
 
     def __init__(self, gpu, make_decoder, shape, rows, max_pages):
-        self.shape, self.batch = shape, PagedBatch(gpu, rows, max_pages)
+        self.shape, self.batch = shape, DecodeMetadata(gpu, rows, max_pages)
         self.decoder = make_decoder(shape, self.batch)
         self.pages = on(gpu, random(rows * max_pages, BLOCK_SIZE, shape.kv_heads, shape.row_width))
         self.queries = strided(random(rows, shape.heads, shape.key_width), gpu)
@@ -212,7 +212,7 @@ def test_a_long_row_takes_the_slots_that_short_ones_leave(gpu, monkeypatch):
 )
 def test_what_does_not_fit_a_batch_is_refused(gpu, tables, lengths):
     with pytest.raises(ValueError, match=r"fit|longer"):
-        PagedBatch(gpu, rows=2, max_pages=2).fill(tables, lengths)
+        DecodeMetadata(gpu, rows=2, max_pages=2).fill(tables, lengths)
 
 
 PREFILLS = {  # heads, kv heads, key width, rope, value width, queries, keys, window, sinks

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from ktransformers.errors import KTransformersError, KTransformersWarning
-from ktransformers.kernels.gpu.attention import GroupedShape, LatentShape, PagedBatch, choice, choose_backend
+from ktransformers.kernels.gpu.attention import DecodeMetadata, GroupedShape, LatentShape, choice, choose_backend
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
 from ktransformers.kernels.gpu.attention.triton_backend import TritonDecoder
 from tests.gpu.support import rig
@@ -218,7 +218,7 @@ def test_misaligned_queries_are_copied(gpu, shape):
     ],
 )
 def test_shapes_that_it_lacks_go_to_triton(gpu, shape):
-    assert isinstance(FlashInferBackend().decoder(shape, PagedBatch(gpu, 1, 1)), TritonDecoder)
+    assert isinstance(FlashInferBackend().decoder(shape, DecodeMetadata(gpu, 1, 1)), TritonDecoder)
 
 
 def test_auto_takes_it_when_it_agrees_with_torch(gpu):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ktransformers.kernels.gpu.attention import BLOCK_SIZE, Backend, Decoder, PagedBatch, Shape
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE, Backend, DecodeMetadata, Decoder, Shape
 from ktransformers.runtime.kv_cache.gpu_pages import PagePool, Tables
 
 
@@ -58,7 +58,7 @@ class Frame:
         self.decoders: dict[Shape, Decoder] = {}  # if there are any, each token attends by itself
         self.spans: list[Span] = []
         self.pending: Any = None  # the routed experts' work
-        self._batch: PagedBatch | None = None
+        self._batch: DecodeMetadata | None = None
         self._views: dict[Slice, torch.Tensor] = {}
 
         device = pool.gpu.device
@@ -67,7 +67,7 @@ class Frame:
         self.slots = torch.empty(tokens, dtype=torch.int64, device=device)
 
     def use_decoders(self, backend: Backend, shapes: set[Shape]) -> None:
-        self._batch = PagedBatch(self.pool.gpu, self.tokens, self.pool.size)
+        self._batch = DecodeMetadata(self.pool.gpu, self.tokens, self.pool.size)
         self.decoders = {shape: backend.decoder(shape, self._batch) for shape in shapes}
 
     def heads(self, part: Slice) -> torch.Tensor:

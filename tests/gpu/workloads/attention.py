@@ -1,6 +1,6 @@
 import torch
 
-from ktransformers.kernels.gpu.attention import BLOCK_SIZE, GroupedShape, LatentShape, PagedBatch
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE, DecodeMetadata, GroupedShape, LatentShape
 from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
 
 QWEN3 = GroupedShape(32, 4, 128, 0.1)
@@ -18,7 +18,7 @@ def _sinks(gpu, shape):
 
 
 def _decode(gpu, shape, rows=1):
-    decoder = TritonBackend().decoder(shape, PagedBatch(gpu, rows, max_pages=2048))
+    decoder = TritonBackend().decoder(shape, DecodeMetadata(gpu, rows, max_pages=2048))
     queries, out = _empty(gpu, rows, shape.heads, shape.key_width), _empty(gpu, rows, shape.heads, shape.value_width)
     decoder(queries, _empty(gpu, 4, BLOCK_SIZE, shape.kv_heads, shape.row_width), out, _sinks(gpu, shape))
 

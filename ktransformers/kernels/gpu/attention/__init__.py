@@ -3,10 +3,10 @@
 from ktransformers.kernels.gpu.attention.base import (
     BLOCK_SIZE,
     Backend,
+    DecodeMetadata,
     Decoder,
     GroupedShape,
     LatentShape,
-    PagedBatch,
     Shape,
 )
 from ktransformers.kernels.gpu.attention.choice import BACKENDS, choose_backend
@@ -15,10 +15,10 @@ __all__ = [
     "BACKENDS",
     "BLOCK_SIZE",
     "Backend",
+    "DecodeMetadata",
     "Decoder",
     "GroupedShape",
     "LatentShape",
-    "PagedBatch",
     "Shape",
     "choose_backend",
 ]

@@ -16,7 +16,7 @@ from ktransformers.kernels.gpu.device import Gpu
 BLOCK_SIZE = 64
 
 
-class PagedBatch:
+class DecodeMetadata:
     """The page tables and lengths of `rows` queries, at fixed addresses, so that a graph can replay on new ones."""
 
     def __init__(self, gpu: Gpu, rows: int, max_pages: int) -> None:
@@ -109,7 +109,7 @@ Shape = GroupedShape | LatentShape
 class Decoder(ABC):
     """Attends one query a row of `batch`. All the layers of one shape share it, on one stream."""
 
-    def __init__(self, shape: Shape, batch: PagedBatch) -> None:
+    def __init__(self, shape: Shape, batch: DecodeMetadata) -> None:
         self.shape, self.batch, self.gpu = shape, batch, batch.gpu
 
     def plan(self) -> None:  # noqa: B027
@@ -127,7 +127,7 @@ class Backend(ABC):
     is_capturable = True  # whether its decoders can run inside a graph
 
     @abstractmethod
-    def decoder(self, shape: Shape, batch: PagedBatch) -> Decoder: ...
+    def decoder(self, shape: Shape, batch: DecodeMetadata) -> Decoder: ...
 
     @abstractmethod
     def prefill(

@@ -9,8 +9,8 @@ from ktransformers.errors import KTransformersError, first_line, unknown_name, w
 from ktransformers.kernels.gpu.attention.base import (
     BLOCK_SIZE,
     Backend,
+    DecodeMetadata,
     LatentShape,
-    PagedBatch,
     Shape,
     flashinfer_serves,
 )
@@ -31,7 +31,7 @@ def _compare_decode(gpu: Gpu, backend: Backend, shape: Shape) -> None:
     pages[0, 5:].fill_(torch.nan)
     queries, sinks = _random(gpu, 2, shape.heads, shape.key_width), _sinks(gpu, shape)
     out, expected = (queries.new_zeros(2, shape.heads, shape.value_width) for _ in range(2))
-    batch = PagedBatch(gpu, rows=2, max_pages=3)
+    batch = DecodeMetadata(gpu, rows=2, max_pages=3)
     decoder, reference = backend.decoder(shape, batch), TorchBackend().decoder(shape, batch)
 
     batch.fill([[0], [1]], [5, 1])

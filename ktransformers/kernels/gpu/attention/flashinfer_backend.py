@@ -16,9 +16,9 @@ import torch
 
 from ktransformers.kernels.gpu.attention.base import (
     BLOCK_SIZE,
+    DecodeMetadata,
     Decoder,
     LatentShape,
-    PagedBatch,
     Shape,
     flashinfer_serves,
 )
@@ -27,7 +27,7 @@ from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
 
 
 class FlashInferDecoder(Decoder):
-    def __init__(self, library: ModuleType, shape: Shape, batch: PagedBatch) -> None:
+    def __init__(self, library: ModuleType, shape: Shape, batch: DecodeMetadata) -> None:
         super().__init__(shape, batch)
         self.library = library
         self._last_plan: Any = None
@@ -165,7 +165,7 @@ class FlashInferBackend(TritonBackend):
     def __init__(self) -> None:
         self.library = importlib.import_module("flashinfer")
 
-    def decoder(self, shape: Shape, batch: PagedBatch) -> Decoder:
+    def decoder(self, shape: Shape, batch: DecodeMetadata) -> Decoder:
         if not flashinfer_serves(shape):
             return super().decoder(shape, batch)
         kind = LatentDecoder if isinstance(shape, LatentShape) else GroupedDecoder

@@ -2,7 +2,7 @@
 
 import torch
 
-from ktransformers.kernels.gpu.attention.base import Backend, Decoder, PagedBatch, Shape
+from ktransformers.kernels.gpu.attention.base import Backend, DecodeMetadata, Decoder, Shape
 from ktransformers.kernels.gpu.device import Gpu
 
 MOST_SCORES = 1 << 24  # held at once
@@ -28,7 +28,7 @@ class TorchBackend(Backend):
     name = "torch"
     is_capturable = False  # its tensors' shapes follow the lengths
 
-    def decoder(self, shape: Shape, batch: PagedBatch) -> Decoder:
+    def decoder(self, shape: Shape, batch: DecodeMetadata) -> Decoder:
         return TorchDecoder(shape, batch)
 
     def prefill(

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ktransformers.kernels.gpu.attention.base import BLOCK_SIZE, Backend, Decoder, LatentShape, PagedBatch, Shape
+from ktransformers.kernels.gpu.attention.base import BLOCK_SIZE, Backend, DecodeMetadata, Decoder, LatentShape, Shape
 from ktransformers.kernels.gpu.attention.tiles import DecodeTile, PrefillTile, decode_tile, padded, prefill_tile
 from ktransformers.kernels.gpu.device import Gpu
 
@@ -181,7 +181,7 @@ def merge_parts_kernel(
 
 
 class TritonDecoder(Decoder):
-    def __init__(self, shape: Shape, batch: PagedBatch, tile: DecodeTile | None = None) -> None:
+    def __init__(self, shape: Shape, batch: DecodeMetadata, tile: DecodeTile | None = None) -> None:
         super().__init__(shape, batch)
         self.tile = tile = tile or decode_tile(self.gpu.capability, shape)
         self.head_tiles = shape.kv_heads * triton.cdiv(shape.heads // shape.kv_heads, tile.heads)
@@ -375,5 +375,5 @@ class TritonBackend(Backend):
     name = "triton"
     prefill = staticmethod(prefill)
 
-    def decoder(self, shape: Shape, batch: PagedBatch) -> Decoder:
+    def decoder(self, shape: Shape, batch: DecodeMetadata) -> Decoder:
         return TritonDecoder(shape, batch)
