@@ -13,6 +13,14 @@ class InputError(KTransformersError):
     """A call to the model was refused before any layer ran, so its cache is as it was."""
 
 
+class OptionError(KTransformersError):
+    """The model or the machine cannot honour an option. `supported` is the nearest value that they can."""
+
+    def __init__(self, message: str, option: str, supported: object) -> None:
+        super().__init__(message)
+        self.option, self.supported = option, supported
+
+
 class KTransformersWarning(UserWarning):
     """The work goes on, but probably not as the user meant it."""
 

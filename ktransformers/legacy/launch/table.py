@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from ktransformers import machine
 from ktransformers.errors import KTransformersError, unknown_name
@@ -55,6 +56,11 @@ class Line:
     # What no flag of ours can say.
     wishes: dict[str, str] = field(default_factory=dict)  # the options that may shrink, and the flags that set them
     method: str | None = None  # what the experts are said to be
+
+    def __call__(self, source: Any, weights: Any, rules: Any, options: Any) -> Any:
+        from ktransformers.legacy.launch.planning import plan_to_fit
+
+        return plan_to_fit(self.wishes, self.method, source, weights, rules, options)
 
     @property
     def arguments(self) -> list[str]:
