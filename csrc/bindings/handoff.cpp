@@ -65,7 +65,8 @@ void bind_handoff(py::module_& module) {
       .def(py::init(&make_mailbox), "cpu"_a, "header"_a.noconvert(), "hidden"_a.noconvert(), "ids"_a.noconvert(),
            "weights"_a.noconvert(), "result"_a.noconvert(), keep_alive<1, 3>(), keep_alive<1, 4>(), keep_alive<1, 5>(),
            keep_alive<1, 6>(), keep_alive<1, 7>())
-      .def("add_layer", [](Mailbox& mailbox, std::shared_ptr<Experts> experts) { return mailbox.add_layer(experts); })
+      .def("add_layer",
+           [](Mailbox& mailbox, std::shared_ptr<ExpertsBackend> experts) { return mailbox.add_layer(experts); })
       .def("forget_deferred", &Mailbox::forget_deferred)
       .def("answer", [](Mailbox& mailbox) {
         without_gil([&] {

@@ -128,8 +128,8 @@ Experts make_experts(const std::vector<SliceArgument>& arguments, const Gating& 
   return Experts(std::move(slices), {copy_of(gate_bias), copy_of(up_bias), copy_of(down_bias)}, gating);
 }
 
-Array<float> run_experts(const Cpu& cpu, const Experts& experts, const Array<float>& hidden, const Array<int64_t>& ids,
-                         const Array<float>& weights) {
+Array<float> run_experts(const Cpu& cpu, const ExpertsBackend& experts, const Array<float>& hidden,
+                         const Array<int64_t>& ids, const Array<float>& weights) {
   check(hidden.ndim() == 2 && ids.ndim() == 2 && weights.ndim() == 2,
         "hidden states, expert ids and weights must each have two dimensions");
   const int64_t tokens = hidden.shape(0), top_k = ids.shape(1);
@@ -138,11 +138,10 @@ Array<float> run_experts(const Cpu& cpu, const Experts& experts, const Array<flo
   check_equal("the number of rows of weights", weights.shape(0), tokens);
   check_equal("the number of weights for a token", weights.shape(1), top_k);
   const std::vector<int64_t> chosen = copy_of(ids);
-  const Routing routing{chosen.data(), aligned_data(weights), tokens, top_k};
-  const float* values = aligned_data(hidden);
+  const RoutedTokens input{aligned_data(hidden), chosen.data(), aligned_data(weights), tokens, top_k};
   Array<float> out({tokens, experts.hidden_size()});
   float* results = out.mutable_data();
-  without_gil([&] { experts.forward(cpu, values, routing, results); });
+  without_gil([&] { experts.forward(cpu, input, results); });
   return out;
 }
 
@@ -185,10 +184,12 @@ void bind_weights(py::module_& module) {
            "gate_limit"_a = kSilu.gate_limit, "activated_limit"_a = kSilu.activated_limit,
            "up_limit"_a = kSilu.up_limit, "up_offset"_a = kSilu.up_offset);
 
-  py::class_<Experts, std::shared_ptr<Experts>>(module, "Experts")
+  py::class_<ExpertsBackend, std::shared_ptr<ExpertsBackend>>(module, "ExpertsBackend")
+      .def_property_readonly("count", &ExpertsBackend::count);
+
+  py::class_<Experts, ExpertsBackend, std::shared_ptr<Experts>>(module, "Experts")
       .def(py::init(&make_experts), "slices"_a, "gating"_a, "gate_bias"_a.noconvert() = py::none(),
-           "up_bias"_a.noconvert() = py::none(), "down_bias"_a.noconvert() = py::none())
-      .def_property_readonly("count", &Experts::count);
+           "up_bias"_a.noconvert() = py::none(), "down_bias"_a.noconvert() = py::none());
 }
 
 void bind_cpu(py::module_& module) {

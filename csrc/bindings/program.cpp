@@ -137,13 +137,14 @@ void bind_program(py::module_& module) {
           "queries"_a, "latents"_a, "keys"_a, "values"_a, "keys_are_transposed"_a, "scale"_a, "always_absorbs"_a,
           "out"_a)
       .def(
-          "experts",
-          [](Self& self, Slice in, Slice logits, Router router, const Floats& bias, std::shared_ptr<Experts> experts,
-             Slice out) { self.experts(in, logits, router, self.hold(bias), experts, out); },
-          "source"_a, "logits"_a, "router"_a, "bias"_a.noconvert(), "experts"_a, "out"_a)
-      .def(
-          "mlp", [](Self& self, Slice in, std::shared_ptr<Experts> expert, Slice out) { self.mlp(in, expert, out); },
-          "source"_a, "only_expert"_a, "out"_a)
+          "route",
+          [](Self& self, Slice logits, Router router, const Floats& bias) {
+            self.route(logits, router, self.hold(bias));
+          },
+          "logits"_a, "router"_a, "bias"_a.noconvert())
+      .def("submit_experts", &Self::submit_experts, "source"_a, "backend"_a)
+      .def("wait_experts", &Self::wait_experts, "out"_a)
+      .def("mlp", &Self::mlp, "source"_a, "only_expert"_a, "out"_a)
       .def("activate", &Self::activate, "gate"_a, "up"_a)
       .def("gate", &Self::gate, "values"_a, "logits"_a)
       .def("add", &Self::add, "values"_a, "factor"_a)

@@ -27,8 +27,8 @@ void add_bias(float* values, const std::vector<float>& bias, int64_t start, int6
 // One share's work on one run of tokens. A slot is one (token, expert) pair; slots are sorted by expert.
 class Experts::Pass {
  public:
-  Pass(const Experts& layer, std::span<const Part> parts, const Cpu& cpu, const float* hidden, const Routing& routing)
-      : layer_(layer), parts_(parts), cpu_(cpu), hidden_(hidden), routing_(routing) {
+  Pass(const Experts& layer, std::span<const Part> parts, const Cpu& cpu, const RoutedTokens& input)
+      : layer_(layer), parts_(parts), cpu_(cpu), input_(input) {
     group_by_expert();
   }
 
@@ -37,7 +37,7 @@ class Experts::Pass {
     expand_all();
     // Each task owns its columns of the output and adds the experts in order of id, so a token's sum is the same
     // whatever its batch and the number of threads.
-    const Partition rows(layer_.hidden_size_, cpu_.wanted_tasks(routing_.tokens), kTaskRows);
+    const Partition rows(layer_.hidden_size_, cpu_.wanted_tasks(input_.tokens), kTaskRows);
     parallel_for(cpu_.team(), rows.count(), [&](int64_t task) { contract(rows[task], out); });
   }
 
@@ -66,9 +66,9 @@ class Experts::Pass {
   };
 
   void group_by_expert() {
-    const int64_t choices = routing_.tokens * routing_.top_k;
+    const int64_t choices = input_.tokens * input_.top_k;
     std::vector<int64_t> starts(layer_.count_ + 2);
-    for (int64_t i = 0; i < choices; ++i) ++starts[routing_.experts[i] + 1];
+    for (int64_t i = 0; i < choices; ++i) ++starts[input_.topk_ids[i] + 1];
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
 
     for (int64_t expert = 0; expert < layer_.count_; ++expert) {
@@ -80,7 +80,7 @@ class Experts::Pass {
     }
     slots_.resize(choices);
     for (int64_t i = 0; i < choices; ++i) {
-      slots_[starts[routing_.experts[i]]++] = {i / routing_.top_k, routing_.weights[i]};
+      slots_[starts[input_.topk_ids[i]]++] = {i / input_.top_k, input_.topk_weights[i]};
     }
   }
 
@@ -96,9 +96,9 @@ class Experts::Pass {
   void encode_inputs() {
     const ExpertSlice& first = layer_.slices_.front();
     const Format &gate = first.gate->format(), &up = first.up->format();
-    gate_inputs_.emplace(cpu_.kernels(gate), routing_.tokens, layer_.hidden_size_).encode_all(cpu_, hidden_);
+    gate_inputs_.emplace(cpu_.kernels(gate), input_.tokens, layer_.hidden_size_).encode_all(cpu_, input_.hidden);
     if (cpu_.kernels(up).encode != cpu_.kernels(gate).encode) {
-      up_inputs_.emplace(cpu_.kernels(up), routing_.tokens, layer_.hidden_size_).encode_all(cpu_, hidden_);
+      up_inputs_.emplace(cpu_.kernels(up), input_.tokens, layer_.hidden_size_).encode_all(cpu_, input_.hidden);
     }
   }
 
@@ -106,7 +106,7 @@ class Experts::Pass {
     std::vector<Task> tasks;
     int64_t products = 0;
     for (size_t part = 0; part < parts_.size(); ++part) products += batches_of(part).size();
-    const int64_t pieces = ceil_div(cpu_.wanted_tasks(routing_.tokens), std::max<int64_t>(1, products));
+    const int64_t pieces = ceil_div(cpu_.wanted_tasks(input_.tokens), std::max<int64_t>(1, products));
     for (size_t part = 0; part < parts_.size(); ++part) {
       const Matrix& down = *slice_of(part).down;
       activations_.emplace_back(cpu_.kernels(down.format()), slots_.size(), down.columns());
@@ -127,7 +127,7 @@ class Experts::Pass {
     if (matrix.is_reordered()) inputs.own.emplace(cpu_.kernels(matrix.format()), batch.slots.size(), matrix.columns());
     for (int64_t i = 0; i < batch.slots.size(); ++i) {
       const int64_t token = slots_[batch.slots.begin + i].token;
-      if (inputs.own) inputs.own->encode(i, matrix.order(batch.expert), hidden_ + token * layer_.hidden_size_);
+      if (inputs.own) inputs.own->encode(i, matrix.order(batch.expert), input_.hidden + token * layer_.hidden_size_);
       inputs.rows[i] = inputs.own ? inputs.own->row(i) : shared.row(token);
     }
     return inputs;
@@ -160,7 +160,7 @@ class Experts::Pass {
 
   // Down and the weighted sum, for some rows of down in every expert.
   void contract(Range rows, float* out) const {
-    for (int64_t token = 0; token < routing_.tokens; ++token) {
+    for (int64_t token = 0; token < input_.tokens; ++token) {
       std::fill_n(out + token * layer_.hidden_size_ + rows.begin, rows.size(), 0.0f);
     }
     for (size_t part = 0; part < parts_.size(); ++part) {
@@ -198,8 +198,7 @@ class Experts::Pass {
   const Experts& layer_;
   const std::span<const Part> parts_;
   const Cpu& cpu_;
-  const float* hidden_;
-  const Routing routing_;
+  const RoutedTokens input_;
   std::vector<Slot> slots_;
   std::vector<Batch> batches_;
   std::optional<Inputs> gate_inputs_, up_inputs_;  // a row a token
@@ -250,28 +249,32 @@ void Experts::share_out() {
   }
 }
 
-void Experts::forward(const Cpu& cpu, const float* hidden, const Routing& routing, float* out) const {
-  for (int64_t i = 0; i < routing.tokens * routing.top_k; ++i) {
-    if (routing.experts[i] != count_) check_below("expert", routing.experts[i], count_);
+std::unique_ptr<ExpertsBackend::Pending> Experts::submit(const Cpu&, const RoutedTokens& input) const {
+  for (int64_t i = 0; i < input.tokens * input.top_k; ++i) {
+    if (input.topk_ids[i] != count_) check_below("expert", input.topk_ids[i], count_);
   }
-  for_each_piece({0, routing.tokens}, kPassTokens, [&](Range tokens) {
-    const int64_t first_choice = tokens.begin * routing.top_k, first_value = tokens.begin * hidden_size_;
-    const Routing piece{routing.experts + first_choice, routing.weights + first_choice, tokens.size(), routing.top_k};
-    if (shares_.size() > 1) return run_on_nodes(cpu, hidden + first_value, piece, out + first_value);
-    Pass(*this, shares_.front(), cpu, hidden + first_value, piece).run(out + first_value);
+  return nullptr;
+}
+
+void Experts::wait(const Cpu& cpu, const RoutedTokens& input, std::unique_ptr<Pending>, float* out) const {
+  for_each_piece({0, input.tokens}, kPassTokens, [&](Range tokens) {
+    const int64_t first_choice = tokens.begin * input.top_k, first_value = tokens.begin * hidden_size_;
+    const RoutedTokens piece{input.hidden + first_value, input.topk_ids + first_choice,
+                             input.topk_weights + first_choice, tokens.size(), input.top_k};
+    if (shares_.size() > 1) return run_on_nodes(cpu, piece, out + first_value);
+    Pass(*this, shares_.front(), cpu, piece).run(out + first_value);
   });
 }
 
 // Each node encodes the inputs for itself and keeps its own sums, so the nodes meet only to add those, in order.
-void Experts::run_on_nodes(const Cpu& cpu, const float* hidden, const Routing& routing, float* out) const {
+void Experts::run_on_nodes(const Cpu& cpu, const RoutedTokens& input, float* out) const {
   check_equal("the number of NUMA nodes", cpu.team().nodes.size(), shares_.size());
   std::vector<std::optional<Scratch<float>>> sums(shares_.size());
   for_each_node(cpu.team(), [&](size_t node, const Team& local) {
     const Cpu local_cpu{cpu.target, local.threads};
-    Pass(*this, shares_[node], local_cpu, hidden, routing)
-        .run(sums[node].emplace(routing.tokens * hidden_size_).data());
+    Pass(*this, shares_[node], local_cpu, input).run(sums[node].emplace(input.tokens * hidden_size_).data());
   });
-  cpu.for_each_row(routing.tokens, hidden_size_, [&](int64_t token) {
+  cpu.for_each_row(input.tokens, hidden_size_, [&](int64_t token) {
     const int64_t start = token * hidden_size_;
     std::copy_n(sums[0]->data() + start, hidden_size_, out + start);
     for (size_t node = 1; node < sums.size(); ++node) {

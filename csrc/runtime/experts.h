@@ -1,8 +1,9 @@
-// One MoE layer's routed experts.
+// One MoE layer's routed experts, in RAM.
 #pragma once
 
 #include <vector>
 
+#include "runtime/experts_backend.h"
 #include "runtime/matrix.h"
 
 namespace kt {
@@ -19,22 +20,16 @@ struct ExpertBiases {
   std::vector<float> gate, up, down;
 };
 
-// Where the router sent each token. The id `expert count` means "no expert".
-struct Routing {
-  const int64_t* experts;  // [tokens][top_k]
-  const float* weights;    // [tokens][top_k]
-  int64_t tokens, top_k;
-};
-
-class Experts {
+class Experts final : public ExpertsBackend {
  public:
   Experts(std::vector<ExpertSlice> slices, ExpertBiases biases, Gating gating);
 
-  int64_t count() const { return count_; }
-  int64_t hidden_size() const { return hidden_size_; }
+  int64_t count() const override { return count_; }
+  int64_t hidden_size() const override { return hidden_size_; }
 
-  // out[token] = the weighted sum of the token's experts, each down(gating(gate(x), up(x))).
-  void forward(const Cpu& cpu, const float* hidden, const Routing& routing, float* out) const;
+  // An expert is down(gating(gate(x), up(x))). That takes the caller's threads, so `submit` only checks the ids.
+  std::unique_ptr<Pending> submit(const Cpu& cpu, const RoutedTokens& input) const override;
+  void wait(const Cpu& cpu, const RoutedTokens& input, std::unique_ptr<Pending> pending, float* out) const override;
 
  private:
   class Pass;
@@ -46,7 +41,7 @@ class Experts {
   };
 
   void share_out();
-  void run_on_nodes(const Cpu& cpu, const float* hidden, const Routing& routing, float* out) const;
+  void run_on_nodes(const Cpu& cpu, const RoutedTokens& input, float* out) const;
 
   std::vector<ExpertSlice> slices_;  // the empty ones are left out
   std::vector<int64_t> slice_starts_;

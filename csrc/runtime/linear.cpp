@@ -81,7 +81,8 @@ void project_transposed(const Cpu& cpu, std::span<const Projection> projections,
     const Projection& projection = projections[task / tokens];
     const Matrix& matrix = *projection.matrix;
     const ColumnOrder order = matrix.order(projection.index);
-    std::vector<float> factors(round_up(matrix.rows(), kPanelRows));  // zeros for the last panel's padding
+    thread_local std::vector<float> factors;
+    factors.assign(round_up(matrix.rows(), kPanelRows), 0);  // zeros for the last panel's padding
     std::copy_n(projection.input + task % tokens * projection.input_stride, matrix.rows(), factors.begin());
     float* out = projection.out + task % tokens * projection.out_stride;
 

@@ -6,7 +6,7 @@
 
 namespace kt {
 
-int32_t Mailbox::add_layer(std::shared_ptr<const Experts> experts) {
+int32_t Mailbox::add_layer(std::shared_ptr<const ExpertsBackend> experts) {
   check(experts != nullptr, "the experts are missing");
   check_equal("the experts' hidden size", experts->hidden_size(), buffers_.hidden_size);
   const std::lock_guard lock(layers_mutex_);
@@ -82,7 +82,7 @@ bool Mailbox::chooses_any(const std::vector<int64_t>& ids) const {
 }
 
 void Mailbox::forward(const std::vector<int64_t>& ids, float* out) const {
-  experts_->forward(cpu_, hidden_.data(), {ids.data(), weights_.data(), tokens_, buffers_.top_k}, out);
+  experts_->forward(cpu_, {hidden_.data(), ids.data(), weights_.data(), tokens_, buffers_.top_k}, out);
 }
 
 }  // namespace kt

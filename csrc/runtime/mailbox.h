@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "runtime/experts.h"
+#include "runtime/experts_backend.h"
 
 namespace kt {
 
@@ -28,7 +28,7 @@ class Mailbox {
   Mailbox(const Cpu& cpu, const MailboxBuffers& buffers) : cpu_(cpu), buffers_(buffers) {}
 
   // Returns the number by which headers name these experts.
-  int32_t add_layer(std::shared_ptr<const Experts> experts);
+  int32_t add_layer(std::shared_ptr<const ExpertsBackend> experts);
 
   // The result is the sum of the job's prompt choices and of the last job's deferred ones.
   void answer();
@@ -47,10 +47,10 @@ class Mailbox {
   const Cpu cpu_;
   const MailboxBuffers buffers_;
   std::mutex layers_mutex_;
-  std::vector<std::shared_ptr<const Experts>> layers_;
+  std::vector<std::shared_ptr<const ExpertsBackend>> layers_;
 
   // The current job. A choice is in one list of ids, and is "no expert" in the other.
-  const Experts* experts_ = nullptr;
+  const ExpertsBackend* experts_ = nullptr;
   int64_t tokens_ = 0;
   std::vector<float> hidden_, weights_;
   std::vector<int64_t> prompt_ids_, deferred_ids_;

@@ -14,7 +14,9 @@ const float* data_or_null(std::span<const float> values, int64_t size) {
 }
 
 void rotate_neighbours(float* values, const float* cos, const float* sin, int64_t pairs, bool to_halves) {
-  const std::vector<float> before(values, values + 2 * pairs);
+  thread_local std::vector<float> kept;  // so that a head allocates nothing
+  kept.assign(values, values + 2 * pairs);
+  const float* before = kept.data();
   for (int64_t i = 0; i < pairs; ++i) {
     const float x = before[2 * i], y = before[2 * i + 1];
     values[to_halves ? i : 2 * i] = x * cos[i] - y * sin[i];
@@ -31,6 +33,12 @@ struct Program::Pass {
   std::span<const Heads> registers;
   std::span<const Sequence> sequences;
   int64_t first_row, rows;
+  int64_t* topk_ids;
+  float* topk_weights;
+  const int64_t* zeros;  // with `ones`, the routing that sends every token to a single expert
+  const float* ones;
+  RoutedTokens routed{};
+  std::unique_ptr<ExpertsBackend::Pending> pending{};
 
   Heads operator[](Slice slice) const {
     const Heads& whole = registers[slice.index];
@@ -179,13 +187,10 @@ void Program::latent_attention(Slice queries, Slice latents, LatentAttention att
   });
 }
 
-void Program::experts(Slice in, Slice logits, Router router, std::span<const float> bias,
-                      std::shared_ptr<const Experts> experts, Slice out) {
-  check(experts != nullptr, "the experts are missing");
-  const int64_t count = experts->count(), top_k = router.top_k;
-  check_whole(in, experts->hidden_size());
-  check_whole(out, experts->hidden_size());
+void Program::route(Slice logits, Router router, std::span<const float> bias) {
+  const int64_t count = logits.width, top_k = router.top_k;
   check_whole(logits, count);
+  check(!submitted_, "submitted experts still need the last routing");
   check(router.top_groups >= 1 && router.top_groups <= router.groups && count % router.groups == 0,
         "the router's groups do not fit its experts");
   const int64_t group_size = count / router.groups;
@@ -193,25 +198,43 @@ void Program::experts(Slice in, Slice logits, Router router, std::span<const flo
             router.group_votes <= group_size,
         "the router's groups are too small");
   router.bias = data_or_null(bias, count);
+  routed_experts_ = count;
+  max_top_k_ = std::max(max_top_k_, top_k);
   steps_.push_back([=](Pass& pass) {
     constexpr int64_t kCostOfAScore = 16;  // in floats copied
-    std::vector<int64_t> ids(pass.rows * top_k);
-    std::vector<float> weights(ids.size());
     pass.cpu.for_each_row(pass.rows, kCostOfAScore * count, [&](int64_t row) {
-      router.route(pass[logits].at(row), count, &ids[row * top_k], &weights[row * top_k]);
+      router.route(pass[logits].at(row), count, pass.topk_ids + row * top_k, pass.topk_weights + row * top_k);
     });
-    experts->forward(pass.cpu, pass[in].data, {ids.data(), weights.data(), pass.rows, top_k}, pass[out].data);
+    pass.routed = {nullptr, pass.topk_ids, pass.topk_weights, pass.rows, top_k};
   });
 }
 
-void Program::mlp(Slice in, std::shared_ptr<const Experts> only_expert, Slice out) {
+void Program::submit_experts(Slice in, std::shared_ptr<const ExpertsBackend> backend) {
+  check(backend != nullptr, "the experts are missing");
+  check(routed_experts_ > 0 && !submitted_, "experts are submitted after routing, one backend at a time");
+  check_equal("the router's number of experts", routed_experts_, backend->count());
+  check_whole(in, backend->hidden_size());
+  submitted_ = backend;
+  steps_.push_back([=](Pass& pass) {
+    pass.routed.hidden = pass[in].data;
+    pass.pending = backend->submit(pass.cpu, pass.routed);
+  });
+}
+
+void Program::wait_experts(Slice out) {
+  check(submitted_ != nullptr, "no experts have been submitted");
+  check_whole(out, submitted_->hidden_size());
+  steps_.push_back([=, backend = std::move(submitted_)](Pass& pass) {
+    backend->wait(pass.cpu, pass.routed, std::move(pass.pending), pass[out].data);
+  });
+}
+
+void Program::mlp(Slice in, std::shared_ptr<const ExpertsBackend> only_expert, Slice out) {
   check(only_expert != nullptr, "the expert is missing");
   check_whole(in, only_expert->hidden_size());
   check_whole(out, only_expert->hidden_size());
   steps_.push_back([=](Pass& pass) {
-    const std::vector<int64_t> ids(pass.rows, 0);
-    const std::vector<float> weights(pass.rows, 1);
-    only_expert->forward(pass.cpu, pass[in].data, {ids.data(), weights.data(), pass.rows, 1}, pass[out].data);
+    only_expert->forward(pass.cpu, {pass[in].data, pass.zeros, pass.ones, pass.rows, 1}, pass[out].data);
   });
 }
 
@@ -252,6 +275,8 @@ void Program::add(Slice values, float factor) {
 void Program::drop_unwanted(Slice still_needed) {
   check_whole(still_needed, still_needed.width);
   check(!has_dropped_ && still_needed.index != 0, "tokens are dropped once, from two registers");
+  check(!submitted_, "submitted experts need every token");
+  routed_experts_ = 0;
   has_dropped_ = true;
   steps_.push_back([=, hidden = hidden()](Pass& pass) {
     pass.rows = 0;
@@ -286,6 +311,7 @@ void Program::check_caches(const Batch& batch) const {
 
 void Program::run(const Cpu& cpu, const Batch& batch, int64_t chunk) const {
   check(has_dropped_, "the program does not say when to drop the unwanted tokens");
+  check(!submitted_, "the program does not wait for the experts that it submits");
   check(chunk > 0, "a chunk must hold a token");
   check_caches(batch);
   if (batch.sequences.empty()) return;
@@ -300,9 +326,23 @@ void Program::run(const Cpu& cpu, const Batch& batch, int64_t chunk) const {
     next += padded(rows * width);
   }
 
+  const Scratch<int64_t> topk_ids(rows * max_top_k_);
+  const Scratch<float> topk_weights(rows * max_top_k_);
+  const std::vector<int64_t> zeros(rows, 0);
+  const std::vector<float> ones(rows, 1);
+
   float* out = batch.out;
   for_each_chunk(batch.sequences, rows, [&](int64_t first_row, std::span<const Sequence> pieces) {
-    Pass pass{cpu, batch, registers, pieces, first_row, pieces.back().rows.end};
+    Pass pass{cpu,
+              batch,
+              registers,
+              pieces,
+              first_row,
+              pieces.back().rows.end,
+              topk_ids.data(),
+              topk_weights.data(),
+              zeros.data(),
+              ones.data()};
     std::copy_n(batch.hidden + first_row * widths_[0], pass.rows * widths_[0], registers[0].data);
     for (const auto& step : steps_) step(pass);
     out = std::copy_n(registers[0].data, pass.rows * widths_[0], out);

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "runtime/experts.h"
+#include "runtime/experts_backend.h"
 #include "stack/attention.h"
 #include "stack/router.h"
 
@@ -52,9 +52,13 @@ class Program {
   void grouped_attention(Slice queries, Slice keys, Slice values, float scale, int64_t window,
                          std::span<const float> sinks, Slice out);
   void latent_attention(Slice queries, Slice latents, LatentAttention attention, Slice out);
-  void experts(Slice in, Slice logits, Router router, std::span<const float> bias,
-               std::shared_ptr<const Experts> experts, Slice out);
-  void mlp(Slice in, std::shared_ptr<const Experts> only_expert, Slice out);
+
+  // These three come in this order. Other steps may run between the last two, if they leave `in` unchanged.
+  void route(Slice logits, Router router, std::span<const float> bias);
+  void submit_experts(Slice in, std::shared_ptr<const ExpertsBackend> backend);
+  void wait_experts(Slice out);
+
+  void mlp(Slice in, std::shared_ptr<const ExpertsBackend> only_expert, Slice out);
   void activate(Slice gate, Slice up);     // gate = SiLU(gate) * up
   void gate(Slice values, Slice logits);   // values *= sigmoid(logits), which has one column or as many
   void add(Slice values, float factor);    // to the hidden states
@@ -83,6 +87,9 @@ class Program {
   std::vector<std::function<void(Pass&)>> steps_;
   int64_t angles_ = 0;
   bool has_dropped_ = false;
+  int64_t max_top_k_ = 0;
+  int64_t routed_experts_ = 0;                       // how many the last `route` chose from; 0 if there is no routing
+  std::shared_ptr<const ExpertsBackend> submitted_;  // until `wait_experts`
 };
 
 }  // namespace kt

@@ -29,20 +29,22 @@ void Router::route(float* logits, int64_t experts, int64_t* ids, float* weights)
   const float total = std::reduce(scores, scores + experts);
   const float unit = is_sigmoid ? 1 + 0 * total : 1 / total;
 
-  std::vector<float> merits(experts);
+  thread_local std::vector<float> kept_merits;  // so that a token allocates nothing
+  kept_merits.assign(experts + groups, 0);
+  float *merits = kept_merits.data(), *group_merits = merits + experts;
   for (int64_t i = 0; i < experts; ++i) merits[i] = scores[i] * unit + (bias ? bias[i] : 0);
   if (top_groups < groups) {
     const int64_t size = experts / groups;
-    std::vector<float> group_merits(groups);
-    std::vector<int64_t> best(std::max(groups, group_votes));
+    thread_local std::vector<int64_t> best;
+    best.resize(std::max(groups, group_votes));
     for (int64_t group = 0; group < groups; ++group) {
       choose_best(&merits[group * size], size, group_votes, best.data());
       for (int64_t vote = 0; vote < group_votes; ++vote) group_merits[group] += merits[group * size + best[vote]];
     }
-    choose_best(group_merits.data(), groups, groups, best.data());
+    choose_best(group_merits, groups, groups, best.data());
     for (int64_t rank = top_groups; rank < groups; ++rank) std::fill_n(&merits[best[rank] * size], size, -INFINITY);
   }
-  choose_best(merits.data(), experts, top_k, ids);
+  choose_best(merits, experts, top_k, ids);
 
   for (int64_t i = 0; i < top_k; ++i) weights[i] = scores[ids[i]] * unit;
   const float factor = normalizes ? scale / (std::reduce(weights, weights + top_k) + 1e-20f) : scale;

@@ -9,9 +9,9 @@ import torch
 from transformers import PreTrainedConfig
 
 from ktransformers.errors import KTransformersError
-from ktransformers.families.decoder import Routing
 from ktransformers.families.metadata import FREQUENCY_DIVISORS, Metadata, context_length, rope_parameters
 from ktransformers.kernels.cpu import native
+from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.weights import views
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.tensor import LazyTensor
@@ -135,8 +135,8 @@ class Family:
         }
 
     @classmethod
-    def routing(cls, router: Any) -> Routing:
-        return Routing(router.top_k, normalizes=bool(getattr(router, "norm_topk_prob", True)))
+    def router_config(cls, router: Any) -> RouterConfig:
+        return RouterConfig(router.top_k, normalizes=bool(getattr(router, "norm_topk_prob", True)))
 
     @classmethod
     def window(cls, attention: Any) -> int:

@@ -4,10 +4,10 @@ from typing import Any, ClassVar
 
 from ktransformers.errors import warn
 from ktransformers.families.base import Family, Values
-from ktransformers.families.decoder import Routing
 from ktransformers.families.metadata import Metadata, rope_parameters
 from ktransformers.families.routing import SIGMOID, SOFTMAX, deepseek_style_experts
 from ktransformers.kernels.cpu import native
+from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 
@@ -96,8 +96,8 @@ class LatentAttention(Family):
         return self.checked(tensor, (heads, rows, columns))
 
     @classmethod
-    def routing(cls, router: Any) -> Routing:
-        return Routing.of_deepseek_v3(router)
+    def router_config(cls, router: Any) -> RouterConfig:
+        return RouterConfig.of_deepseek_v3(router)
 
     @classmethod
     def pairing(cls, attention: Any) -> native.Pairing:
@@ -116,9 +116,9 @@ class DeepseekV2(LatentAttention):
         return values | {"topk_method": "group_limited_greedy" if values["n_group"] > 1 else "greedy"}
 
     @classmethod
-    def routing(cls, router: Any) -> Routing:
+    def router_config(cls, router: Any) -> RouterConfig:
         groups = (router.num_group, router.topk_group) if router.topk_method == "group_limited_greedy" else (1, 1)
-        return Routing(router.top_k, False, False, router.routed_scaling_factor, *groups)
+        return RouterConfig(router.top_k, False, False, router.routed_scaling_factor, *groups)
 
     @classmethod
     def pairing(cls, attention: Any) -> native.Pairing:

@@ -3,10 +3,10 @@
 from typing import Any
 
 from ktransformers.families.base import Family, Values
-from ktransformers.families.decoder import Routing
 from ktransformers.families.deepseek import LatentAttention, is_glm
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import SIGMOID, deepseek_style_experts
+from ktransformers.runtime.experts.backend import RouterConfig
 
 
 class Glm4Moe(Family):
@@ -25,8 +25,8 @@ class Glm4Moe(Family):
         }
 
     @classmethod
-    def routing(cls, router: Any) -> Routing:
-        return Routing.of_deepseek_v3(router)
+    def router_config(cls, router: Any) -> RouterConfig:
+        return RouterConfig.of_deepseek_v3(router)
 
 
 class Glm4MoeLite(LatentAttention):

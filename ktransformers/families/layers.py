@@ -48,12 +48,12 @@ class Composer:
         if not hasattr(block, "experts"):
             return program.add(self._mlp(block, normed, "update"), residual_factor)
 
-        updates = [self._start_experts(block, normed)]
+        updates = [self._submit_experts(block, normed)]
         if (shared := child(block, "shared_experts", "shared_expert")) is not None:  # a GPU does this meanwhile
             updates.append(self._mlp(shared, normed, "shared"))
             if hasattr(block, "shared_expert_gate"):
                 program.gate(updates[-1], *self._linears(normed, shared_gate=block.shared_expert_gate))
-        program.finish_experts(updates[0])
+        program.wait_experts(updates[0])
         for update in updates:
             program.add(update, residual_factor)
 
@@ -101,11 +101,12 @@ class Composer:
         self.program.latent_attention(queries, latents, attention, attended.heads(attention.v_head_dim))
         return attended
 
-    def _start_experts(self, block: Any, normed: Slice) -> Slice:
+    def _submit_experts(self, block: Any, normed: Slice) -> Slice:
         router = child(block, "gate", "router")
         [logits], update = self._linears(normed, logits=router), self._register("update", normed.width)
         bias = getattr(router, "e_score_correction_bias", getattr(block, "e_score_correction_bias", None))
-        self.program.start_experts(normed, logits, self.family.routing(router), bias, block.experts, update)
+        self.program.route(logits, self.family.router_config(router), bias)
+        self.program.submit_experts(normed, block.experts.backend)
         return update
 
     def _mlp(self, mlp: Any, normed: Slice, name: str) -> Slice:

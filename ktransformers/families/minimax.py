@@ -3,9 +3,9 @@
 from typing import Any
 
 from ktransformers.families.base import Family, Values
-from ktransformers.families.decoder import Routing
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import SIGMOID, expert_counts
+from ktransformers.runtime.experts.backend import RouterConfig
 
 
 class MiniMaxM2(Family):
@@ -29,5 +29,5 @@ class MiniMaxM2(Family):
         return values
 
     @classmethod
-    def routing(cls, router: Any) -> Routing:
-        return Routing(router.top_k, is_sigmoid=True)
+    def router_config(cls, router: Any) -> RouterConfig:
+        return RouterConfig(router.top_k, is_sigmoid=True)

@@ -13,7 +13,7 @@ from ktransformers.errors import InputError, KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.device import gpu_at
-from ktransformers.operators.base_operator import Answer, Assignment, BaseInjectedModule, Request
+from ktransformers.operators.base_operator import Assignment, BaseInjectedModule, OperatorPlan, PlanRequest
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
@@ -172,7 +172,7 @@ class PackingOperator(BaseInjectedModule):
         return cls._native_op if device == CPU else cls._torch_op
 
     @classmethod
-    def _plan(cls, request: Request) -> Answer:
+    def _plan(cls, request: PlanRequest) -> OperatorPlan:
         if not isinstance(request.module, cls._replaces):
             raise KTransformersError(
                 f"{cls.__name__} cannot replace {request.key}, a {type(request.module).__name__}. "
@@ -184,22 +184,24 @@ class PackingOperator(BaseInjectedModule):
         if device == CPU:
             op = cls._torch_op if op == cls._torch_op else cls._native_op
             matrices = cls._matrices(request.key, request.module, request.checkpoint)
-            return Answer(device, op, matrices, gpu=cls._helping_gpu(request) if op == cls._native_op else None)
+            if op == cls._torch_op:
+                return OperatorPlan(device, op, matrices)
+            return OperatorPlan(device, op, matrices, gpu=cls._helping_gpu(request), is_native=True)
         if op == cls._native_op:
             others = " or ".join((*cls._gpu_ops, cls._torch_op))
             raise KTransformersError(f"{op} runs on the CPU, not on {device}. There, use {others}.")
         if (obstacle := gpu_at(device).obstacle) and op in cls._gpu_ops:
             raise KTransformersError(f"{op} cannot run on {gpu_at(device).name}: {obstacle}.")
         on_gpu = None if obstacle or op == cls._torch_op else cls._plan_gpu_op(request, op)
-        return on_gpu or Answer(device, cls._torch_op)
+        return on_gpu or OperatorPlan(device, cls._torch_op)
 
     @classmethod
-    def _plan_gpu_op(cls, request: Request, named: str | None) -> Answer | None:
+    def _plan_gpu_op(cls, request: PlanRequest, named: str | None) -> OperatorPlan | None:
         """None if the weights are better dense."""
         return None
 
     @classmethod
-    def _helping_gpu(cls, request: Request) -> torch.device | None:
+    def _helping_gpu(cls, request: PlanRequest) -> torch.device | None:
         return None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:

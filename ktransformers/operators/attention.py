@@ -12,7 +12,7 @@ from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators._mla import DenseUpProjection, LatentAttention, PackedUpProjection, split_by_head
-from ktransformers.operators.base_operator import Answer, BaseInjectedModule, Request
+from ktransformers.operators.base_operator import BaseInjectedModule, OperatorPlan, PlanRequest
 from ktransformers.runtime import masks
 from ktransformers.runtime.kv_cache import latent as _latent_cache
 from ktransformers.runtime.watch import any_hook, hooks_of
@@ -100,7 +100,7 @@ class KDeepseekV2Attention(BaseInjectedModule):
         )
 
     @classmethod
-    def _plan(cls, request: Request) -> Answer:
+    def _plan(cls, request: PlanRequest) -> OperatorPlan:
         if not isinstance(request.module, StockMLA):
             raise KTransformersError(
                 f"{cls.__name__} cannot replace {request.key}, a {type(request.module).__name__}. "
@@ -110,7 +110,8 @@ class KDeepseekV2Attention(BaseInjectedModule):
         if request.device == CPU:
             keys, values, _ = split_by_head(request.key, request.module, request.checkpoint)
             packed["weight"] = [keys, values]
-        return Answer(request.device, children={"kv_b_proj": Answer(request.device, "absorbed", packed)})
+        children = {"kv_b_proj": OperatorPlan(request.device, "absorbed", packed)}
+        return OperatorPlan(request.device, children=children, is_native=True)
 
 
 def _rotate(stock: Any, query: torch.Tensor, key: torch.Tensor, rotation: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -14,7 +14,7 @@ from ktransformers.weights.tensor import LazyTensor
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     key: str
     module: nn.Module
     checkpoint: Checkpoint
@@ -27,15 +27,16 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Answer:
+class OperatorPlan:
     device: torch.device
     op: str | None = None
     # For each parameter of the module that is held packed, its matrices. The others are dense.
     packed: dict[str, list[LazyTensor]] = field(default_factory=dict)
     # By name, the children that the operator holds itself. Only a user's own operator takes one from it.
-    children: dict[str, "Answer"] = field(default_factory=dict)
+    children: dict[str, "OperatorPlan"] = field(default_factory=dict)
     # For an operator whose weights are in RAM: the GPU that shares its work, and on which it takes its inputs.
     gpu: torch.device | None = None
+    is_native: bool = False  # a native program on the device of its inputs can do its work
 
 
 @dataclass(frozen=True)
@@ -108,9 +109,9 @@ class BaseInjectedModule(nn.Module):
         return original is not None and name in (original._parameters | original._buffers | original._modules)
 
     @classmethod
-    def _plan(cls, request: Request) -> Answer:
+    def _plan(cls, request: PlanRequest) -> OperatorPlan:
         """Raises KTransformersError if the operator cannot replace the module."""
-        return Answer(request.device)
+        return OperatorPlan(request.device)
 
     def _follow(self, assignment: Assignment) -> None:
         """Takes note of what the plan has decided. It is called before `load`."""

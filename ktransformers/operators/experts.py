@@ -9,7 +9,8 @@ from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators._packing import PackingOperator, usable_gpu
-from ktransformers.operators.base_operator import Answer, Assignment, Request
+from ktransformers.operators.base_operator import Assignment, OperatorPlan, PlanRequest
+from ktransformers.runtime.experts.backend import ExpertsBackend
 from ktransformers.runtime.experts.cpu import CpuExperts, ExpertSlice, join_slices, pack_slices
 from ktransformers.runtime.experts.gating import identify_gating
 from ktransformers.runtime.gpu_resources import ExpertShare, GpuResources
@@ -53,6 +54,10 @@ class KTransformersExperts(PackingOperator):
         self._hybrid: HybridExperts | None = None
         self._share = ExpertShare()
 
+    @property
+    def backend(self) -> ExpertsBackend | None:
+        return self._hybrid or self._cpu_experts
+
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
@@ -76,17 +81,16 @@ class KTransformersExperts(PackingOperator):
         self._share = assignment.share
 
     @classmethod
-    def _helping_gpu(cls, request: Request) -> torch.device | None:
+    def _helping_gpu(cls, request: PlanRequest) -> torch.device | None:
         if identify_gating(request.module) is None:
             return None
         return usable_gpu(request.prefill_device) or usable_gpu(request.caller)
 
     @classmethod
-    def _plan_gpu_op(cls, request: Request, named: str | None) -> Answer | None:
+    def _plan_gpu_op(cls, request: PlanRequest, named: str | None) -> OperatorPlan | None:
         if identify_gating(request.module) is not None:
-            return Answer(
-                request.device, "KExpertsMarlin", cls._matrices(request.key, request.module, request.checkpoint)
-            )
+            matrices = cls._matrices(request.key, request.module, request.checkpoint)
+            return OperatorPlan(request.device, "KExpertsMarlin", matrices, is_native=True)
         if named:
             raise KTransformersError(f"{named} has no kernel for the activation of {request.key}. Use {cls._torch_op}.")
         return None
@@ -113,7 +117,7 @@ class KTransformersExperts(PackingOperator):
         self.gguf_loader.fill(self.orig_module, self.key, CPU)  # the biases
         experts = CpuExperts(self.orig_module, slices, slices[0].down.count, self.generate_op != self._torch_op)
         self._cpu_experts = experts
-        if self._resources and experts.fused:
+        if self._resources and experts.native:
             self._share_with_gpu(self._resources, experts)
 
     def _pack_slices(self, matrices: dict[str, list[LazyTensor]]) -> list[ExpertSlice]:

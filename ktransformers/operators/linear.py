@@ -1,5 +1,6 @@
 """Linear layers on quantized weights."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -10,7 +11,7 @@ from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.device import gpu_at
 from ktransformers.operators._linear_base import KLinearBase
 from ktransformers.operators._packing import GpuWeight, PackedWeight, PackingOperator, usable_gpu
-from ktransformers.operators.base_operator import Answer, Request
+from ktransformers.operators.base_operator import OperatorPlan, PlanRequest
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.loader import upload
 from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
@@ -59,19 +60,25 @@ class KTransformersLinear(PackingOperator):
         return self.weight.linear(x.to(CPU, torch.float32), bias).to(x)
 
     @classmethod
-    def _helping_gpu(cls, request: Request) -> torch.device | None:
+    def _plan(cls, request: PlanRequest) -> OperatorPlan:
+        answer = super()._plan(request)
+        # A GPU's program multiplies by dense weights too, but it does not fetch any from RAM.
+        return replace(answer, is_native=answer.device != CPU or (answer.is_native and answer.gpu is None))
+
+    @classmethod
+    def _helping_gpu(cls, request: PlanRequest) -> torch.device | None:
         is_plain = type(request.module).forward is nn.Linear.forward and not request.is_router
         is_one_matrix = len(cls._matrices(request.key, request.module, request.checkpoint)["weight"]) == 1
         return usable_gpu(request.prefill_device) if is_plain and is_one_matrix else None
 
     @classmethod
-    def _plan_gpu_op(cls, request: Request, named: str | None) -> Answer | None:
+    def _plan_gpu_op(cls, request: PlanRequest, named: str | None) -> OperatorPlan | None:
         tensor, *others = cls._matrices(request.key, request.module, request.checkpoint)["weight"]
         tensor = _as_named(request.key, tensor, named)
         if others or tensor.type.is_float or request.is_router:
             return None
         op = "KLinearFP8" if tensor.type.name.startswith("FP8") else "KLinearMarlin"
-        return Answer(request.device, op, {"weight": [tensor]})
+        return OperatorPlan(request.device, op, {"weight": [tensor]})
 
     @classmethod
     def _matrices(cls, key: str, module: nn.Module, checkpoint: Checkpoint) -> dict[str, list[LazyTensor]]:

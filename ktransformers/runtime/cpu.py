@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from ktransformers.families.decoder import Routing
 from ktransformers.kernels.cpu import as_array, native
 from ktransformers.runtime import rope
+from ktransformers.runtime.experts.backend import ExpertsBackend, RouterConfig
 from ktransformers.runtime.kv_cache.adapter import RowLayout, layers_of, reserve
 from ktransformers.runtime.kv_cache.manager import CpuPages, Feed
 from ktransformers.weights.packed import PackedMatrix
@@ -63,14 +63,15 @@ class CpuProgram:
         widths = attention.kv_lora_rank, attention.qk_rope_head_dim
         self.layouts.append(RowLayout.of_latents(*widths, next(self._cache_dtypes)))
 
-    def start_experts(
-        self, source: Slice, logits: Slice, routing: Routing, bias: torch.Tensor | None, experts: Any, out: Slice
-    ) -> None:
-        router = native.Router(**asdict(routing))
-        self.native.experts(source, logits, router, _array(bias), experts._cpu_experts.fused, out)
+    def route(self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None) -> None:
+        self.native.route(logits, native.Router(**asdict(config)), _array(bias))
 
-    def finish_experts(self, out: Slice) -> None:
-        """They have run already."""
+    def submit_experts(self, source: Slice, backend: ExpertsBackend) -> None:
+        assert backend.native is not None
+        self.native.submit_experts(source, backend.native)
+
+    def wait_experts(self, out: Slice) -> None:
+        self.native.wait_experts(out)
 
     def fused_mlp(self, source: Slice, gate: Any, up: Any, down: Any, out: Slice) -> bool:
         """As one expert, the wide middle is never stored in fp32. But that would copy the biases."""

@@ -179,3 +179,35 @@ def test_a_batch_that_does_not_fit_is_refused(change, words):
 def test_a_step_that_does_not_fit_is_refused(add_step):
     with pytest.raises((ValueError, IndexError)):
         add_step(*steps(32))
+
+
+@pytest.mark.parametrize(
+    ("order", "words"),
+    [
+        ("submit", "after routing"),
+        ("route wait", "no experts have been submitted"),
+        ("route submit submit", "one backend at a time"),
+        ("route submit route", "still need the last routing"),
+        ("route submit drop", "need every token"),
+        ("route drop submit", "after routing"),
+        ("route_among_3 submit", "number of experts is 3, expected 2"),
+        ("drop route submit run", "does not wait"),
+    ],
+)
+def test_the_steps_of_experts_must_come_in_order(order, words):
+    program, hidden = steps(32)
+    experts = native.Experts([(native.Matrix("F32", 2, 32, 32),) * 3], native.Gating())
+    router, x = native.Router(1, False, True, 1, 1, 1, 1), np.zeros((1, 32), np.float32)
+    calls = {
+        "route": lambda: program.route(program.add_register(2), router, None),
+        "route_among_3": lambda: program.route(program.add_register(3), router, None),
+        "submit": lambda: program.submit_experts(hidden, experts),
+        "wait": lambda: program.wait_experts(hidden),
+        "drop": lambda: program.drop_unwanted(program.add_register(1)),
+        "run": lambda: program.run(native.Cpu("portable", 1), x, x, x, [(1, 0, 0, 1, [])], [], 1),
+    }
+    *accepted, refused = order.split()
+    for name in accepted:
+        calls[name]()
+    with pytest.raises(ValueError, match=words):
+        calls[refused]()

@@ -14,9 +14,9 @@ from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.cli.main import main
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.errors import KTransformersWarning
-from ktransformers.families.decoder import Routing
 from ktransformers.families.qwen import Qwen3Moe
 from ktransformers.runtime import cpu as run
+from ktransformers.runtime.experts.backend import RouterConfig
 from tests.support import blocks, families, tiny
 
 EXTRA = {
@@ -321,7 +321,7 @@ def test_fuse_can_be_turned_off(tmp_path, native_runs, capsys):
 
 
 def test_native_steps_that_disagree_are_turned_off(tmp_path, native_runs, monkeypatch):
-    monkeypatch.setattr(Qwen3Moe, "routing", lambda router: Routing(1))
+    monkeypatch.setattr(Qwen3Moe, "router_config", lambda router: RouterConfig(1))
     with pytest.warns(KTransformersWarning, match="will run as modules"):
         models = pair("qwen3_moe", tmp_path)
     native_runs.clear()

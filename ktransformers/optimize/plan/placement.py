@@ -14,7 +14,7 @@ from ktransformers.errors import KTransformersError
 from ktransformers.families import all_families
 from ktransformers.kernels import devices
 from ktransformers.module_keys import layer_index
-from ktransformers.operators.base_operator import Answer, BaseInjectedModule, Request
+from ktransformers.operators.base_operator import BaseInjectedModule, OperatorPlan, PlanRequest
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.optimize.rules.rule_file import Rule, RuleFile
@@ -72,6 +72,7 @@ class Placement:
     prefill_device: torch.device | None = None  # if the rule names one
     gpu: torch.device | None = None  # that shares the work of weights in RAM
     share: ExpertShare = field(default_factory=ExpertShare)
+    is_native: bool = False  # a native program on `input_device` can do the work of its operator
     is_away: bool = False  # its layer has been sent to another device than the default
 
     @property
@@ -95,7 +96,7 @@ def place_modules(
     placements = {placement.key: placement for placement in walk.place_children(model, "", homes.default, None)}
     # The model as a whole is where its first decoder layer is.
     device = next((each.device for key, each in placements.items() if layer_index(key) == 0), homes.default)
-    return {"": Placement("", device, walk.holdings(model, "", Answer(device)))} | placements
+    return {"": Placement("", device, walk.holdings(model, "", OperatorPlan(device)))} | placements
 
 
 def routing_tensors(model: PreTrainedModel) -> set[str]:
@@ -131,7 +132,7 @@ class _Walk:
         self.cpu_only = cpu_only
         self.routing, self.exact = routing_tensors(model), exact_tensors(model)
         self._counted: set[tuple[LazyTensor, torch.device, bool]] = set()
-        self._held: dict[str, tuple[Rule, Answer]] = {}  # by key, the modules that their parent's operator holds
+        self._held: dict[str, tuple[Rule, OperatorPlan]] = {}  # by key, the modules that their parent's operator holds
 
     def place_children(
         self, parent: nn.Module, parent_key: str, caller: torch.device, closed_by: Placement | None
@@ -143,20 +144,20 @@ class _Walk:
             if key in self._held and not (rule and rule.operator and not is_shipped(rule.operator)):
                 placement = self._place_with_ancestor(key, module, *self._held[key])
             elif closed_by:
-                placement = self._place_with_ancestor(key, module, closed_by.rule, Answer(closed_by.device))
+                placement = self._place_with_ancestor(key, module, closed_by.rule, OperatorPlan(closed_by.device))
             else:
                 placement = self._place(key, module, rule, caller)
             yield placement
             closes = placement.rule is not None and not placement.rule.recursive
             yield from self.place_children(module, key, placement.device, placement if closes else None)
 
-    def _place_with_ancestor(self, key: str, module: nn.Module, rule: Rule | None, answer: Answer) -> Placement:
+    def _place_with_ancestor(self, key: str, module: nn.Module, rule: Rule | None, answer: OperatorPlan) -> Placement:
         return Placement(key, answer.device, self.holdings(module, key, answer), rule, op=answer.op)
 
     def _place(self, key: str, module: nn.Module, rule: Rule | None, caller: torch.device) -> Placement:
         named = self._named_devices(rule) if rule else {}
         device = named.get("generate_device") or named.get("device")
-        answer = Answer(device or self.homes.of(key))
+        answer = OperatorPlan(device or self.homes.of(key))
         if rule and rule.operator:
             try:
                 if isinstance(module, nn.ModuleList | nn.ModuleDict):
@@ -165,7 +166,7 @@ class _Walk:
                     )
                 places = answer.device, not device, caller, named.get("prefill_device")
                 is_router = f"{key}.weight" in self.routing
-                answer = rule.operator._plan(Request(key, module, self.checkpoint, rule.kwargs, *places, is_router))
+                answer = rule.operator._plan(PlanRequest(key, module, self.checkpoint, rule.kwargs, *places, is_router))
             except KTransformersError as error:
                 raise KTransformersError(f"{rule.where}: {error}") from None
             self._held |= {join_key(key, name): (rule, child) for name, child in answer.children.items()}
@@ -180,6 +181,7 @@ class _Walk:
             out_device=named.get("out_device"),
             prefill_device=named.get("prefill_device"),
             gpu=answer.gpu,
+            is_native=answer.is_native,
             share=ExpertShare(range(len(module.get_parameter("down_proj"))) if is_all_on_gpu else ()),
             is_away=self.homes.of(key) != self.homes.default,
         )
@@ -188,7 +190,7 @@ class _Walk:
         given = ((kwarg, name, where) for kwarg, (name, where) in rule.devices.items() if name != devices.AUTO)
         return {kwarg: named_device(name, where, kwarg, self.cpu_only) for kwarg, name, where in given}
 
-    def holdings(self, module: nn.Module, key: str, answer: Answer) -> tuple[Holding, ...]:
+    def holdings(self, module: nn.Module, key: str, answer: OperatorPlan) -> tuple[Holding, ...]:
         holdings = []
         for attribute in own_tensors(module):
             if (stored := self.checkpoint.tensors.get(name := join_key(key, attribute))) is not None:

@@ -11,22 +11,12 @@ from transformers import PreTrainedModel
 from ktransformers.families import all_families
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.device import gpu_at
-from ktransformers.operators.attention import KDeepseekV2Attention, StockMLA
-from ktransformers.operators.experts import KTransformersExperts, StockExperts
-from ktransformers.operators.linear import KTransformersLinear
+from ktransformers.operators.attention import StockMLA
+from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.placement import Placement
+from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.runtime.experts.gating import identify_gating
 from ktransformers.runtime.watch import is_stock
-
-_CPU_OPS: dict[type, set[str | None]] = {
-    KTransformersLinear: {"KLinearCPUInfer"},
-    KTransformersExperts: {"KExpertsCPU"},
-    KDeepseekV2Attention: {None},
-}
-_GPU_OPS = _CPU_OPS | {
-    KTransformersLinear: {"KLinearMarlin", "KLinearFP8", "KLinearTorch"},
-    KTransformersExperts: {"KExpertsCPU", "KExpertsMarlin"},
-}
 
 
 @dataclass(frozen=True)
@@ -87,15 +77,15 @@ def _layer_obstacle(
 
 
 def _obstacle(module: Any, placement: Placement, home: torch.device, decoder: nn.Module) -> str | None:
-    operator, ops = placement.operator, _CPU_OPS if home == CPU else _GPU_OPS
-    if operator and operator not in ops:
+    operator = placement.operator
+    if operator and not is_shipped(operator):
         return f"is a {operator.__name__}"
     if (elsewhere := {placement.input_device, placement.out_device or home} - {home}) and (
         placement.rule or placement.holdings
     ):
         return f"is on {elsewhere.pop()}"
-    if operator and placement.op not in ops[operator]:
-        return f"runs as {placement.op}"
+    if operator and not placement.is_native:
+        return f"runs as {placement.op or operator.__name__}"
     if "forward" in vars(module):
         return "has a forward of its own"
     if not (type(module) is nn.Linear or is_stock(module, decoder) or placement.key.endswith(".act_fn")):

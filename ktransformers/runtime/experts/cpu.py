@@ -10,6 +10,7 @@ import torch
 
 from ktransformers import machine
 from ktransformers.kernels.cpu import as_array, native, needs_gradient
+from ktransformers.runtime.experts.backend import ExpertsBackend
 from ktransformers.runtime.experts.gating import apply_stock_gate, identify_gating
 from ktransformers.weights import views
 from ktransformers.weights.packed import (
@@ -64,29 +65,32 @@ def join_slices(slices: Sequence[ExpertSlice]) -> list[SlicedMatrix]:
     return [*(SlicedMatrix(parts, by_columns=False) for parts in inputs), down]
 
 
-class CpuExperts:
+class CpuExperts(ExpertsBackend):
     """`module` is the stock module, which keeps the biases and knows the activation."""
 
     def __init__(self, module: Any, slices: list[ExpertSlice], count: int, use_kernels: bool) -> None:
+        super().__init__(count, slices[0].down.rows)
         self.module = module
         self.slices = slices
-        self.count = count
         self._cpu = slices[0].down.cpu
         self._linear: Linear = PackedMatrix.linear if use_kernels else PackedMatrix.linear_in_torch
         self.gating = identify_gating(module) if use_kernels else None
         self.biases = [*self._input_biases(), module.down_proj_bias] if module.has_bias else []
-        self.fused = self._fuse()
+        self.native = self._fuse()
 
     @property
     def matrices(self) -> list[SlicedMatrix]:
         return join_slices(self.slices)
 
-    def __call__(self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """hidden [tokens, width] with ids and weights [tokens, top_k]. The id `count` means no expert."""
-        if self.fused is None or needs_gradient(hidden, weights):
+    def submit(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> Any:
+        return hidden, topk_ids, topk_weights
+
+    def wait(self, pending: Any) -> torch.Tensor:
+        hidden, ids, weights = pending
+        if self.native is None or needs_gradient(hidden, weights):
             return self._expert_by_expert(hidden.float(), ids, weights)
         arrays = as_array(hidden), as_array(ids, torch.int64), as_array(weights)
-        return torch.from_numpy(self._cpu.experts(self.fused, *arrays))
+        return torch.from_numpy(self._cpu.experts(self.native, *arrays))
 
     def _fuse(self) -> native.Experts | None:
         if self.gating is None:

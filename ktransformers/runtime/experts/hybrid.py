@@ -13,6 +13,7 @@ from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.experts import ExpertKernels, combine, sort_pairs
 from ktransformers.kernels.gpu.matrix import Multiplier, Segments
 from ktransformers.kernels.gpu.streaming import copy_rows, row_bytes
+from ktransformers.runtime.experts.backend import ExpertsBackend
 from ktransformers.runtime.experts.cpu import CpuExperts
 from ktransformers.runtime.experts.gating import Gating
 from ktransformers.runtime.gpu_resources import GpuResources
@@ -27,20 +28,20 @@ class Pending:
     is_streamed: bool
 
 
-class HybridExperts:
+class HybridExperts(ExpertsBackend):
     def __init__(self, resources: GpuResources, experts: CpuExperts, is_streamed: bool) -> None:
+        super().__init__(experts.count, experts.hidden_size)
         self._resources, self._gpu = resources, resources.gpu
-        self._count, self._hidden_size = experts.count, experts.slices[0].down.rows
-        self._on_cpu = experts.fused
+        self._on_cpu = experts.native
         self._gating = astuple(experts.gating or Gating())
         self._biases = [bias.float().contiguous().to(self._gpu.device) for bias in experts.biases] or [None] * 3
 
         self.residents: list[int] = []  # by place
         self._resident_kernels: ExpertKernels | None = None
         self._resident_matrices: list[torch.Tensor] = []
-        self._places = self._on_gpu([-1] * (self._count + 1))  # by id; the last is "no expert"
-        self._all_places = self._on_gpu([*range(self._count), -1])
-        self._guests = list(range(self._count))  # the others
+        self._places = self._on_gpu([-1] * (self.count + 1))  # by id; the last is "no expert"
+        self._all_places = self._on_gpu([*range(self.count), -1])
+        self._guests = list(range(self.count))  # the others
         self._ranking = self._on_gpu(self._guests)  # residents, then guests
         self._usage: torch.Tensor | None = None
 
@@ -62,7 +63,7 @@ class HybridExperts:
 
     def __call__(self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """As the stock module is called."""
-        is_valid = (ids >= 0) & (ids <= self._count)  # raising would need the host, so the logits are spoilt instead
+        is_valid = (ids >= 0) & (ids <= self.count)  # raising would need the host, so the logits are spoilt instead
         inputs = hidden.bfloat16(), ids.where(is_valid, 0).int(), weights.float().where(is_valid, torch.nan)
         out = torch.empty_like(hidden, memory_format=torch.contiguous_format)
         chunks = -(-len(hidden) // self._resources.setup.chunk_tokens)
@@ -76,7 +77,7 @@ class HybridExperts:
 
     def handoff(self, top_k: int) -> Any:
         """None if the CPU has no part."""
-        return self._on_cpu and self._resources.handoff(self._hidden_size, top_k)
+        return self._on_cpu and self._resources.handoff(self.hidden_size, top_k)
 
     def session(self, top_k: int) -> AbstractContextManager[None]:
         return self.handoff(top_k).session() if self._on_cpu else nullcontext()
@@ -91,9 +92,9 @@ class HybridExperts:
         if not (self.residents or streams):
             return Pending(ids, weights, None, False)
 
-        experts, results = ids.flatten(), hidden.new_empty((ids.numel(), self._hidden_size))
+        experts, results = ids.flatten(), hidden.new_empty((ids.numel(), self.hidden_size))
         # Sorting lets an expert's tokens share one reading of its weights. Few tokens seldom have one in common.
-        grouping = sort_pairs(experts, self._count) if streams or len(experts) > self._count else None
+        grouping = sort_pairs(experts, self.count) if streams or len(experts) > self.count else None
         if self._resident_kernels:
             listed = self._ranking[: len(self.residents)]
             segments = Segments(listed, None, *grouping) if grouping else Segments(experts, self._places)
@@ -138,14 +139,14 @@ class HybridExperts:
             yield matrices, Segments(listed[part], None, *grouping)
 
     def _set_residents(self, residents: list[int]) -> None:
-        places = np.full(self._count + 1, -1, np.int32)
+        places = np.full(self.count + 1, -1, np.int32)
         places[residents] = range(len(residents))
         self.residents, self._guests = residents, np.flatnonzero(places[:-1] < 0).tolist()
         self._places.copy_(torch.from_numpy(places))
         self._ranking.copy_(self._on_gpu(residents + self._guests))
 
     def _kernels(self, matrices: Sequence[SlicedMatrix], held: Sequence[int]) -> ExpertKernels:
-        multipliers = [_multiplier(self._gpu, matrix, held, self._count) for matrix in matrices]
+        multipliers = [_multiplier(self._gpu, matrix, held, self.count) for matrix in matrices]
         return ExpertKernels(multipliers, self._biases, self._gating)
 
     def _on_gpu(self, numbers: list[int]) -> torch.Tensor:

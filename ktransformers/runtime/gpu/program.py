@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ktransformers.families.decoder import Routing
 from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu import steps
 from ktransformers.kernels.gpu.attention import Backend, GroupedShape, LatentShape, Shape
@@ -14,6 +13,7 @@ from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.experts import route
 from ktransformers.kernels.gpu.handoff import Handoff
 from ktransformers.kernels.gpu.matrix import GpuMatrix, Inputs
+from ktransformers.runtime.experts.backend import ExpertsBackend, RouterConfig
 from ktransformers.runtime.experts.gating import Gating
 from ktransformers.runtime.experts.hybrid import HybridExperts
 from ktransformers.runtime.gpu.attention import attend_grouped, attend_latent
@@ -42,7 +42,7 @@ class GpuProgram:
         self.handoff: Handoff | None = None
         self.hidden = self.add_register(hidden_size, is_exact=True)
         self._gpu, self._first_layer, self._deferred = gpu, first_layer, deferred
-        self._routed: tuple[Slice, Slice] | None = None  # the registers of ids and weights
+        self._topk: tuple[Slice, Slice] | None = None  # the registers of ids and weights
         self._last_on_cpu: HybridExperts | None = None
 
     def add_register(self, width: int, is_exact: bool = False) -> Slice:
@@ -101,36 +101,37 @@ class GpuProgram:
 
         self.steps.append(Step(run, attends=True))
 
-    def start_experts(
-        self, source: Slice, logits: Slice, routing: Routing, bias: torch.Tensor | None, experts: Any, out: Slice
-    ) -> None:
-        hybrid: HybridExperts = experts._hybrid
-        if self._routed is None:
-            self._routed = self._add_register(routing.top_k, torch.int32), self.add_register(routing.top_k, True)
-        (ids, weights), settings = self._routed, asdict(routing)
-        self.hybrids.append(hybrid)
-        if handoff := hybrid.handoff(routing.top_k):
-            self.handoff, self._last_on_cpu = handoff, hybrid
-
-        def submit(frame: Frame) -> None:
-            defers = frame.is_decoding and hybrid is not self._last_on_cpu  # a later layer must take the rest
-            inputs = frame.rows(source), frame.rows(ids), frame.rows(weights)
-            frame.pending = hybrid.submit(*inputs, self._deferred * defers, may_stream=not frame.is_decoding)
-
+    def route(self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None) -> None:
+        if self._topk is None:
+            self._topk = self._add_register(config.top_k, torch.int32), self.add_register(config.top_k, True)
+        (ids, weights), settings = self._topk, asdict(config)
         self._add(
             lambda frame: route(self._gpu, frame.rows(logits), bias, frame.rows(ids), frame.rows(weights), **settings)
         )
-        self._started = Step(submit, involves_cpu=bool(handoff))
-        self.steps.append(self._started)
 
-    def finish_experts(self, out: Slice) -> None:
-        hybrid, started = self.hybrids[-1], self._started
+    def submit_experts(self, source: Slice, backend: ExpertsBackend) -> None:
+        assert self._topk is not None
+        assert isinstance(backend, HybridExperts)  # other backends work for a GPU as its CPU side
+        ids, weights = self._topk
+        self.hybrids.append(backend)
+        if handoff := backend.handoff(ids.width):
+            self.handoff, self._last_on_cpu = handoff, backend
+
+        def submit(frame: Frame) -> None:
+            defers = frame.is_decoding and backend is not self._last_on_cpu  # a later layer must take the rest
+            inputs = frame.rows(source), frame.rows(ids), frame.rows(weights)
+            frame.pending = backend.submit(*inputs, self._deferred * defers, may_stream=not frame.is_decoding)
+
+        self.steps.append(Step(submit, involves_cpu=bool(handoff)))
+
+    def wait_experts(self, out: Slice) -> None:
+        backend = self.hybrids[-1]
 
         def wait(frame: Frame) -> None:
-            hybrid.wait(frame.pending, frame.rows(out))
+            backend.wait(frame.pending, frame.rows(out))
             frame.pending = None
 
-        self.steps.append(Step(wait, started.involves_cpu))
+        self.steps.append(Step(wait, involves_cpu=backend is self._last_on_cpu))
 
     def fused_mlp(self, source: Slice, gate: Any, up: Any, down: Any, out: Slice) -> bool:
         """Activates while it shuffles the inputs of down."""
