@@ -12,12 +12,11 @@ import typer
 
 import ktransformers
 from ktransformers.cli.main import app
-from ktransformers.legacy.classes import MODULES as MODELING_MODULES
 from ktransformers.legacy.loader import GGUFLoader
+from ktransformers.legacy.models import MODULES as MODELING_MODULES
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.rules.rule_file import DEVICE_KWARGS, SHIPPED, load_rules
+from ktransformers.optimize.rules.rule_file import DEVICE_KWARGS, load_rules, shipped_files
 from ktransformers.server.app import make_app
-from tests.support import tiny
 
 ROOT = Path(__file__).parent.parent
 PINNED = (ROOT / "tests/fixtures/public_surface.txt").read_text().splitlines()
@@ -51,7 +50,7 @@ def rule_keys(folder):
     for place, text in places.items():
         (folder / "rule.yaml").write_text(text)
         with pytest.raises(ktransformers.KTransformersError) as error:
-            load_rules(folder / "rule.yaml", tiny.config("qwen3_moe"))
+            load_rules(folder / "rule.yaml")
         yield from (place + key for key in re.findall(r"\w+", str(error.value).partition("Choose from:")[2]))
     yield from (f"kwargs.{name}" for name in (*DEVICE_KWARGS, "transfer_map"))
 
@@ -73,7 +72,7 @@ def surface(folder):
         "module": MODELING_MODULES,
         "option": (f"{field.name}={field.default!r}" for field in dataclasses.fields(Options)),
         "key": rule_keys(folder),
-        "rules": (path.stem for path in SHIPPED.glob("*.yaml")),
+        "rules": (Path(name).stem for name in shipped_files()),
         "command": flags(),
         "route": routes(),
     }

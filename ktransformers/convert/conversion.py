@@ -119,8 +119,10 @@ def convert(
         raise KTransformersError(f"the group size must be a positive multiple of 32, not {group_size}.")
     source = ModelSource.of(source_name, revision)
     destination = _destination(output, source)
-    config_file, stored, tensors = _open(source)
+    if source.has_gguf:
+        _open(source)  # refuses it before a config is made of its metadata
     model, plan = plan_pretrained(source, None, None, Options())  # proves that the tensors fit the config
+    config_file, stored, tensors = _open(source)
 
     loader = StockLoader(model)
     weights = loader.weights(tensors, plan.checkpoint.tensors)

@@ -9,7 +9,6 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
-from ktransformers.legacy.loader import GGUFLoader
 from ktransformers.operators.attention import KDeepseekV2Attention
 from ktransformers.operators.base_operator import Assignment, BaseInjectedModule, load_subtree
 from ktransformers.optimize.plan.placement import Placement
@@ -25,11 +24,10 @@ def inject_and_load(
     model: PreTrainedModel,
     plan: Plan,
     config: PreTrainedConfig,
+    loader: WeightLoader,
     gpus: Mapping[torch.device, GpuResources],
     on_filled: Callable[[str], None],
 ) -> None:
-    devices = {key: placement.device for key, placement in plan.placements.items()}
-    loader = GGUFLoader(plan.checkpoint, devices, plan.exact_tensors)
     modules = dict(model.named_modules(remove_duplicate=False))
     _restore_computed_buffers(model, "", model, plan)
     # All are built before any is put in place, so that a constructor which fails leaves the model as it was.

@@ -12,6 +12,9 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.kernels.cpu import share_threads_with_torch
 from ktransformers.kernels.gpu.device import gpu_at
+from ktransformers.legacy.loader import GGUFLoader
+from ktransformers.legacy.private_layouts import explaining_private_layouts
+from ktransformers.legacy.rules import load_translated_rules
 from ktransformers.loading.config import own_config_file, read_config
 from ktransformers.loading.generation_defaults import read_generation_config
 from ktransformers.loading.held_weights import held_weights, was_loaded
@@ -22,7 +25,6 @@ from ktransformers.optimize.hooks import connect_devices, install_guards
 from ktransformers.optimize.inject import inject_and_load
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.planner import Plan, make_plan
-from ktransformers.optimize.rules.rule_file import load_rules
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.model_runner import DecoderStack
 from ktransformers.runtime.runs import Runs
@@ -72,7 +74,7 @@ def plan_model(
         raise KTransformersError(f"expected a transformers model, not a {type(model).__name__}.")
     if "_apply" in vars(model) or any(isinstance(module, BaseInjectedModule) for module in model.modules()):
         raise KTransformersError("the model has been through optimize_and_load_gguf already. Build a fresh one.")
-    rule_file = load_rules(rules, model.config)
+    rule_file = load_translated_rules(rules, model.config)
     sources, revision = OpenSources(model, origin), None if origin else options.revision
     if weights is None and (weights := rule_file.weights) and was_loaded(model):
         warn(f"the model holds weights, but the `weights:` of {rule_file.path} take their place.")
@@ -85,7 +87,8 @@ def plan_model(
         sources.open(model.name_or_path, revision)  # for its generation defaults
     if options.expert_weights is not None:
         options = replace(options, expert_weights=sources.open(options.expert_weights))
-    return make_plan(model, rule_file, stored, options)
+    with explaining_private_layouts(stored, options.expert_weights):
+        return make_plan(model, rule_file, stored, options)
 
 
 def apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> PreTrainedModel:
@@ -107,7 +110,9 @@ def _load(
     cpu = plan.checkpoint.cpu
     gpus = {device: GpuResources(gpu_at(device), cpu, budget.setup) for device, budget in plan.budgets.items()}
     stock_tensors = len(model.state_dict())
-    inject_and_load(model, plan, config, gpus, on_filled)
+    device_map = {key: placement.device for key, placement in plan.placements.items()}
+    loader = GGUFLoader(plan.checkpoint, device_map, plan.exact_tensors)
+    inject_and_load(model, plan, config, loader, gpus, on_filled)
     if generation_config is not None:
         model.generation_config = generation_config
     input_devices = connect_devices(model, plan)
@@ -158,7 +163,8 @@ def plan_pretrained(
 ) -> tuple[PreTrainedModel, Plan]:
     """The meta model of `source`, and its plan."""
     source = ModelSource.of(source, options.revision)
-    config = read_config(source)
+    with explaining_private_layouts(source):
+        config = read_config(source)
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)

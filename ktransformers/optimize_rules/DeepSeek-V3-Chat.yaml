@@ -1,4 +1,4 @@
-# DeepSeek-V3 and R1 on one GPU: latent attention and the linear layers there, the routed experts on the CPU.
+# DeepSeek-V3, R1 and Kimi-K2 on one GPU: latent attention and the linear layers there, the routed experts on the CPU.
 # KLinearMarlin rounds float weights to 4 bits, and runs quantized ones as the file has them.
 
 - match:

@@ -6,7 +6,6 @@ from typing import Any
 
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.files import ModelFile
-from ktransformers.weights.private_layouts import refuse_private_tensors
 from ktransformers.weights.tensor import FileTensor
 from ktransformers.weights.types import TYPES
 
@@ -77,7 +76,6 @@ def _read_header(file: ModelFile) -> list[FileTensor]:
         text = stream.read(length)
     try:
         entries = json.loads(text).items()
-        refuse_private_tensors((name for name, _ in entries), file.repository)
         tensors = [_tensor(name, entry, file, 8 + length) for name, entry in entries if name != "__metadata__"]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise KTransformersError(f"{file} has a corrupt safetensors header: {error}") from error

@@ -12,7 +12,6 @@ from ktransformers.weights.files import Folder, LocalFile, ModelFile, Repository
 from ktransformers.weights.gguf_file import GGUFModel, gguf_models, read_gguf, tags, with_tag
 from ktransformers.weights.held import HeldModel
 from ktransformers.weights.hub import HubRepository, open_repository
-from ktransformers.weights.private_layouts import refuse_private_folder
 from ktransformers.weights.safetensors_file import SafetensorsModel, indexed_shards, read_safetensors
 
 StoredModel = GGUFModel | SafetensorsModel | HeldModel
@@ -40,6 +39,7 @@ class ModelSource(os.PathLike[str]):
         self.repository: Repository = place if isinstance(place, Repository) else place.repository
         self.file = None if isinstance(place, Repository) else place  # None for a whole repository
         self._name = str(place)
+        self.headers: dict[bool, StoredModel] = {}  # those that have been read, with and without the experts
         if tag is not None:
             self.file, self._name = self._tagged_file(tag), f"{place}:{tag}"
 
@@ -52,12 +52,18 @@ class ModelSource(os.PathLike[str]):
         """A named file needs no suffix to be a GGUF: Ollama's have none."""
         return not self.file.name.lower().endswith((".safetensors", ".json")) if self.file else bool(self._ggufs)
 
-    @cached_property
+    @property
     def weights(self) -> StoredModel:
         return self.read_headers(experts=True)
 
     def read_headers(self, experts: bool) -> StoredModel:
         """Without `experts`, a folder's safetensors shards that hold only them are left out, and may be missing."""
+        experts = experts or self.has_gguf
+        if experts not in self.headers:
+            self.headers[experts] = self._read_headers(experts)
+        return self.headers[experts]
+
+    def _read_headers(self, experts: bool) -> StoredModel:
         if self.file:
             return _open_file(self.file)
         safetensors = _safetensors_files(self.repository, experts)
@@ -108,10 +114,7 @@ class ModelSource(os.PathLike[str]):
 
 def open_weights(source: Source | HeldModel, experts: bool = True) -> StoredModel:
     """Reads the headers behind a GGUF file or shard, a safetensors file, a folder, a hub id or `hub/id:Q4_K_M`."""
-    if isinstance(source, HeldModel):
-        return source
-    source = ModelSource.of(source)
-    return source.weights if experts or source.has_gguf else source.read_headers(experts=False)
+    return source if isinstance(source, HeldModel) else ModelSource.of(source).read_headers(experts)
 
 
 def hub_id_of(source: Source) -> str | None:
@@ -127,7 +130,6 @@ def _locate(source: Source) -> ModelFile | Repository | str:
         raise KTransformersError(f"expected a path or a hub id, not {source!r}.")
     path = Path(os.path.expanduser(source))  # os.path, because Path's methods raise on odd names
     if os.path.isdir(path):
-        refuse_private_folder(path)
         return Folder(path)
     if os.path.isfile(path):
         return LocalFile(path)

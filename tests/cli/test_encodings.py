@@ -57,10 +57,10 @@ def test_a_rule_files_comments_may_be_in_any_encoding_but_not_its_values(rules, 
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1252"])
-def test_stored_rule_files_keep_their_paths_and_no_break_spaces(moe, rules, tmp_path, encoding):
+def test_stored_rule_files_keep_their_paths_and_no_break_spaces(rules, tmp_path, encoding):
     (tmp_path / "José").mkdir()
     text = "\ufeff" * (encoding != "cp1252") + "weights:\r\n\xa0\xa0./José:Q4_K_M\r\n"
-    assert load_rules(rules(text.encode(encoding)), moe.stock.config).weights == tmp_path / "José:Q4_K_M"
+    assert load_rules(rules(text.encode(encoding))).weights == tmp_path / "José:Q4_K_M"
 
 
 def test_a_cut_rule_file_in_utf16_is_refused(rules):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ktransformers import KTransformersError, load
+from ktransformers import KTransformersError, load, optimize_and_load_gguf
 from ktransformers.cli.main import _own_flags, main
 from ktransformers.legacy.launch import converters, local_chat, server, sglang
 from ktransformers.legacy.launch.sglang import check_method
@@ -293,10 +293,10 @@ def test_the_private_amx_layout_is_recognised_wherever_a_source_is_given(amx, mo
         load(amx)
 
 
-def test_their_merge_of_fp8_and_gguf_is_recognised(tmp_path):
+def test_their_merge_of_fp8_and_gguf_is_recognised(moe, tmp_path):
     save_file({"blk.3.ffn_up_exps.ggml_type": torch.tensor(12)}, tmp_path / "model.safetensors")
     with pytest.raises(KTransformersError, match="private merge"):
-        open_weights(tmp_path)
+        optimize_and_load_gguf(moe.empty(), None, tmp_path)
 
 
 def test_the_manual_names_every_flag():

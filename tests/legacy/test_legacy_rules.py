@@ -10,8 +10,7 @@ from torch import nn
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.cli.main import main
 from ktransformers.errors import KTransformersWarning
-from ktransformers.legacy import rules as rule_tables
-from ktransformers.legacy.classes import stock_class
+from ktransformers.legacy.models import stock_class
 from ktransformers.optimize.optimize import apply_plan, plan_model
 from ktransformers.optimize.options import Options
 from tests.optimize.test_rules import EXPERTS, LINEAR, WRAPPER, rule
@@ -140,7 +139,7 @@ def test_a_rule_that_would_do_something_still_warns_if_it_matches_nothing(moe, r
     [
         ("ascend.ascend_linear.KTransformersLinearW8A8A2", "", 4, rf"rule 2: .*Ascend.* Use {LINEAR}\."),
         ("ascend.ascend_experts.KTransformersExpertsW8A8", "", 4, rf"rule 2: .*Ascend.* Use {EXPERTS}\."),
-        ("ascend.ascend_attention.KDeepseekV2AttentionW8A8A2", "", 4, f"rule 2: .* Use {rule_tables.ATTENTION}"),
+        ("ascend.ascend_attention.KDeepseekV2AttentionW8A8A2", "", 4, f"rule 2: .* Use {THEIRS}.attention.KDeepseekV2"),
         ("ascend.ascend_experts.KDeepseekV3MoEW8A8", "", 4, "rule 2: .*Ascend.* Use `class: default`"),
         ("gate.KMoEGateIPEXLLM", "", 4, "rule 2: .*XPU.* Use `class: default`"),
         ("attention.KLlamaAttention", "", 4, "rule 2: .*sparse long-context mode.* Use `class: default`"),

@@ -9,6 +9,7 @@ from torch import nn
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
 from ktransformers.operators.base_operator import BaseInjectedModule
+from ktransformers.optimize.rules.rule_file import load_rules
 from tests.support import tiny
 
 LINEAR = "ktransformers.operators.linear.KTransformersLinear"
@@ -124,6 +125,10 @@ def test_a_bare_name_finds_a_shipped_file_unless_there_is_a_local_one(moe, rules
         optimize_and_load_gguf(moe.empty(), "defualt.yaml")
     with pytest.raises(KTransformersError, match="No such file"):
         optimize_and_load_gguf(moe.empty(), "./default.yaml")
+
+
+def test_kimi_k2_names_deepseeks_rules():
+    assert load_rules("kimi-k2").path.name == load_rules("Kimi-K2.yaml").path.name == "DeepSeek-V3-Chat.yaml"
 
 
 def test_weights_with_a_tag_are_relative_to_the_rule_file_too(moe, rules, tmp_path):

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ktransformers.kernels import devices
-from ktransformers.legacy.rules import Translation
 from ktransformers.module_keys import fold, layer_index, with_layers
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.optimize.plan.planner import NodeLoad, Plan
 from ktransformers.optimize.plan.vram import Budget
 from ktransformers.optimize.rules.classes import path_of
+from ktransformers.optimize.rules.rule_file import Translation
 
 
 def report(plan: Plan) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from pathlib import Path
 from types import ModuleType
 
 from ktransformers.errors import KTransformersError, first_line, nearest
-from ktransformers.legacy.rules import OPERATORS
 from ktransformers.operators.base_operator import BaseInjectedModule
 
 _SHIPPED = "ktransformers.operators"
@@ -123,7 +122,6 @@ def _members(parent: object, is_last: bool) -> list[str]:
 
 def _unknown_class(path: str, suggestion: str | None, reason: str = "") -> KTransformersError:
     common = {"Linear": "torch.nn.Linear", "Embedding": "torch.nn.Embedding", "default": "default"}
-    common |= {known.rpartition(".")[2]: known for known in OPERATORS}
     for module in _members(importlib.import_module(_SHIPPED), is_last=False):
         common |= {
             name: f"{_SHIPPED}.{module}.{name}" for name in importlib.import_module(f"{_SHIPPED}.{module}").__all__

@@ -3,38 +3,40 @@
 import os
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
 
 from ktransformers.errors import KTransformersError, nearest, unknown_name
 from ktransformers.kernels import devices
-from ktransformers.legacy.rules import RuleTranslator, Translation
 from ktransformers.module_keys import LayerSet, layer_index
 from ktransformers.operators.base_operator import BaseInjectedModule
-from ktransformers.optimize.rules.classes import (
-    INJECTED_ARGUMENTS,
-    Keywords,
-    import_class,
-    is_shipped,
-    keywords_of,
-    path_of,
-)
+from ktransformers.optimize.rules.classes import INJECTED_ARGUMENTS, Keywords, import_class, keywords_of
 from ktransformers.optimize.rules.patterns import NamePattern
-from ktransformers.optimize.rules.yaml_lines import Located, read_yaml
+from ktransformers.optimize.rules.yaml_lines import YamlMapping, read_yaml
 from ktransformers.weights.files import Source, looks_like_hub_id
 
 SHIPPED = Path(__file__).parents[2] / "optimize_rules"
-DEFAULT = SHIPPED / "default.yaml"
 DEVICE_KWARGS = ("generate_device", "prefill_device", "out_device", "device")
-_OUR_KWARGS = (*DEVICE_KWARGS, "transfer_map")  # any rule may have them
+_PLACEMENT_KWARGS = (*DEVICE_KWARGS, "transfer_map")  # any rule may have them
 _MAX_RULES = 2000
 
-T = TypeVar("T")
+
+@dataclass(frozen=True)
+class Translation:
+    """An entry of a rule that means something other than what is written. `plan` lists them."""
+
+    key: str  # such as match.class or kwargs.backend
+    old: str
+    new: str | None  # None drops the entry
+    note: str | None = None
+
+
+# Gets a rule's number, and its `match`, `replace` and `kwargs` before they are checked. It may rewrite them in place.
+Translator = Callable[[int, Mapping[str, YamlMapping]], tuple[Translation, ...]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,55 +78,43 @@ class RuleFile:
         return rule or fallback
 
 
-def load_rules(source: Source | None, config: PreTrainedConfig) -> RuleFile:
+def load_rules(source: Source | None, translate: Translator | None = None) -> RuleFile:
+    """`source` is a path or a shipped file's name. None is the default rules."""
     path = _find(source)
     content, weights = read_yaml(path), None
-    if isinstance(content, Located):
+    if isinstance(content, YamlMapping):
         if "match" in content:
             raise content.error("match", "rules form a list: start each with '- match:'.")
-        top = content.restricted_to(("weights", "rules"), "key")
-        weights = _parse(top, "weights", lambda value: _weights_source(_text(value), path.parent))
+        top = content.normalized(("weights", "rules"), "key")
+        weights = top.parse("weights", lambda value: _weights_source(_text(value), path.parent))
         if "rules" not in top and weights is not None:
-            return RuleFile(DEFAULT, load_rules(DEFAULT, config).rules, weights)
+            return replace(load_rules(None), weights=weights)
         content = top.get("rules")
     if not isinstance(content, list):
         raise KTransformersError(f"{path}:1: expected a list of rules, each with `match` and `replace`.")
     if len(content) > _MAX_RULES:
         raise KTransformersError(f"{path} has {len(content):,} rules, and the limit is {_MAX_RULES:,}.")
-    rules = [_rule(entry, number, path, config) for number, entry in enumerate(content, 1)]
-    return RuleFile(path, rules, weights, _fallbacks(rules, config))
+    return RuleFile(path, [_rule(entry, number, path, translate) for number, entry in enumerate(content, 1)], weights)
 
 
-def _fallbacks(rules: list[Rule], config: PreTrainedConfig) -> list[Rule]:
-    """Translated files leave stock what their own operators could not hold, which would be dequantized and slow.
-
-    A user's operator may count on just that.
-    """
-    operators = [rule.operator for rule in rules if rule.operator]
-    if not any(rule.translations for rule in rules) or not all(map(is_shipped, operators)):
-        return []
-    note = "so that the weights stay as the file has them"
-    return [
-        replace(rule, number=None, line=None, translations=(Translation("replace.class", "default", path, note),))
-        for rule in load_rules(DEFAULT, config).rules
-        if (path := rule.operator and path_of(rule.operator))
-    ]
+def shipped_files() -> dict[str, Path]:
+    files = {file.name: file for file in SHIPPED.glob("*.yaml")}
+    return files | {"Kimi-K2.yaml": files["DeepSeek-V3-Chat.yaml"]}  # the same architecture
 
 
 def _find(source: Source | None) -> Path:
     if source is None:
-        return DEFAULT
+        return SHIPPED / "default.yaml"
     if not isinstance(source, str | os.PathLike):
         raise KTransformersError(f"the rule file must be a path or a name, not a {type(source).__name__}.")
     path = Path(os.path.expanduser(source))
     if os.sep in os.fspath(source) or len(path.parts) != 1 or (os.path.exists(path) and not os.path.isdir(path)):
         return path
-    shipped = {file.name: file for file in SHIPPED.glob("*.yaml")}
-    for name, file in shipped.items():
-        if path.name.lower() in (name.lower(), file.stem.lower()):
+    for name, file in shipped_files().items():
+        if path.name.lower() in (name.lower(), Path(name).stem.lower()):
             return file
     raise KTransformersError(
-        f"{path} is not a file here, and is an {unknown_name('shipped rule file', path.name, shipped)}"
+        f"{path} is not a file here, and is an {unknown_name('shipped rule file', path.name, shipped_files())}"
     )
 
 
@@ -135,76 +125,40 @@ def _weights_source(text: str, folder: Path) -> Source:
     return text if looks_like_hub_id(text) and not is_there else beside
 
 
-def _rule(entry: object, number: int, path: Path, config: PreTrainedConfig) -> Rule:
-    if not isinstance(entry, Located):
+def _rule(entry: object, number: int, path: Path, translate: Translator | None) -> Rule:
+    if not isinstance(entry, YamlMapping):
         raise KTransformersError(f"{path}: rule {number} is {reprlib.repr(entry)}, not a `match` with a `replace`.")
-    entry = entry.restricted_to(("match", "replace", "recursive"), "key in a rule")
+    entry = entry.normalized(("match", "replace", "recursive"), "key in a rule")
     for required in ("match", "replace"):
         if required not in entry:
             raise entry.error(None, f"the rule has no `{required}`.")
-    match = _mapping(entry, "match").restricted_to(("name", "class", "layers"), "key under `match`")
-    replacement = _mapping(entry, "replace").restricted_to(("class", "kwargs"), "key under `replace`")
+    match = entry.section("match").normalized(("name", "class", "layers"), "key under `match`")
+    replacement = entry.section("replace").normalized(("class", "kwargs"), "key under `replace`")
     if not match:
         raise entry.error("match", "`match` needs a `name`, a `class` or `layers`.")
 
-    kwargs = _mapping(replacement, "kwargs").respelled(())  # a copy, since rules may share theirs
-    translations = _translate({"match": match, "replace": replacement, "kwargs": kwargs}, number, config)
-    operator = _parse(replacement, "class", lambda value: _operator(_text(value), path.parent))
+    kwargs = replacement.section("kwargs").normalized()  # a copy, since rules may share theirs
+    translations = translate(number, {"match": match, "replace": replacement, "kwargs": kwargs}) if translate else ()
+    operator = replacement.parse("class", lambda value: _operator(_text(value), path.parent))
     kwargs = _checked_kwargs(kwargs, operator)
     return Rule(
         number=number,
         line=entry.line,
         where=entry.where(),
-        name=_parse(match, "name", lambda value: NamePattern("" if value == "" else _text(value), match.where("name"))),
-        module_class=_parse(match, "class", lambda value: _module_class(_text(value), path.parent)),
-        layers=_parse(match, "layers", LayerSet.parse),
+        name=match.parse("name", lambda value: NamePattern("" if value == "" else _text(value), match.where("name"))),
+        module_class=match.parse("class", lambda value: _module_class(_text(value), path.parent)),
+        layers=match.parse("layers", LayerSet.parse),
         operator=operator,
-        kwargs={name: value for name, value in kwargs.items() if name not in _OUR_KWARGS},
+        kwargs={name: value for name, value in kwargs.items() if name not in _PLACEMENT_KWARGS},
         devices={
             name: (device, kwargs.where(name))
             for name in DEVICE_KWARGS
-            if (device := _parse(kwargs, name, lambda value: devices.normalize_name(_text(value))))
+            if (device := kwargs.parse(name, lambda value: devices.normalize_name(_text(value))))
         },
-        transfer_map=_parse(kwargs, "transfer_map", _transfer_map) or {},
-        recursive=_parse(entry, "recursive", _boolean) is not False,
+        transfer_map=kwargs.parse("transfer_map", _transfer_map) or {},
+        recursive=entry.parse("recursive", _boolean) is not False,
         translations=translations,
     )
-
-
-def _translate(sections: dict[str, Located], number: int, config: PreTrainedConfig) -> tuple[Translation, ...]:
-    """Rewrites in place what is written for KTransformers."""
-    translator = RuleTranslator(sections, config, lambda text: NamePattern(text, sections["match"].where("name")).is_in)
-    translations = []
-    for section, mapping in sections.items():
-        for key, value in list(mapping.items()):
-            try:
-                translation = translator.translate(section, key, value)
-            except KTransformersError as error:
-                raise mapping.error(key, f"rule {number}: {error}") from None
-            if translation:
-                translations.append(translation)
-                mapping[key] = translation.new
-                if translation.new is None:
-                    del mapping[key]
-    return tuple(translations)
-
-
-def _parse(mapping: Located, key: str, parse: Callable[[Any], T]) -> T | None:
-    """Parses a value if it is there, and puts the file and line before any complaint."""
-    try:
-        return parse(mapping[key]) if key in mapping else None
-    except KTransformersError as error:
-        raise mapping.error(key, f"{key}: {error}") from error.__cause__
-
-
-def _mapping(parent: Located, key: str) -> Located:
-    value = parent.get(key)
-    if value is None:
-        value = Located()
-        value.path, value.line, value.lines = parent.path, parent.lines.get(key, parent.line), {}
-    if not isinstance(value, Located):
-        raise parent.error(key, f"`{key}` must hold indented `key: value` lines, not {reprlib.repr(value)}.")
-    return value
 
 
 def _text(value: object) -> str:
@@ -245,10 +199,10 @@ def _operator(path: str, folder: Path) -> type[BaseInjectedModule] | None:
     return operator
 
 
-def _checked_kwargs(kwargs: Located, operator: type[BaseInjectedModule] | None) -> Located:
+def _checked_kwargs(kwargs: YamlMapping, operator: type[BaseInjectedModule] | None) -> YamlMapping:
     keywords = keywords_of(operator) if operator else Keywords({}, [], is_open=False)
-    known, owner = {*keywords.choices, *_OUR_KWARGS}, operator.__name__ if operator else "`class: default`"
-    kwargs = kwargs.respelled(known)
+    known, owner = {*keywords.choices, *_PLACEMENT_KWARGS}, operator.__name__ if operator else "`class: default`"
+    kwargs = kwargs.normalized(known)
     for name, value in kwargs.items():
         if name not in known:
             passes_through = keywords.is_open and isinstance(name, str) and name not in INJECTED_ARGUMENTS

@@ -1,13 +1,13 @@
-"""YAML whose mappings remember their lines, so that an error can point at one."""
+"""Reads a rule file's YAML, within limits, into mappings that remember their lines so that errors can point there."""
 
 import json
 import os
 import re
 import reprlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import yaml
 
@@ -19,11 +19,13 @@ _MAX_VALUE_CHARACTERS = 4096
 _MAX_DEPTH = 32
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a byte that is not UTF-8
 
+_T = TypeVar("_T")
 
-class Located(dict[Any, Any]):
-    path: Path
-    line: int
-    lines: dict[Any, int]  # of each key
+
+class YamlMapping(dict[Any, Any]):
+    def __init__(self, path: Path, line: int) -> None:
+        self.path, self.line = path, line
+        self.lines: dict[Any, int] = {}  # of each key
 
     def where(self, key: object = None) -> str:
         return f"{self.path}:{self.lines.get(key, self.line)}"
@@ -31,32 +33,30 @@ class Located(dict[Any, Any]):
     def error(self, key: object, message: object) -> KTransformersError:
         return KTransformersError(f"{self.where(key)}: {message}")
 
-    def respelled(self, known: Collection[str]) -> "Located":
-        """A copy in which keys that differ from a known one only in letter case are spelt like it."""
-        by_lowercase = {name.lower(): name for name in known}
-        copy = Located()
-        copy.path, copy.line, copy.lines = self.path, self.line, {}
+    def parse(self, key: str, parse: Callable[[Any], _T]) -> _T | None:
+        """Parses a value if it is there, and puts the file and line before any error."""
+        try:
+            return parse(self[key]) if key in self else None
+        except KTransformersError as error:
+            raise self.error(key, f"{key}: {error}") from error.__cause__
+
+    def section(self, key: str) -> "YamlMapping":
+        """The mapping under a key, or an empty one."""
+        if not isinstance(value := self.get(key), YamlMapping | None):
+            raise self.error(key, f"`{key}` must hold indented `key: value` lines, not {reprlib.repr(value)}.")
+        return YamlMapping(self.path, self.lines.get(key, self.line)) if value is None else value
+
+    def normalized(self, known: Collection[str] = (), kind: str | None = None) -> "YamlMapping":
+        """A copy with the known keys in their own letter case. With a `kind` to call them by, others are errors."""
+        by_lowercase, copy = {name.lower(): name for name in known}, YamlMapping(self.path, self.line)
         for key, value in self.items():
             name = key if key in known else by_lowercase.get(str(key).lower(), key)
             if name in copy:
                 raise self.error(key, f"{name!r} is given twice.")
+            if kind and name not in known:
+                raise self.error(key, unknown_name(kind, key, known))
             copy[name], copy.lines[name] = value, self.lines[key]
         return copy
-
-    def restricted_to(self, known: Collection[str], kind: str) -> "Located":
-        copy = self.respelled(known)
-        for key in copy:
-            if key not in known:
-                raise copy.error(key, unknown_name(kind, key, known))
-        return copy
-
-
-class _Size(NamedTuple):
-    """Of a node, with its aliases written out."""
-
-    values: int
-    characters: int
-    depth: int
 
 
 class _Loader(yaml.SafeLoader):
@@ -68,33 +68,39 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, text: str, path: Path) -> None:
         super().__init__(text)
         self._path = path
-        self._sizes: dict[yaml.Node, _Size] = {}  # of the finished nodes
         self._values = self._characters = self._depth = 0  # so far, with aliases written out
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()
-        values, characters = self._values, self._characters
-        if isinstance(event, yaml.AliasEvent):
-            node: Any = super().compose_node(parent, index)
-            if node not in self._sizes:
-                raise self._error(event, f"the alias *{event.anchor} lies inside what it names.")
-            self._count(event, self._sizes[node])
-            return node
-
-        text = event.value if isinstance(event, yaml.ScalarEvent) else ""
-        if len(text) > _MAX_VALUE_CHARACTERS:
-            raise self._error(event, f"a value has over {_MAX_VALUE_CHARACTERS:,} characters.")
-        self._count(event, _Size(1, len(text), 1))
+        target = self.anchors.get(event.anchor) if isinstance(event, yaml.AliasEvent) else None
+        if target and target.end_mark is None:
+            raise self._error(event, f"the alias *{event.anchor} lies inside what it names.")
         self._depth += 1
+        self._count(getattr(target or event, "value", ""), self._depth, event)
         node = super().compose_node(parent, index)
         self._depth -= 1
-        children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
-            self._refuse_repeated_keys(node)
-            children = list(chain.from_iterable(node.value))
-        depth = 1 + max((self._sizes[child].depth for child in children), default=0)
-        self._sizes[node] = _Size(self._values - values, self._characters - characters, depth)
+            # PyYAML would keep the last of two equal keys, which is what a forgotten dash between two rules gives.
+            first: dict[str, int] = {}
+            for position, (key, _) in enumerate(node.value):
+                if isinstance(key, yaml.ScalarNode) and first.setdefault(key.value, position) != position:
+                    raise self._error(key, f"{key.value!r} is given twice.")
         return node
+
+    def _count(self, value: str | list[Any], depth: int, event: yaml.Event) -> None:
+        """`value` is a scalar's text, or the items of a collection that an alias repeats."""
+        text, items = (value, []) if isinstance(value, str) else ("", value)
+        self._values += 1
+        self._characters += len(text)
+        if len(text) > _MAX_VALUE_CHARACTERS:
+            raise self._error(event, f"a value has over {_MAX_VALUE_CHARACTERS:,} characters.")
+        if depth > _MAX_DEPTH:
+            raise self._error(event, f"broken YAML: it nests more than {_MAX_DEPTH} deep.")
+        for count, limit, unit in (self._values, _MAX_VALUES, "values"), (self._characters, _MAX_BYTES, "characters"):
+            if count > limit:
+                raise self._error(event, f"the file has over {limit:,} {unit}, with its aliases written out.")
+        for node in chain.from_iterable(item if isinstance(item, tuple) else [item] for item in items):
+            self._count(node.value, depth + 1, event)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
@@ -119,38 +125,19 @@ class _Loader(yaml.SafeLoader):
             return path
         raise self._error(node, "a value is not UTF-8. Save the file as UTF-8.")
 
-    def construct_located(self, node: yaml.Node) -> Iterator[Located]:
-        mapping = Located()
-        mapping.path, mapping.line = self._path, node.start_mark.line + 1
+    def construct_with_lines(self, node: yaml.Node) -> Iterator[YamlMapping]:
+        mapping = YamlMapping(self._path, node.start_mark.line + 1)
         yield mapping
         if not isinstance(node, yaml.MappingNode):
             raise self._error(node, "broken YAML: expected a mapping.")
         mapping.update(self.construct_mapping(node))
         mapping.lines = {self.construct_object(key): key.start_mark.line + 1 for key, _ in node.value}
 
-    def _count(self, event: yaml.Event, size: _Size) -> None:
-        self._values += size.values
-        self._characters += size.characters
-        if self._depth + size.depth > _MAX_DEPTH:
-            raise self._error(event, f"broken YAML: it nests more than {_MAX_DEPTH} deep.")
-        for count, limit, unit in (self._values, _MAX_VALUES, "values"), (self._characters, _MAX_BYTES, "characters"):
-            if count > limit:
-                raise self._error(event, f"the file has over {limit:,} {unit}, with its aliases written out.")
-
-    def _refuse_repeated_keys(self, node: yaml.MappingNode) -> None:
-        """PyYAML would keep the last of two equal keys, which is what a forgotten dash between two rules gives."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise self._error(key, f"{key.value!r} is given twice.")
-                seen.add(key.value)
-
     def _error(self, place: Any, message: str) -> KTransformersError:
         return KTransformersError(f"{self._path}:{place.start_mark.line + 1}: {message}")
 
 
-_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_located)
+_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_with_lines)
 
 
 def read_yaml(path: Path) -> Any:
