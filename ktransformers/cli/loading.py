@@ -1,5 +1,7 @@
 """How `chat` and `serve` load their model. Every mistake that can show before the weights are read does."""
 
+from collections.abc import Callable
+
 from transformers import PreTrainedModel
 
 from ktransformers.chat.messages import Chat, Message
@@ -13,16 +15,26 @@ from ktransformers.loading.generation_defaults import gguf_sampling
 from ktransformers.loading.tokenizer import read_tokenizer
 from ktransformers.optimize.optimize import apply_plan, plan_pretrained
 from ktransformers.optimize.options import Options
+from ktransformers.optimize.plan.planner import Plan
+from ktransformers.weights.files import Source
 from ktransformers.weights.sources import ModelSource
 
 TEMPLATE_ADVICE = "Use the model's instruct or chat version, or give a template with --chat-template FILE."
+
+Planner = Callable[[Source, Source | None, Source | None, Options], tuple[PreTrainedModel, Plan]]
 
 
 class PlannedModel:
     """Making one reads only headers and the tokenizer."""
 
     def __init__(
-        self, name: str, weights: str | None, rules: str | None, options: Options, generation: GenerationFlags
+        self,
+        name: str,
+        weights: str | None,
+        rules: str | None,
+        options: Options,
+        generation: GenerationFlags,
+        planner: Planner | None = None,
     ) -> None:
         self._generation = generation
         SamplingParams(**generation.sampling)  # type: ignore[arg-type]
@@ -31,7 +43,7 @@ class PlannedModel:
 
         start_renderer()
         self.source = ModelSource(name, options.revision)
-        self.empty_model, self.plan = plan_pretrained(
+        self.empty_model, self.plan = (planner or plan_pretrained)(
             self.source, self.source if weights == name else weights, rules, options
         )
         self.tokenizer = read_tokenizer(self.source, self.plan.checkpoint.stored, template)
