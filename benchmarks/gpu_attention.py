@@ -27,7 +27,7 @@ BATCHES = [(1, 64), (1, 1024), (1, 8192), (1, 32768), (8, 4096)]  # rows, tokens
 PREFILL_SHAPES = {"mla": (128, 128, 128, 64), "gqa": (32, 4, 128, 0)}  # heads, kv heads, width, rope
 PREFILL_TOKENS = 4096
 ROTATED_BYTES = 256 << 20  # of caches, several times any L2
-MOST_CACHES = 256  # reached only by contexts so short that L2 makes little difference
+MAX_CACHES = 256  # reached only by contexts so short that L2 makes little difference
 
 
 def random(gpu: Gpu, *sizes: int) -> torch.Tensor:
@@ -48,12 +48,12 @@ class DecodeProblem:
     """One step through many layers, each with its own cache, so that none is in L2 when its turn comes."""
 
     def __init__(self, gpu: Gpu, shape: Shape, rows: int, length: int) -> None:
-        self.gpu, self.batch = gpu, DecodeMetadata(gpu, rows, max_pages=2048)
-        pages = rows * length // BLOCK_SIZE
-        self.batch.fill(torch.randperm(pages).view(rows, -1).tolist(), [length] * rows)
+        self.gpu, self.metadata = gpu, DecodeMetadata(gpu, rows, max_blocks=2048)
+        blocks = rows * length // BLOCK_SIZE
+        self.metadata.fill(torch.randperm(blocks).view(rows, -1).tolist(), [length] * rows)
         self.cache_bytes = rows * length * shape.kv_heads * shape.row_width * 2
-        layers = min(max(ROTATED_BYTES // self.cache_bytes, 16), MOST_CACHES)
-        self.caches = random(gpu, layers, pages, BLOCK_SIZE, shape.kv_heads, shape.row_width).unbind()
+        layers = min(max(ROTATED_BYTES // self.cache_bytes, 16), MAX_CACHES)
+        self.caches = random(gpu, layers, blocks, BLOCK_SIZE, shape.kv_heads, shape.row_width).unbind()
         self.queries = random(gpu, rows, shape.heads, shape.key_width)
         self.out = random(gpu, rows, shape.heads, shape.value_width)
 
@@ -61,8 +61,8 @@ class DecodeProblem:
         """A layer's. It leaves the last layer's result in `out`."""
 
         def step() -> None:
-            for pages in self.caches:
-                decoder(self.queries, pages, self.out)
+            for kv_cache in self.caches:
+                decoder(self.queries, kv_cache, self.out)
 
         decoder.plan()
         decoder(self.queries, self.caches[0], self.out)
@@ -84,12 +84,12 @@ def plan_microseconds(decoder: Decoder) -> float:
     return statistics.median(times) * 1e6
 
 
-def measure_decode(gpu: Gpu, shape: Shape, rows: int, length: int, rival: FlashInferBackend | None) -> dict:
+def measure_decode(gpu: Gpu, shape: Shape, rows: int, length: int, flashinfer: FlashInferBackend | None) -> dict:
     problem = DecodeProblem(gpu, shape, rows, length)
-    ours = problem.microseconds(TritonBackend().decoder(shape, problem.batch))
+    ours = problem.microseconds(TritonBackend().decoder(shape, problem.metadata))
     result = {"triton_us": round(ours, 1), "triton_gb_s": round(problem.cache_bytes / ours / 1e3)}
-    if rival:
-        our_out, decoder = problem.out.clone(), rival.decoder(shape, problem.batch)
+    if flashinfer:
+        our_out, decoder = problem.out.clone(), flashinfer.decoder(shape, problem.metadata)
         theirs = problem.microseconds(decoder)
         result |= {
             "flashinfer_us": round(theirs, 1),
@@ -129,16 +129,16 @@ def measure(gpu: Gpu) -> dict:
         for name, sizes in PREFILL_SHAPES.items():
             results[f"prefill {name} {PREFILL_TOKENS}"] = measure_prefill(gpu, *sizes)
         for name, shape in DECODE_SHAPES.items():
-            rival = None
+            flashinfer = None
             try:
                 if importlib.util.find_spec("flashinfer"):
                     backend = FlashInferBackend()
                     backend.decoder(shape, DecodeMetadata(gpu, 1, 1))  # builds its kernels
-                    rival = backend
+                    flashinfer = backend
             except Exception as error:
                 results[f"flashinfer {name}"] = {"error": first_line(error)}
             for rows, length in BATCHES:
-                results[f"decode {name} {rows}x{length}"] = measure_decode(gpu, shape, rows, length, rival)
+                results[f"decode {name} {rows}x{length}"] = measure_decode(gpu, shape, rows, length, flashinfer)
     return results
 
 

@@ -14,15 +14,14 @@ from ktransformers.kernels.gpu.attention import (
     DecodeMetadata,
     GroupedShape,
     LatentShape,
-    choice,
     choose_backend,
     torch_backend,
 )
 from ktransformers.kernels.gpu.attention.base import flashinfer_serves
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
-from ktransformers.kernels.gpu.attention.tiles import HOPPER, decode_tile, prefill_tile
 from ktransformers.kernels.gpu.attention.torch_backend import TorchBackend
-from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend, TritonDecoder
+from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend, TritonDecoder, decode_tile, prefill_tile
+from ktransformers.kernels.gpu.device import HOPPER
 from tests.gpu.support import rig
 
 # The weights and the output are each rounded to bf16, by at most 2^-8 of themselves. This is of each head's norm.
@@ -36,6 +35,9 @@ SHAPES = {
     "window-sinks": GroupedShape(4, 1, 64, 0.125, window=8, has_sinks=True),
     "sinks": GroupedShape(2, 2, 16, 0.25, has_sinks=True),
     "qwen3": GroupedShape(16, 2, 128, 0.09),
+    "narrow-values": GroupedShape(4, 2, 48, 0.15, window=70, has_sinks=True, value_width=32),
+    "wide-values": GroupedShape(4, 2, 24, 0.2, value_width=72),
+    "mimo": GroupedShape(8, 1, 192, 0.07, window=128, has_sinks=True, value_width=128),
     "latent": LatentShape(4, 32, 16, 0.15),
     "latent-odd": LatentShape(20, 40, 8, 0.15),
     "deepseek-lite": LatentShape(16, 512, 64, 0.07),
@@ -45,6 +47,7 @@ LARGE_SHAPES = {
     "glm": LatentShape(20, 512, 64, 0.07),
     "qwen3": GroupedShape(32, 4, 128, 0.09),
     "gpt-oss": GroupedShape(64, 8, 64, 0.125, window=128, has_sinks=True),
+    "mimo": GroupedShape(64, 4, 192, 0.07, value_width=128),
 }
 
 
@@ -82,44 +85,44 @@ def assert_close(out, expected):
 class Step:
     """A decoder with its tensors, whose contents can be changed in place."""
 
-    def __init__(self, gpu, make_decoder, shape, rows, max_pages):
-        self.shape, self.batch = shape, DecodeMetadata(gpu, rows, max_pages)
-        self.decoder = make_decoder(shape, self.batch)
-        self.pages = on(gpu, random(rows * max_pages, BLOCK_SIZE, shape.kv_heads, shape.row_width))
+    def __init__(self, gpu, make_decoder, shape, rows, max_blocks):
+        self.shape, self.metadata = shape, DecodeMetadata(gpu, rows, max_blocks)
+        self.decoder = make_decoder(shape, self.metadata)
+        self.kv_cache = on(gpu, random(rows * max_blocks, BLOCK_SIZE, shape.kv_heads, shape.row_width))
         self.queries = strided(random(rows, shape.heads, shape.key_width), gpu)
         self.out = strided(random(rows, shape.heads, shape.value_width), gpu)
         self.host_sinks = torch.randn(shape.heads) + 2 if shape.has_sinks else None
         self.sinks = on(gpu, self.host_sinks)
 
     def __call__(self):
-        self.decoder(self.queries, self.pages, self.out, self.sinks)
+        self.decoder(self.queries, self.kv_cache, self.out, self.sinks)
 
     def renew(self, lengths, is_shared=False):
         """New queries, and a cache that is NaN wherever none of them looks. Returns the tables and the right output."""
         shape, queries = self.shape, random(*self.queries.shape)
-        tables = torch.randperm(len(self.pages)).view(self.batch.rows, -1)
+        tables = torch.randperm(len(self.kv_cache)).view(self.metadata.rows, -1)
         if is_shared:
             tables[1:] = tables[0]
-        cache = random(*self.pages.shape).flatten(0, 1)
+        cache = random(*self.kv_cache.shape).flatten(0, 1)
         is_seen, expected = torch.zeros(len(cache), dtype=torch.bool), torch.zeros(self.out.shape, dtype=torch.float64)
         for row, length in enumerate(lengths):
-            places = (tables[row, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten()[:length]
-            is_seen[places[-shape.window :]] = True
+            slots = (tables[row, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten()[:length]
+            is_seen[slots[-shape.window :]] = True
             if isinstance(shape, LatentShape):
-                keys, values = cache[places], cache[places, :, : shape.rank]
+                keys, values = cache[slots], cache[slots, :, : shape.rank]
             else:
-                keys, values = cache[places].chunk(2, -1)
+                keys, values = cache[slots].split([shape.key_width, shape.value_width], -1)
             if length:
                 expected[row] = attention(queries[row, None], keys, values, shape.scale, shape.window, self.host_sinks)
         cache[~is_seen] = torch.nan
-        self.pages.copy_(cache.view(self.pages.shape))
+        self.kv_cache.copy_(cache.view(self.kv_cache.shape))
         self.queries.copy_(queries)
         self.out.fill_(torch.nan)
         return tables[: len(lengths)].tolist(), expected
 
     def check(self, lengths, run=None, is_shared=False):
         tables, expected = self.renew(lengths, is_shared)
-        self.batch.fill(tables, lengths)
+        self.metadata.fill(tables, lengths)
         self.decoder.plan()
         (run or self)()
         assert_close(self.out, expected)
@@ -141,21 +144,21 @@ def seed():
 @pytest.mark.parametrize("backend", ["triton", "torch", "flashinfer"])
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_decode(gpu, backend, shape):
-    step = Step(gpu, backend_for(backend, shape).decoder, shape, rows=4, max_pages=4)
+    step = Step(gpu, backend_for(backend, shape).decoder, shape, rows=4, max_blocks=4)
     step.check([201, 0, 1, 64])
     step.check([65, 66, 129], is_shared=True)
 
 
 @pytest.mark.parametrize("backend", ["triton", "flashinfer"])
 @pytest.mark.parametrize("name", ["qwen3", "deepseek-lite", "window"])
-def test_a_graph_replays_on_other_lengths_and_pages(gpu, backend, name, no_host_sync):
-    step = Step(gpu, backend_for(backend, SHAPES[name]).decoder, SHAPES[name], rows=2, max_pages=5)
+def test_a_graph_replays_on_other_lengths_and_blocks(gpu, backend, name, no_host_sync):
+    step = Step(gpu, backend_for(backend, SHAPES[name]).decoder, SHAPES[name], rows=2, max_blocks=5)
     step.check([3, 0])
     replay = gpu.capture(step)
     for lengths in ([320, 1], [0, 0], [63, 193]):
         tables, expected = step.renew(lengths)
         with no_host_sync():
-            step.batch.fill(tables, lengths)
+            step.metadata.fill(tables, lengths)
             step.decoder.plan()
             replay()
         assert_close(step.out, expected)
@@ -165,7 +168,7 @@ def test_a_graph_replays_on_other_lengths_and_pages(gpu, backend, name, no_host_
 @pytest.mark.parametrize("backend", ["triton", "flashinfer"])
 @pytest.mark.parametrize("shape", LARGE_SHAPES.values(), ids=LARGE_SHAPES)
 def test_long_contexts(gpu, backend, shape):
-    step = Step(gpu, backend_for(backend, shape).decoder, shape, rows=2, max_pages=160)
+    step = Step(gpu, backend_for(backend, shape).decoder, shape, rows=2, max_blocks=160)
     step.check([50, 0])
     replay = gpu.capture(step)
     for lengths in ([10_001, 7], [4096, 5000]):
@@ -175,14 +178,14 @@ def test_long_contexts(gpu, backend, shape):
 @pytest.mark.parametrize("backend", ["triton", "flashinfer"])
 def test_the_host_may_run_ahead(gpu, backend):
     shape = SHAPES["qwen3"]
-    step = Step(gpu, backend_for(backend, shape).decoder, shape, rows=1, max_pages=5)
+    step = Step(gpu, backend_for(backend, shape).decoder, shape, rows=1, max_blocks=5)
     step.check([5])
     tables, expected = step.renew([300])
     with rig.lagging(gpu):
-        step.batch.fill(tables, [300])
+        step.metadata.fill(tables, [300])
         step.decoder.plan()
         step()
-        step.batch.fill([tables[0][::-1]], [2])
+        step.metadata.fill([tables[0][::-1]], [2])
         step.decoder.plan()
     assert_close(step.out, expected)
 
@@ -190,19 +193,19 @@ def test_the_host_may_run_ahead(gpu, backend):
 @pytest.mark.parametrize("heads", [16, 20, 70])
 def test_hoppers_decode_tiles(gpu, heads):
     shape = LatentShape(heads, 64, 16, 0.1)
-    step = Step(gpu, lambda *args: TritonDecoder(*args, decode_tile(HOPPER, shape)), shape, rows=2, max_pages=5)
+    step = Step(gpu, lambda *args: TritonDecoder(*args, decode_tile(HOPPER, shape)), shape, rows=2, max_blocks=5)
     step.check([300, 33])
 
 
 @pytest.mark.parametrize("lengths", [[1] * 35, [130] * 35, [384] + [1] * 34, [0] * 34 + [384]])
-def test_any_mix_of_lengths_fits_the_slots(gpu, monkeypatch, lengths):
+def test_any_mix_of_lengths_fits_the_splits(gpu, monkeypatch, lengths):
     monkeypatch.setattr(gpu, "multiprocessors", 1)
-    Step(gpu, TritonDecoder, GroupedShape(1, 1, 16, 0.25), rows=35, max_pages=6).check(lengths)
+    Step(gpu, TritonDecoder, GroupedShape(1, 1, 16, 0.25), rows=35, max_blocks=6).check(lengths)
 
 
-def test_a_long_row_takes_the_slots_that_short_ones_leave(gpu, monkeypatch):
+def test_a_long_row_takes_the_splits_that_short_ones_leave(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "multiprocessors", 16)
-    step = Step(gpu, TritonDecoder, GroupedShape(1, 1, 16, 0.25), rows=4, max_pages=28)
+    step = Step(gpu, TritonDecoder, GroupedShape(1, 1, 16, 0.25), rows=4, max_blocks=28)
     step.check([1, 28 * BLOCK_SIZE, 1, 1])
     assert step.decoder.spans.tolist() == [[0, 1], [1, 29], [29, 30], [30, 31]]
 
@@ -212,7 +215,7 @@ def test_a_long_row_takes_the_slots_that_short_ones_leave(gpu, monkeypatch):
 )
 def test_what_does_not_fit_a_batch_is_refused(gpu, tables, lengths):
     with pytest.raises(ValueError, match=r"fit|longer"):
-        DecodeMetadata(gpu, rows=2, max_pages=2).fill(tables, lengths)
+        DecodeMetadata(gpu, rows=2, max_blocks=2).fill(tables, lengths)
 
 
 PREFILLS = {  # heads, kv heads, key width, rope, value width, queries, keys, window, sinks
@@ -224,6 +227,9 @@ PREFILLS = {  # heads, kv heads, key width, rope, value width, queries, keys, wi
     "short-window": (2, 1, 64, 0, 64, 140, 200, 8, True),
     "long-window": (1, 1, 80, 0, 80, 140, 700, 300, False),
     "window-not-yet-full": (1, 1, 16, 0, 16, 200, 210, 100, False),
+    "narrow-values": (4, 2, 48, 0, 32, 70, 135, 40, True),
+    "wide-values": (2, 1, 24, 0, 72, 70, 135, 0, False),
+    "mimo": (2, 1, 192, 0, 128, 70, 200, 128, True),
     "latent": (3, 3, 24, 8, 40, 70, 135, 0, False),
     "deepseek": (2, 2, 128, 64, 128, 129, 200, 0, False),
     "glm": (1, 1, 192, 64, 256, 70, 100, 0, False),
@@ -247,7 +253,7 @@ def check_prefill(gpu, prefill, heads, kv_heads, key_width, rope, value_width, c
 @pytest.mark.parametrize("backend", [TritonBackend(), TorchBackend()], ids=lambda backend: backend.name)
 @pytest.mark.parametrize("case", PREFILLS.values(), ids=PREFILLS)
 def test_prefill(gpu, monkeypatch, backend, case):
-    monkeypatch.setattr(torch_backend, "MOST_SCORES", 20_000)
+    monkeypatch.setattr(torch_backend, "MAX_SCORES", 20_000)
     check_prefill(gpu, backend.prefill, *case)
 
 
@@ -258,11 +264,12 @@ def test_hoppers_widest_prefill_tile(gpu):
 
 @pytest.fixture
 def without_flashinfer(monkeypatch):
-    monkeypatch.setattr(choice, "_has_flashinfer", lambda: False)
+    monkeypatch.setattr("ktransformers.kernels.gpu.attention.has_flashinfer", lambda: False)
 
 
 def test_auto_is_triton_for_shapes_that_flashinfer_lacks(gpu):
-    assert choose_backend(gpu, "auto", [SMALL, SHAPES["window-sinks"], SHAPES["latent"], SMALL]).name == "triton"
+    names = ["grouped", "window-sinks", "narrow-values", "wide-values", "latent", "grouped"]
+    assert choose_backend(gpu, "auto", [SHAPES[name] for name in names]).name == "triton"
 
 
 def test_choosing_leaves_the_seed_alone(gpu):
@@ -271,13 +278,10 @@ def test_choosing_leaves_the_seed_alone(gpu):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_missing_flashinfer_is_mentioned_only_if_it_would_help(gpu, monkeypatch, without_flashinfer):
-    shapes = [GroupedShape(1, 1, 64, 0.125)]
-    monkeypatch.setattr(choice, "_is_worth_installing_flashinfer_for", lambda _: False)
-    assert choose_backend(gpu, "auto", shapes).name == "triton"
-    monkeypatch.setattr(choice, "_is_worth_installing_flashinfer_for", lambda _: True)
+def test_a_missing_flashinfer_is_mentioned_only_if_it_would_help(gpu, without_flashinfer):
+    assert choose_backend(gpu, "auto", [GroupedShape(1, 1, 64, 0.125)]).name == "triton"
     with pytest.warns(KTransformersWarning, match="FlashInfer is not installed.*Using 'triton'") as warnings:
-        assert choose_backend(gpu, "auto", shapes).name == "triton"
+        assert choose_backend(gpu, "auto", [LatentShape(1, 512, 64, 0.07)]).name == "triton"
     assert len(warnings) == 1
 
 

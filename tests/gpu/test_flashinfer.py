@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from ktransformers.errors import KTransformersError, KTransformersWarning
-from ktransformers.kernels.gpu.attention import DecodeMetadata, GroupedShape, LatentShape, choice, choose_backend
+from ktransformers.kernels.gpu.attention import DecodeMetadata, GroupedShape, LatentShape, choose_backend
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
 from ktransformers.kernels.gpu.attention.triton_backend import TritonDecoder
 from tests.gpu.support import rig
@@ -155,7 +155,7 @@ def stand_ins(gpu, monkeypatch):
     mla = SimpleNamespace(BatchMLAPagedAttentionWrapper=MlaWrapper, MLAPlanMetadata=metadata)
     library = SimpleNamespace(mla=mla, BatchDecodeWithPagedKVCacheWrapper=DecodeWrapper)
     monkeypatch.setitem(sys.modules, "flashinfer", library)
-    monkeypatch.setattr(choice, "_has_flashinfer", lambda: True)
+    monkeypatch.setattr("ktransformers.kernels.gpu.attention.has_flashinfer", lambda: True)
     monkeypatch.setattr(StandIn, "gpu", gpu)
     monkeypatch.setattr(Mark, "synchronize", Mark.reach, raising=False)
     torch.manual_seed(0)
@@ -163,13 +163,13 @@ def stand_ins(gpu, monkeypatch):
 
 @both_shapes
 def test_a_graph_follows_each_new_plan(gpu, shape, launched, no_host_sync):
-    step = Step(gpu, FlashInferBackend().decoder, shape, rows=3, max_pages=3)
+    step = Step(gpu, FlashInferBackend().decoder, shape, rows=3, max_blocks=3)
     step.check([1, 0, 64])
     replay = gpu.capture(step)
     for lengths, is_shared in (([192, 65, 3], False), ([0, 0, 0], False), ([128, 129], True)):
         tables, expected = step.renew(lengths, is_shared)
         with no_host_sync():
-            step.batch.fill(tables, lengths)
+            step.metadata.fill(tables, lengths)
             step.decoder.plan()
             replay()
         assert_close(step.out, expected)
@@ -178,23 +178,23 @@ def test_a_graph_follows_each_new_plan(gpu, shape, launched, no_host_sync):
 
 @both_shapes
 def test_a_plan_does_not_overtake_the_last(gpu, shape):
-    step = Step(gpu, FlashInferBackend().decoder, shape, rows=1, max_pages=2)
+    step = Step(gpu, FlashInferBackend().decoder, shape, rows=1, max_blocks=2)
     tables, expected = step.renew([100])
     with rig.lagging(gpu):
-        step.batch.fill(tables, [100])
+        step.metadata.fill(tables, [100])
         step.decoder.plan()
         step()
-        step.batch.fill(tables, [2])
+        step.metadata.fill(tables, [2])
         step.decoder.plan()
     assert_close(step.out, expected)
 
 
 @both_shapes
 def test_a_decoder_that_is_dropped_keeps_its_schedule_until_the_upload(gpu, shape):
-    step = Step(gpu, FlashInferBackend().decoder, shape, rows=1, max_pages=2)
+    step = Step(gpu, FlashInferBackend().decoder, shape, rows=1, max_blocks=2)
     tables, expected = step.renew([100])
     with rig.lagging(gpu):
-        step.batch.fill(tables, [100])
+        step.metadata.fill(tables, [100])
         step.decoder.plan()
         step()
         del step.decoder
@@ -203,7 +203,7 @@ def test_a_decoder_that_is_dropped_keeps_its_schedule_until_the_upload(gpu, shap
 
 @both_shapes
 def test_misaligned_queries_are_copied(gpu, shape):
-    step = Step(gpu, FlashInferBackend().decoder, shape, rows=1, max_pages=1)
+    step = Step(gpu, FlashInferBackend().decoder, shape, rows=1, max_blocks=1)
     step.queries = step.queries.new_zeros(1, shape.heads, shape.key_width + 1)[..., 1:]
     step.check([9])
 
@@ -214,6 +214,8 @@ def test_misaligned_queries_are_copied(gpu, shape):
         GroupedShape(4, 2, 80, 0.1),
         GroupedShape(4, 2, 64, 0.1, window=128),
         GroupedShape(4, 2, 64, 0.1, has_sinks=True),
+        GroupedShape(4, 2, 128, 0.1, value_width=64),
+        GroupedShape(4, 2, 192, 0.1, value_width=128),
         LatentShape(4, 32, 16, 0.1),
     ],
 )

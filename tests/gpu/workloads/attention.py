@@ -5,6 +5,8 @@ from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
 
 QWEN3 = GroupedShape(32, 4, 128, 0.1)
 GPT_OSS = GroupedShape(64, 8, 64, 0.1, window=128, has_sinks=True)
+MIMO = GroupedShape(64, 8, 192, 0.1, window=128, has_sinks=True, value_width=128)
+UNEQUAL = [GroupedShape(64, 4, 192, 0.1, value_width=128), GroupedShape(32, 4, 64, 0.1, value_width=256)]
 OTHERS = [GroupedShape(32, 32, 80, 0.1), GroupedShape(48, 4, 96, 0.1), GroupedShape(16, 1, 256, 0.1)]
 WINDOWED = [GroupedShape(32, 8, 128, 0.1, window=4096), GroupedShape(16, 8, 256, 0.1, window=1024)]
 
@@ -18,15 +20,17 @@ def _sinks(gpu, shape):
 
 
 def _decode(gpu, shape, rows=1):
-    decoder = TritonBackend().decoder(shape, DecodeMetadata(gpu, rows, max_pages=2048))
+    decoder = TritonBackend().decoder(shape, DecodeMetadata(gpu, rows, max_blocks=2048))
     queries, out = _empty(gpu, rows, shape.heads, shape.key_width), _empty(gpu, rows, shape.heads, shape.value_width)
     decoder(queries, _empty(gpu, 4, BLOCK_SIZE, shape.kv_heads, shape.row_width), out, _sinks(gpu, shape))
 
 
 def _grouped(gpu, shape):
     _decode(gpu, shape)
-    queries, keys = _empty(gpu, 512, shape.heads, shape.width), _empty(gpu, 999, shape.kv_heads, shape.width)
-    TritonBackend().prefill(gpu, queries, keys, keys, queries, shape.scale, shape.window, _sinks(gpu, shape))
+    widths = [shape.key_width, shape.value_width]
+    queries, out = (_empty(gpu, 512, shape.heads, width) for width in widths)
+    keys, values = _empty(gpu, 999, shape.kv_heads, shape.row_width).split(widths, -1)
+    TritonBackend().prefill(gpu, queries, keys, values, out, shape.scale, shape.window, _sinks(gpu, shape))
 
 
 def _latent(gpu, heads, key_width=128, value_width=128):
@@ -44,6 +48,15 @@ def qwen3_and_gpt_oss(gpu):
     _grouped(gpu, GPT_OSS)
 
 
+def mimo(gpu):
+    _grouped(gpu, MIMO)
+
+
+def unequal_widths(gpu):
+    for shape in UNEQUAL:
+        _grouped(gpu, shape)
+
+
 def other_models(gpu):
     _latent(gpu, 16)
     _latent(gpu, 20, key_width=192, value_width=256)
@@ -58,4 +71,4 @@ def batches(gpu):
         _decode(gpu, QWEN3, rows)
 
 
-other_models.full = batches.full = True
+unequal_widths.full = other_models.full = batches.full = True

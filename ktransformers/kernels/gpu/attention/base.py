@@ -1,13 +1,13 @@
-"""The seam between attention modules and the kernels.
+"""What an attention backend is given, and what it implements.
 
-A layer's cache is `pages`: [page count, BLOCK_SIZE, kv heads, row]. What lies outside a query's visible range may be
+A layer's `kv_cache` is [blocks, BLOCK_SIZE, kv heads, row width]. What lies outside a query's visible range may be
 anything, NaN included. Queries and outputs are [tokens, heads, width]. All are bf16, with a last stride of 1.
 `sinks`, fp32 [heads], is one more logit in each softmax's denominator.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -17,34 +17,34 @@ BLOCK_SIZE = 64
 
 
 class DecodeMetadata:
-    """The page tables and lengths of `rows` queries, at fixed addresses, so that a graph can replay on new ones."""
+    """The block tables and sequence lengths of `rows` queries. Their addresses are fixed, as a CUDA graph needs."""
 
-    def __init__(self, gpu: Gpu, rows: int, max_pages: int) -> None:
-        self.gpu, self.rows, self.max_pages = gpu, rows, max_pages
-        self._buffer = torch.zeros(rows * (max_pages + 1), dtype=torch.int32, device=gpu.device)
-        self.tables = self._buffer[: rows * max_pages].view(rows, max_pages)
-        self.lengths = self._buffer[rows * max_pages :]
-        self.host_tables: list[Sequence[int]] = [()] * rows  # only the pages in use
-        self.host_lengths = [0] * rows
+    def __init__(self, gpu: Gpu, rows: int, max_blocks: int) -> None:
+        self.gpu, self.rows, self.max_blocks = gpu, rows, max_blocks
+        self._buffer = torch.zeros(rows * (max_blocks + 1), dtype=torch.int32, device=gpu.device)
+        self.block_tables = self._buffer[: rows * max_blocks].view(rows, max_blocks)
+        self.seq_lens = self._buffer[rows * max_blocks :]
+        self.host_block_tables: list[Sequence[int]] = [()] * rows  # only the blocks in use
+        self.host_seq_lens = [0] * rows
 
-    def fill(self, tables: Sequence[Sequence[int]], lengths: Sequence[int]) -> None:
+    def fill(self, block_tables: Sequence[Sequence[int]], seq_lens: Sequence[int]) -> None:
         """Enqueues one upload. Rows of length 0, and those left out, are padding: their output is zeros."""
-        padding = self.rows - len(lengths)
+        padding = self.rows - len(seq_lens)
         if padding < 0:
-            raise ValueError(f"{len(lengths)} sequences do not fit a batch of {self.rows}")
+            raise ValueError(f"{len(seq_lens)} sequences do not fit a batch of {self.rows}")
         # A new buffer each time, because the GPU may not have read the last one yet.
         staged = self.gpu.host_zeros((len(self._buffer),), torch.int32)
         entries = staged.numpy()
         used = []
-        for row, (table, length) in enumerate(zip(tables, lengths, strict=True)):
+        for row, (table, length) in enumerate(zip(block_tables, seq_lens, strict=True)):
             count = -(-length // BLOCK_SIZE)
-            if not 0 <= count <= min(len(table), self.max_pages):
-                raise ValueError(f"{length} tokens do not fit {min(len(table), self.max_pages)} pages")
+            if not 0 <= count <= min(len(table), self.max_blocks):
+                raise ValueError(f"{length} tokens do not fit {min(len(table), self.max_blocks)} blocks")
             used.append(table[:count])
-            entries[row * self.max_pages : row * self.max_pages + count] = used[-1]
-        self.host_tables = used + [()] * padding
-        self.host_lengths = [*lengths] + [0] * padding
-        entries[-self.rows :] = self.host_lengths
+            entries[row * self.max_blocks : row * self.max_blocks + count] = used[-1]
+        self.host_block_tables = used + [()] * padding
+        self.host_seq_lens = [*seq_lens] + [0] * padding
+        entries[-self.rows :] = self.host_seq_lens
         self._buffer.copy_(staged, non_blocking=True)
 
 
@@ -54,26 +54,22 @@ class GroupedShape:
 
     heads: int
     kv_heads: int
-    width: int
+    key_width: int
     scale: float
     window: int = 0  # a query sees this many keys, its own included; 0 for all
     has_sinks: bool = False
+    value_width: int = field(default=0, kw_only=True)  # by default, the keys'
 
-    @property
-    def key_width(self) -> int:
-        return self.width
-
-    @property
-    def value_width(self) -> int:
-        return self.width
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value_width", self.value_width or self.key_width)
 
     @property
     def value_start(self) -> int:
-        return self.width
+        return self.key_width
 
     @property
     def row_width(self) -> int:
-        return 2 * self.width
+        return self.key_width + self.value_width
 
 
 @dataclass(frozen=True)
@@ -107,17 +103,17 @@ Shape = GroupedShape | LatentShape
 
 
 class Decoder(ABC):
-    """Attends one query a row of `batch`. All the layers of one shape share it, on one stream."""
+    """Attends one query for each row of `metadata`. All the layers of one shape share it, on one stream."""
 
-    def __init__(self, shape: Shape, batch: DecodeMetadata) -> None:
-        self.shape, self.batch, self.gpu = shape, batch, batch.gpu
+    def __init__(self, shape: Shape, metadata: DecodeMetadata) -> None:
+        self.shape, self.metadata, self.gpu = shape, metadata, metadata.gpu
 
     def plan(self) -> None:  # noqa: B027
-        """Follows each `batch.fill`, outside any graph."""
+        """Follows each `metadata.fill`, outside any graph."""
 
     @abstractmethod
     def __call__(
-        self, queries: torch.Tensor, pages: torch.Tensor, out: torch.Tensor, sinks: torch.Tensor | None = None
+        self, queries: torch.Tensor, kv_cache: torch.Tensor, out: torch.Tensor, sinks: torch.Tensor | None = None
     ) -> None:
         """`queries` is [rows, heads, key width] and `out` [rows, heads, value width]."""
 
@@ -127,7 +123,7 @@ class Backend(ABC):
     is_capturable = True  # whether its decoders can run inside a graph
 
     @abstractmethod
-    def decoder(self, shape: Shape, batch: DecodeMetadata) -> Decoder: ...
+    def decoder(self, shape: Shape, metadata: DecodeMetadata) -> Decoder: ...
 
     @abstractmethod
     def prefill(
@@ -154,4 +150,5 @@ def flashinfer_serves(shape: Shape) -> bool:
         return (shape.rank, shape.rope) == (512, 64)
     # Its window masks scores but still multiplies by the values behind the edge, which may be NaN.
     is_plain = not shape.window and not shape.has_sinks
-    return is_plain and shape.width in (64, 128, 256) and shape.heads <= 16 * shape.kv_heads
+    has_kernel = shape.key_width == shape.value_width and shape.key_width in (64, 128, 256)
+    return is_plain and has_kernel and shape.heads <= 16 * shape.kv_heads

@@ -5,19 +5,19 @@ import torch
 from ktransformers.kernels.gpu.attention.base import Backend, DecodeMetadata, Decoder, Shape
 from ktransformers.kernels.gpu.device import Gpu
 
-MOST_SCORES = 1 << 24  # held at once
+MAX_SCORES = 1 << 24  # held at once
 
 
 class TorchDecoder(Decoder):
     def __call__(
-        self, queries: torch.Tensor, pages: torch.Tensor, out: torch.Tensor, sinks: torch.Tensor | None = None
+        self, queries: torch.Tensor, kv_cache: torch.Tensor, out: torch.Tensor, sinks: torch.Tensor | None = None
     ) -> None:
-        shape, batch = self.shape, self.batch
-        for row, (table, length) in enumerate(zip(batch.host_tables, batch.host_lengths, strict=True)):
+        shape, metadata = self.shape, self.metadata
+        for row, (table, length) in enumerate(zip(metadata.host_block_tables, metadata.host_seq_lens, strict=True)):
             if not length:
                 out[row].zero_()
                 continue
-            cached = pages.index_select(0, batch.tables[row, : len(table)]).flatten(0, 1)[:length]
+            cached = kv_cache.index_select(0, metadata.block_tables[row, : len(table)]).flatten(0, 1)[:length]
             keys, values = cached[..., : shape.key_width], cached.narrow(-1, shape.value_start, shape.value_width)
             TorchBackend().prefill(
                 self.gpu, queries[row : row + 1], keys, values, out[row : row + 1], shape.scale, shape.window, sinks
@@ -28,8 +28,8 @@ class TorchBackend(Backend):
     name = "torch"
     is_capturable = False  # its tensors' shapes follow the lengths
 
-    def decoder(self, shape: Shape, batch: DecodeMetadata) -> Decoder:
-        return TorchDecoder(shape, batch)
+    def decoder(self, shape: Shape, metadata: DecodeMetadata) -> Decoder:
+        return TorchDecoder(shape, metadata)
 
     def prefill(
         self,
@@ -47,7 +47,7 @@ class TorchBackend(Backend):
         group, window = queries.shape[1] // kv_heads, window or length
         first = max(length - count - window + 1, 0)
         positions = torch.arange(first, length, device=queries.device)
-        step = max(MOST_SCORES // max(group * len(positions), 1), 1)
+        step = max(MAX_SCORES // max(group * len(positions), 1), 1)
         for kv_head in range(kv_heads):
             heads = slice(kv_head * group, (kv_head + 1) * group)
             key, value = keys[first:, kv_head].float(), values[first:, kv_head].float()
@@ -58,7 +58,7 @@ class TorchBackend(Backend):
                 age = positions[-count:][tokens, None, None] - positions
                 scores = queries[tokens, heads].float() @ key.T * scale
                 scores = scores.masked_fill((age < 0) | (age >= window), -torch.inf)
-                log_total = scores.logsumexp(-1, keepdim=True)
+                lse = scores.logsumexp(-1, keepdim=True)
                 if sinks is not None:
-                    log_total = torch.logaddexp(log_total, sinks[heads, None])
-                out[tokens, heads].copy_((scores - log_total).exp() @ value)
+                    lse = torch.logaddexp(lse, sinks[heads, None])
+                out[tokens, heads].copy_((scores - lse).exp() @ value)

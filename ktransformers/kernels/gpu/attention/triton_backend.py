@@ -1,21 +1,66 @@
 """Our own attention kernels: paged decode and causal prefill. Their softmax is in base 2, which the hardware has.
 
-A graph fixes the grid, so the work is divided on the device: the contexts of all rows are cut into at most `slots`
-parts of about one size. One kernel attends each part, and another merges each row's parts.
+Decode is split-KV (flash-decoding). A CUDA graph fixes the grid, so the work is divided on the device: the contexts of
+all rows are cut into at most `max_splits` splits of about one size. One kernel attends each, and another merges them.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from ktransformers.kernels.gpu.attention.base import BLOCK_SIZE, Backend, DecodeMetadata, Decoder, LatentShape, Shape
-from ktransformers.kernels.gpu.attention.tiles import DecodeTile, PrefillTile, decode_tile, padded, prefill_tile
-from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.gpu.device import HOPPER, Gpu
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST = tl.constexpr(-1e30)  # where a running maximum starts: finite, so that a wholly masked tile gives no NaN
+MERGE_ELEMENTS = 4096  # of partial results, in one program's registers
+
+
+class DecodeTile(NamedTuple):
+    heads: int
+    tokens: int  # divides a block
+    warps: int
+    stages: int  # reading the block table takes half, so 5 keeps two tiles of the cache in flight
+    resident: int  # programs that a multiprocessor holds at once
+    is_transposed: bool = False  # heads are the products' columns, so that few of them still fill an instruction
+
+
+class PrefillTile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def padded(size: int) -> int:
+    """The side of a Triton matrix that holds `size`."""
+    return max(1 << (size - 1).bit_length(), 16)
+
+
+def decode_tile(capability: tuple[int, int], shape: Shape) -> DecodeTile:
+    """Hopper has 227 kB of shared memory and matrix instructions of 64 rows. Other tiles fit the 99 kB of any GPU."""
+    is_hopper = capability == HOPPER
+    if not isinstance(shape, LatentShape):
+        tokens = 64 if max(shape.key_width, shape.value_width) <= 128 else 32
+        return DecodeTile(16, tokens, warps=4, stages=5 if is_hopper else 3, resident=2)
+    # Each tile of heads reads the whole cache, so it holds as many as its accumulators have room for.
+    if is_hopper and shape.heads > 32:
+        return DecodeTile(64, 64, warps=8, stages=2, resident=1)
+    if is_hopper and shape.heads > 16:
+        return DecodeTile(32, 64, warps=8, stages=3, resident=1, is_transposed=True)
+    return DecodeTile(16, 32, warps=4, stages=5, resident=2 if is_hopper else 1)
+
+
+def prefill_tile(capability: tuple[int, int], key_width: int, value_width: int) -> PrefillTile:
+    widest = max(key_width, value_width)
+    if capability == HOPPER:
+        return PrefillTile(128, 64 if widest <= 128 else 32, warps=8, stages=3)
+    if widest <= 128:
+        return PrefillTile(128, 64 if widest <= 64 else 32, warps=8, stages=3)
+    return PrefillTile(64, 32, warps=8, stages=2)
 
 
 @triton.jit
@@ -34,118 +79,117 @@ def store_rows(starts: tl.tensor, is_wanted: tl.tensor, rows: tl.tensor, WIDTH: 
     tl.store(starts[:, None] + columns, rows.to(starts.dtype.element_ty), mask=is_wanted[:, None] & (columns < WIDTH))
 
 
-MERGE_ELEMENTS = 4096  # of partial results, in one program's registers
-
-
 @triton.jit
 def _product(a: tl.tensor, b: tl.tensor, addend: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     return tl.dot(b.T, a.T, addend.T).T if TRANSPOSED else tl.dot(a, b, addend)
 
 
 @triton.jit
-def _tiles_per_part(tiles: tl.tensor, slots: tl.tensor) -> tl.tensor:
-    """An even share, unless rounding each row's parts up would then need more slots than there are."""
+def _tiles_per_split(tiles: tl.tensor, max_splits: tl.tensor) -> tl.tensor:
+    """An even share, unless rounding each row's splits up would then make more than `max_splits`."""
     total = tl.maximum(tl.sum(tiles), 1)
-    even = tl.cdiv(total, slots)
-    safe = tl.cdiv(total, slots + 1 - tl.sum((tiles > 0).to(tl.int32)))
-    return tl.where(tl.sum(tl.cdiv(tiles, even)) <= slots, even, safe)
+    even = tl.cdiv(total, max_splits)
+    safe = tl.cdiv(total, max_splits + 1 - tl.sum((tiles > 0).to(tl.int32)))
+    return tl.where(tl.sum(tl.cdiv(tiles, even)) <= max_splits, even, safe)
 
 
-@triton.jit(do_not_specialize=["rows", "max_pages", "window"], do_not_specialize_on_alignment=["lengths"])
-def attend_parts_kernel(
+@triton.jit(do_not_specialize=["rows", "max_blocks", "window"], do_not_specialize_on_alignment=["seq_lens"])
+def attend_splits_kernel(
     queries: tl.tensor,
-    pages: tl.tensor,
-    tables: tl.tensor,
-    lengths: tl.tensor,
-    partials: tl.tensor,  # [slots, heads, WIDTH]: each part's own attention output
-    log_totals: tl.tensor,  # [slots, heads]: and the log of its softmax's denominator
-    spans: tl.tensor,  # [rows, 2]: each row's first slot, and the one after its last
+    kv_cache: tl.tensor,
+    block_tables: tl.tensor,
+    seq_lens: tl.tensor,
+    partials: tl.tensor,  # [max_splits, heads, VALUE]: each split's own attention output
+    lse: tl.tensor,  # [max_splits, heads]: and the log-sum-exp of its scores
+    spans: tl.tensor,  # [rows, 2]: each row's first split, and the one after its last
     query_row_stride: tl.tensor,
     query_head_stride: tl.tensor,
-    page_stride: tl.tensor,
+    block_stride: tl.tensor,
     kv_head_stride: tl.tensor,
     rows: tl.tensor,
-    max_pages: tl.tensor,
+    max_blocks: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROPE: tl.constexpr,  # key columns beyond WIDTH
-    IS_LATENT: tl.constexpr,
-    PAGE: tl.constexpr,
+    KEY: tl.constexpr,
+    ROPE: tl.constexpr,  # the columns of a latent's key that follow the first KEY
+    VALUE: tl.constexpr,
+    IS_LATENT: tl.constexpr,  # then the first KEY columns are also the value
+    BLOCK_TOKENS: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,  # constant, so that a tile's addresses take few registers
     PADDED_ROWS: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
+    PADDED_KEY: tl.constexpr,
     PADDED_ROPE: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    head_tile, slot = tl.program_id(0), tl.program_id(1)
+    head_tile, split = tl.program_id(0), tl.program_id(1)
     every_row = tl.arange(0, PADDED_ROWS)
-    every_length = tl.load(lengths + every_row, mask=every_row < rows, other=0)
+    every_length = tl.load(seq_lens + every_row, mask=every_row < rows, other=0)
     tiles = tl.cdiv(every_length, TILE_TOKENS) - tl.maximum(every_length - window, 0) // TILE_TOKENS
-    share = _tiles_per_part(tiles, tl.num_programs(1))
-    parts = tl.cdiv(tiles, share)
-    ends = tl.cumsum(parts, 0)
-    if head_tile + slot == 0:
-        tl.store(spans + 2 * every_row, ends - parts, mask=every_row < rows)
+    share = _tiles_per_split(tiles, tl.num_programs(1))
+    splits = tl.cdiv(tiles, share)
+    ends = tl.cumsum(splits, 0)
+    if head_tile + split == 0:
+        tl.store(spans + 2 * every_row, ends - splits, mask=every_row < rows)
         tl.store(spans + 2 * every_row + 1, ends, mask=every_row < rows)
-    row = tl.sum((ends <= slot).to(tl.int32))
+    row = tl.sum((ends <= split).to(tl.int32))
     if row >= rows:
         return
 
-    part = slot - tl.sum(tl.where(ends <= slot, parts, 0))
+    split_in_row = split - tl.sum(tl.where(ends <= split, splits, 0))
     length = tl.sum(tl.where(every_row == row, every_length, 0))
     first = tl.maximum(length - window, 0)
-    begin = (first // TILE_TOKENS + part * share) * TILE_TOKENS
+    begin = (first // TILE_TOKENS + split_in_row * share) * TILE_TOKENS
     end = tl.minimum(begin + share * TILE_TOKENS, length)
 
     kv_head = head_tile // tl.cdiv(GROUP, TILE_HEADS)
     members = head_tile % tl.cdiv(GROUP, TILE_HEADS) * TILE_HEADS + tl.arange(0, TILE_HEADS)
     heads, is_head = kv_head * GROUP + members, members < GROUP
     query_rows = queries + row * query_row_stride + heads * query_head_stride
-    query = load_rows(query_rows, is_head, WIDTH, PADDED_WIDTH)
+    query = load_rows(query_rows, is_head, KEY, PADDED_KEY)
     if ROPE:
-        rope_query = load_rows(query_rows + WIDTH, is_head, ROPE, PADDED_ROPE)
+        rope_query = load_rows(query_rows + KEY, is_head, ROPE, PADDED_ROPE)
 
     tokens = tl.arange(0, TILE_TOKENS)
-    peak = tl.full([TILE_HEADS], LOWEST, tl.float32)
+    maximum = tl.full([TILE_HEADS], LOWEST, tl.float32)
     totals = tl.zeros([TILE_HEADS, TILE_TOKENS], tl.float32)  # summed after the loop, since that crosses warps
-    weighted = tl.zeros([TILE_HEADS, PADDED_WIDTH], tl.float32)
+    weighted = tl.zeros([TILE_HEADS, PADDED_VALUE], tl.float32)
     for start in range(begin, end, TILE_TOKENS):
-        page = tl.load(tables + row * max_pages + start // PAGE).to(tl.int64)
-        cached = pages + page * page_stride + kv_head * kv_head_stride + start % PAGE * TOKEN_STRIDE
+        block = tl.load(block_tables + row * max_blocks + start // BLOCK_TOKENS).to(tl.int64)
+        cached = kv_cache + block * block_stride + kv_head * kv_head_stride + start % BLOCK_TOKENS * TOKEN_STRIDE
         cached += tokens * TOKEN_STRIDE
         is_visible = (start + tokens >= first) & (start + tokens < length)
-        key = load_rows(cached, is_visible, WIDTH, PADDED_WIDTH)
-        value = key if IS_LATENT else load_rows(cached + WIDTH, is_visible, WIDTH, PADDED_WIDTH)
+        key = load_rows(cached, is_visible, KEY, PADDED_KEY)
+        value = key if IS_LATENT else load_rows(cached + KEY, is_visible, VALUE, PADDED_VALUE)
         # Where Triton sees one product feed another, it lays all warps along one side of the first, which is too short
         # for them here, and so repeats work. Scaling the two apart, and masking in a branch, keep it from seeing that.
         scores = _product(query, key.T, tl.zeros_like(totals), TRANSPOSED) * (scale * LOG2_E)
         if ROPE:
-            rope_key = load_rows(cached + WIDTH, is_visible, ROPE, PADDED_ROPE)
+            rope_key = load_rows(cached + KEY, is_visible, ROPE, PADDED_ROPE)
             scores += _product(rope_query, rope_key.T, tl.zeros_like(totals), TRANSPOSED) * (scale * LOG2_E)
         if (start < first) | (start + TILE_TOKENS > length):
             scores = tl.where(is_visible[None, :], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp2(peak - new_peak)[:, None]
-        weights = tl.exp2(scores - new_peak[:, None])
+        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+        decay = tl.exp2(maximum - new_maximum)[:, None]
+        weights = tl.exp2(scores - new_maximum[:, None])
         totals = totals * decay + weights
         weighted = _product(weights.to(value.dtype), value, weighted * decay, TRANSPOSED)
-        peak = new_peak
+        maximum = new_maximum
 
     total = tl.sum(totals, 1)
-    results = slot * HEADS + heads
-    store_rows(partials + results * WIDTH, is_head, weighted * (1 / total)[:, None], WIDTH)
-    tl.store(log_totals + results, peak + tl.log2(total), mask=is_head)
+    results = split * HEADS + heads
+    store_rows(partials + results * VALUE, is_head, weighted * (1 / total)[:, None], VALUE)
+    tl.store(lse + results, maximum + tl.log2(total), mask=is_head)
 
 
 @triton.jit
-def merge_parts_kernel(
+def merge_splits_kernel(
     partials: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     spans: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
@@ -153,75 +197,77 @@ def merge_parts_kernel(
     out_head_stride: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
-    TILE_PARTS: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     head, row = tl.program_id(1), tl.program_id(2)
     columns = tl.program_id(0) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     begin, end = tl.load(spans + 2 * row), tl.load(spans + 2 * row + 1)
-    # The sink is a part whose output is zeros. Without one that part weighs nothing, unless it is the row's only one.
-    peak = tl.full([], LOWEST, tl.float32)
+    # The sink is a split whose output is zeros. Without one that split weighs nothing, unless it is the row's only one.
+    maximum = tl.full([], LOWEST, tl.float32)
     if sinks is not None:
-        peak = tl.maximum(peak, tl.load(sinks + head) * LOG2_E)
+        maximum = tl.maximum(maximum, tl.load(sinks + head) * LOG2_E)
     total = tl.full([], 1, tl.float32)
     merged = tl.zeros([TILE_COLUMNS], tl.float32)
-    for start in range(begin, end, TILE_PARTS):
-        slots = start + tl.arange(0, TILE_PARTS)[:, None]
-        results = slots * HEADS + head
-        logs = tl.load(log_totals + results, mask=slots < end, other=float("-inf"))
-        is_wanted = (slots < end) & (columns[None, :] < WIDTH)
+    for start in range(begin, end, TILE_SPLITS):
+        splits = start + tl.arange(0, TILE_SPLITS)[:, None]
+        results = splits * HEADS + head
+        logs = tl.load(lse + results, mask=splits < end, other=float("-inf"))
+        is_wanted = (splits < end) & (columns[None, :] < WIDTH)
         partial = tl.load(partials + results * WIDTH + columns[None, :], mask=is_wanted, other=0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        decay, weights = tl.exp2(peak - new_peak), tl.exp2(logs - new_peak)
+        new_maximum = tl.maximum(maximum, tl.max(logs))
+        decay, weights = tl.exp2(maximum - new_maximum), tl.exp2(logs - new_maximum)
         total = total * decay + tl.sum(weights)
         merged = merged * decay + tl.sum(weights * partial, 0)
-        peak = new_peak
+        maximum = new_maximum
     target = out + row * out_row_stride + head * out_head_stride + columns
     tl.store(target, (merged / total).to(out.dtype.element_ty), mask=columns < WIDTH)
 
 
 class TritonDecoder(Decoder):
-    def __init__(self, shape: Shape, batch: DecodeMetadata, tile: DecodeTile | None = None) -> None:
-        super().__init__(shape, batch)
+    def __init__(self, shape: Shape, metadata: DecodeMetadata, tile: DecodeTile | None = None) -> None:
+        super().__init__(shape, metadata)
         self.tile = tile = tile or decode_tile(self.gpu.capability, shape)
         self.head_tiles = shape.kv_heads * triton.cdiv(shape.heads // shape.kv_heads, tile.heads)
-        most_tiles = batch.max_pages * BLOCK_SIZE // tile.tokens
+        most_tiles = metadata.max_blocks * BLOCK_SIZE // tile.tokens
         if shape.window:
             most_tiles = min(most_tiles, triton.cdiv(shape.window, tile.tokens) + 1)
         one_wave = self.gpu.multiprocessors * tile.resident // self.head_tiles
-        self.slots = min(max(one_wave, 2 * batch.rows), most_tiles * batch.rows)
+        self.max_splits = min(max(one_wave, 2 * metadata.rows), most_tiles * metadata.rows)
 
         device = self.gpu.device
-        self.partials = torch.empty(self.slots, shape.heads, shape.value_width, dtype=torch.float32, device=device)
-        self.log_totals = torch.empty(self.slots, shape.heads, dtype=torch.float32, device=device)
-        self.spans = torch.empty(batch.rows, 2, dtype=torch.int32, device=device)
+        self.partials = torch.empty(self.max_splits, shape.heads, shape.value_width, dtype=torch.float32, device=device)
+        self.lse = torch.empty(self.max_splits, shape.heads, dtype=torch.float32, device=device)
+        self.spans = torch.empty(metadata.rows, 2, dtype=torch.int32, device=device)
 
     def __call__(
-        self, queries: torch.Tensor, pages: torch.Tensor, out: torch.Tensor, sinks: torch.Tensor | None = None
+        self, queries: torch.Tensor, kv_cache: torch.Tensor, out: torch.Tensor, sinks: torch.Tensor | None = None
     ) -> None:
-        self._attend(queries, pages)
+        self._attend(queries, kv_cache)
         self._merge(out, sinks)
 
-    def _attend(self, queries: torch.Tensor, pages: torch.Tensor) -> None:
-        shape, batch, tile = self.shape, self.batch, self.tile
-        rope = shape.key_width - shape.value_width
+    def _attend(self, queries: torch.Tensor, kv_cache: torch.Tensor) -> None:
+        shape, metadata, tile = self.shape, self.metadata, self.tile
+        rope = shape.rope if isinstance(shape, LatentShape) else 0
         self.gpu.launch(
-            attend_parts_kernel,
-            (self.head_tiles, self.slots),
-            *(queries, pages, batch.tables, batch.lengths, self.partials, self.log_totals, self.spans),
+            attend_splits_kernel,
+            (self.head_tiles, self.max_splits),
+            *(queries, kv_cache, metadata.block_tables, metadata.seq_lens, self.partials, self.lse, self.spans),
             *queries.stride()[:2],
-            *(pages.stride(0), pages.stride(2)),
-            *(batch.rows, batch.max_pages, shape.window or batch.max_pages * BLOCK_SIZE, float(shape.scale)),
+            *(kv_cache.stride(0), kv_cache.stride(2)),
+            *(metadata.rows, metadata.max_blocks, shape.window or metadata.max_blocks * BLOCK_SIZE, float(shape.scale)),
             HEADS=shape.heads,
             GROUP=shape.heads // shape.kv_heads,
-            WIDTH=shape.value_width,
+            KEY=shape.key_width - rope,
             ROPE=rope,
+            VALUE=shape.value_width,
             IS_LATENT=isinstance(shape, LatentShape),
-            PAGE=BLOCK_SIZE,
-            TOKEN_STRIDE=pages.stride(1),
-            PADDED_ROWS=max(padded(batch.rows), 32),  # a warp's worth, so that all small batches share one compilation
-            PADDED_WIDTH=padded(shape.value_width),
+            BLOCK_TOKENS=BLOCK_SIZE,
+            TOKEN_STRIDE=kv_cache.stride(1),
+            PADDED_ROWS=max(padded(metadata.rows), 32),  # so that all small batches share one compilation
+            PADDED_KEY=padded(shape.key_width - rope),
             PADDED_ROPE=padded(rope),
+            PADDED_VALUE=padded(shape.value_width),
             TILE_HEADS=tile.heads,
             TILE_TOKENS=tile.tokens,
             TRANSPOSED=tile.is_transposed,
@@ -230,17 +276,17 @@ class TritonDecoder(Decoder):
         )
 
     def _merge(self, out: torch.Tensor, sinks: torch.Tensor | None) -> None:
-        shape, rows = self.shape, self.batch.rows
-        parts = min(padded(self.slots // rows), 256)
-        columns = min(padded(shape.value_width), MERGE_ELEMENTS // parts)
+        shape, rows = self.shape, self.metadata.rows
+        splits = min(padded(self.max_splits // rows), 256)
+        columns = min(padded(shape.value_width), MERGE_ELEMENTS // splits)
         self.gpu.launch(
-            merge_parts_kernel,
+            merge_splits_kernel,
             (triton.cdiv(shape.value_width, columns), shape.heads, rows),
-            *(self.partials, self.log_totals, self.spans, sinks, out),
+            *(self.partials, self.lse, self.spans, sinks, out),
             *out.stride()[:2],
             HEADS=shape.heads,
             WIDTH=shape.value_width,
-            TILE_PARTS=parts,
+            TILE_SPLITS=splits,
             TILE_COLUMNS=columns,
             num_warps=4,
             num_stages=1,
@@ -300,9 +346,9 @@ def prefill_kernel(
     bounds = begin, inside, diagonal, end
 
     # The sink is a key whose value is zeros. Without one, that key weighs nothing.
-    peak = tl.full([TILE_QUERIES], LOWEST, tl.float32)
+    maximum = tl.full([TILE_QUERIES], LOWEST, tl.float32)
     if sinks is not None:
-        peak = tl.maximum(peak, tl.load(sinks + head) * LOG2_E)
+        maximum = tl.maximum(maximum, tl.load(sinks + head) * LOG2_E)
     total = tl.full([TILE_QUERIES], 1, tl.float32)
     weighted = tl.zeros([TILE_QUERIES, PADDED_VALUE], tl.float32)
     offsets = tl.arange(0, TILE_KEYS)
@@ -319,13 +365,13 @@ def prefill_kernel(
                 age = positions[:, None] - (start + offsets)[None, :]
                 is_visible = (age >= 0) & (age < window) if HAS_WINDOW else age >= 0
                 scores = tl.where(is_visible, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
-            decay = tl.exp2(peak - new_peak)
-            weights = tl.exp2(scores * (scale * LOG2_E) - new_peak[:, None])
+            new_maximum = tl.maximum(maximum, tl.max(scores, 1) * (scale * LOG2_E))
+            decay = tl.exp2(maximum - new_maximum)
+            weights = tl.exp2(scores * (scale * LOG2_E) - new_maximum[:, None])
             total = total * decay + tl.sum(weights, 1)
             value = load_rows(values + far * value_stride + offsets * value_stride, exists, VALUE, PADDED_VALUE)
             weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None])
-            peak = new_peak
+            maximum = new_maximum
 
     out_rows = out + head * out_head_stride + tokens.to(tl.int64) * out_stride
     store_rows(out_rows, tokens < count, weighted * (1 / total)[:, None], VALUE)
@@ -375,5 +421,5 @@ class TritonBackend(Backend):
     name = "triton"
     prefill = staticmethod(prefill)
 
-    def decoder(self, shape: Shape, batch: DecodeMetadata) -> Decoder:
-        return TritonDecoder(shape, batch)
+    def decoder(self, shape: Shape, metadata: DecodeMetadata) -> Decoder:
+        return TritonDecoder(shape, metadata)
