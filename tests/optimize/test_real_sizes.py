@@ -31,7 +31,7 @@ def test_deepseek_v3_is_planned_at_the_size_of_its_file(tmp_path, capsys, no_rea
 )
 def test_a_tensor_past_4_gib_and_2_to_the_31_weights(kind, shape, by_columns, tmp_path):
     if psutil.virtual_memory().available < 6e9:
-        pytest.skip("needs 6 GB of memory")
+        pytest.skip("this machine has less than 6 GB of free memory")
     path, (count, rows, columns) = tmp_path / "large.gguf", shape
     offsets = sparse.write_gguf(path, "llama", {}, {"large": (sparse.Q[kind], shape), "after": (sparse.Q.F32, (8,))})
     last_rows = blocks.random_rows(kind, 20, columns)
