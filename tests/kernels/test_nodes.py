@@ -34,10 +34,10 @@ CALLS = {
 }[platform.machine()]
 libc = ctypes.CDLL(None)
 
-with_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
+with_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="this machine has one CPU")
 with_memory_policies = pytest.mark.skipif(
     libc.syscall(CALLS["get_mempolicy"], *[None] * 5) != 0 or not Path("/proc/self/numa_maps").exists(),
-    reason="this system has no memory policies, or forbids them",
+    reason="this machine has no memory policies, or forbids them",
 )
 
 
