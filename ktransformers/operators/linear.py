@@ -9,7 +9,7 @@ from torch import nn
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.device import gpu_at
-from ktransformers.operators._linear_base import KLinearBase
+from ktransformers.legacy.linear_base import KLinearBase
 from ktransformers.operators._packing import GpuWeight, PackedWeight, PackingOperator, usable_gpu
 from ktransformers.operators.base_operator import OperatorPlan, PlanRequest
 from ktransformers.weights.checkpoint import Checkpoint

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from transformers import PreTrainedModel
 
+from ktransformers.errors import OptionError
 from ktransformers.families.routing import active_experts
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators.experts import KTransformersExperts, StockExperts
-from ktransformers.optimize.options import Options, is_wish, settle
+from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.expert_profile import read_expert_profile
 from ktransformers.optimize.plan.placement import Holding, Placement
 from ktransformers.runtime.gpu_resources import ExpertShare
@@ -93,34 +94,29 @@ def find_shared_experts(
 def check_gpu_options(
     model: PreTrainedModel, shared: Sequence[SharedExperts], uses_gpu: bool, options: Options
 ) -> None:
-    """Wishes shrink, and other options are refused."""
     reason = "no layer has experts in RAM beside a GPU" if uses_gpu else "no GPU is used"
-    for name, nothing in (("gpu_experts", 0), ("deferred_experts", 0), ("refresh_gpu_experts", False)):
+    for name, off in (("gpu_experts", 0), ("deferred_experts", 0), ("refresh_gpu_experts", False)):
         if getattr(options, name) and not shared:
-            settle(options, name, nothing, f"{name}={getattr(options, name)} cannot be honoured: {reason}.")
+            raise OptionError(f"{name}={getattr(options, name)} cannot be honoured: {reason}.", name, off)
 
     top_k = active_experts(model.config)
     if (deferred := options.deferred_experts) and top_k and deferred >= top_k:
         problem = f"deferred_experts={deferred} would defer all of a token's {top_k} experts. The most is {top_k - 1}."
-        settle(options, "deferred_experts", top_k - 1, problem)
+        raise OptionError(problem, "deferred_experts", top_k - 1)
     if (most := min((experts.count for experts in shared), default=None)) and (options.gpu_experts or 0) > most:
         problem = f"gpu_experts={options.gpu_experts} is more than the {most} experts that a layer has."
-        settle(options, "gpu_experts", most, problem)
+        raise OptionError(problem, "gpu_experts", most)
 
+    name = "refresh_gpu_experts"
     if options.refresh_gpu_experts and not any(experts.may_stream for experts in shared):
-        problem = "refresh_gpu_experts learns from streamed prompts, and streaming is turned off."
-        settle(options, "refresh_gpu_experts", False, problem)
+        raise OptionError(f"{name} learns from streamed prompts, and streaming is turned off.", name, False)
     if options.refresh_gpu_experts and any(experts.source for experts in shared):
-        problem = (
-            "refresh_gpu_experts takes experts from RAM, but with expert_weights the GPU's are from another source."
-        )
-        settle(options, "refresh_gpu_experts", False, problem)
+        problem = f"{name} takes experts from RAM, but with expert_weights the GPU's are from another source."
+        raise OptionError(problem, name, False)
 
     name, backend = "attention_backend", options.attention_backend
     if backend in ("flashinfer", "triton") and not uses_gpu:
-        settle(options, name, "auto", f"{name}={backend!r} cannot be honoured: {reason}.")
-    elif backend in ("flashinfer", "triton") and not importlib.util.find_spec(backend):
+        raise OptionError(f"{name}={backend!r} cannot be honoured: {reason}.", name, "auto")
+    if backend in ("flashinfer", "triton") and not importlib.util.find_spec(backend):
         package = "flashinfer-python==0.7.8" if backend == "flashinfer" else backend
-        settle(options, name, "auto", f"{name}={backend!r} is not installed. Run `pip install {package}`.")
-    elif backend == "flashinfer" and is_wish(options, name):
-        options.attention_backend = "auto"  # which tries it first, and goes on with a warning if it fails
+        raise OptionError(f"{name}={backend!r} is not installed. Run `pip install {package}`.", name, "auto")

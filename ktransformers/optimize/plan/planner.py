@@ -28,7 +28,7 @@ from ktransformers.optimize.plan.placement import (
     split_layers,
 )
 from ktransformers.optimize.plan.tiers import Tiers, plan_tiers
-from ktransformers.optimize.plan.vram import Budget, Demand, shrink_gpu_experts
+from ktransformers.optimize.plan.vram import Budget, Demand
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.optimize.rules.rule_file import SHIPPED, RuleFile
 from ktransformers.weights.checkpoint import Checkpoint
@@ -101,8 +101,7 @@ class Plan:
     def check_memory(self, freed: int = 0) -> None:
         """`freed` bytes of RAM are given back while loading."""
         for device, budget in self.budgets.items():
-            if not budget.fits:
-                raise KTransformersError(budget.complaint(device))
+            budget.check(device)
         needed, available = self.bytes_by_device().get(devices.CPU, 0), devices.available_memory(devices.CPU) + freed
         if needed > available:
             raise KTransformersError(
@@ -133,7 +132,6 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | Hel
     shared = find_shared_experts(model, placements, checkpoint, gpu_source, options)
     is_chunked = not any(plan_tiers(model, placements, options.fuse).obstacles or [True])
     demands = {gpu: Demand(model, placements, shared, gpu, options, is_chunked) for gpu in gpus}
-    shrink_gpu_experts(demands.values(), options)
     check_gpu_options(model, shared, bool(gpus), options)
     budgets = {gpu: demand.best_budget() for gpu, demand in demands.items()}
     for experts in shared:

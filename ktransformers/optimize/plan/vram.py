@@ -1,7 +1,7 @@
 """Fills each GPU: the layers' own weights, the cache and working memory, and then as many experts as fit."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ktransformers.errors import format_bytes
+from ktransformers.errors import KTransformersError, OptionError, format_bytes
 from ktransformers.families.routing import active_experts
 from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
-from ktransformers.optimize.options import Options, is_wish, settle
+from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.gpu_experts import SharedExperts
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.runtime.gpu_resources import GpuSetup
@@ -40,6 +40,7 @@ class Budget:
     experts_per_layer: int
     setup: GpuSetup
     advice: str = ""  # if it does not fit
+    experts_that_fit: int | None = None  # of each layer, if it does not fit and fewer would help
 
     @property
     def total(self) -> int:
@@ -49,13 +50,18 @@ class Budget:
     def fits(self) -> bool:
         return self.total <= self.available
 
-    def complaint(self, device: torch.device) -> str:
-        return (
+    def check(self, device: torch.device) -> None:
+        if self.fits:
+            return
+        message = (
             f"the model needs {format_bytes(self.total)} of memory on {device}, and {format_bytes(self.available)} is "
             f"available: {format_bytes(self.weights)} for weights, {format_bytes(self.experts)} for experts, "
             f"{format_bytes(self.cache)} for a cache of {self.setup.cache_tokens:,} tokens and "
             f"{format_bytes(self.working)} to work in. {self.advice}"
         )
+        if self.experts_that_fit is None:
+            raise KTransformersError(message)
+        raise OptionError(message, "gpu_experts", self.experts_that_fit)
 
 
 class Demand:
@@ -96,22 +102,16 @@ class Demand:
         self._token_working_bytes = 2 * sum(widths.values())
 
     def best_budget(self) -> Budget:
-        options = self._options
-        most = max((experts.count for experts in self._shared), default=0)
-        least = options.gpu_experts or 0
-        if (budget := self._roomiest(least)) is None:
-            smallest = self.budget(self._contexts[-1], _CHUNKS[-1], least)
-            return replace(smallest, advice=self._advice(smallest))
-        if options.gpu_experts is None:
-            return self._with_most_experts(budget, most) or budget
-        return budget
-
-    def experts_that_fit(self, wanted: int) -> int:
-        """Of each layer. If fewer would not help, those wanted, for the budget to complain of."""
-        if self._roomiest(wanted) or (bare := self._roomiest(0)) is None:
-            return wanted
-        most = max(experts.count for experts in self._shared)
-        return (self._with_most_experts(bare, min(wanted, most)) or bare).experts_per_layer
+        """If nothing fits, the smallest, so that a plan can show by how much it is too large."""
+        requested = self._options.gpu_experts
+        if budget := self._roomiest(requested or 0):
+            most = max((experts.count for experts in self._shared), default=0)
+            return budget if requested is not None else (self._with_most_experts(budget, most) or budget)
+        smallest = self.budget(self._contexts[-1], _CHUNKS[-1], requested or 0)
+        without_experts = self._roomiest(0)
+        fitting = without_experts and self._with_most_experts(without_experts, requested or 0)
+        count = fitting.experts_per_layer if fitting else None
+        return replace(smallest, advice=self._advice(smallest), experts_that_fit=count)
 
     def budget(self, context: int, chunk: int, experts_per_layer: int) -> Budget:
         options, context = self._options, -(-context // BLOCK_SIZE) * BLOCK_SIZE
@@ -163,14 +163,6 @@ class Demand:
         floats = sum(holding.bytes for holding in holdings if holding.type in FLOAT_TYPES)
         smaller = 'quantize="q8_0" or "q4_0"' if 2 * floats > budget.weights else "a smaller quantization"
         return f'It runs with device="cpu". For the GPU, use {smaller}, or rules that place less there.'
-
-
-def shrink_gpu_experts(demands: Iterable[Demand], options: Options) -> None:
-    """Only a wish. Any other number stays, so that a plan can show by how much it is too large."""
-    if (wanted := options.gpu_experts) and is_wish(options, "gpu_experts"):
-        fitting = min((demand.experts_that_fit(wanted) for demand in demands), default=wanted)
-        if fitting < wanted:
-            settle(options, "gpu_experts", fitting, f"gpu_experts={wanted} does not fit into the GPU's free memory.")
 
 
 def _buffer_bytes(experts: SharedExperts) -> int:
