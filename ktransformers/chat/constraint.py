@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from ktransformers.chat.detokenizer import Reader, Vocabulary
+from ktransformers.chat.detokenizer import Detokenizer, Vocabulary
 from ktransformers.chat.lark import enforcing
 from ktransformers.chat.matchers import Mask, Matchers
-from ktransformers.chat.sandbox import ForkServer, Lanes, LimitExceeded, TimeLimit, Worker
+from ktransformers.chat.sandbox import ForkServer, LimitExceeded, TimeLimit, Worker, WorkerLimiter
 from ktransformers.engine.requests import Constraint
 from ktransformers.engine.sampler import Floats, Ids
 from ktransformers.errors import KTransformersError
@@ -34,7 +34,7 @@ _MAX_CACHED = 8  # grammars
 _MAX_COMPILING = 4
 _NOT_TEXT = b"\xff"  # how llguidance marks a token that no text matches
 
-_answer_ids = itertools.count()
+_sequence_ids = itertools.count()
 
 
 class GrammarConstraint:
@@ -45,8 +45,8 @@ class GrammarConstraint:
 
     def __init__(self, grammar: "_Grammar", stop_token_ids: list[int]) -> None:
         self._grammar = grammar
-        self._stop_tokens = stop_token_ids
-        self._id = grammar.new_answer(self)
+        self._stop_token_ids = stop_token_ids
+        self._id = grammar.new_sequence(self)
         self._tokens: list[int] = []
         self._mask: Mask | None = grammar.first_mask  # None once it filters
         self._prepared = 0  # the mask is for what follows this many tokens
@@ -59,8 +59,8 @@ class GrammarConstraint:
         if self._mask and not self.is_ready:
             self._mask = self._next_mask()
             if not self._mask:
-                self._grammar.is_spoiled = True
-                self._id = self._grammar.new_answer(self)
+                self._grammar.are_masks_too_slow = True
+                self._id = self._grammar.new_sequence(self)
             self._prepared = len(self._tokens)
 
     def restrict(self, scores: Floats) -> None:
@@ -69,10 +69,10 @@ class GrammarConstraint:
             bits, may_end = self._mask
             is_allowed = np.unpackbits(np.frombuffer(bits, np.uint8), count=len(scores), bitorder="little")
         else:
-            allowed, may_end = self._likeliest_allowed(scores)
+            allowed, may_end = self._top_allowed(scores)
             is_allowed = np.zeros(len(scores), np.uint8)
             is_allowed[allowed] = 1
-        is_allowed[self._stop_tokens] = may_end
+        is_allowed[self._stop_token_ids] = may_end
         np.putmask(scores, is_allowed == 0, -np.inf)
 
     def advance(self, token: int) -> None:
@@ -83,11 +83,11 @@ class GrammarConstraint:
             return self._grammar.ask(Matchers.mask, self._id, self._tokens, limit=TimeLimit(_MAX_MASK_SECONDS))
         return None
 
-    def _likeliest_allowed(self, scores: Floats) -> tuple[list[int], bool]:
+    def _top_allowed(self, scores: Floats) -> tuple[list[int], bool]:
         limit = TimeLimit(_MAX_TOKEN_SECONDS)
         for candidates in _by_likelihood(scores):
             allowed, may_end = self._filter(candidates.tolist(), limit)
-            if allowed or (may_end and np.isin(self._stop_tokens, candidates).any()):
+            if allowed or (may_end and np.isin(self._stop_token_ids, candidates).any()):
                 return allowed, may_end
         raise KTransformersError("cannot enforce the schema on this answer: no token that is left fits it.")
 
@@ -102,14 +102,14 @@ class GrammarConstraint:
 class GrammarCompiler:
     """Sees the same bytes in each token as a reader does, so the two agree on the text."""
 
-    def __init__(self, vocabulary: Vocabulary, hidden: Collection[int], stop_token_ids: Collection[int]) -> None:
-        self._stop_tokens = [token for token in stop_token_ids if 0 <= token < vocabulary.size]
-        if not self._stop_tokens:
+    def __init__(self, vocabulary: Vocabulary, skipped: Collection[int], stop_token_ids: Collection[int]) -> None:
+        self._stop_token_ids = [token for token in stop_token_ids if 0 <= token < vocabulary.size]
+        if not self._stop_token_ids:
             raise KTransformersError("the model has no stop token, so it could not end an answer that has a schema.")
-        self._table = _Table(vocabulary, {*hidden, *stop_token_ids})
+        self._table = _TokenTable(vocabulary, {*skipped, *stop_token_ids})
         self._server = ForkServer(partial(Matchers, self._table.tokens))
         self._cached: OrderedDict[str, _Grammar] = OrderedDict()  # by source, the last used last
-        self._lanes = Lanes(_MAX_COMPILING)
+        self._limiter = WorkerLimiter(_MAX_COMPILING)
         self._lock = threading.Lock()
 
     def compile(self, source: str) -> Callable[[], GrammarConstraint]:
@@ -117,49 +117,49 @@ class GrammarCompiler:
             grammar = self._cached.get(source)
         if grammar is None or not grammar.is_reusable():
             with enforcing("the schema"):
-                grammar = self._lanes.run(partial(_Grammar, self._server, self._table, source))
+                grammar = self._limiter.run(partial(_Grammar, self._server, self._table, source))
         with self._lock:
             self._cached[source] = grammar
             self._cached.move_to_end(source)
             evicted = self._cached.popitem(last=False)[1] if len(self._cached) > _MAX_CACHED else None
         if evicted:
             evicted.release_worker()
-        return partial(GrammarConstraint, grammar, self._stop_tokens)
+        return partial(GrammarConstraint, grammar, self._stop_token_ids)
 
 
 class _Grammar:
     """All answers that follow one grammar share its worker, and take turns."""
 
-    def __init__(self, server: ForkServer, table: "_Table", source: str) -> None:
+    def __init__(self, server: ForkServer, table: "_TokenTable", source: str) -> None:
         self._server, self._table, self._source = server, table, source
         self._lock = threading.Lock()
-        self._lanes = Lanes(1)  # its own, so nothing waits there. They lower the priority of a slow call.
+        self._limiter = WorkerLimiter(1)  # its own, so nothing waits there. They lower the priority of a slow call.
         self._worker: Worker | None = None
         self._seen: dict[int, int] = {}  # how many tokens of each answer the worker has had
         self._ended: deque[int] = deque()  # answers that it has yet to forget
-        self.is_spoiled = False  # an answer has had to give up its masks
+        self.are_masks_too_slow = False  # an answer has had to give up its masks
         self.first_mask = self._start_worker(TimeLimit(MAX_SECONDS))
 
-    def new_answer(self, owner: object) -> int:
+    def new_sequence(self, owner: object) -> int:
         """An id, which lasts as long as its owner."""
-        answer = next(_answer_ids)
-        weakref.finalize(owner, self._ended.append, answer)
-        return answer
+        sequence = next(_sequence_ids)
+        weakref.finalize(owner, self._ended.append, sequence)
+        return sequence
 
-    def ask(self, method: Callable[..., Any], answer: int, tokens: list[int], *more: Any, limit: TimeLimit) -> Any:
+    def ask(self, method: Callable[..., Any], sequence: int, tokens: list[int], *more: Any, limit: TimeLimit) -> Any:
         """Calls a method of `Matchers`, with those of the answer's tokens that are new to the worker."""
 
         def call() -> Any:
             worker = self._ready_worker()
-            unseen, self._seen[answer] = tokens[self._seen.get(answer, 0) :], len(tokens)
-            return worker.call(method, answer, unseen, *more, limit=limit, answer=self._table.encode)
+            unseen, self._seen[sequence] = tokens[self._seen.get(sequence, 0) :], len(tokens)
+            return worker.call(method, sequence, unseen, *more, limit=limit, on_question=self._table.encode)
 
         with self._lock:
-            return self._lanes.run(call)
+            return self._limiter.run(call)
 
     def is_reusable(self) -> bool:
         worker = self._worker
-        return not self.is_spoiled and worker is not None and not worker.is_bloated()
+        return not self.are_masks_too_slow and worker is not None and not worker.is_bloated()
 
     def release_worker(self) -> None:
         """Unless an answer is under way. The requests in the queue must not hold a process each."""
@@ -171,7 +171,7 @@ class _Grammar:
     def _start_worker(self, limit: TimeLimit) -> Mask:
         self._seen.clear()
         worker = self._server.fork()
-        mask = worker.call(Matchers.compile, self._source, limit=limit, answer=self._table.encode)
+        mask = worker.call(Matchers.compile, self._source, limit=limit, on_question=self._table.encode)
         self._worker = worker  # only now, since a cancelled request may leave it without the grammar
         return mask
 
@@ -180,17 +180,17 @@ class _Grammar:
             self._start_worker(TimeLimit(_MAX_TOKEN_SECONDS))  # it has compiled before, so it must not fail narrowly
         assert self._worker
         if ended := [self._ended.popleft() for _ in range(len(self._ended))]:
-            self._seen = {answer: count for answer, count in self._seen.items() if answer not in ended}
+            self._seen = {sequence: count for sequence, count in self._seen.items() if sequence not in ended}
             self._worker.call(Matchers.forget, ended, limit=TimeLimit(MAX_SECONDS))
         return self._worker
 
 
-class _Table:
+class _TokenTable:
     """A vocabulary for llguidance. Its end token is one past the logits: we allow the real ones ourselves."""
 
-    def __init__(self, vocabulary: Vocabulary, hidden: Collection[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, skipped: Collection[int]) -> None:
         self._vocabulary = vocabulary
-        texts = [b"" if token in hidden else vocabulary.bytes_of(token) for token in range(vocabulary.size)]
+        texts = [b"" if token in skipped else vocabulary.bytes_of(token) for token in range(vocabulary.size)]
         self._ids = {text: token for token, text in enumerate(texts) if text}
         self._longest = max(map(len, self._ids))
         self.tokens = [
@@ -224,10 +224,12 @@ def _by_likelihood(scores: Floats) -> Iterator[Ids]:
 
 
 class ReasoningBudget:
-    """It waits for the end of a character or a call, and for the grammar to allow the `ending`."""
+    """It waits for the end of a character or a call, and for the grammar to allow the `end_tokens`."""
 
-    def __init__(self, tokens: int, ending: Sequence[int], reader: Reader, grammar: Constraint | None) -> None:
-        self._tokens, self._ending, self._reader, self._grammar = tokens, ending, reader, grammar
+    def __init__(
+        self, tokens: int, end_tokens: Sequence[int], detokenizer: Detokenizer, grammar: Constraint | None
+    ) -> None:
+        self._tokens, self._end_tokens, self._detokenizer, self._grammar = tokens, end_tokens, detokenizer, grammar
         self._written = 0  # of the ending
         self._is_forcing = False
 
@@ -242,8 +244,8 @@ class ReasoningBudget:
     def restrict(self, scores: Floats) -> None:
         if self._grammar:
             self._grammar.restrict(scores)
-        is_spent = self._reader.reasoning_tokens >= self._tokens and self._reader.is_amid_reasoning
-        token = self._ending[self._written]
+        is_spent = self._detokenizer.reasoning_tokens >= self._tokens and self._detokenizer.can_end_reasoning
+        token = self._end_tokens[self._written]
         self._is_forcing = (is_spent or self._written > 0) and math.isfinite(scores[token])
         if self._is_forcing:
             scores.fill(-math.inf)
@@ -252,4 +254,4 @@ class ReasoningBudget:
     def advance(self, token: int) -> None:
         if self._grammar:
             self._grammar.advance(token)
-        self._written = (self._written + 1) % len(self._ending) if self._is_forcing else 0
+        self._written = (self._written + 1) % len(self._end_tokens) if self._is_forcing else 0

@@ -16,7 +16,7 @@ import regex
 from tokenizers import AddedToken, Tokenizer
 
 from ktransformers.chat.detokenizer import Vocabulary, well_formed
-from ktransformers.chat.messages import Call, Chat, Message
+from ktransformers.chat.messages import Chat, Message, ToolCall
 from ktransformers.engine.cancellation import check_cancelled
 
 _Edit = Callable[[str, frozenset[str]], str]  # of a text, given the tokens that it may spell
@@ -108,13 +108,13 @@ class ControlTokens:
             def prose(text: str) -> str:
                 return edit(text, self._allowed[given.role])
 
-            calls = [Call(within(c.id), within(c.name), _in_strings(c.arguments, prose)) for c in given.calls]
+            calls = [ToolCall(within(c.id), within(c.name), _in_strings(c.arguments, prose)) for c in given.tool_calls]
             return replace(
                 given,
                 content=prose(given.content),
                 name=within(given.name),
                 reasoning=given.reasoning and prose(given.reasoning),
-                calls=calls,
+                tool_calls=calls,
                 call_id=within(given.call_id),
             )
 
@@ -125,9 +125,9 @@ class ControlTokens:
                 replace(tool, description=within(tool.description), parameters=within(tool.parameters))
                 for tool in chat.tools
             ],
-            template_options={
+            template_kwargs={
                 name: within(value) if name == "documents" else option(value)
-                for name, value in chat.template_options.items()
+                for name, value in chat.template_kwargs.items()
             },
         )
 

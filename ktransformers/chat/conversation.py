@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ktransformers.chat.detokenizer import Reader
-from ktransformers.chat.messages import Chat, Content, Message, Piece, Reasoning
-from ktransformers.chat.processor import Language
+from ktransformers.chat.detokenizer import Detokenizer
+from ktransformers.chat.messages import Chat, ContentDelta, Delta, Message, ReasoningDelta
+from ktransformers.chat.processor import ChatProcessor
 from ktransformers.engine.defaults import RequestDefaults
 from ktransformers.engine.requests import Request, RequestResult, Token
 from ktransformers.engine.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
-class Reply:
+class ChatTurn:
     text: str  # as it was shown
     result: RequestResult
     prompt_tokens: int  # those that had to be computed
-    prompt_seconds: float
+    prefill_seconds: float
     decode_seconds: float  # for all new tokens but the first, which the prompt's pass gives
 
 
@@ -39,8 +39,8 @@ class Conversation:
         self.messages = self._start
         self._scheduler = Scheduler(model, max_context=max_context, chunk_size=chunk_size, max_running=1)
         sizes = self._scheduler.vocab_size, self._scheduler.limits.context
-        self._language = Language(tokenizer, defaults.stop_token_ids, *sizes, defaults.template_options)
-        self._answering: Request | None = None  # once its prompt has been read
+        self._processor = ChatProcessor(tokenizer, defaults.stop_token_ids, *sizes, defaults.template_kwargs)
+        self._decoding: Request | None = None  # once its prompt has been read
 
     def clear(self) -> None:
         self.messages = self._start
@@ -48,60 +48,62 @@ class Conversation:
 
     def stop(self) -> bool:
         """Ends the answer after the next token, and keeps it in the history. False if it has not begun."""
-        if request := self._answering:
+        if request := self._decoding:
             request.cancelled.set()
         return request is not None
 
-    def reply(self, message: str, on_text: Callable[[str], None]) -> Reply:
+    def reply(self, message: str, on_text: Callable[[str], None]) -> ChatTurn:
         """Streams the answer to `on_text`. If this raises, the history is as it was."""
         messages, defaults = [*self.messages, Message("user", message)], self.defaults
-        prompt = self._language.chat(Chat(messages, stop=defaults.stop_strings, force_think=defaults.force_think))
-        answer = _Answer(prompt.reader(), on_text)
+        prompt = self._processor.chat_prompt(
+            Chat(messages, stop=defaults.stop_strings, force_think=defaults.force_think)
+        )
+        listener = _TurnListener(prompt.new_detokenizer(), on_text)
         request = Request(
             prompt.ids,
-            answer,
+            listener,
             defaults.sampling(),
             max_tokens=defaults.max_tokens,
-            stop_token_ids=self._language.stop_token_ids,
+            stop_token_ids=self._processor.stop_token_ids,
         )
         started = time.perf_counter()
-        result = self._run(request, answer)
+        result = self._run(request, listener)
         if result.error:
             raise result.error
-        answer.finish()
-        self.messages = [*messages, Message("assistant", answer.content, reasoning=answer.reasoning or None)]
-        first, last = answer.times[0], answer.times[-1]
-        return Reply(answer.shown, result, len(prompt.ids) - result.cached_tokens, first - started, last - first)
+        listener.finish()
+        self.messages = [*messages, Message("assistant", listener.content, reasoning=listener.reasoning or None)]
+        first, last = listener.times[0], listener.times[-1]
+        return ChatTurn(listener.shown, result, len(prompt.ids) - result.cached_tokens, first - started, last - first)
 
-    def _run(self, request: Request, answer: "_Answer") -> RequestResult:
+    def _run(self, request: Request, listener: "_TurnListener") -> RequestResult:
         job = self._scheduler.prepare(request)
         try:
             self._scheduler.waiting.append(job)
-            while answer.result is None:
+            while listener.result is None:
                 self._scheduler.step()
-                self._answering = request if answer.times else None
+                self._decoding = request if listener.times else None
         except BaseException:  # Ctrl-C may come anywhere
             self._scheduler.reset()
             raise
         finally:
-            self._answering = None
-        return answer.result
+            self._decoding = None
+        return listener.result
 
 
-class _Answer:
+class _TurnListener:
     """Times the tokens and shows their text, with any reasoning between <think> and </think>."""
 
-    def __init__(self, reader: Reader, on_text: Callable[[str], None]) -> None:
+    def __init__(self, detokenizer: Detokenizer, on_text: Callable[[str], None]) -> None:
         self.content = self.reasoning = self.shown = ""
         self.times: list[float] = []
         self.result: RequestResult | None = None
-        self._reader, self._on_text = reader, on_text
+        self._detokenizer, self._on_text = detokenizer, on_text
         self._is_reasoning = False
 
     def on_token(self, token: Token) -> bool:
         self.times.append(time.perf_counter())
-        self._take(self._reader.feed(token.id))
-        return self._reader.is_stopped
+        self._take(self._detokenizer.feed(token.id))
+        return self._detokenizer.is_stopped
 
     def on_finish(self, result: RequestResult) -> None:
         if len(self.times) < result.output_tokens:  # the stop token
@@ -109,17 +111,17 @@ class _Answer:
         self.result = result
 
     def finish(self) -> None:
-        self._take(self._reader.finish())
+        self._take(self._detokenizer.finish())
         self._show("", is_reasoning=False)
 
-    def _take(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            if isinstance(piece, Reasoning):
-                self.reasoning += piece.text
-                self._show(piece.text, is_reasoning=True)
-            elif isinstance(piece, Content):
-                self.content += piece.text
-                self._show(piece.text, is_reasoning=False)
+    def _take(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            if isinstance(delta, ReasoningDelta):
+                self.reasoning += delta.text
+                self._show(delta.text, is_reasoning=True)
+            elif isinstance(delta, ContentDelta):
+                self.content += delta.text
+                self._show(delta.text, is_reasoning=False)
 
     def _show(self, text: str, is_reasoning: bool) -> None:
         if is_reasoning != self._is_reasoning:

@@ -9,7 +9,7 @@ from functools import cached_property
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ktransformers.chat.messages import Piece, Reasoning
+from ktransformers.chat.messages import Delta, ReasoningDelta
 from ktransformers.chat.output import Output, Parse, Scanner
 
 _BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
@@ -62,7 +62,7 @@ class Vocabulary:
         return self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor)).encode()
 
     @cached_property
-    def pads_start(self) -> bool:
+    def adds_prefix_space(self) -> bool:
         """SentencePiece puts a space before a text, which is no part of it."""
         return b"".join(map(self.bytes_of, self._anchor)) == b" a" and self._decode(self._anchor) == "a"
 
@@ -81,13 +81,13 @@ class Vocabulary:
 Parser = Callable[[Scanner, Output], Parse[object]]
 
 
-class Reader:
-    def __init__(self, vocabulary: Vocabulary, hidden: Collection[int], parser: Parser, output: Output) -> None:
+class Detokenizer:
+    def __init__(self, vocabulary: Vocabulary, skipped: Collection[int], parser: Parser, output: Output) -> None:
         self.is_stopped = False  # by a stop string, or because the calls are complete
         self.reasoning_tokens = 0
-        self.is_amid_reasoning = False  # the last token was its text, and neither part of a call nor half a character
+        self.can_end_reasoning = False  # the last token was its text, and neither part of a call nor half a character
         self._vocabulary = vocabulary
-        self._hidden = hidden  # the special tokens that mean nothing to the parser
+        self._skipped = skipped  # the special tokens that mean nothing to the parser
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")  # holds back an unfinished one
         self._scanner = Scanner()
         self._output = output
@@ -98,9 +98,9 @@ class Reader:
     def stop_string(self) -> str | None:
         return self._output.stop_string
 
-    def feed(self, token: int) -> list[Piece]:
+    def feed(self, token: int) -> list[Delta]:
         data = self._vocabulary.bytes_of(token)
-        if token in self._hidden:
+        if token in self._skipped:
             if not self._output.is_reasoning and (text := data.decode(errors="replace")) in self._output.stop:
                 self.is_stopped, self._output.stop_string = True, text
             return self.finish() if self.is_stopped else []
@@ -108,12 +108,12 @@ class Reader:
         self._advance(data, is_last=False)
         self.is_stopped = self._output.is_stopped
         self.reasoning_tokens += was_reasoning or self._output.is_reasoning
-        pieces = self._output.take()
-        has_reasoned = bool(pieces) and isinstance(pieces[-1], Reasoning)
-        self.is_amid_reasoning = has_reasoned and self._output.is_reasoning and not self._characters.getstate()[0]
-        return pieces
+        deltas = self._output.take()
+        has_reasoned = bool(deltas) and isinstance(deltas[-1], ReasoningDelta)
+        self.can_end_reasoning = has_reasoned and self._output.is_reasoning and not self._characters.getstate()[0]
+        return deltas
 
-    def finish(self) -> list[Piece]:
+    def finish(self) -> list[Delta]:
         """What was held back in case it became a character, a marker or a stop string."""
         self._advance(b"", is_last=True)
         self._output.end()

@@ -9,9 +9,9 @@ import llguidance
 from ktransformers.chat.lark import ANY_TEXT, GAP, Lark, check_schema, compile_schema, either, literal
 from ktransformers.chat.matchers import is_possible, walk
 from ktransformers.chat.messages import Chat, Tool
-from ktransformers.chat.reasoning import ReasoningMarkers, Thinking
-from ktransformers.chat.schemas import Schema, branches, kinds_of, string_conditions, values_of
-from ktransformers.chat.tool_formats import HARMONY, Dialect, Form, atoms
+from ktransformers.chat.reasoning import ReasoningMarkers, ReasoningState
+from ktransformers.chat.schemas import Schema, allowed_types, branches, string_conditions, values_of
+from ktransformers.chat.tool_formats import HARMONY, Delimiters, ToolCallFormat, atoms
 from ktransformers.errors import KTransformersError
 
 _BEYOND_PROPERTIES = {
@@ -24,12 +24,14 @@ _ANCHORS = {"^", "$", r"\A", r"\z"}
 _FLAGS = re.compile(r"\(\?[a-zA-Z-]+\)")  # they would reach into the later alternatives
 
 
-def arguments_grammar(lark: Lark, dialect: Dialect, tool: Tool) -> str:
+def arguments_grammar(lark: Lark, tool_format: ToolCallFormat, tool: Tool) -> str:
     schema = {"type": "object", **({"properties": {}} if tool.parameters is None else tool.parameters)}
-    return lark.from_schema(_write, schema, f"the parameters of the tool {tool.name!r:.80}", dialect, tool.is_strict)
+    return lark.from_schema(
+        _write, schema, f"the parameters of the tool {tool.name!r:.80}", tool_format, tool.is_strict
+    )
 
 
-def _write(lark: Lark, schema: dict[str, Any], dialect: Dialect, is_strict: bool) -> str:
+def _write(lark: Lark, schema: dict[str, Any], tool_format: ToolCallFormat, is_strict: bool) -> str:
     """This and all below it run in the sandbox."""
     if schema["type"] != "object":
         raise KTransformersError("their type must be 'object'.")
@@ -39,18 +41,20 @@ def _write(lark: Lark, schema: dict[str, Any], dialect: Dialect, is_strict: bool
     is_plain = _BEYOND_PROPERTIES.isdisjoint(schema)
     if is_plain and "properties" in schema and set(schema.get("required", ())) <= set(schema["properties"]):
         schema.setdefault("additionalProperties", False)  # JSON Schema allows more keys, but no tool wants them
-    if dialect.parameter is None:
+    if tool_format.parameter is None:
         return lark.json(schema, is_strict)
-    return _Tags(lark, dialect, dialect.parameter, schema, is_strict).parameters()
+    return _TaggedParameters(lark, tool_format, tool_format.parameter, schema, is_strict).parameters()
 
 
-class _Tags:
+class _TaggedParameters:
     """A string has no quotes here, so llguidance's JSON grammar serves only the other kinds."""
 
-    def __init__(self, lark: Lark, dialect: Dialect, form: Form, root: Schema, is_strict: bool) -> None:
+    def __init__(
+        self, lark: Lark, tool_format: ToolCallFormat, delimiters: Delimiters, root: Schema, is_strict: bool
+    ) -> None:
         self._lark = lark
-        self._dialect = dialect
-        self._form = form
+        self._tool_format = tool_format
+        self._delimiters = delimiters
         self._root = root
         self._is_strict = is_strict
 
@@ -63,48 +67,48 @@ class _Tags:
         properties |= {key: others for key in required if key not in properties}
         if not properties or beyond:
             value = self._value(True if beyond else others)
-            return f"({lark.fixed(self._form.start)} /[A-Za-z0-9_.-]{{1,64}}/ {value})*" if value else ""
+            return f"({lark.fixed(self._delimiters.start)} /[A-Za-z0-9_.-]{{1,64}}/ {value})*" if value else ""
 
         expressions = []
         for key, schema in properties.items():
             value = self._value(schema)
             if value and _KEY.fullmatch(key):
                 expressions.append(
-                    f"({lark.fixed(self._form.start)} {literal(key)} {value}){'?' * (key not in required)}"
+                    f"({lark.fixed(self._delimiters.start)} {literal(key)} {value}){'?' * (key not in required)}"
                 )
             elif key in required:
-                raise KTransformersError(f"the {self._dialect.name} format cannot express {key!r:.80}.")
+                raise KTransformersError(f"the {self._tool_format.name} format cannot express {key!r:.80}.")
         return " ".join(expressions)
 
     def _value(self, schema: object) -> str | None:
         """With the markup around it. None if no value fits."""
-        lark, (_, middle, end) = self._lark, self._form
-        found = [(branch, kinds_of(branch)) for branch in branches(schema, self._root)]
+        lark, (_, middle, end) = self._lark, self._delimiters
+        found = [(branch, allowed_types(branch)) for branch in branches(schema, self._root)]
         if any("$ref" in part for branch, _ in found for part in branch):  # nothing is known of what it refers to
             return None if self._is_strict else self._value(True)
         choices = []
-        if others := sorted({kind for _, kinds in found for kind in kinds} - {"string"}):
+        if others := sorted({kind for _, types in found for kind in types} - {"string"}):
             value = lark.json(self._standalone({"allOf": [schema, {"type": others}]}), self._is_strict)
             choices.append(f"{value} {lark.fixed(end)}")
 
         # The parser will take a string that looks like another kind for that kind, whose rules it may break.
-        is_ambiguous = not self._dialect.before_string and any(
-            kinds - {"string", "null", "boolean"} and not _ANNOTATIONS.issuperset(part)
-            for branch, kinds in found
+        is_ambiguous = not self._tool_format.before_string and any(
+            types - {"string", "null", "boolean"} and not _ANNOTATIONS.issuperset(part)
+            for branch, types in found
             for part in branch
         )
         unambiguous = [r"~/\s*[-0-9\[{](?s:.*)/"] * is_ambiguous
         tag, after = end.rstrip(), end[len(end.rstrip()) :]
         choices = [f"{lark.fixed(middle)} {choice}" for choice in choices]
-        if string := self._string([branch for branch, kinds in found if "string" in kinds], unambiguous, tag):
-            choices.append(f"{lark.fixed(self._dialect.before_string or middle)} {string} {lark.fixed(after)}")
+        if string := self._string([branch for branch, types in found if "string" in types], unambiguous, tag):
+            choices.append(f"{lark.fixed(self._tool_format.before_string or middle)} {string} {lark.fixed(after)}")
         return lark.rule(either(choices)) if choices else None
 
     def _string(self, found: list[list[Schema]], conditions: list[str], tag: str) -> str | None:
         """Through its end tag. None if no string fits, as a model that had begun one would be stuck in mid-answer."""
 
         def write(lark: Lark) -> str:
-            return lark.through(lark.text_without(self._dialect.value_ends, *conditions), tag)
+            return lark.through(lark.text_without(self._tool_format.value_ends, *conditions), tag)
 
         if not found:
             return None
@@ -141,7 +145,7 @@ class _Tags:
 
     def _refuse_if_strict(self, what: str) -> None:
         if self._is_strict:
-            raise KTransformersError(f"in the {self._dialect.name} format, {what} is not supported.")
+            raise KTransformersError(f"in the {self._tool_format.name} format, {what} is not supported.")
 
 
 def _search(pattern: str) -> str | None:
@@ -214,18 +218,22 @@ def json_grammar(lark: Lark, schema: Schema) -> str:
     return f"{GAP} {lark.json(schema, may_indent=True)}"
 
 
-def answer_grammar(lark: Lark, chat: Chat, dialect: Dialect, reasoning: ReasoningMarkers, thinking: Thinking) -> str:
+def output_grammar(
+    lark: Lark, chat: Chat, tool_format: ToolCallFormat, reasoning: ReasoningMarkers, thinking: ReasoningState
+) -> str:
     tools = [tool for tool in chat.tools if chat.tool_choice != "none" and chat.required_tool in (None, tool.name)]
     content = None if chat.schema is None else json_grammar(lark, chat.schema)
-    if dialect is HARMONY:
+    if tool_format is HARMONY:
         return _harmony(lark, chat, tools, content)
 
-    openers = dialect.openers if chat.tools else ()
-    head = atoms(dialect.calls.start + dialect.call.start)
-    rest = _rest_of_calls(lark, dialect, tools, chat.parallel_calls and not chat.required_tool) if tools else None
+    openers = tool_format.openers if chat.tools else ()
+    head = atoms(tool_format.calls.start + tool_format.call.start)
+    rest = (
+        _rest_of_calls(lark, tool_format, tools, chat.parallel_tool_calls and not chat.required_tool) if tools else None
+    )
 
     def after(opener: str) -> str:
-        place = 0 if opener == dialect.alias else head.index(opener)
+        place = 0 if opener == tool_format.alias else head.index(opener)
         return f"{lark.fixed(''.join(head[place + 1 :]))} {rest}"
 
     def calls_after(text: str) -> list[str]:
@@ -235,7 +243,9 @@ def answer_grammar(lark: Lark, chat: Chat, dialect: Dialect, reasoning: Reasonin
         text = lark.text_without(openers)
         return either([text, *calls_after(text)])
 
-    answers = [f"{GAP} {lark.fixed(opener)} {after(opener)}" for opener in (head[0], dialect.alias) if opener and rest]
+    answers = [
+        f"{GAP} {lark.fixed(opener)} {after(opener)}" for opener in (head[0], tool_format.alias) if opener and rest
+    ]
     answer = lark.rule(either([*answers, content] if content and chat.tool_choice != "required" else answers))
     if thinking not in ("open", "possible"):
         return answer
@@ -247,16 +257,18 @@ def answer_grammar(lark: Lark, chat: Chat, dialect: Dialect, reasoning: Reasonin
     return either([direct, f"{GAP} {lark.fixed(reasoning.start)} {reasoned}"])
 
 
-def _rest_of_calls(lark: Lark, dialect: Dialect, tools: Sequence[Tool], are_parallel: bool) -> str:
+def _rest_of_calls(lark: Lark, tool_format: ToolCallFormat, tools: Sequence[Tool], are_parallel: bool) -> str:
     """From the first name on."""
-    number = '":" /[0-9]{1,4}/' if dialect.numbers_calls else ""
+    number = '":" /[0-9]{1,4}/' if tool_format.numbers_calls else ""
+    middle = lark.fixed(tool_format.call.middle)
     named = either(
-        f"{lark.fixed(tool.name)} {number} {lark.fixed(dialect.call.middle)} {arguments_grammar(lark, dialect, tool)}"
-        for tool in tools
+        f"{lark.fixed(tool.name)} {number} {middle} {arguments_grammar(lark, tool_format, tool)}" for tool in tools
     )
-    call = lark.rule(f"{named} {lark.fixed(dialect.call.end)}")
-    more = f"({lark.fixed(dialect.calls.middle)} {lark.fixed(dialect.call.start)} {call})*" if are_parallel else ""
-    return lark.rule(f"{call} {more} {lark.fixed(dialect.calls.end)}")
+    call = lark.rule(f"{named} {lark.fixed(tool_format.call.end)}")
+    more = (
+        f"({lark.fixed(tool_format.calls.middle)} {lark.fixed(tool_format.call.start)} {call})*" if are_parallel else ""
+    )
+    return lark.rule(f"{call} {more} {lark.fixed(tool_format.calls.end)}")
 
 
 def _harmony(lark: Lark, chat: Chat, tools: Sequence[Tool], content: str | None) -> str:

@@ -41,7 +41,7 @@ class Matchers:
     def __init__(self, token_bytes: list[bytes]) -> None:
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokenizer(token_bytes)))
         self._source = ""
-        self._answers: dict[int, llguidance.LLMatcher] = {}
+        self._matchers: dict[int, llguidance.LLMatcher] = {}
 
     def compile(self, source: str) -> Mask:
         """Returns the mask of an answer's first token."""
@@ -50,28 +50,28 @@ class Matchers:
         bits = matcher.compute_bitmask()  # some faults show only now
         return bits, checked(matcher).is_accepting()
 
-    def mask(self, answer: int, tokens: Sequence[int]) -> Mask | None:
+    def mask(self, sequence: int, tokens: Sequence[int]) -> Mask | None:
         """None if it is too much work. That can spoil the lexer, which the answers share, so all others may follow."""
-        if answer not in self._answers:
-            self._answers[answer] = self._masking.deep_copy()
-        matcher = self._answers[answer]
+        if sequence not in self._matchers:
+            self._matchers[sequence] = self._masking.deep_copy()
+        matcher = self._matchers[sequence]
         matcher.consume_tokens(list(tokens))
         bits = matcher.compute_bitmask()
         return None if matcher.is_error() else (bits, matcher.is_accepting())
 
-    def filter(self, answer: int, tokens: Sequence[int], candidates: Sequence[int]) -> tuple[list[int], bool]:
+    def filter(self, sequence: int, tokens: Sequence[int], candidates: Sequence[int]) -> tuple[list[int], bool]:
         """The candidates that may come next, and whether the answer may end. After masks, it needs a new id."""
-        if answer not in self._answers:
-            self._answers[answer] = self._filtering.deep_copy()
-        matcher = self._answers[answer]
+        if sequence not in self._matchers:
+            self._matchers[sequence] = self._filtering.deep_copy()
+        matcher = self._matchers[sequence]
         if tokens:
             matcher.consume_tokens(list(tokens))
         allowed = [token for token in candidates if matcher.validate_tokens([token])]
         return allowed, checked(matcher).is_accepting()
 
-    def forget(self, answers: Sequence[int]) -> None:
-        for answer in answers:
-            self._answers.pop(answer, None)
+    def forget(self, sequences: Sequence[int]) -> None:
+        for sequence in sequences:
+            self._matchers.pop(sequence, None)
 
     @cached_property
     def _masking(self) -> llguidance.LLMatcher:

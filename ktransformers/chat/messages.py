@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     id: str
     name: str
     arguments: str  # JSON, if the model or client got it right
@@ -18,7 +18,7 @@ class Message:
     content: str = ""
     name: str | None = None
     reasoning: str | None = None
-    calls: Sequence[Call] = ()
+    tool_calls: Sequence[ToolCall] = ()
     call_id: str | None = None  # of the call that a tool's message answers
 
 
@@ -36,34 +36,34 @@ class Chat:
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None  # with "required": exactly one call, of this tool
-    parallel_calls: bool = True
+    parallel_tool_calls: bool = True
     schema: Mapping[str, Any] | None = None  # of the content; {"type": "object"} is any JSON object
     stop: Sequence[str] = ()
-    template_options: Mapping[str, Any] = field(default_factory=dict)
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     force_think: bool = False  # the prompt opens the reasoning, if the template does not
 
 
 @dataclass(frozen=True)
-class Content:
+class ContentDelta:
     text: str
 
 
 @dataclass(frozen=True)
-class Reasoning:
+class ReasoningDelta:
     text: str
 
 
 @dataclass(frozen=True)
-class CallStart:
+class ToolCallStart:
     index: int
     id: str
     name: str
 
 
 @dataclass(frozen=True)
-class CallArguments:
+class ArgumentsDelta:
     index: int
     text: str  # more of their JSON
 
 
-Piece = Content | Reasoning | CallStart | CallArguments
+Delta = ContentDelta | ReasoningDelta | ToolCallStart | ArgumentsDelta

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
-from ktransformers.chat.messages import CallArguments, CallStart, Content, Piece, Reasoning
+from ktransformers.chat.messages import ArgumentsDelta, ContentDelta, Delta, ReasoningDelta, ToolCallStart
 
 T = TypeVar("T")
 Parse = Generator[None, None, T]
@@ -126,7 +126,7 @@ class Output:
         self.stop_string: str | None = None  # the one that was met
         self.calls = 0  # that have ended
         self._max_calls = max_calls
-        self._pieces: list[Piece] = []
+        self._deltas: list[Delta] = []
         self._held = ""  # content that may be the start of a stop string
 
     def content(self, text: str) -> None:
@@ -139,18 +139,18 @@ class Output:
             return
         safe = min((_start_of_overlap(text, stop) for stop in self.stop), default=len(text))
         self._held = text[safe:]
-        self._add_text(Content(text[:safe]))
+        self._add_text(ContentDelta(text[:safe]))
 
     def reasoning(self, text: str) -> None:
-        self._add_text(Reasoning(text))
+        self._add_text(ReasoningDelta(text))
 
     def start_call(self, name: str) -> None:
         self._release()
         if not self.is_stopped:
-            self._pieces.append(CallStart(self.calls, f"call_{secrets.token_hex(12)}", name))
+            self._deltas.append(ToolCallStart(self.calls, f"call_{secrets.token_hex(12)}", name))
 
     def arguments(self, text: str) -> None:
-        self._add_text(CallArguments(self.calls, text))
+        self._add_text(ArgumentsDelta(self.calls, text))
 
     def end_call(self) -> None:
         self.calls += 1
@@ -161,22 +161,22 @@ class Output:
         self._release()
         self.is_stopped = True
 
-    def take(self) -> list[Piece]:
-        pieces, self._pieces = self._pieces, []
-        return pieces
+    def take(self) -> list[Delta]:
+        deltas, self._deltas = self._deltas, []
+        return deltas
 
     def _release(self) -> None:
-        self._add_text(Content(self._held))
+        self._add_text(ContentDelta(self._held))
         self._held = ""
 
-    def _add_text(self, piece: Content | Reasoning | CallArguments) -> None:
-        if self.is_stopped or not piece.text:
+    def _add_text(self, delta: ContentDelta | ReasoningDelta | ArgumentsDelta) -> None:
+        if self.is_stopped or not delta.text:
             return
-        last = self._pieces[-1] if self._pieces else None
-        if last and not isinstance(last, CallStart) and type(last) is type(piece):
-            self._pieces[-1] = replace(last, text=last.text + piece.text)
+        last = self._deltas[-1] if self._deltas else None
+        if last and not isinstance(last, ToolCallStart) and type(last) is type(delta):
+            self._deltas[-1] = replace(last, text=last.text + delta.text)
         else:
-            self._pieces.append(piece)
+            self._deltas.append(delta)
 
 
 class Trimmer:

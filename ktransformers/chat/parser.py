@@ -4,32 +4,32 @@ import re
 
 from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import SPACE, Output, Parse, Scanner, Sink, Trimmer
-from ktransformers.chat.reasoning import ReasoningMarkers, Thinking
-from ktransformers.chat.tool_formats import HARMONY, NAME, Dialect
+from ktransformers.chat.reasoning import ReasoningMarkers, ReasoningState
+from ktransformers.chat.tool_formats import HARMONY, NAME, ToolCallFormat
 from ktransformers.chat.tool_parser import CallParser
 
 _RESULT = "<tool_response>"  # a model that goes on with this after a call is making the result up
 
 
-class AnswerParser:
+class OutputParser:
     def __init__(
         self,
         chat: Chat,
-        dialect: Dialect,
+        tool_format: ToolCallFormat,
         reasoning: ReasoningMarkers,
-        thinking: Thinking,
+        thinking: ReasoningState,
         scanner: Scanner,
         output: Output,
     ) -> None:
         self._chat = chat
-        self._dialect = dialect
+        self._tool_format = tool_format
         self._reasoning = reasoning
         self._thinking = thinking
         self._scanner = scanner
         self._output = output
-        self._calls = CallParser(dialect, chat.tools, scanner, output)
-        self._openers = dialect.openers if chat.tools else ()
-        self._strays = reasoning.parts  # until a call has begun, a tag such as </parameter> is only text
+        self._calls = CallParser(tool_format, chat.tools, scanner, output)
+        self._openers = tool_format.openers if chat.tools else ()
+        self._dropped_markers = reasoning.parts  # until a call has begun, a tag such as </parameter> is only text
 
     def read(self) -> Parse[None]:
         scanner, output = self._scanner, self._output
@@ -39,13 +39,13 @@ class AnswerParser:
             output.is_reasoning = True
             yield from self._read_text(Trimmer(output.reasoning, follows_marker=True), self._reasoning.end)
             output.is_reasoning = False
-            self._strays += self._dialect.wrappers
+            self._dropped_markers += self._tool_format.wrappers
 
         follows_marker = bool(tag) or self._thinking in ("open", "closed")
-        if self._chat.schema is not None and not (yield from scanner.sees(*self._openers, *self._strays)):
+        if self._chat.schema is not None and not (yield from scanner.sees(*self._openers, *self._dropped_markers)):
             yield from scanner.span(SPACE)
             yield from scanner.until((), output.content)  # a marker here would be inside a JSON string
-        elif self._openers or self._strays or follows_marker:
+        elif self._openers or self._dropped_markers or follows_marker:
             yield from self._read_text(Trimmer(output.content, follows_marker))
         else:
             yield from scanner.until((), output.content)
@@ -57,7 +57,7 @@ class AnswerParser:
             if marker == _RESULT:
                 return self._output.end()
             if marker in self._openers:
-                self._strays = (*self._reasoning.parts, *self._dialect.tags, *self._dialect.wrappers)
+                self._dropped_markers = (*self._reasoning.parts, *self._tool_format.tags, *self._tool_format.wrappers)
                 if self._chat.tool_choice != "none":
                     yield from self._calls.read()
                     continue
@@ -67,7 +67,7 @@ class AnswerParser:
         text.end()
 
     def _markers(self) -> tuple[str, ...]:
-        return (*self._openers, *self._strays, *([_RESULT] if self._output.calls else []))
+        return (*self._openers, *self._dropped_markers, *([_RESULT] if self._output.calls else []))
 
 
 _HEADER_STARTS = ("<|start|>", "<|channel|>")

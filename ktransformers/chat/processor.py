@@ -12,16 +12,16 @@ from transformers import PreTrainedTokenizerBase
 
 from ktransformers.chat.constraint import GrammarCompiler
 from ktransformers.chat.control_tokens import ControlTokens
-from ktransformers.chat.detokenizer import Reader, Vocabulary
-from ktransformers.chat.grammar import answer_grammar, json_grammar, needs_grammar
+from ktransformers.chat.detokenizer import Detokenizer, Vocabulary
+from ktransformers.chat.grammar import json_grammar, needs_grammar, output_grammar
 from ktransformers.chat.history import render
 from ktransformers.chat.lark import Lark
 from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import Output, Parse, Scanner
-from ktransformers.chat.parser import AnswerParser, HarmonyParser
+from ktransformers.chat.parser import HarmonyParser, OutputParser
 from ktransformers.chat.reasoning import effort_levels, reasoning_markers
 from ktransformers.chat.schemas import Schema
-from ktransformers.chat.template import ANSWER, QUESTION, Template
+from ktransformers.chat.template import ANSWER, QUESTION, ChatTemplate
 from ktransformers.chat.tool_formats import HARMONY, NAME, atoms
 from ktransformers.engine.cancellation import check_cancelled
 from ktransformers.engine.requests import Constraint, ContextExceeded
@@ -30,7 +30,9 @@ from ktransformers.errors import KTransformersError, unknown_name
 _SLICE = 2**17  # characters
 _MAX_CHARACTERS = 8_000_000
 _MAX_ITEMS = 10_000
-_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as in <|im_start|>, which llama.cpp too takes for a control token
+_BAR_DELIMITED = re.compile(
+    r"<[|\uff5c].+[|\uff5c]>"
+)  # as in <|im_start|>, which llama.cpp too takes for a control token
 
 
 @dataclass(frozen=True)
@@ -38,32 +40,32 @@ class Prompt:
     """Each choice takes a reader and a constraint of its own."""
 
     ids: list[int]
-    reader: Callable[[], Reader]
-    constraint: Callable[[], Constraint | None]
+    new_detokenizer: Callable[[], Detokenizer]
+    new_constraint: Callable[[], Constraint | None]
     reasoning_end: Sequence[int] = ()  # the tokens with which the model would leave its reasoning
 
 
-class Language:
+class ChatProcessor:
     """Safe to share between threads."""
 
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
         stop_token_ids: Collection[int],
-        vocabulary: int,
+        vocab_size: int,
         context: int | None = None,
-        template_options: Mapping[str, Any] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """`vocabulary` is the number of logits. A text that is far longer than `context` is refused early.
 
-        A chat's own options win over `template_options`.
+        A chat's own options win over `template_kwargs`.
         """
-        self._context, self._template_options = context, template_options or {}
-        self._vocabulary = Vocabulary(tokenizer, vocabulary)
-        self._tool_template = Template(self._vocabulary, for_tools=True)
+        self._context, self._template_kwargs = context, template_kwargs or {}
+        self._vocabulary = Vocabulary(tokenizer, vocab_size)
+        self._tool_template = ChatTemplate(self._vocabulary, for_tools=True)
         has_several = isinstance(tokenizer.chat_template, dict)
-        self._plain_template = Template(self._vocabulary, for_tools=False) if has_several else self._tool_template
-        self._dialect = dialect = self._tool_template.skills.dialect
+        self._plain_template = ChatTemplate(self._vocabulary, for_tools=False) if has_several else self._tool_template
+        self._tool_format = tool_format = self._tool_template.capabilities.tool_format
 
         self._reasoning = reasoning = reasoning_markers(self._plain_template, self._vocabulary)
         self._efforts = effort_levels(self._plain_template)
@@ -71,12 +73,12 @@ class Language:
 
         # A special token is not text, unless it is a marker or part of one.
         added, special = self._vocabulary.added, self._vocabulary.special
-        markers = (*reasoning.texts, *dialect.tags, *dialect.wrappers)
+        markers = (*reasoning.texts, *tool_format.tags, *tool_format.wrappers)
         self._marker_tokens = {atom: added[atom] for marker in markers for atom in atoms(marker) if atom in added}
-        self._hidden = special - {token for text, token in added.items() if any(text in each for each in markers)}
-        self._hidden_without_tools = special - {added.get(text) for text in (*reasoning.texts, *reasoning.parts)}
+        self._skipped = special - {token for text, token in added.items() if any(text in each for each in markers)}
+        self._skipped_without_tools = special - {added.get(text) for text in (*reasoning.texts, *reasoning.parts)}
         self._reasoning_end = self._vocabulary.encode(
-            "<|end|><|start|>assistant" if dialect is HARMONY else reasoning.end
+            "<|end|><|start|>assistant" if tool_format is HARMONY else reasoning.end
         )
         self._control_tokens = self._find_control_tokens(markers)
         self._compiler: GrammarCompiler | None = None
@@ -89,58 +91,60 @@ class Language:
 
     @property
     def can_reason(self) -> bool:
-        return self._dialect is HARMONY or self._reasoning.are_known
+        return self._tool_format is HARMONY or self._reasoning.are_known
 
-    def chat(self, chat: Chat) -> Prompt:
+    def chat_prompt(self, chat: Chat) -> Prompt:
         _check(chat)
         # Before any other work. An assistant's messages do not count yet, as a template may cut their reasoning out.
         self._check_length("".join(message.content for message in chat.messages if message.role != "assistant"))
-        uses_tools = chat.tools or any(message.calls for message in chat.messages)
+        uses_tools = chat.tools or any(message.tool_calls for message in chat.messages)
         template = self._tool_template if uses_tools else self._plain_template
-        text, dialect, reasoning = self._render(chat, template), self._dialect, self._reasoning
+        text, tool_format, reasoning = self._render(chat, template), self._tool_format, self._reasoning
         thinking = reasoning.after(text)
-        may_think = chat.template_options.get("enable_thinking") is not False
-        if chat.force_think and may_think and thinking != "open" and dialect is not HARMONY:
+        may_think = chat.template_kwargs.get("enable_thinking") is not False
+        if chat.force_think and may_think and thinking != "open" and tool_format is not HARMONY:
             text, thinking = f"{text}{reasoning.start}\n", "open"
 
         def parse(scanner: Scanner, output: Output) -> Parse[None]:
-            if self._vocabulary.pads_start and (yield from scanner.peek()) == " ":
+            if self._vocabulary.adds_prefix_space and (yield from scanner.peek()) == " ":
                 scanner.skip(" ")
-            if dialect is HARMONY:
+            if tool_format is HARMONY:
                 yield from HarmonyParser(chat, scanner, output).read()
             else:
-                yield from AnswerParser(chat, dialect, reasoning, thinking, scanner, output).read()
+                yield from OutputParser(chat, tool_format, reasoning, thinking, scanner, output).read()
 
-        is_plain = not chat.tools and chat.schema is None and dialect is not HARMONY
-        hidden = self._hidden_without_tools if is_plain else self._hidden
-        max_calls = None if chat.parallel_calls and not chat.required_tool else 1
+        is_plain = not chat.tools and chat.schema is None and tool_format is not HARMONY
+        skipped = self._skipped_without_tools if is_plain else self._skipped
+        max_calls = None if chat.parallel_tool_calls and not chat.required_tool else 1
         lark = Lark(self._marker_tokens)
         constraint = self._constraint(
-            lark, answer_grammar(lark, chat, dialect, reasoning, thinking) if needs_grammar(chat) else None
+            lark, output_grammar(lark, chat, tool_format, reasoning, thinking) if needs_grammar(chat) else None
         )
         self._check_length(self._control_tokens.unescaped(text))
         return Prompt(
             self._control_tokens.encode(text),  # the template has written any BOS
-            lambda: Reader(self._vocabulary, hidden, parse, Output(chat.stop, max_calls)),
+            lambda: Detokenizer(self._vocabulary, skipped, parse, Output(chat.stop, max_calls)),
             constraint,
             self._reasoning_end,
         )
 
-    def text(self, prompt: str | Sequence[int], stop: Sequence[str] = (), schema: Schema | None = None) -> Prompt:
+    def text_prompt(
+        self, prompt: str | Sequence[int], stop: Sequence[str] = (), schema: Schema | None = None
+    ) -> Prompt:
         """A raw completion, which is all content."""
         _check_stop(stop)
 
         def parse(scanner: Scanner, output: Output) -> Parse[str]:
             return scanner.until((), output.content)
 
-        hidden = self._vocabulary.special if schema is None else self._hidden
+        skipped = self._vocabulary.special if schema is None else self._skipped
         lark = Lark(self._marker_tokens)
         constraint = self._constraint(lark, None if schema is None else json_grammar(lark, schema))
         if isinstance(prompt, str):
             bos = self._vocabulary.tokenizer.bos_token
             self._check_length(prompt)
             prompt = self._vocabulary.encode(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
-        return Prompt(list(prompt), lambda: Reader(self._vocabulary, hidden, parse, Output(stop)), constraint)
+        return Prompt(list(prompt), lambda: Detokenizer(self._vocabulary, skipped, parse, Output(stop)), constraint)
 
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.bytes_of(token)
@@ -148,16 +152,16 @@ class Language:
     def decode(self, ids: Sequence[int]) -> str:
         """Without special tokens."""
         data = b"".join(self.token_bytes(token) for token in ids if token not in self._vocabulary.special)
-        return data.removeprefix(b" " if self._vocabulary.pads_start else b"").decode(errors="replace")
+        return data.removeprefix(b" " if self._vocabulary.adds_prefix_space else b"").decode(errors="replace")
 
     def _with_turn_ends(self, stop_token_ids: Collection[int]) -> frozenset[int]:
         """A fine-tune's config often names only its base model's EOS, so the tokenizer and the template count too."""
         added, tokenizer = self._vocabulary.added, self._vocabulary.tokenizer
         stops = {
             *stop_token_ids,
-            *(added[end] for end in (tokenizer.eos_token, *self._dialect.turn_ends) if end in added),
+            *(added[end] for end in (tokenizer.eos_token, *self._tool_format.turn_ends) if end in added),
         }
-        if self._dialect is HARMONY:  # where this ends only the reasoning, though some files list it
+        if self._tool_format is HARMONY:  # where this ends only the reasoning, though some files list it
             return frozenset(stops - {added.get("<|end|>")})
         gap = self._plain_template.turns.partition(ANSWER["content"])[2].partition(QUESTION["content"])[0].strip()
         if stops.isdisjoint(self._vocabulary.encode(gap)):
@@ -178,20 +182,20 @@ class Language:
             for text, token in vocabulary.added.items()
             if token in vocabulary.special
             or token in self.stop_token_ids
-            or _BARRED.fullmatch(text)
+            or _BAR_DELIMITED.fullmatch(text)
             or (text in tags and text in self._plain_template.turns and text not in "".join(markers))
         }
         # Where reasoning is a message of its own, its markers are made of the tokens that frame any message.
         parts = reasoning.parts if reasoning.end in vocabulary.added else ()
         return ControlTokens(vocabulary, control, tags, (reasoning.start, reasoning.end, *parts))
 
-    def _render(self, chat: Chat, template: Template) -> str:
-        options = {**self._template_options, **chat.template_options}
+    def _render(self, chat: Chat, template: ChatTemplate) -> str:
+        options = {**self._template_kwargs, **chat.template_kwargs}
         if level := self._efforts.get(str(options.get("reasoning_effort"))):
             options["reasoning_effort"] = level
         try:
             return self._control_tokens.render(
-                replace(chat, template_options=options), partial(render, template=template)
+                replace(chat, template_kwargs=options), partial(render, template=template)
             )
         except KTransformersError as error:  # a template's message may quote the chat
             error.args = (self._control_tokens.unescaped(str(error)),)
@@ -215,7 +219,7 @@ class Language:
         if start is None:
             return lambda: None
         with self._lock:
-            self._compiler = self._compiler or GrammarCompiler(self._vocabulary, self._hidden, self.stop_token_ids)
+            self._compiler = self._compiler or GrammarCompiler(self._vocabulary, self._skipped, self.stop_token_ids)
         return self._compiler.compile(lark.source(start))
 
 
@@ -233,7 +237,7 @@ def check_item_count(count: int) -> None:
 def _check(chat: Chat) -> None:
     if not chat.messages:
         raise KTransformersError("a chat needs at least one message.")
-    check_item_count(sum(1 + len(message.calls) for message in chat.messages))
+    check_item_count(sum(1 + len(message.tool_calls) for message in chat.messages))
     _check_stop(chat.stop)
     names = Counter(tool.name for tool in chat.tools)
     for name, count in names.items():

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ktransformers.chat.detokenizer import Vocabulary
-from ktransformers.chat.template import ANSWER, QUESTION, Json, Template
+from ktransformers.chat.template import ANSWER, QUESTION, ChatTemplate, Json
 from ktransformers.chat.tool_formats import HARMONY
 
-Thinking = Literal["open", "closed", "possible", "unknown to the model"]  # at the end of the prompt
+ReasoningState = Literal["open", "closed", "possible", "unknown to the model"]  # at the end of the prompt
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -31,28 +31,28 @@ class ReasoningMarkers:
     def texts(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.start, self.end, self.answer_start)))
 
-    def after(self, prompt: str) -> Thinking:
+    def after(self, prompt: str) -> ReasoningState:
         end = prompt[-200:].rstrip()
         if end.endswith(self.texts):
             return "closed" if end.endswith(self.texts[1:]) else "open"
         return "possible" if self.are_known else "unknown to the model"
 
 
-def reasoning_markers(template: Template, vocabulary: Vocabulary) -> ReasoningMarkers:
-    if template.skills.dialect is HARMONY:  # which has a parser of its own
+def reasoning_markers(template: ChatTemplate, vocabulary: Vocabulary) -> ReasoningMarkers:
+    if template.capabilities.tool_format is HARMONY:  # which has a parser of its own
         return ReasoningMarkers(are_known=False)
     on, off = (_after_question(template.probe([QUESTION], options=_switches(is_on))) for is_on in (True, False))
     markers = (
-        _around_a_thought(template, on, off)
-        or _around_nothing(on, off)
-        or _by_their_names(template.source, vocabulary.added)
+        _from_rendered_reasoning(template, on, off)
+        or _from_empty_reasoning(on, off)
+        or _from_tag_names(template.source, vocabulary.added)
     )
     special = (text for text, token in vocabulary.added.items() if token in vocabulary.special)
     parts = (text for text in special if any(text in marker and text != marker for marker in markers.texts))
     return replace(markers, parts=tuple(parts))
 
 
-def _around_a_thought(template: Template, on: str, off: str) -> ReasoningMarkers | None:
+def _from_rendered_reasoning(template: ChatTemplate, on: str, off: str) -> ReasoningMarkers | None:
     """From an assistant's message. `on` and `off` are the generation prompts, with and without thinking."""
     thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
     blocks = [{"type": "thoughts", "text": _THOUGHT}, {"type": "response", "text": ANSWER["content"]}]  # for Apertus
@@ -79,7 +79,7 @@ def _around_a_thought(template: Template, on: str, off: str) -> ReasoningMarkers
     return ReasoningMarkers(start, end, answer_start if is_part_of_end else "") if start else None
 
 
-def _around_nothing(on: str, off: str) -> ReasoningMarkers | None:
+def _from_empty_reasoning(on: str, off: str) -> ReasoningMarkers | None:
     """Many templates turn thinking off by starting the answer with an empty thought."""
     empty = off.removeprefix(on).strip() if off.startswith(on) else ""
     tags = list(_TAG.finditer(empty))
@@ -88,7 +88,7 @@ def _around_nothing(on: str, off: str) -> ReasoningMarkers | None:
     return None
 
 
-def _by_their_names(source: str, added_tokens: Collection[str]) -> ReasoningMarkers:
+def _from_tag_names(source: str, added_tokens: Collection[str]) -> ReasoningMarkers:
     """A tag such as [/THINK], in the template or else in the vocabulary."""
     usual = ReasoningMarkers()
     for tags in (re.findall(r"[<\[◁]/[\w:|]+[>\]▷]", source), added_tokens):
@@ -100,11 +100,11 @@ def _by_their_names(source: str, added_tokens: Collection[str]) -> ReasoningMark
     return ReasoningMarkers(are_known=usual.start in added_tokens)
 
 
-def effort_levels(template: Template) -> dict[str, str]:
+def effort_levels(template: ChatTemplate) -> dict[str, str]:
     """For each of `EFFORTS`, the nearest level that the template renders. Of two, the higher."""
     if "reasoning_effort" not in template.source:
         return {}
-    if template.skills.dialect is HARMONY:  # its template repeats any word
+    if template.capabilities.tool_format is HARMONY:  # its template repeats any word
         return {level: _nearest(level, ("low", "medium", "high")) for level in EFFORTS}
     texts = {
         level: template.probe([QUESTION], options=_switches(level != "none") | {"reasoning_effort": level})

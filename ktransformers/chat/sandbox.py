@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from ktransformers.engine.cancellation import check_cancelled, turn
+from ktransformers.engine.cancellation import check_cancelled, permit
 from ktransformers.errors import KTransformersError
 
 MAX_MEMORY = 512 * 2**20  # that a worker may allocate
@@ -45,7 +45,7 @@ from ktransformers.chat.sandbox_worker import main; main()"""
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}
 
 _Result = TypeVar("_Result")
-_when_slow: ContextVar[Callable[["Worker"], None] | None] = ContextVar("when_slow", default=None)  # see `Lanes`
+_when_slow: ContextVar[Callable[["Worker"], None] | None] = ContextVar("when_slow", default=None)  # see `WorkerLimiter`
 
 
 class LimitExceeded(KTransformersError):
@@ -79,9 +79,9 @@ class Worker:
         function: Callable[..., _Result],
         *arguments: Any,
         limit: TimeLimit,
-        answer: Callable[[Any], Any] = lambda _: None,
+        on_question: Callable[[Any], Any] = lambda _: None,
     ) -> _Result:
-        """Runs `function(state, *arguments)`, whose calls of `ask_parent` go to `answer`.
+        """Runs `function(state, *arguments)`, whose calls of `ask_parent` go to `on_question`.
 
         The function's exception becomes a KTransformersError with its first line. `LimitExceeded` and `Cancelled` also
         end the worker.
@@ -95,7 +95,7 @@ class Worker:
         try:
             kind, value = self._exchange(request, limit)
             while kind == "question":
-                kind, value = self._exchange(pickle.dumps(answer(value)), limit)
+                kind, value = self._exchange(pickle.dumps(on_question(value)), limit)
         except BaseException:
             self.kill()
             raise
@@ -131,7 +131,7 @@ class Worker:
             self._connection.send_bytes(request)
             while not self._connection.poll(_TICK):
                 check_cancelled()
-                turn.get().pause()
+                permit.get().release()
                 times = self._process.cpu_times()
                 running = times.user + times.system - self._cpu_seconds
                 limit.check(max(running, (time.monotonic() - start) / _MAX_SLOWDOWN))
@@ -173,10 +173,10 @@ class ForkServer:
                 socket.send_fds(server.socket, [b"."], [theirs.fileno()])
             while not ours.poll(_TICK):
                 check_cancelled()
-                turn.get().pause()
+                permit.get().release()
             return Worker(ours)
         except (EOFError, OSError) as error:
-            raise RuntimeError(f"cannot start a worker process: {server.last_words() or error!r}") from error
+            raise RuntimeError(f"cannot start a worker process: {server.last_error() or error!r}") from error
 
 
 class Sandbox:
@@ -193,7 +193,7 @@ class Sandbox:
 
     def call(self, function: Callable[..., _Result], *arguments: Any, limit: TimeLimit) -> _Result:
         """It raises what `Worker.call` does."""
-        return self._lanes.run(lambda: self._attempt(partial(function, *arguments), limit))
+        return self._limiter.run(lambda: self._attempt(partial(function, *arguments), limit))
 
     def _attempt(self, function: Callable[[], _Result], limit: TimeLimit) -> _Result:
         worker = self._take_worker()
@@ -213,10 +213,10 @@ class Sandbox:
     def _reset(self) -> None:
         self._server = ForkServer(partial(import_module, self._module))
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        self._lanes = Lanes(self._workers)
+        self._limiter = WorkerLimiter(self._workers)
 
 
-class Lanes:
+class WorkerLimiter:
     """Bounds the number of busy workers, and so their memory, without making quick work wait for slow work.
 
     All work starts in the quick lane. Once it proves slow, it goes on in the slow lane, at a lower priority. If that
@@ -224,7 +224,7 @@ class Lanes:
     """
 
     def __init__(self, quick: int) -> None:
-        self._quick, self._slow = Slots(quick), Slots(_MAX_SLOW)
+        self._quick, self._slow = LifoSemaphore(quick), LifoSemaphore(_MAX_SLOW)
 
     def run(self, work: Callable[[], _Result]) -> _Result:
         """`work` calls a worker, and may be run twice."""
@@ -233,9 +233,9 @@ class Lanes:
                 return copy_context().run(self._attempt, work, self._quick)
             return copy_context().run(self._attempt, work, self._slow)
         finally:
-            turn.get().resume()  # only now, as others need the slot
+            permit.get().reacquire()  # only now, as others need the slot
 
-    def _attempt(self, work: Callable[[], _Result], lane: "Slots") -> _Result:
+    def _attempt(self, work: Callable[[], _Result], lane: "LifoSemaphore") -> _Result:
         def slow_down(worker: Worker) -> None:
             nonlocal lane
             if lane is self._quick:
@@ -257,7 +257,7 @@ class _SlowLaneFull(Exception):
     pass
 
 
-class Slots:
+class LifoSemaphore:
     """A semaphore that a cancelled request stops waiting for.
 
     The last to come is served first. A queue forms only behind slow work, and a newcomer should not wait for all of it.
@@ -283,7 +283,7 @@ class Slots:
             granted.wait(_SHORT_WAIT)
             while not granted.is_set():
                 check_cancelled()
-                turn.get().pause()
+                permit.get().release()
                 granted.wait(_QUEUE_TICK)
         except BaseException:
             with self._lock:
@@ -317,7 +317,7 @@ class _ServerProcess:
         with suppress(ConnectionError), Connection(os.dup(self.socket.fileno())) as connection:  # `fork` reports it
             connection.send_bytes(setup)
 
-    def last_words(self) -> str:
+    def last_error(self) -> str:
         """Its stderr is open only until its setup is done."""
         assert self.process.stderr
         return self.process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]

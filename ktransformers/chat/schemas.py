@@ -11,8 +11,8 @@ from ktransformers.errors import KTransformersError
 
 Schema = Mapping[str, Any]
 
-KINDS = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
-_KIND_OF_TYPE = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+_JSON_TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _NESTING = ("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties")
 _OF_STRINGS = ("pattern", "format", "minLength", "maxLength")
@@ -25,8 +25,8 @@ class TooManyBranches(KTransformersError):
         super().__init__("one value's anyOf, oneOf, allOf and $ref combine in too many ways.")
 
 
-def kind_of(value: object) -> str:
-    return _KIND_OF_TYPE.get(type(value), "null")
+def json_type(value: object) -> str:
+    return _JSON_TYPE_OF.get(type(value), "null")
 
 
 def branches(schema: object, root: Schema) -> list[list[Schema]]:
@@ -89,15 +89,15 @@ class _Expansion:
             raise TooManyBranches
 
 
-def kinds_of(branch: list[Schema]) -> frozenset[str]:
-    kinds = KINDS
+def allowed_types(branch: list[Schema]) -> frozenset[str]:
+    types = JSON_TYPES
     for part in branch:
         stated = part.get("type")
-        if named := {kind for kind in KINDS if kind in (stated if isinstance(stated, list) else [stated])}:
-            kinds &= named | {"integer"} if "number" in named else named
+        if named := {kind for kind in JSON_TYPES if kind in (stated if isinstance(stated, list) else [stated])}:
+            types &= named | {"integer"} if "number" in named else named
         if (values := values_of(part)) is not None:
-            kinds &= {_KIND_OF_TYPE.get(kind, "null") for kind in set(map(type, values))}
-    return kinds
+            types &= {_JSON_TYPE_OF.get(kind, "null") for kind in set(map(type, values))}
+    return types
 
 
 def values_of(part: Schema) -> list[Any] | None:
@@ -106,7 +106,7 @@ def values_of(part: Schema) -> list[Any] | None:
     return values if isinstance(values, list) else None
 
 
-def parameter_kinds(parameters: Schema, key: str) -> frozenset[str]:
+def parameter_types(parameters: Schema, key: str) -> frozenset[str]:
     """Every kind, where the schema does not say. It may be any JSON at all, as only a constraint checks it."""
     try:
         stated = [
@@ -118,8 +118,8 @@ def parameter_kinds(parameters: Schema, key: str) -> frozenset[str]:
         # A single schema stays as the grammar has seen it, so that the two reach the limits together.
         found = branches(stated[0] if len(stated) == 1 else {"anyOf": stated}, parameters)
     except TooManyBranches:
-        return KINDS
-    return frozenset[str]().union(*map(kinds_of, found)) or KINDS
+        return JSON_TYPES
+    return frozenset[str]().union(*map(allowed_types, found)) or JSON_TYPES
 
 
 def subschemas(schema: object) -> Iterator[Schema]:
@@ -155,7 +155,7 @@ def patterned_strings(root: Schema) -> Iterator[Schema]:
         if schema.keys() & {*_OF_STRINGS, "allOf"}:
             with suppress(TooManyBranches):
                 for branch in branches(schema, root):
-                    if any("pattern" in part for part in branch) and "string" in kinds_of(branch):
+                    if any("pattern" in part for part in branch) and "string" in allowed_types(branch):
                         yield {"type": "string", "allOf": list(map(string_conditions, branch))}
 
 

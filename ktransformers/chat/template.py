@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ktransformers.chat.detokenizer import Vocabulary
-from ktransformers.chat.messages import Call
+from ktransformers.chat.messages import ToolCall
 from ktransformers.chat.rendering import render_chat
 from ktransformers.chat.sandbox import LimitExceeded
-from ktransformers.chat.tool_formats import HARMONY, HERMES, Dialect, dialects_of
+from ktransformers.chat.tool_formats import HARMONY, HERMES, ToolCallFormat, detect_formats
 from ktransformers.engine.cancellation import Cancelled
 from ktransformers.errors import KTransformersError
 
 Json = dict[str, Any]
 
 _RESERVED = {"self", "messages", "conversations", "available_tools"}
-_CALL = Call("functions.probe_tool:0", "probe_tool", '{"probe_key":  "probe_value"}')  # `tojson` would drop a space
+_CALL = ToolCall("functions.probe_tool:0", "probe_tool", '{"probe_key":  "probe_value"}')  # `tojson` would drop a space
 _ARGUMENTS = json.loads(_CALL.arguments)
 _TOOL: Json = {"name": _CALL.name, "description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -26,17 +26,17 @@ ANSWER = {"role": "assistant", "content": "probe_answer"}
 
 
 @dataclass(frozen=True)
-class Skills:
+class TemplateCapabilities:
     """What the template cannot do, the history must do for it. By default, that is everything."""
 
-    dialect: Dialect = HERMES
+    tool_format: ToolCallFormat = HERMES
     describes_tools: bool = False
-    takes_bare_tools: bool = True  # with only a name
+    takes_name_only_tools: bool = True  # with only a name
     arguments: Literal["text", "decoded"] | None = None  # None if it cannot write a call
     result_role: str | None = None
 
 
-class Template:
+class ChatTemplate:
     def __init__(self, vocabulary: Vocabulary, for_tools: bool) -> None:
         """`for_tools` chooses, where a tokenizer has several."""
         self._tokenizer = vocabulary.tokenizer
@@ -44,13 +44,15 @@ class Template:
         if isinstance(sources, dict):
             sources = (for_tools and sources.get("tool_use")) or sources.get("default")
         self.source: str = sources or ""
-        self._is_runaway = False  # once a probe has met a limit, each further one would take as long
+        self._has_hit_limit = False  # once a probe has met a limit, each further one would take as long
 
-        candidates = (self._skills_in(dialect) for dialect in dialects_of(self.source, vocabulary.added))
-        self.skills = next(filter(None, candidates), Skills())
+        candidates = (
+            self._probe_capabilities(tool_format) for tool_format in detect_formats(self.source, vocabulary.added)
+        )
+        self.capabilities = next(filter(None, candidates), TemplateCapabilities())
 
         system = {"role": "system", "content": "probe_first"}
-        tools = [_TOOL] if for_tools and self.skills.describes_tools else []
+        tools = [_TOOL] if for_tools and self.capabilities.describes_tools else []
         first = self.probe([system, QUESTION], tools)
         self.takes_system = "probe_first" in first
         self.drops_system = bool(first) and not self.takes_system
@@ -76,11 +78,11 @@ class Template:
     def probe(self, messages: Sequence[Json], tools: Sequence[Json] = (), options: Json | None = None) -> str:
         """Empty if the template fails on the chat."""
         try:
-            return "" if self._is_runaway else self.render(messages, tools, options or {})
+            return "" if self._has_hit_limit else self.render(messages, tools, options or {})
         except Cancelled:
             raise
         except KTransformersError as error:
-            self._is_runaway = isinstance(error, LimitExceeded)
+            self._has_hit_limit = isinstance(error, LimitExceeded)
             return ""
 
     def probe_call(
@@ -98,13 +100,13 @@ class Template:
         result = {"role": result_role, "content": "probe_result", "tool_call_id": _CALL.id, "name": _CALL.name}
         return self.probe([QUESTION, answer, result] if result_role else [QUESTION, answer], [_TOOL], options)
 
-    def _skills_in(self, dialect: Dialect) -> Skills | None:
+    def _probe_capabilities(self, tool_format: ToolCallFormat) -> TemplateCapabilities | None:
         """None if the template turns out to write calls in some other way."""
         rendered = {
             "text": self.probe_call(_CALL.arguments),
             "decoded": self.probe_call(_ARGUMENTS),
         }
-        written = _squeezed(_CALL.arguments if dialect is HARMONY else dialect.write([_CALL]))
+        written = _squeezed(_CALL.arguments if tool_format is HARMONY else tool_format.write([_CALL]))
         fits = {form for form, text in rendered.items() if written in _squeezed(text)}
         if not fits and "probe_value" in rendered["decoded"]:
             return None
@@ -113,12 +115,12 @@ class Template:
         is_verbatim = "text" in fits and _CALL.arguments in rendered["text"]
         arguments: Literal["text", "decoded"] | None = "text" if is_verbatim else "decoded" if fits else None
 
-        roles = (dialect.result_role, "tool")
+        roles = (tool_format.result_role, "tool")
         probe = _ARGUMENTS if arguments == "decoded" else _CALL.arguments if arguments else None
-        return Skills(
-            dialect,
+        return TemplateCapabilities(
+            tool_format,
             describes_tools=_CALL.name in self.probe([QUESTION], [_TOOL]),
-            takes_bare_tools=bool(self.probe([QUESTION], [{"name": _CALL.name}])),
+            takes_name_only_tools=bool(self.probe([QUESTION], [{"name": _CALL.name}])),
             arguments=arguments,
             result_role=next((role for role in roles if "probe_result" in self.probe_call(probe, role)), None),
         )

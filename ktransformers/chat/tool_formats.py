@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ktransformers.chat.messages import Call
+from ktransformers.chat.messages import ToolCall
 
 NAME = re.compile(r"[\w.:/-]*")  # of a tool
 
 _ATOM = re.compile(r"<[^<>\n]*>?|\n|[^<\n]+")
 
 
-class Form(NamedTuple):
+class Delimiters(NamedTuple):
     """What comes before, between and after two things, exactly as the model was taught to write it."""
 
     start: str
@@ -25,12 +25,12 @@ class Form(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ToolCallFormat:
     name: str
-    signs: tuple[str, ...]  # a template that speaks it holds all of these
-    call: Form  # around a name and its arguments
-    calls: Form = Form("", "\n", "")  # noqa: RUF009 (immutable)
-    parameter: Form | None = None  # around a key and its value; None where the arguments are JSON
+    template_markers: tuple[str, ...]  # a template that speaks it holds all of these
+    call: Delimiters  # around a name and its arguments
+    calls: Delimiters = Delimiters("", "\n", "")  # noqa: RUF009 (immutable)
+    parameter: Delimiters | None = None  # around a key and its value; None where the arguments are JSON
     before_string: str | None = None  # in place of `parameter.middle`, where that tells the value's type
     alias: str = ""  # another spelling of the first tag
     numbers_calls: bool = False  # as in "functions.name:0", which is also the id that a result must cite
@@ -59,14 +59,14 @@ class Dialect:
         end = self.parameter.end.rstrip()
         return end, end.lstrip(), f"\n{self.parameter.start}", f"\n{self.call.end}"
 
-    def write(self, calls: Sequence[Call], first_number: int = 0) -> str:
+    def write(self, calls: Sequence[ToolCall], first_number: int = 0) -> str:
         texts = (
             self.call.start + call.name + (f":{number}" if self.numbers_calls else "") + self._write_rest(call)
             for number, call in enumerate(calls, first_number)
         )
         return self.calls.start + self.calls.middle.join(texts) + self.calls.end
 
-    def _write_rest(self, call: Call) -> str:
+    def _write_rest(self, call: ToolCall) -> str:
         if not self.parameter:
             return self.call.middle + (call.arguments.strip() or "{}") + self.call.end
         start, middle, end = self.parameter
@@ -79,7 +79,7 @@ class Dialect:
         return self.call.middle + "".join(parameters) + self.call.end
 
 
-def decoded_arguments(call: Call) -> dict[str, Any]:
+def decoded_arguments(call: ToolCall) -> dict[str, Any]:
     """A client sends a model's broken call back with every later turn, so to refuse it would end the conversation."""
     try:
         arguments = json.loads(call.arguments.strip() or "{}")
@@ -102,103 +102,103 @@ def _tags(*texts: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(word for text in texts for word in words(text) if word.startswith("<")))
 
 
-_JSON = Form('{"name": "', '", "arguments": ', "}")
+_JSON = Delimiters('{"name": "', '", "arguments": ', "}")
 
-HERMES = Dialect(
+HERMES = ToolCallFormat(
     "Hermes",
     ("<tool_call>",),
-    Form(f"<tool_call>\n{_JSON.start}", _JSON.middle, f"{_JSON.end}\n</tool_call>"),
+    Delimiters(f"<tool_call>\n{_JSON.start}", _JSON.middle, f"{_JSON.end}\n</tool_call>"),
 )
-GRANITE = Dialect(
+GRANITE = ToolCallFormat(
     "Granite 3",
     ("<|tool_call|>", "<|start_of_role|>"),
     _JSON,
-    Form("<|tool_call|>[", ", ", "]"),
+    Delimiters("<|tool_call|>[", ", ", "]"),
     alias="<tool_call>",  # what 3.1 writes, in plain tokens, whatever its prompt says
     result_role="tool_response",
     wrappers=("<response>", "</response>"),
 )
-QWEN_XML = Dialect(
+QWEN_XML = ToolCallFormat(
     "Qwen XML",
     ("<tool_call>", "<function=", "<parameter="),
-    Form("<tool_call>\n<function=", ">\n", "</function>\n</tool_call>"),
-    parameter=Form("<parameter=", ">\n", "\n</parameter>\n"),
+    Delimiters("<tool_call>\n<function=", ">\n", "</function>\n</tool_call>"),
+    parameter=Delimiters("<parameter=", ">\n", "\n</parameter>\n"),
 )
-GLM_4_5 = Dialect(
+GLM_4_5 = ToolCallFormat(
     "GLM-4.5",
     ("<tool_call>", "<arg_key>"),
-    Form("<tool_call>", "\n", "</tool_call>"),
-    parameter=Form("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+    Delimiters("<tool_call>", "\n", "</tool_call>"),
+    parameter=Delimiters("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
     turn_ends=("<|observation|>", "<|user|>"),
 )
 GLM_4_7 = replace(
     GLM_4_5,
     name="GLM-4.7",
-    signs=("<tool_call>", "</arg_key><arg_value>"),
-    call=Form("<tool_call>", "", "</tool_call>"),
-    calls=Form("", "", ""),
-    parameter=Form("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+    template_markers=("<tool_call>", "</arg_key><arg_value>"),
+    call=Delimiters("<tool_call>", "", "</tool_call>"),
+    calls=Delimiters("", "", ""),
+    parameter=Delimiters("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
 )
-KIMI = Dialect(
+KIMI = ToolCallFormat(
     "Kimi-K2",
     ("<|tool_calls_section_begin|>",),
-    Form("<|tool_call_begin|>functions.", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
-    Form("<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>"),
+    Delimiters("<|tool_call_begin|>functions.", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    Delimiters("<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>"),
     numbers_calls=True,
     turn_ends=("<|im_end|>",),
 )
-MINIMAX = Dialect(
+MINIMAX = ToolCallFormat(
     "MiniMax-M2",
     ("<minimax:tool_call>",),
-    Form('<invoke name="', '">\n', "</invoke>"),
-    Form("<minimax:tool_call>\n", "\n", "\n</minimax:tool_call>"),
-    Form('<parameter name="', '">', "</parameter>\n"),
+    Delimiters('<invoke name="', '">\n', "</invoke>"),
+    Delimiters("<minimax:tool_call>\n", "\n", "\n</minimax:tool_call>"),
+    Delimiters('<parameter name="', '">', "</parameter>\n"),
 )
-DEEPSEEK_V3 = Dialect(
+DEEPSEEK_V3 = ToolCallFormat(
     "DeepSeek-V3",
     ("<｜tool▁calls▁begin｜>", "```json"),
-    Form("<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n", "\n```<｜tool▁call▁end｜>"),
-    Form("<｜tool▁calls▁begin｜>", "\n", "<｜tool▁calls▁end｜>"),
+    Delimiters("<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n", "\n```<｜tool▁call▁end｜>"),
+    Delimiters("<｜tool▁calls▁begin｜>", "\n", "<｜tool▁calls▁end｜>"),
 )
-DEEPSEEK_V3_1 = Dialect(
+DEEPSEEK_V3_1 = ToolCallFormat(
     "DeepSeek-V3.1",
     ("<｜tool▁calls▁begin｜>",),
-    Form("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
-    Form("<｜tool▁calls▁begin｜>", "", "<｜tool▁calls▁end｜>"),
+    Delimiters("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
+    Delimiters("<｜tool▁calls▁begin｜>", "", "<｜tool▁calls▁end｜>"),
 )
-DEEPSEEK_V3_2 = Dialect(
+DEEPSEEK_V3_2 = ToolCallFormat(
     "DeepSeek-V3.2",
     ("｜DSML｜", "function_calls>"),
-    Form('<｜DSML｜invoke name="', '">\n', "</｜DSML｜invoke>"),
-    Form("<｜DSML｜function_calls>\n", "\n", "\n</｜DSML｜function_calls>"),
-    Form('<｜DSML｜parameter name="', '" string="false">', "</｜DSML｜parameter>\n"),
+    Delimiters('<｜DSML｜invoke name="', '">\n', "</｜DSML｜invoke>"),
+    Delimiters("<｜DSML｜function_calls>\n", "\n", "\n</｜DSML｜function_calls>"),
+    Delimiters('<｜DSML｜parameter name="', '" string="false">', "</｜DSML｜parameter>\n"),
     before_string='" string="true">',
 )
 DEEPSEEK_V4 = replace(
     DEEPSEEK_V3_2,
     name="DeepSeek-V4",
-    signs=("｜DSML｜", "tool_calls>"),
-    calls=Form("<｜DSML｜tool_calls>\n", "\n", "\n</｜DSML｜tool_calls>"),
+    template_markers=("｜DSML｜", "tool_calls>"),
+    calls=Delimiters("<｜DSML｜tool_calls>\n", "\n", "\n</｜DSML｜tool_calls>"),
 )
 # Reasoning and content are messages too, so harmony has a parser and a grammar of its own.
-HARMONY = Dialect(
+HARMONY = ToolCallFormat(
     "gpt-oss",
     ("<|channel|>",),
-    Form("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "<|call|>"),
-    Form("", "<|end|><|start|>assistant", "<|return|>"),
+    Delimiters("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "<|call|>"),
+    Delimiters("", "<|end|><|start|>assistant", "<|return|>"),
     turn_ends=("<|call|>", "<|return|>"),
 )
 
 # Where one's signs include another's, it comes first.
-DIALECTS = (
+FORMATS = (
     *(HARMONY, KIMI, MINIMAX, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V3, DEEPSEEK_V3_1),
     *(GRANITE, QWEN_XML, GLM_4_7, GLM_4_5, HERMES),
 )
 
 
-def dialects_of(template: str, added_tokens: Container[str]) -> list[Dialect]:
+def detect_formats(template: str, added_tokens: Container[str]) -> list[ToolCallFormat]:
     """The likeliest first. The vocabulary speaks only if the template says nothing, as when it has been simplified."""
-    found = [dialect for dialect in DIALECTS if all(sign in template for sign in dialect.signs)]
+    found = [tool_format for tool_format in FORMATS if all(sign in template for sign in tool_format.template_markers)]
     if "<|message|>" not in added_tokens and HARMONY in found:
         found.remove(HARMONY)
-    return found or [dialect for dialect in (KIMI, DEEPSEEK_V3) if dialect.openers[0] in added_tokens]
+    return found or [tool_format for tool_format in (KIMI, DEEPSEEK_V3) if tool_format.openers[0] in added_tokens]

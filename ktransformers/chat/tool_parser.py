@@ -10,8 +10,8 @@ from typing import NoReturn
 from ktransformers.chat.detokenizer import well_formed
 from ktransformers.chat.messages import Tool
 from ktransformers.chat.output import SPACE, Output, Parse, Scanner, Sink
-from ktransformers.chat.schemas import KINDS, Schema, kind_of, parameter_kinds
-from ktransformers.chat.tool_formats import NAME, Dialect, Form, words
+from ktransformers.chat.schemas import JSON_TYPES, Schema, json_type, parameter_types
+from ktransformers.chat.tool_formats import NAME, Delimiters, ToolCallFormat, words
 
 _SCALAR = re.compile(r"[-+.\w]*")
 _PYTHON_STRING_FIRST = re.compile(r"[^\"]*'")
@@ -50,11 +50,11 @@ def _copy_rest_of_string(scanner: Scanner, sink: Sink, tags: Sequence[str]) -> P
             return
 
 
-class BareValue:
+class UnquotedValue:
     """Turns a value that is written without quotes into JSON of one of the kinds that its schema allows."""
 
-    def __init__(self, kinds: Collection[str], sink: Sink) -> None:
-        self._kinds = kinds
+    def __init__(self, types: Collection[str], sink: Sink) -> None:
+        self._types = types
         self._sink = sink
         self._held: list[str] = []
         self._is_decided = False
@@ -71,7 +71,7 @@ class BareValue:
 
     def end(self) -> None:
         if not self._stream:
-            self._sink(_typed("".join(self._held), self._kinds))
+            self._sink(_typed("".join(self._held), self._types))
         elif self._stream == self._write_escaped:
             self._sink('"')
 
@@ -79,9 +79,9 @@ class BareValue:
         """Streams if the start settles the kind. Otherwise the whole value will."""
         start = text[:_LOOKAHEAD].lstrip()
         is_container = start.startswith(("[", "{"))
-        if "string" not in self._kinds:
+        if "string" not in self._types:
             self._stream = self._sink if is_container and not _PYTHON_STRING_FIRST.match(start) else None
-        elif not is_container or not {"array", "object"}.intersection(self._kinds):
+        elif not is_container or not {"array", "object"}.intersection(self._types):
             self._sink('"')
             self._stream = self._write_escaped
         if self._stream:
@@ -102,7 +102,7 @@ def unquoted(text: str) -> str | None:
     return None
 
 
-def _typed(text: str, kinds: Collection[str]) -> str:
+def _typed(text: str, types: Collection[str]) -> str:
     literal = text.strip()
     try:
         value = json.loads(literal, parse_constant=_refuse)
@@ -115,7 +115,7 @@ def _typed(text: str, kinds: Collection[str]) -> str:
             literal = well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False))
         except (ValueError, TypeError, SyntaxError, MemoryError, OverflowError, RecursionError):
             return quoted(text)
-    is_string = "string" in kinds and (isinstance(value, str) or kind_of(value) not in kinds)
+    is_string = "string" in types and (isinstance(value, str) or json_type(value) not in types)
     return quoted(text) if is_string else literal
 
 
@@ -127,17 +127,17 @@ _NUMBER = re.compile(r":\d+$")
 
 
 class CallParser:
-    def __init__(self, dialect: Dialect, tools: Sequence[Tool], scanner: Scanner, output: Output) -> None:
-        self._dialect = dialect
+    def __init__(self, tool_format: ToolCallFormat, tools: Sequence[Tool], scanner: Scanner, output: Output) -> None:
+        self._tool_format = tool_format
         self._schemas = {tool.name: tool.parameters or {} for tool in tools}
         self._scanner = scanner
         self._output = output
 
     def read(self) -> Parse[None]:
         """From an opener on. Whatever does not get as far as a name is left unread, and so becomes text."""
-        scanner, (start, between, end) = self._scanner, self._dialect.calls
-        first_word = "{" if self._dialect.is_json else words(self._dialect.call.start)[0]
-        scanner.skip((yield from scanner.sees(*self._dialect.openers)))
+        scanner, (start, between, end) = self._scanner, self._tool_format.calls
+        first_word = "{" if self._tool_format.is_json else words(self._tool_format.call.start)[0]
+        scanner.skip((yield from scanner.sees(*self._tool_format.openers)))
         scanner.bookmark()
         yield from scanner.take_each(words(start))
         while (yield from self._read_call()):
@@ -152,18 +152,18 @@ class CallParser:
 
     def read_json_arguments(self) -> Parse[None]:
         """Some models write them as a string that holds the JSON, and some leave them out."""
-        scanner, end = self._scanner, words(self._dialect.call.end)
+        scanner, end = self._scanner, words(self._tool_format.call.end)
         if (yield from scanner.sees("{", "[")):
-            yield from copy_json(scanner, self._output.arguments, self._dialect.tags)
+            yield from copy_json(scanner, self._output.arguments, self._tool_format.tags)
         elif text := (yield from self._read_whole_json()):
             self._output.arguments(_as_arguments(text))
         elif (yield from scanner.sees("}", "".join(end), end[-1])):
             self._output.arguments("{}")
 
     def _read_call(self) -> Parse[bool]:
-        scanner, dialect = self._scanner, self._dialect
-        start, middle, end = map(words, dialect.call)
-        if dialect.is_json:
+        scanner, tool_format = self._scanner, self._tool_format
+        start, middle, end = map(words, tool_format.call)
+        if tool_format.is_json:
             yield from scanner.take_each(start[:-1])
             is_call, end = (yield from self._read_object()), end[1:]
         else:
@@ -174,10 +174,10 @@ class CallParser:
         return is_call
 
     def _read_name_and_arguments(self, middle: list[str], end: list[str]) -> Parse[bool]:
-        scanner, parameter = self._scanner, self._dialect.parameter
+        scanner, parameter = self._scanner, self._tool_format.parameter
         yield from scanner.span(SPACE)
         name = yield from scanner.span(NAME)
-        name = _NUMBER.sub("", name) if self._dialect.numbers_calls else name
+        name = _NUMBER.sub("", name) if self._tool_format.numbers_calls else name
         if not name or not (yield from scanner.sees(*middle, parameter.start if parameter else "{", *end)):
             return False
         self._start(name)
@@ -215,14 +215,14 @@ class CallParser:
             self._output.arguments("{}")
         return is_started
 
-    def _read_parameters(self, form: Form, schema: Schema, end: list[str]) -> Parse[None]:
+    def _read_parameters(self, delimiters: Delimiters, schema: Schema, end: list[str]) -> Parse[None]:
         """Unless the call's end is seen, the JSON stays open: half a call must not pass for a whole one."""
-        scanner, dialect, write = self._scanner, self._dialect, self._output.arguments
-        after_key, *before_value = words(form.middle)
-        key_ends = (after_key, dialect.before_string or after_key)
+        scanner, tool_format, write = self._scanner, self._tool_format, self._output.arguments
+        after_key, *before_value = words(delimiters.middle)
+        key_ends = (after_key, tool_format.before_string or after_key)
         separator = ""
         write("{")
-        while (yield from scanner.take(form.start)):
+        while (yield from scanner.take(delimiters.start)):
             parts: list[str] = []
             key_end = scanner.skip((yield from scanner.until((*key_ends, *end), parts.append)))
             key = "".join(parts).strip()
@@ -231,27 +231,29 @@ class CallParser:
             if key_end not in key_ends:
                 return
             yield from scanner.take_each(before_value)
-            if form.middle.endswith("\n") and (yield from scanner.peek()) == "\n":
+            if delimiters.middle.endswith("\n") and (yield from scanner.peek()) == "\n":
                 scanner.skip("\n")
-            if dialect.before_string:
-                yield from self._read_value(KINDS & {"string"} if key_end != after_key else KINDS - {"string"})
+            if tool_format.before_string:
+                yield from self._read_value(
+                    JSON_TYPES & {"string"} if key_end != after_key else JSON_TYPES - {"string"}
+                )
             else:
-                yield from self._read_value(parameter_kinds(schema, key))
+                yield from self._read_value(parameter_types(schema, key))
         if (yield from scanner.sees(*end)):
             write("}")
 
-    def _read_value(self, kinds: frozenset[str]) -> Parse[None]:
-        scanner, ends = self._scanner, self._dialect.value_ends
-        value = BareValue(kinds, self._output.arguments)
-        if "string" not in kinds and (yield from scanner.sees("[", "{")):  # a string in it may hold an end tag
-            yield from copy_json(scanner, value.write, self._dialect.tags)
+    def _read_value(self, types: frozenset[str]) -> Parse[None]:
+        scanner, ends = self._scanner, self._tool_format.value_ends
+        value = UnquotedValue(types, self._output.arguments)
+        if "string" not in types and (yield from scanner.sees("[", "{")):  # a string in it may hold an end tag
+            yield from copy_json(scanner, value.write, self._tool_format.tags)
         yield from scanner.until(ends, value.write)
         value.end()
         yield from scanner.take(ends[0].strip())
 
     def _read_whole_json(self) -> Parse[str]:
         parts: list[str] = []
-        yield from copy_json(self._scanner, parts.append, self._dialect.tags)
+        yield from copy_json(self._scanner, parts.append, self._tool_format.tags)
         return "".join(parts)
 
     def _start(self, name: str) -> None:

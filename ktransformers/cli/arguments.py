@@ -158,7 +158,7 @@ class GenerationFlags:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     @property
-    def template_options(self) -> dict[str, Any]:
+    def template_kwargs(self) -> dict[str, Any]:
         try:
             options = json.loads(self.chat_template_kwargs or "{}")
         except (ValueError, RecursionError):

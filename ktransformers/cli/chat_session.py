@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
-from ktransformers.chat.conversation import Conversation, Reply
+from ktransformers.chat.conversation import ChatTurn, Conversation
 from ktransformers.cli import terminal
 from ktransformers.errors import KTransformersError
 from ktransformers.text import decode_text
@@ -39,13 +39,13 @@ def answer(conversation: Conversation, message: str) -> bool:
     """Prints the answer and its speed. False if the user stopped it."""
     try:
         with _stopping_on_interrupt(conversation):
-            reply = conversation.reply(message, terminal.write)
+            turn = conversation.reply(message, terminal.write)
     except KeyboardInterrupt:
         terminal.note("\n[stopped; the message was dropped]")
         return False
     terminal.write("\n")
-    terminal.note(_summary(reply, conversation.defaults.max_tokens))
-    return reply.result.finish_reason != "cancelled"
+    terminal.note(_summary(turn, conversation.defaults.max_tokens))
+    return turn.result.finish_reason != "cancelled"
 
 
 def _read_message(session: PromptSession[str], conversation: Conversation) -> str | None:
@@ -100,14 +100,14 @@ def _stopping_on_interrupt(conversation: Conversation) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _summary(reply: Reply, max_new_tokens: int | None) -> str:
-    result = reply.result
-    prompt = f"prompt: {reply.prompt_tokens} tokens, {reply.prompt_tokens / reply.prompt_seconds:.1f} tokens/s"
+def _summary(turn: ChatTurn, max_new_tokens: int | None) -> str:
+    result = turn.result
+    prompt = f"prompt: {turn.prompt_tokens} tokens, {turn.prompt_tokens / turn.prefill_seconds:.1f} tokens/s"
     if result.cached_tokens:
         prompt += f", {result.cached_tokens} more cached"
     parts = [prompt, f"answer: {result.output_tokens} tokens"]
-    if reply.decode_seconds:
-        parts[1] += f", {(result.output_tokens - 1) / reply.decode_seconds:.1f} tokens/s"
+    if turn.decode_seconds:
+        parts[1] += f", {(result.output_tokens - 1) / turn.decode_seconds:.1f} tokens/s"
     if result.finish_reason == "cancelled":
         parts.append("stopped")
     elif result.finish_reason == "length":

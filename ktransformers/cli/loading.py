@@ -5,7 +5,7 @@ from collections.abc import Callable
 from transformers import PreTrainedModel
 
 from ktransformers.chat.messages import Chat, Message
-from ktransformers.chat.processor import Language
+from ktransformers.chat.processor import ChatProcessor
 from ktransformers.chat.rendering import start_renderer
 from ktransformers.cli import files
 from ktransformers.cli.arguments import GenerationFlags
@@ -38,7 +38,7 @@ class PlannedModel:
     ) -> None:
         self._generation = generation
         SamplingParams(**generation.sampling)  # type: ignore[arg-type]
-        template_options, path = generation.template_options, generation.chat_template
+        template_kwargs, path = generation.template_kwargs, generation.chat_template
         template = files.check_text(files.read_text(path), path) if path else None
 
         start_renderer()
@@ -47,13 +47,13 @@ class PlannedModel:
             self.source, self.source if weights == name else weights, rules, options
         )
         self.tokenizer = read_tokenizer(self.source, self.plan.checkpoint.stored, template)
-        if template or (template_options and self.tokenizer.chat_template):
+        if template or (template_kwargs and self.tokenizer.chat_template):
             self.check_chat([Message("user", "Hello")])
 
     def check_chat(self, messages: list[Message]) -> None:
         """Raises if the template fails on them."""
-        options = self._generation.template_options
-        Language(self.tokenizer, (), len(self.tokenizer), template_options=options).chat(Chat(messages))
+        options = self._generation.template_kwargs
+        ChatProcessor(self.tokenizer, (), len(self.tokenizer), template_kwargs=options).chat_prompt(Chat(messages))
 
     def load(self) -> tuple[PreTrainedModel, RequestDefaults]:
         model, generation = apply_plan(self.empty_model, self.plan, self.empty_model.config), self._generation
@@ -63,6 +63,6 @@ class PlannedModel:
             recommended.overridden("the GGUF's metadata", gguf_sampling(self.plan.checkpoint.stored)),
             max_tokens=generation.max_new_tokens,
             force_think=generation.force_think,
-            template_options=generation.template_options,
+            template_kwargs=generation.template_kwargs,
             **generation.sampling,
         )

@@ -67,13 +67,13 @@ def serve(
     make_options: Callable[[], "Options"],
 ) -> None:
     """Serve a model over OpenAI's, Anthropic's and Ollama's APIs, with a chat page."""
-    from ktransformers.server.access import Access
+    from ktransformers.server.access_log import log
+    from ktransformers.server.auth import Access
     from ktransformers.server.process import run
-    from ktransformers.server.records import log
 
     def load() -> "Service":
         """Runs while /health answers, and so has all the imports that take long."""
-        from ktransformers.chat.processor import Language
+        from ktransformers.chat.processor import ChatProcessor
         from ktransformers.cli.loading import TEMPLATE_ADVICE, PlannedModel
         from ktransformers.engine.engine import Engine
         from ktransformers.engine.limits import check_request
@@ -100,10 +100,10 @@ def serve(
             max_running=max_running_requests,
         )
         sizes = engine.vocab_size, engine.limits.context
-        language = Language(tokenizer, defaults.stop_token_ids, *sizes, defaults.template_options)
+        processor = ChatProcessor(tokenizer, defaults.stop_token_ids, *sizes, defaults.template_kwargs)
         card = describe(loaded.config.model_type, plan)
         log.info(defaults.describe())
-        return Service(name, served_model_name or model, engine, language, defaults, card)
+        return Service(name, served_model_name or model, engine, processor, defaults, card)
 
     keys = api_key or list(filter(None, [os.environ.get(_KEY_VARIABLE)]))  # typer would split it at spaces
     access, tls = Access(keys, allow_origin or [], host), connections.tls_context(ssl_certfile, ssl_keyfile)

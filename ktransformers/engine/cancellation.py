@@ -9,19 +9,19 @@ from contextvars import ContextVar
 from ktransformers.errors import KTransformersError
 
 
-class Turn:
+class Permit:
     """The right to work in this process. The server gives it to only a few requests at once, with a subclass."""
 
-    def pause(self) -> None:
+    def release(self) -> None:
         """Lets another request have it, unless it is paused already."""
 
-    def resume(self) -> None:
+    def reacquire(self) -> None:
         """Waits to have it again, if it is paused."""
 
 
 # Whoever hands a request's work to a thread sets these in that thread's context.
 cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
-turn: ContextVar[Turn] = ContextVar("turn", default=Turn())  # noqa: B039 (it has no state)
+permit: ContextVar[Permit] = ContextVar("turn", default=Permit())  # noqa: B039 (it has no state)
 
 
 class Cancelled(KTransformersError):

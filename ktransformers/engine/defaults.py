@@ -73,11 +73,11 @@ class RequestDefaults:
         *,
         max_tokens: int | None = None,
         force_think: bool = False,
-        template_options: Mapping[str, Any] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> None:
         """`recommended` applies unless the config has `do_sample`. The keywords are flags, which win over both."""
-        self.max_tokens, self.force_think, self.template_options = max_tokens, force_think, template_options or {}
+        self.max_tokens, self.force_think, self.template_kwargs = max_tokens, force_think, template_kwargs or {}
         self.stop_token_ids = frozenset[int](as_list(config.eos_token_id))
         self.stop_strings: list[str] = as_list(config.stop_strings)
         self._is_greedy = config.do_sample is False and sampling.keys().isdisjoint(("temperature", *_FILTERS))

@@ -13,54 +13,54 @@ from pydantic import Field
 
 from ktransformers.chat.messages import Chat, Message, Tool
 from ktransformers.engine.requests import ContextExceeded
-from ktransformers.server.bodies import Array, Fields, Refused, by_type
-from ktransformers.server.errors import Failure, anthropic_error, invalid, unsupported
+from ktransformers.server.bodies import Array, RequestModel, UnsupportedFields, by_type
+from ktransformers.server.errors import ApiError, anthropic_error, invalid, unsupported
 from ktransformers.server.fields import (
     AS_PARTS,
     ONLY_TEXT,
     SERVER_SIDE_TOOL_USE,
     Count,
     Name,
+    NonTextPart,
     SamplingFields,
-    Stops,
+    StopStrings,
     Text,
-    Unreadable,
     encoded_call,
-    in_turns,
-    joined,
-    paragraphs,
-    thinking_options,
+    join_paragraphs,
+    join_parts,
+    merge_consecutive,
+    thinking_kwargs,
     tool_output,
-    without_prefill,
+    without_empty_continuation,
 )
-from ktransformers.server.generation import Settings, Usage
-from ktransformers.server.preparation import prepared
-from ktransformers.server.replies import (
-    Block,
-    BlockWording,
-    Json,
-    Reply,
-    json_response,
-    named_event,
-    sealed,
-    to_json,
-    unsealed,
-)
+from ktransformers.server.generation import GenerationSettings, Usage
+from ktransformers.server.preprocessing import preprocess
 from ktransformers.server.service import Service
+from ktransformers.server.streaming import (
+    GenerationResponse,
+    ItemWriter,
+    Json,
+    OutputItem,
+    json_response,
+    reasoning_from_signature,
+    reasoning_signature,
+    sse_event,
+    to_json,
+)
 
 # Claude Code starts its system prompt with a billing header, whose checksum would defeat the prefix cache.
 _HEADER_LINES = re.compile(r"\A(?:x-anthropic-[\w-]+:.*\n*)+", re.IGNORECASE)
 
-Texts = Annotated[Array[Annotated[Text, by_type({"text": Text}, ONLY_TEXT)]], AS_PARTS]
+_Texts = Annotated[Array[Annotated[Text, by_type({"text": Text}, ONLY_TEXT)]], AS_PARTS]
 
 
-class _Source(Fields):
+class _Source(RequestModel):
     type: str
     data: str = ""
-    content: Annotated[Array[Annotated[Text | Unreadable, by_type({"text": Text}, Unreadable)]], AS_PARTS] = Field([])
+    content: Annotated[Array[Annotated[Text | NonTextPart, by_type({"text": Text}, NonTextPart)]], AS_PARTS] = Field([])
 
 
-class _Document(Fields):
+class _Document(RequestModel):
     title: str = ""
     context: str = ""
     source: _Source
@@ -72,14 +72,14 @@ class _Document(Fields):
     @property
     def text(self) -> str:
         if not self.is_text:
-            return Unreadable(type="document").text
+            return NonTextPart(type="document").text
         return _passage(self.title, self.context, self.source.data, *(part.text for part in self.source.content))
 
 
-class _SearchResult(Fields):
+class _SearchResult(RequestModel):
     title: str
     source: str
-    content: Texts
+    content: _Texts
 
     @property
     def text(self) -> str:
@@ -88,29 +88,29 @@ class _SearchResult(Fields):
 
 def _passage(*texts: str) -> str:
     """It ends its paragraph, as blocks are joined with nothing between them."""
-    return f"{paragraphs(texts)}\n\n"
+    return f"{join_paragraphs(texts)}\n\n"
 
 
 _Readable = Text | _Document | _SearchResult
-_READABLE: dict[str | None, type[Fields]] = {"text": Text, "document": _Document, "search_result": _SearchResult}
+_READABLE: dict[str | None, type[RequestModel]] = {"text": Text, "document": _Document, "search_result": _SearchResult}
 
 
-class _Thinking(Fields):
+class _Thinking(RequestModel):
     thinking: str = ""
     signature: str = ""
 
 
-class _ToolUse(Fields):
+class _ToolUse(RequestModel):
     id: str
     name: Name
     input: Json
 
 
-class _ToolResult(Fields):
-    refused: ClassVar[Refused] = {"status": (("completed", "failed"), "a call has one result.")}
+class _ToolResult(RequestModel):
+    unsupported_fields: ClassVar[UnsupportedFields] = {"status": (("completed", "failed"), "a call has one result.")}
 
     tool_use_id: str
-    content: Annotated[Array[Annotated[_Readable | Unreadable, by_type(_READABLE, Unreadable)]], AS_PARTS] = Field([])
+    content: Annotated[Array[Annotated[_Readable | NonTextPart, by_type(_READABLE, NonTextPart)]], AS_PARTS] = Field([])
     is_error: bool = False
     status: str = "completed"
 
@@ -120,7 +120,7 @@ class _ToolResult(Fields):
         return Message("tool", flag + tool_output(self.content), call_id=self.tool_use_id)
 
 
-_Block = Annotated[
+_ContentBlock = Annotated[
     _Readable | _Thinking | _ToolUse | _ToolResult,
     by_type(
         {
@@ -135,23 +135,27 @@ _Block = Annotated[
 ]
 
 
-class EffortConfig(Fields):
+class _EffortConfig(RequestModel):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
 
-class Turn(Fields):
+class _Message(RequestModel):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Array[_Block], AS_PARTS] = Field([])
+    content: Annotated[Array[_ContentBlock], AS_PARTS] = Field([])
 
     # Only a system message has these.
     clear_at: Literal["next_user_message", "never"] = "never"
-    output_config: EffortConfig = EffortConfig()
+    output_config: _EffortConfig = _EffortConfig()
 
     def messages(self, path: str) -> Iterator[Message]:
         texts = [block for block in self.content if isinstance(block, _Readable)]
         results = [block.message() for block in self.content if isinstance(block, _ToolResult)]
         calls = [encoded_call(use.id, use.name, use.input) for use in self.content if isinstance(use, _ToolUse)]
-        thoughts = [each.thinking or unsealed(each.signature) for each in self.content if isinstance(each, _Thinking)]
+        thoughts = [
+            each.thinking or reasoning_from_signature(each.signature)
+            for each in self.content
+            if isinstance(each, _Thinking)
+        ]
         if "content" not in self.model_fields_set and self.role != "system":
             raise invalid(f"{path}.content", "Field required.")
         if (calls or thoughts) and self.role != "assistant":
@@ -162,11 +166,11 @@ class Turn(Fields):
             raise unsupported(f"{path}.content", f"{ONLY_TEXT}, and this has a document of another kind.")
         yield from results
         if texts or not (results or self.role == "system"):
-            yield Message(self.role, joined(texts), reasoning=paragraphs(thoughts), calls=calls)
+            yield Message(self.role, join_parts(texts), reasoning=join_paragraphs(thoughts), tool_calls=calls)
 
 
-def history(system: Sequence[Text], turns: Sequence[Turn]) -> list[Message]:
-    instructions = paragraphs(_HEADER_LINES.sub("", block.text) for block in system)
+def _history(system: Sequence[Text], turns: Sequence[_Message]) -> list[Message]:
+    instructions = join_paragraphs(_HEADER_LINES.sub("", block.text) for block in system)
     messages = [Message("system", instructions)] if instructions else []
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
@@ -176,14 +180,14 @@ def history(system: Sequence[Text], turns: Sequence[Turn]) -> list[Message]:
             # Many templates move a later system message to the top, and then the whole prompt is read again.
             is_late = message.role == "system" and index > 0
             messages.append(Message("user", message.content) if is_late else message)
-    return list(in_turns(messages, ("system", "user", "assistant")))
+    return list(merge_consecutive(messages, ("system", "user", "assistant")))
 
 
 _AS_SENT = "the history is read as it is sent"
 
 
-class _Tool(Fields):
-    refused = SERVER_SIDE_TOOL_USE
+class _Tool(RequestModel):
+    unsupported_fields = SERVER_SIDE_TOOL_USE
 
     name: Name
     description: str | None = None
@@ -194,61 +198,61 @@ class _Tool(Fields):
 
     def tool(self) -> Tool:
         examples = [f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
-        return Tool(self.name, paragraphs([self.description, *examples]) or None, self.input_schema, self.strict)
+        return Tool(self.name, join_paragraphs([self.description, *examples]) or None, self.input_schema, self.strict)
 
 
 _AnyTool = Annotated[_Tool, by_type({None: _Tool, "custom": _Tool}, "a tool needs an input_schema of its own")]
 
 
-class _ToolChoice(Fields):
+class _ToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"]
     name: Name | None = None
     disable_parallel_tool_use: bool = False
 
 
-class _ThinkingConfig(Fields):
+class _ThinkingConfig(RequestModel):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # the last is off, but for notes on progress
     budget_tokens: Count | None = None
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"  # the others show no reasoning
 
 
-class _Format(Fields):
+class _Format(RequestModel):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
 
 
-class _OutputConfig(EffortConfig):
-    refused: ClassVar[Refused] = {"task_budget": ((), "use max_tokens.")}
+class _OutputConfig(_EffortConfig):
+    unsupported_fields: ClassVar[UnsupportedFields] = {"task_budget": ((), "use max_tokens.")}
 
     format: _Format | None = None
 
 
-class _KeepThinking(Fields):
+class _KeepThinking(RequestModel):
     """The edit that Claude Code asks for, which changes nothing."""
 
-    refused: ClassVar[Refused] = {"keep": (("all", {"type": "all"}), f"{_AS_SENT}.")}
+    unsupported_fields: ClassVar[UnsupportedFields] = {"keep": (("all", {"type": "all"}), f"{_AS_SENT}.")}
 
     keep: Any
 
 
-class _ContextManagement(Fields):
-    edits: Array[Annotated[Fields, by_type({"clear_thinking_20251015": _KeepThinking}, _AS_SENT)]] = Field([])
+class _ContextManagement(RequestModel):
+    edits: Array[Annotated[RequestModel, by_type({"clear_thinking_20251015": _KeepThinking}, _AS_SENT)]] = Field([])
 
 
 class MessagesRequest(SamplingFields):
     """`cache_control` is dropped with the unknown fields, as every prompt is cached."""
 
-    refused: ClassVar[Refused] = {
+    unsupported_fields: ClassVar[UnsupportedFields] = {
         "container": ((), "the server runs no code."),
         "mcp_servers": (([],), "the server calls no tools itself."),
         **dict.fromkeys(("compaction", "resumption", "thread"), ((), f"{_AS_SENT}.")),
     }
 
     model: str = ""
-    system: Texts = Field([])
-    messages: Array[Turn] = Field(min_length=1)
+    system: _Texts = Field([])
+    messages: Array[_Message] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=0, lt=2**63)
-    stop_sequences: Stops = Field([])
+    stop_sequences: StopStrings = Field([])
     stream: bool = False
     tools: Array[_AnyTool] = Field([])
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
@@ -261,24 +265,24 @@ class MessagesRequest(SamplingFields):
         choice, answer_format = self.tool_choice, self.output_config.format or self.output_format
         if choice.type == "tool" and choice.name is None:
             raise invalid("tool_choice.name", "Field required.")
-        options = thinking_options(self.thinking.type in ("enabled", "adaptive") if self.thinking else None)
+        options = thinking_kwargs(self.thinking.type in ("enabled", "adaptive") if self.thinking else None)
         for config in (self.output_config, *(turn.output_config for turn in self.messages)):
             if config.effort:  # the last one holds, and does not turn thinking on
                 options["reasoning_effort"] = config.effort
         return Chat(
-            history(self.system, self.messages),
+            _history(self.system, self.messages),
             [tool.tool() for tool in self.tools],
             "auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
             required_tool=choice.name if choice.type == "tool" else None,
-            parallel_calls=not choice.disable_parallel_tool_use,
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
             schema=answer_format.definition if answer_format else None,
             stop=self.stop_sequences,
-            template_options=options,
+            template_kwargs=options,
         )
 
-    def settings(self, service: Service) -> Settings:
+    def settings(self, service: Service) -> GenerationSettings:
         return replace(
-            self.sampled(service),
+            self.base_settings(service),
             max_tokens=self.max_tokens,
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
             is_streamed=self.stream,
@@ -292,7 +296,7 @@ _DELTAS = {
 }
 
 
-class MessagesWording(BlockWording):
+class MessagesWriter(ItemWriter):
     """A call's input is held back until it is whole, as clients fail on a stream of broken JSON."""
 
     def __init__(self, service: Service, request: MessagesRequest) -> None:
@@ -307,58 +311,62 @@ class MessagesWording(BlockWording):
             "model": service.name,
         }
 
-    def written(self, event: Json) -> str:
-        return named_event(event)
+    def encode_event(self, event: Json) -> str:
+        return sse_event(event)
 
     def start(self, prompt_tokens: int) -> str:
         message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
-        return named_event({"type": "message_start", "message": {**message, "usage": _counts(prompt_tokens, 0, 0)}})
+        return sse_event({"type": "message_start", "message": {**message, "usage": _counts(prompt_tokens, 0, 0)}})
 
     def keep_alive(self) -> str:
         """Claude Code gives up after ten minutes of pings, which hidden reasoning or a long call can outlast."""
-        is_in_block = self.blocks and self.blocks[-1].state == "open"
-        return named_event(_text_delta(self.blocks[-1], "") if is_in_block else {"type": "ping"})
+        is_in_item = self.items and self.items[-1].state == "open"
+        return sse_event(_text_delta(self.items[-1], "") if is_in_item else {"type": "ping"})
 
-    def opened(self, block: Block) -> Iterator[Json]:
-        yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
+    def start_item(self, item: OutputItem) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": item.index, "content_block": self._content(item)}
 
-    def added(self, block: Block, text: str) -> Iterator[Json]:
-        if {"content": True, "reasoning": self._shows_thinking, "call": block.name in self._eager_tools}[block.kind]:
-            yield _text_delta(block, text)
+    def extend_item(self, item: OutputItem, text: str) -> Iterator[Json]:
+        if {"content": True, "reasoning": self._shows_thinking, "call": item.name in self._eager_tools}[item.kind]:
+            yield _text_delta(item, text)
 
-    def closed(self, block: Block) -> Iterator[Json]:
-        if block.kind == "reasoning":
-            yield _delta(block, "signature_delta", signature=sealed(block.text))
-        elif block.kind == "call" and block.name not in self._eager_tools:
-            yield _text_delta(block, to_json(block.arguments()))
-        yield {"type": "content_block_stop", "index": block.index}
+    def end_item(self, item: OutputItem) -> Iterator[Json]:
+        if item.kind == "reasoning":
+            yield _delta(item, "signature_delta", signature=reasoning_signature(item.text))
+        elif item.kind == "call" and item.name not in self._eager_tools:
+            yield _text_delta(item, to_json(item.arguments()))
+        yield {"type": "content_block_stop", "index": item.index}
 
     def end(self, usage: Usage) -> str:
         ending = {"type": "message_delta", "delta": self._stop(usage), "usage": _usage(usage)}
-        return named_event(ending) + named_event({"type": "message_stop"})
+        return sse_event(ending) + sse_event({"type": "message_stop"})
 
-    def failure(self, failure: Failure) -> str:
-        return named_event(anthropic_error(failure))
+    def error(self, error: ApiError) -> str:
+        return sse_event(anthropic_error(error))
 
-    def answer(self, usage: Usage) -> Json:
-        content = [self._content(block) for block in self.blocks]
+    def response_body(self, usage: Usage) -> Json:
+        content = [self._content(item) for item in self.items]
         return {**self._head, "content": content, **self._stop(usage), "usage": _usage(usage)}
 
-    def _content(self, block: Block) -> Json:
-        is_open = block.state == "open"
-        if block.kind == "content":
-            return {"type": "text", "text": block.text}
-        if block.kind == "reasoning":
-            shown = block.text if self._shows_thinking else ""
-            return {"type": "thinking", "thinking": shown, "signature": "" if is_open else sealed(block.text)}
-        arguments = {} if is_open else block.arguments()
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    def _content(self, item: OutputItem) -> Json:
+        is_open = item.state == "open"
+        if item.kind == "content":
+            return {"type": "text", "text": item.text}
+        if item.kind == "reasoning":
+            shown = item.text if self._shows_thinking else ""
+            return {
+                "type": "thinking",
+                "thinking": shown,
+                "signature": "" if is_open else reasoning_signature(item.text),
+            }
+        arguments = {} if is_open else item.arguments()
+        return {"type": "tool_use", "id": item.call_id, "name": item.name, "input": arguments}
 
     def _stop(self, usage: Usage) -> Json:
         sequence = None
-        if self.last.finish == "length" or self._max_tokens == 0:
+        if self.last.finish_reason == "length" or self._max_tokens == 0:
             reason = "max_tokens" if usage.output_tokens == self._max_tokens else "model_context_window_exceeded"
-        elif any(block.kind == "call" for block in self.blocks):
+        elif any(item.kind == "call" for item in self.items):
             reason = "tool_use"
         elif self.last.stop_string in self._stop_sequences:  # and not one of the model's own
             reason, sequence = "stop_sequence", self.last.stop_string
@@ -367,13 +375,13 @@ class MessagesWording(BlockWording):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
 
-def _text_delta(block: Block, text: str) -> Json:
-    kind, field = _DELTAS[block.kind]
-    return _delta(block, kind, **{field: text})
+def _text_delta(item: OutputItem, text: str) -> Json:
+    kind, field = _DELTAS[item.kind]
+    return _delta(item, kind, **{field: text})
 
 
-def _delta(block: Block, kind: str, **fields: str) -> Json:
-    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, **fields}}
+def _delta(item: OutputItem, kind: str, **fields: str) -> Json:
+    return {"type": "content_block_delta", "index": item.index, "delta": {"type": kind, **fields}}
 
 
 def _usage(usage: Usage) -> Json:
@@ -396,20 +404,20 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("")
     async def messages(request: Request) -> Response:
-        return await prepared(request, MessagesRequest, partial(_reply, service))
+        return await preprocess(request, MessagesRequest, partial(_reply, service))
 
     @router.post("/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        count = await prepared(request, MessagesRequest, partial(_count, service))
+        count = await preprocess(request, MessagesRequest, partial(_count, service))
         return json_response({"input_tokens": count})
 
     return router
 
 
-def _reply(service: Service, request: MessagesRequest) -> Reply:
+def _reply(service: Service, request: MessagesRequest) -> GenerationResponse:
     chat = request.chat()
-    prompt = service.chat_prompt(replace(chat, messages=without_prefill(chat.messages)))
-    return Reply(service, [prompt], request.settings(service), MessagesWording(service, request))
+    prompt = service.chat_prompt(replace(chat, messages=without_empty_continuation(chat.messages)))
+    return GenerationResponse(service, [prompt], request.settings(service), MessagesWriter(service, request))
 
 
 def _count(service: Service, request: MessagesRequest) -> int:

@@ -7,13 +7,13 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktransformers.server import anthropic, ollama, openai
-from ktransformers.server.access import Access
-from ktransformers.server.errors import Failure
-from ktransformers.server.gates import gates, refusal
-from ktransformers.server.preparation import Preparations
-from ktransformers.server.records import Recorder
-from ktransformers.server.replies import json_response
-from ktransformers.server.service import Service, as_failure
+from ktransformers.server.access_log import AccessLogMiddleware
+from ktransformers.server.auth import Access
+from ktransformers.server.errors import ApiError
+from ktransformers.server.middleware import common_middleware, error_response
+from ktransformers.server.preprocessing import PreprocessingMiddleware
+from ktransformers.server.service import Service, as_api_error
+from ktransformers.server.streaming import json_response
 
 
 def make_app(service: Service, access: Access) -> FastAPI:
@@ -22,10 +22,10 @@ def make_app(service: Service, access: Access) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
         middleware=[
-            Middleware(Recorder, metrics=service.metrics),
-            *gates(access),
-            Middleware(_raising_failures),
-            Middleware(Preparations),
+            Middleware(AccessLogMiddleware, metrics=service.metrics),
+            *common_middleware(access),
+            Middleware(_raising_api_errors),
+            Middleware(PreprocessingMiddleware),
         ],
     )
     for protocol in (openai, anthropic, ollama):
@@ -43,16 +43,16 @@ def make_app(service: Service, access: Access) -> FastAPI:
     return app
 
 
-def _raising_failures(app: ASGIApp) -> ASGIApp:
+def _raising_api_errors(app: ASGIApp) -> ASGIApp:
     """Middleware that turns any error into a failure, which the gates answer for."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await app(scope, receive, send)
-        except Failure:
+        except ApiError:
             raise
         except Exception as error:
-            raise as_failure(error) from None
+            raise as_api_error(error) from None
 
     return call
 
@@ -60,6 +60,6 @@ def _raising_failures(app: ASGIApp) -> ASGIApp:
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
     message = f"there is no {request.method:.10} {request.scope['path']:.100}. The routes are under /v1 and /api."
-    response = refusal(request.scope, Failure(error.status_code, code, message))
+    response = error_response(request.scope, ApiError(error.status_code, code, message))
     response.headers.update(error.headers or {})
     return response

@@ -23,7 +23,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from ktransformers.engine.cancellation import check_cancelled
-from ktransformers.server.errors import Failure, invalid, unsupported
+from ktransformers.server.errors import ApiError, invalid, unsupported
 
 MAX_BYTES = 16 * 2**20
 # Parsing is one call that holds the GIL. Within these it takes a fraction of a second.
@@ -56,10 +56,10 @@ _Key = TypeVar("_Key")
 Object = Annotated[dict[_Key, _Item], WrapValidator(_in_batches)]  # likewise
 
 # Fields that would change the answer: the values that ask for nothing, and why there is no other.
-Refused = Mapping[str, tuple[tuple[Any, ...], str]]
+UnsupportedFields = Mapping[str, tuple[tuple[Any, ...], str]]
 
 
-class _Refusal(ValueError):
+class _UnsupportedField(ValueError):
     """Of the object that is being read, or of its field `name`. pydantic adds the path."""
 
     def __init__(self, reason: str, name: str = "") -> None:
@@ -67,44 +67,44 @@ class _Refusal(ValueError):
         self.name = name
 
 
-class Fields(BaseModel):
+class RequestModel(BaseModel):
     """A JSON object. Nothing is coerced, null means absent, and unknown fields are dropped."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
-    refused: ClassVar[Refused] = {}
+    unsupported_fields: ClassVar[UnsupportedFields] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _sift(cls, given: Any) -> Any:
+    def _drop_nulls_and_check_support(cls, given: Any) -> Any:
         check_cancelled()
         if not isinstance(given, dict):
             raise ValueError("Input should be an object")
-        for name, (harmless, reason) in cls.refused.items():
+        for name, (harmless, reason) in cls.unsupported_fields.items():
             if given.get(name) not in (None, *harmless):
-                raise _Refusal(reason, name)
+                raise _UnsupportedField(reason, name)
         return {name: value for name, value in given.items() if value is not None}
 
 
-def by_type(kinds: Mapping[str | None, type[Fields]], others: type[Fields] | str) -> PlainValidator:
+def by_type(kinds: Mapping[str | None, type[RequestModel]], others: type[RequestModel] | str) -> PlainValidator:
     """For an object whose `type` says which fields it has. `others` reads any other type, or is why it is refused."""
 
-    def read(given: Any) -> Fields:
+    def read(given: Any) -> RequestModel:
         name = given.get("type") if isinstance(given, dict) else None
         if not isinstance(name, str) and (name is not None or None not in kinds):
             raise ValueError("Input should be an object with a string as its type")
         if isinstance(kind := kinds.get(name, others), str):
-            raise _Refusal(f"{kind}, and this is {name!r:.40}.")
+            raise _UnsupportedField(f"{kind}, and this is {name!r:.40}.")
         return kind.model_validate(given)
 
     return PlainValidator(read)
 
 
-_Body = TypeVar("_Body", bound=Fields)
+_Body = TypeVar("_Body", bound=RequestModel)
 
 
 def check_size(size: int) -> None:
     if size > MAX_BYTES:
-        raise Failure(413, "body_too_large", f"the body is over the limit of {MAX_BYTES >> 20} MiB.")
+        raise ApiError(413, "body_too_large", f"the body is over the limit of {MAX_BYTES >> 20} MiB.")
 
 
 def parse(content: bytearray, kind: type[_Body], reserve: Callable[[int], None] = lambda _: None) -> _Body:
@@ -114,13 +114,13 @@ def parse(content: bytearray, kind: type[_Body], reserve: Callable[[int], None] 
         with _holding_the_gil() if len(content) > _SLICE_BYTES else nullcontext():
             given = _from_json(content.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
-        raise Failure(400, "invalid_json", f"the body is not valid JSON: {error}.") from None
+        raise ApiError(400, "invalid_json", f"the body is not valid JSON: {error}.") from None
     try:
         return kind.model_validate(given)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         path = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in first["loc"])
-        if isinstance(refusal := first.get("ctx", {}).get("error"), _Refusal):
+        if isinstance(refusal := first.get("ctx", {}).get("error"), _UnsupportedField):
             raise unsupported(f"{path}.{refusal.name}".strip("."), str(refusal)) from None
         raise invalid(path[1:] or "body", first["msg"].removeprefix("Value error, ") + ".") from None
 
@@ -133,7 +133,7 @@ def check_counts(texts: Iterable[bytes | bytearray]) -> int:
         nested += sum(map(outside.count, b"[{:"))
         if values >= MAX_VALUES or nested > MAX_NESTED:
             what = f"{MAX_NESTED:,} objects, arrays and fields" if nested > MAX_NESTED else f"{MAX_VALUES:,} values"
-            raise Failure(413, "body_too_large", f"the body is over the limit of {what}.")
+            raise ApiError(413, "body_too_large", f"the body is over the limit of {what}.")
     return values * _VALUE_BYTES + nested * _NESTED_BYTES
 
 

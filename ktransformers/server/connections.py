@@ -20,9 +20,9 @@ from typing import Any, NoReturn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ktransformers.errors import KTransformersError
-from ktransformers.server.errors import Failure
-from ktransformers.server.gates import refusal
-from ktransformers.server.records import log
+from ktransformers.server.access_log import log
+from ktransformers.server.errors import ApiError
+from ktransformers.server.middleware import error_response
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -76,7 +76,7 @@ def url(listener: socket.socket, tls: ssl.SSLContext | None) -> str:
 
 
 MAX_CONNECTIONS = 1024
-PATIENCE_SECONDS = 60  # for a request's headers, for more of its body, and for a client to read on
+TIMEOUT_SECONDS = 60  # for a request's headers, for more of its body, and for a client to read on
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they are the ones to close it
 MIN_BODY_RATE = 500  # bytes a second
 
@@ -99,7 +99,7 @@ class _Connection:
         self.transport: asyncio.Transport | None = None  # after the handshake
         self.requests = 0  # two, if one follows before the last has wound up
         self.waited_since = time.monotonic()
-        self.patience = PATIENCE_SECONDS
+        self.timeout = TIMEOUT_SECONDS
 
 
 class Connections:
@@ -129,7 +129,7 @@ class Connections:
                 )
 
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # only the kernel can tell a slow reader from one that has stopped
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(PATIENCE_SECONDS * 1000))
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(TIMEOUT_SECONDS * 1000))
         listener.setblocking(False)
         self._keep_sweeping()
         while True:
@@ -165,16 +165,18 @@ class Connections:
 
         app = self.app
         if scope["method"] == "POST" and len(self._served) >= self._limit * 3 // 4:  # the rest is kept for /health
-            app = refusal(scope, Failure(429, "queue_full", "too many requests are in flight. Try again later."))
+            app = error_response(
+                scope, ApiError(429, "queue_full", "too many requests are in flight. Try again later.")
+            )
         connection.requests += 1
-        connection.waited_since, connection.patience = time.monotonic(), PATIENCE_SECONDS
+        connection.waited_since, connection.timeout = time.monotonic(), TIMEOUT_SECONDS
         try:
             await app(scope, receive_and_time, send)
         finally:
             connection.requests -= 1
             if not connection.requests:
                 self._served.discard(connection)
-                connection.waited_since, connection.patience = time.monotonic(), KEEP_ALIVE_SECONDS
+                connection.waited_since, connection.timeout = time.monotonic(), KEEP_ALIVE_SECONDS
 
     def _keep_sweeping(self) -> None:
         asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._keep_sweeping)
@@ -183,10 +185,10 @@ class Connections:
             if connection.transport:  # uvicorn stops reading at a byte after the request, and so misses the end
                 connection.transport.abort()
         now = time.monotonic()
-        for connection in self._behind():  # the kernel times these
+        for connection in self._slow_readers():  # the kernel times these
             connection.waited_since = now
         for connection in self._open - self._served:
-            if now > connection.waited_since + connection.patience:
+            if now > connection.waited_since + connection.timeout:
                 self._close(connection)
 
     def _make_room(self) -> None:
@@ -195,7 +197,7 @@ class Connections:
         They come from the larger group, so that idle ones cannot push out uploads, nor stalled ones newcomers.
         """
         self._forget_closed()
-        behind = self._behind()
+        behind = self._slow_readers()
         waiting = (self._open - self._served) | behind
         stalled = {connection for connection in waiting if connection.requests} | behind
         group = stalled if 2 * len(stalled) > len(waiting) else waiting - stalled
@@ -205,7 +207,7 @@ class Connections:
             self._warned_at = time.monotonic()
             log.warning("Too many connections are open, so those that have been idle longest are being closed.")
 
-    def _behind(self) -> set[_Connection]:
+    def _slow_readers(self) -> set[_Connection]:
         """Those whose clients have so much left to read that no more can be sent."""
         return self._open - self._polled(select.POLLOUT)
 

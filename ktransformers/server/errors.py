@@ -8,18 +8,18 @@ from ktransformers.errors import KTransformersError, first_line
 _FOLDERS = re.compile(r"(?<![\w/])/(?:[^\s/'\"]+(?: [^\s/'\"]+){0,3}/)+")  # of an absolute path
 
 
-class Failure(KTransformersError):
+class ApiError(KTransformersError):
     """The message may quote the request, so it is for the client alone. The log gets the code."""
 
     def __init__(
-        self, status: int, code: str, message: str, field: str | None = None, fault: Exception | None = None
+        self, status: int, code: str, message: str, field: str | None = None, cause: Exception | None = None
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.field = status, code, field
-        self.fault = fault  # what went wrong, if it was not the request
+        self.cause = cause  # what went wrong, if it was not the request
 
 
-class PromptTooLong(Failure):
+class PromptTooLong(ApiError):
     """Agents shorten their history when they meet this, but each knows it only in its own protocol's words."""
 
     def __init__(self, message: str, tokens: int, context: int) -> None:
@@ -27,46 +27,46 @@ class PromptTooLong(Failure):
         self.tokens, self.most = tokens, context - 1
 
 
-def invalid(field: str, complaint: str) -> Failure:
-    return Failure(400, "invalid_value", f"{field}: {complaint}", field)
+def invalid(field: str, complaint: str) -> ApiError:
+    return ApiError(400, "invalid_value", f"{field}: {complaint}", field)
 
 
-def unsupported(field: str, reason: str) -> Failure:
-    return Failure(400, "unsupported_parameter", f"{field} is not supported: {reason}", field)
+def unsupported(field: str, reason: str) -> ApiError:
+    return ApiError(400, "unsupported_parameter", f"{field} is not supported: {reason}", field)
 
 
-def client_left() -> Failure:
+def client_left() -> ApiError:
     """For the log and the metrics, with the status that nginx made up for it."""
-    return Failure(499, "disconnected", "the client has gone.")
+    return ApiError(499, "disconnected", "the client has gone.")
 
 
-def shutting_down() -> Failure:
-    return Failure(503, "shutting_down", "the server is shutting down.")
+def shutting_down() -> ApiError:
+    return ApiError(503, "shutting_down", "the server is shutting down.")
 
 
-def generation_failed(error: Exception) -> Failure:
+def generation_failed(error: Exception) -> ApiError:
     """502 tells a fault of the model or an operator from 500, a bug in the server. A client is shown no path."""
     cause = str(error) if isinstance(error, KTransformersError) else f"{type(error).__name__}: {first_line(error)}"
-    return Failure(502, "generation_failed", f"generation failed: {_FOLDERS.sub('', cause)}", fault=error)
+    return ApiError(502, "generation_failed", f"generation failed: {_FOLDERS.sub('', cause)}", cause=error)
 
 
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {**_OPENAI_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
-def openai_error(failure: Failure) -> dict[str, Any]:
-    kind = "server_error" if failure.status >= 500 else _OPENAI_TYPES.get(failure.status, "invalid_request_error")
-    return {"error": {"message": str(failure), "type": kind, "param": failure.field, "code": failure.code}}
+def openai_error(error: ApiError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else _OPENAI_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
 
 
-def anthropic_error(failure: Failure) -> dict[str, Any]:
-    kind = _ANTHROPIC_TYPES.get(failure.status, "api_error" if failure.status >= 500 else "invalid_request_error")
-    message = str(failure)
-    if isinstance(failure, PromptTooLong):  # Claude Code reads both numbers
-        message = f"prompt is too long: {failure.tokens} tokens > {failure.most} maximum"
+def anthropic_error(error: ApiError) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    message = str(error)
+    if isinstance(error, PromptTooLong):  # Claude Code reads both numbers
+        message = f"prompt is too long: {error.tokens} tokens > {error.most} maximum"
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def ollama_error(failure: Failure) -> dict[str, Any]:
-    known_words = "the input length exceeds the context length: " if isinstance(failure, PromptTooLong) else ""
-    return {"error": f"{known_words}{failure}"}
+def ollama_error(error: ApiError) -> dict[str, Any]:
+    known_words = "the input length exceeds the context length: " if isinstance(error, PromptTooLong) else ""
+    return {"error": f"{known_words}{error}"}

@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from ktransformers.chat.messages import Call, Message, Tool
-from ktransformers.server.bodies import Array, Fields, Refused
+from ktransformers.chat.messages import Message, Tool, ToolCall
+from ktransformers.server.bodies import Array, RequestModel, UnsupportedFields
 from ktransformers.server.errors import invalid, unsupported
-from ktransformers.server.generation import Settings
-from ktransformers.server.replies import Json, to_long_json
+from ktransformers.server.generation import GenerationSettings
 from ktransformers.server.service import Service
+from ktransformers.server.streaming import Json, to_long_json
 
 ONLY_TEXT = "the model reads only text"
-SERVER_SIDE_TOOL_USE: Refused = {
+SERVER_SIDE_TOOL_USE: UnsupportedFields = {
     "defer_loading": ((False,), "the server does not search for tools."),
     "allowed_callers": ((["direct"],), "the server runs no code."),
 }
@@ -36,11 +36,11 @@ def _as_parts(content: Any) -> Any:
 AS_PARTS = BeforeValidator(_as_parts)
 
 
-class Text(Fields):
+class Text(RequestModel):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class Unreadable(Fields):
+class NonTextPart(RequestModel):
     """An image or a file from a tool. It stays in the history, so to refuse it would end the conversation."""
 
     type: str
@@ -55,7 +55,7 @@ class _Part(Protocol):
     def text(self) -> str: ...
 
 
-def joined(parts: Iterable[_Part]) -> str:
+def join_parts(parts: Iterable[_Part]) -> str:
     return "".join(part.text for part in parts)
 
 
@@ -73,7 +73,7 @@ def _check_finite(given: Json) -> Json:
 Schema = Annotated[Json, AfterValidator(_check_finite)]
 
 
-class Function(Fields):
+class Function(RequestModel):
     name: Name
     description: str | None = None
     parameters: Schema | None = None
@@ -83,23 +83,23 @@ class Function(Fields):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
-class FunctionTool(Fields):
+class FunctionTool(RequestModel):
     type: Literal["function"] = "function"
     function: Function
 
 
-def only(tools: Sequence[Tool], allowed: set[str]) -> list[Tool]:
+def filter_tools(tools: Sequence[Tool], allowed: set[str]) -> list[Tool]:
     if unknown := allowed - {tool.name for tool in tools}:
         raise invalid("tool_choice", f"it allows {min(unknown)!r:.70}, which is not among the tools.")
     return [tool for tool in tools if tool.name in allowed]
 
 
-def encoded_call(call_id: str, name: str, arguments: Json) -> Call:
+def encoded_call(call_id: str, name: str, arguments: Json) -> ToolCall:
     """Spaced as models write it, so that the cache is likely to hold it."""
-    return Call(call_id, name, json.dumps(arguments, ensure_ascii=False))
+    return ToolCall(call_id, name, json.dumps(arguments, ensure_ascii=False))
 
 
-def in_turns(messages: Iterable[Message], roles: Collection[str]) -> Iterator[Message]:
+def merge_consecutive(messages: Iterable[Message], roles: Collection[str]) -> Iterator[Message]:
     """Neighbours that share one of these roles become one message."""
     for role, group in groupby(messages, lambda message: message.role):
         if role not in roles:
@@ -108,34 +108,34 @@ def in_turns(messages: Iterable[Message], roles: Collection[str]) -> Iterator[Me
         run = list(group)
         yield Message(
             role,
-            paragraphs(message.content for message in run),
-            reasoning=paragraphs(message.reasoning for message in run),
-            calls=[call for message in run for call in message.calls],
+            join_paragraphs(message.content for message in run),
+            reasoning=join_paragraphs(message.reasoning for message in run),
+            tool_calls=[call for message in run for call in message.tool_calls],
         )
 
 
-def paragraphs(texts: Iterable[str | None]) -> str:
+def join_paragraphs(texts: Iterable[str | None]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def without_prefill(messages: Sequence[Message]) -> Sequence[Message]:
+def without_empty_continuation(messages: Sequence[Message]) -> Sequence[Message]:
     """For protocols in which the answer goes on from the assistant's last message, which here has to be empty."""
     if not messages or (last := messages[-1]).role != "assistant":
         return messages
-    if last.content or last.reasoning or last.calls:
+    if last.content or last.reasoning or last.tool_calls:
         raise unsupported("an assistant's message at the end", "send the text to be continued to /v1/completions.")
     return messages[:-1]
 
 
-OTHER_SAMPLERS: Refused = {
+OTHER_SAMPLERS: UnsupportedFields = {
     "typical_p": ((1,), "use top_k, top_p or min_p."),
     "mirostat": ((0,), "use top_k, top_p or min_p."),
 }
 
 Count = Annotated[int, Field(ge=1, lt=2**63)]
-Likeliest = Annotated[int, Field(ge=0, le=20)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Stops = Annotated[
+StopStrings = Annotated[
     Array[Annotated[str, Field(max_length=1024)]],
     Field(max_length=64),
     BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
@@ -147,7 +147,7 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _SAMPLING = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
-class CacheFields(Fields):
+class CacheFields(RequestModel):
     cache_salt: str = Field("", max_length=1024)  # vLLM's: only requests with the same one share cached prefixes
 
 
@@ -165,7 +165,7 @@ class SamplingFields(CacheFields):
         None, ge=1e-6, le=1e6, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
 
-    def sampled(self, service: Service, logit_bias: Mapping[int, float] | None = None) -> Settings:
+    def base_settings(self, service: Service, logit_bias: Mapping[int, float] | None = None) -> GenerationSettings:
         """The settings of a request that has only these fields."""
         sampling = service.defaults.sampling(
             top_k=self.top_k and max(self.top_k, 0),
@@ -173,17 +173,17 @@ class SamplingFields(CacheFields):
             **{name: getattr(self, name) for name in _SAMPLING},
         )
         seed = None if self.seed == -1 else self.seed
-        return Settings(sampling, service.language.stop_token_ids, seed=seed, cache_salt=self.cache_salt)
+        return GenerationSettings(sampling, service.processor.stop_token_ids, seed=seed, cache_salt=self.cache_salt)
 
 
-def likeliest(logprobs: bool, top_logprobs: int) -> int | None:
+def logprobs_count(logprobs: bool, top_logprobs: int) -> int | None:
     """As `Request.logprobs`."""
     if top_logprobs and not logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true.")
     return top_logprobs if logprobs else None
 
 
-def thinking_options(level: Effort | bool | None) -> Json:
+def thinking_kwargs(level: Effort | bool | None) -> Json:
     """For the template. Most know no levels, only a switch, which goes by one of two names."""
     if level is None:
         return {}

@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ktransformers.chat.constraint import ReasoningBudget
-from ktransformers.chat.messages import Piece
+from ktransformers.chat.messages import Delta
 from ktransformers.chat.processor import Prompt
 from ktransformers.engine.cancellation import check_cancelled
 from ktransformers.engine.requests import Request, RequestResult, Token
 from ktransformers.engine.sampler import SamplingParams
-from ktransformers.server.errors import Failure, generation_failed, shutting_down
+from ktransformers.server.errors import ApiError, generation_failed, shutting_down
 from ktransformers.server.metrics import Metrics
 
 _PAUSE_SECONDS = 0.04  # between a stream's writes. One for each of 100 tokens a second would cost 4% of a core.
@@ -23,7 +23,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # with 1, requests with neighbouring seeds wo
 
 
 @dataclass(frozen=True)
-class Settings:
+class GenerationSettings:
     sampling: SamplingParams
     stop_token_ids: Collection[int]
     choices: int = 1  # for each prompt
@@ -36,13 +36,13 @@ class Settings:
 
 
 @dataclass
-class Update:
+class ChoiceUpdate:
     """What one choice has added since its last update."""
 
     choice: int  # those of the first prompt come first
-    pieces: list[Piece] = field(default_factory=list)
+    deltas: list[Delta] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)  # only with log-probabilities
-    finish: str | None = None  # "stop" or "length", in its last update
+    finish_reason: str | None = None  # "stop" or "length", in its last update
     stop_string: str | None = None  # likewise, if one has ended it
 
 
@@ -52,15 +52,15 @@ class Usage:
     cached_tokens: int
     output_tokens: int
     reasoning_tokens: int
-    prompt_seconds: float  # until the first token, with any time in the queue
-    answer_seconds: float  # from then on
+    prefill_seconds: float  # until the first token, with any time in the queue
+    decode_seconds: float  # from then on
 
 
 class Generation:
     """Waking the loop takes a core from the model. So an end or a failure does, but a token only for a stream."""
 
     def __init__(
-        self, prompts: Sequence[Prompt], settings: Settings, metrics: Metrics, cancelled: threading.Event
+        self, prompts: Sequence[Prompt], settings: GenerationSettings, metrics: Metrics, cancelled: threading.Event
     ) -> None:
         self.settings, self.metrics = settings, metrics
         self.first_token_at: float | None = None
@@ -73,46 +73,46 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
         self._wants_tokens = False
-        self._posted: deque[Update] = deque()
+        self._posted: deque[ChoiceUpdate] = deque()
         self._unfinished = len(prompts) * settings.choices  # counted down after a choice's last update is posted
-        self._failure: Failure | None = None  # the first, of any choice
+        self._error: ApiError | None = None  # the first, of any choice
 
     def make_requests(self) -> list[Request]:
         """Once. It sets up grammars, which may take a while, so it is not for the loop."""
         return [self._add_choice(prompt, nth) for prompt in self._prompts for nth in range(self.settings.choices)]
 
-    async def whole(self) -> list[Update]:
+    async def collect(self) -> list[ChoiceUpdate]:
         """One update for each choice."""
-        while self._is_going():
+        while self._is_running():
             await self._sleep()
-        if self._failure:
-            raise self._failure
+        if self._error:
+            raise self._error
         return self._take(len(self._posted))
 
-    async def stream(self, patience: float) -> AsyncIterator[list[Update]]:
-        """All that is waiting, as at most one update a choice, or an empty list after `patience` seconds of nothing."""
-        while self._is_going() or self._posted:
+    async def stream(self, timeout: float) -> AsyncIterator[list[ChoiceUpdate]]:
+        """All that is waiting, as at most one update a choice, or an empty list after `timeout` seconds of nothing."""
+        while self._is_running() or self._posted:
             self._wants_tokens = True  # before we look, so that nothing can slip in between
             if not self._posted:
-                await self._sleep(patience)
+                await self._sleep(timeout)
             self._wants_tokens = False
             yield (updates := self._take(_MOST_AT_ONCE))
-            if (updates and self._is_going()) or self._posted:
+            if (updates and self._is_running()) or self._posted:
                 await self._sleep(_PAUSE_SECONDS)
-        if self._failure:
-            raise self._failure
+        if self._error:
+            raise self._error
 
-    def post(self, update: Update) -> None:
+    def post(self, update: ChoiceUpdate) -> None:
         """For the engine's thread."""
         self._posted.append(update)
-        self._unfinished -= update.finish is not None
-        if self._wants_tokens or update.finish:
+        self._unfinished -= update.finish_reason is not None
+        if self._wants_tokens or update.finish_reason:
             self._wake()
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, error: ApiError) -> None:
         """For either thread. It does not wait for the engine, which may be in the middle of a long step."""
-        if self._is_going():
-            self._failure = failure
+        if self._is_running():
+            self._error = error
             self._cancelled.set()
             self._wake()
 
@@ -122,7 +122,7 @@ class Generation:
             choice.generation = None  # or the prompts would stay in memory until a full garbage collection
 
     @property
-    def reasons(self) -> set[str]:
+    def finish_reasons(self) -> set[str]:
         return {choice.result.finish_reason for choice in self._choices if choice.result}
 
     def usage(self) -> Usage:
@@ -133,22 +133,22 @@ class Generation:
             prompt_tokens=sum(len(prompt.ids) for prompt in self._prompts),
             cached_tokens=sum(min(cached[start : start + each]) for start in range(0, len(cached), each)),
             output_tokens=sum(choice.output_tokens for choice in self._choices),
-            reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self._choices),
-            prompt_seconds=self.first_token_at - self._made_at if self.first_token_at else 0,
-            answer_seconds=self.last_token_at - self.first_token_at if self.first_token_at else 0,
+            reasoning_tokens=sum(choice.detokenizer.reasoning_tokens for choice in self._choices),
+            prefill_seconds=self.first_token_at - self._made_at if self.first_token_at else 0,
+            decode_seconds=self.last_token_at - self.first_token_at if self.first_token_at else 0,
         )
 
-    def _is_going(self) -> bool:
-        return self._unfinished > 0 and not self._failure
+    def _is_running(self) -> bool:
+        return self._unfinished > 0 and not self._error
 
-    def _take(self, most: int) -> list[Update]:
-        merged: dict[int, Update] = {}
+    def _take(self, most: int) -> list[ChoiceUpdate]:
+        merged: dict[int, ChoiceUpdate] = {}
         for _ in range(min(most, len(self._posted))):
             update = self._posted.popleft()
             if (earlier := merged.setdefault(update.choice, update)) is not update:
-                earlier.pieces += update.pieces
+                earlier.deltas += update.deltas
                 earlier.tokens += update.tokens
-                earlier.finish, earlier.stop_string = update.finish, update.stop_string
+                earlier.finish_reason, earlier.stop_string = update.finish_reason, update.stop_string
         return [merged[choice] for choice in sorted(merged)]
 
     def _wake(self) -> None:
@@ -168,9 +168,11 @@ class Generation:
         check_cancelled()
         settings = self.settings
         self._choices.append(choice := _Choice(self, len(self._choices), prompt))
-        constraint = prompt.constraint()
+        constraint = prompt.new_constraint()
         if settings.reasoning_budget:
-            constraint = ReasoningBudget(settings.reasoning_budget, prompt.reasoning_end, choice.reader, constraint)
+            constraint = ReasoningBudget(
+                settings.reasoning_budget, prompt.reasoning_end, choice.detokenizer, constraint
+            )
         return Request(
             prompt.ids,
             choice,
@@ -190,25 +192,27 @@ class _Choice:
 
     def __init__(self, generation: Generation, index: int, prompt: Prompt) -> None:
         self.generation: Generation | None = generation
-        self.reader = prompt.reader()
+        self.detokenizer = prompt.new_detokenizer()
         self.output_tokens = 0
         self.result: RequestResult | None = None
         self._index = index
         self._metrics = generation.metrics
-        self._is_silent = generation.settings.max_tokens == 0  # the engine always draws a token, which is then dropped
+        self._is_prefill_only = (
+            generation.settings.max_tokens == 0
+        )  # the engine always draws a token, which is then dropped
 
     def on_token(self, token: Token) -> bool:
-        if self._is_silent:
+        if self._is_prefill_only:
             return True
         self._count(1)
-        pieces, tokens = self.reader.feed(token.id), [] if token.logprob is None else [token]
-        if (pieces or tokens) and (generation := self.generation):
-            generation.post(Update(self._index, pieces, tokens))
-        return self.reader.is_stopped
+        deltas, tokens = self.detokenizer.feed(token.id), [] if token.logprob is None else [token]
+        if (deltas or tokens) and (generation := self.generation):
+            generation.post(ChoiceUpdate(self._index, deltas, tokens))
+        return self.detokenizer.is_stopped
 
     def on_finish(self, result: RequestResult) -> None:
         if result.output_tokens > self.output_tokens:  # the stop token
-            self._count(0 if self._is_silent else result.output_tokens - self.output_tokens)
+            self._count(0 if self._is_prefill_only else result.output_tokens - self.output_tokens)
         self.result = result
         self._metrics.choices.labels(result.finish_reason).inc()
         if not (generation := self.generation):
@@ -219,9 +223,14 @@ class _Choice:
             generation.fail(shutting_down())
         else:
             try:
-                pieces = self.reader.finish()
+                deltas = self.detokenizer.finish()
                 generation.post(
-                    Update(self._index, pieces, finish=result.finish_reason, stop_string=self.reader.stop_string)
+                    ChoiceUpdate(
+                        self._index,
+                        deltas,
+                        finish_reason=result.finish_reason,
+                        stop_string=self.detokenizer.stop_string,
+                    )
                 )
             except Exception as error:  # the client must hear of an end, whatever it is
                 generation.fail(generation_failed(error))

@@ -15,7 +15,7 @@ class Metrics:
     def __init__(self, engine: Engine) -> None:
         disable_created_metrics()
         self.registry = CollectorRegistry()
-        self.registry.register(_Load(engine))
+        self.registry.register(_SchedulerCollector(engine))
         ProcessCollector(registry=self.registry)
 
         self.responses = self._counter("responses", "HTTP responses.", "status")
@@ -34,7 +34,7 @@ class Metrics:
         return Counter(f"ktransformers_{name}", meaning, labels, registry=self.registry)
 
 
-class _Load(Collector):
+class _SchedulerCollector(Collector):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 

@@ -13,30 +13,38 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
-from ktransformers.chat.messages import Call, Chat, Message
+from ktransformers.chat.messages import Chat, Message, ToolCall
 from ktransformers.chat.processor import Prompt, check_item_count
-from ktransformers.server.bodies import Array, Fields, Refused
-from ktransformers.server.errors import Failure, invalid, ollama_error, unsupported
+from ktransformers.server.bodies import Array, RequestModel, UnsupportedFields
+from ktransformers.server.errors import ApiError, invalid, ollama_error, unsupported
 from ktransformers.server.fields import (
     ONLY_TEXT,
     OTHER_SAMPLERS,
     CacheFields,
     Effort,
     FunctionTool,
-    Likeliest,
     Name,
+    NonTextPart,
     SamplingFields,
-    Stops,
-    Unreadable,
+    StopStrings,
+    TopLogprobs,
     encoded_call,
-    likeliest,
-    thinking_options,
-    without_prefill,
+    logprobs_count,
+    thinking_kwargs,
+    without_empty_continuation,
 )
-from ktransformers.server.generation import Settings, Update, Usage
-from ktransformers.server.preparation import prepared
-from ktransformers.server.replies import Block, BlockWording, Json, Reply, entries, json_response, to_json
+from ktransformers.server.generation import ChoiceUpdate, GenerationSettings, Usage
+from ktransformers.server.preprocessing import preprocess
 from ktransformers.server.service import Service
+from ktransformers.server.streaming import (
+    GenerationResponse,
+    ItemWriter,
+    Json,
+    OutputItem,
+    json_response,
+    logprob_entries,
+    to_json,
+)
 
 # Not ours: clients choose their features by it. This is the first Ollama that Codex takes to have /v1/responses.
 VERSION = "0.13.4"
@@ -44,17 +52,17 @@ VERSION = "0.13.4"
 _NEVER = "2200-01-01T00:00:00Z"
 
 
-def tagged_name(service: Service) -> str:
+def _tagged_name(service: Service) -> str:
     """Clients add the default tag to a name that has none, and then look for it in the list."""
     return service.name if ":" in service.name else f"{service.name}:latest"
 
 
-def timestamp(seconds: float) -> str:
+def _timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-def listed(service: Service) -> Json:
-    name = tagged_name(service)
+def _tags_entry(service: Service) -> Json:
+    name = _tagged_name(service)
     return {
         "name": name,
         "model": name,
@@ -64,12 +72,17 @@ def listed(service: Service) -> Json:
     }
 
 
-def running(service: Service) -> Json:
+def _ps_entry(service: Service) -> Json:
     context = service.engine.limits.context
-    return {**listed(service), "expires_at": _NEVER, "size_vram": service.card.gpu_bytes, "context_length": context}
+    return {
+        **_tags_entry(service),
+        "expires_at": _NEVER,
+        "size_vram": service.card.gpu_bytes,
+        "context_length": context,
+    }
 
 
-def shown(service: Service) -> Json:
+def _model_details(service: Service) -> Json:
     card = service.card
     model_info = {
         "general.architecture": card.family,
@@ -77,15 +90,15 @@ def shown(service: Service) -> Json:
         "general.parameter_count": card.weights,
         f"{card.family}.context_length": service.engine.limits.context,
     }
-    return {**_summary(service), "template": service.language.template, "model_info": model_info}
+    return {**_summary(service), "template": service.processor.template, "model_info": model_info}
 
 
 def _summary(service: Service) -> Json:
-    card, language = service.card, service.language
-    can_reason = language.can_reason or service.defaults.force_think
-    capabilities = {"completion": True, "tools": bool(language.template), "thinking": can_reason}
+    card, processor = service.card, service.processor
+    can_reason = processor.can_reason or service.defaults.force_think
+    capabilities = {"completion": True, "tools": bool(processor.template), "thinking": can_reason}
     return {
-        "modified_at": timestamp(service.created),
+        "modified_at": _timestamp(service.created),
         "capabilities": [name for name, has_it in capabilities.items() if has_it],
         "details": {
             "parent_model": "",
@@ -119,11 +132,13 @@ def _as_level(given: Any) -> Effort | bool:
 class _Options(SamplingFields):
     """Those that say how to load a model, such as `num_ctx`, are dropped like unknown ones: the flags have done so."""
 
-    refused: ClassVar[Refused] = {"typical_p": OTHER_SAMPLERS["typical_p"]}  # Ollama itself skips mirostat and tfs_z
+    unsupported_fields: ClassVar[UnsupportedFields] = {
+        "typical_p": OTHER_SAMPLERS["typical_p"]
+    }  # Ollama itself skips mirostat and tfs_z
 
     num_predict: int = Field(-1, lt=2**63)  # under 1, only the context limits the answer
     repeat_last_n: int = -1
-    stop: Stops = Field([])
+    stop: StopStrings = Field([])
 
     @field_validator("seed", "top_k", "num_predict", "repeat_last_n", mode="before")
     @classmethod
@@ -131,8 +146,8 @@ class _Options(SamplingFields):
         """Ollama reads all options as floats, so its clients may send 40.0."""
         return int(given) if isinstance(given, float) and given.is_integer() else given
 
-    def settings(self, service: Service) -> Settings:
-        settings = self.sampled(service)
+    def settings(self, service: Service) -> GenerationSettings:
+        settings = self.base_settings(service)
         unpenalized = replace(settings.sampling, repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0)
         asks_for_penalty = self.repetition_penalty not in (None, 1) or self.frequency_penalty or self.presence_penalty
         if asks_for_penalty and 0 < self.repeat_last_n < service.engine.limits.context:
@@ -147,7 +162,7 @@ class _Options(SamplingFields):
 class OllamaRequest(CacheFields, ABC):
     """`truncate` and `shift` are dropped: they are on by default, and a client is told when the context is full."""
 
-    refused: ClassVar[Refused] = {"_debug_render_only": ((False,), "prompts are not shown.")}
+    unsupported_fields: ClassVar[UnsupportedFields] = {"_debug_render_only": ((False,), "prompts are not shown.")}
 
     model: str = ""
     stream: bool = True
@@ -155,7 +170,7 @@ class OllamaRequest(CacheFields, ABC):
     format: Annotated[Json | None, PlainValidator(_as_schema)] = None
     think: Annotated[Effort | bool | None, PlainValidator(_as_level)] = None
     logprobs: bool = False
-    top_logprobs: Likeliest = 0
+    top_logprobs: TopLogprobs = 0
     keep_alive: Any = None
 
     @abstractmethod
@@ -165,26 +180,26 @@ class OllamaRequest(CacheFields, ABC):
     def asks_to_unload(self) -> bool:
         return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
 
-    def settings(self, service: Service) -> Settings:
-        wanted = likeliest(self.logprobs, self.top_logprobs)
+    def settings(self, service: Service) -> GenerationSettings:
+        wanted = logprobs_count(self.logprobs, self.top_logprobs)
         salt = self.cache_salt or self.options.cache_salt  # Ollama's own clients can add a field only to the options
         return replace(self.options.settings(service), logprobs=wanted, is_streamed=self.stream, cache_salt=salt)
 
     def _chat(self, messages: Sequence[Message]) -> Chat:
-        return Chat(messages, schema=self.format, stop=self.options.stop, template_options=thinking_options(self.think))
+        return Chat(messages, schema=self.format, stop=self.options.stop, template_kwargs=thinking_kwargs(self.think))
 
 
-class _FunctionCall(Fields):
+class _FunctionCall(RequestModel):
     name: Name
     arguments: Json = Field({})
 
 
-class _ToolCall(Fields):
+class _ToolCall(RequestModel):
     id: str = ""
     function: _FunctionCall
 
 
-class _Message(Fields):
+class _Message(RequestModel):
     role: Annotated[
         Literal["system", "user", "assistant", "tool"],
         BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given),
@@ -199,9 +214,9 @@ class _Message(Fields):
     def text(self, path: str) -> str:
         if self.images and self.role != "tool":
             raise unsupported(f"{path}.images", f"{ONLY_TEXT}.")
-        return self.content + Unreadable(type="image").text * len(self.images)
+        return self.content + NonTextPart(type="image").text * len(self.images)
 
-    def answers(self, call: Call) -> bool:
+    def answers(self, call: ToolCall) -> bool:
         return self.tool_call_id == call.id if self.tool_call_id else self.tool_name in ("", call.name)
 
 
@@ -213,12 +228,12 @@ class ChatRequest(OllamaRequest):
         check_item_count(sum(1 + len(message.tool_calls) for message in self.messages))
         if not (messages := list(self._history())):
             return None
-        chat = self._chat(without_prefill(messages))
+        chat = self._chat(without_empty_continuation(messages))
         return service.chat_prompt(replace(chat, tools=[tool.function.tool() for tool in self.tools]))
 
     def _history(self) -> Iterator[Message]:
         """Most clients keep no ids. A result then belongs to the first open call of its tool."""
-        unanswered: list[Call] = []
+        unanswered: list[ToolCall] = []
         for index, message in enumerate(self.messages):
             path = f"messages[{index}]"
             calls = [
@@ -237,8 +252,8 @@ class ChatRequest(OllamaRequest):
 
 
 class GenerateRequest(OllamaRequest):
-    refused: ClassVar[Refused] = {
-        **OllamaRequest.refused,
+    unsupported_fields: ClassVar[UnsupportedFields] = {
+        **OllamaRequest.unsupported_fields,
         "images": (([],), f"{ONLY_TEXT}."),
         **dict.fromkeys(("width", "height", "steps"), ((0,), "the answer is text.")),
         "suffix": (("",), "write the model's fill-in-the-middle tokens into a raw prompt."),
@@ -261,52 +276,52 @@ class GenerateRequest(OllamaRequest):
         return service.text_prompt(self.prompt, self.options.stop, self.format)
 
 
-class OllamaWording(BlockWording):
+class OllamaWriter(ItemWriter):
     """A call is sent when it is whole, as its arguments are an object."""
 
     stream_type = "application/x-ndjson"
 
     def __init__(self, service: Service, request: OllamaRequest) -> None:
         super().__init__()
-        self._name, self._token_bytes = tagged_name(service), service.language.token_bytes
+        self._name, self._token_bytes = _tagged_name(service), service.processor.token_bytes
         self._is_chat = isinstance(request, ChatRequest)
         self._made_at = time.perf_counter()
 
-    def written(self, event: Json) -> str:
+    def encode_event(self, event: Json) -> str:
         return f"{to_json(event)}\n"
 
     def keep_alive(self) -> str:
         """Clients parse every line, even a blank one."""
-        return self.written(self._chunk())
+        return self.encode_event(self._chunk())
 
-    def events(self, update: Update) -> list[Json]:
+    def events(self, update: ChoiceUpdate) -> list[Json]:
         chunks = super().events(update)
         if update.tokens:
             chunks = chunks or [self._chunk()]
             chunks[-1] |= self._logprobs()
         return chunks
 
-    def opened(self, block: Block) -> tuple[()]:
+    def start_item(self, item: OutputItem) -> tuple[()]:
         return ()
 
-    def added(self, block: Block, text: str) -> Iterator[Json]:
-        if block.kind != "call":
-            yield self._chunk(text) if block.kind == "content" else self._chunk(thinking=text)
+    def extend_item(self, item: OutputItem, text: str) -> Iterator[Json]:
+        if item.kind != "call":
+            yield self._chunk(text) if item.kind == "content" else self._chunk(thinking=text)
 
-    def closed(self, block: Block) -> Iterator[Json]:
-        if block.kind == "call":
-            yield self._chunk(tool_calls=[self._call(block)])
+    def end_item(self, item: OutputItem) -> Iterator[Json]:
+        if item.kind == "call":
+            yield self._chunk(tool_calls=[self._call(item)])
 
     def end(self, usage: Usage) -> str:
-        return self.written(self._chunk() | self._ending(usage))
+        return self.encode_event(self._chunk() | self._final_fields(usage))
 
-    def failure(self, failure: Failure) -> str:
-        return self.written(ollama_error(failure))
+    def error(self, error: ApiError) -> str:
+        return self.encode_event(ollama_error(error))
 
-    def answer(self, usage: Usage) -> Json:
-        calls = [self._call(block) for block in self.blocks if block.kind == "call"]
+    def response_body(self, usage: Usage) -> Json:
+        calls = [self._call(item) for item in self.items if item.kind == "call"]
         chunk = self._chunk(self._text("content"), thinking=self._text("reasoning"), tool_calls=calls)
-        return chunk | self._logprobs() | self._ending(usage)
+        return chunk | self._logprobs() | self._final_fields(usage)
 
     def loaded(self) -> Json:
         return self._chunk() | {"done": True, "done_reason": "load"}
@@ -317,28 +332,28 @@ class OllamaWording(BlockWording):
             fields = {"message": {"role": "assistant", "content": content, **fields}}
         else:
             fields["response"] = content
-        return {"model": self._name, "created_at": timestamp(time.time()), **fields, "done": False}
+        return {"model": self._name, "created_at": _timestamp(time.time()), **fields, "done": False}
 
     def _text(self, kind: str) -> str:
-        return "".join(block.text for block in self.blocks if block.kind == kind)
+        return "".join(item.text for item in self.items if item.kind == kind)
 
-    def _call(self, block: Block) -> Json:
-        index = sum(earlier.kind == "call" for earlier in self.blocks[: block.index])
-        return {"id": block.call_id, "function": {"index": index, "name": block.name, "arguments": block.arguments()}}
+    def _call(self, item: OutputItem) -> Json:
+        index = sum(earlier.kind == "call" for earlier in self.items[: item.index])
+        return {"id": item.call_id, "function": {"index": index, "name": item.name, "arguments": item.arguments()}}
 
     def _logprobs(self) -> Json:
-        return {"logprobs": entries(self.last.tokens, self._token_bytes)} if self.last.tokens else {}
+        return {"logprobs": logprob_entries(self.last.tokens, self._token_bytes)} if self.last.tokens else {}
 
-    def _ending(self, usage: Usage) -> Json:
+    def _final_fields(self, usage: Usage) -> Json:
         return {
             "done": True,
-            "done_reason": self.last.finish,
+            "done_reason": self.last.finish_reason,
             "total_duration": _nanoseconds(time.perf_counter() - self._made_at),
             "load_duration": 0,
             "prompt_eval_count": usage.prompt_tokens,
-            "prompt_eval_duration": _nanoseconds(usage.prompt_seconds),
+            "prompt_eval_duration": _nanoseconds(usage.prefill_seconds),
             "eval_count": usage.output_tokens,
-            "eval_duration": _nanoseconds(usage.answer_seconds),
+            "eval_duration": _nanoseconds(usage.decode_seconds),
         }
 
 
@@ -352,24 +367,24 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/chat")
     async def chat(request: Request) -> Response:
-        return await prepared(request, ChatRequest, partial(_reply, service))
+        return await preprocess(request, ChatRequest, partial(_reply, service))
 
     @router.post("/generate")
     async def generate(request: Request) -> Response:
-        return await prepared(request, GenerateRequest, partial(_reply, service))
+        return await preprocess(request, GenerateRequest, partial(_reply, service))
 
     @router.post("/show")
     async def show(request: Request) -> Response:
         # Any name gets the one model, or `ollama run` would try to pull it.
-        return json_response(await prepared(request, Fields, lambda _: shown(service)))
+        return json_response(await preprocess(request, RequestModel, lambda _: _model_details(service)))
 
     @router.api_route("/tags", methods=["GET", "HEAD"])
     async def tags() -> Response:
-        return json_response({"models": [listed(service)]})
+        return json_response({"models": [_tags_entry(service)]})
 
     @router.get("/ps")
     async def ps() -> Response:
-        return json_response({"models": [running(service)]})
+        return json_response({"models": [_ps_entry(service)]})
 
     @router.api_route("/version", methods=["GET", "HEAD"])
     async def version() -> Response:
@@ -379,10 +394,10 @@ def routes(service: Service) -> APIRouter:
 
 
 def _reply(service: Service, request: OllamaRequest) -> Response:
-    wording = OllamaWording(service, request)
+    writer = OllamaWriter(service, request)
     if prompt := request.to_prompt(service):
-        return Reply(service, [prompt], request.settings(service), wording)
+        return GenerationResponse(service, [prompt], request.settings(service), writer)
     if request.asks_to_unload():
         raise unsupported("keep_alive", "the model stays loaded until the server stops.")
     service.check_health()
-    return Response(wording.written(wording.loaded()), media_type="application/json")  # a stream of one line, too
+    return Response(writer.encode_event(writer.loaded()), media_type="application/json")  # a stream of one line, too

@@ -23,10 +23,10 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ktransformers.errors import format_bytes
 from ktransformers.machine import trim_heap
-from ktransformers.server.access import Access
+from ktransformers.server.access_log import log
+from ktransformers.server.auth import Access
 from ktransformers.server.connections import KEEP_ALIVE_SECONDS, Connections, connection_limit, url
-from ktransformers.server.gates import make_loading_app
-from ktransformers.server.records import log
+from ktransformers.server.middleware import make_loading_app
 
 if TYPE_CHECKING:
     from ktransformers.server.service import Service

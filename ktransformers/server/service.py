@@ -11,7 +11,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 
 from ktransformers.chat.messages import Chat
-from ktransformers.chat.processor import Language, Prompt
+from ktransformers.chat.processor import ChatProcessor, Prompt
 from ktransformers.engine.cancellation import Cancelled, check_cancelled
 from ktransformers.engine.defaults import RequestDefaults
 from ktransformers.engine.engine import Engine
@@ -20,10 +20,10 @@ from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import CPU
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.server.bodies import check_counts
-from ktransformers.server.errors import Failure, PromptTooLong, client_left, shutting_down
-from ktransformers.server.generation import Generation, Settings
+from ktransformers.server.errors import ApiError, PromptTooLong, client_left, shutting_down
+from ktransformers.server.generation import Generation, GenerationSettings
 from ktransformers.server.metrics import Metrics
-from ktransformers.server.preparation import Preparation
+from ktransformers.server.preprocessing import Preprocessing
 from ktransformers.weights.gguf_file import GGUFModel
 
 
@@ -54,11 +54,17 @@ def describe(family: str, plan: Plan) -> ModelCard:
 
 class Service:
     def __init__(
-        self, name: str, alias: str, engine: Engine, language: Language, defaults: RequestDefaults, card: ModelCard
+        self,
+        name: str,
+        alias: str,
+        engine: Engine,
+        processor: ChatProcessor,
+        defaults: RequestDefaults,
+        card: ModelCard,
     ) -> None:
         """A client may ask for the model by its `alias` too, which may be a path, and so is never shown."""
         self.alias = alias
-        self.name, self.engine, self.language, self.defaults, self.card = name, engine, language, defaults, card
+        self.name, self.engine, self.processor, self.defaults, self.card = name, engine, processor, defaults, card
         self.created = int(time.time())
         self.metrics = Metrics(engine)
         self.is_closing = False
@@ -69,31 +75,33 @@ class Service:
         if self.is_closing:
             raise shutting_down()
         if not self.engine.is_alive:
-            raise Failure(503, "engine_stopped", "the engine has stopped. Restart the server.")
+            raise ApiError(503, "engine_stopped", "the engine has stopped. Restart the server.")
 
     def chat_prompt(self, chat: Chat) -> Prompt:
         """Like `text_prompt`, it renders, tokenises and compiles, so it is not for the loop."""
         check_cancelled()
-        check_counts(call.arguments.encode() for message in chat.messages for call in message.calls)  # JSON in strings
+        check_counts(
+            call.arguments.encode() for message in chat.messages for call in message.tool_calls
+        )  # JSON in strings
         stop, force_think = [*chat.stop, *self.defaults.stop_strings], chat.force_think or self.defaults.force_think
-        return self._fitting(self.language.chat(replace(chat, stop=stop, force_think=force_think)))
+        return self._check_length(self.processor.chat_prompt(replace(chat, stop=stop, force_think=force_think)))
 
     def text_prompt(self, prompt: str | list[int], stop: Sequence[str], schema: Mapping[str, Any] | None) -> Prompt:
         check_cancelled()
-        return self._fitting(self.language.text(prompt, [*stop, *self.defaults.stop_strings], schema))
+        return self._check_length(self.processor.text_prompt(prompt, [*stop, *self.defaults.stop_strings], schema))
 
     @asynccontextmanager
     async def generate(
-        self, prompts: Sequence[Prompt], settings: Settings, preparation: Preparation
+        self, prompts: Sequence[Prompt], settings: GenerationSettings, preprocessing: Preprocessing
     ) -> AsyncIterator[Generation]:
         """Entering raises if the engine refuses the request. Leaving cancels what is left of it."""
         settings = replace(settings, max_tokens=self.defaults.capped(settings.max_tokens))
-        generation = Generation(prompts, settings, self.metrics, preparation.cancelled)
+        generation = Generation(prompts, settings, self.metrics, preprocessing.cancelled)
         try:
             self.check_health()
             self._in_flight.add(generation)
             self._idle.clear()
-            await preparation.run(lambda: self.engine.submit(generation.make_requests()), times=settings.choices)
+            await preprocessing.run(lambda: self.engine.submit(generation.make_requests()), times=settings.choices)
             yield generation
         finally:
             generation.close()
@@ -112,24 +120,24 @@ class Service:
         for generation in self._in_flight:
             generation.fail(shutting_down())
 
-    def _fitting(self, prompt: Prompt) -> Prompt:
+    def _check_length(self, prompt: Prompt) -> Prompt:
         if len(prompt.ids) >= (context := self.engine.limits.context):
             raise ContextExceeded(len(prompt.ids), context)
         return prompt
 
 
-def as_failure(error: Exception) -> Failure:
+def as_api_error(error: Exception) -> ApiError:
     match error:
-        case Failure():
+        case ApiError():
             return error
         case ContextExceeded():
             return PromptTooLong(str(error), error.tokens, error.context)
         case QueueFull():
-            return Failure(429, "queue_full", str(error))
+            return ApiError(429, "queue_full", str(error))
         case EngineClosed() | Cancelled():  # a request whose client has left does not wait to be told
             return shutting_down()
         case ClientDisconnect():
             return client_left()
         case KTransformersError():
-            return Failure(400, "invalid_request", str(error))
-    return Failure(500, "internal_error", f"a bug raised {type(error).__name__}. See the server's log.", fault=error)
+            return ApiError(400, "invalid_request", str(error))
+    return ApiError(500, "internal_error", f"a bug raised {type(error).__name__}. See the server's log.", cause=error)

@@ -12,16 +12,16 @@ from ktransformers import KTransformersError, load_tokenizer
 from ktransformers.chat.constraint import GrammarCompiler
 from ktransformers.chat.detokenizer import Vocabulary
 from ktransformers.chat.messages import Tool
-from tests.chat.speakers import (
+from tests.chat.support import (
     ARGUMENTS,
     MARKER,
     STYLES,
     TEMPLATES,
     TOOLS,
     WEATHER,
-    Speaker,
+    FakeModel,
+    fake_model,
     read,
-    speaker,
     tokenizer_for,
 )
 from tests.support import tiny, vocabularies
@@ -53,23 +53,23 @@ MATRIX = [
 
 def babble(model, prompt, seed):
     """Random logits, which favour markers and whatever closes something, so that the answer ends."""
-    generator, constraint, tokens = np.random.default_rng(seed), prompt.constraint(), []
-    texts = [model.language.token_bytes(token) for token in range(model.vocabulary)]
+    generator, constraint, tokens = np.random.default_rng(seed), prompt.new_constraint(), []
+    texts = [model.processor.token_bytes(token) for token in range(model.vocab_size)]
     bias = np.array([2.0 * any(byte in b'<>/"]}' for byte in text) for text in texts], np.float32)
-    bias[[token for token in model.tokenizer.added_tokens_decoder if token < model.vocabulary]] = 4
+    bias[[token for token in model.tokenizer.added_tokens_decoder if token < model.vocab_size]] = 4
     endings = [model.encode(end) for end in ("</think>", "</parameter>", "\n</parameter>", "</arg_value>")]
     endings.append(model.encode("</｜DSML｜parameter>"))  # noqa: RUF001
     wishes = []
     for _ in range(5000):
-        scores = bias + generator.gumbel(size=model.vocabulary).astype(np.float32)
+        scores = bias + generator.gumbel(size=model.vocab_size).astype(np.float32)
         if not wishes and generator.random() < 0.3:
-            wishes = [token for token in endings[generator.integers(len(endings))] if token < model.vocabulary]
+            wishes = [token for token in endings[generator.integers(len(endings))] if token < model.vocab_size]
         if wishes:
             scores[wishes.pop(0)] += 100
         constraint.restrict(scores)
         token = int(scores.argmax())
         assert np.isfinite(scores[token])
-        if token in model.language.stop_token_ids:
+        if token in model.processor.stop_token_ids:
             return read(prompt, tokens)
         constraint.advance(token)
         tokens.append(token)
@@ -78,12 +78,12 @@ def babble(model, prompt, seed):
 
 def allows(model, prompt, text):
     """All of the text, and then every stop token."""
-    constraint = prompt.constraint()
-    for tokens in [*([token] for token in model.encode(text)), list(model.language.stop_token_ids)]:
-        constraint.restrict(scores := np.zeros(model.vocabulary, np.float32))
+    constraint = prompt.new_constraint()
+    for tokens in [*([token] for token in model.encode(text)), list(model.processor.stop_token_ids)]:
+        constraint.restrict(scores := np.zeros(model.vocab_size, np.float32))
         if np.isinf(scores[tokens]).any():
             return False
-        if tokens[0] not in model.language.stop_token_ids:
+        if tokens[0] not in model.processor.stop_token_ids:
             constraint.advance(tokens[0])
     return True
 
@@ -97,7 +97,7 @@ def assert_valid_calls(answer):
 @pytest.mark.full(but=["hermes-special", "glm-4.7-added", "kimi-plain", "deepseek-v3-added", "harmony-plain"])
 @pytest.mark.parametrize(("name", "style"), MATRIX)
 def test_random_logits_give_valid_calls_and_content(name, style):
-    model = speaker(name, style)
+    model = fake_model(name, style)
     for seed in range(3):
         fields = {"tools": STRICT, "force_think": seed % 2 == 1}
 
@@ -123,15 +123,18 @@ def test_random_logits_give_valid_calls_and_content(name, style):
 
 @pytest.mark.parametrize(("name", "style"), MATRIX)
 def test_a_model_is_free_to_write_what_its_template_does(name, style):
-    model, calls = speaker(name, style), [("weather", ARGUMENTS), ("weather_now", {})][: 1 if name == "harmony" else 2]
+    model, calls = (
+        fake_model(name, style),
+        [("weather", ARGUMENTS), ("weather_now", {})][: 1 if name == "harmony" else 2],
+    )
     strict = [replace(tool, is_strict=True) for tool in TOOLS]
     for reasoning in (None, "Hm.\nSo."):
-        called, spoken = model.says("", calls, reasoning), model.says('{"a": [1, "é"]}', (), reasoning)
+        called, spoken = model.output_for("", calls, reasoning), model.output_for('{"a": [1, "é"]}', (), reasoning)
         for fields, may_call, may_speak in [
             ({"tool_choice": "required"}, True, False),
             ({"tool_choice": "required", "schema": {"type": "object"}}, True, False),
             ({"tool_choice": "required", "required_tool": "weather_now"}, False, False),
-            ({"tool_choice": "required", "parallel_calls": False}, len(calls) == 1, False),
+            ({"tool_choice": "required", "parallel_tool_calls": False}, len(calls) == 1, False),
             ({"tool_choice": "none"}, False, True),
             ({"tools": strict}, True, True),
             ({"schema": {"type": "object"}}, True, True),
@@ -143,34 +146,34 @@ def test_a_model_is_free_to_write_what_its_template_does(name, style):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_strict_tool_is_checked_even_after_text(name):
-    model = speaker(name)
+    model = fake_model(name)
     prompt, text = model.prompt(tools=[replace(WEATHER, is_strict=True)]), "" if name == "harmony" else "Let me look."
-    assert allows(model, prompt, model.says(text, [("weather", {"city": "Oslo"})]))
+    assert allows(model, prompt, model.output_for(text, [("weather", {"city": "Oslo"})]))
     for call in [("weather", {}), ("weather", {"city": "Oslo", "days": "many"}), ("other", {"city": "Oslo"})]:
-        assert not allows(model, prompt, model.says(text, [call]))
+        assert not allows(model, prompt, model.output_for(text, [call]))
 
 
 def test_free_answers_have_no_constraint():
-    model = speaker("hermes")
-    assert model.prompt().constraint() is model.prompt(tools=(), tool_choice="none").constraint() is None
+    model = fake_model("hermes")
+    assert model.prompt().new_constraint() is model.prompt(tools=(), tool_choice="none").new_constraint() is None
 
 
 def test_reasoning_that_the_prompt_has_closed_stays_closed():
-    model = speaker("hermes")
-    prompt = model.prompt(schema={"type": "object"}, template_options={"opening": "<think></think>"})
+    model = fake_model("hermes")
+    prompt = model.prompt(schema={"type": "object"}, template_kwargs={"opening": "<think></think>"})
     assert allows(model, prompt, "\n{}")
     assert not allows(model, prompt, "<think></think>{}")
 
 
 @pytest.mark.parametrize("text", ["    {}", "{   }", "{\n\n}", "{\n" + " " * 40 + "}", '{"a":   1}', '{"a": 1}\n\n\n'])
 def test_whitespace_is_bounded(text):
-    model = speaker("hermes")
+    model = fake_model("hermes")
     assert not allows(model, model.prompt(schema={"type": "object", "x-guidance": {"whitespace_flexible": True}}), text)
 
 
 @pytest.mark.parametrize("indent", [None, 2, 4, "\t"])
 def test_content_may_be_indented(indent):
-    model = speaker("hermes")
+    model = fake_model("hermes")
     assert allows(
         model, model.prompt(schema={"type": "object"}), json.dumps(ARGUMENTS, indent=indent, ensure_ascii=False)
     )
@@ -178,24 +181,24 @@ def test_content_may_be_indented(indent):
 
 @pytest.mark.parametrize("name", ["hermes", "harmony"])
 def test_json_content_may_hold_markers(name):
-    model = speaker(name)
+    model = fake_model(name)
     content = json.dumps({"a": " ".join(sorted(set(MARKER.findall(TEMPLATES[name])) - {"<|call|>"}))})
-    assert allows(model, model.prompt(schema={"type": "object"}), model.says(content))
-    assert model.hear(model.says(content), schema={"type": "object"}).content == content
+    assert allows(model, model.prompt(schema={"type": "object"}), model.output_for(content))
+    assert model.parse(model.output_for(content), schema={"type": "object"}).content == content
 
 
 @pytest.mark.parametrize("surplus", [-4, 1, 77])
 def test_more_or_fewer_logits_than_tokens(surplus):
     tokenizer = tokenizer_for(TEMPLATES["hermes"])
-    model = Speaker(tokenizer, len(tokenizer) + surplus)
+    model = FakeModel(tokenizer, len(tokenizer) + surplus)
     assert babble(model, model.prompt(tools=STRICT, tool_choice="required"), 0).decoded
-    jsonschema.validate(json.loads(babble(model, model.language.text("a", schema=SCHEMA), 0).content), SCHEMA)
+    jsonschema.validate(json.loads(babble(model, model.processor.text_prompt("a", schema=SCHEMA), 0).content), SCHEMA)
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
 def test_gguf_tokenizers_and_a_template_without_tools(kind, tmp_path):
     values = getattr(vocabularies, kind)() | {"tokenizer.chat_template": tiny.CHAT_TEMPLATE}
-    model = Speaker(load_tokenizer(vocabularies.write(tmp_path / "model.gguf", values)))
+    model = FakeModel(load_tokenizer(vocabularies.write(tmp_path / "model.gguf", values)))
     for seed in range(2):
         answer = babble(model, model.prompt(tools=STRICT, tool_choice="required", required_tool="set"), seed)
         assert len(answer.calls) == 1
@@ -227,11 +230,11 @@ def nested(depth):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_with_its_cause(schema, cause):
-    model = speaker("qwen-xml")
+    model = fake_model("qwen-xml")
     with pytest.raises(KTransformersError, match=f"the response's schema: .*{cause}"):
         model.prompt(schema=schema)
     with pytest.raises(KTransformersError, match=f"the response's schema: .*{cause}"):
-        model.language.text("a", schema=schema)
+        model.processor.text_prompt("a", schema=schema)
     with pytest.raises(KTransformersError, match=f"(the tool 'set'|template).*{cause}"):
         model.prompt(tools=[Tool("set", "", {"properties": {"a": schema}, "required": ["a"]}, is_strict=True)])
 
@@ -249,7 +252,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_its_cause(schema, caus
     ],
 )
 def test_only_a_strict_tool_needs_every_keyword_enforced(name, parameters, cause):
-    model = speaker(name)
+    model = fake_model(name)
     assert babble(model, model.prompt(tools=[Tool("set", "", parameters)], tool_choice="required"), 0).decoded
     with pytest.raises(KTransformersError, match=cause):
         model.prompt(tools=[Tool("set", "", parameters, is_strict=True)])
@@ -257,7 +260,7 @@ def test_only_a_strict_tool_needs_every_keyword_enforced(name, parameters, cause
 
 @pytest.mark.parametrize("pattern", ["^a|b$", "^a$|^b$", "^(a|b)$", "^[$^|]b", r"a\$", r"^a\|b"])
 def test_a_pattern_between_tags_matches_as_in_python(pattern):
-    model, schema = speaker("qwen-xml"), {"properties": {"a": {"type": "string", "pattern": pattern}}}
+    model, schema = fake_model("qwen-xml"), {"properties": {"a": {"type": "string", "pattern": pattern}}}
     prompt = model.prompt(tools=[Tool("set", "", schema, is_strict=True)], tool_choice="required")
     for value in ("a", "b", "ax", "xa", "xb", "bx", "|b", "xa$x", "a|b"):
         call = f"<tool_call>\n<function=set>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
@@ -266,16 +269,16 @@ def test_a_pattern_between_tags_matches_as_in_python(pattern):
 
 def test_a_schema_that_only_refers_to_itself_is_refused():
     with pytest.raises(KTransformersError, match="no value fits it"):
-        speaker("hermes").prompt(schema={"$ref": "#"})
+        fake_model("hermes").prompt(schema={"$ref": "#"})
 
 
 def test_a_token_against_the_grammar_fails_the_request_and_not_its_sibling():
-    model = speaker("hermes")
-    prompt = model.language.text("a", schema={"type": "object"})
-    constraint = prompt.constraint()
+    model = fake_model("hermes")
+    prompt = model.processor.text_prompt("a", schema={"type": "object"})
+    constraint = prompt.new_constraint()
     constraint.advance(model.encode("x")[0])
     with pytest.raises(KTransformersError, match="cannot enforce the schema on this answer"):
-        constraint.restrict(np.zeros(model.vocabulary, np.float32))
+        constraint.restrict(np.zeros(model.vocab_size, np.float32))
     assert allows(model, prompt, "{}")
 
 

@@ -42,9 +42,9 @@ def test_each_turn_matches_a_cold_stock_run(model_type, overrides, chunk_size, t
     saved = tiny.saved(model_type, tmp_path, with_tokenizer=True, **overrides)
     chat = start(saved, chunk_size=chunk_size)
     for turn, message in enumerate(["Hello", "Grüße 🌍", "More"]):
-        pieces = []
-        reply = chat.reply(message, pieces.append)
-        assert "".join(pieces) == reply.text == cold_answer(saved, chat.messages[:-1])
+        deltas = []
+        reply = chat.reply(message, deltas.append)
+        assert "".join(deltas) == reply.text == cold_answer(saved, chat.messages[:-1])
         if model_type == "qwen3_moe":
             assert reply.result.cached_tokens >= (0, 0, 64)[turn]  # whole blocks
     assert len(chat.messages) == 6

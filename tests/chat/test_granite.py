@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
-from ktransformers.chat.messages import Call, Message, Tool
-from tests.chat.speakers import QUESTION, Speaker, read
+from ktransformers.chat.messages import Message, Tool, ToolCall
+from tests.chat.support import QUESTION, FakeModel, read
 from tests.chat.test_constraints import SCHEMA, allows, babble
 from tests.support import vocabularies
 
@@ -18,11 +18,11 @@ SAID = '<tool_call>[{"arguments": {"city": "Paris"}, "name": "weather"}, {"name"
 
 @pytest.fixture(scope="module")
 def granite():
-    return Speaker(AutoTokenizer.from_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct"))
+    return FakeModel(AutoTokenizer.from_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct"))
 
 
 def test_the_prompt_is_that_of_transformers_with_the_call_written_in(granite):
-    history = [Message("system", "Be brief."), *QUESTION, Message("assistant", calls=[Call("x", "now", "{}")])]
+    history = [Message("system", "Be brief."), *QUESTION, Message("assistant", tool_calls=[ToolCall("x", "now", "{}")])]
     prompt = granite.prompt([*history, Message("tool", "Noon", call_id="x")], [Tool("now", "The time")])
     turns = [("system", "Be brief."), ("user", "Weather?")]
     turns += [("assistant", '<|tool_call|>[{"name": "now", "arguments": {}}]'), ("tool_response", "Noon")]

@@ -9,53 +9,55 @@ from gguf import TokenType
 from tokenizers import AddedToken
 
 from ktransformers import KTransformersError, load_tokenizer
-from ktransformers.chat.messages import Call, Message, Tool
-from ktransformers.chat.processor import Language
-from tests.chat.speakers import (
+from ktransformers.chat.messages import Message, Tool, ToolCall
+from ktransformers.chat.processor import ChatProcessor
+from tests.chat.support import (
     ARGUMENTS,
     QUESTION,
     TAGGED,
     TEMPLATES,
     TOOLS,
     WEATHER,
-    Answer,
-    Speaker,
-    speaker,
+    FakeModel,
+    ParsedOutput,
+    fake_model,
     template,
     tokenizer_for,
 )
 from tests.support import vocabularies
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
-CALLS = [Call("x", "weather", '{"city": "Oslo"}'), Call("y", "weather_now", "")]
+CALLS = [ToolCall("x", "weather", '{"city": "Oslo"}'), ToolCall("y", "weather_now", "")]
 RESULTS = [Message("tool", "Second", call_id="y"), Message("tool", "First", call_id="x")]
-HISTORY = [*QUESTION, Message("assistant", calls=CALLS), *RESULTS]
+HISTORY = [*QUESTION, Message("assistant", tool_calls=CALLS), *RESULTS]
 
 
 def with_template(source):
-    return Speaker(tokenizer_for(source))
+    return FakeModel(tokenizer_for(source))
 
 
 def test_the_ids_are_those_of_transformers():
-    model = speaker("qwen-xml")
+    model = fake_model("qwen-xml")
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Grüße"}]
     function = {"name": WEATHER.name, "description": WEATHER.description, "parameters": WEATHER.parameters}
     tools = [{"type": "function", "function": function}]
     expected = model.tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, opening="Well,")
-    prompt = model.prompt(
-        [Message(**message) for message in messages], [WEATHER], template_options={"opening": "Well,"}
-    )
+    prompt = model.prompt([Message(**message) for message in messages], [WEATHER], template_kwargs={"opening": "Well,"})
     assert prompt.ids == expected.input_ids
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_next_prompt_starts_with_the_last_and_its_answer(name):
-    model = speaker(name)
+    model = fake_model(name)
     calls = [("weather", ARGUMENTS), ("weather_now", {})]
-    said = model.says(calls=calls[:1], reasoning="Hm.") if name == "harmony" else model.says("Look.", calls, "Hm.")
-    answer = model.hear(said)
-    calls = [Call(f"id{index}", *call) for index, call in enumerate(answer.calls)]
-    message = Message("assistant", answer.content, reasoning=answer.reasoning, calls=calls)
+    said = (
+        model.output_for(calls=calls[:1], reasoning="Hm.")
+        if name == "harmony"
+        else model.output_for("Look.", calls, "Hm.")
+    )
+    answer = model.parse(said)
+    calls = [ToolCall(f"id{index}", *call) for index, call in enumerate(answer.calls)]
+    message = Message("assistant", answer.content, reasoning=answer.reasoning, tool_calls=calls)
     assert model.rendered([*QUESTION, message, Message("tool", "Sun", call_id="id0")]).startswith(
         model.rendered() + said
     )
@@ -63,39 +65,41 @@ def test_the_next_prompt_starts_with_the_last_and_its_answer(name):
 
 @pytest.mark.parametrize("name", ["hermes", "deepseek-v3", "deepseek-v3.1"])
 def test_arguments_keep_their_spelling_where_the_template_takes_text(name):
-    message = Message("assistant", calls=[Call("x", "weather", '{"city":"\\u00fc"}')])
-    assert '{"city":"\\u00fc"}' in speaker(name).rendered([*QUESTION, message])
+    message = Message("assistant", tool_calls=[ToolCall("x", "weather", '{"city":"\\u00fc"}')])
+    assert '{"city":"\\u00fc"}' in fake_model(name).rendered([*QUESTION, message])
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("arguments", ['{"city": "Oslo', '["Oslo"]', "Oslo"])
 def test_a_broken_call_in_the_history_is_still_shown(name, arguments):
-    assert "Oslo" in speaker(name).rendered([*QUESTION, Message("assistant", calls=[Call("x", "weather", arguments)])])
+    assert "Oslo" in fake_model(name).rendered(
+        [*QUESTION, Message("assistant", tool_calls=[ToolCall("x", "weather", arguments)])]
+    )
 
 
 def test_results_get_their_calls_order_and_names_and_kimis_ids():
-    text = speaker("kimi").rendered([*HISTORY, *HISTORY])
+    text = fake_model("kimi").rendered([*HISTORY, *HISTORY])
     assert "<|tool_call_begin|>functions.weather:2<|tool_call_argument_begin|>" in text
     assert "[tool]weather|functions.weather:2|First</s>[tool]weather_now|functions.weather_now:3|Second</s>" in text
-    assert "[tool]weather|x|First" in speaker("hermes").rendered(HISTORY)
+    assert "[tool]weather|x|First" in fake_model("hermes").rendered(HISTORY)
 
 
 def test_results_that_share_an_id_or_match_no_call_keep_their_order():
-    calls = [Call("x", "weather", "{}"), Call("x", "weather_now", "{}")]
+    calls = [ToolCall("x", "weather", "{}"), ToolCall("x", "weather_now", "{}")]
     results = [Message("tool", text, "own", call_id=call_id) for text, call_id in ("1x", "2x", "3z")]
-    text = speaker("hermes").rendered([Message("assistant", calls=calls), *results])
+    text = fake_model("hermes").rendered([Message("assistant", tool_calls=calls), *results])
     assert "[tool]weather|x|1</s>[tool]weather_now|x|2</s>[tool]own|z|3</s>" in text
 
 
 def test_harmony_gets_the_nearest_of_its_three_efforts():
-    model = Speaker(tokenizer_for("{{ reasoning_effort }}" + TEMPLATES["harmony"]))
+    model = FakeModel(tokenizer_for("{{ reasoning_effort }}" + TEMPLATES["harmony"]))
     for asked, level in {"none": "low", "minimal": "low", "medium": "medium", "xhigh": "high", "max": "high"}.items():
-        assert model.rendered(template_options={"reasoning_effort": asked}).startswith(f"{level}<s>")
+        assert model.rendered(template_kwargs={"reasoning_effort": asked}).startswith(f"{level}<s>")
 
 
 def test_harmony_takes_one_call_at_a_time():
-    message = Message("assistant", "Look.", reasoning="Hm.", calls=CALLS)
-    assert speaker("harmony").rendered([message, *RESULTS], tools=()) == (
+    message = Message("assistant", "Look.", reasoning="Hm.", tool_calls=CALLS)
+    assert fake_model("harmony").rendered([message, *RESULTS], tools=()) == (
         "<s><|start|>assistant<|channel|>analysis<|message|>Hm.\n\nLook.<|end|>"
         '<|start|>assistant to=functions.weather<|channel|>commentary json<|message|>{"city": "Oslo"}<|call|>'
         "<|start|>tool<|message|>First<|end|>"
@@ -106,17 +110,17 @@ def test_harmony_takes_one_call_at_a_time():
 
 @pytest.mark.parametrize("name", TAGGED)
 def test_tools_always_reach_the_prompt(name):
-    assert speaker(name).rendered().count(WEATHER.description) == 1
+    assert fake_model(name).rendered().count(WEATHER.description) == 1
 
 
 def test_tools_that_may_not_be_called_are_shown_only_once_they_have_been():
-    model = speaker("hermes")
+    model = fake_model("hermes")
     assert model.prompt(tool_choice="none").ids == model.prompt(tools=()).ids
     assert model.prompt(HISTORY, tool_choice="none").ids == model.prompt(HISTORY).ids
 
 
 def test_deepseek_is_shown_its_own_format_after_the_system_message():
-    text = speaker("deepseek-v3.1").rendered([Message("system", "Be brief."), *QUESTION])
+    text = fake_model("deepseek-v3.1").rendered([Message("system", "Be brief."), *QUESTION])
     assert text.startswith("<s>[system]Be brief.\n\n## Tools")
     assert "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>tool_name<｜tool▁sep｜>{" in text
 
@@ -124,7 +128,7 @@ def test_deepseek_is_shown_its_own_format_after_the_system_message():
 def test_calls_are_written_out_for_a_template_that_would_lose_them():
     """As DeepSeek-R1's does, beside any content."""
     model = with_template(TEMPLATES["deepseek-v3"].replace("if m.tool_calls", "if m.content is none"))
-    assert model.rendered(HISTORY) == speaker("deepseek-v3").rendered(HISTORY)
+    assert model.rendered(HISTORY) == fake_model("deepseek-v3").rendered(HISTORY)
 
 
 def test_granite_has_its_own_names_for_tools_and_results():
@@ -142,7 +146,7 @@ def test_any_other_template_is_taught_the_hermes_format(source):
     assert text.count(WEATHER.description) == 1
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>' in text
     assert "[user]<tool_response>\nFirst\n</tool_response>\n<tool_response>\nSecond" in text
-    assert model.hear('<tool_call>{"name": "weather_now", "arguments": {}}</tool_call>').calls == [
+    assert model.parse('<tool_call>{"name": "weather_now", "arguments": {}}</tool_call>').calls == [
         ("weather_now", "{}")
     ]
 
@@ -150,21 +154,21 @@ def test_any_other_template_is_taught_the_hermes_format(source):
 def test_the_vocabulary_tells_the_dialect_if_the_template_does_not():
     tokenizer = tokenizer_for(TEMPLATES["kimi"])
     tokenizer.chat_template = PLAIN
-    assert "<|tool_call_begin|>functions.tool_name:0" in Speaker(tokenizer).rendered()
+    assert "<|tool_call_begin|>functions.tool_name:0" in FakeModel(tokenizer).rendered()
 
 
 def test_a_tokenizer_with_a_second_template_for_tools():
     model = with_template({"default": PLAIN, "tool_use": TEMPLATES["qwen-xml"]})
     assert model.rendered(tools=()) == "[user]Weather?[assistant]"
-    assert model.rendered() == speaker("qwen-xml").rendered()
+    assert model.rendered() == fake_model("qwen-xml").rendered()
 
 
 def test_no_system_message_is_lost():
     messages = [Message("system", "One."), *QUESTION, Message("system", "Two.")]
-    assert speaker("hermes").rendered(messages, tools=()) == (
+    assert fake_model("hermes").rendered(messages, tools=()) == (
         "<s>[system]One.</s>[user]Weather?</s>[system]Two.</s>[assistant]"
     )
-    assert "<|start|>system<|message|>One.\n\nTwo.<|end|>" in speaker("harmony").rendered(messages)
+    assert "<|start|>system<|message|>One.\n\nTwo.<|end|>" in fake_model("harmony").rendered(messages)
     deaf = with_template(PLAIN.replace("in messages", "in messages if m.role != 'system'"))
     assert deaf.rendered().startswith("[user]## Tools")
     with pytest.raises(KTransformersError, match="would leave out the system message"):
@@ -178,31 +182,38 @@ def test_reasoning_is_passed_under_each_templates_key(key):
 
 
 def test_half_a_surrogate_pair_becomes_a_replacement_character():
-    model = speaker("hermes")
+    model = fake_model("hermes")
     assert "a\ufffdb" in model.rendered([Message("user", "a\ud83cb")])
-    assert model.language.text("\udf0d").ids == model.encode("\ufffd")
+    assert model.processor.text_prompt("\udf0d").ids == model.encode("\ufffd")
 
 
 def test_a_gguf_with_user_defined_think_tokens(tmp_path):
     values = vocabularies.byte_level(added=[("</think>", TokenType.USER_DEFINED)], add_bos_token=True)
     values["tokenizer.chat_template"] = "{{ bos_token }}" + PLAIN + "<think>"
-    model = Speaker(load_tokenizer(vocabularies.write(tmp_path / "model.gguf", values)))
+    model = FakeModel(load_tokenizer(vocabularies.write(tmp_path / "model.gguf", values)))
     prompt = model.prompt([Message("system", "Be brief."), *QUESTION], tools=())
     bos, think, end_think = model.tokenizer.convert_tokens_to_ids(["<bos>", "<think>", "</think>"])
     assert prompt.ids == [bos, *model.encode("[system]Be brief.[user]Weather?[assistant]"), think]
-    reader = prompt.reader()
-    pieces = [piece for token in [*model.encode("Hm."), end_think, *model.encode("Hi")] for piece in reader.feed(token)]
-    assert Answer.of(pieces) == Answer("Hi", "Hm.")
+    detokenizer = prompt.new_detokenizer()
+    deltas = [
+        delta for token in [*model.encode("Hm."), end_think, *model.encode("Hi")] for delta in detokenizer.feed(token)
+    ]
+    assert ParsedOutput.of(deltas) == ParsedOutput("Hi", "Hm.")
 
 
 def test_the_dialect_corrects_the_stop_tokens():
-    tokenizer = speaker("harmony").tokenizer
+    tokenizer = fake_model("harmony").tokenizer
     end, call, finish = tokenizer.convert_tokens_to_ids(["<|end|>", "<|call|>", "<|return|>"])
-    assert Language(tokenizer, [7, end], len(tokenizer)).stop_token_ids == {7, call, finish, tokenizer.eos_token_id}
+    assert ChatProcessor(tokenizer, [7, end], len(tokenizer)).stop_token_ids == {
+        7,
+        call,
+        finish,
+        tokenizer.eos_token_id,
+    }
 
 
-def test_threads_can_share_a_language():
-    model = Speaker(tokenizer_for(TEMPLATES["glm-4.5"]))
+def test_threads_can_share_a_processor():
+    model = FakeModel(tokenizer_for(TEMPLATES["glm-4.5"]))
 
     def prepare(number):
         prompt = model.prompt([Message("user", str(number) * 2000)], tool_choice="required")
@@ -223,14 +234,14 @@ def test_threads_can_share_a_language():
         ({"tool_choice": "required", "required_tool": "wether"}, "Did you mean 'weather'"),
         ({"stop": [""]}, "cannot be empty"),
         *[
-            ({"template_options": {key: True}}, f"'{key}' is reserved")
+            ({"template_kwargs": {key: True}}, f"'{key}' is reserved")
             for key in ("messages", "tools", "chat_template", "tokenize", "add_generation_prompt", "bos_token")
         ],
     ],
 )
 def test_a_bad_chat_is_refused_with_its_cause(fields, cause):
     with pytest.raises(KTransformersError, match=cause):
-        speaker("hermes").prompt(**fields)
+        fake_model("hermes").prompt(**fields)
 
 
 @pytest.mark.parametrize(
@@ -241,7 +252,7 @@ def test_a_bad_template_refuses_chats_but_not_text(source, cause):
     model = with_template(source)
     with pytest.raises(KTransformersError, match=cause):
         model.prompt()
-    assert model.language.text("Hi").ids == model.encode("Hi")
+    assert model.processor.text_prompt("Hi").ids == model.encode("Hi")
 
 
 @pytest.mark.full(but=["65536-1048576"])
@@ -249,7 +260,7 @@ def test_a_bad_template_refuses_chats_but_not_text(source, cause):
 def test_a_prompt_of_few_tokens_has_a_limit_in_characters(context, most):
     tokenizer = tokenizer_for(PLAIN)
     tokenizer.add_tokens([AddedToken(" " * 1024, normalized=False)])
-    language = Language(tokenizer, [], len(tokenizer), context)
-    assert len(language.text(" " * (most // 1024 * 1024)).ids) == most // 1024
+    processor = ChatProcessor(tokenizer, [], len(tokenizer), context)
+    assert len(processor.text_prompt(" " * (most // 1024 * 1024)).ids) == most // 1024
     with pytest.raises(KTransformersError, match=f"characters, and the limit is {most:,}"):
-        language.text(" " * (most + 1))
+        processor.text_prompt(" " * (most + 1))

@@ -7,10 +7,10 @@ from tokenizers import AddedToken
 
 from ktransformers import KTransformersError
 from ktransformers.chat.messages import Chat, Message
-from ktransformers.chat.processor import Language
+from ktransformers.chat.processor import ChatProcessor
 from ktransformers.chat.reasoning import EFFORTS
 from ktransformers.chat.rendering import render_chat
-from tests.chat.speakers import QUESTION, Answer, Speaker, read, tokenizer_for
+from tests.chat.support import QUESTION, FakeModel, ParsedOutput, read, tokenizer_for
 from tests.chat.test_constraints import allows
 
 
@@ -47,7 +47,7 @@ def model_of(source, style="special"):
     tokenizer = tokenizer_for(source, "plain")
     tags = sorted(set(re.findall(r"<[|/\w:]+>|\[/?THINK]", source)))
     tokenizer.add_tokens([AddedToken(tag, special=style == "special") for tag in tags if style != "plain"])
-    return Speaker(tokenizer)
+    return FakeModel(tokenizer)
 
 
 @pytest.mark.parametrize("style", ["special", "added", "plain"])
@@ -56,14 +56,14 @@ def test_reasoning_is_kept_apart_in_the_templates_own_markers(shape, style):
     source, start, end = SHAPES[shape]
     model = model_of(source, style)
     said = f"{start}Two and two.{end}4"
-    assert model.language.can_reason
-    assert read(model.prompt(tools=()), model.encode(said)) == Answer("4", "Two and two.")
-    assert read(model.prompt(), model.encode(said)) == Answer("4", "Two and two.")
-    assert model.language.stop_token_ids.isdisjoint(model.encode(said))
+    assert model.processor.can_reason
+    assert read(model.prompt(tools=()), model.encode(said)) == ParsedOutput("4", "Two and two.")
+    assert read(model.prompt(), model.encode(said)) == ParsedOutput("4", "Two and two.")
+    assert model.processor.stop_token_ids.isdisjoint(model.encode(said))
 
     forced = model.prompt(tools=(), force_think=True)
     assert model.tokenizer.decode(forced.ids).endswith(f"assistant:{start.strip()}\n")
-    assert read(forced, [*model.encode("Hm."), *forced.reasoning_end, *model.encode("4")]) == Answer("4", "Hm.")
+    assert read(forced, [*model.encode("Hm."), *forced.reasoning_end, *model.encode("4")]) == ParsedOutput("4", "Hm.")
 
     number = model.prompt(tools=(), schema={"type": "integer"})
     assert allows(model, number, said) and not allows(model, number, said + "x")
@@ -71,13 +71,13 @@ def test_reasoning_is_kept_apart_in_the_templates_own_markers(shape, style):
 
 def test_an_answer_without_reasoning_loses_its_own_marker():
     model = model_of(SHAPES["a message of its own"][0])
-    assert read(model.prompt(tools=()), model.encode("<|text|>4<|end|>")) == Answer("4")
+    assert read(model.prompt(tools=()), model.encode("<|text|>4<|end|>")) == ParsedOutput("4")
 
 
 def test_a_prompt_opens_and_closes_the_reasoning_in_those_markers():
     model = model_of(turns(thought("<mm:think>", "</mm:think>"), "{{ '<mm:think>' if thinking else '</mm:think>' }}"))
     said = model.encode("Hm.</mm:think>4")
-    assert read(model.prompt(tools=(), template_options={"thinking": True}), said) == Answer("4", "Hm.")
+    assert read(model.prompt(tools=(), template_kwargs={"thinking": True}), said) == ParsedOutput("4", "Hm.")
     assert not read(model.prompt(tools=()), said).reasoning
 
 
@@ -89,11 +89,11 @@ def test_a_template_still_finds_the_reasoning_in_an_assistants_content():
 
 def test_a_chat_that_turns_thinking_off_is_not_forced_to_think():
     model, off = model_of(SHAPES["namespace"][0]), {"enable_thinking": False}
-    assert model.prompt(force_think=True, template_options=off).ids == model.prompt().ids
+    assert model.prompt(force_think=True, template_kwargs=off).ids == model.prompt().ids
 
 
 def test_a_model_without_markers_does_not_reason():
-    assert not model_of(turns()).language.can_reason
+    assert not model_of(turns()).processor.can_reason
 
 
 CHECKED = (
@@ -120,21 +120,21 @@ CHECKED = (
 )
 def test_an_effort_becomes_the_nearest_level_that_the_template_has(source, expected):
     model = model_of(source)
-    levels = [model.rendered(tools=(), template_options={"reasoning_effort": level}) for level in EFFORTS]
+    levels = [model.rendered(tools=(), template_kwargs={"reasoning_effort": level}) for level in EFFORTS]
     assert " ".join(levels) == expected
 
 
 def test_an_effort_of_the_templates_own_is_passed_on():
     model = model_of(CHECKED.replace("LEVELS", "['low', 'ultra']") + "{{ reasoning_effort }}")
-    assert model.rendered(tools=(), template_options={"reasoning_effort": "ultra"}) == "ultra"
+    assert model.rendered(tools=(), template_kwargs={"reasoning_effort": "ultra"}) == "ultra"
     with pytest.raises(KTransformersError, match=r"no$"):
-        model.prompt(template_options={"reasoning_effort": "hyper"})
+        model.prompt(template_kwargs={"reasoning_effort": "hyper"})
 
 
 def test_a_chats_options_win_over_the_servers():
     tokenizer = tokenizer_for("{{ first }} {{ second }}")
-    language = Language(tokenizer, [], len(tokenizer), template_options={"first": 1, "second": 2})
-    assert tokenizer.decode(language.chat(Chat(QUESTION, template_options={"second": 3})).ids) == "1 3"
+    processor = ChatProcessor(tokenizer, [], len(tokenizer), template_kwargs={"first": 1, "second": 2})
+    assert tokenizer.decode(processor.chat_prompt(Chat(QUESTION, template_kwargs={"second": 3})).ids) == "1 3"
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,10 @@ def test_a_chats_options_win_over_the_servers():
 )
 def test_the_tokenizers_eos_and_the_end_of_a_turn_stop_an_answer(end, style, expected):
     tokenizer = model_of(turns(end=end), style).tokenizer
-    assert Language(tokenizer, [7], len(tokenizer)).stop_token_ids == {7, *tokenizer.convert_tokens_to_ids(expected)}
+    assert ChatProcessor(tokenizer, [7], len(tokenizer)).stop_token_ids == {
+        7,
+        *tokenizer.convert_tokens_to_ids(expected),
+    }
 
 
 def test_a_template_that_never_ends_is_tried_only_once(monkeypatch):

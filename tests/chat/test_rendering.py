@@ -17,9 +17,9 @@ import ktransformers
 from ktransformers import KTransformersError
 from ktransformers.chat import rendering
 from ktransformers.chat.rendering import render_chat
-from ktransformers.chat.sandbox import LimitExceeded, Sandbox, Slots, TimeLimit
+from ktransformers.chat.sandbox import LifoSemaphore, LimitExceeded, Sandbox, TimeLimit
 from ktransformers.engine.cancellation import Cancelled, cancelled
-from tests.chat.speakers import TEMPLATES
+from tests.chat.support import TEMPLATES
 from tests.support import tiny
 
 ENDLESS = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
@@ -142,7 +142,7 @@ def test_endless_templates_block_no_other_and_end_when_cancelled(render, monkeyp
     with ThreadPoolExecutor(10, initializer=cancelled.set, initargs=[has_left]) as pool:
         futures = [pool.submit(render, ENDLESS) for _ in range(10)]
         try:
-            wait_for(lambda: len(rendering._SANDBOX._lanes._slow._waiting) == 6)
+            wait_for(lambda: len(rendering._SANDBOX._limiter._slow._waiting) == 6)
             wait_for(lambda: busy() == [min(os.nice(0) + 10, 19)] * 4)
             assert render("fine") == "fine"
         finally:
@@ -168,7 +168,7 @@ def test_slow_calls_that_have_to_start_again_get_their_results_and_leave_their_w
 
 
 def test_the_last_to_wait_for_a_slot_gets_it_first():
-    slots, order = Slots(0), []
+    slots, order = LifoSemaphore(0), []
 
     def enter(number):
         slots.acquire()

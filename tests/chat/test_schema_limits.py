@@ -19,9 +19,9 @@ import pytest
 from ktransformers import KTransformersError
 from ktransformers.chat import constraint, lark, schemas
 from ktransformers.chat.messages import Tool
-from ktransformers.chat.schemas import KINDS, parameter_kinds
+from ktransformers.chat.schemas import JSON_TYPES, parameter_types
 from ktransformers.engine.cancellation import Cancelled, cancelled
-from tests.chat.speakers import TEMPLATES, Speaker, read, speaker, tokenizer_for
+from tests.chat.support import TEMPLATES, FakeModel, fake_model, read, tokenizer_for
 from tests.chat.test_constraints import SCHEMA, STRICT, allows, babble, nested
 from tests.chat.test_rendering import is_alive, wait_for
 
@@ -43,11 +43,11 @@ def chain(links, link=lambda reference: fields({"x": reference}, required=False)
     return later({"$ref": "#/$defs/d0"}, **definitions, **{f"d{links - 1}": {"type": "integer"}})
 
 
-def says(model, schema, value):
+def output_for(model, schema, value):
     """Whether the value is allowed as content, and as a strict tool's arguments."""
     tool = model.prompt(tools=[Tool("set", "", schema, is_strict=True)], tool_choice="required")
-    content = model.language.text("a", schema=schema)
-    return allows(model, content, json.dumps(value)), allows(model, tool, model.says("", [("set", value)]))
+    content = model.processor.text_prompt("a", schema=schema)
+    return allows(model, content, json.dumps(value)), allows(model, tool, model.output_for("", [("set", value)]))
 
 
 def worker_of(answer):
@@ -70,9 +70,9 @@ def worker_of(answer):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_schema_past_a_limit_is_refused(schema, cause):
-    model = speaker("qwen-xml")
+    model = fake_model("qwen-xml")
     with pytest.raises(KTransformersError, match=f"the response's schema: .*{cause}"):
-        model.language.text("a", schema=schema)
+        model.processor.text_prompt("a", schema=schema)
     with pytest.raises(KTransformersError, match=f"the tool 'set': .*{cause}"):
         model.prompt(tools=[Tool("set", "", schema, is_strict=True)])
 
@@ -88,10 +88,10 @@ def test_a_schema_that_overflows_the_stack_is_refused():
             schema = {"type": "array", "items": schema}
         return schema
 
-    model = speaker("hermes")
+    model = fake_model("hermes")
     with pytest.raises(KTransformersError, match="nested too deeply"):
-        model.language.text("a", schema=chain(256, link))
-    assert says(model, chain(3), {"a": True, "b": {"x": {"x": 1}}}) == (True, True)
+        model.processor.text_prompt("a", schema=chain(256, link))
+    assert output_for(model, chain(3), {"a": True, "b": {"x": {"x": 1}}}) == (True, True)
 
 
 @pytest.mark.parametrize(
@@ -107,25 +107,25 @@ def test_the_limits_on_a_whole_request(monkeypatch, module, limit, value, keys, 
     monkeypatch.setattr(module, limit, value)
     schema = fields({f"key_{i}": {} for i in range(keys)}, required=False)
     with pytest.raises(KTransformersError, match=message):
-        speaker("hermes").prompt(tools=[Tool("set", "", schema)], tool_choice="required")
+        fake_model("hermes").prompt(tools=[Tool("set", "", schema)], tool_choice="required")
 
 
 def test_a_cancelled_request_compiles_nothing():
-    model, has_left = speaker("hermes"), threading.Event()
+    model, has_left = fake_model("hermes"), threading.Event()
     has_left.set()
     token = cancelled.set(has_left)
     try:
         with pytest.raises(Cancelled):
-            model.language.text("a", schema={"type": "object"})
+            model.processor.text_prompt("a", schema={"type": "object"})
     finally:
         cancelled.reset(token)
 
 
 def test_the_advice_on_overlapping_choices_works():
-    model, choices = speaker("hermes"), [fields({"a": TEXT}), fields({"a": TEXT | {"maxLength": 3}})]
+    model, choices = fake_model("hermes"), [fields({"a": TEXT}), fields({"a": TEXT | {"maxLength": 3}})]
     with pytest.raises(KTransformersError, match="Use anyOf instead"):
-        model.language.text("a", schema={"oneOf": choices})
-    assert allows(model, model.language.text("a", schema={"anyOf": choices}), '{"a": "long"}')
+        model.processor.text_prompt("a", schema={"oneOf": choices})
+    assert allows(model, model.processor.text_prompt("a", schema={"anyOf": choices}), '{"a": "long"}')
 
 
 WORD = TEXT | {"maxLength": 3}
@@ -141,25 +141,25 @@ REFERRING = {
 def test_every_kind_of_reference_is_followed(schema):
     for value, is_valid in (({"a": True, "b": "abc"}, True), ({"a": True, "b": "abcd"}, False)):
         assert jsonschema.Draft202012Validator(schema).is_valid(value) == is_valid
-        assert says(speaker("hermes"), schema, value) == (is_valid, is_valid)
+        assert output_for(fake_model("hermes"), schema, value) == (is_valid, is_valid)
 
 
 def test_between_tags_a_reference_by_name_is_free_unless_the_tool_is_strict():
-    model, schema = speaker("qwen-xml"), REFERRING["anchor"]
+    model, schema = fake_model("qwen-xml"), REFERRING["anchor"]
     prompt = model.prompt(tools=[Tool("set", "", schema)], tool_choice="required")
-    assert allows(model, prompt, model.says("", [("set", {"a": True, "b": "abc"})]))
+    assert allows(model, prompt, model.output_for("", [("set", {"a": True, "b": "abc"})]))
     with pytest.raises(KTransformersError, match="cannot express 'b'"):
         model.prompt(tools=[Tool("set", "", schema, is_strict=True)])
 
 
 def test_a_pattern_means_nothing_for_a_number():
     schema = later({"type": "integer", "pattern": "^[a-w]{40}(z|[a-w].*a.{300})$", "maxLength": 330})
-    assert says(speaker("qwen-xml"), schema, {"a": True, "b": 1}) == (True, True)
+    assert output_for(fake_model("qwen-xml"), schema, {"a": True, "b": 1}) == (True, True)
 
 
 def test_many_easy_patterns_do_not_add_up_to_a_refusal():
     names = {f"k{i}": TEXT | {"pattern": r"^[\p{L}\p{N} ]+$", "maxLength": 200 + i} for i in range(120)}
-    assert says(speaker("qwen-xml"), fields(names, required=False), {"k119": "Zoe 2"}) == (True, True)
+    assert output_for(fake_model("qwen-xml"), fields(names, required=False), {"k119": "Zoe 2"}) == (True, True)
 
 
 LARGE = {
@@ -173,9 +173,9 @@ LARGE = {
 @pytest.mark.full(but=["chain", "optional keys", "constants"])
 @pytest.mark.parametrize(("schema", "valid", "invalid"), LARGE.values(), ids=LARGE)
 def test_a_large_schema_is_enforced_to_the_end(schema, valid, invalid):
-    model = speaker("qwen-xml")
+    model = fake_model("qwen-xml")
     for value in ({"a": True, "b": valid}, {"a": True, "b": invalid}):
-        assert says(model, schema, value) == (jsonschema.Draft202012Validator(schema).is_valid(value),) * 2
+        assert output_for(model, schema, value) == (jsonschema.Draft202012Validator(schema).is_valid(value),) * 2
 
 
 class Task(pydantic.BaseModel):
@@ -190,16 +190,16 @@ class Task(pydantic.BaseModel):
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml"])
 @pytest.mark.parametrize("count", [10, pytest.param(500, marks=pytest.mark.full)])
 def test_many_tools_from_pydantic(name, count):
-    model, arguments = speaker(name), {"task": {"id": str(UUID(int=7)), "owner": "a@b.org"}, "note": "x"}
+    model, arguments = fake_model(name), {"task": {"id": str(UUID(int=7)), "owner": "a@b.org"}, "note": "x"}
     models = [pydantic.create_model(f"Tool{i}", task=(Task, ...), note=(str, "")) for i in range(count)]
     tools = [Tool(each.__name__, "", each.model_json_schema(), is_strict=True) for each in models]
     prompt = model.prompt(tools=tools, tool_choice="required")
-    assert allows(model, prompt, model.says("", [(tools[-1].name, arguments)]))
-    assert not allows(model, prompt, model.says("", [(tools[-1].name, arguments | {"task": {"id": "7"}})]))
+    assert allows(model, prompt, model.output_for("", [(tools[-1].name, arguments)]))
+    assert not allows(model, prompt, model.output_for("", [(tools[-1].name, arguments | {"task": {"id": "7"}})]))
 
 
 def test_a_string_that_cannot_be_written_between_tags_is_never_begun():
-    model, impossible = speaker("qwen-xml"), {"const": "a</parameter>"}
+    model, impossible = fake_model("qwen-xml"), {"const": "a</parameter>"}
     with pytest.raises(KTransformersError, match="cannot express 'b'"):
         model.prompt(tools=[Tool("set", "", later(impossible))], tool_choice="required")
     prompt = model.prompt(tools=[Tool("set", "", fields({"b": impossible}, required=False))], tool_choice="required")
@@ -207,38 +207,40 @@ def test_a_string_that_cannot_be_written_between_tags_is_never_begun():
 
 
 def test_an_answer_goes_on_when_a_mask_is_too_much_work():
-    model, text = speaker("qwen-xml"), "ab " * 30_000
+    model, text = fake_model("qwen-xml"), "ab " * 30_000
     prompt = model.prompt(tools=[Tool("set", "", later({"const": text}))], tool_choice="required")
-    tokens, answer = model.encode(model.says("", [("set", {"a": True, "b": text[:60]})])), prompt.constraint()
+    tokens, answer = model.encode(model.output_for("", [("set", {"a": True, "b": text[:60]})])), prompt.new_constraint()
     for token in tokens[: -len(model.encode("\n</parameter>\n</function>\n</tool_call>"))]:
-        answer.restrict(scores := np.eye(1, model.vocabulary, token, np.float32)[0])
+        answer.restrict(scores := np.eye(1, model.vocab_size, token, np.float32)[0])
         assert scores[token] == 1
         answer.advance(token)
     assert answer._mask is None
-    answer.restrict(scores := np.zeros(model.vocabulary, np.float32))
-    assert {model.language.token_bytes(token)[:1] for token in np.flatnonzero(scores == 0).tolist()} == {b"a"}
+    answer.restrict(scores := np.zeros(model.vocab_size, np.float32))
+    assert {model.processor.token_bytes(token)[:1] for token in np.flatnonzero(scores == 0).tolist()} == {b"a"}
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml"])
 def test_an_answer_whose_masks_are_slow_is_filtered_instead(monkeypatch, name):
     monkeypatch.setattr(constraint, "_MAX_MASK_SECONDS", -1)
-    model = speaker(name)
+    model = fake_model(name)
     for seed in range(2):
-        jsonschema.validate(json.loads(babble(model, model.language.text("a", schema=SCHEMA), seed).content), SCHEMA)
+        jsonschema.validate(
+            json.loads(babble(model, model.processor.text_prompt("a", schema=SCHEMA), seed).content), SCHEMA
+        )
         answer = babble(model, model.prompt(tools=STRICT, tool_choice="required", required_tool="set"), seed)
         jsonschema.validate(answer.decoded[0][1], SCHEMA)
 
 
 def test_answers_outlive_their_worker():
-    model, texts = speaker("hermes"), ['{"a": [1, 2]}', '{"bc": "defg"}']
-    prompt = model.language.text("a", schema={"type": "object"})
-    answers, written = [prompt.constraint() for _ in texts], [[], []]
+    model, texts = fake_model("hermes"), ['{"a": [1, 2]}', '{"bc": "defg"}']
+    prompt = model.processor.text_prompt("a", schema={"type": "object"})
+    answers, written = [prompt.new_constraint() for _ in texts], [[], []]
     for step in range(max(len(model.encode(text)) for text in texts) + 1):
         if step % 4 == 3:
             (worker := worker_of(answers[0])).kill()
             wait_for(lambda: not is_alive(worker))
         for answer, tokens, text in zip(answers, written, texts, strict=True):
-            answer.restrict(scores := np.zeros(model.vocabulary, np.float32))
+            answer.restrict(scores := np.zeros(model.vocab_size, np.float32))
             rest = model.encode(text)[step:]
             assert np.isfinite(scores[model.tokenizer.eos_token_id]) == (not rest)
             for token in rest[:1]:
@@ -248,9 +250,9 @@ def test_answers_outlive_their_worker():
 
 
 def test_a_cancelled_answer_leaves_no_worker_without_the_grammar():
-    model, has_left = speaker("hermes"), threading.Event()
-    prompt = model.language.text("a", schema={"type": "array", "maxItems": 7})
-    answer = prompt.constraint()
+    model, has_left = fake_model("hermes"), threading.Event()
+    prompt = model.processor.text_prompt("a", schema={"type": "array", "maxItems": 7})
+    answer = prompt.new_constraint()
     answer.advance(model.encode("[")[0])
     answer._grammar.release_worker()
     has_left.set()
@@ -262,22 +264,24 @@ def test_a_cancelled_answer_leaves_no_worker_without_the_grammar():
 
 
 def test_a_busy_grammar_is_evicted_without_waiting_for_it():
-    model = speaker("hermes")
-    busy = model.language.text("a", schema={"type": "array", "maxItems": 8}).constraint()
+    model = fake_model("hermes")
+    busy = model.processor.text_prompt("a", schema={"type": "array", "maxItems": 8}).new_constraint()
     with ThreadPoolExecutor(1) as other, busy._grammar._lock:
         other.submit(busy._grammar.release_worker).result(timeout=10)
     assert is_alive(worker_of(busy))
 
 
 def test_a_grammar_is_compiled_once_and_only_a_few_keep_a_process():
-    model = Speaker(tokenizer_for(TEMPLATES["hermes"]))
-    started = model.language.text("a", schema={"type": "array"}).constraint()
+    model = FakeModel(tokenizer_for(TEMPLATES["hermes"]))
+    started = model.processor.text_prompt("a", schema={"type": "array"}).new_constraint()
     started.advance(model.encode("[")[0])
     started.prepare()
     worker = worker_of(started)
-    assert worker_of(model.language.text("b", schema={"type": "array"}).constraint()) == worker
+    assert worker_of(model.processor.text_prompt("b", schema={"type": "array"}).new_constraint()) == worker
 
-    queued = [model.language.text("a", schema={"const": number}) for number in range(constraint._MAX_CACHED + 3)]
+    queued = [
+        model.processor.text_prompt("a", schema={"const": number}) for number in range(constraint._MAX_CACHED + 3)
+    ]
     server = psutil.Process(worker.ppid())
     wait_for(lambda: len(server.children()) == constraint._MAX_CACHED + 1)
     assert is_alive(worker)
@@ -301,6 +305,6 @@ def test_a_grammar_is_compiled_once_and_only_a_few_keep_a_process():
 )
 def test_the_parser_gives_up_on_a_schema_that_is_too_much_work(schema):
     """Without a grammar nothing is refused, and the engine's thread reads the schema."""
-    assert parameter_kinds(schema, "b") == KINDS
+    assert parameter_types(schema, "b") == JSON_TYPES
     with pytest.raises(schemas.TooManyBranches):
         schemas.branches(schema["properties"]["b"], schema)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from ktransformers import KTransformersError
 from ktransformers.chat.messages import Tool
-from ktransformers.chat.schemas import KINDS, parameter_kinds
-from tests.chat.speakers import read, speaker
+from ktransformers.chat.schemas import JSON_TYPES, parameter_types
+from tests.chat.support import fake_model, read
 
 WORDS = st.sampled_from(["a", "b", "enum", "", "1", "é", " a", 'a"b', "a\n", "</parameter>", "\ud83d"])
 COUNTS = st.integers(0, 5) | st.sampled_from([300, 10**5, 2**31, 2**64])
@@ -86,15 +86,15 @@ BEYOND_THE_JUDGE = re.compile(r"pattern|\$ref|multipleOf|\$id")
 
 def write(model, prompt, seed):
     """The answer, or None if it has not ended after some hundred tokens."""
-    generator, constraint, tokens = np.random.default_rng(seed), prompt.constraint(), []
-    texts = [model.language.token_bytes(token) for token in range(model.vocabulary)]
+    generator, constraint, tokens = np.random.default_rng(seed), prompt.new_constraint(), []
+    texts = [model.processor.token_bytes(token) for token in range(model.vocab_size)]
     bias = np.array([2.0 * any(byte in b'<>/"]}' for byte in text) for text in texts], np.float32)
     bias[list(model.tokenizer.added_tokens_decoder)] = 5
     for _ in range(300):
-        constraint.restrict(scores := bias + generator.gumbel(size=model.vocabulary).astype(np.float32))
+        constraint.restrict(scores := bias + generator.gumbel(size=model.vocab_size).astype(np.float32))
         token = int(scores.argmax())
         assert np.isfinite(scores[token])
-        if token in model.language.stop_token_ids:
+        if token in model.processor.stop_token_ids:
             return read(prompt, tokens)
         constraint.advance(token)
         tokens.append(token)
@@ -104,15 +104,15 @@ def write(model, prompt, seed):
 
 @pytest.mark.parametrize("name", ["content", "qwen-xml", pytest.param("deepseek-v3.2", marks=pytest.mark.full)])
 def test_a_schema_is_refused_at_once_or_never(search, name):
-    model = speaker("hermes" if name == "content" else name)
+    model = fake_model("hermes" if name == "content" else name)
 
     @given(ROOTS, st.booleans(), st.integers(0, 9))
     def check(schema, is_strict, seed):
-        assert frozenset() < parameter_kinds(schema, "b") <= KINDS
+        assert frozenset() < parameter_types(schema, "b") <= JSON_TYPES
         tools = [Tool("set", "", schema, is_strict)]
         try:
             if name == "content":
-                prompt = model.language.text("a", schema=schema)
+                prompt = model.processor.text_prompt("a", schema=schema)
             else:
                 prompt = model.prompt(tools=tools, tool_choice="required", required_tool="set")
         except KTransformersError as error:

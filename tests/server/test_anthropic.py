@@ -313,4 +313,4 @@ def test_every_field_of_anthropics_has_been_decided_on():
     without_effect |= {"billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"}
     without_effect |= {"user_profile_id", "workspace_id"}
     theirs = {*Params.__annotations__, *BetaParams.__annotations__}
-    assert theirs - MessagesRequest.model_fields.keys() - MessagesRequest.refused.keys() <= without_effect
+    assert theirs - MessagesRequest.model_fields.keys() - MessagesRequest.unsupported_fields.keys() <= without_effect

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktransformers.server.bodies import MAX_BYTES
-from ktransformers.server.openai.chat import ChatRequest
+from ktransformers.server.openai.chat import ChatCompletionRequest
 from ktransformers.server.openai.completions import CompletionRequest
 from tests.server.support import HELLO, assert_as_stock, assert_error, render, wait_for
 from tests.server.test_tools import TOOLS
@@ -204,7 +204,7 @@ _VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_TEXTS, inner, max_size=3),
     max_leaves=6,
 )
-_NAMES = sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields} - {"max_tokens"})
+_NAMES = sorted({*ChatCompletionRequest.model_fields, *CompletionRequest.model_fields} - {"max_tokens"})
 
 
 def test_no_value_in_any_field_is_a_server_error(plain, moe, request):

@@ -7,8 +7,8 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
 
-from ktransformers.server.openai.chat import ChatRequest
-from ktransformers.server.openai.common import _REFUSED
+from ktransformers.server.openai.chat import ChatCompletionRequest
+from ktransformers.server.openai.common import _UNSUPPORTED
 from ktransformers.server.openai.completions import CompletionRequest
 from tests.server.support import HELLO, Server, assert_as_stock, greedy, render, text_of
 from tests.support import tiny
@@ -179,8 +179,8 @@ def test_nulls_unknown_fields_and_fields_that_ask_for_nothing_change_nothing(pla
 def test_every_field_of_openais_has_been_decided_on():
     without_effect = {"user", "metadata", "safety_identifier", "service_tier", "prediction"}
     without_effect |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
-    for theirs, ours in ((ChatParams, ChatRequest), (CompletionParams, CompletionRequest)):
-        assert theirs.__annotations__.keys() - ours.model_fields.keys() - _REFUSED.keys() <= without_effect
+    for theirs, ours in ((ChatParams, ChatCompletionRequest), (CompletionParams, CompletionRequest)):
+        assert theirs.__annotations__.keys() - ours.model_fields.keys() - _UNSUPPORTED.keys() <= without_effect
 
 
 def test_the_one_model_is_listed(steered):

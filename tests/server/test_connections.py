@@ -105,7 +105,7 @@ async def until(condition):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for name, value in {"PATIENCE_SECONDS": SHORT, "KEEP_ALIVE_SECONDS": SHORT, "_SWEEP_SECONDS": 0.02}.items():
+    for name, value in {"TIMEOUT_SECONDS": SHORT, "KEEP_ALIVE_SECONDS": SHORT, "_SWEEP_SECONDS": 0.02}.items():
         monkeypatch.setattr(connections, name, value)
 
 

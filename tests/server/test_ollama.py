@@ -204,11 +204,15 @@ def test_what_cannot_be_done_is_named(plain, path, fields, words):
 
 def test_every_field_of_ollamas_has_been_decided_on():
     for theirs, ours in ((TheirChat, ChatRequest), (TheirGenerate, GenerateRequest)):
-        assert theirs.model_fields.keys() <= {*ours.model_fields, *ours.refused}
+        assert theirs.model_fields.keys() <= {*ours.model_fields, *ours.unsupported_fields}
     options = ChatRequest.model_fields["options"].annotation
     for_loading = {"numa", "num_ctx", "num_batch", "num_gpu", "main_gpu", "low_vram", "f16_kv", "logits_all"}
     for_loading |= {"vocab_only", "use_mmap", "use_mlock", "embedding_only", "num_thread"}
     without_effect = {"num_keep"}  # which is about shifting the context
     without_effect |= {"mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "penalize_newline"}  # in Ollama, too
-    undecided = ollama.Options.model_fields.keys() - {*options.model_fields, *options.refused, "repeat_penalty"}
+    undecided = ollama.Options.model_fields.keys() - {
+        *options.model_fields,
+        *options.unsupported_fields,
+        "repeat_penalty",
+    }
     assert undecided == for_loading | without_effect

@@ -244,7 +244,7 @@ def _with_value_somewhere(content, value, draw):
 )
 def test_no_value_in_any_place_is_a_server_error(steered, path, kind):
     rich = body(path, **_RICH[path])
-    names = sorted({*kind.model_fields, *kind.refused})
+    names = sorted({*kind.model_fields, *kind.unsupported_fields})
     assert steered.http.post(path, json=rich).status_code == 200
 
     @settings(max_examples=500, deadline=None, derandomize=True)

@@ -246,5 +246,5 @@ def test_every_field_of_openais_has_been_decided_on():
     without_effect = {"user", "safety_identifier", "service_tier", "access_programs", "storage_routing"}
     without_effect |= {"prompt_cache_key", "prompt_cache_retention"}
     without_effect |= {"background_options", "image", "max_tool_calls"}  # which are about things that are refused
-    ours = {*ResponsesRequest.model_fields, *ResponsesRequest.refused}
+    ours = {*ResponsesRequest.model_fields, *ResponsesRequest.unsupported_fields}
     assert Params.__annotations__.keys() - ours <= without_effect

@@ -8,15 +8,15 @@ from fastapi import APIRouter, Request, Response
 
 from ktransformers.chat.processor import Prompt
 from ktransformers.engine.requests import ContextExceeded
-from ktransformers.server.errors import Failure, unsupported
-from ktransformers.server.openai.chat import ChatRequest, ChatWording
+from ktransformers.server.access_log import RequestLog
+from ktransformers.server.errors import ApiError, unsupported
+from ktransformers.server.openai.chat import ChatCompletionRequest, ChatCompletionWriter
 from ktransformers.server.openai.common import GenerationRequest
-from ktransformers.server.openai.completions import CompletionRequest, CompletionWording
-from ktransformers.server.openai.responses import ResponsesRequest, ResponsesWording
-from ktransformers.server.preparation import prepared
-from ktransformers.server.records import Record
-from ktransformers.server.replies import Reply, json_response
-from ktransformers.server.service import Service, as_failure
+from ktransformers.server.openai.completions import CompletionRequest, CompletionWriter
+from ktransformers.server.openai.responses import ResponsesRequest, ResponsesWriter
+from ktransformers.server.preprocessing import preprocess
+from ktransformers.server.service import Service, as_api_error
+from ktransformers.server.streaming import GenerationResponse, json_response
 
 
 def routes(service: Service) -> APIRouter:
@@ -24,15 +24,17 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return await prepared(request, ChatRequest, partial(_chat_reply, service))
+        return await preprocess(request, ChatCompletionRequest, partial(_chat_reply, service))
 
     @router.post("/completions")
     async def complete(request: Request) -> Response:
-        return await prepared(request, CompletionRequest, partial(_completion_reply, service))
+        return await preprocess(request, CompletionRequest, partial(_completion_reply, service))
 
     @router.post("/responses")
     async def respond(request: Request) -> Response:
-        return await prepared(request, ResponsesRequest, partial(_responses_reply, service, Record.of(request.scope)))
+        return await preprocess(
+            request, ResponsesRequest, partial(_responses_reply, service, RequestLog.of(request.scope))
+        )
 
     @router.get("/models")
     async def models() -> Response:
@@ -41,43 +43,43 @@ def routes(service: Service) -> APIRouter:
     @router.get("/models/{name:path}")
     async def model(name: str) -> Response:
         if name not in (service.name, service.alias):
-            raise Failure(404, "model_not_found", f"the only model here is {service.name!r}.", "model")
+            raise ApiError(404, "model_not_found", f"the only model here is {service.name!r}.", "model")
         return json_response(_model(service))
 
     return router
 
 
-def _chat_reply(service: Service, request: ChatRequest) -> Reply:
+def _chat_reply(service: Service, request: ChatCompletionRequest) -> GenerationResponse:
     settings = request.settings(service)
     prompt = service.chat_prompt(request.chat())
     _check_can_end(request, prompt)
-    return Reply(service, [prompt], settings, ChatWording(service, request))
+    return GenerationResponse(service, [prompt], settings, ChatCompletionWriter(service, request))
 
 
-def _completion_reply(service: Service, request: CompletionRequest) -> Reply:
+def _completion_reply(service: Service, request: CompletionRequest) -> GenerationResponse:
     settings = request.settings(service)
     schema = request.response_format.content_schema()
     prompts = [service.text_prompt(prompt, request.stop, schema) for prompt in request.prompt]
     _check_can_end(request, prompts[0])
-    return Reply(service, prompts, settings, CompletionWording(service, request))
+    return GenerationResponse(service, prompts, settings, CompletionWriter(service, request))
 
 
-def _responses_reply(service: Service, record: Record, request: ResponsesRequest) -> Response:
-    record.skipped_tools = request.skipped_tools()
-    wording = ResponsesWording(service, request)
+def _responses_reply(service: Service, request_log: RequestLog, request: ResponsesRequest) -> Response:
+    request_log.skipped_tools = request.skipped_tools()
+    writer = ResponsesWriter(service, request)
     try:
         prompt = service.chat_prompt(request.chat())
     except ContextExceeded as error:
         if not request.stream:
             raise
         # Codex knows this error only as an event.
-        events = wording.start(error.tokens) + wording.failure(record.note(as_failure(error)))
-        return Response(events, media_type=wording.stream_type)
-    return Reply(service, [prompt], request.settings(service), wording)
+        events = writer.start(error.tokens) + writer.error(request_log.note(as_api_error(error)))
+        return Response(events, media_type=writer.stream_type)
+    return GenerationResponse(service, [prompt], request.settings(service), writer)
 
 
 def _check_can_end(request: GenerationRequest, prompt: Prompt) -> None:
-    if request.ignore_eos and prompt.constraint():
+    if request.ignore_eos and prompt.new_constraint():
         raise unsupported("ignore_eos", "nothing may follow an answer that a schema or a tool has ended.")
 
 

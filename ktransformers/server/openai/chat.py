@@ -5,8 +5,18 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from ktransformers.chat.messages import Call, CallArguments, CallStart, Chat, Content, Message, Piece, Reasoning, Tool
-from ktransformers.server.bodies import Array, Fields, Refused, by_type
+from ktransformers.chat.messages import (
+    ArgumentsDelta,
+    Chat,
+    ContentDelta,
+    Delta,
+    Message,
+    ReasoningDelta,
+    Tool,
+    ToolCall,
+    ToolCallStart,
+)
+from ktransformers.server.bodies import Array, RequestModel, UnsupportedFields, by_type
 from ktransformers.server.errors import invalid, unsupported
 from ktransformers.server.fields import (
     AS_PARTS,
@@ -14,20 +24,20 @@ from ktransformers.server.fields import (
     Effort,
     Function,
     FunctionTool,
-    Likeliest,
     Name,
     Text,
+    TopLogprobs,
     as_typed,
-    joined,
-    likeliest,
-    only,
-    thinking_options,
+    filter_tools,
+    join_parts,
+    logprobs_count,
+    thinking_kwargs,
     tool_output,
 )
-from ktransformers.server.generation import Update
-from ktransformers.server.openai.common import GenerationRequest, OpenAIWording
-from ktransformers.server.replies import Json, entries
+from ktransformers.server.generation import ChoiceUpdate
+from ktransformers.server.openai.common import GenerationRequest, OpenAIWriter
 from ktransformers.server.service import Service
+from ktransformers.server.streaming import Json, logprob_entries
 
 _Part = Annotated[Text, by_type({"text": Text, "refusal": Text}, ONLY_TEXT)]
 _ROLES: dict[str, Any] = {"developer": "system", "function": "tool"}
@@ -37,19 +47,19 @@ def _function_call_as_tool_choice(choice: Any) -> Any:
     return {"type": choice} if isinstance(choice, str) else {"type": "function", "function": choice}
 
 
-class _FunctionCall(Fields):
+class _FunctionCall(RequestModel):
     name: Name
     arguments: str = "{}"
 
 
-class _ToolCall(Fields):
+class _ToolCall(RequestModel):
     type: Literal["function"] = "function"
     id: str
     function: _FunctionCall
 
 
-class _Message(Fields):
-    refused: ClassVar[Refused] = {"audio": ((), f"{ONLY_TEXT}.")}
+class _Message(RequestModel):
+    unsupported_fields: ClassVar[UnsupportedFields] = {"audio": ((), f"{ONLY_TEXT}.")}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[Array[_Part], AS_PARTS] | None = None
@@ -63,25 +73,25 @@ class _Message(Fields):
     def text(self, path: str) -> str:
         if self.content is None and self.role not in ("assistant", "function"):
             raise invalid(f"{path}.content", "Field required.")
-        join = tool_output if self.role in ("tool", "function") else joined
+        join = tool_output if self.role in ("tool", "function") else join_parts
         return join(self.content or ()) + self.refusal
 
 
-class _AllowedTools(Fields):
+class _AllowedTools(RequestModel):
     mode: Literal["auto", "required"]
     tools: Array[FunctionTool]
 
 
-class _ToolChoice(Fields):
+class _ToolChoice(RequestModel):
     type: Literal["auto", "none", "required", "function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: _AllowedTools | None = None
 
 
-class ChatRequest(GenerationRequest):
+class ChatCompletionRequest(GenerationRequest):
     messages: Array[_Message] = Field(min_length=1)
     logprobs: bool = False
-    top_logprobs: Likeliest = 0
+    top_logprobs: TopLogprobs = 0
     tools: Array[FunctionTool] = Field([])
     tool_choice: Annotated[_ToolChoice, BeforeValidator(as_typed)] | None = None
     parallel_tool_calls: bool = True
@@ -91,8 +101,8 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = Field({})
     echo: bool = False
 
-    def likeliest(self) -> int | None:
-        return likeliest(self.logprobs, self.top_logprobs)
+    def logprobs_count(self) -> int | None:
+        return logprobs_count(self.logprobs, self.top_logprobs)
 
     def chat(self) -> Chat:
         if self.echo:
@@ -103,19 +113,19 @@ class ChatRequest(GenerationRequest):
             tools,
             tool_choice,
             required_tool,
-            parallel_calls=self.parallel_tool_calls and not self.functions,
+            parallel_tool_calls=self.parallel_tool_calls and not self.functions,
             schema=self.response_format.content_schema(),
             stop=self.stop,
-            template_options=thinking_options(self.reasoning_effort) | self.chat_template_kwargs,
+            template_kwargs=thinking_kwargs(self.reasoning_effort) | self.chat_template_kwargs,
         )
 
     def _history(self) -> Iterator[Message]:
         legacy_id = None  # `function` messages answer the last `function_call`; neither has an id
         for index, message in enumerate(self.messages):
             path = f"messages[{index}]"
-            calls = [Call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls]
+            calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in message.tool_calls]
             if function := message.function_call:
-                calls.append(Call(legacy_id := f"call_{index}", function.name, function.arguments))
+                calls.append(ToolCall(legacy_id := f"call_{index}", function.name, function.arguments))
             if calls and message.role != "assistant":
                 raise invalid(path, "only the assistant calls tools.")
             call_id = legacy_id if message.role == "function" else message.tool_call_id
@@ -134,21 +144,21 @@ class ChatRequest(GenerationRequest):
             case _ToolChoice(type="function", function=Function(name=name)):
                 return tools, "required", name
             case _ToolChoice(type="allowed_tools", allowed_tools=_AllowedTools() as allowed):
-                return only(tools, {tool.function.name for tool in allowed.tools}), allowed.mode, None
+                return filter_tools(tools, {tool.function.name for tool in allowed.tools}), allowed.mode, None
             case incomplete:
                 raise invalid(f"tool_choice.{incomplete.type}", "Field required.")
 
 
-class ChatWording(OpenAIWording):
+class ChatCompletionWriter(OpenAIWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, request: ChatRequest) -> None:
+    def __init__(self, service: Service, request: ChatCompletionRequest) -> None:
         super().__init__(service, request)
         self._calls_field = "function_call" if request.functions else "tool_calls"  # and their finish reason
         self._calling: set[int] = set()  # choices
         self._unopened = range(request.n)
 
-    def update(self, update: Update) -> str:
+    def update(self, update: ChoiceUpdate) -> str:
         """OpenAI's client adds a stream up only if its choices open in order.
 
         They open with the first token, and no sooner, as load testers take the first chunk for that token.
@@ -158,20 +168,22 @@ class ChatWording(OpenAIWording):
         self._unopened = range(0)
         return "".join(events) + super().update(update)
 
-    def choice(self, update: Update) -> Json:
-        message, calls = _gather(update.pieces)
+    def choice(self, update: ChoiceUpdate) -> Json:
+        message, calls = _gather(update.deltas)
         if calls:
             self._calling.add(update.choice)
             message[self._calls_field] = self._calls(calls)
         is_calling = update.choice in self._calling
         if not self._is_streamed:
             message = {"role": "assistant", "content": None if is_calling else "", **message}
-        logprobs = {"content": entries(update.tokens, self._token_bytes), "refusal": None}
+        logprobs = {"content": logprob_entries(update.tokens, self._token_bytes), "refusal": None}
         return {
             "index": update.choice,
             "delta" if self._is_streamed else "message": message,
             "logprobs": logprobs if self._has_logprobs else None,
-            "finish_reason": self._calls_field if is_calling and update.finish == "stop" else update.finish,
+            "finish_reason": self._calls_field
+            if is_calling and update.finish_reason == "stop"
+            else update.finish_reason,
         }
 
     def _calls(self, calls: dict[int, Json]) -> Json | list[Json]:
@@ -180,18 +192,18 @@ class ChatWording(OpenAIWording):
         return [{"index": index, **call} if self._is_streamed else call for index, call in calls.items()]
 
 
-def _gather(pieces: Sequence[Piece]) -> tuple[Json, dict[int, Json]]:
+def _gather(deltas: Sequence[Delta]) -> tuple[Json, dict[int, Json]]:
     """The texts by their field, and the calls by their index."""
     texts: Json = {}
     calls: dict[int, Json] = {}
-    for piece in pieces:
-        match piece:
-            case Content(text):
+    for delta in deltas:
+        match delta:
+            case ContentDelta(text):
                 texts["content"] = texts.get("content", "") + text
-            case Reasoning(text):
+            case ReasoningDelta(text):
                 texts["reasoning_content"] = texts.get("reasoning_content", "") + text
-            case CallStart(index, call_id, name):
+            case ToolCallStart(index, call_id, name):
                 calls[index] = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
-            case CallArguments(index, text):
+            case ArgumentsDelta(index, text):
                 calls.setdefault(index, {"function": {"arguments": ""}})["function"]["arguments"] += text
     return texts, calls

@@ -9,12 +9,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from ktransformers.server.bodies import Array, Fields, Object, Refused
-from ktransformers.server.errors import Failure, invalid, openai_error, unsupported
-from ktransformers.server.fields import OTHER_SAMPLERS, Count, SamplingFields, Stops
-from ktransformers.server.generation import Settings, Update, Usage
-from ktransformers.server.replies import Json, Wording, to_json
+from ktransformers.server.bodies import Array, Object, RequestModel, UnsupportedFields
+from ktransformers.server.errors import ApiError, invalid, openai_error, unsupported
+from ktransformers.server.fields import OTHER_SAMPLERS, Count, SamplingFields, StopStrings
+from ktransformers.server.generation import ChoiceUpdate, GenerationSettings, Usage
 from ktransformers.server.service import Service
+from ktransformers.server.streaming import Json, ResponseWriter, to_json
 
 MAX_CHOICES = 128
 
@@ -22,7 +22,7 @@ TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 _Biases = Object[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
 
 # Of OpenAI, vLLM and llama.cpp.
-_REFUSED: Refused = {
+_UNSUPPORTED: UnsupportedFields = {
     "audio": ((), "the answer is text."),
     "modalities": (([], ["text"]), "the answer is text."),
     "moderation": ((), "there is no moderation model."),
@@ -53,11 +53,11 @@ _REFUSED: Refused = {
 }
 
 
-class _JsonSchema(Fields):
+class _JsonSchema(RequestModel):
     definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
-class _ResponseFormat(Fields):
+class _ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
     bare_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")  # llama.cpp's, beside "json_object"
@@ -70,8 +70,8 @@ class _ResponseFormat(Fields):
         return self.json_schema.definition
 
 
-class StreamOptions(Fields):
-    refused: ClassVar[Refused] = {"include_obfuscation": ((False,), "a stream is not padded.")}
+class StreamOptions(RequestModel):
+    unsupported_fields: ClassVar[UnsupportedFields] = {"include_obfuscation": ((False,), "a stream is not padded.")}
 
     include_usage: bool = False
 
@@ -79,14 +79,14 @@ class StreamOptions(Fields):
 class GenerationRequest(SamplingFields):
     """Fields that cannot change the answer, such as `user` and `metadata`, are dropped like unknown ones."""
 
-    refused = _REFUSED
+    unsupported_fields = _UNSUPPORTED
 
     model: str = ""  # any name gets the one model, as many clients send a placeholder
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: Count = 1
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    stop: Stops = Field([])
+    stop: StopStrings = Field([])
     stop_token_ids: Array[TokenId] = Field([])
     ignore_eos: bool = False
     response_format: _ResponseFormat = _ResponseFormat.model_validate({"type": "text"})
@@ -95,21 +95,21 @@ class GenerationRequest(SamplingFields):
     logit_bias: _Biases = Field({})
     return_speed: bool = False  # KTransformers' own
 
-    def likeliest(self) -> int | None:
+    def logprobs_count(self) -> int | None:
         """As `Request.logprobs`. Each route has its own fields for it."""
         raise NotImplementedError
 
-    def settings(self, service: Service) -> Settings:
+    def settings(self, service: Service) -> GenerationSettings:
         if self.best_of not in (1, self.n):
             raise unsupported("best_of", "ask for n choices with logprobs, and pick among them.")
         if max(self.stop_token_ids, default=0) >= service.engine.vocab_size:
             raise invalid("stop_token_ids", f"the model has only {service.engine.vocab_size} tokens.")
         return replace(
-            self.sampled(service, {int(token): bias for token, bias in self.logit_bias.items()}),
-            stop_token_ids={*self.stop_token_ids, *(() if self.ignore_eos else service.language.stop_token_ids)},
+            self.base_settings(service, {int(token): bias for token, bias in self.logit_bias.items()}),
+            stop_token_ids={*self.stop_token_ids, *(() if self.ignore_eos else service.processor.stop_token_ids)},
             choices=self.n,
             max_tokens=min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None),
-            logprobs=self.likeliest(),
+            logprobs=self.logprobs_count(),
             is_streamed=self.stream,
         )
 
@@ -117,7 +117,7 @@ class GenerationRequest(SamplingFields):
 _DONE = "data: [DONE]\n\n"
 
 
-class OpenAIWording(Wording):
+class OpenAIWriter(ResponseWriter):
     """A choice looks the same in a chunk as in a whole answer, but for the name of a chat's message."""
 
     id_prefix: str
@@ -125,11 +125,11 @@ class OpenAIWording(Wording):
     chunk_object: str
 
     def __init__(self, service: Service, request: GenerationRequest) -> None:
-        self._token_bytes = service.language.token_bytes
+        self._token_bytes = service.processor.token_bytes
         self._is_streamed = request.stream
         self._includes_usage = request.stream_options.include_usage or request.return_speed
         self._has_times = request.return_speed
-        self._has_logprobs = request.likeliest() is not None
+        self._has_logprobs = request.logprobs_count() is not None
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if request.stream else self.whole_object,
@@ -139,22 +139,22 @@ class OpenAIWording(Wording):
         }
 
     @abstractmethod
-    def choice(self, update: Update) -> Json: ...
+    def choice(self, update: ChoiceUpdate) -> Json: ...
 
-    def update(self, update: Update) -> str:
+    def update(self, update: ChoiceUpdate) -> str:
         return self.chunk(self.choice(update))
 
     def chunk(self, choice: Json) -> str:
         return _event({**self._head, "choices": [choice]})
 
     def end(self, usage: Usage) -> str:
-        return _event(self.whole([], usage)) + _DONE if self._includes_usage else _DONE
+        return _event(self.full_response([], usage)) + _DONE if self._includes_usage else _DONE
 
-    def failure(self, failure: Failure) -> str:
-        return _event(openai_error(failure)) + _DONE
+    def error(self, error: ApiError) -> str:
+        return _event(openai_error(error)) + _DONE
 
-    def whole(self, choices: Sequence[Update], usage: Usage) -> Json:
-        times = {"prefill_time": usage.prompt_seconds, "decode_time": usage.answer_seconds}
+    def full_response(self, choices: Sequence[ChoiceUpdate], usage: Usage) -> Json:
+        times = {"prefill_time": usage.prefill_seconds, "decode_time": usage.decode_seconds}
         return {
             **self._head,
             "choices": [self.choice(update) for update in choices],

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from ktransformers.chat.messages import Content
+from ktransformers.chat.messages import ContentDelta
 from ktransformers.server.errors import invalid, unsupported
-from ktransformers.server.fields import Likeliest
-from ktransformers.server.generation import Settings, Update
-from ktransformers.server.openai.common import MAX_CHOICES, GenerationRequest, OpenAIWording
-from ktransformers.server.replies import Json, finite, spelled
+from ktransformers.server.fields import TopLogprobs
+from ktransformers.server.generation import ChoiceUpdate, GenerationSettings
+from ktransformers.server.openai.common import MAX_CHOICES, GenerationRequest, OpenAIWriter
 from ktransformers.server.service import Service
+from ktransformers.server.streaming import Json, finite_logprob, token_text
 
 
 def _is_prompt(given: Any) -> bool:
@@ -31,13 +31,13 @@ def _as_prompts(given: Any) -> list[str | list[int]]:
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[list[str | list[int]], PlainValidator(_as_prompts)]
-    logprobs: Likeliest | None = None
+    logprobs: TopLogprobs | None = None
     echo: bool = False
 
-    def likeliest(self) -> int | None:
+    def logprobs_count(self) -> int | None:
         return self.logprobs
 
-    def settings(self, service: Service) -> Settings:
+    def settings(self, service: Service) -> GenerationSettings:
         if (choices := len(self.prompt) * self.n) > MAX_CHOICES:
             raise invalid("prompt", f"these prompts would have {choices} choices, and the limit is {MAX_CHOICES}.")
         if self.echo and self.logprobs is not None:
@@ -45,32 +45,34 @@ class CompletionRequest(GenerationRequest):
         return super().settings(service)
 
 
-class CompletionWording(OpenAIWording):
+class CompletionWriter(OpenAIWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, request: CompletionRequest) -> None:
         super().__init__(service, request)
         echoed = request.prompt if request.echo else []
-        texts = [prompt if isinstance(prompt, str) else service.language.decode(prompt) for prompt in echoed]
+        texts = [prompt if isinstance(prompt, str) else service.processor.decode(prompt) for prompt in echoed]
         self._echoes = dict(enumerate(text for text in texts for _ in range(request.n)))  # until they are sent
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
-    def choice(self, update: Update) -> Json:
-        text = "".join(piece.text for piece in update.pieces if isinstance(piece, Content))
+    def choice(self, update: ChoiceUpdate) -> Json:
+        text = "".join(delta.text for delta in update.deltas if isinstance(delta, ContentDelta))
         return {
             "index": update.choice,
             "text": self._echoes.pop(update.choice, "") + text,
             "logprobs": self._logprobs(update) if self._has_logprobs else None,
-            "finish_reason": update.finish,
+            "finish_reason": update.finish_reason,
         }
 
-    def _logprobs(self, update: Update) -> Json:
+    def _logprobs(self, update: ChoiceUpdate) -> Json:
         contents = [self._token_bytes(token.id) for token in update.tokens]
-        rivals = [(*token.top_logprobs, (token.id, token.logprob)) for token in update.tokens]
+        candidates = [(*token.top_logprobs, (token.id, token.logprob)) for token in update.tokens]
         return {
-            "tokens": [spelled(content) for content in contents],
-            "token_logprobs": [finite(token.logprob) for token in update.tokens],
-            "top_logprobs": [{spelled(self._token_bytes(id_)): finite(lp) for id_, lp in each} for each in rivals],
+            "tokens": [token_text(content) for content in contents],
+            "token_logprobs": [finite_logprob(token.logprob) for token in update.tokens],
+            "top_logprobs": [
+                {token_text(self._token_bytes(id_)): finite_logprob(lp) for id_, lp in each} for each in candidates
+            ],
             "text_offset": [self._offsets[update.choice].place(content) for content in contents],
         }
 

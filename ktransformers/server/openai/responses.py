@@ -9,9 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from ktransformers.chat.messages import Call, Chat, Message, Tool
-from ktransformers.server.bodies import Array, Fields, Object, Refused, by_type
-from ktransformers.server.errors import Failure, PromptTooLong, invalid, openai_error, unsupported
+from ktransformers.chat.messages import Chat, Message, Tool, ToolCall
+from ktransformers.server.bodies import Array, Object, RequestModel, UnsupportedFields, by_type
+from ktransformers.server.errors import ApiError, PromptTooLong, invalid, openai_error, unsupported
 from ktransformers.server.fields import (
     AS_PARTS,
     ONLY_TEXT,
@@ -20,67 +20,80 @@ from ktransformers.server.fields import (
     Effort,
     Function,
     Name,
+    NonTextPart,
     SamplingFields,
     Schema,
     Text,
-    Unreadable,
     as_typed,
-    in_turns,
-    joined,
-    only,
-    paragraphs,
-    thinking_options,
+    filter_tools,
+    join_paragraphs,
+    join_parts,
+    merge_consecutive,
+    thinking_kwargs,
     tool_output,
 )
-from ktransformers.server.generation import Settings, Usage
+from ktransformers.server.generation import GenerationSettings, Usage
 from ktransformers.server.openai.common import StreamOptions
-from ktransformers.server.replies import Block, BlockWording, Json, named_event, sealed, unsealed
 from ktransformers.server.service import Service
+from ktransformers.server.streaming import (
+    ItemWriter,
+    Json,
+    OutputItem,
+    reasoning_from_signature,
+    reasoning_signature,
+    sse_event,
+)
 
-_TEXTS: dict[str | None, type[Fields]] = dict.fromkeys(("text", "input_text", "output_text", "refusal"), Text)
+_TEXTS: dict[str | None, type[RequestModel]] = dict.fromkeys(("text", "input_text", "output_text", "refusal"), Text)
 
 
-def full_name(namespace: str | None, name: str) -> str:
+def _full_name(namespace: str | None, name: str) -> str:
     """Models know no namespaces."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-class _Message(Fields):
+class _Message(RequestModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[Array[Annotated[Text, by_type(_TEXTS, ONLY_TEXT)]], AS_PARTS]
 
     def message(self) -> Message:
-        return Message("system" if self.role == "developer" else self.role, joined(self.content))
+        return Message("system" if self.role == "developer" else self.role, join_parts(self.content))
 
 
-class _Reasoning(Fields):
+class _Reasoning(RequestModel):
     content: Array[Text] = Field([])
     encrypted_content: str = ""
     summary: Array[Text] = Field([])
 
     def message(self) -> Message:
-        text = joined(self.content) or unsealed(self.encrypted_content) or paragraphs(p.text for p in self.summary)
+        text = (
+            join_parts(self.content)
+            or reasoning_from_signature(self.encrypted_content)
+            or join_paragraphs(p.text for p in self.summary)
+        )
         return Message("assistant", reasoning=text)
 
 
-class _Call(Fields):
+class _Call(RequestModel):
     call_id: str
     namespace: str | None = None
     name: Name
     arguments: str = "{}"
 
     def message(self) -> Message:
-        return Message("assistant", calls=[Call(self.call_id, full_name(self.namespace, self.name), self.arguments)])
+        return Message(
+            "assistant", tool_calls=[ToolCall(self.call_id, _full_name(self.namespace, self.name), self.arguments)]
+        )
 
 
-class _CallOutput(Fields):
+class _CallOutput(RequestModel):
     call_id: str | None = None
     namespace: str | None = None
     name: str | None = None
-    output: Annotated[Array[Annotated[Text | Unreadable, by_type(_TEXTS, Unreadable)]], AS_PARTS]
+    output: Annotated[Array[Annotated[Text | NonTextPart, by_type(_TEXTS, NonTextPart)]], AS_PARTS]
 
     def message(self) -> Message:
-        name = full_name(self.namespace, self.name) if self.name else None
+        name = _full_name(self.namespace, self.name) if self.name else None
         return Message("tool", tool_output(self.output), name, call_id=self.call_id)
 
 
@@ -101,7 +114,7 @@ _Item = Annotated[
         "the input holds messages, reasoning, function calls and their outputs, each in full",
     ),
 ]
-Items = Annotated[Array[_Item], BeforeValidator(_as_items)]
+_Items = Annotated[Array[_Item], BeforeValidator(_as_items)]
 
 
 _STATELESS = "nothing is stored. Send the whole conversation as input."
@@ -110,7 +123,7 @@ _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls
 
 
 class _Function(Function):
-    refused = SERVER_SIDE_TOOL_USE
+    unsupported_fields = SERVER_SIDE_TOOL_USE
 
     type: Literal["function"]
 
@@ -118,13 +131,13 @@ class _Function(Function):
         return self.model_dump()
 
 
-class _OtherTool(Fields):
+class _OtherTool(RequestModel):
     """Codex offers web search and the like with every request, so these are left out rather than refused."""
 
     type: str
 
 
-class _Namespace(Fields):
+class _Namespace(RequestModel):
     type: Literal["namespace"]
     name: Name
     description: str = ""
@@ -132,7 +145,7 @@ class _Namespace(Fields):
 
     def note(self) -> str:
         """For the system prompt, as a template has no other place for it."""
-        return f"About the tools that start with {full_name(self.name, '')}: {self.description}"
+        return f"About the tools that start with {_full_name(self.name, '')}: {self.description}"
 
     def echo(self) -> Json:
         tools = [tool.echo() for tool in self.tools if isinstance(tool, _Function)]
@@ -144,19 +157,19 @@ _Tool = Annotated[
 ]
 
 
-class _Named(Fields):
+class _Named(RequestModel):
     type: Literal["function"]
     name: Name
     namespace: str | None = None
 
 
-class _Allowed(Fields):
+class _Allowed(RequestModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: Array[_Named]
 
 
-class _Mode(Fields):
+class _Mode(RequestModel):
     type: Literal["auto", "none", "required"]
 
 
@@ -167,8 +180,8 @@ _ToolChoice = Annotated[
 ]
 
 
-class _ReasoningConfig(Fields):
-    refused: ClassVar[Refused] = {
+class _ReasoningConfig(RequestModel):
+    unsupported_fields: ClassVar[UnsupportedFields] = {
         "context": (("auto",), "the model's template decides which earlier reasoning it sees."),
         "mode": (("standard",), "use effort."),
         "experimental": (({},), "use effort."),
@@ -179,7 +192,7 @@ class _ReasoningConfig(Fields):
     summary: str | None = Field(None, validation_alias=AliasChoices("summary", "generate_summary"))
 
 
-class _Format(Fields):
+class _Format(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     definition: Schema | None = Field(None, alias="schema")
@@ -192,18 +205,18 @@ class _Format(Fields):
         return self.definition
 
 
-class _Text(Fields):
-    refused: ClassVar[Refused] = {"verbosity": (("medium",), "ask for a length in a message.")}
+class _Text(RequestModel):
+    unsupported_fields: ClassVar[UnsupportedFields] = {"verbosity": (("medium",), "ask for a length in a message.")}
 
     format: _Format = _Format.model_validate({"type": "text"})
 
 
-class _CacheOptions(Fields):
+class _CacheOptions(RequestModel):
     prewarm: bool = False
 
 
 class ResponsesRequest(SamplingFields):
-    refused: ClassVar[Refused] = {
+    unsupported_fields: ClassVar[UnsupportedFields] = {
         **dict.fromkeys(("store", "background"), ((False,), _STATELESS)),
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ((), _STATELESS)),
         "context_management": (([],), "the input is read as it is sent."),
@@ -214,7 +227,7 @@ class ResponsesRequest(SamplingFields):
 
     model: str = ""
     instructions: str | None = None
-    input: Items
+    input: _Items
     max_output_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -231,24 +244,24 @@ class ResponsesRequest(SamplingFields):
         if "message.output_text.logprobs" in self.include:
             raise unsupported("include", _NO_LOGPROBS)
         notes = [tool.note() for tool in self.tools if isinstance(tool, _Namespace) and tool.description]
-        messages = [Message("system", text)] if (text := paragraphs([self.instructions, *notes])) else []
-        messages += in_turns((item.message() for item in self.input), ["assistant"])
+        messages = [Message("system", text)] if (text := join_paragraphs([self.instructions, *notes])) else []
+        messages += merge_consecutive((item.message() for item in self.input), ["assistant"])
         return Chat(
             messages,
             *self._tools(),
-            parallel_calls=self.parallel_tool_calls,
+            parallel_tool_calls=self.parallel_tool_calls,
             schema=self.text.format.content_schema(),
-            template_options=thinking_options(self.reasoning.effort),
+            template_kwargs=thinking_kwargs(self.reasoning.effort),
         )
 
-    def settings(self, service: Service) -> Settings:
+    def settings(self, service: Service) -> GenerationSettings:
         max_tokens = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
-        return replace(self.sampled(service), max_tokens=max_tokens, is_streamed=self.stream)
+        return replace(self.base_settings(service), max_tokens=max_tokens, is_streamed=self.stream)
 
     def client_names(self) -> dict[str, Json]:
         """For the model's name of each function in a namespace, the fields that name it to the client."""
         return {
-            full_name(namespace, tool.name): {"namespace": namespace, "name": tool.name}
+            _full_name(namespace, tool.name): {"namespace": namespace, "name": tool.name}
             for namespace, tool in self._flat_tools()
             if namespace and isinstance(tool, _Function)
         }
@@ -273,15 +286,15 @@ class ResponsesRequest(SamplingFields):
 
     def _tools(self) -> tuple[list[Tool], Literal["auto", "none", "required"], str | None]:
         tools = [
-            replace(tool.tool(), name=full_name(namespace, tool.name))
+            replace(tool.tool(), name=_full_name(namespace, tool.name))
             for namespace, tool in self._flat_tools()
             if isinstance(tool, _Function)
         ]
         match self.tool_choice:
             case _Named(namespace=namespace, name=name):
-                return tools, "required", full_name(namespace, name)
+                return tools, "required", _full_name(namespace, name)
             case _Allowed(mode=mode, tools=allowed):
-                return only(tools, {full_name(tool.namespace, tool.name) for tool in allowed}), mode, None
+                return filter_tools(tools, {_full_name(tool.namespace, tool.name) for tool in allowed}), mode, None
             case _Mode(type=choice):
                 return tools, choice, None
 
@@ -290,7 +303,7 @@ _STATUSES = {"open": "in_progress", "whole": "completed", "cut off": "incomplete
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
-class _Form(NamedTuple):
+class _TextLayout(NamedTuple):
     """How an item holds its text, in its one part."""
 
     field: str
@@ -299,19 +312,19 @@ class _Form(NamedTuple):
     text_event: str
 
 
-_ANSWER = _Form("content", "output_text", "content_part", "output_text")
-_REASONING = _Form("content", "reasoning_text", "content_part", "reasoning_text")
-_SUMMARY = _Form("summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text")
+_ANSWER = _TextLayout("content", "output_text", "content_part", "output_text")
+_REASONING = _TextLayout("content", "reasoning_text", "content_part", "reasoning_text")
+_SUMMARY = _TextLayout("summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text")
 
 
-class ResponsesWording(BlockWording):
+class ResponsesWriter(ItemWriter):
     def __init__(self, service: Service, request: ResponsesRequest) -> None:
         super().__init__()
         self._id = secrets.token_hex(12)
         self._numbers = count()
         self._names = request.client_names()
-        self._seals_reasoning = "reasoning.encrypted_content" in request.include
-        self._forms = {"content": _ANSWER, "reasoning": _SUMMARY if request.reasoning.summary else _REASONING}
+        self._includes_signature = "reasoning.encrypted_content" in request.include
+        self._layouts = {"content": _ANSWER, "reasoning": _SUMMARY if request.reasoning.summary else _REASONING}
         self._head = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -321,8 +334,8 @@ class ResponsesWording(BlockWording):
             **request.echo(),
         }
 
-    def written(self, event: Json) -> str:
-        return named_event({**event, "sequence_number": next(self._numbers)})
+    def encode_event(self, event: Json) -> str:
+        return sse_event({**event, "sequence_number": next(self._numbers)})
 
     def start(self, prompt_tokens: int) -> str:
         return self._announce("created", self._response("in_progress")) + self.keep_alive()
@@ -331,39 +344,39 @@ class ResponsesWording(BlockWording):
         """Codex's timeout counts events, and a comment is none."""
         return self._announce("in_progress", self._response("in_progress"))
 
-    def opened(self, block: Block) -> Iterator[Json]:
-        yield {"type": "response.output_item.added", "output_index": block.index, "item": self._item(block)}
-        if form := self._forms.get(block.kind):
-            yield self._event(block, f"{form.part_event}.added", part=_part(form, ""))
+    def start_item(self, item: OutputItem) -> Iterator[Json]:
+        yield {"type": "response.output_item.added", "output_index": item.index, "item": self._item(item)}
+        if layout := self._layouts.get(item.kind):
+            yield self._event(item, f"{layout.part_event}.added", part=_part(layout, ""))
 
-    def added(self, block: Block, text: str) -> Iterator[Json]:
-        form = self._forms.get(block.kind)
-        yield self._event(block, f"{form.text_event if form else 'function_call_arguments'}.delta", delta=text)
+    def extend_item(self, item: OutputItem, text: str) -> Iterator[Json]:
+        layout = self._layouts.get(item.kind)
+        yield self._event(item, f"{layout.text_event if layout else 'function_call_arguments'}.delta", delta=text)
 
-    def closed(self, block: Block) -> Iterator[Json]:
-        item = self._item(block)
-        if form := self._forms.get(block.kind):
-            yield self._event(block, f"{form.text_event}.done", text=block.text)
-            yield self._event(block, f"{form.part_event}.done", part=_part(form, block.text))
+    def end_item(self, item: OutputItem) -> Iterator[Json]:
+        done = self._item(item)
+        if layout := self._layouts.get(item.kind):
+            yield self._event(item, f"{layout.text_event}.done", text=item.text)
+            yield self._event(item, f"{layout.part_event}.done", part=_part(layout, item.text))
         else:
-            yield self._event(block, "function_call_arguments.done", name=item["name"], arguments=block.text)
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+            yield self._event(item, "function_call_arguments.done", name=done["name"], arguments=item.text)
+        yield {"type": "response.output_item.done", "output_index": item.index, "item": done}
 
     def end(self, usage: Usage) -> str:
-        response = self.answer(usage)
+        response = self.response_body(usage)
         return self._announce(response["status"], response)
 
-    def failure(self, failure: Failure) -> str:
+    def error(self, error: ApiError) -> str:
         """OpenAI's client raises at the first of these events, and Codex reads the second."""
-        body = openai_error(failure)
-        error = {
-            "code": failure.code if isinstance(failure, PromptTooLong) else "server_error",
-            "message": str(failure),
+        body = openai_error(error)
+        details = {
+            "code": error.code if isinstance(error, PromptTooLong) else "server_error",
+            "message": str(error),
         }
-        first = self.written({**body["error"], **body, "type": "error"})
-        return first + self._announce("failed", self._response("failed", error=error))
+        first = self.encode_event({**body["error"], **body, "type": "error"})
+        return first + self._announce("failed", self._response("failed", error=details))
 
-    def answer(self, usage: Usage) -> Json:
+    def response_body(self, usage: Usage) -> Json:
         counts = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -371,38 +384,38 @@ class ResponsesWording(BlockWording):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
         }
-        if self.last.finish == "length":
+        if self.last.finish_reason == "length":
             return self._response("incomplete", incomplete_details={"reason": "max_output_tokens"}, usage=counts)
         return self._response("completed", usage=counts)
 
     def _response(self, status: str, **fields: Json) -> Json:
-        return {**self._head, "status": status, "output": [self._item(block) for block in self.blocks], **fields}
+        return {**self._head, "status": status, "output": [self._item(item) for item in self.items], **fields}
 
     def _announce(self, change: str, response: Json) -> str:
-        return self.written({"type": f"response.{change}", "response": response})
+        return self.encode_event({"type": f"response.{change}", "response": response})
 
-    def _event(self, block: Block, kind: str, **fields: Any) -> Json:
-        event = {"type": f"response.{kind}", "item_id": self._item_id(block), "output_index": block.index, **fields}
-        if form := self._forms.get(block.kind):
-            event[f"{form.field}_index"] = 0
+    def _event(self, item: OutputItem, kind: str, **fields: Any) -> Json:
+        event = {"type": f"response.{kind}", "item_id": self._item_id(item), "output_index": item.index, **fields}
+        if layout := self._layouts.get(item.kind):
+            event[f"{layout.field}_index"] = 0
         return {**event, "logprobs": []} if kind.startswith(_ANSWER.text_event) else event
 
-    def _item(self, block: Block) -> Json:
-        item: Json = {"id": self._item_id(block), "status": _STATUSES[block.state]}
-        if block.kind == "call":
-            names = self._names.get(block.name, {"name": block.name})
-            return {**item, "type": "function_call", "call_id": block.call_id, **names, "arguments": block.text}
-        form = self._forms[block.kind]
-        item[form.field] = [_part(form, block.text)] if block.text else []
-        if block.kind == "content":
-            return {**item, "type": "message", "role": "assistant"}
-        if self._seals_reasoning and block.state != "open":
-            item["encrypted_content"] = sealed(block.text)
-        return {"summary": [], **item, "type": "reasoning"}
+    def _item(self, item: OutputItem) -> Json:
+        fields: Json = {"id": self._item_id(item), "status": _STATUSES[item.state]}
+        if item.kind == "call":
+            names = self._names.get(item.name, {"name": item.name})
+            return {**fields, "type": "function_call", "call_id": item.call_id, **names, "arguments": item.text}
+        layout = self._layouts[item.kind]
+        fields[layout.field] = [_part(layout, item.text)] if item.text else []
+        if item.kind == "content":
+            return {**fields, "type": "message", "role": "assistant"}
+        if self._includes_signature and item.state != "open":
+            fields["encrypted_content"] = reasoning_signature(item.text)
+        return {"summary": [], **fields, "type": "reasoning"}
 
-    def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
+    def _item_id(self, item: OutputItem) -> str:
+        return f"{_ID_PREFIXES[item.kind]}_{self._id}{item.index}"
 
 
-def _part(form: _Form, text: str) -> Json:
-    return {"type": form.part_type, "text": text, **({"annotations": []} if form is _ANSWER else {})}
+def _part(layout: _TextLayout, text: str) -> Json:
+    return {"type": layout.part_type, "text": text, **({"annotations": []} if layout is _ANSWER else {})}

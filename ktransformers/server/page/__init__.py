@@ -24,7 +24,7 @@ _HEADERS = {
 }
 
 
-class ChatPage:
+class ChatPageMiddleware:
     """Middleware, outside the checks of key and origin: the page has to load to ask for one, or to explain the other.
 
     The files are read once, so a request's path never reaches the file system.

@@ -15,51 +15,51 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktransformers.engine import cancellation
-from ktransformers.server.bodies import MAX_BYTES, Fields, check_size, parse
-from ktransformers.server.errors import Failure, client_left
+from ktransformers.server.bodies import MAX_BYTES, RequestModel, check_size, parse
+from ktransformers.server.errors import ApiError, client_left
 
 SMALL_BYTES = 2**16
-MAX_HELD_BYTES = 32 * MAX_BYTES  # for the bodies in flight and their values. A small one is taken even then.
+MAX_BYTES_IN_FLIGHT = 32 * MAX_BYTES  # for the bodies in flight and their values. A small one is taken even then.
 
 # How many requests with bodies of up to each size work at once, so that none queues behind far larger ones. Large ones
 # have few turns, as they hold the GIL and much memory. A request that waits for a sandbox needs a thread but no turn.
-_TURNS = {SMALL_BYTES: 32, 2**20: 4, MAX_BYTES: 1}
-_KEPT_THREADS = sum(_TURNS.values())
+_PERMITS = {SMALL_BYTES: 32, 2**20: 4, MAX_BYTES: 1}
+_KEPT_THREADS = sum(_PERMITS.values())
 
-_SCOPE_KEY = "ktransformers.preparation"
-_Body = TypeVar("_Body", bound=Fields)
+_SCOPE_KEY = "ktransformers.preprocessing"
+_Body = TypeVar("_Body", bound=RequestModel)
 _Result = TypeVar("_Result")
 
 
-async def prepared(request: Request, kind: type[_Body], work: Callable[[_Body], _Result]) -> _Result:
+async def preprocess(request: Request, kind: type[_Body], work: Callable[[_Body], _Result]) -> _Result:
     """What `work` makes of the body. That is JSON whatever the Content-Type says, as `curl -d` calls it a form."""
-    preparation = Preparation.of(request.scope)
-    content = await preparation.read(request)
-    return await preparation.run(lambda: work(parse(content, kind, preparation.reserve)))
+    preprocessing = Preprocessing.of(request.scope)
+    content = await preprocessing.read(request)
+    return await preprocessing.run(lambda: work(parse(content, kind, preprocessing.reserve)))
 
 
-class Preparations:
-    """Middleware that gives each request its `Preparation`, and has what those share."""
+class PreprocessingMiddleware:
+    """Middleware that gives each request its `Preprocessing`, and has what those share."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self.in_flight: set[Preparation] = set()
-        self.turns = {size: asyncio.Semaphore(count) for size, count in _TURNS.items()}
+        self.in_flight: set[Preprocessing] = set()
+        self.permits = {size: asyncio.Semaphore(count) for size, count in _PERMITS.items()}
         self._pool = _started_pool(_KEPT_THREADS)
         self._running: set[asyncio.Future[Any]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        preparation = scope[_SCOPE_KEY] = Preparation(self)
-        self.in_flight.add(preparation)
+        preprocessing = scope[_SCOPE_KEY] = Preprocessing(self)
+        self.in_flight.add(preprocessing)
         try:
             await self._app(scope, receive, send)
         finally:
-            self.in_flight.remove(preparation)
-            preparation.close()
+            self.in_flight.remove(preprocessing)
+            preprocessing.close()
 
     def start(self, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
         """At once, as a pool's queue would keep a body after its client has left. Extra threads are not kept."""
-        pool = self._pool if len(self._running) < _KEPT_THREADS else ThreadPoolExecutor(1, "preparation")
+        pool = self._pool if len(self._running) < _KEPT_THREADS else ThreadPoolExecutor(1, "preprocessing")
         self._running.add(result := asyncio.get_running_loop().run_in_executor(pool, work))
         result.add_done_callback(self._forget)
         return result
@@ -69,8 +69,8 @@ class Preparations:
         result.exception()  # or asyncio would log one that nobody waits for
 
 
-class Preparation:
-    def __init__(self, shared: Preparations) -> None:
+class Preprocessing:
+    def __init__(self, shared: PreprocessingMiddleware) -> None:
         self.cancelled = threading.Event()  # once nobody waits for the answer. The engine goes by it too.
         self.held_bytes = 0
         self._shared = shared
@@ -78,7 +78,7 @@ class Preparation:
         self._disconnect: asyncio.Future[Any] | None = None  # once the body has come
 
     @staticmethod
-    def of(scope: Scope) -> "Preparation":
+    def of(scope: Scope) -> "Preprocessing":
         return scope[_SCOPE_KEY]
 
     async def read(self, request: Request) -> bytearray:
@@ -95,8 +95,11 @@ class Preparation:
     def reserve(self, size: int) -> None:
         """Memory, until the request ends. For the loop or for the request's thread."""
         self.held_bytes += size
-        if self._size > SMALL_BYTES and sum(each.held_bytes for each in self._shared.in_flight.copy()) > MAX_HELD_BYTES:
-            raise Failure(429, "queue_full", "too many large requests are in flight. Try again later.")
+        if (
+            self._size > SMALL_BYTES
+            and sum(each.held_bytes for each in self._shared.in_flight.copy()) > MAX_BYTES_IN_FLIGHT
+        ):
+            raise ApiError(429, "queue_full", "too many large requests are in flight. Try again later.")
 
     async def run(self, work: Callable[[], _Result], times: int = 1) -> _Result:
         """When the client leaves, work that is queued is dropped, and work under way ends at its next check.
@@ -104,18 +107,20 @@ class Preparation:
         Work that goes over the body so many `times` queues as that of so large a body.
         """
         assert self._disconnect
-        turns = next(turns for size, turns in self._shared.turns.items() if min(self._size * times, MAX_BYTES) <= size)
-        turn, context = _Turn(turns, self._disconnect), contextvars.copy_context()
+        permits = next(
+            permits for size, permits in self._shared.permits.items() if min(self._size * times, MAX_BYTES) <= size
+        )
+        permit, context = _Permit(permits, self._disconnect), contextvars.copy_context()
         context.run(cancellation.cancelled.set, self.cancelled)
-        context.run(cancellation.turn.set, turn)
-        if not await turn.take():
+        context.run(cancellation.permit.set, permit)
+        if not await permit.take():
             raise client_left()
         try:
             result = self._shared.start(lambda: context.run(work))
         except RuntimeError:  # the system has no thread left
-            turn.end()
-            raise Failure(429, "queue_full", "too many requests are in flight. Try again later.") from None
-        result.add_done_callback(lambda _: turn.end())
+            permit.end()
+            raise ApiError(429, "queue_full", "too many requests are in flight. Try again later.") from None
+        result.add_done_callback(lambda _: permit.end())
         await asyncio.wait([result, self._disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not result.done():
             raise client_left()
@@ -142,36 +147,36 @@ class Preparation:
             self._disconnect.cancel()
 
 
-class _Turn(cancellation.Turn):
-    """`take` and `end` are for the loop, and `pause` and `resume` for the thread that works in between."""
+class _Permit(cancellation.Permit):
+    """`take` and `end` are for the loop, and `release` and `reacquire` for the thread that works in between."""
 
-    def __init__(self, turns: asyncio.Semaphore, disconnect: asyncio.Future[Any]) -> None:
-        self._turns, self._disconnect = turns, disconnect
+    def __init__(self, permits: asyncio.Semaphore, disconnect: asyncio.Future[Any]) -> None:
+        self._permits, self._disconnect = permits, disconnect
         self._loop = asyncio.get_running_loop()
         self._is_held = False
 
     async def take(self) -> bool:
         """False if the client leaves first."""
-        if self._turns.locked():
-            taking = asyncio.create_task(self._turns.acquire())
+        if self._permits.locked():
+            taking = asyncio.create_task(self._permits.acquire())
             await asyncio.wait([taking, self._disconnect], return_when=asyncio.FIRST_COMPLETED)
             if taking.cancel():
                 return False
         else:
-            await self._turns.acquire()
+            await self._permits.acquire()
         self._is_held = True
         return True
 
     def end(self) -> None:
         if self._is_held:
-            self._turns.release()
+            self._permits.release()
 
-    def pause(self) -> None:
+    def release(self) -> None:
         if self._is_held:
             self._is_held = False
-            self._loop.call_soon_threadsafe(self._turns.release)
+            self._loop.call_soon_threadsafe(self._permits.release)
 
-    def resume(self) -> None:
+    def reacquire(self) -> None:
         if not self._is_held:
             cancellation.check_cancelled()
             if not asyncio.run_coroutine_threadsafe(self.take(), self._loop).result():
@@ -180,7 +185,7 @@ class _Turn(cancellation.Turn):
 
 def _started_pool(threads: int) -> ThreadPoolExecutor:
     """It would otherwise grow under load, when starting a thread is slow and may fail."""
-    pool, all_started = ThreadPoolExecutor(threads, "preparation"), threading.Event()
+    pool, all_started = ThreadPoolExecutor(threads, "preprocessing"), threading.Event()
     try:
         for _ in range(threads):
             pool.submit(all_started.wait)

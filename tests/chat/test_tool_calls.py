@@ -7,8 +7,8 @@ import random
 
 import pytest
 
-from ktransformers.chat.messages import CallArguments, CallStart, Tool
-from tests.chat.speakers import ARGUMENTS, BARE_VALUES, MARKER, STYLES, TAGGED, TEMPLATES, Answer, read, speaker
+from ktransformers.chat.messages import ArgumentsDelta, Tool, ToolCallStart
+from tests.chat.support import ARGUMENTS, BARE_VALUES, MARKER, STYLES, TAGGED, TEMPLATES, ParsedOutput, fake_model, read
 
 CALLS = [("weather", ARGUMENTS), ("weather_now", {})]
 OSLO = [("weather", {"city": "Oslo"})]
@@ -17,23 +17,23 @@ OSLO = [("weather", {"city": "Oslo"})]
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("name", TAGGED)
 def test_what_the_template_writes_is_read_back(name, style):
-    model = speaker(name, style)
-    answer = model.hear(model.says("Let me look.", CALLS, "Hm."))
+    model = fake_model(name, style)
+    answer = model.parse(model.output_for("Let me look.", CALLS, "Hm."))
     assert (answer.reasoning, answer.content, answer.decoded) == ("Hm.", "Let me look.", CALLS)
 
 
 @pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize("after", ["", "</think>", "\n</think>\n\n"])
 def test_a_call_before_the_reasoning_is_closed(name, after):
-    model = speaker(name)
-    answer = model.hear("Hm.\n" + model.says(calls=OSLO) + after, force_think=True)
+    model = fake_model(name)
+    answer = model.parse("Hm.\n" + model.output_for(calls=OSLO) + after, force_think=True)
     assert (answer.reasoning, answer.content, answer.decoded) == ("Hm.", "", OSLO)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_call_cut_off_anywhere_leaks_no_marker_and_is_whole_or_visibly_not(name):
-    model, arguments = speaker(name), {"city": "Oslo", "days": 31}
-    prompt, ids = model.prompt(), model.encode(model.says(calls=[("weather", arguments)]))
+    model, arguments = fake_model(name), {"city": "Oslo", "days": 31}
+    prompt, ids = model.prompt(), model.encode(model.output_for(calls=[("weather", arguments)]))
     for end in range(len(ids) + 1):
         said, answer = model.tokenizer.decode(ids[:end]), read(prompt, ids[:end])
         everything = answer.content + "".join(name + text for name, text in answer.calls)
@@ -46,60 +46,65 @@ def test_a_call_cut_off_anywhere_leaks_no_marker_and_is_whole_or_visibly_not(nam
 @pytest.mark.full(but=["hermes", "qwen-xml", "deepseek-v3", "harmony"])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_scrambled_output_never_raises_and_does_not_depend_on_its_tokens(name):
-    model, generator = speaker(name), random.Random(0)
-    said = model.says("" if name == "harmony" else "Look.", CALLS, "Hm.")
+    model, generator = fake_model(name), random.Random(0)
+    said = model.output_for("" if name == "harmony" else "Look.", CALLS, "Hm.")
     for _ in range(60):
         text = said
         for _ in range(generator.randint(1, 4)):
             start, source = generator.randrange(len(text)), generator.randrange(len(said))
             inserted = said[source : source + generator.choice([0, 1, 20])]
             text = text[:start] + inserted + text[start + generator.choice([0, 1, 12]) :]
-        model.hear(text)
+        model.parse(text)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("arguments", [{"city": "a line\n" * 300}, {"hours": [{"at": "noon"}] * 150}])
 def test_long_arguments_stream_and_little_is_kept(name, arguments):
-    model = speaker(name)
-    reader, pieces = model.prompt().reader(), []
-    for token in model.encode(model.says(calls=[("weather", arguments)])):
-        pieces += reader.feed(token)
-        assert len(reader._scanner._text) < 100  # which is why the time is linear
-    assert Answer.of(pieces + reader.finish()).decoded == [("weather", arguments)]
-    assert max(len(piece.text) for piece in pieces if isinstance(piece, CallArguments)) < 50
+    model = fake_model(name)
+    detokenizer, deltas = model.prompt().new_detokenizer(), []
+    for token in model.encode(model.output_for(calls=[("weather", arguments)])):
+        deltas += detokenizer.feed(token)
+        assert len(detokenizer._scanner._text) < 100  # which is why the time is linear
+    assert ParsedOutput.of(deltas + detokenizer.finish()).decoded == [("weather", arguments)]
+    assert max(len(delta.text) for delta in deltas if isinstance(delta, ArgumentsDelta)) < 50
 
 
 @pytest.mark.parametrize("name", TAGGED)
 def test_one_call_ends_the_answer_unless_calls_may_be_parallel(name):
-    model = speaker(name)
-    reader = model.prompt(parallel_calls=False).reader()
-    pieces = [piece for token in model.encode(model.says(calls=CALLS)) for piece in reader.feed(token)]
-    assert reader.is_stopped
-    assert Answer.of(pieces + reader.finish()).decoded == CALLS[:1]
+    model = fake_model(name)
+    detokenizer = model.prompt(parallel_tool_calls=False).new_detokenizer()
+    deltas = [delta for token in model.encode(model.output_for(calls=CALLS)) for delta in detokenizer.feed(token)]
+    assert detokenizer.is_stopped
+    assert ParsedOutput.of(deltas + detokenizer.finish()).decoded == CALLS[:1]
 
 
 @pytest.mark.parametrize("name", TAGGED)
 def test_a_result_that_the_model_makes_up_ends_the_answer(name):
-    model, invention = speaker(name), "<tool_response>Sunny"
-    answer = model.hear(f"{model.says(calls=OSLO)}\n{invention}")
+    model, invention = fake_model(name), "<tool_response>Sunny"
+    answer = model.parse(f"{model.output_for(calls=OSLO)}\n{invention}")
     assert (answer.content, answer.decoded) == ("", OSLO)
-    assert model.hear(invention).content == invention
+    assert model.parse(invention).content == invention
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_no_call_is_reported_when_none_is_wanted(name):
-    model = speaker(name)
-    answer = model.hear(model.says(calls=OSLO), tool_choice="none")
+    model = fake_model(name)
+    answer = model.parse(model.output_for(calls=OSLO), tool_choice="none")
     assert not answer.calls
     assert "Oslo" in answer.content
     assert not MARKER.search(answer.content)
 
 
 def test_ids_differ_between_calls_and_choices():
-    model = speaker("kimi")
-    prompt, ids = model.prompt(), model.encode(model.says(calls=CALLS))
-    pieces = [piece for reader in (prompt.reader(), prompt.reader()) for token in ids for piece in reader.feed(token)]
-    assert len({piece.id for piece in pieces if isinstance(piece, CallStart)}) == 4
+    model = fake_model("kimi")
+    prompt, ids = model.prompt(), model.encode(model.output_for(calls=CALLS))
+    deltas = [
+        delta
+        for detokenizer in (prompt.new_detokenizer(), prompt.new_detokenizer())
+        for token in ids
+        for delta in detokenizer.feed(token)
+    ]
+    assert len({delta.id for delta in deltas if isinstance(delta, ToolCallStart)}) == 4
 
 
 @pytest.mark.parametrize(
@@ -123,46 +128,54 @@ def test_ids_differ_between_calls_and_choices():
     ],
 )
 def test_other_ways_in_which_models_write_a_call(name, said):
-    answer = speaker(name).hear(said)
+    answer = fake_model(name).parse(said)
     assert (answer.content, answer.decoded) == ("", OSLO)
 
 
 @pytest.mark.parametrize(
     ("name", "said", "expected"),
     [
-        ("hermes", "<tool_call>\nweather(Oslo)\n</tool_call>", Answer("weather(Oslo)")),
-        ("hermes", '<tool_call>{"city": "Oslo"}</tool_call> Done.', Answer('{"city": "Oslo"} Done.')),
-        ("hermes", '<tool_call>{"name": "other"}</tool_call>', Answer(calls=[("other", "{}")])),
-        ("hermes", '<tool_call>{"name": "a", "arguments": {"b": c</tool_call>', Answer(calls=[("a", '{"b": c')])),
-        ("hermes", '<tool_call>{"name": "a", "arguments": {"b}}</tool_call>\n', Answer(calls=[("a", '{"b}}')])),
-        ("hermes", '<tool_call>{"name": "a", "arguments": "\\ud83c"}', Answer(calls=[("a", "\ufffd")])),
-        ("glm-4.5", "The <tool_call> tag opens a call.", Answer("The  tag opens a call.")),
-        ("minimax", 'In XML: <parameter name="a">1</parameter>', Answer('In XML: <parameter name="a">1</parameter>')),
-        ("harmony", "No header.", Answer("No header.")),
-        ("harmony", "<|channel|>final Hello", Answer("Hello")),
-        ("harmony", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>fin", Answer("", "Hm.")),
+        ("hermes", "<tool_call>\nweather(Oslo)\n</tool_call>", ParsedOutput("weather(Oslo)")),
+        ("hermes", '<tool_call>{"city": "Oslo"}</tool_call> Done.', ParsedOutput('{"city": "Oslo"} Done.')),
+        ("hermes", '<tool_call>{"name": "other"}</tool_call>', ParsedOutput(calls=[("other", "{}")])),
+        ("hermes", '<tool_call>{"name": "a", "arguments": {"b": c</tool_call>', ParsedOutput(calls=[("a", '{"b": c')])),
+        ("hermes", '<tool_call>{"name": "a", "arguments": {"b}}</tool_call>\n', ParsedOutput(calls=[("a", '{"b}}')])),
+        ("hermes", '<tool_call>{"name": "a", "arguments": "\\ud83c"}', ParsedOutput(calls=[("a", "\ufffd")])),
+        ("glm-4.5", "The <tool_call> tag opens a call.", ParsedOutput("The  tag opens a call.")),
+        (
+            "minimax",
+            'In XML: <parameter name="a">1</parameter>',
+            ParsedOutput('In XML: <parameter name="a">1</parameter>'),
+        ),
+        ("harmony", "No header.", ParsedOutput("No header.")),
+        ("harmony", "<|channel|>final Hello", ParsedOutput("Hello")),
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>fin",
+            ParsedOutput("", "Hm."),
+        ),
     ],
 )
 def test_malformed_output_is_kept_without_its_markers(name, said, expected):
-    assert speaker(name).hear(said) == expected
+    assert fake_model(name).parse(said) == expected
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_string_in_json_may_hold_the_dialects_own_markers(name):
-    model = speaker(name)
-    calls = [("weather", {"hours": [{"at": model.says(calls=OSLO) + "</think><|end|>"}]})]
-    assert model.hear(model.says(calls=calls)).decoded == calls
+    model = fake_model(name)
+    calls = [("weather", {"hours": [{"at": model.output_for(calls=OSLO) + "</think><|end|>"}]})]
+    assert model.parse(model.output_for(calls=calls)).decoded == calls
 
 
 def test_harmony_reasons_and_speaks_before_a_call():
-    model = speaker("harmony")
+    model = fake_model("harmony")
     said = (
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>analysis<|message|>So.<|end|>"
         "<|start|>assistant<|channel|>commentary<|message|>Let me look.<|end|><|start|>assistant"
     )
-    answer = model.hear(said + model.says(calls=[CALLS[0]]))
+    answer = model.parse(said + model.output_for(calls=[CALLS[0]]))
     assert (answer.reasoning, answer.content, answer.decoded) == ("Hm.\n\nSo.", "Let me look.", CALLS[:1])
-    assert model.hear(model.says("Hi!", reasoning="Hm."), tools=()) == Answer("Hi!", "Hm.")
+    assert model.parse(model.output_for("Hi!", reasoning="Hm."), tools=()) == ParsedOutput("Hi!", "Hm.")
 
 
 LONG = "long " * 20
@@ -196,9 +209,9 @@ NULLABLE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
     ],
 )
 def test_the_schema_gives_a_bare_value_its_type(name, schema, text, expected):
-    model = speaker(name)
+    model = fake_model(name)
     definitions = {"text": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}
     tool = Tool("set", parameters={"properties": {"value": schema}, "$defs": definitions})
-    assert model.hear(model.says(calls=[("set", {"value": text})]), tools=[tool]).decoded == [
+    assert model.parse(model.output_for(calls=[("set", {"value": text})]), tools=[tool]).decoded == [
         ("set", {"value": expected})
     ]

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ktransformers.cli.main import main
-from ktransformers.server import access
+from ktransformers.server import auth
 from tests.server.conftest import FRIEND, KEY
 from tests.server.support import HELLO, Server, assert_error, wait_for
 
@@ -80,10 +80,10 @@ def test_containers_and_neighbours_need_no_flag(plain):
 
 def test_the_machines_own_names_come_from_its_search_domains(tmp_path, monkeypatch):
     (tmp_path / "resolv.conf").write_text("# none\n\nsearch dev.svc.cluster.local office.example\n")
-    monkeypatch.setattr(access, "_RESOLVER", tmp_path / "resolv.conf")
+    monkeypatch.setattr(auth, "_RESOLVER", tmp_path / "resolv.conf")
     monkeypatch.setattr(socket, "gethostname", lambda: "Box")
     monkeypatch.setattr(socket, "getfqdn", lambda: "box.campus.example")
-    known = access.Hosts(["given.example"])
+    known = auth.Hosts(["given.example"])
     known.add_full_name()
     assert all(name in known for name in ("box.office.example:1", "kt.dev.svc", "box.campus.example", "given.example"))
     assert not any(name in known for name in ("box.rebound.example", "other.office.example", "a.given.example"))

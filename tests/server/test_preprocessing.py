@@ -13,12 +13,12 @@ import pytest
 from ktransformers.chat.processor import Prompt
 from ktransformers.chat.sandbox import Sandbox, TimeLimit
 from ktransformers.engine.cancellation import check_cancelled
-from ktransformers.server import preparation
-from ktransformers.server.access import Access
+from ktransformers.server import preprocessing
 from ktransformers.server.app import make_app
-from ktransformers.server.bodies import MAX_NESTED, MAX_VALUES, Fields, parse
-from ktransformers.server.errors import Failure
-from ktransformers.server.generation import Generation, Settings, Update
+from ktransformers.server.auth import Access
+from ktransformers.server.bodies import MAX_NESTED, MAX_VALUES, RequestModel, parse
+from ktransformers.server.errors import ApiError
+from ktransformers.server.generation import ChoiceUpdate, Generation, GenerationSettings
 from ktransformers.server.service import Service
 from tests.server.support import HELLO, PATIENCE, assert_error
 from tests.server.test_connections import asynchronous, until
@@ -29,15 +29,15 @@ ROUTES = ["/v1/chat/completions", TEXT, "/v1/responses", "/v1/messages", COUNT, 
 
 
 class Site:
-    """The real app, with a language that makes a prompt by calling `work`."""
+    """The real app, with a chat processor that makes a prompt by calling `work`."""
 
     def __init__(self):
         self.started = self.ended = 0
         self.is_held = True
         defaults = Mock(stop_strings=[], force_think=False)
-        engine = Mock(vocabulary=300, limits=SimpleNamespace(context=512))
-        language = Mock(stop_token_ids=[], chat=self._prompt, text=self._prompt)
-        self._app = make_app(Service("name", "name", engine, language, defaults, Mock()), Access([], [], "localhost"))
+        engine = Mock(vocab_size=300, limits=SimpleNamespace(context=512))
+        processor = Mock(stop_token_ids=[], chat_prompt=self._prompt, text_prompt=self._prompt)
+        self._app = make_app(Service("name", "name", engine, processor, defaults, Mock()), Access([], [], "localhost"))
 
     def work(self):
         check_cancelled()
@@ -160,7 +160,7 @@ async def test_after_a_sandbox_large_requests_still_work_one_at_a_time(site):
 
 @asynchronous
 async def test_the_values_of_a_body_count_as_memory_in_flight(site, monkeypatch):
-    monkeypatch.setattr(preparation, "MAX_HELD_BYTES", 2**20)
+    monkeypatch.setattr(preprocessing, "MAX_BYTES_IN_FLIGHT", 2**20)
     site.is_held = False
     assert await site.post(COUNT, more="[], " * 2**15)[0] == 200
     assert await site.post(COUNT, more=[[]] * 2**15)[0] == 429
@@ -173,7 +173,7 @@ def test_middleware_takes_its_arguments_by_keyword(site):
 
 @asynchronous
 async def test_the_bodies_in_flight_are_bounded_but_for_small_ones(site, monkeypatch):
-    monkeypatch.setattr(preparation, "MAX_HELD_BYTES", 2**20)
+    monkeypatch.setattr(preprocessing, "MAX_BYTES_IN_FLIGHT", 2**20)
     first, _ = site.post(COUNT, size=2**20 - 2000)
     await until(lambda: site.started)
     assert await site.post(COUNT, size=2**17)[0] == 429
@@ -191,9 +191,9 @@ def test_values_are_counted_before_they_are_parsed_and_only_outside_strings(item
     def body(count):
         return bytearray(f'{{"text": {text}, "items": [{",".join([item] * count)}]}}'.encode())
 
-    assert parse(body(most), Fields) == Fields()
-    with pytest.raises(Failure, match=words) as error:
-        parse(body(most + 1), Fields)
+    assert parse(body(most), RequestModel) == RequestModel()
+    with pytest.raises(ApiError, match=words) as error:
+        parse(body(most + 1), RequestModel)
     assert error.value.status == 413
 
 
@@ -210,9 +210,9 @@ def test_a_large_object_is_checked_to_its_end(plain):
 
 @asynchronous
 async def test_what_has_piled_up_behind_a_stream_comes_whole_and_in_parts():
-    generation = Generation([Mock()], Settings(Mock(), ()), Mock(), threading.Event())
+    generation = Generation([Mock()], GenerationSettings(Mock(), ()), Mock(), threading.Event())
     for number in range(1200):
-        generation.post(Update(0, tokens=[number], finish="length" if number == 1199 else None))
+        generation.post(ChoiceUpdate(0, tokens=[number], finish_reason="length" if number == 1199 else None))
     parts = [update async for updates in generation.stream(PATIENCE) for update in updates]
     assert [token for part in parts for token in part.tokens] == list(range(1200))
-    assert [part.finish for part in parts] == [None, None, "length"]
+    assert [part.finish_reason for part in parts] == [None, None, "length"]

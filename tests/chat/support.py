@@ -10,8 +10,8 @@ from functools import cache
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from ktransformers.chat.messages import CallArguments, CallStart, Chat, Content, Message, Reasoning, Tool
-from ktransformers.chat.processor import Language
+from ktransformers.chat.messages import ArgumentsDelta, Chat, ContentDelta, Message, ReasoningDelta, Tool, ToolCallStart
+from ktransformers.chat.processor import ChatProcessor
 
 TOOL_LIST = "{% if tools %}[tools]{{ tools | tojson }}{% endif %}"
 JSON_ARGUMENTS = "{{ f.arguments | tojson }}"
@@ -163,26 +163,26 @@ def tokenizer_for(source, style="special"):
 
 
 @dataclass
-class Answer:
+class ParsedOutput:
     content: str = ""
     reasoning: str = ""
     calls: list = field(default_factory=list)  # of (name, the arguments' text)
 
     @classmethod
-    def of(cls, pieces):
+    def of(cls, deltas):
         answer = cls()
-        for piece in pieces:
-            match piece:
-                case Content(text) if text:
+        for delta in deltas:
+            match delta:
+                case ContentDelta(text) if text:
                     answer.content += text
-                case Reasoning(text) if text:
+                case ReasoningDelta(text) if text:
                     answer.reasoning += text
-                case CallStart(index, _, name) if index == len(answer.calls):
+                case ToolCallStart(index, _, name) if index == len(answer.calls):
                     answer.calls.append((name, ""))
-                case CallArguments(index, text) if text and index == len(answer.calls) - 1:
+                case ArgumentsDelta(index, text) if text and index == len(answer.calls) - 1:
                     answer.calls[index] = (answer.calls[index][0], answer.calls[index][1] + text)
                 case _:
-                    raise AssertionError(f"{piece} is empty or out of order")
+                    raise AssertionError(f"{delta} is empty or out of order")
         return answer
 
     @property
@@ -190,14 +190,14 @@ class Answer:
         return [(name, json.loads(arguments)) for name, arguments in self.calls]
 
 
-class Speaker:
-    def __init__(self, tokenizer, vocabulary=None):
+class FakeModel:
+    def __init__(self, tokenizer, vocab_size=None):
         self.tokenizer = tokenizer
-        self.vocabulary = vocabulary or len(tokenizer)
-        self.language = Language(tokenizer, [tokenizer.eos_token_id], self.vocabulary)
+        self.vocab_size = vocab_size or len(tokenizer)
+        self.processor = ChatProcessor(tokenizer, [tokenizer.eos_token_id], self.vocab_size)
 
     def prompt(self, messages=QUESTION, tools=TOOLS, **fields):
-        return self.language.chat(Chat(messages, tools, **fields))
+        return self.processor.chat_prompt(Chat(messages, tools, **fields))
 
     def rendered(self, messages=QUESTION, **fields):
         return self.tokenizer.decode(self.prompt(messages, **fields).ids)
@@ -205,7 +205,7 @@ class Speaker:
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def says(self, content="", calls=(), reasoning=None):
+    def output_for(self, content="", calls=(), reasoning=None):
         """What the model writes for this message, according to its template alone."""
         is_text = "+ f.arguments" in self.tokenizer.chat_template
         tool_calls = [
@@ -221,7 +221,7 @@ class Speaker:
         text = self.tokenizer.apply_chat_template([message], tokenize=False)
         return re.fullmatch(r"(?s)<s>(?:\[assistant]|<\|start\|>assistant)(.*)(</s>|<\|call\|>|<\|end\|>).*", text)[1]
 
-    def hear(self, text, **fields):
+    def parse(self, text, **fields):
         """The answer, which must be the same whether the text comes in its usual tokens or in the smallest."""
         prompt = self.prompt(**fields)
         parts = re.split("(</?s>|<pad>)", text) if fields.get("tools", TOOLS) else MARKER_OR_TEXT.findall(text)
@@ -237,26 +237,26 @@ class Speaker:
 
     @property
     def _byte_tokens(self):
-        return _byte_tokens(self.language)
+        return _byte_tokens(self.processor)
 
 
 MARKER_OR_TEXT = re.compile(f"(?s){MARKER.pattern}|</?s>|<pad>|.")
 
 
 @cache
-def _byte_tokens(language):
-    return {language.token_bytes(token)[0]: token for token in range(256)}
+def _byte_tokens(processor):
+    return {processor.token_bytes(token)[0]: token for token in range(256)}
 
 
 @cache
-def speaker(name, style="special"):
-    return Speaker(tokenizer_for(TEMPLATES[name], style))
+def fake_model(name, style="special"):
+    return FakeModel(tokenizer_for(TEMPLATES[name], style))
 
 
 def read(prompt, tokens):
-    reader, pieces = prompt.reader(), []
+    detokenizer, deltas = prompt.new_detokenizer(), []
     for token in tokens:
-        pieces += reader.feed(token)
-        if reader.is_stopped:
+        deltas += detokenizer.feed(token)
+        if detokenizer.is_stopped:
             break
-    return Answer.of(pieces + reader.finish())
+    return ParsedOutput.of(deltas + detokenizer.finish())

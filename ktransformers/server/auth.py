@@ -16,7 +16,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from ktransformers.errors import KTransformersError
-from ktransformers.server.errors import Failure
+from ktransformers.server.errors import ApiError
 
 _RESOLVER = Path("/etc/resolv.conf")
 
@@ -41,23 +41,23 @@ class Hosts:
     def __init__(self, named: Iterable[str]) -> None:
         """`named` are those that the user has given."""
         machine, domains = socket.gethostname().lower(), _search_domains()
-        self._names = {*map(name_of, named), machine, *(f"{machine}.{domain}" for domain in domains)}
+        self._names = {*map(_host_name, named), machine, *(f"{machine}.{domain}" for domain in domains)}
 
     def __contains__(self, host: str) -> bool:
-        name = name_of(host)
+        name = _host_name(host)
         return name in self._names or name.endswith(_PRIVATE_ENDS) or not _PUBLIC_NAME.fullmatch(name)
 
     def add_full_name(self) -> None:
         """The one that DNS has for this machine. Asking can take many seconds."""
-        self._names.add(name_of(socket.getfqdn()))
+        self._names.add(_host_name(socket.getfqdn()))
 
 
-def name_of(host: str) -> str:
+def _host_name(host: str) -> str:
     """Without the port, the brackets of an IPv6 address, and the dot that may end a name."""
     return re.sub(r":\d*$", "", host).strip("[].").lower()
 
 
-def is_address(name: str) -> bool:
+def _is_address(name: str) -> bool:
     with suppress(ValueError):
         ipaddress.ip_address(name)
         return True
@@ -101,9 +101,9 @@ class Access:
                 if hmac.compare_digest(given.strip().encode(), key):
                     scope[_KEY_NUMBER] = number
                     return
-        raise Failure(401, "invalid_api_key", "the key is missing or wrong. Send `Authorization: Bearer KEY`.")
+        raise ApiError(401, "invalid_api_key", "the key is missing or wrong. Send `Authorization: Bearer KEY`.")
 
-    def check_page(self, scope: Scope) -> None:
+    def check_origin(self, scope: Scope) -> None:
         """CORS alone only hides the answer: any page could still post a form, and keep the model busy.
 
         A page's GET from its own host names no origin, so there the host is checked. Such a page has no key.
@@ -114,11 +114,11 @@ class Access:
         origin, host = headers.get("origin"), headers.get("host", "")
         if origin is not None:
             if origin not in self.origins and not _is_own(origin, host):
-                raise Failure(
+                raise ApiError(
                     403, "origin_not_allowed", f"pages from {origin:.100} are not let in. See --allow-origin."
                 )
         elif not (self._keys or scope["path"] == "/health" or host in self.hosts):
-            raise Failure(
+            raise ApiError(
                 403,
                 "host_not_allowed",
                 "the server does not know the name that it was called by. Use its IP address, "
@@ -133,5 +133,5 @@ def key_number(scope: Scope) -> int | None:
 
 def _is_own(origin: str, host: str) -> bool:
     """A domain name does not count, as its owner can point it at this machine."""
-    name = name_of(host)
-    return origin in (f"http://{host}", f"https://{host}") and (name == "localhost" or is_address(name))
+    name = _host_name(host)
+    return origin in (f"http://{host}", f"https://{host}") and (name == "localhost" or _is_address(name))

@@ -1,0 +1,91 @@
+"""Each request's line in the log and its share of the metrics. No body, header or query reaches either."""
+
+import logging
+import time
+import traceback
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ktransformers.server.errors import ApiError
+
+if TYPE_CHECKING:
+    from ktransformers.server.generation import Generation
+    from ktransformers.server.metrics import Metrics
+
+log = logging.getLogger("ktransformers.server")
+
+_UNLOGGED = ("/health", "/metrics", "/page/")  # unless they fail
+
+
+@dataclass
+class RequestLog:
+    arrival: float = field(default_factory=time.perf_counter)
+    status: int | None = None  # once the headers are out
+    error_code: str | None = None
+    generation: "Generation | None" = None
+    skipped_tools: Collection[str] = ()  # their types
+
+    @staticmethod
+    def of(scope: Scope) -> "RequestLog":
+        return scope.setdefault("ktransformers.request_log", RequestLog())
+
+    def note(self, error: ApiError) -> ApiError:
+        """Logs where a fault arose, but not its message, which may quote the prompt or the answer."""
+        self.error_code = error.code
+        if cause := error.cause:
+            frames = "".join(traceback.format_tb(cause.__traceback__))
+            log.error("%s, whose message is kept out of the log, at:\n%s", type(cause).__name__, frames.rstrip())
+        return error
+
+
+class AccessLogMiddleware:
+    """Middleware, outside all the rest."""
+
+    def __init__(self, app: ASGIApp, metrics: "Metrics") -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_log = RequestLog.of(scope)
+
+        async def send_and_record(message: Message) -> None:
+            request_log.status = request_log.status or message["status"]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_record)
+        finally:
+            self._measure(request_log)
+            if request_log.error_code or not scope["path"].startswith(_UNLOGGED):
+                log.info("%.10s %.60s %s", scope["method"], quote(scope["path"]), _outcome(request_log))
+            request_log.generation = None  # the scope lives as long as its connection
+
+    def _measure(self, request_log: RequestLog) -> None:
+        self._metrics.responses.labels(request_log.status).inc()
+        if (generation := request_log.generation) and generation.first_token_at:
+            self._metrics.first_token.observe(generation.first_token_at - request_log.arrival)
+            if not request_log.error_code:
+                usage = generation.usage()
+                self._metrics.prompt_tokens.inc(usage.prompt_tokens)
+                self._metrics.cached_tokens.inc(usage.cached_tokens)
+
+
+def _outcome(request_log: RequestLog) -> str:
+    if not (generation := request_log.generation):
+        return f"{request_log.status} {request_log.error_code or ''}".rstrip()
+    usage = generation.usage()
+    reason = request_log.error_code or "+".join(sorted(generation.finish_reasons))
+    line = f"{request_log.status} {reason}: {usage.prompt_tokens} in"
+    if not request_log.error_code:
+        line += f" ({usage.cached_tokens} cached)"
+    line += f", {usage.output_tokens} out"
+    if first := generation.first_token_at:
+        line += f", first after {first - request_log.arrival:.2f} s"
+        if generation.last_token_at > first:
+            line += f", then {(usage.output_tokens - 1) / (generation.last_token_at - first):.1f} tokens/s"
+    if request_log.skipped_tools:
+        line += f", without its tools of type {quote(','.join(sorted(request_log.skipped_tools))[:100], safe=',')}"
+    return line
