@@ -132,7 +132,7 @@ def backend_for(name, shape):
     if name != "flashinfer":
         return {"triton": TritonBackend, "torch": TorchBackend}[name]()
     if rig.IS_SIMULATED or not importlib.util.find_spec("flashinfer") or not flashinfer_serves(shape):
-        pytest.skip("needs a GPU, FlashInfer and a shape that it serves")
+        pytest.skip("this machine has no GPU on which FlashInfer serves this shape")
     return FlashInferBackend()
 
 
@@ -164,7 +164,7 @@ def test_a_graph_replays_on_other_lengths_and_blocks(gpu, backend, name, no_host
         assert_close(step.out, expected)
 
 
-@pytest.mark.skipif(rig.IS_SIMULATED, reason="too slow to interpret")
+@pytest.mark.skipif(rig.IS_SIMULATED, reason="this machine has no GPU, and it is too slow to interpret")
 @pytest.mark.parametrize("backend", ["triton", "flashinfer"])
 @pytest.mark.parametrize("shape", LARGE_SHAPES.values(), ids=LARGE_SHAPES)
 def test_long_contexts(gpu, backend, shape):
