@@ -24,13 +24,13 @@ class Transformers:
             return self.model(torch.tensor([ids])).logits[0].float().numpy()
 
     def fill(self, depth: int) -> None:
-        from ktransformers.diagnostics.bench import Trial
+        from ktransformers.diagnostics.bench import Benchmark
 
-        self.trial = None  # frees the last cache first
-        self.trial = Trial(self.model, depth)
+        self.benchmark = None  # frees the last cache first
+        self.benchmark = Benchmark(self.model, depth)
 
     def measure(self, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
-        return {"prefill": self.trial.prefill(prompt_tokens), "decode": self.trial.decode(new_tokens)}
+        return {"prefill": self.benchmark.prefill(prompt_tokens), "decode": self.benchmark.decode(new_tokens)}
 
     def decode(self, prompt: list[int], tokens: int) -> float:
         """Tokens a second of a greedy continuation, after its first."""

@@ -20,7 +20,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ktransformers import load_config, optimize_and_load_gguf
-from ktransformers.diagnostics.bench import Trial
+from ktransformers.diagnostics.bench import Benchmark
 from ktransformers.kernels.gpu.device import Gpu, all_gpus
 from tests.support import blocks
 
@@ -92,21 +92,21 @@ def measure(gpu: Gpu) -> Iterator[tuple[str, dict]]:
             model = load(path, **options)
             logits = model(ids.to(model.device), logits_to_keep=64).logits.cpu().float()
             reference = logits if reference is None else reference
-            trial = Trial(model, 0)
+            benchmark = Benchmark(model, 0)
             yield (
                 name,
                 {
                     "difference": round(
                         ((logits - reference).norm(dim=-1) / reference.norm(dim=-1)).median().item(), 4
                     ),
-                    "decode_tokens_s": round(statistics.median(trial.decode(64) for _ in range(5)), 1),
-                    "prefill_512_tokens_s": round(statistics.median(trial.prefill(512) for _ in range(3))),
-                    "prefill_2048_tokens_s": round(statistics.median(trial.prefill(2048) for _ in range(3))),
+                    "decode_tokens_s": round(statistics.median(benchmark.decode(64) for _ in range(5)), 1),
+                    "prefill_512_tokens_s": round(statistics.median(benchmark.prefill(512) for _ in range(3))),
+                    "prefill_2048_tokens_s": round(statistics.median(benchmark.prefill(2048) for _ in range(3))),
                 },
             )
             if name == "hybrid":
                 yield "streaming", streaming(gpu, model)
-            del model, trial
+            del model, benchmark
             gc.collect()
 
 

@@ -15,7 +15,7 @@ from ktransformers.errors import KTransformersError, format_bytes
 if TYPE_CHECKING:
     import torch
 
-    from ktransformers.diagnostics.bench import Trial
+    from ktransformers.diagnostics.bench import Benchmark
     from ktransformers.optimize.options import Options
 
 _ROW = "{:>7}  {:>25}  {:>22}  {:>12}  {:>11}"
@@ -27,7 +27,7 @@ def bench(
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
     prompt_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens to prefill.")] = 512,
     new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens to decode.")] = 64,
-    depths: Annotated[str, typer.Option(metavar="N,N,...", help="Tokens in the cache beforehand.")] = "0",
+    depths: Annotated[str, typer.Option(metavar="N,N,...", help="Tokens already in the KV cache.")] = "0",
     repetitions: Annotated[int, typer.Option(min=1, metavar="N", help="Measurements at each depth.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     gguf_path: arguments.Weights = None,
@@ -35,25 +35,25 @@ def bench(
     *,
     options: "Options",
 ) -> None:
-    """Measure prefill and decode through model.generate, and how near decode comes to the memory's bandwidth."""
+    """Measure prefill and decode speed through model.generate, and compare decode with the memory bandwidth."""
     chosen_depths = _parse_depths(depths)
 
-    from ktransformers.diagnostics import bench as measuring
+    from ktransformers.diagnostics import bench as measure
     from ktransformers.kernels.devices import CPU
     from ktransformers.kernels.gpu.device import gpu_at
     from ktransformers.optimize.optimize import apply_plan, plan_pretrained
 
-    options.max_context = options.max_context or measuring.context_needed(max(chosen_depths), prompt_tokens, new_tokens)
+    options.max_context = options.max_context or measure.context_needed(max(chosen_depths), prompt_tokens, new_tokens)
     empty_model, plan = plan_pretrained(model, gguf_path, rules, options)
-    measuring.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
+    measure.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
     plan.check_memory()
-    weight_bytes = measuring.weight_bytes(empty_model, plan)
+    weight_bytes = measure.weight_bytes(empty_model, plan)
     summary: dict[str, Any] = {
         "model": type(empty_model).__name__,
         "weights": str(plan.checkpoint.stored),
         "isa": plan.checkpoint.cpu.isa,
         "threads": plan.checkpoint.cpu.threads,
-        "bandwidth": measuring.read_bandwidth(plan.checkpoint.cpu),  # while the memory is still free
+        "bandwidth": measure.read_bandwidth(plan.checkpoint.cpu),  # while the memory is still free
         "gpus": {str(device): gpu_at(device).name for device in plan.bytes_by_device() if device != CPU},
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
@@ -63,7 +63,7 @@ def bench(
     if not as_json:
         _print_heading(summary, repetitions)
     for depth in chosen_depths:
-        result = {"depth": depth} | _measure(measuring.Trial(loaded, depth), summary, repetitions, weight_bytes)
+        result = {"depth": depth} | _measure(measure.Benchmark(loaded, depth), summary, repetitions, weight_bytes)
         summary["results"].append(result)
         if not as_json:
             _print_row(result, bool(summary["gpus"]))
@@ -80,20 +80,20 @@ def _parse_depths(text: str) -> list[int]:
 
 
 def _measure(
-    trial: "Trial", summary: dict[str, Any], repetitions: int, weight_bytes: "Counter[torch.device]"
+    benchmark: "Benchmark", summary: dict[str, Any], repetitions: int, weight_bytes: "Counter[torch.device]"
 ) -> dict[str, Any]:
     from ktransformers.diagnostics.bench import cache_bytes
     from ktransformers.kernels.devices import CPU
 
     # The cache of the middle token stands for all. Getting there warms the model up, too.
-    token_bytes = weight_bytes + cache_bytes(trial.cache_after(summary["new_tokens"] // 2))
+    token_bytes = weight_bytes + cache_bytes(benchmark.cache_after(summary["new_tokens"] // 2))
     if summary["gpus"]:
-        trial.prefill(summary["prompt_tokens"])  # compiles the kernels of prompts
-    prefill = [trial.prefill(summary["prompt_tokens"]) for _ in range(repetitions)]
-    decode = [trial.decode(summary["new_tokens"]) for _ in range(repetitions)]
+        benchmark.prefill(summary["prompt_tokens"])  # compiles the prefill kernels
+    prefill = [benchmark.prefill(summary["prompt_tokens"]) for _ in range(repetitions)]
+    decode = [benchmark.decode(summary["new_tokens"]) for _ in range(repetitions)]
     return {
-        "prefill": _spread([speed for speed in prefill if speed is not None]),
-        "decode": _spread(decode),
+        "prefill": _statistics([speed for speed in prefill if speed is not None]),
+        "decode": _statistics(decode),
         "bytes_per_token": token_bytes.total(),
         "bytes_per_second": token_bytes.total() * median(decode),
         "ram_bytes_per_token": token_bytes[CPU],
@@ -101,7 +101,7 @@ def _measure(
     }
 
 
-def _spread(speeds: list[float]) -> dict[str, float] | None:
+def _statistics(speeds: list[float]) -> dict[str, float] | None:
     return {"median": median(speeds), "min": min(speeds), "max": max(speeds)} if speeds else None
 
 
@@ -109,24 +109,24 @@ def _print_heading(summary: dict[str, Any], repetitions: int) -> None:
     terminal.write(
         f"Model:   {summary['model']}\n"
         f"Weights: {summary['weights']}\n"
-        f"CPU:     {summary['isa']}, {summary['threads']} threads, which read {summary['bandwidth'] / 1e9:.1f} GB/s\n"
+        f"CPU:     {summary['isa']}, {summary['threads']} threads, {summary['bandwidth'] / 1e9:.1f} GB/s from RAM\n"
     )
     for device, name in summary["gpus"].items():
         terminal.write(f"GPU:     {device}, {name}\n")
     terminal.write(f"Speeds:  tokens/s, as the median (and range) of {repetitions}\n\n")
     prefill, decode = f"Prefill {summary['prompt_tokens']}", f"Decode {summary['new_tokens']}"
     ram = _RAM_COLUMNS.format("From RAM", "RAM GB/s") if summary["gpus"] else ""
-    terminal.write(_ROW.format("Depth", prefill, decode, "Read a token", "Decode GB/s") + ram + "\n")
+    terminal.write(_ROW.format("Depth", prefill, decode, "Bytes/token", "Decode GB/s") + ram + "\n")
 
 
 def _print_row(result: dict[str, Any], has_gpus: bool) -> None:
     speeds = (result[name] for name in ("prefill", "decode"))
     cells = ("{median:.1f} ({min:.1f}-{max:.1f})".format(**speed) if speed else "-" for speed in speeds)
-    row = _ROW.format(result["depth"], *cells, *_traffic(result["bytes_per_token"], result["bytes_per_second"]))
+    row = _ROW.format(result["depth"], *cells, *_bytes_read(result["bytes_per_token"], result["bytes_per_second"]))
     if has_gpus:
-        row += _RAM_COLUMNS.format(*_traffic(result["ram_bytes_per_token"], result["ram_bytes_per_second"]))
+        row += _RAM_COLUMNS.format(*_bytes_read(result["ram_bytes_per_token"], result["ram_bytes_per_second"]))
     terminal.write(row + "\n")
 
 
-def _traffic(per_token: int, per_second: float) -> tuple[str, str]:
+def _bytes_read(per_token: int, per_second: float) -> tuple[str, str]:
     return format_bytes(per_token), f"{per_second / 1e9:.1f}"

@@ -26,11 +26,11 @@ from ktransformers.optimize.plan.planner import Plan
 _PROBE_BYTES = 1 << 30  # well past the CPU's caches
 _PROBE_PASSES = 5
 _ACTIVE_EXPERTS = ("top_k", *ACTIVE_COUNT_NAMES)  # on a router or a config
-_CACHED = ("keys", "values", "indexer_keys", "conv_states", "recurrent_states")
+_FILL_CHUNK = 2048  # tokens
 
 
 def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
-    """Of each embedding one row, and of the experts the active ones. `model` is the stock one, before the plan acts."""
+    """The bytes that one token reads: one row of each embedding, and the active experts. `model` is not yet loaded."""
     totals: Counter[torch.device] = Counter()
     for key, placement in plan.placements.items():
         module, size = model.get_submodule(key), placement.bytes
@@ -54,16 +54,17 @@ def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
 
 
 def cache_bytes(cache: Any) -> Counter[torch.device]:
-    """What the layers hold, without their spare room."""
-    totals: Counter[torch.device] = Counter()
-    for layer in getattr(cache, "layers", ()):
-        if hasattr(layer, "paged_bytes"):  # asking for its tensors would copy them
-            totals[layer.device] += layer.paged_bytes
-            continue
-        for tensor in tree_leaves([getattr(layer, name, None) for name in _CACHED]):
-            if isinstance(tensor, torch.Tensor):
-                totals[tensor.device] += tensor.nbytes
-    return totals
+    return sum(map(layer_bytes, getattr(cache, "layers", ())), Counter())
+
+
+def layer_bytes(layer: Any) -> Counter[torch.device]:
+    """What a cache layer holds, without spare room. Stock layers keep their state under all kinds of names."""
+    if hasattr(layer, "paged_bytes"):  # asking for its tensors would copy them
+        return Counter({layer.device: layer.paged_bytes})
+    keys = getattr(layer, "keys", None)  # this makes a lazy layer create its tensors
+    # Keys and values may be one tensor. Those without a batch dimension and another one are counters.
+    tensors = {leaf for leaf in tree_leaves([keys, vars(layer)]) if isinstance(leaf, torch.Tensor) and leaf.ndim > 1}
+    return sum((Counter({tensor.device: tensor.nbytes}) for tensor in tensors), Counter())
 
 
 def read_bandwidth(cpu: native.Cpu) -> float:
@@ -98,9 +99,6 @@ def _active_experts(model: PreTrainedModel, key: str) -> int:
     return next(count for count in counts if isinstance(count, int))
 
 
-_FILL_CHUNK = 2048
-
-
 def context_needed(depth: int, prompt_tokens: int, new_tokens: int) -> int:
     return depth + max(prompt_tokens, new_tokens + 1) + 1
 
@@ -114,7 +112,7 @@ def check_fits(model: PreTrainedModel, depth: int, prompt_tokens: int, new_token
         )
 
 
-class Trial:
+class Benchmark:
     """A model whose cache is filled to `depth`, once. Every measurement starts from there.
 
     Tokens are random, the generated ones too: a model that repeats itself would use the same experts again and again.
@@ -135,7 +133,7 @@ class Trial:
                 caches.feed(model, self._cache, chunk)
 
     def prefill(self, tokens: int) -> float | None:
-        """Tokens a second, up to the first new one. None if the model cannot add a prompt to a cache."""
+        """Tokens a second, up to the first new one. None if the model cannot prefill onto a filled cache."""
         if self._depth and self._cache is None:
             return None
         (start, first), _ = self._generate(tokens, 1)
@@ -147,7 +145,7 @@ class Trial:
         return tokens / (last - first)
 
     def cache_after(self, tokens: int) -> Any:
-        """As decoding leaves it. It is valid until the next measurement."""
+        """The cache after decoding so many tokens. It is valid until the next measurement."""
         return self._generate(1, tokens + 1)[1]
 
     @torch.inference_mode()
@@ -155,11 +153,11 @@ class Trial:
         """The times of the start and of each new token, and the cache."""
         ids = torch.cat([self._history, self._random_tokens(prompt_tokens)], dim=1)
         options = {"attention_mask": torch.ones_like(ids)} | self._cache_at_depth()
-        chooser = _Chooser(self._random_tokens(new_tokens)[0].tolist(), ids.device)
+        timer = _TokenTimer(self._random_tokens(new_tokens)[0].tolist(), ids.device)
         output = self._model.generate(
-            ids, max_new_tokens=new_tokens, logits_processor=[chooser], return_dict_in_generate=True, **options
+            ids, max_new_tokens=new_tokens, logits_processor=[timer], return_dict_in_generate=True, **options
         )
-        return chooser.times, output.get(CACHE_KEYWORD)
+        return timer.times, output.get(CACHE_KEYWORD)
 
     def _cache_at_depth(self) -> dict[str, Any]:
         if self._cache is None:
@@ -175,7 +173,7 @@ class Trial:
         return torch.randint(vocabulary, (1, count), generator=self._generator).to(self._model.device)
 
 
-class _Chooser:
+class _TokenTimer:
     """Forces the next token, and notes the time. Not a function, whose signature transformers is slow to read."""
 
     def __init__(self, tokens: list[int], device: torch.device) -> None:

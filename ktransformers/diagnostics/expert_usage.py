@@ -21,7 +21,7 @@ def routed_experts(model: PreTrainedModel) -> dict[str, int]:
 
 
 def split_text(tokenizer: PreTrainedTokenizerBase, text: str, size: int) -> list[list[int]]:
-    """Into sequences of at most `size` tokens. If the text gets a BOS, each of them does: models rely on it."""
+    """Sequences of at most `size` tokens. If the text gets a BOS, so does each of them, as models rely on it."""
     ids = tokenizer(text, verbose=False).input_ids
     start = ids[:1] if size > 1 and ids[:1] == [tokenizer.bos_token_id] else []
     step = size - len(start)
@@ -32,9 +32,9 @@ def split_text(tokenizer: PreTrainedTokenizerBase, text: str, size: int) -> list
 def count_choices(
     model: PreTrainedModel, experts: Mapping[str, int], sequences: Sequence[list[int]]
 ) -> dict[str, list[int]]:
-    """Each sequence is read by itself, so memory does not grow with their number."""
+    """Each sequence is prefilled by itself, so memory does not grow with their number."""
     counts = {key: torch.zeros(count, dtype=torch.int64, device="cpu") for key, count in experts.items()}
-    with ExitStack() as hooks, progress_bar("Reading", sum(map(len, sequences))) as advance:
+    with ExitStack() as hooks, progress_bar("Profiling", sum(map(len, sequences))) as advance:
         for key, tally in counts.items():
             module = model.get_submodule(key)
             hooks.enter_context(module.register_forward_pre_hook(partial(_add_choices, tally), with_kwargs=True))
@@ -50,6 +50,6 @@ def count_choices(
 
 
 def _add_choices(tally: torch.Tensor, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    # Models differ in their name for the ids, which are the only integers. Those past the last expert mean none.
+    # Models differ in their name for `topk_ids`, which are the only integers. Those past the last expert mean none.
     ids = next(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor) and not x.is_floating_point())
     tally += ids.cpu().flatten().bincount(minlength=len(tally))[: len(tally)]

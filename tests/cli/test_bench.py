@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from ktransformers import load
 from ktransformers.cli.main import main
 from ktransformers.diagnostics import bench
-from ktransformers.diagnostics.bench import Trial
+from ktransformers.diagnostics.bench import Benchmark
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.optimize import plan_pretrained
@@ -55,6 +55,44 @@ def test_json_has_each_depth_with_the_bytes_of_its_cache(run, moe):
     assert deep["prefill"].keys() == {"median", "min", "max"}
 
 
+def cache_after_prefill(model_type, tokens, **overrides):
+    with torch.no_grad():
+        return tiny.stock(tiny.config(model_type, **overrides))(tiny.ids(tokens), use_cache=True).past_key_values
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "values"),
+    [
+        ("qwen3_moe", {}, 4 * 20 * 2 * 2 * 16),
+        # Two layers keep all but one token of their window.
+        ("gpt_oss", {"sliding_window": 8}, 2 * (20 + 7) * 2 * 2 * 16),
+        # Three layers have a state of 16 x 16 for each of 4 heads, and 4 inputs of a convolution over 128 channels.
+        ("qwen3_next", {}, 20 * 2 * 2 * 16 + 3 * (4 * 16 * 16 + 4 * 128)),
+    ],
+)
+def test_a_stock_cache_is_counted_whole(model_type, overrides, values):
+    assert bench.cache_bytes(cache_after_prefill(model_type, 20, **overrides)) == {CPU: 4 * values}
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa"])
+def test_an_indexers_keys_are_counted(model_type):
+    narrow, wide = (bench.cache_bytes(cache_after_prefill(model_type, 20, index_head_dim=size)) for size in (32, 48))
+    assert wide - narrow == {CPU: tiny.LAYERS * 20 * 16 * 4}
+
+
+def test_a_layer_is_counted_whatever_its_names_and_a_shared_tensor_once():
+    shared = torch.zeros(1, 2, 3, 4)
+    layer = SimpleNamespace(
+        keys=shared, values=shared, length=torch.tensor([3]), other={"a": [torch.zeros(1, 5), None]}
+    )
+    assert bench.layer_bytes(layer) == {CPU: 4 * (24 + 5)}
+
+
+def test_the_native_layers_cache_counts_as_the_stock_one(moe):
+    cache = Benchmark(load(moe.folder, threads=1)[0], 10).cache_after(4)
+    assert bench.cache_bytes(cache) == bench.cache_bytes(moe.stock(tiny.ids(15), use_cache=True).past_key_values)
+
+
 def test_the_table_has_a_row_for_each_depth(run, tmp_path):
     code, out, _ = run(tiny.saved("jamba", tmp_path).folder, *SMALL, "--depths", "0,20")
     heading, shallow, deep = (line.split() for line in out.splitlines()[-3:])
@@ -71,20 +109,20 @@ def test_every_measurement_starts_from_the_same_cache(model_type, overrides, tmp
     saved = tiny.saved(model_type, tmp_path, with_tokenizer=True, **overrides)
     model = load(saved.folder, rules="reference", threads=1)[0]
     model.generation_config.eos_token_id = list(range(256))  # must not end a measurement
-    trial, passes = Trial(model, 20), record_passes(model)
-    for measure, count, lengths in [(trial.decode, 3, [1] * 4), (trial.prefill, 5, [5])] * 2:
+    benchmark, passes = Benchmark(model, 20), record_passes(model)
+    for measure, count, lengths in [(benchmark.decode, 3, [1] * 4), (benchmark.prefill, 5, [5])] * 2:
         passes.clear()
         measure(count)
         assert [ids.shape[1] for ids, _ in passes] == lengths
-        whole = torch.cat([trial._history, *(ids for ids, _ in passes)], dim=1)
+        whole = torch.cat([benchmark._history, *(ids for ids, _ in passes)], dim=1)
         assert tiny.relative_error(passes[-1][1], saved.stock(whole).logits[0, -1].detach()) < 1e-4
 
 
 def test_speeds_count_the_right_passes(moe, monkeypatch):
     model = load(moe.folder, threads=1)[0]
-    trial, passes = Trial(model, 10), record_passes(model)
+    benchmark, passes = Benchmark(model, 10), record_passes(model)
     monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: len(passes) / 4))
-    assert (trial.prefill(8), trial.decode(1), trial.decode(30)) == (32, 4, 4)
+    assert (benchmark.prefill(8), benchmark.decode(1), benchmark.decode(30)) == (32, 4, 4)
     assert len({int(ids) for ids, _ in passes[-30:]}) > 25
 
 

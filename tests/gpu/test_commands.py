@@ -88,7 +88,7 @@ def test_clocks_are_read_only_when_the_gpu_is_done(gpu, monkeypatch):
     done = gpu.host_zeros((1,), torch.int64)
     ids, scores = torch.ones(1, 1, dtype=torch.int64, device=gpu.device), torch.zeros(1, 9, device=gpu.device)
     monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=done.item))
-    timer = bench._Chooser([5], gpu.device)
+    timer = bench._TokenTimer([5], gpu.device)
     with lagging(gpu):
         done.copy_(ids[0], non_blocking=True)
         timer(ids, scores)
