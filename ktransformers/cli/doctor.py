@@ -13,28 +13,28 @@ from ktransformers.cli import terminal
 from ktransformers.errors import format_bytes
 
 if TYPE_CHECKING:
-    from ktransformers.diagnostics.doctor import Result
+    from ktransformers.diagnostics.doctor import CheckResult
 
 _INDENT = 11
 
 
 def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False) -> None:
     """Describe the machine and the installation, and check each kernel on it. Exits with 1 if a check fails."""
-    from ktransformers.diagnostics.doctor import Examination
+    from ktransformers.diagnostics.doctor import SystemReport
 
     results = []
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # compilers print
-        examination = Examination()
+        report = SystemReport()
         if not as_json:
-            _print_facts(examination.facts)
-        for group in examination.run_checks():
+            _print_facts(report.facts)
+        for group in report.run_checks():
             results += group
             if not as_json:
                 _print_results(group)
-    is_well = not any(result.error for result in results)
+    is_ok = not any(result.error for result in results)
     if as_json:
-        print(json.dumps(examination.facts | {"checks": list(map(asdict, results)), "ok": is_well}, indent=2))
-    raise typer.Exit(0 if is_well else 1)
+        print(json.dumps(report.facts | {"checks": list(map(asdict, results)), "ok": is_ok}, indent=2))
+    raise typer.Exit(0 if is_ok else 1)
 
 
 def _print_facts(facts: dict[str, Any]) -> None:
@@ -58,7 +58,7 @@ def _print_facts(facts: dict[str, Any]) -> None:
     terminal.write("\n")
 
 
-def _print_results(group: list["Result"]) -> None:
+def _print_results(group: list["CheckResult"]) -> None:
     failures = [result for result in group if result.error]
     _print(group[0].group, f"{len(group) - len(failures)} of {len(group)} checks passed")
     for result in failures:

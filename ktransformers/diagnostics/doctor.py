@@ -6,56 +6,51 @@ import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any, TypeVar
 
 from ktransformers import machine
-from ktransformers.errors import KTransformersError, first_line
+from ktransformers.kernels.self_check import attempt
 
-Checks = dict[str, Callable[[], object]]  # by name; each raises unless all is well
 _T = TypeVar("_T")
-
-_SETUP = "setup"
 _VECTOR_FEATURES = ("avx", "amx", "fma", "f16c", "asimd", "sve", "i8mm", "bf16")  # how their names start
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
     group: str  # "setup", an instruction set or a GPU
     name: str
     error: str | None
 
 
-class Examination:
+class SystemReport:
     def __init__(self) -> None:
-        self._setup: list[Result] = []
-        self._gpus = self._find("torch and its GPUs", _gpus) or []
-        supported = self._find("C++ extension", _supported_isas) or []
+        self._setup: list[CheckResult] = []
+        self._gpus = self._probe("torch and its GPUs", _gpus) or []
+        cpu = self._probe("C++ extension", _cpu_kernels)
         self.facts: dict[str, Any] = {
-            "cpu": self._find("CPU", _describe_cpu),
-            "memory": self._find("memory", _describe_memory),
+            "cpu": self._probe("CPU", _describe_cpu),
+            "memory": self._probe("memory", _describe_memory),
             "kernels": {
-                "built": _built_isas() if supported else [],
-                "supported": supported,
-                "selected": self._find("instruction set", _selected_isa) if supported else None,
+                "built": cpu.native.built_isas() if cpu else [],
+                "supported": cpu.native.supported_isas() if cpu else [],
+                "selected": self._probe("instruction set", lambda: cpu.select_cpu().isa) if cpu else None,
             },
             "gpus": [self._describe_gpu(gpu) for gpu in self._gpus],
             "versions": _versions(),
         }
         self.facts["notes"] = [] if self._gpus else _explain_missing_gpus(self.facts["versions"]["cuda"])
 
-    def run_checks(self) -> Iterator[list[Result]]:
+    def run_checks(self) -> Iterator[list[CheckResult]]:
         """A group at a time, since a GPU's kernels have to be compiled first."""
         yield self._setup
         if supported := self.facts["kernels"]["supported"]:
-            for isa in supported:
-                yield _run_group(isa, partial(_cpu_checks, isa))
-            for gpu in self._gpus:
-                if not gpu.obstacle:
-                    yield _run_group(str(gpu.device), partial(_gpu_checks, gpu))
+            yield from (_run_group(isa, isa) for isa in supported)
+            yield from (_run_group(str(gpu.device), gpu) for gpu in self._gpus if not gpu.obstacle)
 
-    def _find(self, name: str, probe: Callable[[], _T]) -> _T | None:
-        value, error = _attempt(probe)
-        self._setup.append(Result(_SETUP, name, error))
+    def _probe(self, name: str, probe: Callable[[], _T]) -> _T | None:
+        value, error = attempt(probe)
+        self._setup.append(CheckResult("setup", name, error))
         return value
 
     def _describe_gpu(self, gpu: Any) -> dict[str, Any]:
@@ -63,40 +58,9 @@ class Examination:
             "device": str(gpu.device),
             "name": gpu.name,
             "capability": "{}.{}".format(*gpu.capability),
-            "memory": {"total": gpu.total_memory, "available": self._find(f"{gpu.device}'s memory", gpu.free_memory)},
+            "memory": {"total": gpu.total_memory, "available": self._probe(f"{gpu.device}'s memory", gpu.free_memory)},
             "obstacle": gpu.obstacle,
         }
-
-
-def _attempt(work: Callable[[], _T]) -> tuple[_T | None, str | None]:
-    try:
-        return work(), None
-    except KTransformersError as error:
-        return None, str(error)
-    except Exception as error:  # loaders, compilers and drivers raise all kinds
-        cause = error
-        while isinstance(cause.__cause__, Exception):  # Triton wraps it in excerpts of source
-            cause = cause.__cause__
-        return None, f"{type(cause).__name__}: {first_line(cause)}"
-
-
-def _run_group(group: str, prepare: Callable[[], Checks]) -> list[Result]:
-    checks, error = _attempt(prepare)
-    if checks is None:
-        return [Result(group, "kernels", error)]
-    return [Result(group, name, _attempt(check)[1]) for name, check in checks.items()]
-
-
-def _cpu_checks(isa: str) -> Checks:
-    from ktransformers.diagnostics.kernel_checks import cpu_checks
-
-    return cpu_checks(isa)
-
-
-def _gpu_checks(gpu: Any) -> Checks:
-    from ktransformers.diagnostics.gpu_checks import gpu_checks
-
-    return gpu_checks(gpu)
 
 
 def _gpus() -> list[Any]:
@@ -105,22 +69,22 @@ def _gpus() -> list[Any]:
     return all_gpus()
 
 
-def _supported_isas() -> list[str]:
-    from ktransformers.kernels.cpu import native
+def _cpu_kernels() -> ModuleType:
+    from ktransformers.kernels import cpu
 
-    return native.supported_isas()
-
-
-def _selected_isa() -> str:
-    from ktransformers.kernels.cpu import select_cpu
-
-    return select_cpu().isa
+    return cpu
 
 
-def _built_isas() -> list[str]:
-    from ktransformers.kernels.cpu import native
+def _run_group(group: str, isa_or_gpu: Any) -> list[CheckResult]:
+    def list_checks() -> dict[str, Callable[[], object]]:
+        from ktransformers.diagnostics.kernel_checks import checks_for
 
-    return native.built_isas()
+        return checks_for(isa_or_gpu)
+
+    checks, error = attempt(list_checks)
+    if checks is None:
+        return [CheckResult(group, "kernels", error)]
+    return [CheckResult(group, name, attempt(check)[1]) for name, check in checks.items()]
 
 
 def _describe_cpu() -> dict[str, Any]:
@@ -135,7 +99,7 @@ def _describe_cpu() -> dict[str, Any]:
 
 
 def _describe_nodes() -> list[dict[str, Any]]:
-    """With what a model would get by default. Where that is nothing, it runs unpinned."""
+    """With each node's default share of the experts, which is None where a model would run unpinned."""
     cores = {node: len(machine.one_per_core(cpus)) for node, cpus in machine.default_nodes().items()}
     return [
         {
@@ -156,13 +120,13 @@ def _versions() -> dict[str, str | None]:
     """From the packages' metadata, as importing some of them takes long or fails."""
 
     def installed(distribution: str) -> str | None:
-        return _attempt(partial(importlib.metadata.version, distribution))[0]
+        return attempt(partial(importlib.metadata.version, distribution))[0]
 
     return {
         "ktransformers": installed("ktransformers"),
         "python": platform.python_version(),
         "torch": installed("torch"),
-        "cuda": _attempt(lambda: importlib.import_module("torch").version.cuda)[0],
+        "cuda": attempt(lambda: importlib.import_module("torch").version.cuda)[0],
         "transformers": installed("transformers"),
         "triton": installed("triton"),
         "flashinfer": installed("flashinfer-python"),

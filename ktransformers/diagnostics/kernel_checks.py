@@ -1,22 +1,40 @@
-"""Each instruction set's kernels, against what Python makes of the same random inputs."""
+"""The checks that `doctor` runs: those of loading, and every CPU kernel against plain Python on random weights."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
 import torch
 
 from ktransformers import machine
-from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import native
+from ktransformers.kernels.gpu.attention import GroupedShape, LatentShape, Shape, check_backend, has_flashinfer
+from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.isa import check_isa
+from ktransformers.kernels.self_check import require_close
 from ktransformers.weights import types
-from ktransformers.weights.types import TYPES, Rows, WeightType
+from ktransformers.weights.loader import check_gpu_linear
+from ktransformers.weights.packed import PackedMatrix
 
-EXPERTS = 4
-WIDTH = 256  # of the experts, inside and out
+Checks = dict[str, Callable[[], object]]  # by name
 
-_CANDIDATE_WEIGHTS = 1 << 19
+_FP32_SUMS = 1e-5
+_BF16_ROUNDING = 2**-8  # of the weights and the result of one product
+_INT8_ACTIVATIONS = 0.03  # which the down projection of integer experts gets. They cost about 0.01.
+_EXPERT_TOLERANCES = {"BF16": _FP32_SUMS, "Q4_K": _INT8_ACTIVATIONS, "INT4_G128": _INT8_ACTIVATIONS}
+_EXPERTS, _EXPERT_WIDTH = 4, 256
+_ROWS = 75  # which end inside a panel
+_CPU_BATCHES = (1, 70)  # decode and prefill have kernels of their own
+# Each type and tiling takes seconds to compile, so there is one type of each kind, and only one gets every tiling.
+_GPU_BATCHES = {"INT4_G128": (1, 40, 140)} | dict.fromkeys(
+    ("BF16", "FP8_G128", "Q8_0", "Q4_K", "IQ2_XS", "MXFP4"), (1,)
+)
+_SHAPES: dict[str, Shape] = {
+    "latent": LatentShape(16, 512, 64, 192**-0.5),
+    "grouped": GroupedShape(8, 2, 128, 128**-0.5),
+}
+_SILU = (1.0, 0.0, math.inf, math.inf, math.inf, 0.0)
 _GROUP_TYPES = [
     types.group_type(element, columns, dtype, has_zero_points)
     for element in (*types.INTEGERS.values(), types.FP8, types.MXFP4)
@@ -24,63 +42,116 @@ _GROUP_TYPES = [
     for dtype in (torch.float32, torch.float16, torch.bfloat16)
     for has_zero_points in (False, True)
 ]
-_BY_NAME = TYPES | {kind.name: kind for kind in _GROUP_TYPES}
+_TYPES = types.TYPES | {kind.name: kind for kind in _GROUP_TYPES}
 
 
-@dataclass(frozen=True)
-class Weights:
-    packed: native.Matrix
-    values: torch.Tensor  # fp64 [count, rows, columns]
+def checks_for(target: str | Gpu) -> Checks:
+    """For an instruction set or a GPU."""
+    return _cpu_checks(target) if isinstance(target, str) else _gpu_checks(target)
 
 
-def random_weights(cpu: native.Cpu, type: str, count: int, rows: int, columns: int, seed: int = 0) -> Weights:
-    blocks, values = _ordinary_blocks(_BY_NAME[type])
-    chosen = np.random.default_rng(seed).integers(len(blocks), size=(count, rows, columns // values.shape[1]))
-    packed = native.Matrix(type, count, rows, columns)
-    for index in range(count):
-        cpu.pack(packed, index, 0, blocks[chosen[index]].reshape(rows, -1))
-    return Weights(packed, values[torch.from_numpy(chosen)].flatten(2))
+def _cpu_checks(isa: str) -> Checks:
+    cpu = native.Cpu(isa, min(machine.usable_cores(), native.MAX_THREADS))
+    checks: Checks = {f"linear {type}": partial(_check_cpu_linear, cpu, type) for type in native.tile_columns()}
+    checks |= {f"experts {type}": partial(_check_cpu_experts, cpu, type) for type in _EXPERT_TOLERANCES}
+    return checks if isa == "portable" else checks | {"against portable": partial(check_isa, isa)}
 
 
-def random_experts(cpu: native.Cpu, type: str) -> list[Weights]:
-    """Gate, up and down."""
-    return [random_weights(cpu, type, EXPERTS, WIDTH, WIDTH, seed) for seed in range(3)]
+def _gpu_checks(gpu: Gpu) -> Checks:
+    from ktransformers.kernels.gpu.handoff import SIGNALLINGS, check_signalling
+
+    cpu = native.Cpu(native.supported_isas()[0], 1)
+    return {
+        **{f"linear {type}": partial(_check_gpu_linear, gpu, cpu, type) for type in _GPU_BATCHES},
+        "experts INT4_G128": partial(_check_gpu_experts, gpu, cpu, "INT4_G128"),
+        **{
+            f"{kind} attention by {backend}": partial(check_backend, gpu, [shape], backend)
+            for backend in (["triton", "flashinfer"] if has_flashinfer() else ["triton"])
+            for kind, shape in _SHAPES.items()
+        },
+        **{f"hand-off ({way})": partial(check_signalling, gpu, cpu, way) for way in SIGNALLINGS},
+    }
 
 
-def random_activations(tokens: int, columns: int) -> torch.Tensor:
+def _check_cpu_linear(cpu: native.Cpu, type: str) -> None:
+    matrix, values = random_weights(cpu, type, 1, _ROWS, 512)
+    for tokens in _CPU_BATCHES:
+        x = _random_activations(tokens, matrix.columns)
+        _require_close(matrix.linear(x), x.double() @ values[0].T, _FP32_SUMS)
+
+
+def _check_gpu_linear(gpu: Gpu, cpu: native.Cpu, type: str) -> None:
+    matrix, _ = random_weights(cpu, type, 1, _ROWS, 1024)  # enough columns to be split
+    for tokens in _GPU_BATCHES[type]:
+        check_gpu_linear(gpu, matrix, tokens, _ROWS, _BF16_ROUNDING, "worst row")
+
+
+def _check_cpu_experts(cpu: native.Cpu, type: str) -> None:
+    (gate, up, down), values = _random_experts(cpu, type)
+    experts = native.Experts([(gate.native, up.native, down.native)], native.Gating())
+    for tokens in _CPU_BATCHES:
+        *inputs, expected = _experts_case(values, tokens)
+        out = cpu.experts(experts, *(tensor.numpy() for tensor in inputs))
+        _require_close(torch.from_numpy(out), expected, _EXPERT_TOLERANCES[type])
+
+
+def _check_gpu_experts(gpu: Gpu, cpu: native.Cpu, type: str) -> None:
+    from ktransformers.kernels.gpu.experts import ExpertKernels, combine
+    from ktransformers.kernels.gpu.matrix import Multiplier, Segments
+
+    matrices, values = _random_experts(cpu, type)
+    hidden, ids, weights, expected = _experts_case(values, 2)
+    hidden, ids, weights = (tensor.to(gpu.device) for tensor in (hidden.bfloat16(), ids.int(), weights))
+    places = torch.arange(_EXPERTS, dtype=torch.int32, device=gpu.device)
+    pieces = [[(matrix.bytes().to(gpu.device), Segments(ids.flatten(), places))] for matrix in matrices]
+    kernels = ExpertKernels([Multiplier(gpu, type, *each.shape) for each in values], [None] * 3, _SILU)
+    results, out = hidden.new_empty((ids.numel(), _EXPERT_WIDTH)), torch.empty_like(hidden)
+    kernels.apply(hidden, ids.flatten(), pieces.__getitem__, results)
+    combine(gpu, results, ids, weights, places, None, out)
+    _require_close(out, expected, 3 * _BF16_ROUNDING)
+
+
+def _require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    require_close(f"its result for a batch of {len(expected)}", actual, expected, tolerance, "worst row")
+
+
+def _random_experts(cpu: native.Cpu, type: str) -> tuple[Sequence[PackedMatrix], Sequence[torch.Tensor]]:
+    """The gate, up and down projections, and their values."""
+    projections = [random_weights(cpu, type, _EXPERTS, _EXPERT_WIDTH, _EXPERT_WIDTH, seed) for seed in range(3)]
+    return [matrix for matrix, _ in projections], [values for _, values in projections]
+
+
+def _experts_case(values: Sequence[torch.Tensor], tokens: int) -> tuple[torch.Tensor, ...]:
+    """Hidden states, `topk_ids` and `topk_weights` for two experts a token, and the right output."""
+    hidden, (gate, up, down) = _random_activations(tokens, _EXPERT_WIDTH), (each.mT for each in values)
+    weights, ids = torch.from_numpy(np.random.default_rng(tokens).random((tokens, _EXPERTS), np.float32)).topk(2)
+    outputs = (torch.nn.functional.silu(hidden.double() @ gate) * (hidden.double() @ up)) @ down
+    return hidden, ids, weights, (outputs.transpose(0, 1).take_along_dim(ids[..., None], 1) * weights[..., None]).sum(1)
+
+
+def _random_activations(tokens: int, columns: int) -> torch.Tensor:
     """Neither bf16 nor int8 with a scale for each 32 has to round these."""
     codes = np.random.default_rng(tokens).integers(-127, 128, (tokens, columns))
     codes[:, ::32] = 127
     return torch.from_numpy(codes).float() / 128
 
 
-def random_routing(tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The ids and weights of two experts a token."""
-    weights, ids = torch.from_numpy(np.random.default_rng(tokens).random((tokens, EXPERTS), np.float32)).topk(2)
-    return ids, weights
-
-
-def experts_in_torch(
-    experts: Sequence[Weights], hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
-    gate, up, down = (each.values.mT for each in experts)
-    outputs = (torch.nn.functional.silu(hidden.double() @ gate) * (hidden.double() @ up)) @ down
-    return (outputs.transpose(0, 1).take_along_dim(ids[..., None], 1) * weights[..., None]).sum(1)
-
-
-def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    """For each token, relative to its norm."""
-    error = float(((actual.cpu().double() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    if not error <= tolerance:
-        raise KTransformersError(
-            f"in a batch of {len(expected)}, it differs from torch by {error:.2g}, where {tolerance:.2g} is allowed"
-        )
+def random_weights(
+    cpu: native.Cpu, type: str, count: int, rows: int, columns: int, seed: int = 0
+) -> tuple[PackedMatrix, torch.Tensor]:
+    """Packed, and as Python dequantizes them: fp64 [count, rows, columns]."""
+    blocks, values = _ordinary_blocks(_TYPES[type])
+    chosen = np.random.default_rng(seed).integers(len(blocks), size=(count, rows, columns // values.shape[1]))
+    matrix = PackedMatrix(cpu, _TYPES[type], count, rows, columns)
+    for index in range(count):
+        cpu.pack(matrix.native, index, 0, blocks[chosen[index]].reshape(rows, -1))
+    return matrix, values[torch.from_numpy(chosen)].flatten(2)
 
 
 @cache
-def _ordinary_blocks(kind: WeightType) -> tuple[Rows, torch.Tensor]:
-    """Random bytes, sifted for the blocks whose weights are of a usual size. So no type's layout has to be known."""
-    shape = _CANDIDATE_WEIGHTS // kind.block_columns, kind.block_bytes
+def _ordinary_blocks(kind: types.WeightType) -> tuple[types.Rows, torch.Tensor]:
+    """Random bytes, sifted for the blocks whose weights are of a usual size, so that no layout has to be known here."""
+    shape = (1 << 19) // kind.block_columns, kind.block_bytes
     blocks = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     if isinstance(kind, types.GroupType) and kind.has_zero_point:  # which is a code, in a byte of its own
         blocks[:, kind.scale_dtype.itemsize] >>= 8 - kind.element.bits
@@ -89,35 +160,3 @@ def _ordinary_blocks(kind: WeightType) -> tuple[Rows, torch.Tensor]:
     largest = values.abs().amax(1)
     is_ordinary = (largest > 2**-6) & (largest < 2**-2)
     return blocks[is_ordinary.numpy()], values[is_ordinary]
-
-
-_BATCHES = (1, 70)  # decode and prefill have kernels of their own
-_FP32_SUMS = 1e-5
-_INT8_ACTIVATIONS = 0.03  # which the down projection of integer experts gets. They cost about 0.01.
-_EXPERT_TOLERANCES = {"BF16": _FP32_SUMS, "Q4_K": _INT8_ACTIVATIONS, "INT4_G128": _INT8_ACTIVATIONS}
-
-
-def cpu_checks(isa: str) -> dict[str, Callable[[], object]]:
-    cpu = native.Cpu(isa, min(machine.usable_cores(), native.MAX_THREADS))
-    return {
-        **{f"linear {type}": partial(_check_linear, cpu, type) for type in native.tile_columns()},
-        **{f"experts {type}": partial(_check_experts, cpu, type) for type in _EXPERT_TOLERANCES},
-    }
-
-
-def _check_linear(cpu: native.Cpu, type: str) -> None:
-    matrix = random_weights(cpu, type, 1, 75, 512)
-    for tokens in _BATCHES:
-        x = random_activations(tokens, 512)
-        out = cpu.linear(matrix.packed, 0, x.numpy())
-        require_close(torch.from_numpy(out), x.double() @ matrix.values[0].T, _FP32_SUMS)
-
-
-def _check_experts(cpu: native.Cpu, type: str) -> None:
-    gate, up, down = experts = random_experts(cpu, type)
-    fused = native.Experts([(gate.packed, up.packed, down.packed)], native.Gating())
-    for tokens in _BATCHES:
-        hidden, (ids, weights) = random_activations(tokens, WIDTH), random_routing(tokens)
-        out = cpu.experts(fused, hidden.numpy(), ids.numpy(), weights.numpy())
-        expected = experts_in_torch(experts, hidden, ids, weights)
-        require_close(torch.from_numpy(out), expected, _EXPERT_TOLERANCES[type])

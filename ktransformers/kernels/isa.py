@@ -1,37 +1,62 @@
 """Chooses the instruction set: the fastest that this CPU runs, and that computes what the portable kernels do."""
 
 import os
-from functools import cache
+from functools import cache, partial
 
 import gguf
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ktransformers.errors import KTransformersError, unknown_name, warn
 from ktransformers.kernels.extension import native
+from ktransformers.kernels.self_check import first_passing, require_close
 
-PORTABLE = "portable"
+_PORTABLE = "portable"
+_NAMES = ("amx", "avx512", "avx_vnni", "avx2", "neon", _PORTABLE)  # on any machine
 
 _TYPES = ("BF16", "F16", "Q8_0", "Q4_K", "Q6_K", "IQ2_XS")  # one for each kind of decoding and arithmetic
 _BATCHES = (1, 5, 19, 67)  # each may have kernels of its own
 _ROWS, _COLUMNS, _HEAD = 32, 256, 32
-_FP32_SUMS, _BF16_PRODUCTS = 1e-4, 2e-2
+_FP32_TOLERANCE, _BF16_TOLERANCE = 1e-4, 2e-2
 
 Floats = NDArray[np.float32]
 
 
-def find_disagreement(isa: str, bf16_products: bool) -> str | None:
-    tolerance = _BF16_PRODUCTS if bf16_products else _FP32_SUMS
-    for (name, actual), expected in zip(_results(isa, bf16_products).items(), _results(PORTABLE).values(), strict=True):
-        error = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        if not error.max() <= tolerance:
-            return f"{name} is off by {error.max():.2g}"
-    return None
+def select_isa(bf16_products: bool = False) -> str:
+    """KTRANSFORMERS_ISA names the first one to try."""
+    supported = native.supported_isas()
+    first = os.environ.get("KTRANSFORMERS_ISA", "").strip().lower() or supported[0]
+    if first not in supported:
+        lacking = (
+            f"this CPU lacks {first}, or the operating system has not enabled it. It runs: {', '.join(supported)}."
+        )
+        problem = lacking if first in _NAMES else unknown_name("instruction set", first, supported)
+        raise KTransformersError(f"KTRANSFORMERS_ISA: {problem}")
+
+    isa, _ = first_passing(
+        supported[supported.index(first) : supported.index(_PORTABLE)],
+        partial(check_isa, bf16_products=bf16_products),
+        fallback=_PORTABLE,
+        problem="the {} kernels are wrong on this CPU",
+        outcome="Using {} instead. Please report this.",
+    )
+    if bf16_products and not native.has_bf16_products(isa):
+        warn(f"bf16_products has no effect with the {isa} kernels on this CPU. It needs AMX, or AVX-512 with BF16.")
+    return isa
+
+
+def check_isa(isa: str, bf16_products: bool = False) -> None:
+    """Raises unless its kernels agree with the portable ones."""
+    tolerance = _BF16_TOLERANCE if bf16_products else _FP32_TOLERANCE
+    expected = _results(_PORTABLE, False)
+    for name, actual in _results(isa, bf16_products).items():
+        require_close(name, torch.from_numpy(actual), torch.from_numpy(expected[name]), tolerance, "worst row")
 
 
 @cache
-def _results(isa: str, bf16_products: bool = False) -> dict[str, Floats]:
-    """A row a token."""
+def _results(isa: str, bf16_products: bool) -> dict[str, Floats]:
+    """By what was computed, with one row for each token."""
     cpu = native.Cpu(isa, 1, bf16_products=bf16_products)
     inputs = np.random.default_rng(0).standard_normal((max(_BATCHES), _COLUMNS), np.float32)
     results = {}
@@ -41,7 +66,7 @@ def _results(isa: str, bf16_products: bool = False) -> dict[str, Floats]:
         for tokens in _BATCHES:
             results[f"a product of {tokens} x {type}"] = cpu.linear(matrix, 0, inputs[:tokens])
     for tokens in (1, 67):
-        results[f"attention over {tokens}"] = _attend(cpu, inputs[:tokens, : 3 * _HEAD].copy())
+        results[f"attention over {tokens} tokens"] = _attend(cpu, inputs[:tokens, : 3 * _HEAD].copy())
     return results
 
 
@@ -70,30 +95,5 @@ def _attend(cpu: native.Cpu, hidden: Floats) -> Floats:
     program.dense(attended, np.eye(width, _HEAD, dtype=np.float32), None, normalized)
     program.add(normalized, 100)
     program.drop_unwanted(attended)
-    angles, cache = np.empty((tokens, 0), np.float32), np.empty((1, 1, tokens, 2 * _HEAD), np.float32)
-    return program.run(cpu, hidden, angles, angles, [(tokens, 0, 0, tokens, [0])], [(cache, 0)], tokens)
-
-
-_NAMES = ("amx", "avx512", "avx_vnni", "avx2", "neon", PORTABLE)  # on any machine
-
-
-def select_isa(bf16_products: bool = False) -> str:
-    """KTRANSFORMERS_ISA names the first one to try."""
-    supported = native.supported_isas()
-    forced = os.environ.get("KTRANSFORMERS_ISA", "").strip().lower() or supported[0]
-    if forced not in supported:
-        raise KTransformersError(f"KTRANSFORMERS_ISA: {_why_not(forced, supported)}")
-
-    isa, *others = supported[supported.index(forced) :]
-    while isa != PORTABLE and (disagreement := find_disagreement(isa, bf16_products)):
-        warn(f"the {isa} kernels are wrong on this CPU: {disagreement}. Using {others[0]} instead. Please report this.")
-        isa, *others = others
-    if bf16_products and not native.has_bf16_products(isa):
-        warn(f"bf16_products has no effect with the {isa} kernels on this CPU. It needs AMX, or AVX-512 with BF16.")
-    return isa
-
-
-def _why_not(isa: str, supported: list[str]) -> str:
-    if isa in _NAMES:
-        return f"this CPU lacks {isa}, or the operating system has not enabled it. It runs: {', '.join(supported)}."
-    return unknown_name("instruction set", isa, supported)
+    no_rope, cache = np.empty((tokens, 0), np.float32), np.empty((1, 1, tokens, 2 * _HEAD), np.float32)
+    return program.run(cpu, hidden, no_rope, no_rope, [(tokens, 0, 0, tokens, [0])], [(cache, 0)], tokens)

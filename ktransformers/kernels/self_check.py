@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Measure = Literal["whole", "worst row", "median row"]
 _T = TypeVar("_T")
+_Name = TypeVar("_Name", bound=str)
 
 
 class MismatchError(KTransformersError):
@@ -42,14 +43,14 @@ def attempt(check: Callable[[], _T], fatal: tuple[type[Exception], ...] = ()) ->
 
 
 def first_passing(
-    candidates: Iterable[str],
-    check: Callable[[str], _T],
+    candidates: Iterable[_Name],
+    check: Callable[[_Name], _T],
     *,
-    fallback: str,
+    fallback: _Name,
     problem: str,
     outcome: str,
     is_required: bool = False,
-) -> tuple[str, _T | None]:
+) -> tuple[_Name, _T | None]:
     """The first candidate that passes, and what its check returned. If there is none, `fallback` and None.
 
     All failures make one warning: `problem` and the reason for each, and then `outcome`. In those two, "{}" stands for

@@ -1,14 +1,16 @@
-"""What operators load their weights through."""
+"""What operators load their weights through, and how packed weights get onto a GPU."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from ktransformers.errors import KTransformersError, first_line, unknown_name, warn
+from ktransformers.errors import KTransformersError, unknown_name, warn
 from ktransformers.kernels.devices import CPU, compute_dtype
 from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.self_check import Measure, attempt, require_close
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.packed import PackedMatrix, Progress, pack_by_rows
 from ktransformers.weights.tensor import LazyTensor
@@ -16,12 +18,30 @@ from ktransformers.weights.tensor import LazyTensor
 if TYPE_CHECKING:
     from ktransformers.kernels.gpu.matrix import GpuMatrix
 
-_COMPARED_ROWS = 64
-_TOLERANCE = 0.02  # rounding to bf16 gives about 0.003
+
+def upload(gpu: Gpu, matrix: PackedMatrix, rows: int | None = None) -> "GpuMatrix":
+    """Copies the first matrix to the GPU, or only its first rows."""
+    from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier
+
+    rows, orders = min(rows or matrix.rows, matrix.rows), None if matrix.orders is None else matrix.orders[:1]
+    panels = matrix.bytes()[0].view(-(-matrix.rows // 16), -1)[: -(-rows // 16)]
+    return GpuMatrix(Multiplier(gpu, matrix.type.name, 1, rows, matrix.columns, orders), panels.to(gpu.device))
+
+
+def check_gpu_linear(
+    gpu: Gpu, matrix: PackedMatrix, tokens: int = 3, rows: int = 64, tolerance: float = 0.02, of: Measure = "whole"
+) -> None:
+    """Raises unless the GPU's kernel agrees with the CPU's dequantization. Rounding to bf16 costs about 0.003."""
+    random = torch.Generator().manual_seed(0)
+    x = torch.randn(tokens, matrix.columns, generator=random, dtype=torch.bfloat16, device="cpu")
+    actual = upload(gpu, matrix, rows).linear(x.to(gpu.device)).cpu()
+    expected = x.float() @ matrix.dequantize(torch.arange(actual.shape[1])).T
+    if expected.isfinite().all():  # weights that are not finite are reported when they are used
+        require_close(f"its result for a batch of {tokens}", actual, expected, tolerance, of)
 
 
 class GpuTypes:
-    """Compares each type's kernel with the CPU's reading, on the first weights of that type."""
+    """Which weight types each GPU has a working kernel for. A type is checked on its first weights."""
 
     def __init__(self) -> None:
         self._problems: dict[tuple[Gpu, str], str | None] = {}
@@ -30,39 +50,15 @@ class GpuTypes:
         """If not, it warns once; or it raises, if a rule has asked for the kernel by name."""
         key, is_first_problem = (gpu, matrix.type.name), not any(self._problems.values())
         if key not in self._problems:
-            self._problems[key] = _disagreement(gpu, matrix)
+            _, self._problems[key] = attempt(partial(check_gpu_linear, gpu, matrix), fatal=(torch.OutOfMemoryError,))
         if (problem := self._problems[key]) is None:
             return True
-        message = f"the kernel for {matrix.type.name} weights cannot be used on {gpu.name}: {problem}"
+        message = f"the kernel for {matrix.type.name} weights cannot be used on {gpu.name}: {problem.rstrip('.')}"
         if is_required:
             raise KTransformersError(message)
         if is_first_problem:
             warn(f"{message}. Where a kernel fails, linear layers are held in bf16, and experts stay on the CPU.")
         return False
-
-
-def upload(gpu: Gpu, matrix: PackedMatrix, rows: int | None = None) -> "GpuMatrix":
-    """The first matrix, or its first rows."""
-    from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier
-
-    rows, orders = min(rows or matrix.rows, matrix.rows), None if matrix.orders is None else matrix.orders[:1]
-    panels = matrix.bytes()[0].view(-(-matrix.rows // 16), -1)[: -(-rows // 16)]
-    return GpuMatrix(Multiplier(gpu, matrix.type.name, 1, rows, matrix.columns, orders), panels.to(gpu.device))
-
-
-def _disagreement(gpu: Gpu, matrix: PackedMatrix) -> str | None:
-    x = torch.randn(3, matrix.columns, generator=torch.Generator().manual_seed(0), dtype=torch.bfloat16, device="cpu")
-    try:
-        actual = upload(gpu, matrix, _COMPARED_ROWS).linear(x.to(gpu.device)).cpu().float()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # compilers and drivers raise all kinds
-        return first_line(error).rstrip(".")
-    expected = x.float() @ matrix.dequantize(torch.arange(actual.shape[1])).T
-    # Weights that are not finite are reported when they are used.
-    if expected.isfinite().all() and not (actual - expected).norm() <= _TOLERANCE * expected.norm():
-        return "its result differs from the CPU's"
-    return None
 
 
 class WeightLoader:
@@ -171,5 +167,5 @@ def join_key(parent: str, child: str) -> str:
 
 
 def _placed(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
-    # Computed buffers, such as rotary frequencies, need fp32 on every device.
+    # Computed buffers, such as RoPE frequencies, need fp32 on every device.
     return buffer.to(device, torch.float32 if buffer.is_floating_point() else buffer.dtype)

@@ -13,6 +13,7 @@ import transformers
 from ktransformers import machine
 from ktransformers.cli.main import main
 from ktransformers.diagnostics import kernel_checks
+from ktransformers.kernels import isa as isa_check
 from ktransformers.kernels.cpu import native
 
 ROOT = Path(__file__).parents[2]
@@ -52,7 +53,7 @@ def test_every_kernel_of_this_machine_passes(run):
 
 @pytest.mark.parametrize("kind", native.tile_columns())
 def test_the_sample_weights_are_varied(kind):
-    values = kernel_checks.random_weights(native.Cpu("portable", 1), kind, 1, 16, 512).values
+    values = kernel_checks.random_weights(native.Cpu("portable", 1), kind, 1, 16, 512)[1]
     assert len(values[0].unique(dim=0)) == 16
     assert len(values.unique()) > 16  # more than one scale gives with 4 bits
 
@@ -60,23 +61,32 @@ def test_the_sample_weights_are_varied(kind):
 @pytest.mark.parametrize(
     ("method", "spoil", "name", "words"),
     [
-        ("linear", lambda out: out * 1.001, "linear Q6_K", "differs from torch by 0.001"),
-        ("linear", lambda out: out * float("nan"), "linear F32", "differs from torch by nan"),
-        ("experts", lambda out: out[::-1].copy(), "experts Q4_K", "in a batch of 70"),
+        ("linear", lambda out: out * 1.001, "linear Q6_K", "differs from the reference by 0.001"),
+        ("linear", lambda out: out * float("nan"), "linear F32", "differs from the reference by nan"),
+        ("experts", lambda out: out[::-1].copy(), "experts Q4_K", "for a batch of 70"),
         ("experts", lambda out: 1 // 0, "experts BF16", "ZeroDivisionError: integer division"),
     ],
 )
 def test_a_kernel_that_is_wrong_or_raises_is_named(run, monkeypatch, method, spoil, name, words):
     kernel = getattr(native.Cpu, method)
-
-    def spoiled(cpu, *arguments):
-        return spoil(kernel(cpu, *arguments)) if cpu.isa == "portable" else kernel(cpu, *arguments)
-
-    monkeypatch.setattr(native.Cpu, method, spoiled)
+    monkeypatch.setattr(native, "supported_isas", lambda: ["portable"])  # it is the others' reference
+    monkeypatch.setattr(native.Cpu, method, lambda *arguments: spoil(kernel(*arguments)))
     code, report = run("--json")
     assert (code, report["ok"]) == (1, False)
     assert words in failures(report)["portable", name]
     assert {(group, name.split()[0]) for group, name in failures(report)} == {("portable", method)}
+
+
+@pytest.mark.skipif(len(native.supported_isas()) == 1, reason="this machine runs only the portable kernels")
+def test_what_loading_would_find_wrong_is_named(run, monkeypatch):
+    best, attend = native.supported_isas()[0], isa_check._attend
+    monkeypatch.setattr(
+        isa_check, "_attend", lambda cpu, hidden: attend(cpu, hidden) * (1.001 if cpu.isa == best else 1)
+    )
+    monkeypatch.setattr(isa_check, "_results", isa_check._results.__wrapped__)  # without the cache
+    monkeypatch.setenv("KTRANSFORMERS_ISA", "portable")
+    code, report = run("--json")
+    assert (code, list(failures(report))) == (1, [(best, "against portable")])
 
 
 def test_a_wrong_instruction_set_fails_and_the_kernels_are_still_checked(run, monkeypatch):

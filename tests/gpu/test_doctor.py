@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ktransformers.cli.main import main
-from ktransformers.diagnostics.gpu_checks import gpu_checks
+from ktransformers.diagnostics.kernel_checks import checks_for
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.gpu.matrix import Multiplier
 
@@ -46,8 +46,8 @@ def test_a_wrong_product_is_noticed(gpu, monkeypatch, name):
         out *= 1.02
 
     monkeypatch.setattr(Multiplier, "multiply", too_large)
-    with pytest.raises(KTransformersError, match="differs from torch"):
-        gpu_checks(gpu)[name]()
+    with pytest.raises(KTransformersError, match="differs from the reference"):
+        checks_for(gpu)[name]()
 
 
 @pytest.mark.simulated

@@ -12,7 +12,7 @@ import torch
 from ktransformers import KTransformersError, machine, optimize_and_load_gguf
 from ktransformers.cli.main import main
 from ktransformers.diagnostics import bench
-from ktransformers.diagnostics.doctor import Examination
+from ktransformers.diagnostics.doctor import SystemReport
 from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.cpu import select_cpu
 from ktransformers.module_keys import fold
@@ -178,7 +178,7 @@ def test_a_full_node_warns_and_spills_over(describe, moe):
 
 
 def test_doctor_shows_the_nodes_in_use(describe, capsys, monkeypatch):
-    monkeypatch.setattr(Examination, "run_checks", lambda _: [])
+    monkeypatch.setattr(SystemReport, "run_checks", lambda _: [])
     describe(ODD_NODES, ODD_FILES | {name: text for node in (0, 2, 3) for name, text in meminfo(node, 1000).items()})
     nodes = json.loads(run(capsys, "doctor", "--json")[1])["cpu"]["numa_nodes"]
     assert [node["share"] for node in nodes] == pytest.approx([1 / 3, 0, 2 / 3, 0])

@@ -107,7 +107,7 @@ def test_forcing_a_target_that_the_cpu_lacks_is_an_error(monkeypatch, isa):
 @pytest.mark.parametrize("isa", blocks.ISAS)
 @pytest.mark.parametrize("bf16_products", [False, True])
 def test_every_target_here_passes_its_comparison(isa, bf16_products):
-    assert isa_check.find_disagreement(isa, bf16_products) is None
+    isa_check.check_isa(isa, bf16_products)
 
 
 @pytest.mark.skipif(len(blocks.ISAS) == 1, reason="needs a target to give way")

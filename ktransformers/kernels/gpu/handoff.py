@@ -7,15 +7,17 @@ answer. csrc/runtime/handoff.h has the protocol.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Literal
 
 import torch
 import triton
 import triton.language as tl
 
-from ktransformers.errors import KTransformersError, first_line, warn
+from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import as_array, native
 from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.self_check import first_passing, require_close
 
 Signalling = Literal["flags", "callbacks", "blocking"]
 SIGNALLINGS: tuple[Signalling, ...] = ("callbacks", "flags", "blocking")  # in the order that they are tried
@@ -241,16 +243,14 @@ class Handoff:
 
 def open_handoff(gpu: Gpu, cpu: native.Cpu, hidden_size: int, top_k: int, max_tokens: int) -> Handoff:
     """With the best signalling that works on this machine."""
-    obstacles = []
-    for signalling in SIGNALLINGS[:-1]:
-        try:
-            check_signalling(gpu, cpu, signalling)
-        except (KTransformersError, RuntimeError, IndexError) as error:
-            obstacles.append(first_line(error))
-        else:
-            return Handoff(gpu, cpu, hidden_size, top_k, max_tokens, signalling)
-    warn(f"{gpu.name} will stop for the CPU experts in each layer, so decoding is slower: {'; '.join(obstacles)}.")
-    return Handoff(gpu, cpu, hidden_size, top_k, max_tokens, SIGNALLINGS[-1])
+    signalling, _ = first_passing(
+        SIGNALLINGS[:-1],
+        partial(check_signalling, gpu, cpu),
+        fallback=SIGNALLINGS[-1],
+        problem=f"{gpu.name} cannot hand work to the CPU experts with {{}}",
+        outcome="Using the {} hand-off instead, so decoding may be slower.",
+    )
+    return Handoff(gpu, cpu, hidden_size, top_k, max_tokens, signalling)
 
 
 def check_signalling(gpu: Gpu, cpu: native.Cpu, signalling: Signalling) -> None:
@@ -283,8 +283,7 @@ def check_signalling(gpu: Gpu, cpu: native.Cpu, signalling: Signalling) -> None:
             run()
         hidden, ids, weights = (tensor[:, 0] for tensor in values)
         expected = cpu.experts(experts, as_array(hidden), as_array(ids, torch.int64), as_array(weights))
-        if not torch.equal(results[:, 0].cpu(), torch.from_numpy(expected)):
-            raise KTransformersError(f"signalling with {signalling} gives wrong results")
+        require_close("what comes back", results[:, 0], torch.from_numpy(expected), tolerance=0)
 
     compare(work)
     if handoff.is_capturable:
