@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from ktransformers.cli.main import main
-from ktransformers.legacy.launch.translation import OLD_CHAT
+from ktransformers.legacy.launch import OLD_CHAT
 
 if __name__ == "__main__":
     # Python puts a script's folder on the path, where transformers would take our `kernels` for Hugging Face's.

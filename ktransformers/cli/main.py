@@ -4,7 +4,9 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib import metadata
 from typing import Annotated
 
@@ -20,10 +22,10 @@ from ktransformers.cli.doctor import doctor
 from ktransformers.cli.plan import plan
 from ktransformers.cli.profile import profile
 from ktransformers.cli.serve import serve
-from ktransformers.errors import KTransformersError
-from ktransformers.legacy.launch.table import OwnFlag, OwnFlags
-from ktransformers.legacy.launch.translation import translate
+from ktransformers.errors import KTransformersError, unknown_name
+from ktransformers.legacy import launch
 
+_HELP = ("-h", "--help")
 _THEIR_FLAGS = "KTransformers' flags work too: see docs/launch-lines.md."
 
 app = typer.Typer(
@@ -34,7 +36,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={
         "token_normalize_func": lambda name: name.replace("_", "-"),
-        "help_option_names": ["-h", "--help"],
+        "help_option_names": list(_HELP),
     },
 )
 
@@ -69,20 +71,53 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *args, **kwargs: terminal.note(f"warning: {message}")
         try:
-            line = translate(sys.argv[1:] if arguments is None else arguments, _own_flags)
-            if line.command == ["serve"]:
+            flags = _flags_by_command()
+            words = _command_first(launch.fold_switches(sys.argv[1:] if arguments is None else arguments), flags)
+            if line := launch.translate(words, flags):
+                words = line.arguments
+            if words[:1] == ["serve"] and set(_HELP).isdisjoint(words):
                 unblock_output()
-            for note in line.notes:
+            for note in line.notes if line else ():
                 terminal.note(f"note: {note}")
-            app(line.arguments, prog_name="ktransformers", obj=line)
+            app(words, prog_name="ktransformers", obj=line and partial(launch.plan, line))
         except KTransformersError as error:
             terminal.note(f"error: {error}")
             sys.exit(1)
 
 
-def _own_flags(command: str) -> OwnFlags:
-    parameters = typer.main.get_group(app).commands[command].params
-    flags = [parameter for parameter in parameters if isinstance(parameter, TyperOption)]
-    return {name: OwnFlag(flag.opts[0], not flag.is_flag) for flag in flags for name in flag.opts} | {
-        name: OwnFlag(name, takes_value=False) for flag in flags for name in flag.secondary_opts
+def _flags_by_command() -> dict[str, dict[str, TyperOption]]:
+    return {
+        name: {
+            spelling: flag
+            for flag in command.params
+            if isinstance(flag, TyperOption)
+            for spelling in (*flag.opts, *flag.secondary_opts)
+        }
+        for name, command in typer.main.get_group(app).commands.items()
     }
+
+
+def _command_first(words: list[str], flags: Mapping[str, Mapping[str, TyperOption]]) -> list[str]:
+    """Moves the command in front of any flags before it. A line without one stays, and is KTransformers' server's."""
+    if not words or words[0] in (*flags, *launch.THEIR_FLAGS, "--version"):
+        return words
+    takes_value = {  # by command, and then by flag
+        command: launch.THEIR_FLAGS.get(command, {}) | {name: not flag.is_flag for name, flag in own.items()}
+        for command, own in flags.items()
+    }
+    old_server = launch.THEIR_FLAGS[launch.OLD_SERVER] | {name: takes_value["serve"][name] for name in flags["serve"]}
+    known = ChainMap(dict.fromkeys(_HELP, False), old_server, *takes_value.values())
+
+    names, rest = [], iter(enumerate(words))
+    for index, word in rest:
+        if word in flags:
+            return [word, *words[:index], *words[index + 1 :]]
+        if not word.startswith("-"):
+            raise KTransformersError(f"{unknown_name('command', word, flags)} The command comes first.")
+        names.append(name := word.partition("=")[0].replace("_", "-"))
+        if "=" not in word and known.get(name, flags.keys().isdisjoint(words[index + 1 : index + 2])):
+            next(rest, None)  # its value
+    for name in names:
+        if name not in old_server and (owners := [command for command in flags if name in takes_value[command]]):
+            raise KTransformersError(f"{name} needs a command before it, as in `ktransformers {owners[0]} {name} ...`.")
+    return words

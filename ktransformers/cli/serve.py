@@ -14,8 +14,6 @@ from ktransformers.cli import arguments
 from ktransformers.cli.arguments import GenerationFlags, with_generation_flags, with_options
 from ktransformers.cli.terminal import printable
 from ktransformers.errors import warn
-from ktransformers.legacy.launch.sglang import check_method
-from ktransformers.legacy.launch.table import Line
 from ktransformers.server import connections
 
 if TYPE_CHECKING:
@@ -77,14 +75,13 @@ def serve(
         from ktransformers.cli.loading import TEMPLATE_ADVICE, PlannedModel
         from ktransformers.engine.engine import Engine
         from ktransformers.engine.limits import check_request
-        from ktransformers.optimize.options import as_wishes
         from ktransformers.server.service import Service, describe
 
-        line, options = context.ensure_object(Line), make_options()
+        options = make_options()
         whole_cache = replace(options, max_context=max_total_tokens or options.max_context)  # what a GPU must hold
-        planned = PlannedModel(model, gguf_path, rules, as_wishes(whole_cache, line.wishes), generation)
+        # The entry point may hand us another planner.
+        planned = PlannedModel(model, gguf_path, rules, whole_cache, generation, planner=context.obj)
         plan, tokenizer = planned.plan, planned.tokenizer
-        check_method(line.method, plan.checkpoint.stored_experts or plan.checkpoint.stored)
         check_request(planned.empty_model, options.max_context, max_total_tokens, plan)
         if not tokenizer.chat_template:
             warn(f"{planned.source} has no chat template, so only /v1/completions will work. {TEMPLATE_ADVICE}")

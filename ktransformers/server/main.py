@@ -3,7 +3,7 @@
 import sys
 
 from ktransformers.cli.main import main
-from ktransformers.legacy.launch.translation import OLD_SERVER
+from ktransformers.legacy.launch import OLD_SERVER
 
 if __name__ == "__main__":
     main([OLD_SERVER, *sys.argv[1:]])

@@ -28,13 +28,13 @@ def options_from(request, monkeypatch, tmp_path):
     def stop(source, weights, rules, options):
         raise SystemExit(options)
 
-    def call(flags):
+    def call(flags, before=""):
         with pytest.raises(SystemExit) as exit_:
-            main([request.param, ".", *COMMANDS[request.param], *flags.split()])
+            main([*before.split(), request.param, ".", *COMMANDS[request.param], *flags.split()])
         return exit_.value.code
 
     monkeypatch.chdir(tmp_path)
-    for module in ("cli.loading", "optimize.pretrained"):
+    for module in ("cli.loading", "optimize.optimize"):
         monkeypatch.setattr(f"ktransformers.{module}.plan_pretrained", stop)
     return call
 
@@ -74,6 +74,55 @@ def test_a_bad_value_is_one_line(options_from, capsys, flags, words):
     assert options_from(flags) == 1
     err = capsys.readouterr().err
     assert (err.count("\n"), words in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [
+        ("--threads 1", {"threads": 1}),
+        ("--no-fuse --cpu_infer=1", {"threads": 1, "fuse": False}),
+        ("--use_cuda_graph False", {"use_cuda_graph": False}),
+        ("--expert-weights chat --expert_profile plan", {"expert_weights": "chat", "expert_profile": "plan"}),
+    ],
+)
+def test_flags_may_come_before_the_command(options_from, before, expected):
+    assert options_from("--gpu-experts 3", before) == Options(gpu_experts=3, **expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("caht M", "unknown command 'caht'. Did you mean 'chat'?"),
+        ("--threads 4 sevre M", "unknown command 'sevre'. Did you mean 'serve'?"),
+        (
+            "--threads 4 model.gguf",
+            "Choose from: bench, chat, convert, doctor, plan, profile, serve. The command comes",
+        ),
+        ("--threads chat M", "The command comes first"),
+        ("--threads 4", "start with a command, as in `ktransformers chat MODEL`"),
+        ("--prompt Hi", "--prompt needs a command before it, as in `ktransformers chat --prompt ...`"),
+        ("--model M --kt-method BF16", "as in `ktransformers serve --model ...`"),
+        ("--thraeds 4 chat M", "--threads"),
+        ("--verbose chat M", "No such option"),
+        ("--port 1 chat M", "No such option"),
+        ("--kt-cpuinfer many serve M", "--kt-cpuinfer must be a whole number"),
+        ("--model_name chat", "no model is named"),  # the old server's line, with a value that is also a command
+    ],
+)
+def test_a_misplaced_flag_or_a_mistyped_command(capsys, monkeypatch, tmp_path, line, words):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(SystemExit, match=r"^[12]$"):
+        main(line.split())
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "usage"), [("-h", "[OPTIONS] COMMAND"), ("--help plan", "plan"), ("serve -h", "serve")]
+)
+def test_help_is_that_of_the_command(capsys, line, usage):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(line.split())
+    assert capsys.readouterr().out.startswith(f"Usage: ktransformers {usage}")
 
 
 def test_help_does_not_import_torch():

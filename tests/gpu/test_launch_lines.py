@@ -5,11 +5,9 @@ import warnings
 
 import pytest
 
-from ktransformers import KTransformersError
 from ktransformers.cli.main import main
 from ktransformers.errors import KTransformersWarning
-from ktransformers.optimize.optimize import apply_plan, plan_pretrained
-from ktransformers.optimize.options import Options, as_wishes
+from ktransformers.optimize.optimize import apply_plan
 from tests.gpu.support.models import SMALL, assert_matches
 from tests.support import launch_lines, tiny
 from tests.support.quantizers import CompressedTensors, quantized
@@ -35,7 +33,7 @@ def launch(monkeypatch):
             main(["serve", *launch_lines.words(line, **paths), "--device", "cuda"])
         return exit_.value.code
 
-    monkeypatch.setattr("ktransformers.optimize.optimize.apply_plan", stop)
+    monkeypatch.setattr("ktransformers.cli.loading.apply_plan", stop)
     return run
 
 
@@ -43,7 +41,7 @@ def lines_about(flag, capsys):
     return [line for line in capsys.readouterr().err.splitlines() if flag in line]
 
 
-def test_the_qwen_line_shrinks_to_the_model_and_then_to_the_memory(gpu, int4, launch, capsys, monkeypatch):
+def test_the_qwen_line_is_lowered_to_the_model_and_then_to_the_memory(gpu, int4, launch, capsys, monkeypatch):
     paths = {"model": int4[0].folder, "experts": int4[1].folder}
     budget = launch(launch_lines.QWEN, **paths)[1].budgets[gpu.device]
     assert (budget.experts_per_layer, budget.setup.deferred_experts) == (8, 1)
@@ -57,11 +55,10 @@ def test_the_qwen_line_shrinks_to_the_model_and_then_to_the_memory(gpu, int4, la
     assert ["free memory" in line for line in lines_about("--kt-num-gpu-experts", capsys)] == [True]
 
 
-def test_a_gpu_that_is_too_small_even_without_experts_is_refused(gpu, int4, monkeypatch):
+def test_a_gpu_that_is_too_small_even_without_experts_is_refused(gpu, int4, launch, capsys, monkeypatch):
     monkeypatch.setattr(type(gpu), "free_memory", lambda self: 1000)
-    options = as_wishes(Options(device="cuda", gpu_experts=2), {"gpu_experts": "--flag"})
-    with pytest.raises(KTransformersError, match='It runs with device="cpu"'):
-        plan_pretrained(int4[0].folder, None, None, options)[1].check_memory()
+    assert launch(launch_lines.QWEN, model=int4[0].folder, experts=int4[1].folder) == 1
+    assert 'It runs with device="cpu"' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("is_installed", [False, True])
@@ -80,7 +77,7 @@ def test_flashinfer_may_be_missing_or_fail(gpu, int4, launch, capsys, monkeypatc
 
 
 @pytest.mark.full
-def test_what_has_shrunk_answers_as_stock(int4, launch, capsys):
+def test_what_was_lowered_answers_as_stock(int4, launch, capsys):
     line = launch_lines.QWEN + " --kt-max-deferred-experts-per-token 0 --kt-enable-dynamic-expert-update"
     model, plan = launch(line, model=int4[0].folder, experts=int4[1].folder)
     assert ["another source" in line for line in lines_about("--kt-enable-dynamic-expert-update", capsys)] == [True]

@@ -12,10 +12,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ktransformers import KTransformersError, load, optimize_and_load_gguf
-from ktransformers.cli.main import _own_flags, main
-from ktransformers.legacy.launch import converters, local_chat, server, sglang
-from ktransformers.legacy.launch.sglang import check_method
-from ktransformers.legacy.launch.translation import translate
+from ktransformers.cli.main import _flags_by_command, main
+from ktransformers.legacy.launch import THEIR_FLAGS, fold_switches, translate
+from ktransformers.legacy.launch.planning import check_method
 from ktransformers.weights.sources import open_weights
 from tests.support import launch_lines, topologies
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantized
@@ -30,7 +29,7 @@ def two_nodes_of_four_cores(monkeypatch, tmp_path):
 
 
 def translated(text):
-    return translate(text.split(), _own_flags)
+    return translate(fold_switches(text.split()), _flags_by_command())
 
 
 def ours(text):
@@ -54,7 +53,7 @@ def test_the_kimi_line():
         "--attention-backend=flashinfer --host=127.0.0.1 --port=0 --served-model-name=Kimi-K2-Thinking "
         "--max-total-tokens=30000 -- K2"
     )
-    assert (line.method, set(line.wishes)) == ("RAWINT4", {"gpu_experts", "deferred_experts", "attention_backend"})
+    assert (line.method, set(line.lowerable)) == ("RAWINT4", {"gpu_experts", "deferred_experts", "attention_backend"})
     assert [note.split()[0] for note in line.notes] == [
         *("--kt-cpuinfer", "--trust-remote-code", "--mem-fraction-static", "--enable-mixed-chunk"),
         *("--disable-shared-experts-fusion", "--enable-p2p-check"),
@@ -67,19 +66,19 @@ def test_the_kimi_line():
         ("--kt-weight-path W", "--expert-weights=W", ""),
         ("--kt_weight_path=./M/ --tokenizer-path M --model M", "", ""),
         ("--kt-threadpool-count 1 --kt-cpuinfer 3", "--numa-nodes=0 --threads=3", ""),
-        ("--kt-cpuinfer 6 --kt-threadpool-count 1", "--numa-nodes=0 --threads=4", "--kt-cpuinfer 6 shrinks to 4"),
-        ("--kt-cpuinfer 6 --numa-nodes 0", "--threads=4 --numa-nodes=0", "--kt-cpuinfer 6 shrinks to 4"),
-        ("--kt-threadpool-count 4", "", "--kt-threadpool-count 4 shrinks to 2"),
+        ("--kt-cpuinfer 6 --kt-threadpool-count 1", "--numa-nodes=0 --threads=4", "--kt-cpuinfer 6 is lowered to 4"),
+        ("--kt-cpuinfer 6 --numa-nodes 0", "--threads=4 --numa-nodes=0", "--kt-cpuinfer 6 is lowered to 4"),
+        ("--kt-threadpool-count 4", "", "--kt-threadpool-count 4 is lowered to 2"),
         ("--kt-numa-nodes 1 --kt-threadpool-count 1", "--numa-nodes=1", "each node that is named"),
-        ("--kt-numa-nodes 1 2 3", "--numa-nodes=1", "shrinks to 1: this process cannot use node 2,3"),
+        ("--kt-numa-nodes 1 2 3", "--numa-nodes=1", "is lowered to 1: this process cannot use node 2,3"),
         ("--kt-numa-nodes 5", "", "no effect here: this process cannot use node 5"),
         ("--kt-cpuinfer 99 --cpu_infer 2", "--threads=2", "--threads is given too"),
         ("--kt-enable-dynamic-expert-update --disable-cuda-graph", "--refresh-gpu-experts --no-use-cuda-graph", ""),
         ("--kt-expert-placement-strategy Uniform", "", ""),
         ("--kt-expert-placement-strategy frequency", "", "--expert-profile"),
-        ("--chunked-prefill-size -1", "", "always read in chunks"),
+        ("--chunked-prefill-size -1", "", "always prefilled in chunks"),
         ("--context-length 99", "--max-context=99", ""),
-        ("--context-length 99 --max-total-tokens 64", "--max-total-tokens=64", "shrinks to at most 64"),
+        ("--context-length 99 --max-total-tokens 64", "--max-total-tokens=64", "is lowered to at most 64"),
         ("--model M --attention-backend torch_native", "--attention-backend=torch", ""),
         ("--model M --attention-backend nsa", "", "--attention-backend nsa has no effect"),
         ("--cuda-graph-bs 1 2 4 --api-key --tp", "--api-key=--tp", "--cuda-graph-bs has no effect"),
@@ -91,6 +90,14 @@ def test_sglangs_flags(theirs, expected, note):
     assert [note in each for each in line.notes] == [True] * bool(note)
 
 
+@pytest.mark.parametrize(
+    "line", ["serve M --port=1 --cpu_infer 2 --no-fuse", "convert A B --to w4a16", "chat M --top-k -1", "--help", ""]
+)
+def test_our_own_lines_are_not_translated(config_yaml, line):
+    config_yaml.write_text("server: {port: 81}")
+    assert translated(line) is None
+
+
 def test_a_whole_line_keeps_sglangs_port():
     assert ours("serve --model M --kt-method BF16") == "serve --port=30000 -- M"
     assert ours("serve --model M") == ours("serve M --kt-method BF16") == "serve -- M"
@@ -98,11 +105,11 @@ def test_a_whole_line_keeps_sglangs_port():
 
 def test_a_ratio_of_gpu_experts_wins_over_their_number(moe):
     line = translated(f"serve {moe.folder} --kt-gpu-experts-ratio 0.25 --kt-num-gpu-experts 7")
-    assert (line.get("--gpu-experts"), line.wishes) == ("2", {"gpu_experts": "--kt-gpu-experts-ratio"})
+    assert (line.get("--gpu-experts"), line.lowerable) == ("2", {"gpu_experts": "--kt-gpu-experts-ratio"})
 
 
 @pytest.mark.parametrize("flags", ["--attention-backend flashinfer", "--gpu-experts 1 --kt-num-gpu-experts 1"])
-def test_our_own_flags_do_not_shrink(moe, failure, flags):
+def test_our_own_flags_are_not_lowered(moe, failure, flags):
     assert "no GPU is used" in failure("serve", moe.folder, "--port", 0, *flags.split())
 
 
@@ -140,7 +147,7 @@ def test_the_old_servers_flags():
 def test_local_chats_flags():
     line = translated("local_chat --model_path M --mode=normal --cpu_infer 65 --nouse_cuda_graph --force_think true")
     assert " ".join(line.arguments) == "chat --threads=8 --no-use-cuda-graph --model-path=M --force-think"
-    assert ["--cpu_infer 65 shrinks to 8" in note for note in line.notes] == [True]
+    assert ["--cpu_infer 65 is lowered to 8" in note for note in line.notes] == [True]
 
 
 @pytest.mark.parametrize("program", ["server.main", "local_chat"])
@@ -168,7 +175,6 @@ def test_only_the_users_edits_of_config_yaml_count(config_yaml):
     assert " ".join(line.arguments) == "serve --max-total-tokens=64 --port=81 --api-key=hush --no-use-cuda-graph -- M"
     assert "hush" not in str(line.notes)
     assert "server.api_key" in line.notes[0] and "only this machine" in line.notes[1]
-    assert ours("serve M") == "serve -- M"
     keys = [word for word in translated("server.main --api_key a --api_key b").arguments if "key" in word]
     assert keys == ["--api-key=a", "--api-key=b"]
 
@@ -301,8 +307,7 @@ def test_their_merge_of_fp8_and_gguf_is_recognised(moe, tmp_path):
 
 def test_the_manual_names_every_flag():
     named = set(re.findall(r"`(-[\w-]+)", (ROOT / "docs/launch-lines.md").read_text().replace("_", "-")))
-    usages = [*sglang.FLAGS, *server.FLAGS, *local_chat.FLAGS, *converters.FLAGS]
-    assert {name for usage in usages for name in usage.split()[0].split("|")} - named == set()
+    assert set().union(*THEIR_FLAGS.values()) - named == set()
 
 
 def test_the_old_servers_help_does_not_import_torch():

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 
 from ktransformers.errors import KTransformersError
-from ktransformers.legacy.launch.table import Flag, Line, OwnFlags, Table, apply, each, idle, read, renamed
+from ktransformers.legacy.launch.flags import Flag, LaunchLine, OwnFlags, Table, apply, each, ignored, read, renamed
 
 _CPU_INPUT, _GPU_INPUT, _METHOD = "--input-path|-i PATH", "--model-id PATH", "--quant-method NAME"
 _FORMATS = {"int4": "w4a16", "moe_int4": "w4a16", "int8": "w8a16", "moe_int8": "w8a16"}
 _OWN_TYPE = "the files say their type"
 
 
-def translate(words: Iterable[str], own: OwnFlags) -> Line:
+def translate(words: Iterable[str], own: OwnFlags) -> LaunchLine:
     """Both scripts round only the routed experts. The input's flag tells whose defaults apply."""
     line, found = read("convert", words, FLAGS, own)
     if _GPU_INPUT in found:
@@ -26,26 +26,26 @@ def translate(words: Iterable[str], own: OwnFlags) -> Line:
     return line
 
 
-def _name_input(line: Line, flag: Flag) -> None:
+def _name_input(line: LaunchLine, flag: Flag) -> None:
     line.operands.insert(0, flag.value)
 
 
-def _name_output(line: Line, flag: Flag) -> None:
+def _name_output(line: LaunchLine, flag: Flag) -> None:
     line.operands.append(flag.value)
 
 
-def _state_type(line: Line, flag: Flag) -> None:
+def _state_type(line: LaunchLine, flag: Flag) -> None:
     flag.choice(("awq", "fp8", "fp16", "bf16"))
-    line.note_idle(flag, _OWN_TYPE)
+    line.ignore(flag, _OWN_TYPE)
 
 
-def _choose_method(line: Line, flag: Flag) -> None:
+def _choose_method(line: LaunchLine, flag: Flag) -> None:
     """The scripts' flags differ only in a dash, and share no value."""
     method = flag.choice([*_FORMATS, "awq", "GPTQ", "RTN"])
     if method == "awq":
         raise KTransformersError(f"{flag.name} awq is not needed: serve the AWQ checkpoint as it is.")
     if method == "GPTQ":
-        line.note_idle(Flag(f"{flag.name} GPTQ"), "weights are rounded as by RTN, which is less accurate")
+        line.ignore(Flag(f"{flag.name} GPTQ"), "weights are rounded as by RTN, which is less accurate")
     elif method in _FORMATS:
         line.give(flag, "--to", _FORMATS[method])
 
@@ -58,21 +58,21 @@ FLAGS: Table = {
     "--quant-type NAME": renamed("--to", lambda flag: flag.choice(("W4A16", "W8A16"))),
     # Without meaning here.
     "--input-type NAME": _state_type,
-    "--torch-dtype NAME": idle(_OWN_TYPE),
-    "--threadpool-count N": idle("the output fits any number of NUMA nodes"),
-    "--no-merge-safetensor": idle("the output is always a whole checkpoint"),
-    "--resume-layer N": idle("repeating an interrupted command resumes it"),
-    "--save-backward-weights": idle("the output is for inference"),
-    "--ignore-patterns PATTERN...": idle("all routed experts are rounded, and nothing else"),
-    "--trust-remote-code": idle("a model's own code is never run"),
-    "--profile": idle("no trace is recorded"),
+    "--torch-dtype NAME": ignored(_OWN_TYPE),
+    "--threadpool-count N": ignored("the output fits any number of NUMA nodes"),
+    "--no-merge-safetensor": ignored("the output is always a whole checkpoint"),
+    "--resume-layer N": ignored("repeating an interrupted command resumes it"),
+    "--save-backward-weights": ignored("the output is for inference"),
+    "--ignore-patterns PATTERN...": ignored("all routed experts are rounded, and nothing else"),
+    "--trust-remote-code": ignored("a model's own code is never run"),
+    "--profile": ignored("no trace is recorded"),
     **each(
         "--cpuinfer-threads N, --gpu, --force-cpu, --max-gpu-memory SIZE, --max-cpu-memory SIZE",
-        idle("converting runs on the CPU, a few megabytes at a time"),
+        ignored("converting runs on the CPU, a few megabytes at a time"),
     ),
     **each(
         "--num-calibration-samples N, --max-sequence-length N, --dampening-frac X, --dataset NAME, "
         "--dataset-split NAME, --random-seed N",
-        idle("there is no calibration"),
+        ignored("there is no calibration"),
     ),
 }

@@ -1,28 +1,30 @@
 """Plans the model of an SGLang line, whose values were chosen for another machine."""
 
 import importlib.util
-from collections.abc import Mapping
+from collections import Counter
 from dataclasses import replace
 
 from transformers import PreTrainedModel
 
-from ktransformers.errors import OptionError, warn
-from ktransformers.legacy.launch.sglang import check_method
+from ktransformers.errors import KTransformersError, OptionError, warn
+from ktransformers.legacy.launch.flags import LaunchLine
+from ktransformers.legacy.launch.sglang import FLOATS, GPTQ_INT4, METHODS
 from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.planner import Plan
+from ktransformers.weights import quantized
 from ktransformers.weights.files import Source
+from ktransformers.weights.safetensors_file import ROUTED_EXPERTS, SafetensorsModel
+from ktransformers.weights.sources import StoredModel
+
+_CONVERSIONS = {"INT4": "w4a16", "INT8": "w8a16"}
 
 
 def plan_to_fit(
-    flags: Mapping[str, str],
-    method: str | None,
-    source: Source,
-    weights: Source | None,
-    rules: Source | None,
-    options: Options,
+    line: LaunchLine, source: Source, weights: Source | None, rules: Source | None, options: Options
 ) -> tuple[PreTrainedModel, Plan]:
-    """`plan_pretrained`, but an option that one of their `flags` has set is lowered where ours would be refused."""
+    """`plan_pretrained`, but a value from one of their flags is lowered to fit, where our own would be an error."""
+    flags = line.lowerable
     changes = {}  # by option, so that one which is lowered twice is announced once
     is_flashinfer = options.attention_backend == "flashinfer" and "attention_backend" in flags
     if is_flashinfer and importlib.util.find_spec("flashinfer"):
@@ -30,7 +32,8 @@ def plan_to_fit(
     while True:
         try:
             model, plan = plan_pretrained(source, weights, rules, options)
-            check_method(method, plan.checkpoint.stored_experts or plan.checkpoint.stored)
+            if line.method:
+                check_method(line.method, plan.checkpoint.stored_experts or plan.checkpoint.stored)
             if not all(budget.fits for budget in plan.budgets.values()):
                 plan.check_memory()
             break
@@ -44,3 +47,29 @@ def plan_to_fit(
     for option, change in changes.items():
         warn(f"{flags[option]}: {change}")
     return model, plan
+
+
+def check_method(method: str, stored: StoredModel) -> None:
+    held, (expected, *_) = _experts_format(stored), METHODS[method]
+    if held in METHODS[method]:
+        return
+    fitting = next((name for name, formats in METHODS.items() if held in formats), None)
+    advice = f"Give --kt-method {fitting}, or none," if fitting else "Give no --kt-method"
+    advice += " to run them as they are"
+    if held in (*FLOATS, "FP8") and expected in _CONVERSIONS:
+        advice += f", or round them with `ktransformers convert --to {_CONVERSIONS[expected]} --experts-only`"
+    raise KTransformersError(
+        f"--kt-method {method} is for {expected}, but the experts in {stored} are {held}. {advice}."
+    )
+
+
+def _experts_format(stored: StoredModel) -> str:
+    """That of most of their weights."""
+    if not isinstance(stored, SafetensorsModel):
+        return "GGUF"
+    experts = {name: tensor for name, tensor in stored.tensors.items() if ROUTED_EXPERTS in name} or stored.tensors
+    weights = Counter[str]()
+    for tensor in quantized.fold(experts, stored.quantization_config()).values():
+        weights[tensor.type.name.partition("_G")[0]] += tensor.rows * tensor.columns
+    [(held, _)] = weights.most_common(1)
+    return GPTQ_INT4 if held == "INT4" and any(name.endswith(".qweight") for name in experts) else held

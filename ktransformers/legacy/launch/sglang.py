@@ -1,78 +1,43 @@
 """The flags of `python -m sglang.launch_server`, for `ktransformers serve`."""
 
 import os
-from collections import Counter
+import re
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
+from ktransformers import machine
 from ktransformers.errors import KTransformersError
-from ktransformers.legacy.launch import table
-from ktransformers.legacy.launch.table import (
+from ktransformers.legacy.launch.flags import (
     Action,
     Flag,
-    Line,
+    LaunchLine,
     OwnFlags,
     Table,
     apply,
     each,
-    idle,
+    ignored,
     name_model,
     read,
     refused,
     renamed,
+    use_threads,
 )
 
-if TYPE_CHECKING:
-    from ktransformers.weights.sources import StoredModel
-
-_FLOATS = ("BF16", "F16", "F32")
-_INT4_WORDS = "INT4 as GPTQ and AWQ pack it"
+FLOATS = ("BF16", "F16", "F32")
+GPTQ_INT4 = "INT4 as GPTQ and AWQ pack it"
 
 # The formats that go with each. The first method that takes a format is the one to advise.
 METHODS = {
     "LLAMAFILE": ("GGUF",),
-    "BF16": _FLOATS,
+    "BF16": FLOATS,
     **dict.fromkeys(("FP8", "FP8_PERCHANNEL", "MXFP8"), ("FP8",)),
     "MXFP4": ("MXFP4",),
     **dict.fromkeys(("RAWINT4", "AMXINT4", "MOE_INT4"), ("INT4",)),
     **dict.fromkeys(("AMXINT8", "MOE_INT8"), ("INT8",)),
-    **dict.fromkeys(("GPTQ_INT4", "SYCL_GPTQ_INT4"), (_INT4_WORDS,)),
+    **dict.fromkeys(("GPTQ_INT4", "SYCL_GPTQ_INT4"), (GPTQ_INT4,)),
 }
-_CONVERSIONS = {"INT4": "w4a16", "INT8": "w8a16"}
-
-
-def check_method(method: str | None, stored: "StoredModel") -> None:
-    if method is None:
-        return
-    held, (expected, *_) = _experts_format(stored), METHODS[method]
-    if held in METHODS[method]:
-        return
-    fitting = next((name for name, formats in METHODS.items() if held in formats), None)
-    advice = f"Give --kt-method {fitting}, or none," if fitting else "Give no --kt-method"
-    advice += " to run them as they are"
-    if held in (*_FLOATS, "FP8") and expected in _CONVERSIONS:
-        advice += f", or round them with `ktransformers convert --to {_CONVERSIONS[expected]} --experts-only`"
-    raise KTransformersError(
-        f"--kt-method {method} is for {expected}, but the experts in {stored} are {held}. {advice}."
-    )
-
-
-def _experts_format(stored: "StoredModel") -> str:
-    """That of most of their weights."""
-    from ktransformers.weights import quantized
-    from ktransformers.weights.safetensors_file import ROUTED_EXPERTS, SafetensorsModel
-
-    if not isinstance(stored, SafetensorsModel):
-        return "GGUF"
-    experts = {name: tensor for name, tensor in stored.tensors.items() if ROUTED_EXPERTS in name} or stored.tensors
-    weights = Counter[str]()
-    for tensor in quantized.fold(experts, stored.quantization_config()).values():
-        weights[tensor.type.name.partition("_G")[0]] += tensor.rows * tensor.columns
-    [(held, _)] = weights.most_common(1)
-    return _INT4_WORDS if held == "INT4" and any(name.endswith(".qweight") for name in experts) else held
-
 
 _PORT = "30000"
+_NODES = "--numa-nodes"
 _BACKENDS = {"auto": "auto", "flashinfer": "flashinfer", "triton": "triton", "torch": "torch", "torch_native": "torch"}
 _OTHER_BACKENDS = (
     *("aiter", "ascend", "compressed", "cutlass_mla", "dsa", "dsv4", "dual_chunk_flash_attn", "fa3", "fa4", "flashmla"),
@@ -82,8 +47,8 @@ _PROFILE = "the GPU keeps each layer's first experts, or the most used of an --e
 _TEMPLATE = "the chat template says how calls and reasoning are written"
 
 
-def translate(words: Iterable[str], own: OwnFlags) -> Line:
-    """A line that has none of their flags is ours, and so nothing in it shrinks."""
+def translate(words: Iterable[str], own: OwnFlags) -> LaunchLine:
+    """A line that has none of their flags is ours, and so nothing in it is lowered."""
     line, found = read("serve", words, FLAGS, own)
     is_whole_line = not line.operands and any(usage.startswith("--kt-") for usage in found)
     apply(FLAGS, line, found)
@@ -94,7 +59,7 @@ def translate(words: Iterable[str], own: OwnFlags) -> Line:
     return line
 
 
-def _choose_attention(line: Line) -> None:
+def _choose_attention(line: LaunchLine) -> None:
     """The flag has the same name here, but other values."""
     name = "--attention-backend"
     if (value := line.get(name)) is None:
@@ -102,26 +67,51 @@ def _choose_attention(line: Line) -> None:
     line.own = [flag for flag in line.own if flag[0] != name]
     backend = Flag(name, value).choice([*_BACKENDS, *_OTHER_BACKENDS])
     if backend in _BACKENDS:
-        _wish("attention_backend", lambda flag: _BACKENDS[backend])(line, Flag(name))
+        _lowerable("attention_backend", lambda flag: _BACKENDS[backend])(line, Flag(name))
     else:
-        line.note_idle(Flag(f"{name} {backend}"), "a GPU runs the first of flashinfer, triton and torch that works")
+        line.ignore(Flag(f"{name} {backend}"), "a GPU runs the first of flashinfer, triton and torch that works")
 
 
-def _wish(option: str, read_value: Callable[[Flag], object]) -> Action:
-    """Sets an option, which may then shrink to fit the plan."""
+def _lowerable(option: str, read_value: Callable[[Flag], object]) -> Action:
+    """Sets an option, which may then be lowered to fit the machine."""
 
-    def wish(line: Line, flag: Flag) -> None:
+    def give(line: LaunchLine, flag: Flag) -> None:
         if line.give(flag, f"--{option.replace('_', '-')}", read_value(flag)):
-            line.wishes[option] = flag.name
+            line.lowerable[option] = flag.name
 
-    return wish
+    return give
+
+
+def _use_pools(line: LaunchLine, flag: Flag) -> None:
+    """Each pool lay on a node of its own, from the first on."""
+    pools, nodes = flag.count(), list(machine.usable_nodes())
+    if line.get(_NODES) is not None:
+        line.ignore(flag, "there is one pool for each node that is named")
+    elif pools < len(nodes):
+        line.give(flag, _NODES, _listed(nodes[:pools]))
+    elif pools > (most := max(len(nodes), 1)):
+        line.notes.append(f"{flag.name} {pools} is lowered to {most}: there is one pool for each usable NUMA node.")
+
+
+def _use_nodes(line: LaunchLine, flag: Flag) -> None:
+    if not re.fullmatch(r"[0-9]{1,4}( [0-9]{1,4})*", flag.value):
+        raise flag.invalid("node ids with spaces between them")
+    named = set(map(int, flag.value.split()))
+    usable = sorted(named & machine.usable_nodes().keys())
+    if (not usable or line.give(flag, _NODES, _listed(usable))) and (others := sorted(named.difference(usable))):
+        outcome = f"is lowered to {_listed(usable)}" if usable else "has no effect here"
+        line.notes.append(f"{flag.name} {outcome}: this process cannot use node {_listed(others)}.")
+
+
+def _listed(nodes: list[int]) -> str:
+    return ",".join(map(str, nodes))
 
 
 def _amount(flag: Flag) -> int:
     return flag.count(least=0)
 
 
-def _is_the_model(line: Line, flag: Flag) -> bool:
+def _is_the_model(line: LaunchLine, flag: Flag) -> bool:
     return any(_resolved(model) == _resolved(flag.value) for model in line.operands)
 
 
@@ -129,26 +119,26 @@ def _resolved(path: str) -> str:
     return os.path.realpath(os.path.expanduser(path))
 
 
-def _take_experts(line: Line, flag: Flag) -> None:
+def _take_experts(line: LaunchLine, flag: Flag) -> None:
     if not _is_the_model(line, flag):
         line.give(flag, "--expert-weights", flag.value)
 
 
-def _take_tokenizer(line: Line, flag: Flag) -> None:
+def _take_tokenizer(line: LaunchLine, flag: Flag) -> None:
     if not _is_the_model(line, flag):
         refused("the tokenizer is the model's own. Put its files into the model's folder")(line, flag)
 
 
-def _state_method(line: Line, flag: Flag) -> None:
+def _state_method(line: LaunchLine, flag: Flag) -> None:
     line.method = flag.choice(METHODS)
 
 
-def _share_experts(line: Line, flag: Flag) -> None:
-    """Every layer gets the same share."""
+def _set_gpu_experts_ratio(line: LaunchLine, flag: Flag) -> None:
+    """Every layer gets the same fraction."""
     from ktransformers.families.routing import EXPERT_COUNT_NAMES
     from ktransformers.weights.sources import ModelSource
 
-    share = flag.number(0, 1)
+    ratio = flag.number(0, 1)
     file = (
         ModelSource(line.operands[0], line.get("--revision")).repository.find("config.json") if line.operands else None
     )
@@ -156,25 +146,25 @@ def _share_experts(line: Line, flag: Flag) -> None:
     config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     if not isinstance(experts := next(filter(None, map(config.get, EXPERT_COUNT_NAMES)), None), int):
         raise KTransformersError(f"{flag.name} needs a config.json that counts the experts. Give --kt-num-gpu-experts.")
-    _wish("gpu_experts", lambda flag: round(share * experts))(line, flag)
+    _lowerable("gpu_experts", lambda flag: round(ratio * experts))(line, flag)
 
 
-def _place_experts(line: Line, flag: Flag) -> None:
+def _place_experts(line: LaunchLine, flag: Flag) -> None:
     if flag.choice(("uniform", "frequency", "front-loading", "random")) != "uniform":
-        line.note_idle(flag, _PROFILE)
+        line.ignore(flag, _PROFILE)
 
 
-def _set_chunk(line: Line, flag: Flag) -> None:
+def _set_chunk(line: LaunchLine, flag: Flag) -> None:
     if flag.value == "-1":
-        line.note_idle(Flag(f"{flag.name} -1"), "a long prompt is always read in chunks")
+        line.ignore(Flag(f"{flag.name} -1"), "a long prompt is always prefilled in chunks")
     else:
         line.give(flag, "--chunk-size", flag.count())
 
 
-def _set_context(line: Line, flag: Flag) -> None:
+def _set_context(line: LaunchLine, flag: Flag) -> None:
     context, total = flag.count(), line.get("--max-total-tokens")
     if total is not None and context > Flag("--max-total-tokens", total).count():
-        line.notes.append(f"{flag.name} {context} shrinks to at most {total}, which is --max-total-tokens.")
+        line.notes.append(f"{flag.name} {context} is lowered to at most {total}, which is --max-total-tokens.")
     else:
         line.give(flag, "--max-context", context)
 
@@ -184,50 +174,54 @@ FLAGS: Table = {
     "--tokenizer-path PATH": _take_tokenizer,
     "--kt-weight-path PATH": _take_experts,
     "--kt-method NAME": _state_method,
-    "--kt-numa-nodes ID...": table.use_nodes,
-    "--kt-threadpool-count N": table.use_pools,
-    "--kt-cpuinfer N": table.use_threads,
-    "--kt-num-gpu-experts N": _wish("gpu_experts", _amount),
-    "--kt-gpu-experts-ratio SHARE": _share_experts,
-    "--kt-max-deferred-experts-per-token N": _wish("deferred_experts", _amount),
-    "--kt-enable-dynamic-expert-update": _wish("refresh_gpu_experts", lambda flag: None),
+    "--kt-numa-nodes ID...": _use_nodes,
+    "--kt-threadpool-count N": _use_pools,
+    "--kt-cpuinfer N": use_threads,
+    "--kt-num-gpu-experts N": _lowerable("gpu_experts", _amount),
+    "--kt-gpu-experts-ratio X": _set_gpu_experts_ratio,
+    "--kt-max-deferred-experts-per-token N": _lowerable("deferred_experts", _amount),
+    "--kt-enable-dynamic-expert-update": _lowerable("refresh_gpu_experts", lambda flag: None),
     "--kt-gpu-prefill-token-threshold N": renamed("--gpu-prefill-threshold", _amount),
     "--kt-expert-placement-strategy NAME": _place_experts,
     "--chunked-prefill-size N": _set_chunk,
     "--context-length N": _set_context,
     "--disable-cuda-graph": renamed("--no-use-cuda-graph", lambda flag: None),
     # Without meaning here.
-    "--trust-remote-code": idle("a model's own code is never run"),
-    "--mem-fraction-static|--mem-fraction SHARE": idle("a GPU is filled by plan, from the memory that is free"),
-    "--tensor-parallel-size|--tp-size|--tp N": idle("the visible GPUs get whole layers, unless --device names one"),
-    "--enable-mixed-chunk": idle("prompts and answers always share a step"),
-    "--max-prefill-tokens N": idle("--chunked-prefill-size limits a step"),
-    "--disable-shared-experts-fusion": idle("shared experts never join the routed ones"),
-    "--disable-radix-cache": idle("the prefix cache is always on"),
-    "--quantization NAME": idle("the files say their format, and --quantize rounds floats"),
-    "--init-expert-location FILE": idle(_PROFILE),
-    "--record-kt-gpu-expert-distribution": idle("`ktransformers profile` counts the experts' use"),
-    "--random-seed N": idle("a request gives its own seed"),
-    "--log-level NAME": idle("standard error gets one line a request"),
-    **each("--tool-call-parser NAME, --reasoning-parser NAME", idle(_TEMPLATE)),
-    **each("--enable-metrics, --enable-cache-report", idle("that is always on")),
-    **each("--enable-p2p-check, --disable-custom-all-reduce", idle("no layer is split between GPUs")),
-    **each("--dtype NAME, --kv-cache-dtype NAME", idle("the device decides the type of activations and of the cache")),
-    **each("--cuda-graph-bs N..., --cuda-graph-max-bs N", idle("a graph is captured for each batch size as it occurs")),
+    "--trust-remote-code": ignored("a model's own code is never run"),
+    "--mem-fraction-static|--mem-fraction SHARE": ignored("the plan fills a GPU from its free memory"),
+    "--tensor-parallel-size|--tp-size|--tp N": ignored("the visible GPUs get whole layers, unless --device names one"),
+    "--enable-mixed-chunk": ignored("prefill and decode always share a batch"),
+    "--max-prefill-tokens N": ignored("--chunked-prefill-size limits a step"),
+    "--disable-shared-experts-fusion": ignored("shared experts never join the routed ones"),
+    "--disable-radix-cache": ignored("the prefix cache is always on"),
+    "--quantization NAME": ignored("the files say their format, and --quantize rounds floats"),
+    "--init-expert-location FILE": ignored(_PROFILE),
+    "--record-kt-gpu-expert-distribution": ignored("`ktransformers profile` counts the experts' use"),
+    "--random-seed N": ignored("a request gives its own seed"),
+    "--log-level NAME": ignored("standard error gets one line a request"),
+    **each("--tool-call-parser NAME, --reasoning-parser NAME", ignored(_TEMPLATE)),
+    **each("--enable-metrics, --enable-cache-report", ignored("that is always on")),
+    **each("--enable-p2p-check, --disable-custom-all-reduce", ignored("no layer is split between GPUs")),
     **each(
-        "--fp8-gemm-backend NAME, --moe-runner-backend NAME, --sampling-backend NAME, --grammar-backend NAME",
-        idle("there is only one"),
+        "--dtype NAME, --kv-cache-dtype NAME", ignored("the device decides the type of activations and of the cache")
     ),
     **each(
-        "--watchdog-timeout N, --skip-server-warmup, --sleep-on-idle, --disable-overlap-schedule, --page-size N",
-        idle("it tunes SGLang's scheduler"),
+        "--cuda-graph-bs N..., --cuda-graph-max-bs N", ignored("a graph is captured for each batch size as it occurs")
+    ),
+    **each(
+        "--fp8-gemm-backend NAME, --moe-runner-backend NAME, --sampling-backend NAME, --grammar-backend NAME",
+        ignored("there is only one"),
+    ),
+    **each(
+        "--watchdog-timeout N, --skip-server-warmup, --sleep-on-ignored, --disable-overlap-schedule, --page-size N",
+        ignored("it tunes SGLang's scheduler"),
     ),
     **each(
         "--speculative-algorithm NAME, --speculative-draft-model-path PATH, --speculative-num-steps N, "
         "--speculative-eagle-topk N, --speculative-num-draft-tokens N",
-        idle("there is no speculative decoding"),
+        ignored("there is no speculative decoding"),
     ),
-    **each("--enable-lora, --lora-backend NAME", idle("no adapter is loaded")),
+    **each("--enable-lora, --lora-backend NAME", ignored("no adapter is loaded")),
     # Leaving these out would change the answers.
     **each(
         "--lora-paths PATH..., --kt-lora-path PATH, --kt-expert-lora-path PATH",

@@ -1,18 +1,25 @@
 """A command line on its way from KTransformers' flags to ours, and the tables of flags that translate it."""
 
 import math
-import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+
+from typer.core import TyperOption
 
 from ktransformers import machine
 from ktransformers.errors import KTransformersError, unknown_name
 
-TRUTH = {"true": True, "1": True, "false": False, "0": False}
+BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_NODE_LIST = re.compile(r"([0-9]{1,4}(-[0-9]{1,4})?(,|$))+")
+
+OwnFlags = Mapping[str, TyperOption]  # a command's, under each of their names
+Action = Callable[["LaunchLine", "Flag"], object]
+# A row's key is a usage: "--a" is a switch, "--a X" takes a value and "--a X..." several, and "--a|--b" has two names.
+# The rows act in their order, so one may rely on those above it.
+Table = Mapping[str, Action]
 
 
 @dataclass(frozen=True)
@@ -24,13 +31,13 @@ class Flag:
         with suppress(ValueError):
             if (count := int(self.value)) >= least:
                 return count
-        raise self.misfit(f"a whole number of at least {least}")
+        raise self.invalid(f"a whole number of at least {least}")
 
     def number(self, low: float, high: float) -> float:
         with suppress(ValueError):
             if math.isfinite(number := float(self.value)) and low <= number <= high:
                 return number
-        raise self.misfit(f"a number from {low:g} to {high:g}")
+        raise self.invalid(f"a number from {low:g} to {high:g}")
 
     def choice(self, choices: Iterable[str]) -> str:
         """In any letter case."""
@@ -39,33 +46,28 @@ class Flag:
             raise KTransformersError(unknown_name(self.name, self.value, by_lowercase.values()))
         return by_lowercase[self.value.lower()]
 
-    def misfit(self, wanted: str) -> KTransformersError:
+    def invalid(self, wanted: str) -> KTransformersError:
         return KTransformersError(f"{self.name} must be {wanted}, not {self.value!r:.60}.")
 
 
 @dataclass
-class Line:
+class LaunchLine:
     """Flags are keyed by their name with dashes. A switch has the value None."""
 
-    command: list[str] = field(default_factory=list)  # with all its arguments, if none needs translating
+    command: str
     operands: list[str] = field(default_factory=list)
     own: list[tuple[str, str | None]] = field(default_factory=list)  # our flags, as the user gave them
     translated: dict[str, str | None] = field(default_factory=dict)  # our flags, for theirs
     notes: list[str] = field(default_factory=list)  # for the user, a line each
 
-    # What no flag of ours can say.
-    wishes: dict[str, str] = field(default_factory=dict)  # the options that may shrink, and the flags that set them
-    method: str | None = None  # what the experts are said to be
-
-    def __call__(self, source: Any, weights: Any, rules: Any, options: Any) -> Any:
-        from ktransformers.legacy.launch.planning import plan_to_fit
-
-        return plan_to_fit(self.wishes, self.method, source, weights, rules, options)
+    # What no flag of ours can say, and `plan_to_fit` sees to.
+    lowerable: dict[str, str] = field(default_factory=dict)  # the options that may be lowered, and their flags
+    method: str | None = None  # what --kt-method says that the experts are
 
     @property
     def arguments(self) -> list[str]:
         flags = [name if value is None else f"{name}={value}" for name, value in [*self.translated.items(), *self.own]]
-        return [*self.command, *flags, *(["--", *self.operands] if self.operands else [])]
+        return [self.command, *flags, *(["--", *self.operands] if self.operands else [])]
 
     def get(self, name: str) -> str | None:
         """The value that a flag of ours has so far."""
@@ -74,86 +76,28 @@ class Line:
     def give(self, flag: Flag, name: str, value: object = None) -> bool:
         """Sets our flag `name` for theirs, unless the user has set it too."""
         if name in dict(self.own):
-            self.note_idle(flag, f"{name} is given too")
+            self.ignore(flag, f"{name} is given too")
             return False
         self.translated[name] = None if value is None else str(value)
         return True
 
-    def note_idle(self, flag: Flag, reason: str) -> None:
+    def ignore(self, flag: Flag, reason: str) -> None:
         self.notes.append(f"{flag.name} has no effect here: {reason}.")
-
-
-_NODES = "--numa-nodes"
-_LIST = re.compile(r"([0-9]{1,4}(-[0-9]{1,4})?(,|$))+")
-
-
-def use_pools(line: Line, flag: Flag) -> None:
-    """Each pool lay on a node of its own, from the first on."""
-    pools, nodes = flag.count(), list(machine.usable_nodes())
-    if line.get(_NODES) is not None:
-        line.note_idle(flag, "there is one pool for each node that is named")
-    elif pools < len(nodes):
-        line.give(flag, _NODES, _listed(nodes[:pools]))
-    elif pools > (most := max(len(nodes), 1)):
-        line.notes.append(f"{flag.name} {pools} shrinks to {most}: there is one pool for each usable NUMA node.")
-
-
-def use_nodes(line: Line, flag: Flag) -> None:
-    if not re.fullmatch(r"[0-9]{1,4}( [0-9]{1,4})*", flag.value):
-        raise flag.misfit("node ids with spaces between them")
-    named = set(map(int, flag.value.split()))
-    usable = sorted(named & machine.usable_nodes().keys())
-    if (not usable or line.give(flag, _NODES, _listed(usable))) and (others := sorted(named.difference(usable))):
-        outcome = f"shrinks to {_listed(usable)}" if usable else "has no effect here"
-        line.notes.append(f"{flag.name} {outcome}: this process cannot use node {_listed(others)}.")
-
-
-def use_threads(line: Line, flag: Flag) -> None:
-    """Goes below the rows that choose nodes."""
-    named = line.get(_NODES) or ""
-    nodes = machine.parse_list(named) if _LIST.fullmatch(named) else set()  # the option will name its own mistake
-    cores = machine.usable_cores(
-        {cpu for node, cpus in machine.usable_nodes().items() if node in nodes for cpu in cpus}
-    )
-    if line.give(flag, "--threads", min(threads := flag.count(), cores)) and threads > cores:
-        line.notes.append(f"{flag.name} {threads} shrinks to {cores}: one thread for each usable physical core.")
-
-
-def _listed(nodes: list[int]) -> str:
-    return ",".join(map(str, nodes))
-
-
-Action = Callable[[Line, Flag], object]
-
-# A row's key is a usage: "--a" is a switch, "--a X" takes a value and "--a X..." several, and "--a|--b" has two names.
-# The rows act in their order, so one may rely on those above it.
-Table = Mapping[str, Action]
-
-_SHIPPED_RULES = "optimize/optimize_rules/"  # as their tutorials name them, from inside their checkout
-
-
-@dataclass(frozen=True)
-class OwnFlag:
-    name: str  # the first of its names
-    takes_value: bool
-
-
-OwnFlags = Mapping[str, OwnFlag]  # a command's, under each of their names
 
 
 def renamed(name: str, read: Callable[[Flag], object] = lambda flag: flag.value) -> Action:
     return lambda line, flag: line.give(flag, name, read(flag))
 
 
-def idle(reason: str) -> Action:
+def ignored(reason: str) -> Action:
     """For a flag that has no meaning here."""
-    return lambda line, flag: line.note_idle(flag, reason)
+    return lambda line, flag: line.ignore(flag, reason)
 
 
 def refused(reason: str) -> Action:
     """For a flag without which the answers would be others than the user expects."""
 
-    def refuse(line: Line, flag: Flag) -> None:
+    def refuse(line: LaunchLine, flag: Flag) -> None:
         raise KTransformersError(f"{flag.name} is not supported: {reason}.")
 
     return refuse
@@ -164,27 +108,35 @@ def each(usages: str, action: Action) -> Table:
     return {usage.strip(): action for usage in usages.split(",")}
 
 
-def name_model(line: Line, flag: Flag) -> None:
+def name_model(line: LaunchLine, flag: Flag) -> None:
     if line.operands not in ([], [flag.value]):
         raise KTransformersError(f"{flag.name} names {flag.value}, and {line.operands[0]} is given too. Give one.")
     line.operands = [flag.value]
 
 
-def name_rules(line: Line, flag: Flag) -> None:
-    if _SHIPPED_RULES in flag.value and not os.path.lexists(os.path.expanduser(flag.value)):
-        line.note_idle(flag, f"{flag.value} is not here, and the default rules fit every model")
-    else:
-        line.give(flag, "--rules", flag.value)
+def use_threads(line: LaunchLine, flag: Flag) -> None:
+    """Goes below the rows that choose nodes."""
+    named = line.get("--numa-nodes") or ""
+    nodes = machine.parse_list(named) if _NODE_LIST.fullmatch(named) else set()  # the option will name its own mistake
+    cores = machine.usable_cores(
+        {cpu for node, cpus in machine.usable_nodes().items() if node in nodes for cpu in cpus}
+    )
+    if line.give(flag, "--threads", min(threads := flag.count(), cores)) and threads > cores:
+        line.notes.append(f"{flag.name} {threads} is lowered to {cores}: one thread for each usable physical core.")
 
 
-def read(command: str, words: Iterable[str], table: Table, own: OwnFlags) -> tuple[Line, dict[str, Flag]]:
+def usages_by_name(table: Table) -> dict[str, str]:
+    return {name: usage for usage in table for name in usage.partition(" ")[0].split("|")}
+
+
+def read(command: str, words: Iterable[str], table: Table, own: OwnFlags) -> tuple[LaunchLine, dict[str, Flag]]:
     """The line with only our flags, and theirs by their row. Of a flag that is repeated, the last counts."""
-    rows = {name: usage for usage in table for name in usage.partition(" ")[0].split("|")}
-    line, found, rest = Line([command]), {}, deque(words)
+    rows = usages_by_name(table)
+    line, found, rest = LaunchLine(command), {}, deque(words)
     while rest:
         word = rest.popleft()
         typed, has_value, value = word.partition("=")
-        name, attached = typed.replace("_", "-"), value if has_value else None
+        name, attached = flag_name(word), value if has_value else None
         if word == "--":
             line.operands += rest
             break
@@ -193,15 +145,16 @@ def read(command: str, words: Iterable[str], table: Table, own: OwnFlags) -> tup
         elif usage := rows.get(name):
             found[usage] = Flag(typed, _take(typed, attached, rest, usage) or "")
         elif flag := own.get(name):
-            if flag.takes_value and attached is None and rest:
+            if not flag.is_flag and attached is None and rest:
                 attached = rest.popleft()  # even one that looks like a flag, as typer has it
-            line.own.append((flag.name, _take(typed, attached, rest, f"{name} X" if flag.takes_value else name)))
+            first_name = name if name in flag.secondary_opts else flag.opts[0]
+            line.own.append((first_name, _take(typed, attached, rest, name if flag.is_flag else f"{name} X")))
         else:
             raise KTransformersError(unknown_name("flag", typed, {*rows, *own}))
     return line, found
 
 
-def apply(table: Table, line: Line, found: Mapping[str, Flag]) -> None:
+def apply(table: Table, line: LaunchLine, found: Mapping[str, Flag]) -> None:
     for usage, action in table.items():
         if usage in found:
             action(line, found[usage])
@@ -216,12 +169,16 @@ def _take(name: str, attached: str | None, rest: deque[str], usage: str) -> str 
     if attached is not None:
         return attached
     takes_several, values = usage.endswith("..."), list[str]()
-    while rest and not _is_flag(rest[0]) and (takes_several or not values):
+    while rest and not is_flag(rest[0]) and (takes_several or not values):
         values.append(rest.popleft())
     if not values and not takes_several:
         raise KTransformersError(f"{name} needs a value.")
     return " ".join(values)
 
 
-def _is_flag(word: str) -> bool:
+def flag_name(word: str) -> str:
+    return word.partition("=")[0].replace("_", "-")
+
+
+def is_flag(word: str) -> bool:
     return word.startswith("-") and not word[1:2].isdigit()

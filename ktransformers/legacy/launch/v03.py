@@ -1,7 +1,7 @@
-"""The flags and the config.yaml of KTransformers v0.3's own server, for `ktransformers serve`.
+"""The flags of KTransformers v0.3's server and local_chat, for `ktransformers serve` and `chat`, and its config.yaml.
 
-That wrote its own defaults there at its first start: an open port, open origins, a small model, answers of 500 tokens.
-Nobody chose those, so only the values that differ from them count.
+The server wrote its defaults into that file at its first start: an open port, open origins, a small model, answers of
+500 tokens. Nobody chose those, so only the values that differ from them count.
 """
 
 import os
@@ -11,24 +11,25 @@ from typing import Any
 import yaml
 
 from ktransformers.errors import KTransformersError, first_line
-from ktransformers.legacy.launch import table
-from ktransformers.legacy.launch.table import (
-    TRUTH,
+from ktransformers.legacy.launch.flags import (
+    BOOLEANS,
     Flag,
-    Line,
+    LaunchLine,
     OwnFlags,
     Table,
     apply,
     each,
-    idle,
+    ignored,
     name_model,
-    name_rules,
     read,
+    refused,
     renamed,
+    use_threads,
 )
 from ktransformers.text import decode_text
 
-PATH = "~/.ktransformers/config.yaml"
+_THEIR_RULES = "optimize/optimize_rules/"  # as their tutorials name them, from inside their checkout
+_CONFIG = "~/.ktransformers/config.yaml"
 
 # Each key's flag, and the values that the releases from v0.2 on wrote. None of them updated the file.
 _KEYS: dict[str, tuple[str, list[object]]] = {
@@ -53,78 +54,101 @@ _KEYS: dict[str, tuple[str, list[object]]] = {
 }
 
 
-def read_edits() -> dict[str, str]:
-    """By key, the argument that says the same."""
-    config, edits = _read(), {}
+def _config_arguments() -> dict[str, str]:
+    """For each key that the user has edited, the argument that says the same."""
+    config, edits = _read_config(), {}
     for key, (flag, shipped) in _KEYS.items():
         section, name = key.split(".")
         if not isinstance(values := config.get(section) or {}, dict):
-            raise KTransformersError(f"{PATH}: {section} should hold keys and values.")
+            raise KTransformersError(f"{_CONFIG}: {section} should hold keys and values.")
         if (value := values.get(name)) in (None, "", *shipped, *map(str, shipped)):
             continue
         is_switch = any(isinstance(each, bool) for each in shipped)
         if not isinstance(value, str | int | float) or isinstance(value, bool) != is_switch:
-            raise KTransformersError(f"{PATH}: {key} should be {'true or false' if is_switch else 'a text or number'}.")
+            raise KTransformersError(
+                f"{_CONFIG}: {key} should be {'true or false' if is_switch else 'a text or number'}."
+            )
         edits[key] = flag if is_switch else f"{flag}={value}"
     return edits
 
 
-def _read() -> dict[str, Any]:
+def _read_config() -> dict[str, Any]:
     try:
-        with open(os.path.expanduser(PATH), "rb") as file:
-            config = yaml.safe_load(decode_text(file.read(), PATH).replace("\xa0", " ")) or {}
+        with open(os.path.expanduser(_CONFIG), "rb") as file:
+            config = yaml.safe_load(decode_text(file.read(), _CONFIG).replace("\xa0", " ")) or {}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
-        raise KTransformersError(f"cannot read {PATH}: {error.strerror}.") from None
+        raise KTransformersError(f"cannot read {_CONFIG}: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         # The full message would quote the line, which may hold the key.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or first_line(error)
-        raise KTransformersError(f"{PATH}{f':{mark.line + 1}' if mark else ''}: broken YAML: {problem}.") from None
+        raise KTransformersError(f"{_CONFIG}{f':{mark.line + 1}' if mark else ''}: broken YAML: {problem}.") from None
     if not isinstance(config, dict):
-        raise KTransformersError(f"{PATH} should hold sections, such as `server:`.")
+        raise KTransformersError(f"{_CONFIG} should hold sections, such as `server:`.")
     return config
 
 
-def translate(words: Iterable[str], own: OwnFlags) -> Line:
+def translate_server(words: Iterable[str], own: OwnFlags) -> LaunchLine:
     """The flags win over config.yaml, as they come later."""
-    edits = read_edits()
-    line, found = read("serve", [*edits.values(), *words], FLAGS, own)
+    edits = _config_arguments()
+    line, found = read("serve", [*edits.values(), *words], SERVER_FLAGS, own)
     api_keys = [flag for flag in line.own if flag[0] == "--api-key"]
     if "server.api_key" in edits and api_keys[1:]:
         line.own.remove(api_keys[0])  # this flag may repeat, so the file's key would stay valid too
     if edits:
-        line.notes.append(f"{PATH} sets {', '.join(edits)}, unless a flag does.")
-    keys = {argument: f"{key} in {PATH}" for key, argument in edits.items()}
+        line.notes.append(f"{_CONFIG} sets {', '.join(edits)}, unless a flag does.")
+    keys = {argument: f"{key} in {_CONFIG}" for key, argument in edits.items()}
     for usage, flag in found.items():  # so that a complaint names what the user wrote
         found[usage] = Flag(keys.get(f"{flag.name}={flag.value}", flag.name), flag.value)
-    apply(FLAGS, line, found)
+    apply(SERVER_FLAGS, line, found)
     if not line.operands:
         if (weights := line.get("--gguf-path")) is None:
-            raise KTransformersError("no model is named. Give --model_path, --gguf_path or both.")
+            raise KTransformersError(
+                "no model is named. Give --model_path, --gguf_path or both, or start with a command, as in "
+                "`ktransformers chat MODEL`."
+            )
         line.operands = [weights]
     if line.get("--host") is None:
         line.notes.append("only this machine can connect. --host 0.0.0.0, KTransformers' default, lets others in.")
     return line
 
 
-def _choose_backend(line: Line, flag: Flag) -> None:
+def translate_chat(words: Iterable[str], own: OwnFlags) -> LaunchLine:
+    line, found = read("chat", words, CHAT_FLAGS, own)
+    apply(CHAT_FLAGS, line, found)
+    return line
+
+
+def _name_rules(line: LaunchLine, flag: Flag) -> None:
+    if _THEIR_RULES in flag.value and not os.path.lexists(os.path.expanduser(flag.value)):
+        line.ignore(flag, f"{flag.value} is not here, and the default rules fit every model")
+    else:
+        line.give(flag, "--rules", flag.value)
+
+
+def _choose_mode(line: LaunchLine, flag: Flag) -> None:
+    if flag.choice(("normal", "long_context")) == "long_context":
+        refused("leave it out, and the model attends to every token")(line, Flag(f"{flag.name} long_context"))
+
+
+def _choose_backend(line: LaunchLine, flag: Flag) -> None:
     flag.choice(("ktransformers", "balance_serve", "transformers", "exllamav2"))
-    line.note_idle(flag, "there is one engine, which batches requests and keeps a prefix cache")
+    line.ignore(flag, "there is one engine, which batches requests and keeps a prefix cache")
 
 
-def _allow_origins(line: Line, flag: Flag) -> None:
-    if TRUTH[flag.choice(TRUTH)]:
+def _allow_origins(line: LaunchLine, flag: Flag) -> None:
+    if BOOLEANS[flag.choice(BOOLEANS)]:
         line.give(flag, "--allow-origin", "*")
 
 
 # --host, --port, --api_key, --ssl_keyfile, --ssl_certfile, --gguf_path, --device, --chunk_size, --force_think and
 # --use_cuda_graph are ours too.
-FLAGS: Table = {
+SERVER_FLAGS: Table = {
     "--model-path|--model-dir PATH": name_model,
     "--model-name NAME": renamed("--served-model-name"),
-    "--optimize-config-path FILE": name_rules,
-    "--cpu-infer N": table.use_threads,
+    "--optimize-config-path FILE": _name_rules,
+    "--cpu-infer N": use_threads,
     "--cache-lens N": renamed("--max-total-tokens", Flag.count),
     "--max-batch-size N": renamed("--max-running-requests", Flag.count),
     "--web-cross-domain BOOL": _allow_origins,
@@ -135,23 +159,23 @@ FLAGS: Table = {
     "--repetition-penalty X": renamed("--repetition-penalty", lambda flag: flag.number(0.01, 100)),
     # Without meaning here.
     "--backend-type|--type NAME": _choose_backend,
-    "--architectures NAME": idle("the model's config says that"),
-    "--web BOOL": idle("the chat page is always at /"),
-    "--batch-size N": idle("--max_batch_size limits the requests that run at once"),
-    "--sched-strategy NAME": idle("requests are served in the order of their arrival"),
+    "--architectures NAME": ignored("the model's config says that"),
+    "--web BOOL": ignored("the chat page is always at /"),
+    "--batch-size N": ignored("--max_batch_size limits the requests that run at once"),
+    "--sched-strategy NAME": ignored("requests are served in the order of their arrival"),
     **each(
         "--page-size N, --memory-gpu-only BOOL, --utilization-percentage SHARE, --cpu-memory-size-GB N, "
         "--kvc2-config-dir PATH",
-        idle("the prefix cache lies within the cache, whose size --cache_lens sets"),
+        ignored("the prefix cache lies within the cache, whose size --cache_lens sets"),
     ),
     **each(
         "--log-dir PATH, --log-file NAME, --log-level NAME, --backup-count N",
-        idle("standard error gets one line a request"),
+        ignored("standard error gets one line a request"),
     ),
     **each(
         "--db-type X, --db-host X, --db-port X, --db-name X, --db-pool-size X, --db-database X, --file-upload-dir X, "
         "--assistant-store-dir X, --user-secret-key X, --user-algorithm X",
-        idle("there is no Assistants API, and nothing is stored"),
+        ignored("there is no Assistants API, and nothing is stored"),
     ),
     **each(
         "--json-mode X, --healing X, --ban-strings X, --gpu-split X, --length X, --rope-scale X, --rope-alpha X, "
@@ -160,6 +184,16 @@ FLAGS: Table = {
         "--smoothing-factor X, --dynamic-temperature X, --top-a X, --skew X, --typical X, --frequency-penalty X, "
         "--presence-penalty X, --response-chunk X, --no-code-formatting X, --cache-8bit X, --cache-q4 X, "
         "--ngram-decoding X, --print-timings X, --amnesia X, --prompt-file X",
-        idle("KTransformers' server did not read it either"),
+        ignored("KTransformers' server did not read it either"),
     ),
+}
+
+# local_chat's other flags are ours too.
+CHAT_FLAGS: Table = {
+    "--optimize-config-path FILE": _name_rules,
+    "--cpu-infer N": use_threads,
+    "--mode NAME": _choose_mode,
+    # As Python Fire turns a switch off.
+    "--nouse-cuda-graph": renamed("--no-use-cuda-graph", lambda flag: None),
+    "--noforce-think": renamed("--no-force-think", lambda flag: None),
 }
