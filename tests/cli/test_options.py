@@ -86,7 +86,7 @@ def test_a_bad_value_is_one_line(options_from, capsys, flags, words):
     ],
 )
 def test_flags_may_come_before_the_command(options_from, before, expected):
-    assert options_from("--gpu-experts 3", before) == Options(gpu_experts=3, **expected)
+    assert options_from("--max-context 999", before) == Options(max_context=999, **expected)
 
 
 @pytest.mark.parametrize(

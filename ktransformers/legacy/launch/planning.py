@@ -10,7 +10,7 @@ from ktransformers.errors import KTransformersError, OptionError, warn
 from ktransformers.legacy.launch.flags import LaunchLine
 from ktransformers.legacy.launch.sglang import FLOATS, GPTQ_INT4, METHODS
 from ktransformers.optimize.optimize import plan_pretrained
-from ktransformers.optimize.options import Options
+from ktransformers.optimize.options import Options, as_wishes
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.weights import quantized
 from ktransformers.weights.files import Source
@@ -25,9 +25,10 @@ def plan_to_fit(
 ) -> tuple[PreTrainedModel, Plan]:
     """`plan_pretrained`, but a value from one of their flags is lowered to fit, where our own would be an error."""
     flags = line.lowerable
+    options = as_wishes(options, flags)
     changes = {}  # by option, so that one which is lowered twice is announced once
     is_flashinfer = options.attention_backend == "flashinfer" and "attention_backend" in flags
-    if is_flashinfer and importlib.util.find_spec("flashinfer"):
+    if tries_flashinfer := is_flashinfer and importlib.util.find_spec("flashinfer"):
         options = replace(options, attention_backend="auto")  # which tries it first, and only warns if it fails
     while True:
         try:
@@ -42,8 +43,8 @@ def plan_to_fit(
                 raise
             changes[error.option] = f"{error} Going on with {error.option}={error.supported!r}."
             options = replace(options, **{error.option: error.supported})  # type: ignore[arg-type]
-    if is_flashinfer and not plan.budgets:
-        changes.setdefault("attention_backend", "no GPU is used. Going on with attention_backend='auto'.")
+    if tries_flashinfer and not plan.budgets:
+        changes["attention_backend"] = "no GPU is used. Going on with attention_backend='auto'."
     for option, change in changes.items():
         warn(f"{flags[option]}: {change}")
     return model, plan

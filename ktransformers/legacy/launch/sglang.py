@@ -213,7 +213,7 @@ FLAGS: Table = {
         ignored("there is only one"),
     ),
     **each(
-        "--watchdog-timeout N, --skip-server-warmup, --sleep-on-ignored, --disable-overlap-schedule, --page-size N",
+        "--watchdog-timeout N, --skip-server-warmup, --sleep-on-idle, --disable-overlap-schedule, --page-size N",
         ignored("it tunes SGLang's scheduler"),
     ),
     **each(
