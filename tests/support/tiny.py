@@ -78,6 +78,39 @@ SPECIAL_SIZES = {
     "zaya": {"num_experts_per_tok": 1},
 }
 
+# How far attention looks, in tokens or in groups of them. A config takes those that it has.
+PAST_SPANS = 70  # tokens, which pass each of them several times
+SPANS = {
+    "sliding_window": 11,
+    "sliding_window_size": 11,
+    "attention_chunk_size": 11,
+    "rel_extent": 7,
+    "index_topk": 6,
+    "index_pool_size": 16,
+    "index_compression": 4,
+    "index_num_local_tokens": 2,
+    "index_num_sink_tokens": 1,
+    "index_block_size": 4,
+    "index_topk_blocks": 3,
+    "indexer_budget": 12,
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+}
+_SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+# The layers that use a span, where the default config has none, and sizes that keep indexers small but free of ties.
+_SPARSE_LAYERS = {
+    "dots1": _SLIDING,
+    "dots3_note_text": {"layer_types": ["indexed_attention", "sliding_attention"] * 2},
+    "glm_moe_dsa": {"indexer_types": ["full", "shared", "full", "full"]},
+    "laguna": _SLIDING,
+    "mellum": _SLIDING,
+    "minimax_m3_vl_text": {"layer_types": ["indexed_attention", "full_attention"] * 2, "index_n_heads": 2},
+    "qwen2_moe": _SLIDING | {"use_sliding_window": True},
+    "qwen3_moe": {"use_sliding_window": True},
+    "qwen4_exp_text": {"indexer_n_heads": 16},
+    "qwen4_moe_text": {"indexer_n_heads": 16},
+    "zaya": {"layer_types": ["hybrid_sliding", "hybrid"] * 2},
+}
+
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -91,6 +124,15 @@ def config(model_type, **overrides):
     if "kv_lora_rank" in sizes:
         sizes["num_key_value_heads"] = sizes["num_attention_heads"]
     return kind(**sizes | SPECIAL_SIZES.get(model_type, {}) | overrides)
+
+
+def sparse_config(model_type, **overrides):
+    """With every window, indexer and compressor that the model can have, at the short `SPANS`."""
+    defaults = CONFIG_MAPPING[model_type]().to_dict()
+    spans = {name: value for name, value in SPANS.items() if name in defaults}
+    if model_type == "nemotron_h":  # its config has a window that no layer reads
+        del spans["sliding_window"]
+    return config(model_type, **copy.deepcopy(spans | _SPARSE_LAYERS.get(model_type, {})) | overrides)
 
 
 def stock(model_config):
@@ -132,8 +174,8 @@ class Saved:
         return empty(AutoConfig.from_pretrained(self.folder), **options)
 
 
-def saved(model_type, folder, with_tokenizer=False, **overrides):
-    model = stock(config(model_type, **overrides))
+def saved(model_type, folder, with_tokenizer=False, is_sparse=False, **overrides):
+    model = stock((sparse_config if is_sparse else config)(model_type, **overrides))
     if with_tokenizer:  # for `chat` and `serve`, which would sample
         model.generation_config.do_sample = False
     model.save_pretrained(folder)
@@ -151,9 +193,14 @@ def logits(model, input_ids=None):
     return model(ids() if input_ids is None else input_ids).logits
 
 
+def relative_errors(actual, expected):
+    """One for each position."""
+    return (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
 def relative_error(actual, expected):
-    """The median over positions: a router may tip either way on a near tie."""
-    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
+    """The median over positions, because rounding may decide a routing near-tie either way."""
+    return relative_errors(actual, expected).median().item()
 
 
 def assert_same_logits(model, reference):

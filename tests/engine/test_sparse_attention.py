@@ -1,0 +1,41 @@
+"""Models with indexers and compressors under the scheduler, with prompts that pass their top-k and their windows."""
+
+import pytest
+from transformers import CONFIG_MAPPING
+
+from ktransformers import optimize_and_load_gguf
+from ktransformers.engine.scheduler import Scheduler
+from tests.support import odd_models, tiny
+from tests.support.engine import ask, assert_as_stock, finish, prompt, start
+
+IN_CI = {"deepseek_v32", "deepseek_v4", "glm_moe_dsa"}
+MODEL_TYPES = IN_CI | {"axk2", "hy_v4", "minimax_m3_vl_text", "qwen4_exp_text"}
+MODEL_TYPES |= {name for name in ("dots3_note_text", "kolibri1_1", "qwen4_moe_text") if name in CONFIG_MAPPING}  # newer
+
+
+@pytest.fixture(scope="module", params=odd_models.marked(MODEL_TYPES, IN_CI))
+def pair(request, tmp_path_factory):
+    saved = tiny.saved(request.param, tmp_path_factory.mktemp("sparse"), is_sparse=True)
+    return optimize_and_load_gguf(saved.empty()), saved.stock
+
+
+def test_overlapping_requests_match_stock(pair):
+    """Chunks end inside compressed groups. The shortest prompt passes the top-k and the window while it decodes."""
+    model, stock = pair
+    scheduler, answers = Scheduler(model, chunk_size=23), []
+    for seed, length in enumerate([tiny.PAST_SPANS, 3, 28]):
+        answers.append(start(scheduler, prompt(length, seed), 14 if length == 3 else 6))
+        scheduler.step()
+    finish(scheduler)
+    assert_as_stock(stock, *answers)
+
+
+def test_requests_that_share_a_prefix_match_stock(pair):
+    """One continues an earlier answer, and one leaves its prompt inside a compressed group."""
+    model, stock = pair
+    scheduler = Scheduler(model, chunk_size=23)
+    first = ask(scheduler, prompt(tiny.PAST_SPANS), 3)
+    continued = ask(scheduler, first.prompt + first.ids + prompt(9, seed=1), 3)
+    branched = ask(scheduler, first.prompt[:53] + prompt(9, seed=2), 3)
+    assert_as_stock(stock, first, continued, branched)
+    assert continued.result.cached_tokens == tiny.PAST_SPANS + 2
