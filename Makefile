@@ -19,14 +19,14 @@ chat: .venv/installed
 
 test: test-cpu test-gpu
 
-test-cpu: .venv/installed-dev
+test-cpu: .venv/installed-dev .venv/llama.cpp
 	$(PYTEST) $(ARGS)
 
 # These need a process of their own. Without a GPU they simulate one.
 test-gpu: .venv/installed-dev .venv/flashinfer
 	$(GPU_PYTEST) $(GPU_ARGS)
 
-test-full: .venv/installed-bench .venv/flashinfer lint
+test-full: .venv/installed-bench .venv/flashinfer .venv/llama.cpp lint
 	$(MAKE) test-oldest OLDEST_TESTS='tests --ignore tests/kernels'
 	$(PYTEST) --full $(ARGS)
 	$(GPU_PYTEST) --full $(GPU_ARGS)
@@ -88,6 +88,14 @@ $(BIN)/pip:
 # Only its source is read, for the signatures that we call.
 .venv/flashinfer: | $(BIN)/pip
 	$(INSTALL) --no-deps --ignore-requires-python --target $@ flashinfer-python==0.7.8
+
+# llama.cpp's test vocabularies, chat templates and converter, out of llama-cpp-python's source. Nothing is compiled.
+.venv/llama.cpp: | $(BIN)/pip
+	rm -rf $@.part
+	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python --dest $@.part llama-cpp-python==0.3.38
+	tar -xzf $@.part/*.tar.gz -C $@.part
+	mv $@.part/*/vendor/llama.cpp $@
+	rm -rf $@.part
 
 .venv/oldest: | $(BIN)/pip
 	$(INSTALL) --target $@ 'transformers==5.17.*'

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import pickle
 import random
 from pathlib import Path
@@ -17,14 +16,12 @@ from ktransformers.loading.tokenizer_gguf import stop_tokens
 from ktransformers.loading.tokenizer_pipelines import PRE_TOKENIZERS
 from ktransformers.weights.sources import open_weights
 from tests.optimize.test_loading import FIXTURES
-from tests.support import vocabularies
+from tests.support import llama_cpp, vocabularies
 from tests.support.vocabularies import byte_level, sentencepiece
 
 CONTROL, NORMAL, UNUSED, USER_DEFINED = TokenType.CONTROL, TokenType.NORMAL, TokenType.UNUSED, TokenType.USER_DEFINED
 HELLO = [{"role": "user", "content": "abc"}]
 TEMPLATE = "tokenizer.chat_template"
-# llama.cpp's ggml-vocab-*.gguf files, with their .inp and .out.
-VECTORS = os.environ.get("KTRANSFORMERS_TEST_VOCABULARIES")
 
 
 @pytest.fixture
@@ -296,14 +293,8 @@ class TestKimi:
             load_tokenizer(folder)
 
 
-def llama_cpp_vocabulary(path):
-    import llama_cpp
-
-    return llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
-
-
 def assert_same_ids_as_llama_cpp(path, texts):
-    ours, theirs = load_tokenizer(path), llama_cpp_vocabulary(path)
+    ours, theirs = load_tokenizer(path), llama_cpp.vocabulary(path)
     assert ours(texts).input_ids == [theirs.tokenize(text.encode(), special=True) for text in texts]
 
 
@@ -328,15 +319,24 @@ def test_sentencepiece_against_llama_cpp(write, add_space_prefix):
     assert_same_ids_as_llama_cpp(write(sentencepiece(add_space_prefix=add_space_prefix)), texts)
 
 
-@pytest.mark.skipif(not VECTORS, reason="KTRANSFORMERS_TEST_VOCABULARIES names no folder")
-def test_llama_cpps_published_ids():
-    paths = [path.with_suffix("") for path in Path(VECTORS).glob("*.gguf.inp")]
-    paths = [path for path in paths if open_weights(path).metadata["tokenizer.ggml.model"] in ("gpt2", "llama")]
-    assert paths
-    for path in paths:
-        texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-        expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
-        assert load_tokenizer(path)(texts, add_special_tokens=False).input_ids == expected, path
+# All of its byte-level and SentencePiece vocabularies that come with texts and their ids.
+PUBLISHED = ["command-r", "deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "llama-bpe", "llama-spm", "mpt"]
+PUBLISHED += ["phi-3", "qwen2", "qwen35", "refact", "starcoder"]
+
+
+@llama_cpp.needs_source
+@pytest.mark.full(but=["deepseek-coder", "llama-spm", "qwen2"])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_llama_cpps_published_ids(name):
+    path = llama_cpp.SOURCE / f"models/ggml-vocab-{name}.gguf"
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+    tokenizer = load_tokenizer(path)
+    if name == "qwen35":  # we normalize to NFC as Qwen does, and llama.cpp's ids are for unnormalized accents
+        assert tokenizer.encode("e\u0301") == tokenizer.encode("\xe9")
+        tokenizer.backend_tokenizer.normalizer = None
+    assert len(texts) > 40
+    assert tokenizer(texts, add_special_tokens=False).input_ids == expected
 
 
 @pytest.mark.download

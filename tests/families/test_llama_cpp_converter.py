@@ -1,0 +1,44 @@
+"""Each family, saved by transformers and converted by llama.cpp's convert_hf_to_gguf.py, against the stock model."""
+
+import json
+
+import pytest
+
+from ktransformers import load_config, optimize_and_load_gguf
+from tests.support import families, llama_cpp, tiny
+
+pytestmark = llama_cpp.needs_source
+
+# Values that the converter takes for granted, because every released model of the family has them.
+AS_RELEASED = {
+    "gpt_oss": {
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "rope_parameters": families.YARN | {"truncate": False},
+    },
+    "olmoe": {"rms_norm_eps": 1e-5},
+}
+# Keys of the makers' config.json that the converter reads, and that transformers writes in another form.
+MAKERS_KEYS = {"glm4_moe_lite": {"first_k_dense_replace": 2}, "minimax_m2": {"rotary_dim": 24}}
+CASES = [pytest.param(case, marks=pytest.mark.full if "-" in case else ()) for case in families.CASES]
+
+
+@pytest.fixture(scope="module")
+def converted(request, tmp_path_factory):
+    """The stock model and the GGUF file of each case that will run. One process converts them all."""
+    root, tokenizer, models = tmp_path_factory.mktemp("converted"), tiny.tokenizer(), {}
+    tokenizer.unk_token = tokenizer.pad_token  # or Qwen's tokenizer class would add one
+    for case in {item.callspec.params["case"] for item in request.session.items if item.module is request.module}:
+        models[case] = tiny.stock(families.config(case, **AS_RELEASED.get(case, {})))
+        models[case].save_pretrained(root / case)
+        tokenizer.save_pretrained(root / case)
+        config = root / case / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | MAKERS_KEYS.get(case, {})))
+    llama_cpp.convert([root / case for case in models])
+    return {case: (model, root / f"{case}.gguf") for case, model in models.items()}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_converted_file_matches_stock(case, converted):
+    stock, path = converted[case]
+    model = optimize_and_load_gguf(tiny.empty(load_config(path)), gguf_path=path, threads=1)
+    tiny.assert_same_logits(model, stock)
