@@ -30,6 +30,7 @@ from tests.support import tiny
 with atheris.instrument_imports(include=["ktransformers"]):
     from ktransformers import KTransformersError
     from ktransformers.families import config_from_gguf
+    from ktransformers.legacy.rules import load_translated_rules
     from ktransformers.loading.tokenizer_gguf import tokenizer_from_gguf
     from ktransformers.optimize.rules import classes
     from ktransformers.optimize.rules import rule_file as rules
@@ -135,7 +136,7 @@ class Rules:
     def run(self, data):
         self.path.write_bytes(data)
         try:
-            rule_file = rules.load_rules(self.path, self.config)
+            rule_file = load_translated_rules(self.path, self.config)
             for key in self.KEYS:
                 rule_file.rule_for(key, self.module)
         except KTransformersError as error:
