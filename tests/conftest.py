@@ -13,8 +13,12 @@ import torch
 GPU_TESTS = Path(__file__).resolve().parent / "gpu"
 collect_ignore = [GPU_TESTS.name]
 
+# The reason for a skip starts with these words if no installation would let the test run.
+UNAVOIDABLE_SKIP = "this machine "
+
 
 def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail a test that lacks something installable")
     parser.addoption("--full", action="store_true", help="run the whole of every matrix")
     parser.addoption("--search", type=int, metavar="N", help="try N fresh examples in each differential test")
 
@@ -38,6 +42,24 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=list(filter(needs_full, items)))
         items[:] = [item for item in items if not needs_full(item)]
+
+
+def fail_if_skipped_avoidably(report, config):
+    if report.skipped and config.getoption("--strict-skips") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[-1].removeprefix("Skipped: ")
+        if not reason.startswith(UNAVOIDABLE_SKIP):
+            report.outcome, report.longrepr = "failed", f"--strict-skips does not allow this skip: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return fail_if_skipped_avoidably((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_if_skipped_avoidably((yield), collector.config)
 
 
 @pytest.fixture(autouse=True)

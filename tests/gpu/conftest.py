@@ -17,7 +17,7 @@ def pytest_report_header():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("simulated") and not rig.IS_SIMULATED:
-        pytest.skip("only for the simulated GPU")
+        pytest.skip("this machine has a real GPU, and the test is for the simulated one")
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,7 @@ def gpu():
 @pytest.fixture(scope="session")
 def two_gpus():
     if len(all_gpus()) < 2:
-        pytest.skip("needs two GPUs")
+        pytest.skip("this machine has only one GPU")
     return all_gpus()[:2]
 
 

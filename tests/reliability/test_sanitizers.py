@@ -59,7 +59,10 @@ def models(specimens):
 @pytest.fixture
 def isa():
     """The best one that has all of its kernels in one unit."""
-    return next((name for name in native.supported_isas() if name in ("avx512", "avx2", "neon")), None) or pytest.skip()
+    for name in native.supported_isas():
+        if name in ("avx512", "avx2", "neon"):
+            return name
+    pytest.skip("this machine runs only the portable kernels")
 
 
 @pytest.mark.parametrize("sanitizers", RUNTIMES)

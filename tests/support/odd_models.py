@@ -28,11 +28,12 @@ SPECIAL_SIZES = {
     "xlstm": {"hidden_size": 256, "embedding_dim": 256, "num_heads": 2, "num_hidden_layers": 2, "num_blocks": 2},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "num_key_value_heads": 4, "attention_hidden_size": 128},
 }
+ABSENT_FROM_THE_OLDEST = {"dory"}  # of the supported versions of transformers
 
 
 def config(model_type, **overrides):
-    if model_type not in CONFIG_MAPPING:
-        pytest.skip("this version of transformers does not have it")
+    if model_type in ABSENT_FROM_THE_OLDEST and model_type not in CONFIG_MAPPING:
+        pytest.skip(f"needs a version of transformers that has {model_type}")
     defaults = CONFIG_MAPPING[model_type]().to_dict()
     sizes = {name: value for name, value in SIZES.items() if name in defaults}
     return tiny.config(model_type, **sizes | SPECIAL_SIZES.get(model_type, {}) | overrides)

@@ -18,6 +18,15 @@ SOURCE, EMULATION = ROOT / "csrc", Path(__file__).parent / "emulation"
 FLAGS = runpy.run_path(SOURCE / "flags.py")
 COMPILERS = {"x86_64": "g++", "aarch64": "aarch64-linux-gnu-g++"}
 
+_PACKAGES = {
+    "g++": "g++",
+    "x86_64-linux-gnu-g++": "g++",
+    "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu",
+    "clang++-19": "clang-19",
+    "objdump": "binutils",
+    "qemu-aarch64": "qemu-user",
+    "qemu-x86_64": "qemu-user",
+}
 _SHARED = ["formats/format", "formats/quantize", "kernels/dispatch", "kernels/features", "runtime/system"]
 _EMULATED = [*FLAGS["TARGETS"]["x86_64"]["avx2"], "-Wno-psabi", "-include", "intrinsics.h"]
 
@@ -25,7 +34,7 @@ _EMULATED = [*FLAGS["TARGETS"]["x86_64"]["avx2"], "-Wno-psabi", "-include", "int
 def require(*programs):
     for program in programs:
         if not shutil.which(program):
-            pytest.skip(f"needs {program}; .ci/run names the packages")
+            pytest.skip(f"needs {program}, from Debian's package {_PACKAGES[program]}")
 
 
 def compile_source(compiler, source, output, *flags):
@@ -42,9 +51,9 @@ def build_driver(machine, thorough):
     targets = FLAGS["TARGETS"][machine]
     if machine == "x86_64":
         if platform.machine() != machine or "avx2" not in native.supported_isas():
-            pytest.skip("the emulation needs AVX2")
+            pytest.skip("this machine lacks AVX2, which the emulation needs")
         if not Path("/usr/include/simde").exists():
-            pytest.skip("needs SIMDe; .ci/run names the packages")
+            pytest.skip("needs SIMDe, from Debian's package libsimde-dev")
         units |= {SOURCE / f"kernels/targets/{name}.cpp": _EMULATED for name in targets}
         units[SOURCE / "kernels/features.cpp"] = ["-include", "described_cpu.h"]
         flags = ["-Og", f"-I{EMULATION}", *["-fsanitize=address"] * thorough]

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import inner_loops
 from tests.targets.building import FLAGS, compile_source, require
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86 compilers")
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="this machine is not x86")
 
 CLANG = "clang++-19"
 both_compilers = pytest.mark.parametrize("compiler", ["g++", pytest.param(CLANG, marks=pytest.mark.full)])

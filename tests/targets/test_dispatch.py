@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels import isa as isa_check
 from ktransformers.kernels.cpu import native, select_cpu
 from tests.support import blocks, tiny
+from tests.targets.building import require
 from tests.targets.driver import X86
 
 # Imports the extension alone: torch takes minutes under emulation.
@@ -37,10 +37,11 @@ print(cpu.isa)
 
 
 @pytest.mark.full(but=["IvyBridge-portable", "Haswell-avx2"])
-@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="this machine is not x86")
 @pytest.mark.parametrize(("model", "isa"), [("Nehalem", "portable"), ("IvyBridge", "portable"), ("Haswell", "avx2")])
 def test_an_older_cpu_gets_what_it_can_run(model, isa):
     """The extension itself, where a stray instruction of a later set would be fatal."""
+    require("qemu-x86_64")
     command = ["qemu-x86_64", "-cpu", model, sys.executable, "-c", SCRIPT]
     # The variable would force NumPy's own kernels onto a CPU that lacks them.
     environment = {name: value for name, value in os.environ.items() if name != "OPENBLAS_CORETYPE"}
@@ -110,7 +111,7 @@ def test_every_target_here_passes_its_comparison(isa, bf16_products):
     isa_check.check_isa(isa, bf16_products)
 
 
-@pytest.mark.skipif(len(blocks.ISAS) == 1, reason="needs a target to give way")
+@pytest.mark.skipif(len(blocks.ISAS) == 1, reason="this machine runs only the portable kernels")
 @pytest.mark.parametrize("fault", [1.001, float("nan")])
 def test_a_wrong_target_gives_way_to_the_next(monkeypatch, moe, fault):
     best, following = blocks.ISAS[:2]
