@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from contestants import Contestant, Dequantized, LlamaCpp, Ours, first_tokens
+from engines import Dequantized, EngineProcess, LlamaCpp, Ours, first_tokens
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -22,17 +22,17 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
 
-    reference = Contestant(Dequantized, arguments.gguf, arguments.threads)
-    contestants = {
-        "ktransformers": Contestant(Ours, arguments.gguf, arguments.threads),
-        "llama.cpp": Contestant(LlamaCpp, arguments.gguf, arguments.threads, {"n_ctx": 1024, "logits_all": True}),
+    reference = EngineProcess(Dequantized, arguments.gguf, arguments.threads)
+    engines = {
+        "ktransformers": EngineProcess(Ours, arguments.gguf, arguments.threads),
+        "llama.cpp": EngineProcess(LlamaCpp, arguments.gguf, arguments.threads, {"n_ctx": 1024, "logits_all": True}),
     }
     print("| Text | Engine | Mean KL | Same top token |\n|---|---|---|---|")
     for text in arguments.texts:
         ids = first_tokens(text, 512)
         expected = log_softmax(reference.call("logits", ids))
-        for name, contestant in contestants.items():
-            actual = log_softmax(contestant.call("logits", ids))
+        for name, engine in engines.items():
+            actual = log_softmax(engine.call("logits", ids))
             divergence = (np.exp(expected) * (expected - actual)).sum(-1).mean()
             agreement = (expected.argmax(-1) == actual.argmax(-1)).mean()
             print(f"| {text.name} | {name} | {divergence:.4f} | {agreement:.1%} |", flush=True)

@@ -37,25 +37,25 @@ def heading(report: dict, colours: dict[str, str]) -> Iterator[str]:
     yield text(LEFT["decode"], TOP - 14, f"Decode, {report['new_tokens']} tokens", BOLD)
 
 
-def row(race: dict, y: int, colours: dict[str, str]) -> Iterator[str]:
+def row(run: dict, y: int, colours: dict[str, str]) -> Iterator[str]:
     yield box(MARGIN, y - GAP / 2 - 1, WIDTH - 2 * MARGIN, 1, "#e1e4e8")
-    yield text(MARGIN, y + 11, race["file"], BOLD) + text(MARGIN, y + 27, f"depth {race['depth']:,}", FAINT)
+    yield text(MARGIN, y + 11, run["file"], BOLD) + text(MARGIN, y + 27, f"depth {run['depth']:,}", FAINT)
     for phase, x in LEFT.items():
-        speeds = {name: median(result[phase]) for name, result in race["engines"].items()}
+        speeds = {name: median(result[phase]) for name, result in run["engines"].items()}
         for index, (name, speed) in enumerate(speeds.items()):
             top, length = y + index * BAR, LONGEST_BAR * speed / max(speeds.values())
-            mark = "≈" if phase in race["engines"][name]["estimated"] else ""
+            mark = "≈" if phase in run["engines"][name]["estimated"] else ""
             label = f"{mark}{speed:,.{0 if speed >= 100 else 1}f}"
             yield box(x, top, length, BAR - 3, colours[name]) + text(x + length + 6, top + 11, label)
 
 
 def chart(report: dict) -> str:
-    names = dict.fromkeys(name for race in report["races"] for name in race["engines"])
+    names = dict.fromkeys(name for run in report["runs"] for name in run["engines"])
     colours = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(names)}
     shapes, y = [*heading(report, colours)], TOP
-    for race in report["races"]:
-        shapes += row(race, y, colours)
-        y += max(2, len(race["engines"])) * BAR + GAP
+    for run in report["runs"]:
+        shapes += row(run, y, colours)
+        y += max(2, len(run["engines"])) * BAR + GAP
     style = 'font-family="system-ui, Helvetica, Arial, sans-serif" font-size="12" fill="#1f2328"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" viewBox="0 0 {WIDTH} {y}" {style}>'
     return "\n".join([opening, box(0, 0, WIDTH, y, "white"), *shapes, "</svg>\n"])  # white, for dark pages too

@@ -1,4 +1,4 @@
-"""Any build of `llama-bench` as a contestant: llama.cpp's own, or ik_llama.cpp's."""
+"""Any build of `llama-bench` as an engine: llama.cpp's own, or ik_llama.cpp's."""
 
 import os
 import re

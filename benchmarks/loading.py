@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from contestants import peak_memory
+from engines import peak_memory
 
 Loader = Callable[[Path, int], tuple[float, int]]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from contestants import BatchedLlamaCpp, Contestant, Ours
+from engines import BatchedLlamaCpp, EngineProcess, Ours
 from server_process import TEXT, Server
 
 from ktransformers import load_tokenizer
@@ -44,23 +44,23 @@ def decode(server: Server, prompts: list[list[int]], stop_token: int) -> float:
 def speeds(path: Path, threads: int, rounds: int) -> Iterator[str]:
     tokenizer = load_tokenizer(path)
     prompts, stop = tokenizer(OPENINGS).input_ids, tokenizer.eos_token_id
-    generate = Contestant(Ours, path, threads)
-    peers = [Contestant(BatchedLlamaCpp, path, threads, len(prompts), flash) for flash in (True, False)]
+    generate = EngineProcess(Ours, path, threads)
+    peers = [EngineProcess(BatchedLlamaCpp, path, threads, len(prompts), flash) for flash in (True, False)]
     with Server(path, threads) as server:
-        races = {
+        runs = {
             "`model.generate`, one stream": lambda: generate.call("decode", prompts[0], NEW_TOKENS),
             "Server, one stream": lambda: decode(server, prompts[:1], stop),
             "Server, eight streams": lambda: decode(server, prompts, stop),
             "llama.cpp, eight sequences": lambda: peers[0].call("decode", prompts, NEW_TOKENS, stop),
             "The same without flash attention": lambda: peers[1].call("decode", prompts, NEW_TOKENS, stop),
         }
-        results: dict[str, list[float]] = {name: [] for name in races}
+        results: dict[str, list[float]] = {name: [] for name in runs}
         for _ in range(rounds + 1):  # the first warms up
-            for name, race in races.items():
+            for name, run in runs.items():
                 time.sleep(0.3)  # the last one's threads stop spinning
-                results[name].append(race())
-    for contestant in (generate, *peers):
-        contestant.close()
+                results[name].append(run())
+    for engine in (generate, *peers):
+        engine.close()
     for name, (_, *values) in results.items():
         yield f"{name}: {median(values):.1f} tokens/s ({min(values):.1f} to {max(values):.1f})"
 
@@ -92,9 +92,9 @@ def second_turn(path: Path, threads: int, rounds: int) -> Iterator[str]:
 
 def memory(path: Path, threads: int, rounds: int) -> Iterator[str]:
     def ask(number: int) -> None:
-        chance = random.Random(number)
-        start = chance.randrange(len(TEXT) - 500)
-        server.chat([{"role": "user", "content": TEXT[start : start + chance.randrange(20, 400)]}], 8)
+        generator = random.Random(number)
+        start = generator.randrange(len(TEXT) - 500)
+        server.chat([{"role": "user", "content": TEXT[start : start + generator.randrange(20, 400)]}], 8)
 
     with Server(path, threads) as server, ThreadPoolExecutor(8) as pool:
         sizes = []

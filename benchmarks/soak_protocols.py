@@ -1,4 +1,4 @@
-"""How the soak words a request in each protocol, and reads the answer. What lacks its protocol's shape raises."""
+"""How the soak writes a request in each protocol, and reads the answer. What lacks its protocol's shape raises."""
 
 import json
 from abc import ABC, abstractmethod

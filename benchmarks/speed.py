@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from contestants import Contestant, LlamaCpp, Ours, Stock
+from engines import EngineProcess, LlamaCpp, Ours, Stock
 from llama_bench import LlamaBench
 
 OURS = "ktransformers"
@@ -23,48 +23,48 @@ PROMPT_TOKENS, NEW_TOKENS = 512, 64
 PHASES = ("prefill", "decode")
 
 
-def start(path: Path, arguments: argparse.Namespace) -> dict[str, Contestant | LlamaBench]:
+def start(path: Path, arguments: argparse.Namespace) -> dict[str, EngineProcess | LlamaBench]:
     threads = arguments.threads
-    contestants = {OURS: Contestant(Ours, path, threads)}
+    engines = {OURS: EngineProcess(Ours, path, threads)}
     for name in arguments.against:
         if name.startswith("llama.cpp"):
             options = {"n_ctx": max(arguments.depths) + PROMPT_TOKENS, "flash_attn": name == "llama.cpp"}
-            contestants[name] = Contestant(LlamaCpp, path, threads, options)
+            engines[name] = EngineProcess(LlamaCpp, path, threads, options)
         elif path.name.startswith("granite"):  # the only one with a checkpoint
-            contestants[name] = Contestant(Stock, name.removeprefix("transformers-"), threads)
-    return contestants | {name: LlamaBench(command, path, threads) for name, command in arguments.llama_bench}
+            engines[name] = EngineProcess(Stock, name.removeprefix("transformers-"), threads)
+    return engines | {name: LlamaBench(command, path, threads) for name, command in arguments.llama_bench}
 
 
-def race(
-    contestants: dict[str, Contestant | LlamaBench],
+def compare(
+    engines: dict[str, EngineProcess | LlamaBench],
     depth: int,
     rounds: int,
     prompt_tokens: int = PROMPT_TOKENS,
     new_tokens: int = NEW_TOKENS,
 ) -> dict[str, dict]:
     """By engine: each round's tokens a second, and the peak memory so far."""
-    results = {name: {phase: [] for phase in PHASES} for name in contestants}
-    for contestant in contestants.values():
-        contestant.fill(depth)
+    results = {name: {phase: [] for phase in PHASES} for name in engines}
+    for engine in engines.values():
+        engine.fill(depth)
     for _ in range(rounds):
-        for name, contestant in contestants.items():
-            time.sleep(0.3)  # the last contestant's threads stop spinning
-            speeds = contestant.measure(prompt_tokens, new_tokens)
+        for name, engine in engines.items():
+            time.sleep(0.3)  # the last engine's threads stop spinning
+            speeds = engine.measure(prompt_tokens, new_tokens)
             print(f"  {name}: prefill {speeds['prefill']:.1f}, decode {speeds['decode']:.1f}", file=sys.stderr)
             for phase in PHASES:
                 results[name][phase].append(speeds[phase])
-    for name, contestant in contestants.items():
-        results[name]["peak_memory"] = contestant.peak_memory()
-        results[name]["estimated"] = ["prefill"] if depth and not getattr(contestant, "takes_depth", True) else []
+    for name, engine in engines.items():
+        results[name]["peak_memory"] = engine.peak_memory()
+        results[name]["estimated"] = ["prefill"] if depth and not getattr(engine, "takes_depth", True) else []
     return results
 
 
-def table(races: list[dict]) -> str:
+def table(runs: list[dict]) -> str:
     lines = [
         "| File | Depth | Engine | Prefill, tokens/s | Our lead | Decode, tokens/s | Our lead | Peak memory, MB |",
         "|---" * 8 + "|",
     ]
-    for entry in races:
+    for entry in runs:
         for name, result in entry["engines"].items():
             cells = [f"{entry['file']} ({entry['bytes'] / 1e6:.0f} MB)", entry["depth"]] if name == OURS else ["", ""]
             cells.append(name)
@@ -110,21 +110,21 @@ def main() -> None:
         "threads": arguments.threads,
         "prompt_tokens": PROMPT_TOKENS,
         "new_tokens": NEW_TOKENS,
-        "races": [],
+        "runs": [],
     }
     try:
         for path in arguments.files:
-            contestants = start(path, arguments)
+            engines = start(path, arguments)
             for depth in sorted(set(arguments.depths)):  # so that each depth's peak memory is its own
                 print(f"{path.stem} at depth {depth}", file=sys.stderr)
                 entry = {"file": path.stem, "bytes": path.stat().st_size, "depth": depth}
-                report["races"].append(entry | {"engines": race(contestants, depth, arguments.rounds)})
+                report["runs"].append(entry | {"engines": compare(engines, depth, arguments.rounds)})
                 if arguments.json:
                     arguments.json.write_text(json.dumps(report, indent=1))
-            for contestant in contestants.values():
-                contestant.close()
+            for engine in engines.values():
+                engine.close()
     finally:  # a run that is cut short still shows what it has
-        print(table(report["races"]))
+        print(table(report["runs"]))
 
 
 if __name__ == "__main__":

@@ -3,15 +3,15 @@
 python benchmarks/translated_rules.py models/deepseek2.gguf tests/fixtures/legacy_rules/deepseek_v3*.yaml
 
 A ratio is the median of the rounds' ratios. The rounds are many and short, so that a machine whose speed drifts
-treats the contestants of each alike.
+treats all rule files alike within a round.
 """
 
 import argparse
 from pathlib import Path
 from statistics import median
 
-from contestants import Contestant, Ours
-from speed import PHASES, race
+from engines import EngineProcess, Ours
+from speed import PHASES, compare
 
 DEFAULT = "default"
 PROMPT_TOKENS, NEW_TOKENS = 128, 24
@@ -26,8 +26,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     files = {DEFAULT: None} | {str(path): path for path in arguments.rules}
-    contestants = {name: Contestant(Ours, arguments.model, arguments.threads, path) for name, path in files.items()}
-    results = race(contestants, 0, arguments.rounds, PROMPT_TOKENS, NEW_TOKENS)
+    engines = {name: EngineProcess(Ours, arguments.model, arguments.threads, path) for name, path in files.items()}
+    results = compare(engines, 0, arguments.rounds, PROMPT_TOKENS, NEW_TOKENS)
     print("| Rules | Prefill, tokens/s | Ratio | Decode, tokens/s | Ratio | Peak memory, MB |\n" + "|---" * 6 + "|")
     for name, result in results.items():
         cells = [Path(name).stem]
@@ -35,7 +35,7 @@ def main() -> None:
             ratios = (speed / usual for speed, usual in zip(result[phase], results[DEFAULT][phase], strict=True))
             cells += [f"{median(result[phase]):.1f}", f"{median(ratios):.2f}x"]
         print(f"| {' | '.join(cells)} | {result['peak_memory'] / 1e6:.0f} |")
-        contestants[name].close()
+        engines[name].close()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import gguf
 import torch
-from contestants import GRANITE
+from engines import GRANITE
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM
 

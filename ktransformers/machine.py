@@ -24,7 +24,7 @@ def usable_cpus() -> set[int]:
 
 
 def usable_cores(cpus: Iterable[int] | None = None) -> int:
-    """The physical cores among those or these, capped by the CPU quota. SMT siblings add no arithmetic or bandwidth."""
+    """The physical cores among `cpus` or the usable ones, capped by the CPU quota. SMT siblings add no speed."""
     return max(1, math.floor(min(len(one_per_core(cpus or usable_cpus())), cpu_quota())))
 
 
@@ -34,13 +34,13 @@ def cpu_quota() -> float:
 
 
 def one_per_core(cpus: Iterable[int]) -> set[int]:
-    """The first of each physical core's."""
+    """The first logical CPU of each physical core."""
     cores = {_cpu_file(cpu, "topology/thread_siblings_list") or cpu: cpu for cpu in sorted(cpus, reverse=True)}
     return set(cores.values())
 
 
 def efficiency_cpus(cpus: set[int]) -> set[int]:
-    """Intel lists them, and Arm rates each CPU."""
+    """The efficiency cores among `cpus`. Intel lists them, and Arm rates each CPU's capacity."""
     if listed := parse_list(_read(ROOT / "sys/devices/cpu_atom/cpus")):
         return cpus & listed
     capacities = {cpu: int(_cpu_file(cpu, "cpu_capacity") or 0) for cpu in cpus}
@@ -72,7 +72,7 @@ def cpu_model() -> str | None:
 
 
 def cpu_features() -> list[str]:
-    """By Linux's names."""
+    """The CPU's flags, by Linux's names."""
     return sorted((_cpu_info("flags") or _cpu_info("Features") or "").split())  # on x86, and on Arm
 
 
@@ -88,13 +88,13 @@ def usable_cpus_by_node() -> dict[int, set[int]]:
 
 
 def usable_nodes() -> dict[int, set[int]]:
-    """Those on which the process may use both CPUs and memory."""
+    """The NUMA nodes on which the process may use both CPUs and memory."""
     with_memory = usable_memory_nodes()
     return {node: cpus for node, cpus in usable_cpus_by_node().items() if cpus and node in with_memory}
 
 
 def default_nodes() -> dict[int, set[int]]:
-    """The usable ones, if there are several. CPUs without memory of their own count to the nearest."""
+    """The usable nodes, if there are several. CPUs whose node has no memory join the nearest one."""
     if len(nodes := usable_nodes()) < 2:
         return {}
     for node, cpus in usable_cpus_by_node().items():
@@ -140,7 +140,7 @@ def _memory_nodes() -> set[int]:
 
 
 def _distances(node: int) -> dict[int, int]:
-    """To each node, in the firmware's units."""
+    """The distance to each node, in the firmware's units."""
     distances = map(int, _read(ROOT / _NODES / f"node{node}/distance").split())
     return defaultdict(int, zip(numa_nodes(), distances, strict=False))
 

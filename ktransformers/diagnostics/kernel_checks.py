@@ -100,14 +100,14 @@ def _check_gpu_experts(gpu: Gpu, cpu: native.Cpu, type: str) -> None:
     from ktransformers.kernels.gpu.matrix import Multiplier, Segments
 
     matrices, values = _random_experts(cpu, type)
-    hidden, ids, weights, expected = _experts_case(values, 2)
-    hidden, ids, weights = (tensor.to(gpu.device) for tensor in (hidden.bfloat16(), ids.int(), weights))
-    places = torch.arange(_EXPERTS, dtype=torch.int32, device=gpu.device)
-    pieces = [[(matrix.bytes().to(gpu.device), Segments(ids.flatten(), places))] for matrix in matrices]
+    hidden, topk_ids, topk_weights, expected = _experts_case(values, 2)
+    hidden, topk_ids, topk_weights = (x.to(gpu.device) for x in (hidden.bfloat16(), topk_ids.int(), topk_weights))
+    expert_map = torch.arange(_EXPERTS, dtype=torch.int32, device=gpu.device)
+    pieces = [[(matrix.bytes().to(gpu.device), Segments(topk_ids.flatten(), expert_map))] for matrix in matrices]
     kernels = ExpertKernels([Multiplier(gpu, type, *each.shape) for each in values], [None] * 3, _SILU)
-    results, out = hidden.new_empty((ids.numel(), _EXPERT_WIDTH)), torch.empty_like(hidden)
-    kernels.apply(hidden, ids.flatten(), pieces.__getitem__, results)
-    combine(gpu, results, ids, weights, places, None, out)
+    results, out = hidden.new_empty((topk_ids.numel(), _EXPERT_WIDTH)), torch.empty_like(hidden)
+    kernels.apply(hidden, topk_ids.flatten(), pieces.__getitem__, results)
+    combine(gpu, results, topk_ids, topk_weights, expert_map, None, out)
     _require_close(out, expected, 3 * _BF16_ROUNDING)
 
 
@@ -124,9 +124,11 @@ def _random_experts(cpu: native.Cpu, type: str) -> tuple[Sequence[PackedMatrix],
 def _experts_case(values: Sequence[torch.Tensor], tokens: int) -> tuple[torch.Tensor, ...]:
     """Hidden states, `topk_ids` and `topk_weights` for two experts a token, and the right output."""
     hidden, (gate, up, down) = _random_activations(tokens, _EXPERT_WIDTH), (each.mT for each in values)
-    weights, ids = torch.from_numpy(np.random.default_rng(tokens).random((tokens, _EXPERTS), np.float32)).topk(2)
+    scores = np.random.default_rng(tokens).random((tokens, _EXPERTS), np.float32)
+    topk_weights, topk_ids = torch.from_numpy(scores).topk(2)
     outputs = (torch.nn.functional.silu(hidden.double() @ gate) * (hidden.double() @ up)) @ down
-    return hidden, ids, weights, (outputs.transpose(0, 1).take_along_dim(ids[..., None], 1) * weights[..., None]).sum(1)
+    chosen = outputs.transpose(0, 1).take_along_dim(topk_ids[..., None], 1)
+    return hidden, topk_ids, topk_weights, (chosen * topk_weights[..., None]).sum(1)
 
 
 def _random_activations(tokens: int, columns: int) -> torch.Tensor:

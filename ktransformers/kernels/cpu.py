@@ -13,38 +13,6 @@ from ktransformers.errors import KTransformersError, warn
 from ktransformers.kernels.extension import native
 from ktransformers.kernels.isa import select_isa
 
-
-def choose_nodes(named: Sequence[int] | None) -> dict[int, set[int]]:
-    """Each node's usable CPUs. If it is empty, nothing is pinned or bound."""
-    if named is None:
-        return machine.default_nodes()
-    cpus, usable = machine.usable_cpus_by_node(), machine.usable_nodes()
-    if (node := next((node for node in named if node not in usable), None)) is not None:
-        lack = "memory" if cpus.get(node) else "CPU"
-        problem = f"has no {lack} that this process may use" if node in cpus else "does not exist"
-        choices = ", ".join(map(str, usable)) or "none"
-        raise KTransformersError(f"numa_nodes: node {node} {problem}. The nodes that it can use: {choices}.")
-    return {node: usable[node] for node in named}
-
-
-def staff_nodes(nodes: dict[int, set[int]], threads: int) -> list[native.Node]:
-    """Deals out the threads in proportion to the nodes' cores. There are no more of them than CPUs."""
-    cores = {node: len(machine.one_per_core(cpus)) for node, cpus in nodes.items()}
-    turns = sorted((thread / cores[node], -cores[node], node) for node in nodes for thread in range(len(nodes[node])))
-    dealt = [node for *_, node in turns[:threads]]
-    return [
-        native.Node(node, dealt.count(node), sorted(_best_cpus(cpus, dealt.count(node))), cores[node])
-        for node, cpus in nodes.items()
-    ]
-
-
-def _best_cpus(cpus: set[int], threads: int) -> set[int]:
-    """Efficiency cores only when the others are taken, and SMT siblings only after those."""
-    cores = machine.one_per_core(cpus)
-    choices = cores - machine.efficiency_cpus(cores), cores, cpus
-    return next(choice for choice in choices if len(choice) >= max(1, threads))
-
-
 _TORCH_GRAIN = 32768  # the fewest elements that torch gives a thread
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
@@ -56,8 +24,39 @@ def select_cpu(
     _warn_of_openmp_binding()
     isa, nodes = select_isa(bf16_products), choose_nodes(numa_nodes)
     cpus = set().union(*nodes.values()) or machine.usable_cpus()
-    threads = min(machine.usable_cores(cpus) if threads is None else _within_reason(threads, cpus), native.MAX_THREADS)
-    return native.Cpu(isa, threads, bf16_products=bf16_products, nodes=staff_nodes(nodes, threads))
+    threads = min(machine.usable_cores(cpus) if threads is None else _clamp_threads(threads, cpus), native.MAX_THREADS)
+    return native.Cpu(isa, threads, bf16_products=bf16_products, nodes=_assign_threads(nodes, threads))
+
+
+def choose_nodes(named: Sequence[int] | None) -> dict[int, set[int]]:
+    """Each node's usable CPUs. If the result is empty, nothing is pinned or bound."""
+    if named is None:
+        return machine.default_nodes()
+    cpus, usable = machine.usable_cpus_by_node(), machine.usable_nodes()
+    if (node := next((node for node in named if node not in usable), None)) is not None:
+        lack = "memory" if cpus.get(node) else "CPU"
+        problem = f"has no {lack} that this process may use" if node in cpus else "does not exist"
+        choices = ", ".join(map(str, usable)) or "none"
+        raise KTransformersError(f"numa_nodes: node {node} {problem}. The nodes that it can use: {choices}.")
+    return {node: usable[node] for node in named}
+
+
+def _assign_threads(nodes: dict[int, set[int]], threads: int) -> list[native.Node]:
+    """Divides the threads in proportion to the nodes' cores. There are no more of them than CPUs."""
+    cores = {node: len(machine.one_per_core(cpus)) for node, cpus in nodes.items()}
+    turns = sorted((thread / cores[node], -cores[node], node) for node in nodes for thread in range(len(nodes[node])))
+    assigned = [node for *_, node in turns[:threads]]
+    return [
+        native.Node(node, assigned.count(node), sorted(_best_cpus(cpus, assigned.count(node))), cores[node])
+        for node, cpus in nodes.items()
+    ]
+
+
+def _best_cpus(cpus: set[int], threads: int) -> set[int]:
+    """Efficiency cores only when the others are taken, and SMT siblings only after those."""
+    cores = machine.one_per_core(cpus)
+    choices = cores - machine.efficiency_cpus(cores), cores, cpus
+    return next(choice for choice in choices if len(choice) >= max(1, threads))
 
 
 def _warn_of_openmp_binding() -> None:
@@ -71,7 +70,7 @@ def _warn_of_openmp_binding() -> None:
         )
 
 
-def _within_reason(threads: int, cpus: set[int]) -> int:
+def _clamp_threads(threads: int, cpus: set[int]) -> int:
     """Threads spin while they wait for each other, so one without a CPU of its own would hold up all the rest."""
     limit = math.ceil(min(len(cpus), machine.cpu_quota()))
     if threads > limit:

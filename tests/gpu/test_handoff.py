@@ -27,12 +27,12 @@ with_a_worker = pytest.mark.parametrize("handoff", ["flags", "callbacks"], indir
 class Stack:
     """Layers with experts and inputs of their own."""
 
-    def __init__(self, handoff, tokens=(2, 2, 2), deferred=(0, 0, 0), has_places=False):
+    def __init__(self, handoff, tokens=(2, 2, 2), deferred=(0, 0, 0), has_expert_map=False):
         self.handoff, self.tokens, self.deferred = handoff, tokens, deferred
         device = handoff.gpu.device
         self.experts = [random_experts(CPU, EXPERTS, HIDDEN, 32) for _ in tokens]
         self.inputs = [[tensor.to(device) for tensor in self.random_inputs(count)] for count in tokens]
-        self.places = torch.full((EXPERTS,), -1, dtype=torch.int32, device=device) if has_places else None
+        self.expert_map = torch.full((EXPERTS,), -1, dtype=torch.int32, device=device) if has_expert_map else None
         self.results = [torch.zeros(count, HIDDEN, device=device) for count in tokens]
 
     @staticmethod
@@ -44,11 +44,11 @@ class Stack:
         for tensors, tokens in zip(self.inputs, self.tokens, strict=True):
             for tensor, new in zip(tensors, self.random_inputs(tokens), strict=True):
                 tensor.copy_(new)
-        if self.places is not None:
-            self.places.copy_(torch.randint(-2, 2, (EXPERTS,)))
+        if self.expert_map is not None:
+            self.expert_map.copy_(torch.randint(-2, 2, (EXPERTS,)))
 
     def submit(self, layer):
-        self.handoff.submit(self.experts[layer], *self.inputs[layer], self.places, self.deferred[layer])
+        self.handoff.submit(self.experts[layer], *self.inputs[layer], self.expert_map, self.deferred[layer])
 
     def forward(self):
         for layer, result in enumerate(self.results):
@@ -60,8 +60,8 @@ class Stack:
         carried = 0
         for experts, inputs, deferred in zip(self.experts, self.inputs, self.deferred, strict=True):
             hidden, ids, weights = (tensor.cpu() for tensor in inputs)
-            if self.places is not None:
-                ids = ids.masked_fill(torch.isin(ids, (self.places.cpu() >= 0).nonzero()), EXPERTS)
+            if self.expert_map is not None:
+                ids = ids.masked_fill(torch.isin(ids, (self.expert_map.cpu() >= 0).nonzero()), EXPERTS)
             is_late = weights.argsort().argsort() < deferred
             prompt, late = (
                 torch.from_numpy(CPU.experts(experts, as_array(hidden), as_array(part, torch.int64), as_array(weights)))
@@ -100,20 +100,20 @@ def mock_driver():
     "options",
     [
         {"tokens": (1, MAX_TOKENS, 2)},
-        {"has_places": True},
+        {"has_expert_map": True},
         {"deferred": (2, 1, 0)},
-        {"deferred": (1, 0, 2), "has_places": True},  # what the last layer defers does not reach the next session
+        {"deferred": (1, 0, 2), "has_expert_map": True},  # what the last layer defers does not reach the next session
     ],
-    ids=["sizes", "places", "deferral", "places and deferral"],
+    ids=["sizes", "GPU experts", "deferral", "GPU experts and deferral"],
 )
 def test_results_are_those_of_a_direct_call(handoff, options):
     Stack(handoff, **options).check_both_ways()
 
 
 def test_the_cpu_adds_nothing_when_every_expert_is_on_the_gpu(handoff):
-    stack = Stack(handoff, has_places=True)
+    stack = Stack(handoff, has_expert_map=True)
     stack.check()
-    stack.places.zero_()
+    stack.expert_map.zero_()
     with handoff.session():
         stack.forward()
     assert not torch.cat(stack.results).any()
@@ -153,7 +153,7 @@ def test_graphs_share_a_handoff_and_keep_their_experts(handoff):
 @pytest.mark.parametrize("bad_id", [-1, EXPERTS + 1])
 @pytest.mark.parametrize("weight", [0.0, 2.0], ids=["deferred", "prompt"])
 def test_a_failing_worker_releases_the_stream(gpu, handoff, bad_id, weight):
-    stack = Stack(handoff, deferred=(1, 1, 0), has_places=True)
+    stack = Stack(handoff, deferred=(1, 1, 0), has_expert_map=True)
     stack.check()
     for run in [stack.forward] + ([handoff.capture(stack.forward)] if handoff.is_capturable else []):
         _, ids, weights = stack.inputs[1]
@@ -201,7 +201,7 @@ def test_misuse_is_refused(handoff):
         for arguments, message in [
             ((hidden.repeat(3, 1), ids, weights), "1 to 5 fit"),
             ((hidden, ids.long(), weights), "ids is torch.int64"),
-            ((hidden, ids, weights, ids[0]), "places is"),
+            ((hidden, ids, weights, ids[0]), "expert_map is"),
             ((hidden, ids, weights, None, TOP_K), "cannot be deferred"),
         ]:
             with pytest.raises(ValueError, match=message):

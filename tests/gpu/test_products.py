@@ -57,12 +57,12 @@ def test_linear(gpu, kind, tokens):
 
 
 @pytest.mark.parametrize("kind", ["INT4_G128", "Q6_K", "FP8_G32"])
-def test_many_tokens_go_through_widened_weights(gpu, kind, launched, monkeypatch):
-    monkeypatch.setattr(matrices, "_WIDENED_WEIGHTS", 1)
+def test_many_tokens_go_through_dequantized_weights(gpu, kind, launched, monkeypatch):
+    monkeypatch.setattr(matrices, "_DEQUANTIZED_WEIGHTS", 1)
     matrix, values = random_linear(gpu, kind, 300, ragged_width(kind, 256))
     x, bias = torch.randn(2, 70, matrix.columns).bfloat16(), torch.randn(300).bfloat16()
     assert_close(matrix.linear(x.to(gpu.device), bias.to(gpu.device)), x.float() @ values.T + bias)
-    assert launched["widen_kernel"] == 2
+    assert launched["dequantize_kernel"] == 2
 
 
 @pytest.mark.parametrize("kind", ["INT4_G128", "INT4_G32_F16"])
@@ -118,9 +118,9 @@ def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):
         result = (torch.nn.functional.silu(gated) * (factors + biases[1, expert])) @ down[expert].T + biases[2, expert]
         expected += result * (weights * (ids == expert)).sum(1, keepdim=True)
 
-    places = torch.tensor([members.index(expert) if expert in members else -1 for expert in range(count + 1)])
-    hidden, ids, weights, places, listed = (
-        tensor.to(gpu.device) for tensor in (hidden, ids, weights, places.int(), torch.tensor(members).int())
+    expert_map = torch.tensor([members.index(expert) if expert in members else -1 for expert in range(count + 1)])
+    hidden, ids, weights, expert_map, listed = (
+        tensor.to(gpu.device) for tensor in (hidden, ids, weights, expert_map.int(), torch.tensor(members).int())
     )
     kernels = ExpertKernels(multipliers, biases.to(gpu.device), SILU)
     resident = [each[members].to(gpu.device) for each in packed]
@@ -129,7 +129,7 @@ def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):
 
     def pieces(projection):
         if way == "pairs":
-            return [(resident[projection], Segments(ids.flatten(), places))]
+            return [(resident[projection], Segments(ids.flatten(), expert_map))]
         grouped = sort_pairs(ids.flatten(), count)
         found = streamer.stream(in_ram[projection], members) if way == "streamed" else [(resident[projection], ...)]
         return ((piece, Segments(listed[part], None, *grouped)) for piece, part in found)
@@ -137,5 +137,5 @@ def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):
     results, out = hidden.new_empty((ids.numel(), width)), torch.empty_like(hidden)
     with no_host_sync():
         kernels.apply(hidden, ids.flatten(), pieces, results)
-        combine(gpu, results, ids, weights, places, rest, out)
+        combine(gpu, results, ids, weights, expert_map, rest, out)
     assert_close(out, expected, roundings=3)

@@ -29,13 +29,14 @@ _done_flags: list[torch.Tensor] = []
 
 
 @triton.jit(
-    do_not_specialize=["layer", "deferred", "experts", "top_k"], do_not_specialize_on_alignment=["ids", "weights"]
+    do_not_specialize=["layer", "deferred", "experts", "top_k"],
+    do_not_specialize_on_alignment=["topk_ids", "topk_weights"],
 )
 def post_kernel(
     hidden: tl.tensor,
-    ids: tl.tensor,
-    weights: tl.tensor,
-    places: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    expert_map: tl.tensor,
     posted_hidden: tl.tensor,
     posted_ids: tl.tensor,
     posted_weights: tl.tensor,
@@ -57,12 +58,12 @@ def post_kernel(
     if tl.program_id(1) == 0:
         choices = token * top_k + tl.arange(0, CHOICES)
         is_choice = tl.arange(0, CHOICES) < top_k
-        chosen = tl.load(ids + choices, is_choice, other=-1)
-        if places is not None:  # an id that is out of range is passed on, for the CPU to report
-            place = tl.load(places + chosen, (chosen >= 0) & (chosen < experts), other=-1)
-            chosen = tl.where(place >= 0, experts, chosen)
+        chosen = tl.load(topk_ids + choices, is_choice, other=-1)
+        if expert_map is not None:  # an id that is out of range is passed on, for the CPU to report
+            index_on_gpu = tl.load(expert_map + chosen, (chosen >= 0) & (chosen < experts), other=-1)
+            chosen = tl.where(index_on_gpu >= 0, experts, chosen)
         tl.store(posted_ids + choices, chosen, is_choice)
-        tl.store(posted_weights + choices, tl.load(weights + choices, is_choice), is_choice)
+        tl.store(posted_weights + choices, tl.load(topk_weights + choices, is_choice), is_choice)
         if token == 0:
             tl.store(header, layer)
             tl.store(header + 1, tl.num_programs(0))
@@ -91,7 +92,7 @@ class Handoff:
         self._worker = self._start_worker() if self.is_capturable else None
 
         self._layers: dict[native.Experts, int] = {}
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._session_thread: int | None = None
         self._captured_jobs: int | None = None  # a count during a capture
         self._submitted_tokens = 0  # of the job that has not been waited for
@@ -100,24 +101,24 @@ class Handoff:
         self,
         experts: native.Experts,
         hidden: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
-        places: torch.Tensor | None = None,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        expert_map: torch.Tensor | None = None,
         deferred: int = 0,
     ) -> None:
-        """Starts the CPU on bf16 `hidden` [tokens, hidden size], int32 `ids` and fp32 `weights` [tokens, top_k].
+        """Starts the CPU on bf16 `hidden` [tokens, hidden size], int32 `topk_ids` and fp32 `topk_weights`.
 
-        It skips the id `experts.count`, and experts whose entry in the int32 `places` is not negative. Each token's
-        `deferred` choices of least weight are computed after this job's result, and added to the next job's.
+        It skips the id `experts.count`, and the GPU experts: those whose int32 `expert_map` entry is not negative. Each
+        token's `deferred` experts of least weight are computed after this job's result, and added to the next job's.
         """
         self._check_order()
-        self._check_inputs(experts, hidden, ids, weights, places, deferred)
+        self._check_inputs(experts, hidden, topk_ids, topk_weights, expert_map, deferred)
         if experts not in self._layers:
             self._layers[experts] = self._mailbox.add_layer(experts)
         self.gpu.launch(
             post_kernel,
             (len(hidden), triton.cdiv(self.hidden_size, _BLOCK)),
-            *(hidden.contiguous(), ids.contiguous(), weights.contiguous(), places),
+            *(hidden.contiguous(), topk_ids.contiguous(), topk_weights.contiguous(), expert_map),
             *(self._hidden, self._ids, self._weights, self._header, self._done),
             *(self._layers[experts], deferred, experts.count, self.top_k, self.hidden_size),
             CHOICES=max(32, triton.next_power_of_2(self.top_k)),
@@ -148,7 +149,7 @@ class Handoff:
         if self._session_thread == threading.get_ident():
             yield
             return
-        with self._turn:
+        with self._lock:
             try:
                 self._finish(abandon=True)  # what an interrupted session has left
                 self._session_thread = threading.get_ident()
@@ -221,9 +222,9 @@ class Handoff:
         self,
         experts: native.Experts,
         hidden: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
-        places: torch.Tensor | None,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        expert_map: torch.Tensor | None,
         deferred: int,
     ) -> None:
         tokens = len(hidden)
@@ -233,16 +234,16 @@ class Handoff:
             raise ValueError(f"{deferred} of a token's {self.top_k} experts cannot be deferred")
         for name, tensor, dtype, shape in (
             ("hidden", hidden, torch.bfloat16, (tokens, self.hidden_size)),
-            ("ids", ids, torch.int32, (tokens, self.top_k)),
-            ("weights", weights, torch.float32, (tokens, self.top_k)),
-            ("places", places, torch.int32, (experts.count,)),
+            ("topk_ids", topk_ids, torch.int32, (tokens, self.top_k)),
+            ("topk_weights", topk_weights, torch.float32, (tokens, self.top_k)),
+            ("expert_map", expert_map, torch.int32, (experts.count,)),
         ):
             if tensor is not None and (tensor.dtype, tensor.shape) != (dtype, shape):
                 raise ValueError(f"{name} is {tensor.dtype} {tuple(tensor.shape)}, expected {dtype} {shape}")
 
 
 def open_handoff(gpu: Gpu, cpu: native.Cpu, hidden_size: int, top_k: int, max_tokens: int) -> Handoff:
-    """With the best signalling that works on this machine."""
+    """A hand-off with the best signalling that works on this machine."""
     signalling, _ = first_passing(
         SIGNALLINGS[:-1],
         partial(check_signalling, gpu, cpu),
@@ -281,8 +282,8 @@ def check_signalling(gpu: Gpu, cpu: native.Cpu, signalling: Signalling) -> None:
             tensor.copy_(new)
         with handoff.session():
             run()
-        hidden, ids, weights = (tensor[:, 0] for tensor in values)
-        expected = cpu.experts(experts, as_array(hidden), as_array(ids, torch.int64), as_array(weights))
+        hidden, topk_ids, topk_weights = (tensor[:, 0] for tensor in values)
+        expected = cpu.experts(experts, as_array(hidden), as_array(topk_ids, torch.int64), as_array(topk_weights))
         require_close("what comes back", results[:, 0], torch.from_numpy(expected), tolerance=0)
 
     compare(work)

@@ -24,11 +24,11 @@ from ktransformers.kernels.gpu.formats import (
 )
 
 _FEW_TOKENS = 16
-_FUSED_TOKENS = 128  # for more, it pays to widen the weights once and leave the product to cuBLAS
-_WIDENED_WEIGHTS = 1 << 25  # at a time
+_FUSED_TOKENS = 128  # for more, it pays to dequantize the weights once and leave the product to cuBLAS
+_DEQUANTIZED_WEIGHTS = 1 << 25  # at a time
 _SHUFFLED_COLUMNS = 512  # by each program
-_MOST_SPLITS = 8
-_LEAST_SPLIT_COLUMNS = 512
+_MAX_SPLITS = 8
+_MIN_SPLIT_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -55,29 +55,29 @@ def choose_tiling(capability: tuple[int, int], format: Format, tokens: int) -> T
 
 @dataclass(frozen=True)
 class Inputs:
-    """As a matrix's kernel reads them."""
+    """Activations in the column order that a matrix's kernel reads."""
 
     values: torch.Tensor  # [count, padded columns]
     sums: torch.Tensor | None  # [steps, count]
-    orders: torch.Tensor  # that they were made with
+    orders: torch.Tensor  # the column orders that they were made with
 
 
 @dataclass(frozen=True)
 class Segments:
     """Which matrix makes which outputs.
 
-    With `places`, segment i is output i alone, by the matrix places[experts[i]], or by none if that is negative.
+    With `expert_map`, segment i is output i alone, by matrix expert_map[experts[i]], or by none if that is negative.
     With `bounds`, it is matrix i and the outputs order[bounds[e] : bounds[e + 1]], where e = experts[i].
     """
 
     experts: torch.Tensor
-    places: torch.Tensor | None = None
+    expert_map: torch.Tensor | None = None
     bounds: torch.Tensor | None = None
     order: torch.Tensor | None = None
 
 
 class Multiplier:
-    """For `count` matrices of one type and shape, wherever on the GPU their bytes lie."""
+    """Multiplies by `count` matrices of one type and shape, wherever on the GPU their bytes lie."""
 
     def __init__(
         self, gpu: Gpu, type: str, count: int, rows: int, columns: int, orders: NDArray[np.int32] | None = None
@@ -139,7 +139,7 @@ class Multiplier:
             product_kernel,
             (*programs, splits),
             *(inputs.values, inputs.sums, matrices, self._table, bias, out, partials, self._arrivals),
-            *((segments.experts, segments.places, segments.bounds, segments.order) if segments else [None] * 4),
+            *((segments.experts, segments.expert_map, segments.bounds, segments.order) if segments else [None] * 4),
             *(count, count // len(inputs.values), listed, len(inputs.values), self.rows, self._tiles, self._steps),
             FORMAT=self.format,
             ROWS=tiling.rows,
@@ -152,15 +152,15 @@ class Multiplier:
             maxnreg=tiling.registers,
         )
 
-    def widen(self, matrix: torch.Tensor, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
-        """Rows from the first of a panel on, in the order of `orders`."""
+    def dequantize(self, matrix: torch.Tensor, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
+        """Dequantizes rows, in the column order of `orders`. `start` is the first row of a panel."""
         out = matrix.new_empty((stop - start, self.orders.shape[1]), dtype=dtype)
         arguments = matrix, self._table, out, start // 16, len(out), self._tiles
-        self.gpu.launch(widen_kernel, (cdiv(len(out), 32), self._steps), *arguments, FORMAT=self.format, ROWS=32)
+        self.gpu.launch(dequantize_kernel, (cdiv(len(out), 32), self._steps), *arguments, FORMAT=self.format, ROWS=32)
         return out
 
     def _splits(self, programs: int, tiling: Tiling) -> int:
-        splits, most = 1, min(_MOST_SPLITS, self.columns // _LEAST_SPLIT_COLUMNS)
+        splits, most = 1, min(_MAX_SPLITS, self.columns // _MIN_SPLIT_COLUMNS)
         while programs * splits < tiling.programs * self.gpu.multiprocessors and 2 * splits <= most:
             splits *= 2
         return splits
@@ -187,16 +187,16 @@ class GpuMatrix:
     def apply(self, inputs: Inputs, bias: torch.Tensor | None, out: torch.Tensor) -> None:
         if len(out) <= _FUSED_TOKENS or out.dtype != torch.bfloat16:
             return self.multiplier.multiply(self.data, inputs, bias, out)
-        step = cdiv(_WIDENED_WEIGHTS, 256 * self.columns) * 256
+        step = cdiv(_DEQUANTIZED_WEIGHTS, 256 * self.columns) * 256
         for start in range(0, self.rows, step):
-            weights = self.multiplier.widen(self.data, start, min(start + step, self.rows), out.dtype)
+            weights = self.multiplier.dequantize(self.data, start, min(start + step, self.rows), out.dtype)
             torch.mm(inputs.values, weights.T, out=out[:, start : start + step])
         if bias is not None:
             out += bias
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        places = self.multiplier.orders[0].argsort()[: self.columns]
-        return self.multiplier.widen(self.data, 0, self.rows, dtype).index_select(1, places)
+        positions = self.multiplier.orders[0].argsort()[: self.columns]
+        return self.multiplier.dequantize(self.data, 0, self.rows, dtype).index_select(1, positions)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GpuMatrix":
         return self  # never changed after loading
@@ -232,16 +232,16 @@ def shuffle_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Writes inputs in a matrix's column order, and maybe each step's sum. With `factors`, activates them first."""
-    row, places = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, positions = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if experts is not None:
         orders += tl.load(experts + row).to(tl.int64) * width
-    column = tl.load(orders + places, places < width, columns)
+    column = tl.load(orders + positions, positions < width, columns)
     offsets = row // copies * source_stride + column
     values = tl.load(source + offsets, column < columns, 0).to(tl.float32)
     if factors is not None:
         values = activate(values, tl.load(factors + offsets, column < columns, 0).to(tl.float32), gating)
     values = values.to(tl.bfloat16)
-    tl.store(out + row * width + places, values, places < width)
+    tl.store(out + row * width + positions, values, positions < width)
     if sums is not None:
         steps = tl.program_id(1) * (BLOCK // STEP) + tl.arange(0, BLOCK // STEP)
         totals = tl.sum(tl.reshape(values.to(tl.float32), (BLOCK // STEP, STEP)), 1)
@@ -269,7 +269,7 @@ def product_kernel(
     partials: tl.tensor,
     arrivals: tl.tensor,
     experts: tl.tensor,
-    places: tl.tensor,
+    expert_map: tl.tensor,
     bounds: tl.tensor,
     order: tl.tensor,
     count: tl.tensor,
@@ -295,7 +295,7 @@ def product_kernel(
         expert, index, start, stop = _find_block(block, experts, bounds, segments, TOKENS, SEGMENTS)
     elif experts is not None:
         expert = tl.load(experts + block)
-        index = tl.load(places + expert)
+        index = tl.load(expert_map + expert)
         start, stop = block, tl.where(index < 0, block, block + 1)
     else:
         expert, index, start, stop = 0, 0, block * TOKENS, count
@@ -380,7 +380,7 @@ def _join_splits(
 
 
 @triton.jit(do_not_specialize=["first_panel", "height", "tiles"])
-def widen_kernel(
+def dequantize_kernel(
     matrix: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
@@ -390,7 +390,7 @@ def widen_kernel(
     FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """`height` rows as floats, in the steps' column order."""
+    """Dequantizes `height` rows, in the steps' column order."""
     rows, step = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     skipped = tl.program_id(0) * (ROWS // 16)
     matrix += (first_panel + skipped).to(tl.int64) * tiles * FORMAT.tile_bytes

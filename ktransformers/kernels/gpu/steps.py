@@ -1,4 +1,7 @@
-"""The small steps of a decoder layer. Views are [tokens, heads, width], and their last stride is 1."""
+"""The small kernels of a decoder layer: norm, RoPE, the KV cache write and the activation.
+
+Views are [tokens, heads, width], and their last stride is 1.
+"""
 
 import torch
 import triton
@@ -16,12 +19,12 @@ def norm(gpu: Gpu, x: torch.Tensor, weights: torch.Tensor, epsilon: float, offse
     """RMS norm of each head."""
     tokens, heads, width = x.shape
     block = next_power_of_2(width)
-    together = min(next_power_of_2(heads), cdiv(_BLOCK, block))
+    heads_per_program = min(next_power_of_2(heads), cdiv(_BLOCK, block))
     gpu.launch(
         _norm_kernel,
-        (tokens, cdiv(heads, together)),
+        (tokens, cdiv(heads, heads_per_program)),
         *(x, weights, out, *x.stride()[:2], *out.stride()[:2], heads, width, float(epsilon), float(offset)),
-        HEADS=together,
+        HEADS=heads_per_program,
         BLOCK=block,
         num_warps=min(16, max(4, block // 512)),
     )
@@ -53,16 +56,16 @@ def _norm_kernel(
 
 
 def rotate(gpu: Gpu, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, pairing: native.Pairing) -> None:
-    """In place. `cos` and `sin` are contiguous, [tokens, at least the number of pairs]."""
+    """RoPE, in place. `cos` and `sin` are [tokens, pairs], with the same strides."""
     tokens, heads, width = x.shape
-    together = min(next_power_of_2(heads), 16)
+    heads_per_program = min(next_power_of_2(heads), 16)
     gpu.launch(
         _rotate_kernel,
-        (tokens, cdiv(heads, together)),
-        *(x, cos, sin, *x.stride()[:2], cos.shape[1], heads, width // 2),
+        (tokens, cdiv(heads, heads_per_program)),
+        *(x, cos, sin, *x.stride()[:2], cos.stride(0), heads, width // 2),
         READS_HALVES=pairing == native.Pairing.HALVES,
         WRITES_HALVES=pairing != native.Pairing.NEIGHBOURS,
-        HEADS=together,
+        HEADS=heads_per_program,
         PAIRS=next_power_of_2(width // 2),
     )
 
@@ -74,7 +77,7 @@ def _rotate_kernel(
     sin: tl.tensor,
     token_stride: tl.tensor,
     head_stride: tl.tensor,
-    angles: tl.tensor,
+    table_stride: tl.tensor,
     heads: tl.tensor,
     pairs: tl.tensor,
     READS_HALVES: tl.constexpr,
@@ -88,23 +91,23 @@ def _rotate_kernel(
     first = tl.load(row + (pair if READS_HALVES else 2 * pair), is_inside).to(tl.float32)
     second = tl.load(row + (pair + pairs if READS_HALVES else 2 * pair + 1), is_inside).to(tl.float32)
     cosine, sine = (
-        tl.load(cos + token * angles + pair, pair < pairs),
-        tl.load(sin + token * angles + pair, pair < pairs),
+        tl.load(cos + token * table_stride + pair, pair < pairs),
+        tl.load(sin + token * table_stride + pair, pair < pairs),
     )
     tl.debug_barrier()  # one thread writes where another reads
     tl.store(row + (pair if WRITES_HALVES else 2 * pair), first * cosine - second * sine, is_inside)
     tl.store(row + (pair + pairs if WRITES_HALVES else 2 * pair + 1), second * cosine + first * sine, is_inside)
 
 
-def store(gpu: Gpu, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor, pages: torch.Tensor) -> None:
-    """Writes each token's keys and values side by side, to row `slots[token]` of all the pages' rows."""
+def store(gpu: Gpu, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor, kv_cache: torch.Tensor) -> None:
+    """Writes each token's keys and values side by side, to row `slots[token]` of all the blocks' rows."""
     tokens, heads, key_width = keys.shape
     gpu.launch(
         _store_kernel,
-        (tokens, cdiv(heads * pages.shape[-1], _BLOCK)),
-        *(keys, values, slots, pages, *keys.stride()[:2], *values.stride()[:2], heads),
+        (tokens, cdiv(heads * kv_cache.shape[-1], _BLOCK)),
+        *(keys, values, slots, kv_cache, *keys.stride()[:2], *values.stride()[:2], heads),
         KEY_WIDTH=key_width,
-        WIDTH=pages.shape[-1],
+        WIDTH=kv_cache.shape[-1],
         BLOCK=_BLOCK,
     )
 
@@ -114,7 +117,7 @@ def _store_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
-    pages: tl.tensor,
+    kv_cache: tl.tensor,
     key_token_stride: tl.tensor,
     key_head_stride: tl.tensor,
     value_token_stride: tl.tensor,
@@ -124,15 +127,14 @@ def _store_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, place = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    head, column = place // WIDTH, place % WIDTH
+    token, offset = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    head, column = offset // WIDTH, offset % WIDTH
     is_inside, is_key = head < heads, column < KEY_WIDTH
     key = tl.load(keys + token * key_token_stride + head * key_head_stride + column, is_inside & is_key)
     values += token * value_token_stride - KEY_WIDTH
     value = tl.load(values + head * value_head_stride + column, is_inside & ~is_key)
-    tl.store(
-        pages + tl.load(slots + token).to(tl.int64) * heads * WIDTH + place, tl.where(is_key, key, value), is_inside
-    )
+    row = kv_cache + tl.load(slots + token).to(tl.int64) * heads * WIDTH
+    tl.store(row + offset, tl.where(is_key, key, value), is_inside)
 
 
 def apply_gating(gpu: Gpu, gate: torch.Tensor, up: torch.Tensor, gating: tuple[float, ...]) -> None:
@@ -142,6 +144,6 @@ def apply_gating(gpu: Gpu, gate: torch.Tensor, up: torch.Tensor, gating: tuple[f
 
 @triton.jit
 def _gating_kernel(gate: tl.tensor, up: tl.tensor, gating: tl.tuple, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    gates, ups = tl.load(gate + place, place < size), tl.load(up + place, place < size)
-    tl.store(gate + place, activate(gates.to(tl.float32), ups.to(tl.float32), gating), place < size)
+    offset = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    gates, ups = tl.load(gate + offset, offset < size), tl.load(up + offset, offset < size)
+    tl.store(gate + offset, activate(gates.to(tl.float32), ups.to(tl.float32), gating), offset < size)

@@ -19,7 +19,7 @@ def _products(gpu, kind):
     matrix = GpuMatrix(Multiplier(gpu, kind, 1, 7168, 2048), data)
     for tokens in (1, 64):
         matrix.linear(_empty(tokens, 2048))
-    matrix.multiplier.widen(data, 0, 256, torch.bfloat16)
+    matrix.multiplier.dequantize(data, 0, 256, torch.bfloat16)
 
     sizes = [(2048, 7168), (2048, 7168), (7168, 2048)]
     kernels = ExpertKernels([Multiplier(gpu, kind, 64, *size) for size in sizes], [None] * 3, SILU)

@@ -229,11 +229,11 @@ class TritonDecoder(Decoder):
         super().__init__(shape, metadata)
         self.tile = tile = tile or decode_tile(self.gpu.capability, shape)
         self.head_tiles = shape.kv_heads * triton.cdiv(shape.heads // shape.kv_heads, tile.heads)
-        most_tiles = metadata.max_blocks * BLOCK_SIZE // tile.tokens
+        max_tiles = metadata.max_blocks * BLOCK_SIZE // tile.tokens
         if shape.window:
-            most_tiles = min(most_tiles, triton.cdiv(shape.window, tile.tokens) + 1)
+            max_tiles = min(max_tiles, triton.cdiv(shape.window, tile.tokens) + 1)
         one_wave = self.gpu.multiprocessors * tile.resident // self.head_tiles
-        self.max_splits = min(max(one_wave, 2 * metadata.rows), most_tiles * metadata.rows)
+        self.max_splits = min(max(one_wave, 2 * metadata.rows), max_tiles * metadata.rows)
 
         device = self.gpu.device
         self.partials = torch.empty(self.max_splits, shape.heads, shape.value_width, dtype=torch.float32, device=device)

@@ -180,7 +180,7 @@ def peak_memory() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-class Contestant:
+class EngineProcess:
     """An engine in its own process."""
 
     def __init__(self, engine: type, *arguments: Any) -> None:
