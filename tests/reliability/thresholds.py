@@ -1,37 +1,12 @@
-"""The token counts at which the code takes another path. They are read from it, so that they cannot go stale."""
+"""The token counts at which the code may take another path: every power of two, and three times each.
 
-import re
-from pathlib import Path
+That covers the code's tile, block and chunk sizes without naming them, as test_thresholds.py checks. It also covers
+their halves and quarters, at which attention's rows fill up when two or four heads share a key.
+"""
 
 from hypothesis import strategies as st
 
-from ktransformers.engine import prefix_cache
-from ktransformers.kernels.gpu.attention import BLOCK_SIZE
-from ktransformers.operators import _mla
-from ktransformers.runtime import cpu
-from ktransformers.runtime.kv_cache import adapter, latent
-
-_SOURCE = Path(__file__).parents[2] / "csrc"
-_QUERIES_FOR_A_KEY = (1, 2, 4)  # in the tiny models. Attention counts a row for each.
-
-
-def _native(*names):
-    """Each instruction set may have a value of its own."""
-    text = "".join(file.read_text() for file in _SOURCE.rglob("*") if file.suffix in (".h", ".cpp"))
-    found = [re.findall(rf"\b{name} = (\d+)[,;]", text) for name in names]
-    assert all(found), f"one of {names} is no longer in csrc/"
-    return {int(value) for values in found for value in values}
-
-
-THRESHOLDS = sorted(
-    {BLOCK_SIZE, 2 * BLOCK_SIZE, prefix_cache._GLANCE, prefix_cache._PROMPT_TAIL}
-    | {adapter._LEAST_TOKENS, 2 * adapter._LEAST_TOKENS, cpu.CHUNK_TOKENS, latent._SPARE_TOKENS}
-    | {_mla._TILE_QUERIES, _mla._TILE_KEYS}
-    | _native("kIntegerTokens", "kFloatTokens", "kRolledTokens", "kMaxProductTokens", "kPassTokens", "kTokens")
-    | _native("kTileKeys", "kAbsorbedTokens", "kExpandedBlockRows")
-    | {pieces * keys for keys in _native("kLeastPieceKeys") for pieces in (1, 2, 3)}
-    | {rows // group for rows in _native("kStreamedRows", "kScoreRows", "block_rows") for group in _QUERIES_FOR_A_KEY}
-)
+THRESHOLDS = sorted(count for power in range(13) for count in (2**power, 3 * 2**power) if 2 <= count <= 4096)
 
 
 def edges(most):
