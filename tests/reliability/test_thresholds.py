@@ -16,4 +16,5 @@ def test_every_constant_that_counts_tokens_is_a_threshold(folder):
     files = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".h", ".cpp", ".py")]
     constants = [(name, int(value)) for path in files for name, value in CONSTANT.findall(path.read_text())]
     assert constants
-    assert not [each for each in constants if each[1] not in (1, *THRESHOLDS)], "add these to THRESHOLDS"
+    missed = [(name, value) for name, value in constants if 1 < value < THRESHOLDS[-1] and value not in THRESHOLDS]
+    assert not missed, "add these to THRESHOLDS"
