@@ -15,9 +15,9 @@ from typing import IO, Any
 import torch
 import transformers
 
-from ktransformers.convert.destination import Destination, OutputFile, Progress
-from ktransformers.convert.entries import Copied, Entry, Rounded, Scheme, index_of, make_shards
+from ktransformers.convert.output_folder import Destination, OutputFile, Progress
 from ktransformers.convert.selection import StockLoader, Weight
+from ktransformers.convert.shards import Copied, Entry, Rounded, Scheme, index_of, make_shards
 from ktransformers.errors import KTransformersError, format_bytes, unknown_name, warn
 from ktransformers.families import stock_config_dict
 from ktransformers.optimize.optimize import plan_pretrained

@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 from ktransformers.errors import KTransformersError, KTransformersWarning, warn
 from ktransformers.families import all_families
 from ktransformers.families.base import MissingTensor, Shape
+from ktransformers.loading.conversion_mapping import convert_names
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
 from ktransformers.weights import quantized
-from ktransformers.weights.conversion import convert_names
 from ktransformers.weights.files import Source
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.held import HeldModel, HeldTensor
