@@ -29,6 +29,11 @@ def warn(message: str) -> None:
     warnings.warn(message, KTransformersWarning, stacklevel=2)
 
 
+def warn_ignored(error: KTransformersError) -> None:
+    """For a broken file that the work can do without."""
+    warn(f"{str(error).rstrip('.')}. The file is ignored.")
+
+
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` is most likely a misspelling of."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}
@@ -37,7 +42,7 @@ def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | No
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
-    """Words the complaint about a misspelt name, with the nearest valid one and, if they are few, all of them."""
+    """The message for a misspelt name, with the nearest valid one and, if they are few, all of them."""
     choices = sorted(known)
     message = f"unknown {kind} {name!r}."
     if suggestion := nearest(name, choices):

@@ -17,12 +17,12 @@ def convert(
     to: Annotated[str, typer.Option("--to", metavar="w4a16|w8a16", help="4-bit or 8-bit weights.")],
     group_size: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Columns that share a scale. By default, the first of 128, 64 and 32 to fit."),
+        typer.Option(metavar="N", help="Columns that share a scale. By default 128, or else 64 or 32."),
     ] = None,
-    experts_only: Annotated[bool, typer.Option("--experts-only", help="Round only the routed experts.")] = False,
+    experts_only: Annotated[bool, typer.Option("--experts-only", help="Quantize only the routed experts.")] = False,
     revision: Revision = None,
 ) -> None:
-    """Round a model into a compressed-tensors checkpoint. Repeat an interrupted command to resume it."""
+    """Quantize a model into a compressed-tensors checkpoint. Repeat an interrupted command to resume it."""
     from ktransformers.convert import conversion
 
     try:
@@ -32,6 +32,6 @@ def convert(
         raise typer.Exit(130) from None
     terminal.write(
         f"Wrote {output}: {format_bytes(summary.output_bytes)} from {format_bytes(summary.source_bytes)}, with "
-        f"{summary.rounded_matrices:,} matrices in {summary.scheme.bits} bits "
+        f"{summary.quantized_matrices:,} matrices in {summary.scheme.bits} bits "
         f"and groups of {summary.scheme.group_size}.\n"
     )

@@ -26,7 +26,7 @@ def plan(
     *,
     options: "Options",
 ) -> None:
-    """Show which rule takes which modules, where they run and how much memory they hold. Reads only headers."""
+    """Show which rule matches which modules, their devices and the memory that they need. Loads no weights."""
     from ktransformers.engine.limits import Sizer, check_limits
     from ktransformers.engine.memory import estimate_footprint
     from ktransformers.optimize.optimize import plan_pretrained

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @with_options
 def profile(
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
-    text_files: Annotated[list[Path], typer.Argument(help="Texts like those that the model will read and write.")],
+    text_files: Annotated[list[Path], typer.Argument(help="Texts like your prompts and answers.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The JSON file to write.")],
     chunk_size: arguments.ChunkSize = None,
     gguf_path: arguments.Weights = None,
@@ -24,7 +24,7 @@ def profile(
     *,
     options: "Options",
 ) -> None:
-    """Record how often each expert is chosen for your texts. --expert-profile keeps the favourites on the GPU."""
+    """Count how often your texts are routed to each expert. --expert-profile keeps the most used on the GPU."""
     destination = files.OutputFile(output)
     if any(destination.is_at(str(path)) for path in (*text_files, model, gguf_path, rules) if path):
         raise KTransformersError(f"{output} is one of the inputs. Give --output another name.")

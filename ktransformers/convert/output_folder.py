@@ -1,4 +1,4 @@
-"""The output folder. Files wait in a subfolder, under other names, until all of them are whole."""
+"""The output folder. Files wait in a subfolder, under other names, until all of them are complete."""
 
 import fcntl
 import os
@@ -13,17 +13,17 @@ from ktransformers.errors import KTransformersError, first_line, format_bytes
 Progress = Callable[[int], None]  # called with each number of bytes that has been written
 
 _STAGING = "unfinished"
-_JOB = "job"  # holds the fingerprint of the source and the options, and is locked while a conversion runs
+_LOCK = "job"  # holds the fingerprint of the source and the options, and is locked while a conversion runs
 _ALL_DONE = "all-done"  # from here on, files may have been moved out
 
 
-class OutputFile(Protocol):
+class PlannedFile(Protocol):
     size: int
 
     def write(self, stream: IO[bytes], progress: Progress) -> None: ...
 
 
-class Destination:
+class OutputFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._staging = folder / _STAGING
@@ -33,11 +33,11 @@ class Destination:
             if os.path.lexists(self.folder) and not self.folder.is_dir():
                 raise KTransformersError(f"{self.folder} exists and is not a folder.")
             if self.folder.is_dir() and not (self._staging / _ALL_DONE).exists():
-                ours = [_STAGING] if (self._staging / _JOB).exists() or _is_empty_folder(self._staging) else []
+                ours = [_STAGING] if (self._staging / _LOCK).exists() or _is_empty_folder(self._staging) else []
                 if others := sorted(set(os.listdir(self.folder)) - {"lost+found", *ours}):
                     raise KTransformersError(f"{self.folder} is not empty: it holds {others[0]}. Name a new folder.")
 
-    def fill(self, files: Mapping[str, OutputFile], fingerprint: str, progress: Progress) -> None:
+    def fill(self, files: Mapping[str, PlannedFile], fingerprint: str, progress: Progress) -> None:
         """Writes the files that an earlier run has not. They appear in the given order."""
         with self._explaining_errors(), self._claimed(fingerprint):
             if not (self._staging / _ALL_DONE).exists():
@@ -55,21 +55,21 @@ class Destination:
     @contextmanager
     def _claimed(self, fingerprint: str) -> Iterator[None]:
         self._staging.mkdir(parents=True, exist_ok=True)
-        with (self._staging / _JOB).open("a+") as job:
+        with (self._staging / _LOCK).open("a+") as lock:
             try:
-                fcntl.flock(job, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise KTransformersError(f"another conversion is writing to {self.folder}.") from None
-            job.seek(0)
-            if job.read() != fingerprint:
+            lock.seek(0)
+            if lock.read() != fingerprint:
                 if any(self._staging.glob("*done")):
                     raise KTransformersError(
                         f"{self.folder} holds an unfinished conversion, from other files or with other options. "
                         "Repeat that command to finish it, or delete the folder."
                     )
-                job.truncate(0)
-                job.write(fingerprint)
-                _flush(job)
+                lock.truncate(0)
+                lock.write(fingerprint)
+                _flush(lock)
             self._part.unlink(missing_ok=True)  # of a run that was killed
             try:
                 yield
@@ -92,7 +92,7 @@ class Destination:
                 f"the conversion needs {format_bytes(needed)} more in {self.folder}, and {format_bytes(free)} is free."
             )
 
-    def _write(self, name: str, file: OutputFile, progress: Progress) -> None:
+    def _write(self, name: str, file: PlannedFile, progress: Progress) -> None:
         with self._part.open("xb") as stream:
             file.write(stream, progress)
             _flush(stream)
@@ -111,7 +111,7 @@ class Destination:
         try:
             yield
         except OSError as error:
-            advice = " When that is mended, the same command resumes." if os.path.exists(self._staging) else ""
+            advice = " When that is fixed, the same command resumes." if os.path.exists(self._staging) else ""
             raise KTransformersError(
                 f"cannot write to {self.folder}: {error.strerror or first_line(error)}.{advice}"
             ) from error

@@ -12,12 +12,14 @@ from ktransformers.errors import KTransformersError
 from ktransformers.weights.tensor import LazyTensor, row_chunks
 from ktransformers.weights.types import type_of
 
-Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # by name
-Pieces = Iterator[dict[str, torch.Tensor]]  # by name, the next rows of some tensors
+_MAX_SHARD_BYTES = 4 * 10**9  # what an interruption can cost
+
+_Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # by name
+_Pieces = Iterator[dict[str, torch.Tensor]]  # by name, the next rows of some tensors
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantizationScheme:
     """Symmetric integers, with a scale for each group of columns."""
 
     bits: int
@@ -25,26 +27,26 @@ class Scheme:
 
 
 @dataclass(frozen=True)
-class Copied:
+class CopiedEntry:
     name: str
     source: LazyTensor
 
-    def layout(self) -> Layout:
+    def layout(self) -> _Layout:
         return {self.name: (_dtype(self.source), self.source.shape)}
 
-    def pieces(self) -> Pieces:
+    def pieces(self) -> _Pieces:
         return ({self.name: rows} for rows in _finite_rows(self.source))
 
 
 @dataclass(frozen=True)
-class Rounded:
+class QuantizedEntry:
     """compressed-tensors' round-to-nearest, to the bit. That is why it computes in the weights' own type."""
 
     name: str  # ends in "weight"
     source: LazyTensor
-    scheme: Scheme
+    scheme: QuantizationScheme
 
-    def layout(self) -> Layout:
+    def layout(self) -> _Layout:
         *leading, columns = self.source.shape
         return {
             f"{self.name}_packed": (torch.int32, (*leading, columns * self.scheme.bits // 32)),
@@ -52,7 +54,7 @@ class Rounded:
             f"{self.name}_shape": (torch.int64, (len(self.source.shape),)),
         }
 
-    def pieces(self) -> Pieces:
+    def pieces(self) -> _Pieces:
         yield {f"{self.name}_shape": torch.tensor(self.source.shape)}
         offset = 1 << (self.scheme.bits - 1)
         for rows in _finite_rows(self.source):
@@ -65,7 +67,7 @@ class Rounded:
             yield {f"{self.name}_packed": codes, f"{self.name}_scale": scales}
 
 
-Entry = Copied | Rounded
+Entry = CopiedEntry | QuantizedEntry
 
 
 def _dtype(tensor: LazyTensor) -> torch.dtype:
@@ -81,9 +83,6 @@ def _finite_rows(tensor: LazyTensor) -> Iterator[torch.Tensor]:
                 f"{tensor.name} holds a NaN or an infinity. Compare the file's checksum with its source."
             )
         yield rows
-
-
-_MAX_SHARD_BYTES = 4 * 10**9  # what an interruption can cost
 
 
 class Shard:

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
-from ktransformers.errors import KTransformersError, unknown_name, warn
+from ktransformers.errors import KTransformersError, unknown_name, warn_ignored
 from ktransformers.families import all_families, config_from_gguf, stock_config_dict
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import EXPERT_COUNT_NAMES
@@ -35,21 +35,29 @@ def read_config(source: ModelSource) -> PreTrainedConfig:
 def own_config_file(source: ModelSource, weights: StoredModel | None = None) -> ModelFile | None:
     """A GGUF may lie among other downloads, and GGUF repositories often have a stub with only a `model_type`.
 
-    So a named folder's config.json must be whole, and one beside a named file must also agree with it. `weights` are
+    So a named folder's config.json must be complete, and one beside a named file must also agree with it. `weights` are
     the source's, if they have been read.
     """
     file = source.repository.find("config.json")
     if file is None or not source.has_gguf:
         return file
     if source.file is None:
-        return file if _is_whole(_values(file)) else None
+        return file if _is_complete(_values(file)) else None
     try:
         values = _values(file)
     except KTransformersError as error:
-        warn(f"{str(error).rstrip('.')}. It is passed over.")
+        warn_ignored(error)
         return None
     weights = weights or source.weights
-    return file if _is_whole(values) and isinstance(weights, GGUFModel) and _describes(values, weights) else None
+    return file if _is_complete(values) and isinstance(weights, GGUFModel) and _describes(values, weights) else None
+
+
+def is_config_of(file: ModelFile, gguf: GGUFModel) -> bool | None:
+    """None if it does not tell, as a stub or a broken file does not."""
+    with suppress(KTransformersError):
+        if _is_complete(values := _values(file)):
+            return _describes(values, gguf)
+    return None
 
 
 def _values(file: ModelFile) -> dict[str, Any]:
@@ -60,7 +68,7 @@ def _values(file: ModelFile) -> dict[str, Any]:
         raise KTransformersError(f"{file} is not a valid config: {type(error).__name__}: {error}") from error
 
 
-def _is_whole(values: dict[str, Any]) -> bool:
+def _is_complete(values: dict[str, Any]) -> bool:
     text = values["text_config"] if isinstance(values.get("text_config"), dict) else values
     return "model_type" in values and all(name in text for name in _SIZES)
 
@@ -95,11 +103,3 @@ def _from_json(file: ModelFile) -> PreTrainedConfig:
             return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the config classes validate with errors of their own
         raise KTransformersError(f"{file} is not a valid {kind} config: {' '.join(str(error).split())}") from error
-
-
-def is_config_of(file: ModelFile, gguf: GGUFModel) -> bool | None:
-    """None if it does not tell, as a stub or a broken file does not."""
-    with suppress(KTransformersError):
-        if _is_whole(values := _values(file)):
-            return _describes(values, gguf)
-    return None

@@ -15,24 +15,38 @@ from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.types import type_of
 
-Inputs = dict[str, list[LazyTensor]]  # a converter's, by source pattern
+TEXT_PREFIX = "language_model."  # of the text model in a multimodal checkpoint
+
+_Inputs = dict[str, list[LazyTensor]]  # a converter's, by source pattern
+
+
+class KeyMapping:
+    """Where `from_pretrained` puts stored tensors in a model."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model, self.state = model, model.state_dict()
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self.converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+
+    def rename(self, name: str) -> tuple[str, str | None]:
+        """The model's name for a stored tensor, and the pattern of the converter that it goes through, if any."""
+        return rename_source_key(name, self._renamings, self.converters, self.model.base_model_prefix, self.state)
 
 
 def convert_names(stored: Mapping[str, LazyTensor], model: PreTrainedModel) -> tuple[dict[str, LazyTensor], list[str]]:
     """The tensors under the names of the model's state dict, and the stored names that have no place in it."""
-    transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    state = model.state_dict()
+    mapping = KeyMapping(model)
+    by_pattern = {pattern: converter for converter in mapping.converters for pattern in converter.source_patterns}
+    state = mapping.state
 
     def place(name: str) -> tuple[str, str | None]:
-        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        target, pattern = mapping.rename(name)
         return (name, None) if target not in state and name in state else (target, pattern)
 
     tensors: dict[str, LazyTensor] = {}
     unused = []
-    collected: dict[str, Inputs] = defaultdict(lambda: defaultdict(list))
+    collected: dict[str, _Inputs] = defaultdict(lambda: defaultdict(list))
     for name in sorted(stored, key=dot_natural_key):
         target, pattern = place(name)
         if target not in state and len(stored[name].shape) == 3:
@@ -50,7 +64,7 @@ def convert_names(stored: Mapping[str, LazyTensor], model: PreTrainedModel) -> t
             collected[target][pattern].append(stored[name])
 
     # Converters look up shapes in the model, which will hold operators by the time that they run.
-    stock_twin = cache(partial(_meta_twin, model))
+    stock_model = cache(partial(_meta_copy, model))
     expert_counts: Counter[str] = Counter()  # by module
     for target, inputs in collected.items():
         expert_counts |= Counter({target.rpartition(".")[0]: max(map(len, inputs.values()))})
@@ -58,17 +72,17 @@ def convert_names(stored: Mapping[str, LazyTensor], model: PreTrainedModel) -> t
         converter = by_pattern[next(iter(inputs))]
         _check_complete(converter, inputs, expert_counts[target.rpartition(".")[0]])
         view = _as_view(converter, inputs)
-        tensors |= {target: view} if view else _computed(converter, inputs, target, stock_twin())
+        tensors |= {target: view} if view else _computed(converter, inputs, target, stock_model())
     _warn_of_mixed_types([parts for inputs in collected.values() for parts in inputs.values()])
     return tensors, unused
 
 
-def _meta_twin(model: PreTrainedModel) -> PreTrainedModel:
+def _meta_copy(model: PreTrainedModel) -> PreTrainedModel:
     with torch.device("meta"):
         return type(model)(model.config)
 
 
-def _check_complete(converter: WeightConverter, inputs: Inputs, expected: int) -> None:
+def _check_complete(converter: WeightConverter, inputs: _Inputs, expected: int) -> None:
     """Names a missing expert, which would otherwise show only as a wrong shape."""
     if all("*" in pattern for pattern in converter.source_patterns):
         for pattern in converter.source_patterns:
@@ -91,7 +105,7 @@ def _warn_of_mixed_types(stacks: list[list[LazyTensor]]) -> None:
         )
 
 
-def _as_view(converter: WeightConverter, inputs: Inputs) -> LazyTensor | None:
+def _as_view(converter: WeightConverter, inputs: _Inputs) -> LazyTensor | None:
     """Stacking and joining, which is what happens to experts, need no weight to be read."""
     groups = [inputs[pattern] for pattern in converter.source_patterns if pattern in inputs]
     for operation in converter.operations:
@@ -105,7 +119,9 @@ def _as_view(converter: WeightConverter, inputs: Inputs) -> LazyTensor | None:
     return groups[0][0] if len(groups) == 1 else None
 
 
-def _computed(converter: WeightConverter, inputs: Inputs, target: str, model: PreTrainedModel) -> dict[str, LazyTensor]:
+def _computed(
+    converter: WeightConverter, inputs: _Inputs, target: str, model: PreTrainedModel
+) -> dict[str, LazyTensor]:
     """Runs the converter on meta tensors to learn the shapes, and again on real ones when a result is read."""
     source = next(iter(inputs.values()))[0].name
 

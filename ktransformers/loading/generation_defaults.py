@@ -7,9 +7,9 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
 from ktransformers.loading.held_weights import was_loaded
-from ktransformers.loading.side_files import foreign_stop_tokens, pass_over, read_beside
+from ktransformers.loading.side_files import read_beside, stop_token_mismatch, warn_not_applied
 from ktransformers.loading.tokenizer_folder import chat_template_in
-from ktransformers.loading.tokenizer_gguf import TOKENS, known_stop_tokens, stop_tokens, token_id
+from ktransformers.loading.tokenizer_gguf import TEMPLATE, TOKENS, known_stop_tokens, stop_tokens, token_id
 from ktransformers.weights.files import ModelFile, Repository
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.held import HeldModel
@@ -45,11 +45,11 @@ def read_generation_config(model: PreTrainedModel, stored: StoredModel) -> Gener
         values = _for_generate(gguf_sampling(stored)) | values
         # A config.json names one stop token of several, and so does a generation_config.json derived from it.
         has_own_list = from_json.get("eos_token_id") is not None and not from_json.get("_from_model_config")
-        more = _gguf_turn_ends(stored) if has_own_list else stop_tokens(stored)
+        more = _gguf_end_of_turn_ids(stored) if has_own_list else stop_tokens(stored)
     else:
         folders = [each.repository for each in (*stored.files[:1], origin) if each]
-        more = next(filter(None, map(_folder_turn_ends, folders)), [])
-    named = _stops(values)
+        more = next(filter(None, map(_folder_end_of_turn_ids, folders)), [])
+    named = _eos_token_ids(values)
     if (stops := list(dict.fromkeys([*named, *more]))) != named:
         values["eos_token_id"] = stops if stops[1:] else stops[0]
     if values.get("temperature") == 0:  # other engines' way to say greedy, which transformers refuses
@@ -80,53 +80,52 @@ def _from_json(origin: ModelSource | None, stored: StoredModel) -> dict[str, Any
         return _read(file) if (file := beside or named) else {}
     if named:
         if beside and beside.read_bytes() != named.read_bytes():
-            pass_over(beside, stored, f"{named} comes first", "put it in that file's place")
+            warn_not_applied(beside, stored, f"{named} comes first", "put it in that file's place")
         return _read(named)
     if file := beside or at_origin:
-        return read_beside(stored, file, _read, lambda values: foreign_stop_tokens(stored, _stops(values))) or {}
+        return (
+            read_beside(stored, file, _read, lambda values: stop_token_mismatch(stored, _eos_token_ids(values))) or {}
+        )
     return {}
 
 
-def _stops(values: dict[str, Any]) -> list[Any]:
+def _eos_token_ids(values: dict[str, Any]) -> list[Any]:
     return as_list(values.get("eos_token_id"))
 
 
 def _read(file: ModelFile) -> dict[str, Any]:
     values = file.read_json()
-    if not all(type(token) is int for token in _stops(values)):
+    if not all(type(token) is int for token in _eos_token_ids(values)):
         raise KTransformersError(f"{file}: eos_token_id is {values['eos_token_id']!r:.60}, and must be token ids.")
     if not isinstance(values.get("do_sample"), int | None):
         raise KTransformersError(f"{file}: do_sample is {values['do_sample']!r:.60}, and must be true or false.")
     return values
 
 
-def _gguf_turn_ends(file: GGUFModel) -> list[int]:
+def _gguf_end_of_turn_ids(file: GGUFModel) -> list[int]:
     """The tokens that end a turn of a chat. A fine-tune's config often names only its base model's."""
-    template = str(file.metadata.get("tokenizer.chat_template", ""))
+    template = str(file.metadata.get(TEMPLATE, ""))
     texts = file.array(TOKENS, str) if TOKENS in file.metadata else None
     return [
         token for token in stop_tokens(file) if token == token_id(file, "eos") or (texts and texts[token] in template)
     ]
 
 
-def _folder_turn_ends(repository: Repository) -> list[int]:
+def _folder_end_of_turn_ids(repository: Repository) -> list[int]:
     """From the tokenizer's files, which take a second to load as a tokenizer."""
     # `generate` needs no tokenizer, and whoever loads a broken one is told of it then.
     with suppress(KTransformersError, AttributeError, KeyError, TypeError, ValueError):
-        settings = _json(repository, "tokenizer_config.json")
-        eos = settings.get("eos_token") or _json(repository, "special_tokens_map.json").get("eos_token")
+        settings = repository.read_json("tokenizer_config.json")
+        eos = settings.get("eos_token") or repository.read_json("special_tokens_map.json").get("eos_token")
         ids = {entry["content"]: int(token) for token, entry in settings.get("added_tokens_decoder", {}).items()} or {
-            entry["content"]: int(entry["id"]) for entry in _json(repository, "tokenizer.json").get("added_tokens", ())
+            entry["content"]: int(entry["id"])
+            for entry in repository.read_json("tokenizer.json").get("added_tokens", ())
         }
         eos, template = eos["content"] if isinstance(eos, dict) else eos, chat_template_in(repository) or ""
         return [
             ids[text] for text in (eos, *(text for text in known_stop_tokens(ids) if text in template)) if text in ids
         ]
     return []
-
-
-def _json(repository: Repository, name: str) -> dict[str, Any]:
-    return file.read_json() if (file := repository.find(name)) else {}
 
 
 def gguf_sampling(stored: StoredModel) -> dict[str, Any]:
@@ -138,7 +137,7 @@ def gguf_sampling(stored: StoredModel) -> dict[str, Any]:
 
 
 def _for_generate(sampling: dict[str, Any]) -> dict[str, Any]:
-    """`generate` is greedy without a temperature, and then complains of filters."""
+    """`generate` is greedy without a temperature, and then warns of its filters."""
     if "temperature" in sampling:
         return sampling | {"do_sample": True}
     return {name: value for name, value in sampling.items() if name not in _SAMPLING}

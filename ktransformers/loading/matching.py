@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from ktransformers.errors import KTransformersError, KTransformersWarning, warn
 from ktransformers.families import all_families
 from ktransformers.families.base import MissingTensor, Shape
-from ktransformers.loading.conversion_mapping import convert_names
+from ktransformers.loading.conversion_mapping import TEXT_PREFIX, convert_names
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
 from ktransformers.weights import quantized
@@ -24,7 +24,6 @@ from ktransformers.weights.tensor import FileTensor, LazyTensor
 
 # Where configs count the multi-token-prediction layers that follow the model's own in a checkpoint.
 _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-_TEXT = "language_model."
 _BEFORE_EXPERTS = (".post_attention_layernorm.weight", ".gate.weight", ".router.weight")
 _ROUNDING = 0.05  # well above what a change of float type does
 
@@ -34,7 +33,7 @@ def match_tensors(
 ) -> dict[str, LazyTensor]:
     """A tensor of the right shape for every name in the model's state dict."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    _check_routing(model)
+    _check_top_k(model)
     # A config that was built from a maker's file keeps a name, such as kimi_k2, for which nothing is registered.
     model.config.model_type = type(model.config).model_type or model.config.model_type
     if stored_experts is None:
@@ -61,7 +60,7 @@ def match_gpu_experts(
     """The first source with its own experts, for the GPU to use. None if it lacks them, as it may."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", KTransformersWarning)  # they have been given
+            warnings.simplefilter("ignore", KTransformersWarning)  # the user has seen them already
             return (stored := open_weights(source)), match_tensors(model, stored, None)
     except KTransformersError:
         return None
@@ -137,7 +136,7 @@ def _from_safetensors(
 ) -> tuple[dict[str, LazyTensor], list[str]]:
     if quantization is None and (declared := getattr(model.config, "quantization_config", None)):
         quantization = declared if isinstance(declared, Mapping) else declared.to_dict()
-    weights = _text_part(quantized.fold(stored, quantization), model)
+    weights = _text_part(quantized.join_parts(stored, quantization), model)
     tensors, unused = convert_names(weights, model)
     for name, parameter in model.named_parameters():
         if (tensor := tensors.get(name)) and parameter.is_floating_point() and tensor.type.is_integer:
@@ -151,7 +150,7 @@ def _text_part(tensors: Mapping[str, LazyTensor], model: PreTrainedModel) -> Map
     """Some multimodal checkpoints hold a whole text model under one prefix, beside their other parts."""
     if "text_config" in model.config.sub_configs:
         return tensors
-    text = {name.removeprefix(_TEXT): tensor for name, tensor in tensors.items() if name.startswith(_TEXT)}
+    text = {name.removeprefix(TEXT_PREFIX): tensor for name, tensor in tensors.items() if name.startswith(TEXT_PREFIX)}
     return text if any(name.startswith("model.") for name in text) else tensors
 
 
@@ -192,11 +191,11 @@ def _check_same_inputs(first: Mapping[str, LazyTensor], second: Mapping[str, Laz
             if (theirs.peek() - expected).norm() > _ROUNDING * expected.norm():
                 raise KTransformersError(
                     f"the experts of {theirs.file} do not go with {place}: the two differ in {name}. Either they "
-                    "are different models, or a quantizer such as AWQ has rescaled one, which then works only whole."
+                    "are different models, or a quantizer such as AWQ has rescaled one, which cannot be mixed then."
                 )
 
 
-def _check_routing(model: PreTrainedModel) -> None:
+def _check_top_k(model: PreTrainedModel) -> None:
     for key, module in model.named_modules():
         top_k, experts = (getattr(module, name, None) for name in ("top_k", "num_experts"))
         if isinstance(top_k, int) and isinstance(experts, int) and top_k > experts:

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from gguf import TokenType
 
-from ktransformers.errors import KTransformersError, warn
+from ktransformers.errors import KTransformersError, warn, warn_ignored
 from ktransformers.loading.config import is_config_of
-from ktransformers.loading.tokenizer_gguf import TOKENS, read_vocabulary
+from ktransformers.loading.tokenizer_gguf import TEMPLATE, TOKENS, read_vocabulary
 from ktransformers.weights.files import Folder, ModelFile
 from ktransformers.weights.gguf_file import GGUFModel, gguf_models, model_name
 
@@ -18,9 +18,9 @@ _Content = TypeVar("_Content")
 
 
 def read_beside(
-    gguf: GGUFModel, file: ModelFile, read: Callable[[ModelFile], _Content], misfit: Callable[[_Content], str | None]
+    gguf: GGUFModel, file: ModelFile, read: Callable[[ModelFile], _Content], mismatch: Callable[[_Content], str | None]
 ) -> _Content | None:
-    """None, with a warning, if the file does not apply. `misfit` says why its content cannot be this model's."""
+    """None, with a warning, if the file does not apply. `mismatch` says why its content cannot be this model's."""
     config = file.repository.find("config.json")
     is_own = is_config_of(config, gguf) if config else None
     if is_own:
@@ -30,21 +30,21 @@ def read_beside(
         try:
             content = read(file)
         except KTransformersError as error:
-            warn(f"{str(error).rstrip('.')}. It is passed over.")
+            warn_ignored(error)
             return None
-        if not (reason := misfit(content)):
+        if not (reason := mismatch(content)):
             return content
-    pass_over(file, gguf, reason, "put the two into a folder of their own, with the model's config.json")
+    warn_not_applied(file, gguf, reason, "put the two into a folder of their own, with the model's config.json")
     return None
 
 
-def pass_over(file: ModelFile, gguf: GGUFModel, reason: str, advice: str) -> None:
+def warn_not_applied(file: ModelFile, gguf: GGUFModel, reason: str, advice: str) -> None:
     warn(f"{file} is not applied to {gguf.files[0].name}, because {reason}. To apply it, {advice}.")
 
 
-def foreign_markers(gguf: GGUFModel, template: str) -> str | None:
-    # Some models have been trained on markers that are plain text. Then their own template has them too.
-    own_template, markers = str(gguf.metadata.get("tokenizer.chat_template", "")), _MARKER.findall(template)
+def template_mismatch(gguf: GGUFModel, template: str) -> str | None:
+    # Some models have been trained on role markers that are plain text. Then their own template has them too.
+    own_template, markers = str(gguf.metadata.get(TEMPLATE, "")), _MARKER.findall(template)
     if not (markers and own_template and TOKENS in gguf.metadata):
         return None
     tokens = set(gguf.array(TOKENS, str))
@@ -52,7 +52,7 @@ def foreign_markers(gguf: GGUFModel, template: str) -> str | None:
     return None if is_known else f"the model has no token {markers[0]:.40}"
 
 
-def foreign_stop_tokens(gguf: GGUFModel, tokens: Collection[int]) -> str | None:
+def stop_token_mismatch(gguf: GGUFModel, tokens: Collection[int]) -> str | None:
     if TOKENS not in gguf.metadata:
         return None
     types = read_vocabulary(gguf).types

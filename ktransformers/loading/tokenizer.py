@@ -5,12 +5,18 @@ from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
-from ktransformers.errors import KTransformersError, warn
+from ktransformers.errors import KTransformersError, warn, warn_ignored
 from ktransformers.loading.config import own_config_file
-from ktransformers.loading.side_files import foreign_markers, pass_over, read_beside
-from ktransformers.loading.tokenizer_folder import VOCABULARY_FILES, chat_template_in, tokenizer_from_folder
+from ktransformers.loading.side_files import read_beside, template_mismatch, warn_not_applied
+from ktransformers.loading.tokenizer_folder import (
+    TEMPLATE_FILE,
+    VOCABULARY_FILES,
+    chat_template_in,
+    tokenizer_from_folder,
+)
 from ktransformers.loading.tokenizer_gguf import (
     TOKENS,
+    added_bos,
     complete_from_gguf,
     has_vocabulary_of,
     tokenizer_from_gguf,
@@ -21,8 +27,6 @@ from ktransformers.weights.files import ModelFile
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.sources import ModelSource, StoredModel
 
-_TEMPLATE = "chat_template.jinja"
-
 
 def read_tokenizer(
     source: ModelSource, weights: StoredModel | None = None, chat_template: str | None = None
@@ -31,27 +35,22 @@ def read_tokenizer(
     tokenizer = _read(source, weights)
     weights = source.weights if source.file and source.has_gguf else weights
     if isinstance(weights, GGUFModel) and (template := chat_template or _template_beside(source, weights, tokenizer)):
-        chat_template = _for_gguf(template, tokenizer)
+        chat_template = with_bos(template, added_bos(tokenizer))
     tokenizer.chat_template = chat_template or tokenizer.chat_template
     return tokenizer
 
 
 def _template_beside(source: ModelSource, gguf: GGUFModel, tokenizer: PreTrainedTokenizerBase) -> str | None:
     """None if there is none, or if it has come with the tokenizer's files, which give it a `name_or_path`."""
-    in_source = source.repository.find(_TEMPLATE)
-    file = gguf.files[0].repository.find(_TEMPLATE) or in_source
+    in_source = source.repository.find(TEMPLATE_FILE)
+    file = gguf.files[0].repository.find(TEMPLATE_FILE) or in_source
     if file is None or (in_source and tokenizer.name_or_path and file.read_bytes() == in_source.read_bytes()):
         return None
     if source.file is None and (own := chat_template_in(source.repository)):  # the user has named its folder
         if own != _read_text(file):
-            pass_over(file, gguf, f"{source} has a template of its own", "give it with --chat-template")
+            warn_not_applied(file, gguf, f"{source} has a template of its own", "give it with --chat-template")
         return None
-    return read_beside(gguf, file, _read_text, partial(foreign_markers, gguf))
-
-
-def _for_gguf(template: str, tokenizer: PreTrainedTokenizerBase) -> str:
-    adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
-    return with_bos(template, tokenizer.bos_token if adds_bos else None)
+    return read_beside(gguf, file, _read_text, partial(template_mismatch, gguf))
 
 
 def _read_text(file: ModelFile) -> str:
@@ -72,7 +71,7 @@ def _read(source: ModelSource, weights: StoredModel | None) -> PreTrainedTokeniz
         return _from_beside(source, config, weights)
     tokenizer = tokenizer_from_gguf(weights)
     if (config or source.file is None) and (template := chat_template_in(source.repository)):
-        tokenizer.chat_template = _for_gguf(template, tokenizer)
+        tokenizer.chat_template = with_bos(template, added_bos(tokenizer))
     return tokenizer
 
 
@@ -97,7 +96,7 @@ def _from_beside(source: ModelSource, config: ModelFile | None, file: GGUFModel)
     try:
         tokenizer = tokenizer_from_folder(source.repository, config)
     except KTransformersError as error:
-        warn(f"{str(error).rstrip('.')}. It is passed over.")
+        warn_ignored(error)
         return tokenizer_from_gguf(file)
     if TOKENS in file.metadata and has_vocabulary_of(tokenizer, file):
         complete_from_gguf(tokenizer, file)

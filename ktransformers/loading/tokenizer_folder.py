@@ -13,57 +13,17 @@ from gguf import TokenType
 from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ktransformers.errors import KTransformersError, first_line
-from ktransformers.loading.tokenizer_pipelines import PRE_TOKENIZERS, Vocabulary, spell_bytes
+from ktransformers.loading.tokenizer_pipelines import PRE_TOKENIZERS, TokenTable, byte_level_text
 from ktransformers.text import decode_text
 from ktransformers.weights.files import ModelFile, Repository
 
-_KIMI_CLASS = "TikTokenTokenizer"
-_RESERVED_TOKENS = 256
-
-
-def tokenizer_from_tiktoken(file: ModelFile, settings: dict[str, Any] | None) -> PreTrainedTokenizerBase:
-    """`settings` is the content of tokenizer_config.json."""
-    if settings is None:
-        raise KTransformersError(f"{file} needs the model's tokenizer_config.json beside it.")
-    if (kind := settings.get("tokenizer_class", _KIMI_CLASS)) != _KIMI_CLASS:
-        raise KTransformersError(
-            f"{file} is for a {kind}, whose way to split text is only in its Python code, which is never run. "
-            "Put a tokenizer.json beside it."
-        )
-
-    tokens = _read_ranks(file)
-    types: list[int] = [TokenType.NORMAL] * len(tokens)
-    added = {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
-    for index in range(len(tokens), len(tokens) + _RESERVED_TOKENS):
-        token = added.get(index, {"content": f"<|reserved_token_{index}|>"})
-        tokens.append(token["content"])
-        types.append(TokenType.CONTROL if token.get("special", True) else TokenType.USER_DEFINED)
-    vocabulary = Vocabulary(tokens, types)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=vocabulary.byte_level(vocabulary.merges_by_score(), PRE_TOKENIZERS["kimi-k2"]),
-        **{name: _text(settings.get(name)) for name in ("bos_token", "eos_token", "unk_token", "pad_token")},
-    )
-
-
-def _read_ranks(file: ModelFile) -> list[str]:
-    """Each line has a token in base64, and its id."""
-    words = decode_text(file.read_bytes(), file).split()
-    try:
-        ranks = {int(rank): base64.b64decode(token) for token, rank in zip(words[::2], words[1::2], strict=True)}
-        return [spell_bytes(ranks[rank]) for rank in range(len(ranks))]
-    except (ValueError, KeyError) as error:
-        raise KTransformersError(f"{file} is truncated or corrupt: it is no list of tokens and ids.") from error
-
-
-def _text(token: str | dict[str, Any] | None) -> str | None:
-    return token["content"] if isinstance(token, dict) else token
-
-
 VOCABULARY_FILES = ("tokenizer.json", "tiktoken.model", "tokenizer.model", "vocab.json")  # in order of preference
 
-_SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
-_OTHER_FILES = (_SETTINGS, _TEMPLATE, "config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
+_SETTINGS, TEMPLATE_FILE = "tokenizer_config.json", "chat_template.jinja"
+_OTHER_FILES = (_SETTINGS, TEMPLATE_FILE, "config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
 _BYTE_LEVEL = re.compile(rb'"type":\s*"ByteLevel"')
+_KIMI_CLASS = "TikTokenTokenizer"
+_RESERVED_TOKENS = 256
 
 
 def tokenizer_from_folder(repository: Repository, config: ModelFile | None) -> PreTrainedTokenizerBase:
@@ -72,11 +32,11 @@ def tokenizer_from_folder(repository: Repository, config: ModelFile | None) -> P
     settings = file.read_json() if (file := repository.find(_SETTINGS)) else None
     try:
         if name == "tiktoken.model" and (ranks := repository.find(name)):
-            tokenizer = tokenizer_from_tiktoken(ranks, settings)
+            tokenizer = _from_tiktoken(ranks, settings)
             tokenizer.chat_template = chat_template_in(repository)
         else:
             loader = PreTrainedTokenizerFast if _is_taken_as_written(repository, config, settings) else AutoTokenizer
-            with _clean_location(repository, name) as location:
+            with _loadable_folder(repository, name) as location:
                 tokenizer = loader.from_pretrained(location, trust_remote_code=False)
             tokenizer.name_or_path = repository.location
         tokenizer("a", verbose=False)  # some settings fail only when they are used
@@ -100,14 +60,14 @@ def _is_taken_as_written(repository: Repository, config: ModelFile | None, setti
 
 
 def chat_template_in(repository: Repository) -> Any:
-    if file := repository.find(_TEMPLATE):
+    if file := repository.find(TEMPLATE_FILE):
         return decode_text(file.read_bytes(), file)
-    template = file.read_json().get("chat_template") if (file := repository.find(_SETTINGS)) else None
+    template = repository.read_json(_SETTINGS).get("chat_template")
     return template if isinstance(template, str) else None
 
 
 @contextmanager
-def _clean_location(repository: Repository, vocabulary: str) -> Iterator[str]:
+def _loadable_folder(repository: Repository, vocabulary: str) -> Iterator[str]:
     """transformers misses a name in another letter case, and fails on a BOM or puts it into every prompt."""
     files = {name: file for name in (vocabulary, *_OTHER_FILES) if (file := repository.find(name))}
     contents = {name: file.read_bytes() for name, file in files.items()}
@@ -128,3 +88,41 @@ def _clean_location(repository: Repository, vocabulary: str) -> Iterator[str]:
 def _is_also_read(name: str) -> bool:
     """By transformers, if it is there."""
     return name in (*VOCABULARY_FILES, "chat_template.json") or name.startswith("additional_chat_templates/")
+
+
+def _from_tiktoken(file: ModelFile, settings: dict[str, Any] | None) -> PreTrainedTokenizerBase:
+    """`settings` is the content of tokenizer_config.json."""
+    if settings is None:
+        raise KTransformersError(f"{file} needs the model's tokenizer_config.json beside it.")
+    if (kind := settings.get("tokenizer_class", _KIMI_CLASS)) != _KIMI_CLASS:
+        raise KTransformersError(
+            f"{file} is for a {kind}, whose way to split text is only in its Python code, which is never run. "
+            "Put a tokenizer.json beside it."
+        )
+
+    tokens = _read_ranks(file)
+    types: list[int] = [TokenType.NORMAL] * len(tokens)
+    added = {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
+    for index in range(len(tokens), len(tokens) + _RESERVED_TOKENS):
+        token = added.get(index, {"content": f"<|reserved_token_{index}|>"})
+        tokens.append(token["content"])
+        types.append(TokenType.CONTROL if token.get("special", True) else TokenType.USER_DEFINED)
+    vocabulary = TokenTable(tokens, types)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=vocabulary.byte_level(vocabulary.merges_by_score(), PRE_TOKENIZERS["kimi-k2"]),
+        **{name: _text(settings.get(name)) for name in ("bos_token", "eos_token", "unk_token", "pad_token")},
+    )
+
+
+def _read_ranks(file: ModelFile) -> list[str]:
+    """Each line has a token in base64, and its id."""
+    words = decode_text(file.read_bytes(), file).split()
+    try:
+        ranks = {int(rank): base64.b64decode(token) for token, rank in zip(words[::2], words[1::2], strict=True)}
+        return [byte_level_text(ranks[rank]) for rank in range(len(ranks))]
+    except (ValueError, KeyError) as error:
+        raise KTransformersError(f"{file} is truncated or corrupt: it is no list of tokens and ids.") from error
+
+
+def _text(token: str | dict[str, Any] | None) -> str | None:
+    return token["content"] if isinstance(token, dict) else token

@@ -1,4 +1,4 @@
-"""A list of tokens, and the `tokenizers` pipelines that cut text into them."""
+"""Builds `tokenizers` pipelines from a list of tokens: llama.cpp's pre-tokenizers, byte-level BPE and SentencePiece."""
 
 import re
 from collections.abc import Sequence
@@ -8,10 +8,20 @@ from functools import cached_property
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+Merge = tuple[str, str]
+
+_SPACE = "\u2581"  # SentencePiece's
+_PLACEHOLDER = r"\[PAD\d+\]\z"
+_ADDED_TYPES = {TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN}
+
+# Byte-level vocabularies spell a printable Latin-1 byte as itself, and the others from U+0100 on.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_SHIFTED = {byte: 0x100 + index for index, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))}
+
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    patterns: tuple[str, ...]  # each cuts further what the earlier ones left; no text is dropped
+    patterns: tuple[str, ...]  # each splits further what the earlier ones left; no text is dropped
     ignore_merges: bool = False  # a word that is a token is taken whole
     add_bos: bool = False  # if the file does not say
 
@@ -87,18 +97,7 @@ _NAMES = {
 PRE_TOKENIZERS = {name: pre_tokenizer for pre_tokenizer, names in _NAMES.items() for name in names.split()}
 
 
-Merge = tuple[str, str]
-
-_SPACE = "\u2581"  # SentencePiece's
-_PLACEHOLDER = r"\[PAD\d+\]\z"
-_WHOLE = {TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN}
-
-# Byte-level vocabularies spell a printable Latin-1 byte as itself, and the others from U+0100 on.
-_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_SHIFTED = {byte: 0x100 + index for index, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))}
-
-
-def spell_bytes(content: bytes) -> str:
+def byte_level_text(content: bytes) -> str:
     return content.decode("latin-1").translate(_SHIFTED)
 
 
@@ -108,7 +107,7 @@ def placeholder(index: int) -> str:
 
 
 @dataclass
-class Vocabulary:
+class TokenTable:
     tokens: list[str]  # by id, all different
     types: list[int]  # GGUF's token types
 
@@ -117,12 +116,12 @@ class Vocabulary:
         return {token: index for index, token in enumerate(self.tokens)}
 
     @cached_property
-    def whole_tokens(self) -> list[AddedToken]:
-        """Those that are found in the text before anything else cuts it."""
+    def added_tokens(self) -> list[AddedToken]:
+        """Those that are matched in the text before it is split."""
         return [
             AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
             for token, kind in zip(self.tokens, self.types, strict=True)
-            if kind in _WHOLE
+            if kind in _ADDED_TYPES
         ]
 
     def merges_by_score(self, scores: Sequence[float] | None = None) -> list[Merge]:
@@ -150,18 +149,18 @@ class Vocabulary:
                 pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
             ]
         )
-        # Whole tokens are plain text, but the decoder would take DeepSeek's "ü" for the byte that is spelt so.
+        # Added tokens are plain text, but the decoder would take DeepSeek's "ü" for the byte that is spelt so.
         alphabet = set(pre_tokenizers.ByteLevel.alphabet())
         respell = [
-            decoders.Replace(Regex(rf"\A{re.escape(text)}\z"), spell_bytes(text.encode()))
-            for text in (token.content for token in self.whole_tokens)
+            decoders.Replace(Regex(rf"\A{re.escape(text)}\z"), byte_level_text(text.encode()))
+            for text in (token.content for token in self.added_tokens)
             if not text.isascii() and alphabet.issuperset(text)
         ]
         return self._finish(backend, [*respell, decoders.ByteLevel()])
 
     def sentencepiece(self, merges: list[Merge], unknown: str | None, add_space_prefix: bool) -> Tokenizer:
         backend = Tokenizer(models.BPE(self.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-        # A normalizer sees each stretch between whole tokens by itself, so each gets the prefix.
+        # A normalizer sees each stretch between added tokens by itself, so each gets the prefix.
         prefix = [normalizers.Prepend(_SPACE)] if add_space_prefix else []
         backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -169,5 +168,5 @@ class Vocabulary:
 
     def _finish(self, backend: Tokenizer, steps: list[decoders.Decoder]) -> Tokenizer:
         backend.decoder = decoders.Sequence([decoders.Replace(Regex(_PLACEHOLDER), ""), *steps])
-        backend.add_tokens(self.whole_tokens)
+        backend.add_tokens(self.added_tokens)
         return backend

@@ -17,9 +17,13 @@ import huggingface_hub as hub
 
 from ktransformers.errors import KTransformersError, first_line
 
+Source = str | os.PathLike[str]  # a path, or a hub id
+
 
 @dataclass(frozen=True)
 class Stamp:
+    """What shows that a file has changed, without reading it."""
+
     size: int
     modified: int
     changed: int  # ctime, which `cp -p` and `rsync -t` cannot set back
@@ -29,13 +33,10 @@ class Stamp:
     def of(cls, status: os.stat_result) -> "Stamp":
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
-    def fits(self, descriptor: int) -> bool:
+    def matches(self, descriptor: int) -> bool:
         now = Stamp.of(os.fstat(descriptor))
         # FUSE, which has no fsid, may give a file a new inode number whenever the kernel has forgotten it.
         return now == self and (now.inode == self.inode or not os.fstatvfs(descriptor).f_fsid)
-
-
-Source = str | os.PathLike[str]
 
 
 class ModelFile(ABC):
@@ -58,8 +59,8 @@ class ModelFile(ABC):
             stamp = self.repository.stamps.setdefault(path, Stamp.of(os.fstat(stream.fileno())))
             try:
                 yield stream
-            finally:  # also in place of the complaint that another file's bytes have caused
-                if not stamp.fits(stream.fileno()):
+            finally:  # also in place of the error that another file's bytes have caused
+                if not stamp.matches(stream.fileno()):
                     raise KTransformersError(
                         f"{self} has been changed or replaced since the model was opened. Start again when nothing "
                         "is writing to it."
@@ -149,6 +150,10 @@ class Repository(ABC):
         matches = [candidate for candidate in self.names if candidate.lower() == name.lower()]
         return self.file(name if name in matches else matches[0]) if matches else None
 
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        return file.read_json() if (file := self.find(name)) else {}
+
     @contextmanager
     def as_folder(self, files: Sequence[ModelFile]) -> Iterator[str]:
         """For a library that opens these files itself. Afterwards it raises if one of them has changed."""
@@ -181,7 +186,7 @@ class Folder(Repository):
 
     @cached_property
     def nested_names(self) -> list[str]:
-        # One level, since the folder may be a whole home. glob passes over what is hidden or cannot be listed.
+        # One level, since the folder may be a whole home. glob skips what is hidden or cannot be listed.
         return self.names + self._files_among(glob.glob("*/*", root_dir=self.path))
 
     def file(self, name: str) -> ModelFile:

@@ -10,11 +10,15 @@ from ktransformers.weights.files import ModelFile
 from ktransformers.weights.gguf_header import read_header
 from ktransformers.weights.tensor import FileTensor
 
-SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 # Before GGUF had shards, uploaders cut large files at any byte. Some still do.
-PIECE_NAME = re.compile(r".*\.gguf(\.part\d+of\d+|-split-[a-z])", re.IGNORECASE)
+_PIECE_NAME = re.compile(r".*\.gguf(\.part\d+of\d+|-split-[a-z])", re.IGNORECASE)
+_BEFORE, _AFTER = r"(?<![a-z0-9])", r"(?![a-z0-9_])"
+_QUANTIZATION = re.compile(rf"{_BEFORE}(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*){_AFTER}", re.IGNORECASE)
+# Vision projectors and draft heads, and the companion that macOS leaves beside each file that it copies.
+_SIDE_FILE = re.compile(r"mmproj|^(\._|mtp-|eagle3-|dflash-|dspark-)", re.IGNORECASE)
 
-Item = TypeVar("Item", str, int, float)
+_Item = TypeVar("_Item", str, int, float)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class GGUFModel:
             raise KTransformersError(f"{self} lacks the required metadata key {key}.")
         return self.metadata[key]
 
-    def array(self, key: str, kind: type[Item], at_least: int = 0) -> list[Item]:
+    def array(self, key: str, kind: type[_Item], at_least: int = 0) -> list[_Item]:
         """A required array. Integers pass for floats."""
         items = self.require(key)
         if not isinstance(items, list) or (items and type(items[0]) not in (kind, int if kind is float else kind)):
@@ -47,7 +51,7 @@ class GGUFModel:
 
 def read_gguf(file: ModelFile) -> GGUFModel:
     """Reads a lone file, or the whole set that a shard belongs to."""
-    if PIECE_NAME.fullmatch(file.name):
+    if _PIECE_NAME.fullmatch(file.name):
         raise KTransformersError(f"{file} is a piece of a file that was cut up. Join the pieces with `cat`.")
     given = _read_one(file)
     count = given.metadata.get("split.count", 1)
@@ -83,7 +87,7 @@ def _find_shards(file: ModelFile, count: int) -> tuple[int, list[ModelFile]]:
     """The index of `file` in its set, and the set. That lies beside it or, for a link, beside what it leads to."""
     problem = None
     for alias in file.aliases():
-        name = SHARD_NAME.fullmatch(alias.name)
+        name = _SHARD_NAME.fullmatch(alias.name)
         if name is None or not 1 <= int(name["number"]) <= int(name["count"]) == count:
             continue
         names = [f"{name['stem']}-{index + 1:05}-of-{name['count']}{name['suffix']}" for index in range(count)]
@@ -97,12 +101,6 @@ def _find_shards(file: ModelFile, count: int) -> tuple[int, list[ModelFile]]:
     )
 
 
-_BEFORE, _AFTER = r"(?<![a-z0-9])", r"(?![a-z0-9_])"
-_QUANTIZATION = re.compile(rf"{_BEFORE}(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*){_AFTER}", re.IGNORECASE)
-# Vision projectors and draft heads, and the companion that macOS leaves beside each file that it copies.
-_SIDE_FILE = re.compile(r"mmproj|^(\._|mtp-|eagle3-|dflash-|dspark-)", re.IGNORECASE)
-
-
 def gguf_models(names: list[str]) -> list[str]:
     """One file of each model."""
     models: dict[str, str] = {}
@@ -110,10 +108,10 @@ def gguf_models(names: list[str]) -> list[str]:
         file_name = name.rpartition("/")[2].lower()
         is_importance_matrix = "imatrix" in file_name and not _QUANTIZATION.search(file_name)
         if file_name.endswith(".gguf") and not _SIDE_FILE.search(file_name) and not is_importance_matrix:
-            shard = SHARD_NAME.fullmatch(name)
+            shard = _SHARD_NAME.fullmatch(name)
             models.setdefault(f"{shard['stem']}-of-{shard['count']}".lower() if shard else name, name)
     # Pieces that are still to be joined count only so that the error can say so.
-    return list(models.values()) or [name for name in names if PIECE_NAME.fullmatch(name)][:1]
+    return list(models.values()) or [name for name in names if _PIECE_NAME.fullmatch(name)][:1]
 
 
 def with_tag(models: list[str], tag: str) -> list[str]:
@@ -139,5 +137,5 @@ def tags(models: list[str]) -> list[str]:
 
 def model_name(name: str) -> str:
     """What all quantizations of a model, and all their shards, have in common."""
-    stem = shard["stem"] if (shard := SHARD_NAME.fullmatch(name)) else name.rpartition(".")[0]
+    stem = shard["stem"] if (shard := _SHARD_NAME.fullmatch(name)) else name.rpartition(".")[0]
     return re.sub(r"\bi1\b|[\W_]", "", _QUANTIZATION.sub("", stem).lower())  # i1 stands for an importance matrix

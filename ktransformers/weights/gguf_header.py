@@ -14,6 +14,7 @@ from ktransformers.weights.tensor import FileTensor
 from ktransformers.weights.types import TYPES
 
 # fmt: off
+# Types that we cannot read, so that an error can name them.
 # ik_llama.cpp's own. Where it uses one of llama.cpp's numbers, it means the same type, except for 36.
 _IK = {
     97: "Q8_0_X4", 98: "Q8_1_X4", 99: "Q8_2_X4", 133: "Q6_0", 134: "IQ1_BN", 135: "IQ2_BN", 136: "Q8_K64",
@@ -30,17 +31,12 @@ _IK = {
 _DROPPED = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8"}
 _NEWER = {40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"}  # than the gguf package may be
 
-_DESCRIPTIONS = (
+_FOREIGN_TYPES = (
     {number: f"{name}, which only ik_llama.cpp reads" for number, name in _IK.items()}
     | {number: f"{name}, which llama.cpp has dropped" for number, name in _DROPPED.items()}
     | {number: f"{name}, which has no kernel" for number, name in _NEWER.items()}
     | {36: "I2_S of ik_llama.cpp and BitNet, or IQ4_NL_4_4, which llama.cpp has dropped"}
 )
-
-
-def describe_foreign_type(number: int) -> str:
-    return _DESCRIPTIONS.get(number, f"number {number}, which is no standard GGUF type")
-
 
 _STRING, _ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # struct codes
@@ -185,9 +181,9 @@ class _Header:
         try:
             kind = TYPES[gguf.GGMLQuantizationType(number).name]
         except ValueError:
+            described = _FOREIGN_TYPES.get(number, f"number {number}, which is no standard GGUF type")
             raise KTransformersError(
-                f"{self.file}: {name} has the type {describe_foreign_type(number)}. "
-                "Use a file with standard types, such as a Q4_K_M."
+                f"{self.file}: {name} has the type {described}. Use a file with standard types, such as a Q4_K_M."
             ) from None
         if shape[-1] % kind.block_columns:
             raise self.corrupt(f"{name} is {shape[-1]} wide, which is no whole number of {kind.name} blocks")

@@ -20,16 +20,24 @@ from huggingface_hub.hf_api import RepoFile
 from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.weights.files import ModelFile, Repository
 
-DEFAULT_REVISION = "main"
+_DEFAULT_REVISION = "main"
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # Nothing says that a snapshot lacks one of these, whereas a missing shard shows.
 _SETTINGS = re.compile(
     r"((generation_)?config|tokenizer\w*|chat_template|special_tokens_map|added_tokens|vocab|merges|tiktoken)\.\w+"
 )
+# The seconds that the hub has to list a repository, and again to start sending a file that has changed.
+_LIMIT_IF_CACHED = 10.0
+_LIMIT = 60.0
+
+_Listing = tuple[str, dict[str, str]]  # a commit, and the blob id of each of its files
+_Result = TypeVar("_Result")
 
 
-class HubCache:
+class _HubCache:
+    """One repository's folder in huggingface_hub's cache."""
+
     def __init__(self, repo_id: str) -> None:
         self._folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
 
@@ -56,14 +64,14 @@ class HubCache:
         if (own := self.commit_of(revision)) is None:
             return []
         earlier = []
-        if revision == DEFAULT_REVISION:
+        if revision == _DEFAULT_REVISION:
             named = {ref.read_text().strip() for ref in self._folder.glob("refs/**/*") if ref.is_file()}
             snapshots = sorted(self._folder.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
             earlier = [snapshot.name for snapshot in snapshots if snapshot.name not in named]
         return [commit for commit in (own, *earlier) if self.blobs(commit)]
 
     def link_unchanged(self, commit: str, blobs: Mapping[str, str]) -> None:
-        """Gives a new commit the files that are here already, so that after a README edit it is whole at once."""
+        """Gives a new commit the files that are here already, so that after a README edit it is complete at once."""
         snapshot = self.snapshot(commit)
         for name, blob_id in blobs.items():
             link, blob = snapshot / name, self._folder / "blobs" / blob_id
@@ -87,14 +95,6 @@ class HubCache:
                 draft.replace(ref)
 
 
-# The seconds that the hub has to list a repository, and again to start sending a file that has changed.
-_LIMIT_IF_CACHED = 10.0
-_LIMIT = 60.0
-
-Listing = tuple[str, dict[str, str]]  # a commit, and the blob id of each of its files
-_Result = TypeVar("_Result")
-
-
 class HubRepository(Repository):
     def __init__(self, repo_id: str, commit: str, blobs: dict[str, str], revision: str | None = None) -> None:
         """`revision` is what the hub has just resolved to the commit. Without one, only the cache is used."""
@@ -103,7 +103,7 @@ class HubRepository(Repository):
         self.is_offline = revision is None
         self.blobs = blobs  # their ids, by file name
         self._revision = revision
-        self._cache = HubCache(repo_id)
+        self._cache = _HubCache(repo_id)
 
     @cached_property
     def names(self) -> list[str]:
@@ -114,7 +114,7 @@ class HubRepository(Repository):
         return self._cache.snapshot(self.commit)
 
     def file(self, name: str) -> ModelFile:
-        return HubFile(self, name)
+        return _HubFile(self, name)
 
     def record(self) -> None:
         """For offline use. The hub client records only the revisions that it has resolved itself."""
@@ -122,7 +122,7 @@ class HubRepository(Repository):
             self._cache.advance(self._revision, self.commit, self.blobs)
 
 
-class HubFile(ModelFile):
+class _HubFile(ModelFile):
     repository: HubRepository
 
     def __init__(self, repository: HubRepository, name: str) -> None:
@@ -168,12 +168,12 @@ class HubFile(ModelFile):
         return f"{self.repository}/{self.name}"
 
 
-def open_repository(repo_id: str, revision: str | None, is_whole: Callable[[HubRepository], bool]) -> HubRepository:
-    """The revision as the hub has it now. If the hub fails or stalls, the newest cached commit that `is_whole`."""
-    revision, cache = revision or DEFAULT_REVISION, HubCache(repo_id)
+def open_repository(repo_id: str, revision: str | None, is_complete: Callable[[HubRepository], bool]) -> HubRepository:
+    """The revision as the hub has it now. If the hub fails or stalls, the newest cached commit that `is_complete`."""
+    revision, cache = revision or _DEFAULT_REVISION, _HubCache(repo_id)
     commits = cache.commits_for(revision)
     try:
-        commit, blobs = _within(_LIMIT_IF_CACHED if commits else _LIMIT, lambda: _list(repo_id, revision))
+        commit, blobs = _with_timeout(_LIMIT_IF_CACHED if commits else _LIMIT, lambda: _list(repo_id, revision))
     except RevisionNotFoundError as error:
         if revision not in commits:  # a cached commit is what it was, even if the history has been rewritten
             raise KTransformersError(f"{repo_id} has no branch, tag or commit {revision!r}.") from error
@@ -193,7 +193,7 @@ def open_repository(repo_id: str, revision: str | None, is_whole: Callable[[HubR
             repository = HubRepository(repo_id, commit, blobs, revision)
             try:
                 if commits:
-                    _within(_LIMIT_IF_CACHED, lambda: _try_a_changed_file(repository, cache.blobs(commits[0])))
+                    _with_timeout(_LIMIT_IF_CACHED, lambda: _try_a_changed_file(repository, cache.blobs(commits[0])))
             except (KTransformersError, TimeoutError) as error:
                 warn(f"{repo_id} has changed, but its new files are out of reach ({error}). Its earlier ones are used.")
             else:
@@ -201,13 +201,13 @@ def open_repository(repo_id: str, revision: str | None, is_whole: Callable[[HubR
                 return repository
 
     cached = [HubRepository(repo_id, commit, cache.blobs(commit)) for commit in commits]
-    repository = next(filter(is_whole, cached), cached[0]) if cached[1:] else cached[0]
+    repository = next(filter(is_complete, cached), cached[0]) if cached[1:] else cached[0]
     if repository.commit != cache.commit_of(revision):
         warn(f"the cache lacks the latest files of {repo_id}, so those of commit {repository.commit} are used.")
     return repository
 
 
-def _list(repo_id: str, revision: str) -> Listing:
+def _list(repo_id: str, revision: str) -> _Listing:
     info = hub.model_info(repo_id, revision=revision, timeout=_LIMIT)
     if info.gated:  # anyone may list it
         hub.auth_check(repo_id)
@@ -227,7 +227,7 @@ def _try_a_changed_file(repository: HubRepository, cached: Collection[str]) -> N
             pass
 
 
-def _within(seconds: float, request: Callable[[], _Result]) -> _Result:
+def _with_timeout(seconds: float, request: Callable[[], _Result]) -> _Result:
     """The client's own timeouts cover neither all requests, nor their retries, nor DNS, nor an answer that trickles."""
     answer: futures.Future[_Result] = futures.Future()
 
@@ -246,7 +246,7 @@ def _within(seconds: float, request: Callable[[], _Result]) -> _Result:
 def _unreachable(repo_id: str, revision: str, error: Exception) -> KTransformersError:
     if isinstance(error, GatedRepoError):
         return _gated(repo_id)
-    name = repr(repo_id) if revision == DEFAULT_REVISION else f"{repo_id!r} at {revision!r}"
+    name = repr(repo_id) if revision == _DEFAULT_REVISION else f"{repo_id!r} at {revision!r}"
     return KTransformersError(
         f"{name} is neither a path on this machine nor a hub model that can be reached ({first_line(error)})"
     )

@@ -31,7 +31,7 @@ class ModelSource(os.PathLike[str]):
         location = str(place.repository if isinstance(place, ModelFile) else place)
         repository = next((each for each in beside if each.location == location), None)
         if isinstance(place, str):
-            place = repository or open_repository(place, revision, lambda cached: _is_whole(source, cached))
+            place = repository or open_repository(place, revision, lambda cached: _is_complete(source, cached))
         elif revision is not None:
             raise KTransformersError(f"a revision selects a commit on the hub, but {place} is on this machine.")
         elif repository:
@@ -112,6 +112,30 @@ class ModelSource(os.PathLike[str]):
         return self
 
 
+class OpenSources:
+    """The model keeps it, so that whatever is read later goes with the config and the weights."""
+
+    def __init__(self, model: PreTrainedModel, origin: ModelSource | None = None) -> None:
+        self._opened = [origin] if origin else []
+        self._name: str = model.name_or_path
+        self._commit: str | None = getattr(model.config, "_commit_hash", None)
+        model._open_sources = self
+
+    def open(self, source: Source, revision: str | None = None) -> ModelSource:
+        if same := next((each for each in self._opened if str(each) == source), None):
+            return same
+        if revision is None and self._commit and (repo_id := hub_id_of(source)) and repo_id == hub_id_of(self._name):
+            revision = self._commit
+        self._opened.append(ModelSource.of(source, revision, [each.repository for each in self._opened]))
+        return self._opened[-1]
+
+
+def origin_of(model: PreTrainedModel) -> ModelSource:
+    """The source that the model's `name_or_path` names."""
+    sources: OpenSources = vars(model).get("_open_sources") or OpenSources(model)
+    return sources.open(model.name_or_path)
+
+
 def open_weights(source: Source | HeldModel, experts: bool = True) -> StoredModel:
     """Reads the headers behind a GGUF file or shard, a safetensors file, a folder, a hub id or `hub/id:Q4_K_M`."""
     return source if isinstance(source, HeldModel) else ModelSource.of(source).read_headers(experts)
@@ -140,7 +164,7 @@ def _locate(source: Source) -> ModelFile | Repository | str:
     raise KTransformersError(f"{os.fspath(source)}: no such file or folder.")
 
 
-def _is_whole(source: Source, repository: Repository) -> bool:
+def _is_complete(source: Source, repository: Repository) -> bool:
     try:
         return bool(ModelSource(source, beside=[repository]).weights)
     except KTransformersError:
@@ -178,27 +202,3 @@ def _safetensors_files(repository: Repository, experts: bool) -> list[ModelFile]
     index = repository.find(_INDEX)
     # GGUF uploads often keep the index of the checkpoint that they were made from.
     return indexed_shards(index, experts) if index and (files or not gguf_models(repository.nested_names)) else files
-
-
-class OpenSources:
-    """The model keeps it, so that whatever is read later goes with the config and the weights."""
-
-    def __init__(self, model: PreTrainedModel, origin: ModelSource | None = None) -> None:
-        self._opened = [origin] if origin else []
-        self._name: str = model.name_or_path
-        self._commit: str | None = getattr(model.config, "_commit_hash", None)
-        model._open_sources = self
-
-    def open(self, source: Source, revision: str | None = None) -> ModelSource:
-        if same := next((each for each in self._opened if str(each) == source), None):
-            return same
-        if revision is None and self._commit and (repo_id := hub_id_of(source)) and repo_id == hub_id_of(self._name):
-            revision = self._commit
-        self._opened.append(ModelSource.of(source, revision, [each.repository for each in self._opened]))
-        return self._opened[-1]
-
-
-def origin_of(model: PreTrainedModel) -> ModelSource:
-    """The source that the model's `name_or_path` names."""
-    sources: OpenSources = vars(model).get("_open_sources") or OpenSources(model)
-    return sources.open(model.name_or_path)

@@ -1,4 +1,4 @@
-"""Lazy rearrangements of tensors. Whatever only moves whole rows keeps quantized weights as they are."""
+"""Lazy views of tensors. Whatever only moves whole rows keeps quantized weights as they are."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -134,7 +134,7 @@ class Computed(LazyTensor):
 
 
 class Quantized(LazyTensor):
-    """Float weights, rounded to a block type as they are read."""
+    """Float weights, quantized to a block type as they are read."""
 
     def __init__(self, source: LazyTensor, kind: WeightType, cpu: native.Cpu) -> None:
         super().__init__(source.name, kind, source.shape)
@@ -147,39 +147,6 @@ class Quantized(LazyTensor):
 
     def read(self, start: int, stop: int) -> Rows:
         return self._cpu.quantize(self.type.name, as_array(self.source.decode(start, stop)))
-
-
-def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
-    _check_alike(parts, lambda shape: shape)
-    return Joined([Reshaped(part, (1, *part.shape)) for part in parts], dim=0)
-
-
-def transpose(tensor: LazyTensor) -> LazyTensor:
-    return tensor.source if isinstance(tensor, Transposed) else Transposed(tensor)
-
-
-def split_in_two(tensor: LazyTensor, *, interleaved: bool) -> tuple[LazyTensor, LazyTensor]:
-    """[count, 2 * rows, columns] as two [count, rows, columns]: each matrix's halves, or its even and odd rows."""
-    count, rows, columns = tensor.shape[0], tensor.shape[1] // 2, tensor.shape[2]
-    shape = (count, rows, columns)
-    if interleaved:
-        return Selected(tensor, shape, lambda row: 2 * row), Selected(tensor, shape, lambda row: 2 * row + 1)
-    if isinstance(tensor, Joined) and [part.shape for part in tensor.parts] == [shape, shape]:
-        return tensor.parts[0], tensor.parts[1]  # each in its own type
-    return (
-        Selected(tensor, shape, lambda row: row + row // rows * rows),
-        Selected(tensor, shape, lambda row: row + row // rows * rows + rows),
-    )
-
-
-def _check_alike(parts: Sequence[LazyTensor], aspect: Callable[[tuple[int, ...]], object]) -> None:
-    first = parts[0]
-    for part in parts:
-        if len(part.shape) != len(first.shape) or aspect(part.shape) != aspect(first.shape):
-            raise KTransformersError(
-                f"{part.name} has the shape {list(part.shape)}, which does not go with {first.name}'s "
-                f"{list(first.shape)}."
-            )
 
 
 class TakenColumns(LazyTensor):
@@ -234,3 +201,36 @@ class Interleaved(LazyTensor):
             for part in self.parts
         ]
         return np.stack(halves, axis=1).reshape(2 * (last - first), -1)[start - 2 * first : stop - 2 * first]
+
+
+def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
+    _check_alike(parts, lambda shape: shape)
+    return Joined([Reshaped(part, (1, *part.shape)) for part in parts], dim=0)
+
+
+def transpose(tensor: LazyTensor) -> LazyTensor:
+    return tensor.source if isinstance(tensor, Transposed) else Transposed(tensor)
+
+
+def split_in_two(tensor: LazyTensor, *, interleaved: bool) -> tuple[LazyTensor, LazyTensor]:
+    """[count, 2 * rows, columns] as two [count, rows, columns]: each matrix's halves, or its even and odd rows."""
+    count, rows, columns = tensor.shape[0], tensor.shape[1] // 2, tensor.shape[2]
+    shape = (count, rows, columns)
+    if interleaved:
+        return Selected(tensor, shape, lambda row: 2 * row), Selected(tensor, shape, lambda row: 2 * row + 1)
+    if isinstance(tensor, Joined) and [part.shape for part in tensor.parts] == [shape, shape]:
+        return tensor.parts[0], tensor.parts[1]  # each in its own type
+    return (
+        Selected(tensor, shape, lambda row: row + row // rows * rows),
+        Selected(tensor, shape, lambda row: row + row // rows * rows + rows),
+    )
+
+
+def _check_alike(parts: Sequence[LazyTensor], aspect: Callable[[tuple[int, ...]], object]) -> None:
+    first = parts[0]
+    for part in parts:
+        if len(part.shape) != len(first.shape) or aspect(part.shape) != aspect(first.shape):
+            raise KTransformersError(
+                f"{part.name} has the shape {list(part.shape)}, which does not go with {first.name}'s "
+                f"{list(first.shape)}."
+            )

@@ -14,7 +14,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from ktransformers import KTransformersError
 from ktransformers.kernels.cpu import select_cpu
 from ktransformers.weights.packed import pack_by_rows
-from ktransformers.weights.quantized import fold
+from ktransformers.weights.quantized import join_parts
 from ktransformers.weights.sources import open_weights
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, words
 
@@ -25,14 +25,14 @@ with safe_open(FIXTURE, "pt") as file:
 
 @pytest.fixture
 def read(tmp_path):
-    """The weight that a layer's parts fold into."""
+    """The weight that a layer's parts join_parts into."""
 
     def write_and_fold(parts, config, module="layer"):
         path = tmp_path / "layer.safetensors"
         save_file({f"{module}.{name}": part.contiguous() for name, part in parts.items()}, path)
-        folded = fold(open_weights(path).tensors, config)
-        assert list(folded) == [f"{module}.weight"]
-        return folded[f"{module}.weight"]
+        joined = join_parts(open_weights(path).tensors, config)
+        assert list(joined) == [f"{module}.weight"]
+        return joined[f"{module}.weight"]
 
     return write_and_fold
 

@@ -149,7 +149,7 @@ def test_a_stub_config_is_passed_over(stub, file, tmp_path):
 def test_a_broken_file_warns_beside_a_gguf_and_fails_in_a_named_folder(name, read, file, tmp_path):
     save_own_files(tmp_path)
     (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\n")
-    with pytest.warns(KTransformersWarning, match=f"{name} is a git-lfs pointer.*passed over"):
+    with pytest.warns(KTransformersWarning, match=f"{name} is a git-lfs pointer.*is ignored"):
         assert read(file).vocab_size == 384
     with pytest.raises(KTransformersError, match=f"{name} is a git-lfs pointer"):
         read(tmp_path)

@@ -70,7 +70,7 @@ def _experts_format(stored: StoredModel) -> str:
         return "GGUF"
     experts = {name: tensor for name, tensor in stored.tensors.items() if ROUTED_EXPERTS in name} or stored.tensors
     weights = Counter[str]()
-    for tensor in quantized.fold(experts, stored.quantization_config()).values():
+    for tensor in quantized.join_parts(experts, stored.quantization_config()).values():
         weights[tensor.type.name.partition("_G")[0]] += tensor.rows * tensor.columns
     [(held, _)] = weights.most_common(1)
     return GPTQ_INT4 if held == "INT4" and any(name.endswith(".qweight") for name in experts) else held

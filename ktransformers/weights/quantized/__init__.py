@@ -5,21 +5,21 @@ from typing import Any
 
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.quantized import compressed_tensors, gptq, scaled
-from ktransformers.weights.quantized.grouped import Parts
+from ktransformers.weights.quantized.grouped import TensorParts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 
 _METHODS = ("auto-round", "awq", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8")
 
-# How activations and the cache would be rounded. We keep both more exactly.
+# How activations and the KV cache would be quantized. We keep both at a higher precision.
 _ACTIVATION_SUFFIXES = (
     *(f".{name}_{part}" for name in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")),
     ".activation_scale",
 )
 
 
-def fold(tensors: Mapping[str, FileTensor], config: Mapping[str, Any] | None) -> dict[str, LazyTensor]:
+def join_parts(tensors: Mapping[str, FileTensor], config: Mapping[str, Any] | None) -> dict[str, LazyTensor]:
     """The tensors under the names that a float checkpoint would give them. `config` is its quantization_config."""
-    parts = Parts(tensors, config or {})
+    parts = TensorParts(tensors, config or {})
     if parts.method and parts.method not in _METHODS:
         raise KTransformersError(
             f"{next(iter(tensors.values())).file.repository} is quantized with {parts.method!r}, which cannot be read. "
@@ -28,7 +28,7 @@ def fold(tensors: Mapping[str, FileTensor], config: Mapping[str, Any] | None) ->
     weights: dict[str, LazyTensor] = {}
     for name, tensor in tensors.items():
         try:
-            weights |= _fold_one(name, tensor, parts)
+            weights |= _join_one(name, tensor, parts)
         except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
             raise parts.error(tensor, f"does not fit the checkpoint's quantization_config ({error})") from error
     rest = {name: tensor for name, tensor in tensors.items() if name not in parts.taken}
@@ -37,7 +37,7 @@ def fold(tensors: Mapping[str, FileTensor], config: Mapping[str, Any] | None) ->
     return rest | weights
 
 
-def _fold_one(name: str, tensor: FileTensor, parts: Parts) -> dict[str, LazyTensor]:
+def _join_one(name: str, tensor: FileTensor, parts: TensorParts) -> dict[str, LazyTensor]:
     """Nothing, unless `tensor` holds the codes of a weight."""
     module, _, attribute = name.rpartition(".")
     if attribute == "qweight":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ktransformers.weights.quantized import scaled
-from ktransformers.weights.quantized.grouped import Parts
+from ktransformers.weights.quantized.grouped import TensorParts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 from ktransformers.weights.types import FLOAT_TYPES, INTEGERS, Rows, unpack_nibbles
 
@@ -16,7 +16,7 @@ class _Integers(scaled.ScaledRows):
     """Codes and zero points are signed if they are stored a byte each, and biased if they are packed."""
 
     def __init__(
-        self, codes: FileTensor, bits: int, block: Sequence[int] | None, symmetric: bool, parts: Parts
+        self, codes: FileTensor, bits: int, block: Sequence[int] | None, symmetric: bool, parts: TensorParts
     ) -> None:
         weight = codes.name.removesuffix("_packed")
         is_packed = weight != codes.name
@@ -52,7 +52,7 @@ class _Integers(scaled.ScaledRows):
         return fields.swapaxes(1, 2).reshape(len(words) * word_rows, -1)[start % word_rows :][: stop - start]
 
 
-def read(codes: FileTensor, parts: Parts) -> LazyTensor:
+def read(codes: FileTensor, parts: TensorParts) -> LazyTensor:
     module = codes.name.rpartition(".")[0]
     scheme = _scheme(module, codes, parts)
     parts.take(codes.name)
@@ -74,7 +74,7 @@ def read(codes: FileTensor, parts: Parts) -> LazyTensor:
     raise parts.error(codes, f"holds {bits}-bit {kind} weights. Those of 4 and 8 bits can be read")
 
 
-def _scheme(module: str, codes: FileTensor, parts: Parts) -> Mapping[str, Any]:
+def _scheme(module: str, codes: FileTensor, parts: TensorParts) -> Mapping[str, Any]:
     """How the module's weights are quantized. Names win over patterns, in sorted order, and those over classes."""
     transforms = (parts.config.get("transform_config") or {}).get("config_groups") or {}
     if any("weight" not in use["location"] for transform in transforms.values() for use in transform["apply"]):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ktransformers.weights.quantized.grouped import GroupedTensor, Parts
+from ktransformers.weights.quantized.grouped import GroupedTensor, TensorParts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 from ktransformers.weights.types import FLOAT_TYPES, INTEGERS, Rows, pack_nibbles, unpack_nibbles
 
@@ -13,7 +13,7 @@ _FORMATS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}  # the others are lai
 class _Gptq(GroupedTensor):
     """A word of `qweight` holds neighbouring columns of one row; a word of `qzeros`, neighbouring rows."""
 
-    def __init__(self, codes: FileTensor, scales: FileTensor, zeros: FileTensor, parts: Parts) -> None:
+    def __init__(self, codes: FileTensor, scales: FileTensor, zeros: FileTensor, parts: TensorParts) -> None:
         if zeros.type.name != "I32":
             raise parts.error(zeros, f"has the type {zeros.type.name}. Only a pack_dtype of int32 can be read")
         groups, rows = scales.shape
@@ -37,7 +37,7 @@ class _Gptq(GroupedTensor):
         # GPTQModel subtracts from whole words, so that a zero point of 0 borrows from its neighbour.
         self._borrows = "gptqmodel" in str(parts.config.get("meta"))
 
-    def _check_codes(self, codes: FileTensor, rows: int, parts: Parts) -> int:
+    def _check_codes(self, codes: FileTensor, rows: int, parts: TensorParts) -> int:
         """Returns the number of columns."""
         parts.check(codes, ("I32",), (codes.rows, rows))
         return codes.rows * self._word_fields
@@ -69,7 +69,7 @@ class _Gptq(GroupedTensor):
 class _Awq(_Gptq):
     """The words of both `qweight` and `qzeros` hold neighbouring rows, the even ones first."""
 
-    def _check_codes(self, codes: FileTensor, rows: int, parts: Parts) -> int:
+    def _check_codes(self, codes: FileTensor, rows: int, parts: TensorParts) -> int:
         parts.check(codes, ("I32",), (codes.rows, rows // 8))
         return codes.rows
 
@@ -83,7 +83,7 @@ class _Awq(_Gptq):
         return fields.take(_AWQ_NIBBLES, axis=1)
 
 
-def read(module: str, parts: Parts) -> LazyTensor:
+def read(module: str, parts: TensorParts) -> LazyTensor:
     codes = parts.tensors[f"{module}.qweight"]
     parts.take(codes.name)
     if parts.method not in ("gptq", "awq", "auto-round"):
@@ -99,7 +99,7 @@ def read(module: str, parts: Parts) -> LazyTensor:
     return (_Awq if is_awq else _Gptq)(codes, scales, zeros, parts)
 
 
-def _group_size(columns: int, scales: FileTensor, parts: Parts) -> int:
+def _group_size(columns: int, scales: FileTensor, parts: TensorParts) -> int:
     """The config has one for all, but a layer may have its own. The last group may be cut short."""
     overrides = (each for key in ("dynamic", "extra_config") for each in (parts.config.get(key) or {}).values())
     for settings in (parts.config, *overrides):
@@ -111,13 +111,13 @@ def _group_size(columns: int, scales: FileTensor, parts: Parts) -> int:
     return columns // scales.rows
 
 
-def _layout(parts: Parts) -> str:
+def _layout(parts: TensorParts) -> str:
     keys = ("checkpoint_format", "version", "format") if parts.method == "awq" else ("checkpoint_format", "format")
     layout = next(filter(None, map(parts.config.get, keys)), "")
     return str(getattr(layout, "value", layout)).lower()
 
 
-def _packing(parts: Parts) -> str:
+def _packing(parts: TensorParts) -> str:
     """AutoRound's, which its older releases call the backend."""
     if parts.method != "auto-round":
         return ""
@@ -125,7 +125,7 @@ def _packing(parts: Parts) -> str:
     return "auto_round:auto_gptq" if packing == "auto" else packing
 
 
-def _stores_zeros_less_one(parts: Parts) -> bool:
+def _stores_zeros_less_one(parts: TensorParts) -> bool:
     if parts.method == "auto-round":
         return "gptq" in _packing(parts).replace("gptqmodel", "")
     return _layout(parts) != "gptq_v2"

@@ -15,7 +15,9 @@ from ktransformers.weights.types import Element, Rows, group_type, pack_nibbles,
 EXPONENT_TYPES = ("F8_E8M0", "U8")  # scales that are 2^(byte - 127)
 
 
-class Parts:
+class TensorParts:
+    """A checkpoint's tensors, from which a reader takes the codes, scales and zero points of each weight."""
+
     def __init__(self, tensors: Mapping[str, FileTensor], config: Mapping[str, Any]) -> None:
         self.tensors = tensors
         self.config = config
@@ -99,5 +101,5 @@ class GroupedTensor(LazyTensor):
             return None
         order = np.argsort(stored, kind="stable")
         if not np.array_equal(stored[order], in_order):
-            raise Parts.error(self._group_index, f"does not give each group {self._group_columns} columns")
+            raise TensorParts.error(self._group_index, f"does not give each group {self._group_columns} columns")
         return order.astype(np.int32)

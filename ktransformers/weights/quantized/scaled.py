@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ktransformers.weights import views
-from ktransformers.weights.quantized.grouped import EXPONENT_TYPES, GroupedTensor, Parts
+from ktransformers.weights.quantized.grouped import EXPONENT_TYPES, GroupedTensor, TensorParts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 from ktransformers.weights.types import FLOAT_TYPES, FP8, MXFP4, Element, Rows
 
@@ -48,27 +48,27 @@ class ScaledRows(GroupedTensor):
         return grid.read_as_rows(grid_rows, int(wanted[0]), int(wanted[-1]) + 1)[wanted - wanted[0]]
 
 
-def holds_codes(tensor: FileTensor, parts: Parts) -> bool:
+def holds_codes(tensor: FileTensor, parts: TensorParts) -> bool:
     if tensor.type.name in ("I8", "U8"):  # also the types of scales, zero points and plain integers
         return _scales_name(tensor, parts) is not None
     is_weight = len(tensor.shape) >= 2 and not tensor.name.endswith(("scale", "zero_point"))
     return is_weight and tensor.type.name in ("F8_E4M3", "F8_E5M2", "F4")
 
 
-def read(codes: FileTensor, parts: Parts) -> LazyTensor:
+def read(codes: FileTensor, parts: TensorParts) -> LazyTensor:
     if codes.type.name in ("I8", "U8", "F4"):
         return read_mxfp4(codes, take_scales(codes, parts), parts)
     return read_fp8(codes, parts.config.get("weight_block_size"), parts)
 
 
-def read_fp8(codes: FileTensor, block: Sequence[int] | None, parts: Parts) -> LazyTensor:
+def read_fp8(codes: FileTensor, block: Sequence[int] | None, parts: TensorParts) -> LazyTensor:
     parts.check(codes, ("F8_E4M3",))
     scales = take_scales(codes, parts)
     parts.check(scales, FLOAT_TYPES + EXPONENT_TYPES)
     return ScaledRows(codes, FP8, codes.shape, scales, block)
 
 
-def read_mxfp4(codes: FileTensor, scales: FileTensor, parts: Parts) -> LazyTensor:
+def read_mxfp4(codes: FileTensor, scales: FileTensor, parts: TensorParts) -> LazyTensor:
     if scales.type.is_float:
         raise parts.error(codes, "holds integer codes, which can be read only as compressed-tensors, GPTQ or AWQ")
     if scales.type.name == "F8_E4M3":
@@ -78,7 +78,7 @@ def read_mxfp4(codes: FileTensor, scales: FileTensor, parts: Parts) -> LazyTenso
     return ScaledRows(codes, MXFP4, shape, scales, _MICROSCALED_BLOCK)
 
 
-def read_gpt_oss(codes: FileTensor, parts: Parts) -> LazyTensor:
+def read_gpt_oss(codes: FileTensor, parts: TensorParts) -> LazyTensor:
     """The codes are [experts, rows, groups, 16], and the model's parameter is [experts, columns, rows]."""
     scales = parts.require(codes.name.removesuffix("blocks") + "scales", codes)
     parts.take(codes.name)
@@ -88,11 +88,11 @@ def read_gpt_oss(codes: FileTensor, parts: Parts) -> LazyTensor:
     return views.transpose(ScaledRows(codes, MXFP4, shape, scales, _MICROSCALED_BLOCK))
 
 
-def take_scales(codes: FileTensor, parts: Parts) -> FileTensor:
+def take_scales(codes: FileTensor, parts: TensorParts) -> FileTensor:
     return parts.require(_scales_name(codes, parts) or f"{codes.name}_scale_inv", codes)
 
 
-def _scales_name(codes: FileTensor, parts: Parts) -> str | None:
+def _scales_name(codes: FileTensor, parts: TensorParts) -> str | None:
     """Despite its name, `scale_inv` multiplies too."""
     names = [f"{codes.name}_scale_inv", f"{codes.name}_scale"]
     if codes.name.endswith(".weight"):
@@ -114,6 +114,6 @@ def _block_size(shape: tuple[int, ...], scales: FileTensor, declared: Sequence[i
         if height and width and scales.shape == (*leading, -(-rows // height), -(-columns // width)):
             return height, width
     blocks = f" in blocks of {list(declared)}" if declared else ""
-    raise Parts.error(
+    raise TensorParts.error(
         scales, f"has the shape {list(scales.shape)}, which does not fit weights of {list(shape)}{blocks}"
     )
