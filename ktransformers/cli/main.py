@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from typing import Annotated
 
@@ -69,7 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             stream.reconfigure(errors="backslashreplace")  # the locale may lack a character
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *args, **kwargs: terminal.note(f"warning: {message}")
+        note_once = cache(terminal.note)  # Python forgets what it has shown whenever a library touches the filters
+        warnings.showwarning = lambda message, *args, **kwargs: note_once(f"warning: {message}")
         try:
             flags = _flags_by_command()
             words = _command_first(launch.fold_switches(sys.argv[1:] if arguments is None else arguments), flags)

@@ -2,12 +2,12 @@
 
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ktransformers import machine
-from ktransformers.errors import KTransformersError, unknown_name, warn
+from ktransformers.errors import KTransformersError, unknown_name
 from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.attention import BACKENDS
 from ktransformers.weights.files import Source
@@ -21,21 +21,21 @@ _LEAST = {"threads": 1, "max_context": 1, "gpu_experts": 0, "gpu_prefill_thresho
 class Options:
     threads: int | None = None  # by default, one for each usable physical core
     device: str | None = None  # of what no rule places; "cpu" overrides the rules too
-    quantize: str | None = None  # rounds float weights while loading
+    quantize: str | None = None  # quantizes float weights while loading
     expert_weights: Source | None = None  # a second source, for the routed experts
     fuse: bool = True  # runs whole decoder layers as one unit
     bf16_products: bool = False  # lets the CPU round to bf16 where it has instructions for that
     numa_nodes: Sequence[int] | None = None  # by default, those that the process may use
 
     # These matter only with a GPU.
-    max_context: int | None = None  # the tokens that its cache has room for from the start
+    max_context: int | None = None  # the tokens that its KV cache is allocated for
     attention_backend: str = "auto"
     use_cuda_graph: bool = True
     gpu_experts: int | None = None  # of each layer; by default as many as fit, unless a rule names their op
     expert_profile: Source | None = None  # says which are used most
-    refresh_gpu_experts: bool = False  # keeps those that the last streamed prompt used most
-    gpu_prefill_threshold: int = 1024  # from so many tokens on, experts are streamed to it; 0 for never
-    deferred_experts: int = 0  # of each decoded token, so many are added a layer late
+    refresh_gpu_experts: bool = False  # keeps those that the last streamed prefill used most
+    gpu_prefill_threshold: int = 1024  # a prefill this long streams the CPU experts to it; 0 for never
+    deferred_experts: int = 0  # in decode, this many of a token's experts are added a layer late
 
     revision: str | None = None  # of a model on the hub: a branch, a tag or a commit
 
@@ -91,26 +91,3 @@ def _choice(kind: str, value: object, choices: Sequence[str]) -> str:
     if str(value).lower() not in choices:
         raise KTransformersError(unknown_name(kind, value, choices))
     return str(value).lower()
-
-
-@dataclass
-class Wishes(Options):
-    """Planning changes them."""
-
-    flags: Mapping[str, str] = field(default_factory=dict)  # by each option that may shrink, the flag that set it
-
-
-def as_wishes(options: Options, flags: Mapping[str, str]) -> Options:
-    return Wishes(**vars(options), flags=flags) if flags else options
-
-
-def is_wish(options: Options, name: str) -> bool:
-    return isinstance(options, Wishes) and name in options.flags
-
-
-def settle(options: Options, name: str, fitting: object, problem: str) -> None:
-    """For an option that cannot be honoured."""
-    if not isinstance(options, Wishes) or name not in options.flags:
-        raise KTransformersError(problem)
-    warn(f"{options.flags[name]}: {problem} Going on with {name}={fitting!r}.")
-    setattr(options, name, fitting)

@@ -10,7 +10,7 @@ from ktransformers.errors import KTransformersError, OptionError, warn
 from ktransformers.legacy.launch.flags import LaunchLine
 from ktransformers.legacy.launch.sglang import FLOATS, GPTQ_INT4, METHODS
 from ktransformers.optimize.optimize import plan_pretrained
-from ktransformers.optimize.options import Options, as_wishes
+from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.weights import quantized
 from ktransformers.weights.files import Source
@@ -25,7 +25,6 @@ def plan_to_fit(
 ) -> tuple[PreTrainedModel, Plan]:
     """`plan_pretrained`, but a value from one of their flags is lowered to fit, where our own would be an error."""
     flags = line.lowerable
-    options = as_wishes(options, flags)
     changes = {}  # by option, so that one which is lowered twice is announced once
     is_flashinfer = options.attention_backend == "flashinfer" and "attention_backend" in flags
     if tries_flashinfer := is_flashinfer and importlib.util.find_spec("flashinfer"):
@@ -35,8 +34,8 @@ def plan_to_fit(
             model, plan = plan_pretrained(source, weights, rules, options)
             if line.method:
                 check_method(line.method, plan.checkpoint.stored_experts or plan.checkpoint.stored)
-            if not all(budget.fits for budget in plan.budgets.values()):
-                plan.check_memory()
+            if "gpu_experts" in flags and plan.budgets:
+                _check_gpu_experts(plan, options)
             break
         except OptionError as error:
             if error.option not in flags or error.supported == getattr(options, error.option):
@@ -48,6 +47,15 @@ def plan_to_fit(
     for option, change in changes.items():
         warn(f"{flags[option]}: {change}")
     return model, plan
+
+
+def _check_gpu_experts(plan: Plan, options: Options) -> None:
+    """With a shorter message, since the plan's own has advice that we are about to follow."""
+    try:
+        plan.check_memory()
+    except OptionError as error:
+        problem = f"gpu_experts={options.gpu_experts} does not fit into the GPU's free memory."
+        raise OptionError(problem, error.option, error.supported) from None
 
 
 def check_method(method: str, stored: StoredModel) -> None:
