@@ -70,7 +70,7 @@ template <class Work>
 void without_gil(const Work& work) {
   try {
     const ReleasedGil released;
-    const Watch watch(ReleasedGil::a_signal_handler_raises);
+    const InterruptCheck interrupts(ReleasedGil::a_signal_handler_raises);
     work();
   } catch (const Interrupted&) {
     throw py::error_already_set();

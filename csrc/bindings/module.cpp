@@ -167,15 +167,16 @@ void bind_weights(py::module_& module) {
 
   py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix", py::buffer_protocol())
       .def(py::init([](std::string_view type, int64_t count, int64_t rows, int64_t columns,
-                       const std::optional<Array<int32_t>>& orders, std::vector<int64_t> homes) {
+                       const std::optional<Array<int32_t>>& orders, std::vector<int64_t> node_bounds) {
              return std::make_shared<Matrix>(find_format(type), count, rows, columns, copy_of(orders),
-                                             std::move(homes));
+                                             std::move(node_bounds));
            }),
            "type"_a, "count"_a, "rows"_a, "columns"_a, "column_orders"_a.noconvert() = py::none(),
-           "homes"_a = py::tuple())
+           "node_bounds"_a = py::tuple())
       .def_buffer([](const Matrix& matrix) {
-        const Pages& pages = matrix.pages();
-        return py::buffer_info(reinterpret_cast<const uint8_t*>(pages.data()), static_cast<py::ssize_t>(pages.size()));
+        const WeightMemory& memory = matrix.memory();
+        return py::buffer_info(reinterpret_cast<const uint8_t*>(memory.data()),
+                               static_cast<py::ssize_t>(memory.size()));
       });
 
   constexpr Gating kSilu;

@@ -24,7 +24,7 @@ void add_bias(float* values, const std::vector<float>& bias, int64_t start, int6
 
 }  // namespace
 
-// One share's work on one run of tokens. A slot is one (token, expert) pair; slots are sorted by expert.
+// One NUMA node's work on some consecutive tokens. A slot is one (token, expert) pair; slots are sorted by expert.
 class Experts::Pass {
  public:
   Pass(const Experts& layer, std::span<const Part> parts, const Cpu& cpu, const RoutedTokens& input)
@@ -34,11 +34,11 @@ class Experts::Pass {
 
   void run(float* out) {
     encode_inputs();
-    expand_all();
+    run_gate_up();
     // Each task owns its columns of the output and adds the experts in order of id, so a token's sum is the same
     // whatever its batch and the number of threads.
     const Partition rows(layer_.hidden_size_, cpu_.wanted_tasks(input_.tokens), kTaskRows);
-    parallel_for(cpu_.team(), rows.count(), [&](int64_t task) { contract(rows[task], out); });
+    parallel_for(cpu_.team(), rows.count(), [&](int64_t task) { run_down(rows[task], out); });
   }
 
  private:
@@ -48,14 +48,14 @@ class Experts::Pass {
   };
 
   // Slots of one expert, few enough for one product.
-  struct Batch {
+  struct ExpertBatch {
     int64_t expert;
     Range slots;
   };
 
   // Some rows of gate and up, for one batch.
   struct Task {
-    const Batch* batch;
+    const ExpertBatch* batch;
     size_t part;
     Range rows;
   };
@@ -86,9 +86,9 @@ class Experts::Pass {
 
   const ExpertSlice& slice_of(size_t part) const { return layer_.slices_[parts_[part].slice]; }
 
-  std::span<const Batch> batches_of(size_t part) const {
+  std::span<const ExpertBatch> batches_of(size_t part) const {
     const auto first_from = [&](int64_t expert) {
-      return std::ranges::lower_bound(batches_, expert, {}, &Batch::expert);
+      return std::ranges::lower_bound(batches_, expert, {}, &ExpertBatch::expert);
     };
     return {first_from(parts_[part].experts.begin), first_from(parts_[part].experts.end)};
   }
@@ -102,7 +102,7 @@ class Experts::Pass {
     }
   }
 
-  void expand_all() {
+  void run_gate_up() {
     std::vector<Task> tasks;
     int64_t products = 0;
     for (size_t part = 0; part < parts_.size(); ++part) products += batches_of(part).size();
@@ -111,18 +111,18 @@ class Experts::Pass {
       const Matrix& down = *slice_of(part).down;
       activations_.emplace_back(cpu_.kernels(down.format()), slots_.size(), down.columns());
       const Partition rows(down.columns(), pieces, kGroupColumns);
-      for (const Batch& batch : batches_of(part)) {
+      for (const ExpertBatch& batch : batches_of(part)) {
         for (int64_t piece = 0; piece < rows.count(); ++piece) tasks.push_back({&batch, part, rows[piece]});
       }
     }
     // The largest first, so that the threads finish together.
     std::ranges::stable_sort(tasks, std::greater{}, [](const Task& task) { return task.batch->slots.size(); });
     parallel_for(cpu_.team(), tasks.size(),
-                 [&](int64_t i) { expand(tasks[i], tasks[std::min<size_t>(i + cpu_.threads, tasks.size() - 1)]); });
+                 [&](int64_t i) { gate_up(tasks[i], tasks[std::min<size_t>(i + cpu_.threads, tasks.size() - 1)]); });
   }
 
   // An expert with a column order of its own cannot read the inputs that the others share.
-  BatchInputs inputs_of(const Batch& batch, const Matrix& matrix, const Inputs& shared) const {
+  BatchInputs inputs_of(const ExpertBatch& batch, const Matrix& matrix, const Inputs& shared) const {
     BatchInputs inputs;
     if (matrix.is_reordered()) inputs.own.emplace(cpu_.kernels(matrix.format()), batch.slots.size(), matrix.columns());
     for (int64_t i = 0; i < batch.slots.size(); ++i) {
@@ -134,8 +134,8 @@ class Experts::Pass {
   }
 
   // Gate, up and the activation, encoded as the input of down.
-  void expand(const Task& task, const Task& next) {
-    const Batch& batch = *task.batch;
+  void gate_up(const Task& task, const Task& next) {
+    const ExpertBatch& batch = *task.batch;
     const size_t count = batch.slots.size();
     const ExpertSlice& matrices = slice_of(task.part);
     const BatchInputs gate_inputs = inputs_of(batch, *matrices.gate, *gate_inputs_);
@@ -159,22 +159,22 @@ class Experts::Pass {
   }
 
   // Down and the weighted sum, for some rows of down in every expert.
-  void contract(Range rows, float* out) const {
+  void run_down(Range rows, float* out) const {
     for (int64_t token = 0; token < input_.tokens; ++token) {
       std::fill_n(out + token * layer_.hidden_size_ + rows.begin, rows.size(), 0.0f);
     }
     for (size_t part = 0; part < parts_.size(); ++part) {
-      const std::span<const Batch> batches = batches_of(part);
+      const std::span<const ExpertBatch> batches = batches_of(part);
       for (size_t i = 0; i < batches.size(); ++i) {
         const bool is_last = i + 1 == batches.size();  // then comes this thread's next task
         const int64_t next_row = std::min(rows.begin + is_last * cpu_.threads * rows.size(), layer_.hidden_size_ - 1);
-        contract(batches[i], part, rows, slice_of(part).down->panel(batches[is_last ? 0 : i + 1].expert, next_row),
+        run_down(batches[i], part, rows, slice_of(part).down->panel(batches[is_last ? 0 : i + 1].expert, next_row),
                  out);
       }
     }
   }
 
-  void contract(const Batch& batch, size_t part, Range all_rows, const std::byte* next, float* out) const {
+  void run_down(const ExpertBatch& batch, size_t part, Range all_rows, const std::byte* next, float* out) const {
     const size_t count = batch.slots.size();
     const std::byte* inputs[kMaxProductTokens];
     for (size_t i = 0; i < count; ++i) inputs[i] = activations_[part].row(batch.slots.begin + i);
@@ -200,7 +200,7 @@ class Experts::Pass {
   const Cpu& cpu_;
   const RoutedTokens input_;
   std::vector<Slot> slots_;
-  std::vector<Batch> batches_;
+  std::vector<ExpertBatch> batches_;
   std::optional<Inputs> gate_inputs_, up_inputs_;  // a row a token
   std::vector<Inputs> activations_;                // for each part, a row a slot
 };
@@ -221,7 +221,7 @@ Experts::Experts(std::vector<ExpertSlice> slices, ExpertBiases biases, Gating ga
     check(&slice.gate->format() == &first.gate->format() && &slice.up->format() == &first.up->format(),
           "a projection must have one format in all slices");
     check(!slice.down->is_reordered(), "down's column order must be folded into the rows of gate and up");
-    check_equal("a slice's number of homes", slice.down->homes().size(), first.down->homes().size());
+    check_equal("a slice's number of node bounds", slice.down->node_bounds().size(), first.down->node_bounds().size());
     if (width == 0) continue;
     slices_.push_back(slice);
     slice_starts_.push_back(intermediate_size_);
@@ -235,16 +235,17 @@ Experts::Experts(std::vector<ExpertSlice> slices, ExpertBiases biases, Gating ga
   check_bias(biases_.gate, intermediate_size_);
   check_bias(biases_.up, intermediate_size_);
   check_bias(biases_.down, hidden_size_);
-  share_out();
+  assign_parts_to_nodes();
 }
 
-void Experts::share_out() {
+void Experts::assign_parts_to_nodes() {
   for (size_t slice = 0; slice < slices_.size(); ++slice) {
-    std::vector<int64_t> homes = slices_[slice].down->homes();
-    if (homes.empty()) homes = {0, count_};
-    shares_.resize(homes.size() - 1);
-    for (size_t node = 0; node < shares_.size(); ++node) {
-      if (homes[node] < homes[node + 1]) shares_[node].push_back({slice, {homes[node], homes[node + 1]}});
+    std::vector<int64_t> node_bounds = slices_[slice].down->node_bounds();
+    if (node_bounds.empty()) node_bounds = {0, count_};
+    parts_by_node_.resize(node_bounds.size() - 1);
+    for (size_t node = 0; node < parts_by_node_.size(); ++node) {
+      if (node_bounds[node] < node_bounds[node + 1])
+        parts_by_node_[node].push_back({slice, {node_bounds[node], node_bounds[node + 1]}});
     }
   }
 }
@@ -261,18 +262,18 @@ void Experts::wait(const Cpu& cpu, const RoutedTokens& input, std::unique_ptr<Pe
     const int64_t first_choice = tokens.begin * input.top_k, first_value = tokens.begin * hidden_size_;
     const RoutedTokens piece{input.hidden + first_value, input.topk_ids + first_choice,
                              input.topk_weights + first_choice, tokens.size(), input.top_k};
-    if (shares_.size() > 1) return run_on_nodes(cpu, piece, out + first_value);
-    Pass(*this, shares_.front(), cpu, piece).run(out + first_value);
+    if (parts_by_node_.size() > 1) return run_on_nodes(cpu, piece, out + first_value);
+    Pass(*this, parts_by_node_.front(), cpu, piece).run(out + first_value);
   });
 }
 
 // Each node encodes the inputs for itself and keeps its own sums, so the nodes meet only to add those, in order.
 void Experts::run_on_nodes(const Cpu& cpu, const RoutedTokens& input, float* out) const {
-  check_equal("the number of NUMA nodes", cpu.team().nodes.size(), shares_.size());
-  std::vector<std::optional<Scratch<float>>> sums(shares_.size());
+  check_equal("the number of NUMA nodes", cpu.team().nodes.size(), parts_by_node_.size());
+  std::vector<std::optional<Scratch<float>>> sums(parts_by_node_.size());
   for_each_node(cpu.team(), [&](size_t node, const Team& local) {
     const Cpu local_cpu{cpu.target, local.threads};
-    Pass(*this, shares_[node], local_cpu, input).run(sums[node].emplace(input.tokens * hidden_size_).data());
+    Pass(*this, parts_by_node_[node], local_cpu, input).run(sums[node].emplace(input.tokens * hidden_size_).data());
   });
   cpu.for_each_row(input.tokens, hidden_size_, [&](int64_t token) {
     const int64_t start = token * hidden_size_;

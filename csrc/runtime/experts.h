@@ -10,7 +10,7 @@ namespace kt {
 
 // A range of every expert's intermediate dimension: those rows of gate and up, and those columns of down.
 // Slices share nothing but the input and the output, so an expert's slice runs on the NUMA node that holds it, as
-// the homes of down say. A slice may be empty.
+// the node bounds of down say. A slice may be empty.
 struct ExpertSlice {
   std::shared_ptr<const Matrix> gate, up, down;
 };
@@ -40,12 +40,12 @@ class Experts final : public ExpertsBackend {
     Range experts;
   };
 
-  void share_out();
+  void assign_parts_to_nodes();
   void run_on_nodes(const Cpu& cpu, const RoutedTokens& input, float* out) const;
 
   std::vector<ExpertSlice> slices_;  // the empty ones are left out
   std::vector<int64_t> slice_starts_;
-  std::vector<std::vector<Part>> shares_;  // one for each node, or one for all threads
+  std::vector<std::vector<Part>> parts_by_node_;  // one for each node, or one for all threads
   ExpertBiases biases_;
   Gating gating_;
   int64_t count_, hidden_size_, intermediate_size_ = 0;

@@ -42,7 +42,7 @@ Handoff::Handoff(std::shared_ptr<Mailbox> mailbox, Flag& request, Flag& done, Si
 }
 
 Handoff::~Handoff() {
-  const Watch uninterrupted([] { return false; });
+  const InterruptCheck uninterrupted([] { return false; });
   abandon();
   std::unique_lock lock(mutex_);
   await_jobs(lock);  // or the stream would wait forever

@@ -17,8 +17,8 @@ int32_t Mailbox::add_layer(std::shared_ptr<const ExpertsBackend> experts) {
 void Mailbox::answer() {
   copy_job();
   const int64_t width = buffers_.hidden_size;
-  if (chooses_any(prompt_ids_)) {
-    forward(prompt_ids_, buffers_.result);
+  if (chooses_any(immediate_ids_)) {
+    forward(immediate_ids_, buffers_.result);
   } else {
     std::fill_n(buffers_.result, tokens_ * width, 0.0f);
   }
@@ -52,7 +52,7 @@ void Mailbox::copy_job() {
   tokens_ = header.tokens;
   const int64_t choices = tokens_ * buffers_.top_k, width = buffers_.hidden_size;
   weights_.assign(buffers_.weights, buffers_.weights + choices);
-  prompt_ids_.assign(buffers_.ids, buffers_.ids + choices);
+  immediate_ids_.assign(buffers_.ids, buffers_.ids + choices);
   deferred_ids_.assign(choices, experts_->count());
   if (header.deferred > 0) defer_lightest(header.deferred);
 
@@ -72,7 +72,7 @@ void Mailbox::defer_lightest(int64_t count) {
       for (int64_t j = choices.begin; j < choices.end; ++j) {
         lighter += weights_[j] < weights_[i] || (weights_[j] == weights_[i] && j > i);
       }
-      if (lighter < count) std::swap(prompt_ids_[i], deferred_ids_[i]);
+      if (lighter < count) std::swap(immediate_ids_[i], deferred_ids_[i]);
     }
   });
 }

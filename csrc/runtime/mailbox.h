@@ -30,7 +30,7 @@ class Mailbox {
   // Returns the number by which headers name these experts.
   int32_t add_layer(std::shared_ptr<const ExpertsBackend> experts);
 
-  // The result is the sum of the job's prompt choices and of the last job's deferred ones.
+  // The result is the sum of the job's immediate choices and of the last job's deferred ones.
   void answer();
   void answer_with_zeros() noexcept;
 
@@ -53,7 +53,7 @@ class Mailbox {
   const ExpertsBackend* experts_ = nullptr;
   int64_t tokens_ = 0;
   std::vector<float> hidden_, weights_;
-  std::vector<int64_t> prompt_ids_, deferred_ids_;
+  std::vector<int64_t> immediate_ids_, deferred_ids_;
 
   std::vector<float> carried_;  // empty, or the deferred sum [tokens][hidden_size]
 };

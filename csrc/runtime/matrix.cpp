@@ -31,17 +31,17 @@ void Inputs::encode_all(const Cpu& cpu, const float* values) {
 }
 
 Matrix::Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns, std::vector<int32_t> orders,
-               std::vector<int64_t> homes)
+               std::vector<int64_t> node_bounds)
     : format_(format),
       count_(count),
       rows_(rows),
       columns_(columns),
-      pages_(packed_bytes(format, count, rows, columns)),
+      memory_(packed_bytes(format, count, rows, columns)),
       orders_(std::move(orders)),
-      homes_(std::move(homes)) {
-  check(homes_.empty() ||
-            (homes_.size() > 1 && homes_.front() == 0 && homes_.back() == count && std::ranges::is_sorted(homes_)),
-        "the homes must rise from 0 to the number of matrices");
+      node_bounds_(std::move(node_bounds)) {
+  check(node_bounds_.empty() || (node_bounds_.size() > 1 && node_bounds_.front() == 0 && node_bounds_.back() == count &&
+                                 std::ranges::is_sorted(node_bounds_)),
+        "the node bounds must rise from 0 to the number of matrices");
   if (!is_reordered()) return;
   check_equal("the size of the column orders", orders_.size(), count * columns);
   for (int64_t index = 0; index < count; ++index) {
@@ -71,26 +71,26 @@ int64_t Matrix::packed_bytes(const Format& format, int64_t count, int64_t rows, 
 void Matrix::check_index(int64_t index) const { check_below("matrix", index, count_); }
 
 void Matrix::check_nodes(const Cpu& cpu) const {
-  check_equal("the number of NUMA nodes", cpu.team().nodes.size(), std::ssize(homes_) - 1);
+  check_equal("the number of NUMA nodes", cpu.team().nodes.size(), std::ssize(node_bounds_) - 1);
 }
 
 void Matrix::populate(const Cpu& cpu) const {
-  if (homes_.empty()) return pages_.populate(cpu.team());
+  if (node_bounds_.empty()) return memory_.populate(cpu.team());
   check_nodes(cpu);
-  for (size_t node = 0; node + 1 < homes_.size(); ++node) {
-    pages_.populate(cpu.team(), node, first_byte(node), first_byte(node + 1));
+  for (size_t node = 0; node + 1 < node_bounds_.size(); ++node) {
+    memory_.populate(cpu.team(), node, first_byte(node), first_byte(node + 1));
   }
 }
 
 void Matrix::gather(const Cpu& cpu, int64_t node) const {
   check_nodes(cpu);
   check_below("node", node, cpu.nodes->size());
-  pages_.gather((*cpu.nodes)[node], first_byte(node), first_byte(node + 1));
+  memory_.gather((*cpu.nodes)[node], first_byte(node), first_byte(node + 1));
 }
 
 std::byte* Matrix::panel(int64_t index, int64_t row) const {
   const int64_t panels_before = index * ceil_div(rows_, kPanelRows) + row / kPanelRows;
-  return pages_.data() + panels_before * format_.tiles(columns_) * format_.tile_bytes;
+  return memory_.data() + panels_before * format_.tiles(columns_) * format_.tile_bytes;
 }
 
 void Matrix::pack(const Cpu& cpu, int64_t index, int64_t first_row, const SourceRows& source) {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/cpu.h"
-#include "runtime/pages.h"
+#include "runtime/memory.h"
 
 namespace kt {
 
@@ -43,9 +43,9 @@ struct alignas(64) ProductBlock {
 class Matrix {
  public:
   // `orders` is empty, or [count][columns]. GPTQ's act-order needs them, because its groups are scattered columns.
-  // A Cpu's node i holds the matrices from homes[i] to homes[i + 1]. Without `homes`, all are interleaved.
+  // NUMA node i holds the matrices from node_bounds[i] to node_bounds[i + 1]. By default they are interleaved.
   Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns, std::vector<int32_t> orders = {},
-         std::vector<int64_t> homes = {});
+         std::vector<int64_t> node_bounds = {});
 
   static int64_t packed_bytes(const Format& format, int64_t count, int64_t rows, int64_t columns);
 
@@ -53,10 +53,10 @@ class Matrix {
   int64_t count() const { return count_; }
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
-  const Pages& pages() const { return pages_; }
+  const WeightMemory& memory() const { return memory_; }
   bool is_reordered() const { return !orders_.empty(); }
   ColumnOrder order(int64_t index) const;
-  const std::vector<int64_t>& homes() const { return homes_; }
+  const std::vector<int64_t>& node_bounds() const { return node_bounds_; }
 
   // Stores whole panels from `first_row` on; only the matrix's last one may be short.
   void pack(const Cpu& cpu, int64_t index, int64_t first_row, const SourceRows& source);
@@ -80,16 +80,16 @@ class Matrix {
   void check_index(int64_t index) const;
   void check_nodes(const Cpu& cpu) const;
   void populate(const Cpu& cpu) const;
-  size_t first_byte(size_t node) const { return panel(homes_[node], 0) - pages_.data(); }
+  size_t first_byte(size_t node) const { return panel(node_bounds_[node], 0) - memory_.data(); }
   int64_t real_column(int64_t index, int64_t column) const {
     return is_reordered() ? orders_[index * columns_ + column] : column;
   }
 
   const Format& format_;
   int64_t count_, rows_, columns_;
-  Pages pages_;
+  WeightMemory memory_;
   std::vector<int32_t> orders_;
-  std::vector<int64_t> homes_;
+  std::vector<int64_t> node_bounds_;
 };
 
 }  // namespace kt

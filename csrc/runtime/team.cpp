@@ -14,7 +14,7 @@ const Node* Team::node_of(int thread) const {
   return nullptr;
 }
 
-void settle_on(const Node* node) {
+void pin_to_node(const Node* node) {
   thread_local std::vector<int> first_cpus, pinned_to;
   if (node ? node->cpus == pinned_to : pinned_to.empty()) return;
   if (pinned_to.empty()) first_cpus = os::thread_cpus();
@@ -22,13 +22,13 @@ void settle_on(const Node* node) {
   os::pin_thread(node ? node->cpus : first_cpus);
 }
 
-Visit::Visit(const Node* node) {
+ScopedAffinity::ScopedAffinity(const Node* node) {
   if (!node || std::ranges::binary_search(node->cpus, os::current_cpu())) return;
   own_cpus_ = os::thread_cpus();
   if (!own_cpus_.empty()) os::pin_thread(node->cpus);
 }
 
-Visit::~Visit() {
+ScopedAffinity::~ScopedAffinity() {
   if (!own_cpus_.empty()) os::pin_thread(own_cpus_);
 }
 

@@ -1,4 +1,4 @@
-// The threads of a job, and the NUMA nodes that they run on.
+// The threads of a parallel region, and the NUMA nodes that they run on.
 #pragma once
 
 #include <span>
@@ -10,7 +10,7 @@ struct Node {
   int id;                 // the system's
   int threads;            // none, if there are fewer threads than nodes
   std::vector<int> cpus;  // in order. Within them the system places the threads, and so can avoid other programs.
-  int cores;              // that the process may use. Its share of the experts goes by these, and never by `threads`.
+  int cores;              // that the process may use. Experts are divided by these, and never by `threads`.
 };
 
 // Threads are numbered node by node. Without nodes, they run anywhere.
@@ -21,16 +21,16 @@ struct Team {
   const Node* node_of(int thread) const;
 };
 
-// Pins a worker to the node until it settles elsewhere. Null gives it back the CPUs that it began with.
-void settle_on(const Node* node);
+// Pins a worker to the node until it is pinned elsewhere. Null gives it back the CPUs that it began with.
+void pin_to_node(const Node* node);
 
 // Brings a thread that is only lent to us to the node, if it is elsewhere, and afterwards gives it back its own CPUs.
-// The system then leaves it where it is, so most visits cost no system call.
-class Visit {
+// The system then leaves it where it is, so this seldom costs a system call.
+class ScopedAffinity {
  public:
-  explicit Visit(const Node* node);
-  ~Visit();
-  Visit(const Visit&) = delete;
+  explicit ScopedAffinity(const Node* node);
+  ~ScopedAffinity();
+  ScopedAffinity(const ScopedAffinity&) = delete;
 
  private:
   std::vector<int> own_cpus_;

@@ -11,31 +11,31 @@
 #include <system_error>
 #include <thread>
 
-#include "runtime/jobs.h"
+#include "runtime/regions.h"
 
 namespace kt {
 namespace {
 
-constexpr std::chrono::milliseconds kWatchInterval{100};
+constexpr std::chrono::milliseconds kCheckInterval{100};
 
-thread_local const Watch* current_watch = nullptr;
+thread_local const InterruptCheck* current_check = nullptr;
 thread_local bool may_use_host_team = true;
 
-// A job, and where each of its threads belongs.
+// A region, and where each of its threads belongs.
 struct Call {
   const Team& team;
-  Job& job;
+  Region& region;
 
   // Only now is the caller moved: a thread that it had to start would have inherited its CPUs.
   void work(int thread) const {
-    const Visit visit(thread == 0 ? team.node_of(0) : nullptr);
-    if (thread > 0 && thread < team.threads) settle_on(team.node_of(thread));
-    job.work(thread);
+    const ScopedAffinity affinity(thread == 0 ? team.node_of(0) : nullptr);
+    if (thread > 0 && thread < team.threads) pin_to_node(team.node_of(thread));
+    region.work(thread);
   }
 };
 
 // The OpenMP threads of the host program, that is, torch's. They spin for milliseconds after each torch operation and
-// would take the cores from our workers, so when they are as many as a job wants, they run it. They are pinned as
+// would take the cores from our workers, so when they are as many as a region wants, they run it. They are pinned as
 // ours would be.
 class HostTeam {
  public:
@@ -73,15 +73,15 @@ class ThreadPool {
     const std::lock_guard lock(turn_);
     if (may_use_host_team && host_team_.has_size(call.team.threads)) return host_team_.run(call);
 
-    const size_t helpers = call.job.threads() - 1;
+    const size_t helpers = call.region.threads() - 1;
     grow_to(helpers);
-    board_.post(call);
+    slot_.post(call);
     for (size_t i = 0; i < helpers && i < workers_.size(); ++i) {
       ++workers_[i].calls;
       workers_[i].calls.notify_one();
     }
     call.work(0);
-    board_.close();
+    slot_.close();
   }
 
  private:
@@ -97,7 +97,7 @@ class ThreadPool {
       const int number = workers_.size() + 1;
       try {
         std::thread(&ThreadPool::serve, this, &workers_.emplace_back(), number).detach();
-      } catch (const std::system_error&) {  // at the limit on threads, the job runs on those that exist
+      } catch (const std::system_error&) {  // at the limit on threads, the region runs on those that exist
         return workers_.pop_back();
       }
     }
@@ -109,14 +109,14 @@ class ThreadPool {
       while (worker->calls == answered && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
       worker->calls.wait(answered);
       answered = worker->calls;
-      board_.join(number);
+      slot_.join(number);
     }
   }
 
   const HostTeam host_team_{};
   std::mutex turn_;
   std::deque<Worker> workers_;
-  Board<const Call> board_;
+  WorkSlot<const Call> slot_;
 };
 
 // Never destroyed, so that workers may outlive main(). A forked child has none of the threads and perhaps a held
@@ -128,42 +128,41 @@ ThreadPool* pool = [] {
 
 }  // namespace
 
-Watch::Watch(bool (*should_stop)())
-    : should_stop_(should_stop),
-      outer_(current_watch),
-      next_question_(std::chrono::steady_clock::now() + kWatchInterval) {
-  current_watch = this;
+InterruptCheck::InterruptCheck(bool (*should_stop)())
+    : should_stop_(should_stop), outer_(current_check), next_check_(std::chrono::steady_clock::now() + kCheckInterval) {
+  current_check = this;
 }
 
-Watch::~Watch() { current_watch = outer_; }
+InterruptCheck::~InterruptCheck() { current_check = outer_; }
 
-bool Watch::wants_to_stop() const {
+bool InterruptCheck::wants_to_stop() const {
   const auto now = std::chrono::steady_clock::now();
-  if (now < next_question_) return false;
-  next_question_ = now + kWatchInterval;
+  if (now < next_check_) return false;
+  next_check_ = now + kCheckInterval;
   return should_stop_();
 }
 
 void run_tasks(const Team& team, int64_t tasks, TaskFunction function, const void* context) {
-  if (TaskJob::is_in_task() || tasks <= 1) {
+  if (TaskRegion::is_in_task() || tasks <= 1) {
     for (int64_t task = 0; task < tasks; ++task) function(context, task);
     return;
   }
-  Crew* crew = Crew::led_by_this_thread();
-  TaskJob job(function, context, tasks, std::min<int64_t>(tasks, team.threads), crew ? &crew->outer() : nullptr);
-  crew ? crew->run(job) : pool->run({team, job});
-  job.rethrow();
+  NodeWorkers* workers = NodeWorkers::led_by_this_thread();
+  TaskRegion region(function, context, tasks, std::min<int64_t>(tasks, team.threads),
+                    workers ? &workers->outer() : nullptr);
+  workers ? workers->run(region) : pool->run({team, region});
+  region.rethrow();
 }
 
 void run_on_nodes(const Team& team, TaskFunction function, const void* context) {
-  if (TaskJob::is_in_task()) return run_tasks(team, team.nodes.size(), function, context);
-  NodeJob job(function, context, team);
-  pool->run({team, job});
-  job.rethrow();
+  if (TaskRegion::is_in_task()) return run_tasks(team, team.nodes.size(), function, context);
+  NodeRegion region(function, context, team);
+  pool->run({team, region});
+  region.rethrow();
 }
 
 void stop_if_interrupted() {
-  if (current_watch && current_watch->wants_to_stop()) throw Interrupted{};
+  if (current_check && current_check->wants_to_stop()) throw Interrupted{};
 }
 
 void avoid_host_team() { may_use_host_team = false; }

@@ -25,25 +25,25 @@ struct Interrupted {};
 
 // While it exists, its thread asks `should_stop` between tasks, a few times a second. If the answer is yes, the tasks
 // that have not started are dropped, and parallel_for throws Interrupted.
-class Watch {
+class InterruptCheck {
  public:
-  explicit Watch(bool (*should_stop)());
-  ~Watch();
-  Watch(const Watch&) = delete;
+  explicit InterruptCheck(bool (*should_stop)());
+  ~InterruptCheck();
+  InterruptCheck(const InterruptCheck&) = delete;
 
   bool wants_to_stop() const;
 
  private:
   bool (*should_stop_)();
-  const Watch* outer_;
-  mutable std::chrono::steady_clock::time_point next_question_;
+  const InterruptCheck* outer_;
+  mutable std::chrono::steady_clock::time_point next_check_;
 };
 
-// Throws Interrupted if the thread's Watch says so.
+// Throws Interrupted if the thread's InterruptCheck says so.
 void stop_if_interrupted();
 
-// The calling thread's jobs will run on our own threads. OpenMP would give it a second team, and with more threads than
-// cores libgomp stops spinning, which slows every team.
+// The calling thread's regions will run on our own threads. OpenMP would give it a second team, and with more threads
+// than cores libgomp stops spinning, which slows every team.
 void avoid_host_team();
 
 // Ends the calling thread's OpenMP team, which a forked child would wait for forever. It restarts when needed.

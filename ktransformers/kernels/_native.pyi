@@ -25,7 +25,7 @@ class Matrix:
         rows: int,
         columns: int,
         column_orders: NDArray[np.int32] | None = None,
-        homes: Sequence[int] = (),
+        node_bounds: Sequence[int] = (),
     ) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 

@@ -13,8 +13,8 @@ from ktransformers.errors import InputError, KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.device import gpu_at
-from ktransformers.operators.base_operator import Assignment, BaseInjectedModule, OperatorPlan, PlanRequest
-from ktransformers.runtime.gpu_resources import GpuResources
+from ktransformers.operators.base_operator import BaseInjectedModule, OperatorPlan, PlanRequest
+from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
 from ktransformers.weights.tensor import LazyTensor
@@ -145,10 +145,10 @@ class PackingOperator(BaseInjectedModule):
             self._pack(self._matrices(self.key, self.orig_module, self.gguf_loader.checkpoint))
         super().load()
 
-    def _follow(self, assignment: Assignment) -> None:
-        self._resources = assignment.resources
-        if self.generate_device != str(CPU) and assignment.op:
-            self.generate_op = assignment.op
+    def _apply_plan(self, op: str | None, resources: GpuResources | None, gpu_experts: GpuExperts) -> None:
+        self._resources = resources
+        if self.generate_device != str(CPU) and op:
+            self.generate_op = op
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and isinstance(getattr(self, name, None), ReadOnly):
@@ -186,7 +186,7 @@ class PackingOperator(BaseInjectedModule):
             matrices = cls._matrices(request.key, request.module, request.checkpoint)
             if op == cls._torch_op:
                 return OperatorPlan(device, op, matrices)
-            return OperatorPlan(device, op, matrices, gpu=cls._helping_gpu(request), is_native=True)
+            return OperatorPlan(device, op, matrices, gpu=cls._assisting_gpu(request), is_native=True)
         if op == cls._native_op:
             others = " or ".join((*cls._gpu_ops, cls._torch_op))
             raise KTransformersError(f"{op} runs on the CPU, not on {device}. There, use {others}.")
@@ -201,7 +201,8 @@ class PackingOperator(BaseInjectedModule):
         return None
 
     @classmethod
-    def _helping_gpu(cls, request: PlanRequest) -> torch.device | None:
+    def _assisting_gpu(cls, request: PlanRequest) -> torch.device | None:
+        """The GPU, if any, that shares the work of weights in RAM."""
         return None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:

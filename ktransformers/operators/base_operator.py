@@ -1,5 +1,6 @@
 """The base class of every operator, ours and users' own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,14 +8,18 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ktransformers.runtime.gpu_resources import ExpertShare, GpuResources
+from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.loader import WeightLoader, join_key
 from ktransformers.weights.tensor import LazyTensor
 
+__all__ = ["BaseInjectedModule"]
+
 
 @dataclass(frozen=True)
 class PlanRequest:
+    """What the planner tells an operator about the module that it is to replace."""
+
     key: str
     module: nn.Module
     checkpoint: Checkpoint
@@ -22,12 +27,24 @@ class PlanRequest:
     device: torch.device
     device_is_auto: bool  # the operator may choose another
     caller: torch.device  # where the module's inputs come from
-    prefill_device: torch.device | None = None  # if the rule names one
-    is_router: bool = False  # it stays in fp32
+    prefill_device: torch.device | None  # if the rule names one
+    is_router: bool  # it stays in fp32
+
+
+@dataclass(frozen=True)
+class PackedExperts:
+    """What the planner needs in order to spread a layer's routed experts over NUMA nodes and a GPU."""
+
+    count: int
+    matrices: Callable[[Checkpoint], list[LazyTensor]]  # as they would be packed from that checkpoint; down is last
+    gpu_op: str  # the op's name once all of them are on a GPU
+    is_op_named: bool  # by the rule. Then none move to a GPU unless `gpu_experts` asks for it.
 
 
 @dataclass(frozen=True)
 class OperatorPlan:
+    """What an operator will do. The planner decides by these facts, and only prints the op's name."""
+
     device: torch.device
     op: str | None = None
     # For each parameter of the module that is held packed, its matrices. The others are dense.
@@ -37,16 +54,7 @@ class OperatorPlan:
     # For an operator whose weights are in RAM: the GPU that shares its work, and on which it takes its inputs.
     gpu: torch.device | None = None
     is_native: bool = False  # a native program on the device of its inputs can do its work
-
-
-@dataclass(frozen=True)
-class Assignment:
-    op: str | None
-    resources: GpuResources | None  # of the GPU that it runs on, or shares its work with
-    share: ExpertShare
-
-
-__all__ = ["BaseInjectedModule"]
+    experts: PackedExperts | None = None
 
 
 class BaseInjectedModule(nn.Module):
@@ -113,8 +121,8 @@ class BaseInjectedModule(nn.Module):
         """Raises KTransformersError if the operator cannot replace the module."""
         return OperatorPlan(request.device)
 
-    def _follow(self, assignment: Assignment) -> None:
-        """Takes note of what the plan has decided. It is called before `load`."""
+    def _apply_plan(self, op: str | None, resources: GpuResources | None, gpu_experts: GpuExperts) -> None:
+        """Called before `load`. `resources` are those of the GPU that it runs on, or shares its work with."""
 
 
 def load_subtree(module: nn.Module, key: str, loader: WeightLoader) -> None:

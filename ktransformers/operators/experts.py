@@ -1,27 +1,28 @@
 """The routed experts of a MoE layer."""
 
-from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
+from torch import nn
 
 from ktransformers.errors import KTransformersError
-from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators._packing import PackingOperator, usable_gpu
-from ktransformers.operators.base_operator import Assignment, OperatorPlan, PlanRequest
-from ktransformers.runtime.experts.backend import ExpertsBackend
-from ktransformers.runtime.experts.cpu import CpuExperts, ExpertSlice, join_slices, pack_slices
+from ktransformers.operators.base_operator import OperatorPlan, PackedExperts, PlanRequest
+from ktransformers.runtime.experts.backend import ExpertsBackend, StockModuleExperts
+from ktransformers.runtime.experts.cpu import CpuExperts, ExpertSlice, FusedCpuExperts, join_slices, pack_slices
 from ktransformers.runtime.experts.gating import identify_gating
-from ktransformers.runtime.gpu_resources import ExpertShare, GpuResources
+from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
 from ktransformers.weights import views
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.packed import SlicedMatrix
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import Interleaved
-
-if TYPE_CHECKING:
-    from ktransformers.runtime.experts.hybrid import HybridExperts
 
 __all__ = ["KTransformersExperts", "StockExperts"]
 
@@ -50,38 +51,34 @@ class KTransformersExperts(PackingOperator):
 
     def __init__(self, *args: Any, generate_op: _Op = None, prefill_op: _Op = None, **kwargs: Any) -> None:
         super().__init__(*args, generate_op=generate_op, **kwargs)
-        self._cpu_experts: CpuExperts | None = None
-        self._hybrid: HybridExperts | None = None
-        self._share = ExpertShare()
-
-    @property
-    def backend(self) -> ExpertsBackend | None:
-        return self._hybrid or self._cpu_experts
+        self.backend: ExpertsBackend = StockModuleExperts(self.orig_module)  # until the weights are packed
+        self.cpu_experts: CpuExperts | None = None  # if they are packed in RAM
+        self._gpu_experts = GpuExperts()
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        inputs = hidden_states, top_k_index, top_k_weights
-        if self._hybrid and not needs_gradient(hidden_states, top_k_weights):
-            return self._hybrid(*inputs)
-        if self._hybrid and not self._cpu_experts:
-            raise KTransformersError(f"{self.key} is all on the GPU, where it gives no gradients. Use gpu_experts=0.")
-        if not self._cpu_experts:
-            return self.orig_module(*inputs)
-        if hidden_states.is_cpu:
-            return self._cpu_experts(*inputs)
-        return self._cpu_experts(*(tensor.to(CPU) for tensor in inputs)).to(hidden_states)
+        return self.backend(hidden_states, top_k_index, top_k_weights)
 
     def extra_repr(self) -> str:
-        beside = self._hybrid and self._resources and self._cpu_experts
-        return super().extra_repr() + (f", {len(self._share.residents)} on the GPU" if beside else "")
+        is_hybrid = self.cpu_experts not in (None, self.backend)
+        return super().extra_repr() + (f", {len(self._gpu_experts.ids)} on the GPU" if is_hybrid else "")
 
-    def _follow(self, assignment: Assignment) -> None:
-        super()._follow(assignment)
-        self._share = assignment.share
+    def _apply_plan(self, op: str | None, resources: GpuResources | None, gpu_experts: GpuExperts) -> None:
+        super()._apply_plan(op, resources, gpu_experts)
+        self._gpu_experts = gpu_experts
 
     @classmethod
-    def _helping_gpu(cls, request: PlanRequest) -> torch.device | None:
+    def _plan(cls, request: PlanRequest) -> OperatorPlan:
+        plan = super()._plan(request)
+        if not plan.packed:
+            return plan
+        count, is_op_named = len(request.module.get_parameter("down_proj")), bool(request.kwargs.get("generate_op"))
+        matrices = partial(cls._projections, request.key, request.module)
+        return replace(plan, experts=PackedExperts(count, matrices, cls._gpu_ops[0], is_op_named))
+
+    @classmethod
+    def _assisting_gpu(cls, request: PlanRequest) -> torch.device | None:
         if identify_gating(request.module) is None:
             return None
         return usable_gpu(request.prefill_device) or usable_gpu(request.caller)
@@ -90,7 +87,7 @@ class KTransformersExperts(PackingOperator):
     def _plan_gpu_op(cls, request: PlanRequest, named: str | None) -> OperatorPlan | None:
         if identify_gating(request.module) is not None:
             matrices = cls._matrices(request.key, request.module, request.checkpoint)
-            return OperatorPlan(request.device, "KExpertsMarlin", matrices, is_native=True)
+            return OperatorPlan(request.device, cls._gpu_ops[0], matrices, is_native=True)
         if named:
             raise KTransformersError(f"{named} has no kernel for the activation of {request.key}. Use {cls._torch_op}.")
         return None
@@ -110,42 +107,48 @@ class KTransformersExperts(PackingOperator):
             matrices[name] = [checkpoint.for_kernel(part) for part in parts]
         return matrices
 
+    @classmethod
+    def _projections(cls, key: str, module: nn.Module, checkpoint: Checkpoint) -> list[LazyTensor]:
+        """Gate, if there is one, up and down."""
+        return list(chain(*cls._matrices(key, module, checkpoint).values()))
+
     def _pack(self, matrices: dict[str, list[LazyTensor]]) -> None:
-        slices = self._pack_slices(matrices)
+        module, slices = self.orig_module, self._pack_slices(chain(*matrices.values()))
         for name in matrices:
-            delattr(self.orig_module, name)
-        self.gguf_loader.fill(self.orig_module, self.key, CPU)  # the biases
-        experts = CpuExperts(self.orig_module, slices, slices[0].down.count, self.generate_op != self._torch_op)
-        self._cpu_experts = experts
-        if self._resources and experts.native:
+            delattr(module, name)
+        self.gguf_loader.fill(module, self.key, CPU)  # the biases
+        use_kernels = self.generate_op != self._torch_op
+        if not use_kernels or (gating := identify_gating(module)) is None:
+            self.backend = self.cpu_experts = CpuExperts(module, slices, use_kernels)
+            return
+        self.backend = self.cpu_experts = experts = FusedCpuExperts(module, slices, gating)
+        if self._resources:
             self._share_with_gpu(self._resources, experts)
 
-    def _pack_slices(self, matrices: dict[str, list[LazyTensor]]) -> list[ExpertSlice]:
-        inputs, [down] = matrices.get("gate_up_proj") or matrices["up_proj"], matrices["down_proj"]
+    def _pack_slices(self, projections: Iterable[LazyTensor]) -> list[ExpertSlice]:
+        *inputs, down = projections
         return pack_slices(self.gguf_loader.checkpoint.cpu, inputs, down, self.gguf_loader.progress)
 
-    def _share_with_gpu(self, resources: GpuResources, experts: CpuExperts) -> None:
-        from ktransformers.runtime.experts.hybrid import HybridExperts
+    def _share_with_gpu(self, resources: GpuResources, experts: FusedCpuExperts) -> None:
+        from ktransformers.runtime.experts.hybrid import HybridExperts  # it imports Triton
 
         def can_run(matrices: list[SlicedMatrix]) -> bool:
             types, is_required = self.gguf_loader.gpu_types, self._named_op in self._gpu_ops
             return all(types.can_run(resources.gpu, matrix.parts[0], is_required) for matrix in matrices)
 
-        share = self._share
-        self._hybrid = HybridExperts(resources, experts, share.is_streamed and can_run(experts.matrices))
-        if not share.residents:
+        planned, matrices, matrix_ids = self._gpu_experts, experts.matrices, list(range(experts.count))
+        self.backend = hybrid = HybridExperts(resources, experts, planned.is_streamed and can_run(matrices), self.key)
+        if not planned.ids:
             return
-        matrices, held = experts.matrices, list(range(experts.count))
-        if share.source:
-            held, found = sorted(share.residents), self._matrices(self.key, self.orig_module, share.source)
-            slices = self._pack_slices({name: [_some(part, held) for part in found[name]] for name in found})
-            matrices = join_slices(slices)
+        if planned.source:
+            matrix_ids, projections = sorted(planned.ids), self._projections(self.key, self.orig_module, planned.source)
+            matrices = join_slices(self._pack_slices(_select_experts(each, matrix_ids) for each in projections))
         if can_run(matrices):
-            self._hybrid.keep(share.residents, matrices, held)
-            if len(share.residents) == experts.count:
-                self._cpu_experts = None
+            hybrid.load_gpu_experts(planned.ids, matrices, matrix_ids)
+            if len(planned.ids) == experts.count:
+                self.cpu_experts = None
 
 
-def _some(tensor: LazyTensor, experts: list[int]) -> LazyTensor:
+def _select_experts(tensor: LazyTensor, experts: list[int]) -> LazyTensor:
     height, ids = tensor.shape[1], np.array(experts)
     return views.Selected(tensor, (len(ids), *tensor.shape[1:]), lambda row: ids[row // height] * height + row % height)

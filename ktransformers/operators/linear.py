@@ -43,15 +43,15 @@ class KTransformersLinear(PackingOperator):
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._resources and self.generate_device == "cpu":
-            return self._forward_beside_gpu(x)
+            return self._forward_with_gpu_prefill(x)
         if self._direct_weight is None:
             return self.orig_module(x, *args, **kwargs)
         # Through the dicts: this runs hundreds of times a token, and nn.Module's __getattr__ is slow.
         bias = self.__dict__["_modules"]["orig_module"]._parameters["bias"]
         return self._direct_weight.linear(x, bias)
 
-    def _forward_beside_gpu(self, x: torch.Tensor) -> torch.Tensor:
-        """With `prefill_device` a GPU, the weights visit it for each long prompt."""
+    def _forward_with_gpu_prefill(self, x: torch.Tensor) -> torch.Tensor:
+        """With `prefill_device` a GPU, the weights are copied there for each long prefill."""
         assert self._resources is not None
         gpu, matrix, bias = self._resources.gpu, self.weight.matrix, self.bias
         is_long = 0 < self._resources.setup.prefill_threshold <= x.shape[:-1].numel()
@@ -61,12 +61,12 @@ class KTransformersLinear(PackingOperator):
 
     @classmethod
     def _plan(cls, request: PlanRequest) -> OperatorPlan:
-        answer = super()._plan(request)
+        plan = super()._plan(request)
         # A GPU's program multiplies by dense weights too, but it does not fetch any from RAM.
-        return replace(answer, is_native=answer.device != CPU or (answer.is_native and answer.gpu is None))
+        return replace(plan, is_native=plan.device != CPU or (plan.is_native and plan.gpu is None))
 
     @classmethod
-    def _helping_gpu(cls, request: PlanRequest) -> torch.device | None:
+    def _assisting_gpu(cls, request: PlanRequest) -> torch.device | None:
         is_plain = type(request.module).forward is nn.Linear.forward and not request.is_router
         is_one_matrix = len(cls._matrices(request.key, request.module, request.checkpoint)["weight"]) == 1
         return usable_gpu(request.prefill_device) if is_plain and is_one_matrix else None

@@ -126,8 +126,8 @@ class Handover:
             return lambda start, stop: matrix.dequantize(torch.arange(start, stop))
         if isinstance(values, torch.Tensor):
             return None if values.is_meta or isinstance(values, ReadOnly) else held.reader_of(values.detach)
-        if isinstance(operator, KTransformersExperts) and operator._cpu_experts:
-            return _expert_rows(operator._cpu_experts, name, held.shape[1])
+        if isinstance(operator, KTransformersExperts) and operator.cpu_experts:
+            return _expert_rows(operator.cpu_experts, name, held.shape[1])
         return None
 
 
@@ -141,7 +141,7 @@ def _copied_exactly(modules: dict[str, nn.Module], held: HeldModel, plan: Plan) 
         placement = plan.placements.get(key)
         if placement is None or placement.device != CPU or f"{key}.".startswith(custom):
             continue
-        if all(each.type in FLOAT_TYPES and each.stored_type in FLOAT_TYPES for each in placement.holdings):
+        if all(each.type in FLOAT_TYPES and each.stored_type in FLOAT_TYPES for each in placement.tensors):
             names = ((name, join_key(key, name)) for name, tensor in own_tensors(module).items() if not tensor.is_meta)
             exact[key] = [
                 name
@@ -153,27 +153,19 @@ def _copied_exactly(modules: dict[str, nn.Module], held: HeldModel, plan: Plan) 
 
 def _expert_rows(experts: CpuExperts, name: str, height: int) -> RowReader:
     """Of a stock parameter, which has `height` rows for each expert."""
-    *inputs, down = experts.matrices
-    is_concatenated, is_transposed = experts.module.is_concatenated, experts.module.is_transposed
-
-    def matrix(expert: int) -> torch.Tensor:
-        if name == "down_proj":
-            values = torch.cat([part.dequantize(index=expert) for part in down.parts], dim=1)
-        else:
-            halves = [torch.cat([part.dequantize(index=expert) for part in half.parts]) for half in inputs]
-            values = torch.stack(halves, dim=0 if is_concatenated else 1).flatten(0, 1)
-        return values.T if is_transposed else values
 
     def read(start: int, stop: int) -> torch.Tensor:
         first = start // height
-        rows = torch.cat([matrix(expert) for expert in range(first, -(-stop // height))])
+        rows = torch.cat([experts.dequantize(name, expert) for expert in range(first, -(-stop // height))])
         return rows[start - first * height : stop - first * height]
 
     return read
 
 
-def _like(model: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    return nn.Parameter(values.detach(), model.requires_grad) if isinstance(model, nn.Parameter) else values.detach()
+def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return (
+        nn.Parameter(values.detach(), original.requires_grad) if isinstance(original, nn.Parameter) else values.detach()
+    )
 
 
 def _state_of(module: nn.Module) -> dict[str, Any]:

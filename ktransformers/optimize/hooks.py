@@ -1,4 +1,8 @@
-"""The hooks that a loaded model gets. Only the instance is touched, never its class."""
+"""The hooks that a loaded model gets. Only the instance is touched, never its class.
+
+`connect_devices` moves tensors between the modules' devices. `install_guards` checks inputs, caches and logits, and
+refuses what packed weights cannot do, such as saving or casting.
+"""
 
 import math
 import re
@@ -26,14 +30,13 @@ from ktransformers.runtime.rope import context_limit
 from ktransformers.runtime.watch import Transfer
 from ktransformers.weights.loader import own_tensors
 
+_FINGERPRINT_TENSORS = 8
+
 
 def connect_devices(model: PreTrainedModel, plan: Plan) -> dict[str, torch.device]:
     """Returns, by key, the device on which each module gets its inputs."""
-    exact = plan.routing_tensors
     # Their operator runs their activation wherever it holds them.
-    in_packed_experts = tuple(
-        f"{key}." for key, each in plan.placements.items() if each.op in ("KExpertsCPU", "KExpertsMarlin")
-    )
+    in_packed_experts = tuple(f"{key}." for key, each in plan.placements.items() if each.experts and each.is_native)
     model.register_forward_pre_hook(Transfer(_move_inputs, plan.device), with_kwargs=True)
     callers = {"": plan.device}
     for key, placement in plan.placements.items():
@@ -42,12 +45,12 @@ def connect_devices(model: PreTrainedModel, plan: Plan) -> dict[str, torch.devic
         module, caller = model.get_submodule(key), callers[key.rpartition(".")[0]]
         # Containers are never called, and a module that no rule placed and that holds nothing can run anywhere.
         follows_caller = isinstance(module, nn.ModuleList | nn.ModuleDict) or not (
-            placement.rule or placement.is_away or own_tensors(module)
+            placement.rule or placement.is_off_default_device or own_tensors(module)
         )
         callers[key] = device = caller if follows_caller else placement.input_device
         if device != caller:
             module.register_forward_pre_hook(Transfer(_move_inputs, device), with_kwargs=True)
-        if device != CPU and f"{key}.weight" in exact:
+        if device != CPU and f"{key}.weight" in plan.router_tensors:
             module.register_forward_pre_hook(Transfer(_widen_inputs))
         if (target := placement.out_device or caller) != device:
             module.register_forward_hook(Transfer(_move_outputs, target))
@@ -85,9 +88,6 @@ def _widen_inputs(module: nn.Module, args: Any) -> Any:
 
 def _move_outputs(device: torch.device, module: nn.Module, args: Any, output: Any) -> Any:
     return tree_map_only(torch.Tensor, partial(_move, device=device), output)
-
-
-_FINGERPRINT_TENSORS = 8
 
 
 class InputCheck:
@@ -222,7 +222,7 @@ def _refuse(reason: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise KTransformersError(f"an optimized model cannot be {reason}. Work from the original files instead.")
 
 
-def _greatest(values: torch.Tensor) -> float:
+def _maximum(values: torch.Tensor) -> float:
     """NumPy's is several times as fast as torch's."""
     return (
         values.numpy(force=True).max()
@@ -237,7 +237,7 @@ def _check_logits(model: nn.Module, args: Any, output: Any) -> None:
         logits = next((item for item in output if isinstance(item, torch.Tensor) and item.ndim), None)
     else:
         logits = getattr(output, "logits", None)
-    if logits is not None and logits.numel() and not math.isfinite(_greatest(logits)):
+    if logits is not None and logits.numel() and not math.isfinite(_maximum(logits)):
         raise KTransformersError(
             "the model gave non-finite logits. Its weights may be corrupt: compare the file's checksum with its source."
         )

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
 from ktransformers.operators.attention import KDeepseekV2Attention
-from ktransformers.operators.base_operator import Assignment, BaseInjectedModule, load_subtree
+from ktransformers.operators.base_operator import BaseInjectedModule, load_subtree
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.optimize.progress import progress_bar
@@ -37,7 +37,7 @@ def inject_and_load(
         for key, placement in plan.placements.items()
         if placement.operator
     }
-    sources = {id(each.share.source): each.share.source for each in plan.placements.values()}.values()
+    sources = {id(each.gpu_experts.source): each.gpu_experts.source for each in plan.placements.values()}.values()
     files = [file for source in (plan.checkpoint, *sources) if source for file in source.files]
     for file in files:
         file.stamp()  # downloads it, or finds that it has changed, while the model is still as it was
@@ -45,9 +45,9 @@ def inject_and_load(
         parent, _, name = key.rpartition(".")
         setattr(modules[parent], name, operator)
         placement = plan.placements[key]
-        operator._follow(Assignment(placement.op, gpus.get(placement.input_device), placement.share))
+        operator._apply_plan(placement.op, gpus.get(placement.input_device), placement.gpu_experts)
 
-    total = sum(holding.weights for placement in plan.placements.values() for holding in placement.holdings)
+    total = sum(tensor.numel for placement in plan.placements.values() for tensor in placement.tensors)
     with progress_bar("Loading", total) as advance, torch.no_grad(), torch.device("cpu"):
         loader.progress, loader.on_filled = advance, on_filled
         try:

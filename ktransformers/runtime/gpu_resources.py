@@ -32,12 +32,12 @@ class GpuSetup:
 
 
 @dataclass(frozen=True)
-class ExpertShare:
+class GpuExperts:
     """The GPU's part in one layer's routed experts."""
 
-    residents: Sequence[int] = ()
-    is_streamed: bool = False
-    source: Checkpoint | None = None  # of the residents, if it is not that of the experts in RAM
+    ids: Sequence[int] = ()  # of the experts that it holds
+    is_streamed: bool = False  # the others are copied to it during a long prefill
+    source: Checkpoint | None = None  # of its experts, if that is not the source of those in RAM
 
 
 class GpuResources:

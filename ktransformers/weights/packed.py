@@ -15,11 +15,12 @@ from ktransformers.weights.tensor import ColumnOrder, LazyTensor, row_chunks
 from ktransformers.weights.types import WeightType
 
 Progress = Callable[[int], None]  # called with each number of weights that has been loaded
-Homes = Sequence[Sequence[int]]  # of each of several matrices, as PackedMatrix takes them
+NodeBounds = Sequence[Sequence[int]]  # of each of several matrices, as PackedMatrix takes them
 
 TILE_COLUMNS = native.tile_columns()  # for each type that has a kernel
 
 _TRANSPOSED_KERNEL_TOKENS = 8  # that kernel decodes the weights again for each token
+_IMBALANCE = 1 / 16  # of a node's even part of the experts. So much is accepted to avoid a narrow slice.
 
 
 class PackedMatrix:
@@ -33,9 +34,9 @@ class PackedMatrix:
         rows: int,
         columns: int,
         orders: ColumnOrder | None = None,
-        homes: Sequence[int] = (),
+        node_bounds: Sequence[int] = (),
     ) -> None:
-        """The CPU's node i holds the matrices from homes[i] to homes[i + 1]. Without `homes`, all are interleaved."""
+        """NUMA node i holds the matrices from node_bounds[i] to node_bounds[i + 1]. By default they are interleaved."""
         self.cpu = cpu
         self.type = kind
         self.count = count
@@ -43,7 +44,7 @@ class PackedMatrix:
         self.columns = columns
         self.orders = orders
         self.is_reordered = orders is not None
-        self.native = native.Matrix(kind.name, count, rows, columns, orders, homes)
+        self.native = native.Matrix(kind.name, count, rows, columns, orders, node_bounds)
 
     def linear(self, x: torch.Tensor, index: int = 0) -> torch.Tensor:
         """x @ matrix.T in the kernel."""
@@ -120,14 +121,14 @@ def column_orders(tensor: LazyTensor) -> ColumnOrder | None:
 
 
 def pack_by_rows(
-    cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress, homes: Homes = ((),)
+    cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress, node_bounds: NodeBounds = ((),)
 ) -> list[PackedMatrix]:
     """One PackedMatrix for each range of rows between `bounds`."""
     count, rows, columns = _dimensions(tensor)
     orders = column_orders(tensor)
     matrices = [
-        PackedMatrix(cpu, tensor.type, count, stop - start, columns, orders, home)
-        for (start, stop), home in zip(pairwise(bounds), homes, strict=True)
+        PackedMatrix(cpu, tensor.type, count, stop - start, columns, orders, on_nodes)
+        for (start, stop), on_nodes in zip(pairwise(bounds), node_bounds, strict=True)
     ]
     for index in range(count):
         for matrix, bound in zip(matrices, bounds, strict=False):
@@ -139,16 +140,16 @@ def pack_by_rows(
 
 
 def pack_by_columns(
-    cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress, homes: Homes = ((),)
+    cpu: native.Cpu, tensor: LazyTensor, bounds: Sequence[int], progress: Progress, node_bounds: NodeBounds = ((),)
 ) -> list[PackedMatrix]:
     """One PackedMatrix for each range of columns between `bounds`, which lie on block boundaries.
 
-    Columns stay as they are read: the caller answers for their order.
+    Columns stay as they are read: the caller is responsible for their order.
     """
     count, rows, columns = _dimensions(tensor)
     matrices = [
-        PackedMatrix(cpu, tensor.type, count, rows, stop - start, homes=home)
-        for (start, stop), home in zip(pairwise(bounds), homes, strict=True)
+        PackedMatrix(cpu, tensor.type, count, rows, stop - start, node_bounds=on_nodes)
+        for (start, stop), on_nodes in zip(pairwise(bounds), node_bounds, strict=True)
     ]
     byte_ranges = list(pairwise(map(tensor.type.row_bytes, bounds)))
     for index in range(count):
@@ -165,23 +166,22 @@ def _dimensions(tensor: LazyTensor) -> tuple[int, int, int]:
     return count, rows, columns
 
 
-_IMBALANCE = 1 / 16  # of an even share. So much is accepted to save a narrow slice.
-
-
 @dataclass(frozen=True)
 class Slicing:
     bounds: Sequence[int]  # of the slices, in the intermediate dimension
-    homes: Homes  # for each slice: node i holds its experts from homes[i] to homes[i + 1]
+    node_bounds: NodeBounds  # for each slice: node i holds its experts from node_bounds[i] to node_bounds[i + 1]
 
-    def share(self, node: int) -> float:
-        """Of the layer's weights."""
-        slices = zip(pairwise(self.bounds), self.homes, strict=True)
-        held = sum((stop - start) * (homes[node + 1] - homes[node]) for (start, stop), homes in slices)
-        return held / (self.bounds[-1] * self.homes[0][-1])
+    def fraction(self, node: int) -> float:
+        """The part of the layer's weights that the node holds."""
+        slices = zip(pairwise(self.bounds), self.node_bounds, strict=True)
+        held = sum(
+            (stop - start) * (node_bounds[node + 1] - node_bounds[node]) for (start, stop), node_bounds in slices
+        )
+        return held / (self.bounds[-1] * self.node_bounds[0][-1])
 
 
 def slice_experts(down: LazyTensor, nodes: Sequence[native.Node]) -> Slicing:
-    """In proportion to the nodes' cores.
+    """Divides a layer's experts among NUMA nodes, in proportion to their cores.
 
     The intermediate dimension can be cut only between the tiles of `down`, and may have as few as two or three. So
     the tiles are lined up, the first of every expert before the second of any, and each node takes a run of that line.
@@ -198,8 +198,8 @@ def slice_experts(down: LazyTensor, nodes: Sequence[native.Node]) -> Slicing:
 
     cuts = [cut_near(tiles * before / cores[-1]) for before in cores]
     edges = sorted({edge for cut in cuts for edge in (cut // count, -(-cut // count))})
-    homes = [[min(max(cut - edge * count, 0), count) for cut in cuts] for edge in edges[:-1]]
-    return Slicing([min(edge * width, down.columns) for edge in edges], homes)
+    node_bounds = [[min(max(cut - edge * count, 0), count) for cut in cuts] for edge in edges[:-1]]
+    return Slicing([min(edge * width, down.columns) for edge in edges], node_bounds)
 
 
 class SlicedMatrix:

@@ -27,8 +27,8 @@ WRITERS = {
 GGUF_TYPES = [kind for kind in blocks.TYPES if not kind.startswith(("INT", "FP8")) and "_G" not in kind]
 
 
-def residents(model):
-    return [layer.mlp.experts._hybrid.residents for layer in model.model.layers]
+def gpu_ids(model):
+    return [layer.mlp.experts.backend.gpu_ids for layer in model.model.layers]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def check_every_share(load, reference, count, launched):
     """None, one, some and all on the GPU, below and above the threshold for streaming."""
     for kept in (0, 1, count // 2, count):
         model = load(device="cuda", gpu_experts=kept, gpu_prefill_threshold=9)
-        assert residents(model) == [list(range(kept))] * len(model.model.layers)
+        assert gpu_ids(model) == [list(range(kept))] * len(model.model.layers)
         launched.clear()
         assert_matches(model, reference, (9, 5, 1, 1, 1))
         assert ("post_kernel" in launched) == (kept < count)
@@ -48,14 +48,14 @@ def check_every_share(load, reference, count, launched):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", WRITERS)
-def test_any_share_gives_the_same_logits(wide, name, tmp_path, launched):
+def test_any_split_gives_the_same_logits(wide, name, tmp_path, launched):
     saved = quantized(wide, tmp_path / "quantized", experts_only(WRITERS[name]))
     check_every_share(lambda **options: loaded(saved, **options), saved.stock, 8, launched)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", GGUF_TYPES)
-def test_any_share_of_a_gguf_files_experts_gives_the_same_logits(kind, tmp_path, launched):
+def test_any_split_of_a_gguf_files_experts_gives_the_same_logits(kind, tmp_path, launched):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1, "num_local_experts": 4}
     stock = tiny.stock(families.config("qwen3_moe", **sizes))
     contents = families.contents(stock)
@@ -100,7 +100,7 @@ def test_short_long_and_short_prompts(gpu, qwen, kept, fuse, launched, monkeypat
 
 def test_streaming_copies_from_the_cpus_own_memory(qwen):
     experts = loaded(qwen, device="cuda", gpu_experts=0).model.layers[0].mlp.experts
-    for streamed, matrix in zip(experts._hybrid._in_ram, experts._cpu_experts.matrices, strict=True):
+    for streamed, matrix in zip(experts.backend.streamed_bytes, experts.cpu_experts.matrices, strict=True):
         assert [part.data_ptr() for part in streamed] == [part.bytes().data_ptr() for part in matrix.parts]
         assert rig.IS_SIMULATED or all(part.is_pinned() for part in streamed)
 
@@ -110,14 +110,14 @@ def test_slices_on_numa_nodes_are_kept_streamed_and_refreshed_whole(tmp_path, mo
     topologies.describe(monkeypatch, tmp_path, ["0", "1"])
     monkeypatch.setattr("ktransformers.kernels.gpu.streaming._SCATTERED_BYTES", 2 * 96 * 64 * 4)  # two experts
     model = loaded(saved, device="cuda", gpu_experts=3, gpu_prefill_threshold=9, refresh_gpu_experts=True)
-    assert len(model.model.layers[0].mlp.experts._cpu_experts.slices) == 3
+    assert len(model.model.layers[0].mlp.experts.cpu_experts.slices) == 3
     assert_matches(model, saved.stock, (12, 3, 1, 1))
-    assert "post_kernel" in launched and residents(model) != [[0, 1, 2]]
+    assert "post_kernel" in launched and gpu_ids(model) != [[0, 1, 2]]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["INT4", "act-order"])
-def test_any_share_of_quantized_slices_gives_the_same_logits(name, tmp_path, monkeypatch, launched):
+def test_any_split_of_quantized_slices_gives_the_same_logits(name, tmp_path, monkeypatch, launched):
     floats = tiny.saved("qwen3_moe", tmp_path / "float", moe_intermediate_size=256, **WIDER)
     saved = quantized(floats, tmp_path / "quantized", experts_only(WRITERS[name]))
     topologies.describe(monkeypatch, tmp_path, ["0", "1", "2"])
@@ -138,7 +138,7 @@ def test_a_profile_chooses_the_experts(qwen, tmp_path):
     counts = {"model.layers.0.mlp.experts": [1, 9, 0, 0, 5, 0, 0, 0], "model.layers.1.mlp.experts": [0] * 7 + [1]}
     (tmp_path / "profile.json").write_text(json.dumps({"version": 1, "counts": counts}))
     model = loaded(qwen, device="cuda", gpu_experts=2, expert_profile=tmp_path / "profile.json")
-    assert residents(model) == [[1, 4], [7, 0]]
+    assert gpu_ids(model) == [[1, 4], [7, 0]]
     assert_matches(model, qwen.stock)
 
 
@@ -147,12 +147,12 @@ def test_a_long_prompt_refreshes_the_experts_under_a_graph(qwen, captures):
     model = loaded(qwen, device="cuda", gpu_experts=3, gpu_prefill_threshold=20, refresh_gpu_experts=True)
     captures.clear()
     assert_matches(model, qwen.stock, (5, 1, 1, 1))
-    assert residents(model) == [[0, 1, 2]] * 2
+    assert gpu_ids(model) == [[0, 1, 2]] * 2
 
     assert_matches(model, qwen.stock, (40, 1, 1, 1))
     assert len(captures) == 1
     routers = qwen.stock(tiny.ids(43)[:, :40], output_router_logits=True).router_logits
-    for kept, logits in zip(residents(model), routers, strict=True):
+    for kept, logits in zip(gpu_ids(model), routers, strict=True):
         usage = logits.topk(2).indices.flatten().bincount(minlength=8)
         assert sorted(kept) != [0, 1, 2] and usage[kept].sum() >= usage.topk(3).values.sum() - 2  # near ties
 
@@ -194,7 +194,7 @@ def test_a_first_source_without_experts_leaves_the_gpus_to_the_second(wide, tmp_
     tensors = load_file(wide.folder / "model.safetensors")
     save_file({k: v for k, v in tensors.items() if ".experts." not in k}, tmp_path / "dense" / "model.safetensors")
     model = loaded(wide, weights=tmp_path / "dense", device="cuda", expert_weights=wide.folder, gpu_experts=2)
-    assert residents(model) == [[0, 1]] * 2
+    assert gpu_ids(model) == [[0, 1]] * 2
     assert_matches(model, wide.stock, (4, 1, 1, 1))
 
 

@@ -51,7 +51,7 @@ def test_experts_take_what_the_weights_and_the_cache_leave(gpu, moe, free):
         free([gpu], base.total + int(spare * tiny.LAYERS * EXPERT_BYTES))
         plan = planned(moe, device="cuda")
         experts = plan.placements["model.layers.2.mlp.experts"]
-        assert len(experts.share.residents) == kept
+        assert len(experts.gpu_experts.ids) == kept
         assert (experts.device, experts.op) == ((gpu.device, "KExpertsMarlin") if kept == 8 else (CPU, "KExpertsCPU"))
         assert plan.budgets[gpu.device].experts == kept * tiny.LAYERS * EXPERT_BYTES
 
@@ -61,7 +61,7 @@ def test_a_rule_that_names_the_op_is_kept_to(gpu, moe, rules):
     text = rule("name: 'experts$', layers: 0", EXPERTS, "generate_op: KExpertsMarlin")
     path = rules(text + rule("name: 'experts$'", EXPERTS, "generate_op: KExpertsCPU"))
     plan = planned(moe, path, device="cuda")
-    assert [len(plan.placements[f"model.layers.{i}.mlp.experts"].share.residents) for i in range(4)] == [8, 0, 0, 0]
+    assert [len(plan.placements[f"model.layers.{i}.mlp.experts"].gpu_experts.ids) for i in range(4)] == [8, 0, 0, 0]
     assert_matches(loaded(moe, path, device="cuda"), moe.stock, (6, 1, 1, 1))
 
 

@@ -11,7 +11,7 @@ from tests.support import blocks
 cpu = native.Cpu(blocks.ISAS[0], 2)
 rows = blocks.random_rows("Q8_0", 64, 64)
 square = blocks.packed(cpu, "Q8_0", np.concatenate([rows] * 4), count=4)
-on_two_nodes = native.Matrix("Q8_0", 4, 64, 64, homes=[0, 2, 4])
+on_two_nodes = native.Matrix("Q8_0", 4, 64, 64, node_bounds=[0, 2, 4])
 experts = native.Experts([(square, square, square)], native.Gating())
 x, ids, weights = np.ones((2, 64), np.float32), np.array([[0, 1], [2, 3]]), np.ones((2, 2), np.float32)
 unaligned = np.frombuffer(bytes(1 + x.nbytes), np.float32, offset=1).reshape(x.shape)
@@ -29,12 +29,15 @@ CALLS = {
     "node: CPU": (lambda: native.Node(0, 1, [-1], 1), IndexError),
     "node: no CPUs": (lambda: native.Node(0, 1, [], 1), ValueError),
     "node: threads": (lambda: native.Cpu("portable", 2, nodes=[native.Node(0, 1, [0], 1)]), ValueError),
-    "homes: order": (lambda: native.Matrix("F32", 4, 1, 32, homes=[0, 5, 4]), ValueError),
-    "homes: end": (lambda: native.Matrix("F32", 4, 1, 32, homes=[0, 3]), ValueError),
-    "homes: pack without the nodes": (lambda: cpu.pack(on_two_nodes, 0, 0, rows), ValueError),
-    "homes: run without the nodes": (lambda: cpu.experts(experts_of([on_two_nodes] * 3), x, ids, weights), ValueError),
-    "homes: some slices": (lambda: experts_of([square] * 3, [on_two_nodes] * 3), ValueError),
-    "gather: no homes": (lambda: cpu.gather(square, 0), ValueError),
+    "node_bounds: order": (lambda: native.Matrix("F32", 4, 1, 32, node_bounds=[0, 5, 4]), ValueError),
+    "node_bounds: end": (lambda: native.Matrix("F32", 4, 1, 32, node_bounds=[0, 3]), ValueError),
+    "node_bounds: pack without the nodes": (lambda: cpu.pack(on_two_nodes, 0, 0, rows), ValueError),
+    "node_bounds: run without the nodes": (
+        lambda: cpu.experts(experts_of([on_two_nodes] * 3), x, ids, weights),
+        ValueError,
+    ),
+    "node_bounds: some slices": (lambda: experts_of([square] * 3, [on_two_nodes] * 3), ValueError),
+    "gather: no node_bounds": (lambda: cpu.gather(square, 0), ValueError),
     "unknown type": (lambda: native.Matrix("Q9", 1, 1, 32), ValueError),
     "negative size": (lambda: native.Matrix("F32", 1, -1, 32), ValueError),
     "part of a block": (lambda: native.Matrix("Q4_K", 1, 16, 128), ValueError),

@@ -64,9 +64,9 @@ def comes_true(check):
     return True
 
 
-def populated(cpu, homes=()):
+def populated(cpu, node_bounds=()):
     """Four matrices of 4 MB, of which one panel is written."""
-    matrix = native.Matrix("F32", 4, 1024, 1024, homes=homes)
+    matrix = native.Matrix("F32", 4, 1024, 1024, node_bounds=node_bounds)
     cpu.pack(matrix, 0, 0, np.ones((16, 4096), np.uint8))
     return matrix
 
@@ -118,7 +118,7 @@ def test_each_node_gets_its_share_however_few_the_blocks(kind, width, cores, bou
 
     slicing = slice_experts(Down("down", blocks.BY_NAME[kind], (128, 64, width)), cpu_with_nodes(ISA, 1, cores).nodes)
     assert slicing.bounds == bounds
-    assert [slicing.share(node) for node in range(len(cores))] == pytest.approx(shares)
+    assert [slicing.fraction(node) for node in range(len(cores))] == pytest.approx(shares)
 
 
 @pytest.mark.parametrize("cores", [[1], [1, 1], [1, 1, 1], [1, 1, 1, 1], [5, 1, 2], [1, 60]], ids=str)
@@ -206,7 +206,7 @@ def test_an_interrupt_leaves_the_caller_unpinned_and_the_nodes_usable(layer, thr
 @with_memory_policies
 def test_slices_prefer_their_node_and_other_weights_are_interleaved():
     cpu = native.Cpu(ISA, 2, nodes=[native.Node(node, 1, sorted(CPUS), 1) for node in (1000, REAL_NODE)])
-    sliced, interleaved = populated(cpu, homes=[0, 1, 4]), populated(cpu)
+    sliced, interleaved = populated(cpu, node_bounds=[0, 1, 4]), populated(cpu)
     cpu.gather(sliced, 1)
     assert policies(sliced) == ["default"] + [f"prefer:{REAL_NODE}"] * 3  # the system has no node 1000
     assert policies(interleaved) == [f"interleave:{REAL_NODE}"] * 4
@@ -221,7 +221,7 @@ def test_membind_is_seen_and_not_overridden():
         assert libc.syscall(CALLS["set_mempolicy"], bind, mask, ctypes.c_ulong(1025)) == 0
         assert machine.usable_memory_nodes() == {REAL_NODE}
         cpu = native.Cpu(ISA, 1, nodes=[native.Node(REAL_NODE, 1, sorted(CPUS), 1)])
-        return policies(populated(cpu, homes=[0, 4])) == [f"bind:{REAL_NODE}"] * 4
+        return policies(populated(cpu, node_bounds=[0, 4])) == [f"bind:{REAL_NODE}"] * 4
 
     assert succeeds_in_a_fork(check)
 
@@ -236,7 +236,7 @@ def test_an_old_kernel_in_a_container_that_forbids_binding(layer):
         with pytest.raises(PermissionError):
             os.sched_setaffinity(0, CPUS)
         cpu = on_two_cpus(2, 1)
-        assert is_resident(populated(cpu, homes=[0, 1, 4])) and is_resident(populated(cpu))
+        assert is_resident(populated(cpu, node_bounds=[0, 1, 4])) and is_resident(populated(cpu))
         return torch.equal(layer.on(cpu)(*inputs), expected) and all(mask == CPUS for mask in masks_of_other_threads())
 
     assert succeeds_in_a_fork(check)

@@ -72,35 +72,35 @@ def _route_kernel(
     else:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
-    merits = scores if bias is None else scores + tl.load(bias + expert, exists, 0).to(tl.float32)
+    biased = scores if bias is None else scores + tl.load(bias + expert, exists, 0).to(tl.float32)
     # A NaN comes first. Thus every id is valid, and the weights pass it on to where it is reported.
-    merits = tl.where(exists, tl.where(merits == merits, merits, float("inf")), -float("inf"))
+    biased = tl.where(exists, tl.where(biased == biased, biased, float("inf")), -float("inf"))
     if GROUPS > 1:
-        merits = tl.where(_is_among_best(merits, member, group, TOP_GROUPS, VOTES), merits, -float("inf"))
+        biased = tl.where(_is_among_best(biased, member, group, TOP_GROUPS, VOTES), biased, -float("inf"))
 
     choice = tl.arange(0, CHOICES)
-    chosen, shares = tl.zeros((CHOICES,), tl.int32), tl.zeros((CHOICES,), tl.float32)
+    chosen, gates = tl.zeros((CHOICES,), tl.int32), tl.zeros((CHOICES,), tl.float32)
     for rank in range(TOP_K):
-        best = tl.min(tl.where(exists & (merits == tl.max(merits)), expert, groups * size))
+        best = tl.min(tl.where(exists & (biased == tl.max(biased)), expert, groups * size))
         is_best = exists & (expert == best)
         chosen = tl.where(choice == rank, best, chosen)
-        shares = tl.where(choice == rank, tl.sum(tl.where(is_best, scores, 0)), shares)
-        merits = tl.where(is_best, -float("inf"), merits)
-    shares *= scale / (tl.sum(shares) + 1e-20) if NORMALIZES else scale
+        gates = tl.where(choice == rank, tl.sum(tl.where(is_best, scores, 0)), gates)
+        biased = tl.where(is_best, -float("inf"), biased)
+    gates *= scale / (tl.sum(gates) + 1e-20) if NORMALIZES else scale
     tl.store(ids + token * TOP_K + choice, chosen, choice < TOP_K)
-    tl.store(weights + token * TOP_K + choice, shares, choice < TOP_K)
+    tl.store(weights + token * TOP_K + choice, gates, choice < TOP_K)
 
 
 @triton.jit
 def _is_among_best(
-    merits: tl.tensor, member: tl.tensor, group: tl.tensor, TOP_GROUPS: tl.constexpr, VOTES: tl.constexpr
+    biased: tl.tensor, member: tl.tensor, group: tl.tensor, TOP_GROUPS: tl.constexpr, VOTES: tl.constexpr
 ) -> tl.tensor:
     """For each group, by the sum of its best VOTES. Ties go to the earlier one."""
     totals = tl.zeros(group.shape, tl.float32)
     for _ in tl.static_range(VOTES):
-        best, place = tl.max(merits, 1, return_indices=True, keep_dims=True)
+        best, place = tl.max(biased, 1, return_indices=True, keep_dims=True)
         totals += best
-        merits = tl.where(member == place, -float("inf"), merits)
+        biased = tl.where(member == place, -float("inf"), biased)
     others = tl.trans(totals)
     beats = (others > totals) | ((others == totals) & (tl.trans(group) < group))
     return tl.sum(beats.to(tl.int32), 1, keep_dims=True) < TOP_GROUPS
@@ -146,13 +146,13 @@ def combine(
     results: torch.Tensor | None,
     ids: torch.Tensor,
     weights: torch.Tensor,
-    places: torch.Tensor,
-    rest: torch.Tensor | None,
+    slots: torch.Tensor,
+    from_cpu: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    """out = rest + the weighted `results` of the pairs whose expert has a place. `rest` may be in pinned RAM."""
+    """out = from_cpu + the weighted `results` of the pairs whose expert has a slot. `from_cpu` may be in pinned RAM."""
     (tokens, width), top_k, block = out.shape, ids.shape[1], 512
-    arguments = results, ids, weights, places, rest, out, width, top_k
+    arguments = results, ids, weights, slots, from_cpu, out, width, top_k
     gpu.launch(_combine_kernel, (tokens, cdiv(width, block)), *arguments, CHOICES=next_power_of_2(top_k), BLOCK=block)
 
 
@@ -161,8 +161,8 @@ def _combine_kernel(
     results: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
-    places: tl.tensor,
-    rest: tl.tensor,
+    slots: tl.tensor,
+    from_cpu: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
     top_k: tl.tensor,
@@ -171,12 +171,12 @@ def _combine_kernel(
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
-    if rest is not None:
-        total += tl.load(rest + token * width + column, column < width, 0)
+    if from_cpu is not None:
+        total += tl.load(from_cpu + token * width + column, column < width, 0)
     if results is not None:
         choice = tl.arange(0, CHOICES)[:, None]
         pair, exists = token * top_k + choice, choice < top_k
-        is_here = tl.load(places + tl.load(ids + pair, exists, 0), exists, -1) >= 0
+        is_here = tl.load(slots + tl.load(ids + pair, exists, 0), exists, -1) >= 0
         rows = tl.load(results + pair * width + column[None, :], is_here & (column < width)[None, :], 0)
         total += tl.sum(rows.to(tl.float32) * tl.load(weights + pair, is_here, 0), 0)
     tl.store(out + token * width + column, total, column < width)

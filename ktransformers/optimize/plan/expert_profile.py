@@ -7,10 +7,11 @@ Users keep these, so every version must stay readable. Other members are ignored
 
 import json
 import reprlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 from ktransformers.errors import KTransformersError, first_line
 
@@ -34,40 +35,39 @@ def read_expert_profile(path: str | PathLike[str], experts: Mapping[str, int]) -
     if not isinstance(path, str | PathLike):
         raise KTransformersError(f"expert_profile must be a path, not {reprlib.repr(path)}.")
     try:
-        counts = _counts(_document(Path(path).expanduser()))
-        _check_same_model(counts, experts)
+        counts = _parse(_read_json(Path(path).expanduser()))
+        for key in (*experts, *counts):
+            if (found := len(counts.get(key, ()))) != (expected := experts.get(key, 0)):
+                sizes = f"it has {found or 'no'} experts at {key:.80}, and this one has {expected or 'none'}"
+                raise KTransformersError(f"is of another model: {sizes}. {_REMEDY}")
     except KTransformersError as error:
         raise KTransformersError(f"the expert profile {path} {error}") from None
     return {key: sorted(range(count), key=counts[key].__getitem__, reverse=True) for key, count in experts.items()}
 
 
-def _document(path: Path) -> Any:
+def _read_json(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise KTransformersError(f"cannot be read: {error.strerror}.") from None
-    if len(content) > _MAX_BYTES:
-        raise KTransformersError(f"is far too large to be one. {_REMEDY}")
-    try:
+        if len(content) > _MAX_BYTES:
+            raise KTransformersError(f"is far too large to be one. {_REMEDY}")
         # As json.loads decodes bytes, except that the members which are ignored may be in any encoding.
         return json.loads(content.decode(json.detect_encoding(content), "replace"), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise KTransformersError(f"cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise KTransformersError(f"is damaged, or is not JSON ({first_line(error)}). {_REMEDY}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in members:
-            raise KTransformersError(f"has {name!r:.80} twice.")
-        members[name] = value
-    return members
+    if repeated := [name for name, times in Counter(name for name, _ in pairs).items() if times > 1]:
+        raise KTransformersError(f"has {repeated[0]!r:.80} twice.")
+    return dict(pairs)
 
 
-def _counts(document: Any) -> dict[str, list[int]]:
+def _parse(document: Any) -> dict[str, list[int]]:
     version = document.get("version") if isinstance(document, dict) else None
-    if not _is_count(version) or version < 1:
+    if type(version) is not int or version < 1:
         found = "" if version is None else f", not {reprlib.repr(version)}"
         raise KTransformersError(f'should have "version": {VERSION}{found}. {_REMEDY}')
     if version > VERSION:
@@ -80,21 +80,7 @@ def _counts(document: Any) -> dict[str, list[int]]:
         if not isinstance(layer, list):
             raise KTransformersError(f"has {reprlib.repr(layer)} for {key:.80}, where a list of counts belongs.")
         for expert, count in enumerate(layer):
-            if not _is_count(count):
-                raise KTransformersError(
-                    f"has {reprlib.repr(count)} for expert {expert} of {key:.80}. A count is a whole number, 0 or more."
-                )
+            if type(count) is not int or count < 0:
+                found = f"{reprlib.repr(count)} for expert {expert} of {key:.80}"
+                raise KTransformersError(f"has {found}. A count is a whole number, 0 or more.")
     return counts
-
-
-def _is_count(value: object) -> TypeGuard[int]:
-    return type(value) is int and value >= 0
-
-
-def _check_same_model(counts: Mapping[str, list[int]], experts: Mapping[str, int]) -> None:
-    for key in (*experts, *counts):
-        if (found := len(counts.get(key, ()))) != (expected := experts.get(key, 0)):
-            raise KTransformersError(
-                f"is of another model: it has {found or 'no'} experts at {key:.80}, and this one has "
-                f"{expected or 'none'}. {_REMEDY}"
-            )

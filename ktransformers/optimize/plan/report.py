@@ -10,8 +10,8 @@ import torch
 from ktransformers.kernels import devices
 from ktransformers.module_keys import fold, layer_index, with_layers
 from ktransformers.optimize.plan.placement import Placement
-from ktransformers.optimize.plan.planner import NodeLoad, Plan
-from ktransformers.optimize.plan.vram import Budget
+from ktransformers.optimize.plan.planner import NodeMemory, Plan
+from ktransformers.optimize.plan.vram import VramBudget
 from ktransformers.optimize.rules.classes import path_of
 from ktransformers.optimize.rules.rule_file import Translation
 
@@ -19,7 +19,7 @@ from ktransformers.optimize.rules.rule_file import Translation
 def report(plan: Plan) -> dict[str, Any]:
     groups: dict[object, list[Placement]] = defaultdict(list)
     for placement in plan.placements.values():
-        if placement.holdings or placement.is_matched:
+        if placement.tensors or placement.is_matched:
             likeness = (with_layers(placement.key, "*"), *_traits(placement).values())
             groups[likeness].append(placement)
     # In the model's order, with each module's variants together.
@@ -31,7 +31,7 @@ def report(plan: Plan) -> dict[str, Any]:
         "rules": str(plan.rule_file.path),
         "isa": plan.checkpoint.cpu.isa,
         "threads": plan.checkpoint.cpu.threads,
-        "numa_nodes": [_node(load) for load in plan.node_loads],
+        "numa_nodes": [_node(load) for load in plan.node_memory],
         "modules": [_entry(group) for group in ordered],
         "translations": _translations(plan),
         "tiers": _tiers(plan),
@@ -57,12 +57,12 @@ def _translations(plan: Plan) -> list[dict[str, Any]]:
     return sorted(entries, key=lambda entry: entry["rule"] or math.inf)
 
 
-def _node(load: NodeLoad) -> dict[str, Any]:
+def _node(load: NodeMemory) -> dict[str, Any]:
     where = {"node": load.node.id, "threads": load.node.threads, "cpus": fold(load.node.cpus)}
     return where | {"bytes": load.bytes, "experts": load.experts, "available": load.available}
 
 
-def _budget(budget: Budget | None) -> dict[str, int]:
+def _budget(budget: VramBudget | None) -> dict[str, int]:
     if budget is None:
         return {}
     parts = {name: getattr(budget, name) for name in ("weights", "experts", "cache", "working")}
@@ -98,9 +98,9 @@ def _traits(placement: Placement) -> dict[str, Any]:
         "op": placement.op,
         "device": str(placement.device),
         "gpu": placement.gpu and str(placement.gpu),
-        "gpu_experts": len(placement.share.residents),
-        "types": tuple(dict.fromkeys(holding.type for holding in placement.holdings)),
-        "stored_types": tuple(dict.fromkeys(holding.stored_type for holding in placement.holdings)),
+        "gpu_experts": len(placement.gpu_experts.ids),
+        "types": tuple(dict.fromkeys(tensor.type for tensor in placement.tensors)),
+        "stored_types": tuple(dict.fromkeys(tensor.stored_type for tensor in placement.tensors)),
     }
 
 

@@ -16,7 +16,7 @@ from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.plan.gpu_experts import SharedExperts
+from ktransformers.optimize.plan.gpu_experts import HybridLayer
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.runtime.gpu_resources import GpuSetup
 from ktransformers.runtime.rope import context_limit
@@ -29,7 +29,7 @@ _CHUNKS = (8192, 4096, 2048, 1024)  # likewise. Experts are streamed once for ea
 
 
 @dataclass(frozen=True)
-class Budget:
+class VramBudget:
     """One GPU's bytes."""
 
     weights: int
@@ -64,14 +64,14 @@ class Budget:
         raise OptionError(message, "gpu_experts", self.experts_that_fit)
 
 
-class Demand:
-    """What the modules that are placed on one GPU ask of it."""
+class VramPlanner:
+    """Chooses the context, the prefill chunk and the number of experts for one GPU, given the modules placed there."""
 
     def __init__(
         self,
         model: PreTrainedModel,
         placements: Mapping[str, Placement],
-        shared: list[SharedExperts],
+        hybrids: list[HybridLayer],
         device: torch.device,
         options: Options,
         is_chunked: bool,
@@ -79,7 +79,7 @@ class Demand:
         self._is_chunked = is_chunked  # layers that run as modules take a prompt whole, and keep more of it alive
         self._options, self._available = options, devices.available_memory(device)
         self._placements = [placement for placement in placements.values() if placement.device == device]
-        self._shared = [experts for experts in shared if experts.gpu == device]
+        self._hybrids = [layer for layer in hybrids if layer.gpu == device]
         limit = context_limit(model.config)
         self._contexts = [options.max_context] if options.max_context else [int(min(c, limit)) for c in _CONTEXTS]
         config = model.config.get_text_config()
@@ -101,23 +101,22 @@ class Demand:
                 widths[name] = max(widths.get(name, 0), _working_width(name, module, config))
         self._token_working_bytes = 2 * sum(widths.values())
 
-    def best_budget(self) -> Budget:
+    def best_budget(self) -> VramBudget:
         """If nothing fits, the smallest, so that a plan can show by how much it is too large."""
         requested = self._options.gpu_experts
-        if budget := self._roomiest(requested or 0):
-            most = max((experts.count for experts in self._shared), default=0)
+        if budget := self._largest_fitting(requested or 0):
+            most = max((layer.experts.count for layer in self._hybrids), default=0)
             return budget if requested is not None else (self._with_most_experts(budget, most) or budget)
         smallest = self.budget(self._contexts[-1], _CHUNKS[-1], requested or 0)
-        without_experts = self._roomiest(0)
+        without_experts = self._largest_fitting(0)
         fitting = without_experts and self._with_most_experts(without_experts, requested or 0)
         count = fitting.experts_per_layer if fitting else None
         return replace(smallest, advice=self._advice(smallest), experts_that_fit=count)
 
-    def budget(self, context: int, chunk: int, experts_per_layer: int) -> Budget:
+    def budget(self, context: int, chunk: int, experts_per_layer: int) -> VramBudget:
         options, context = self._options, -(-context // BLOCK_SIZE) * BLOCK_SIZE
-        kept = [(experts, experts.kept(experts_per_layer)) for experts in self._shared]
-        streamed = [experts for experts, count in kept if experts.may_stream and count < experts.count]
-        buffer = max((_buffer_bytes(experts) for experts in streamed), default=0)
+        streamed = [layer for layer in self._hybrids if layer.is_streamed(experts_per_layer)]
+        buffer = max(map(_buffer_bytes, streamed), default=0)
         chunk = max(min(chunk, max(context, _CHUNKS[-1])), options.gpu_prefill_threshold * 2 if streamed else 0)
         whole_prompt = 3 * 2 * self._hidden_size * context  # its embeddings, and the results before and after the norm
         in_flight = min(chunk, context) if self._is_chunked else context * 3 // 2
@@ -131,9 +130,9 @@ class Demand:
             attention_backend=options.attention_backend,
             uses_graphs=options.use_cuda_graph,
         )
-        return Budget(
+        return VramBudget(
             weights=self.layer_bytes.total(),
-            experts=sum(count * experts.resident_bytes for experts, count in kept),
+            experts=sum(layer.gpu_bytes(experts_per_layer) for layer in self._hybrids),
             cache=context * self.layer_token_bytes.total(),
             working=RESERVE + 2 * buffer + in_flight * self._token_working_bytes + whole_prompt,
             available=self._available,
@@ -141,17 +140,17 @@ class Demand:
             setup=setup,
         )
 
-    def _roomiest(self, experts_per_layer: int) -> Budget | None:
+    def _largest_fitting(self, experts_per_layer: int) -> VramBudget | None:
         """With the longest context that fits, and then the largest chunk."""
         budgets = (self.budget(context, chunk, experts_per_layer) for context in self._contexts for chunk in _CHUNKS)
         return next((each for each in budgets if each.fits), None)
 
-    def _with_most_experts(self, budget: Budget, most: int) -> Budget | None:
+    def _with_most_experts(self, budget: VramBudget, most: int) -> VramBudget | None:
         setup = budget.setup
         budgets = (self.budget(setup.cache_tokens, setup.chunk_tokens, count) for count in range(most, -1, -1))
         return next((each for each in budgets if each.fits), None)
 
-    def _advice(self, budget: Budget) -> str:
+    def _advice(self, budget: VramBudget) -> str:
         if fewer := self._with_most_experts(budget, budget.experts_per_layer):
             return f"It fits with gpu_experts={fewer.experts_per_layer}."
         for experts in dict.fromkeys([budget.experts_per_layer, 0]):
@@ -159,15 +158,15 @@ class Demand:
             if context := next((each for each in contexts if self.budget(each, _CHUNKS[-1], experts).fits), None):
                 also = " and gpu_experts=0" if experts != budget.experts_per_layer else ""
                 return f"It fits with max_context={context}{also}."
-        holdings = (holding for placement in self._placements for holding in placement.holdings)
-        floats = sum(holding.bytes for holding in holdings if holding.type in FLOAT_TYPES)
+        tensors = (tensor for placement in self._placements for tensor in placement.tensors)
+        floats = sum(tensor.bytes for tensor in tensors if tensor.type in FLOAT_TYPES)
         smaller = 'quantize="q8_0" or "q4_0"' if 2 * floats > budget.weights else "a smaller quantization"
         return f'It runs with device="cpu". For the GPU, use {smaller}, or rules that place less there.'
 
 
-def _buffer_bytes(experts: SharedExperts) -> int:
+def _buffer_bytes(layer: HybridLayer) -> int:
     """Room for a whole number of experts, of the largest projection."""
-    return experts.projection_bytes * min(experts.count, max(1, _STREAM_BUFFER // experts.projection_bytes))
+    return layer.projection_bytes * min(layer.experts.count, max(1, _STREAM_BUFFER // layer.projection_bytes))
 
 
 def cached_width(key: str, module: Any, config: Any) -> int:

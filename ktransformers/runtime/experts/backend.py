@@ -8,6 +8,8 @@ import torch
 
 from ktransformers.kernels import cpu
 
+RoutedTokens = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # hidden, topk_ids, topk_weights
+
 
 @dataclass(frozen=True)
 class RouterConfig:
@@ -40,9 +42,12 @@ class ExpertsBackend(ABC):
     def __init__(self, count: int, hidden_size: int) -> None:
         self.count, self.hidden_size = count, hidden_size
 
-    @abstractmethod
     def submit(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> Any:
-        """Starts the work that can go on without the caller. The inputs must stay unchanged until `wait` returns."""
+        """Starts the work that can go on without the caller, and returns what `wait` needs: by default, the inputs.
+
+        The inputs must stay unchanged until `wait` returns.
+        """
+        return hidden, topk_ids, topk_weights
 
     @abstractmethod
     def wait(self, pending: Any) -> torch.Tensor:
@@ -50,3 +55,15 @@ class ExpertsBackend(ABC):
 
     def __call__(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         return self.wait(self.submit(hidden, topk_ids, topk_weights))
+
+
+class StockModuleExperts(ExpertsBackend):
+    """Runs the stock module on its own dense weights."""
+
+    def __init__(self, module: Any) -> None:
+        count, *shape = module.down_proj.shape
+        super().__init__(count, shape[1] if module.is_transposed else shape[0])
+        self._module = module
+
+    def wait(self, pending: RoutedTokens) -> torch.Tensor:
+        return self._module(*pending)

@@ -1,6 +1,6 @@
-"""One layer's experts, packed in RAM, and the ways to run them."""
+"""One layer's experts, packed in RAM and computed by the CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
 from typing import Any
@@ -10,8 +10,9 @@ import torch
 
 from ktransformers import machine
 from ktransformers.kernels.cpu import as_array, native, needs_gradient
-from ktransformers.runtime.experts.backend import ExpertsBackend
-from ktransformers.runtime.experts.gating import apply_stock_gate, identify_gating
+from ktransformers.kernels.devices import CPU
+from ktransformers.runtime.experts.backend import ExpertsBackend, RoutedTokens
+from ktransformers.runtime.experts.gating import Gating, apply_stock_gate
 from ktransformers.weights import views
 from ktransformers.weights.packed import (
     PackedMatrix,
@@ -24,8 +25,6 @@ from ktransformers.weights.packed import (
     slice_experts,
 )
 from ktransformers.weights.tensor import LazyTensor
-
-Linear = Callable[[PackedMatrix, torch.Tensor, int], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,13 +43,13 @@ def pack_slices(
         sources = (orders + np.arange(len(orders))[:, None] * down.columns).ravel()
         inputs = [views.Selected(tensor, tensor.shape, sources.take) for tensor in inputs]
     slicing = slice_experts(down, cpu.nodes)
-    projections = [pack_by_rows(cpu, tensor, slicing.bounds, progress, slicing.homes) for tensor in inputs]
-    projections.append(pack_by_columns(cpu, down, slicing.bounds, progress, slicing.homes))
-    _gather(cpu, list(chain(*projections)), sum(map(packed_bytes, (*inputs, down))))
+    projections = [pack_by_rows(cpu, tensor, slicing.bounds, progress, slicing.node_bounds) for tensor in inputs]
+    projections.append(pack_by_columns(cpu, down, slicing.bounds, progress, slicing.node_bounds))
+    _move_to_their_nodes(cpu, list(chain(*projections)), sum(map(packed_bytes, (*inputs, down))))
     return [ExpertSlice(matrices[:-1], matrices[-1]) for matrices in zip(*projections, strict=True)]
 
 
-def _gather(cpu: native.Cpu, matrices: Sequence[PackedMatrix], size: int) -> None:
+def _move_to_their_nodes(cpu: native.Cpu, matrices: Sequence[PackedMatrix], size: int) -> None:
     """Reading the weights fills a node with cached files, and Linux then takes pages from others rather than evict."""
     for index, node in enumerate(cpu.nodes):
         if (machine.available_on_node(node.id) or 0) > size:  # or moving would push other weights out to swap
@@ -66,70 +65,82 @@ def join_slices(slices: Sequence[ExpertSlice]) -> list[SlicedMatrix]:
 
 
 class CpuExperts(ExpertsBackend):
-    """`module` is the stock module, which keeps the biases and knows the activation."""
+    """Runs one expert after another in torch. This is the reference, gives gradients, and takes any activation.
 
-    def __init__(self, module: Any, slices: list[ExpertSlice], count: int, use_kernels: bool) -> None:
-        super().__init__(count, slices[0].down.rows)
-        self.module = module
-        self.slices = slices
-        self._cpu = slices[0].down.cpu
-        self._linear: Linear = PackedMatrix.linear if use_kernels else PackedMatrix.linear_in_torch
-        self.gating = identify_gating(module) if use_kernels else None
-        self.biases = [*self._input_biases(), module.down_proj_bias] if module.has_bias else []
-        self.native = self._fuse()
+    `module` is the stock module, which keeps the biases and knows the activation.
+    """
 
-    @property
-    def matrices(self) -> list[SlicedMatrix]:
-        return join_slices(self.slices)
+    def __init__(self, module: Any, slices: list[ExpertSlice], use_kernels: bool) -> None:
+        super().__init__(slices[0].down.count, slices[0].down.rows)
+        self.slices, self.matrices = slices, join_slices(slices)
+        self._module = module
+        self._linear = PackedMatrix.linear if use_kernels else PackedMatrix.linear_in_torch
 
-    def submit(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> Any:
-        return hidden, topk_ids, topk_weights
+    def wait(self, pending: RoutedTokens) -> torch.Tensor:
+        hidden = pending[0]
+        if hidden.is_cpu:
+            return self._compute(*pending)
+        return self._compute(*(tensor.to(CPU) for tensor in pending)).to(hidden)
 
-    def wait(self, pending: Any) -> torch.Tensor:
-        hidden, ids, weights = pending
-        if self.native is None or needs_gradient(hidden, weights):
-            return self._expert_by_expert(hidden.float(), ids, weights)
-        arrays = as_array(hidden), as_array(ids, torch.int64), as_array(weights)
-        return torch.from_numpy(self._cpu.experts(self.native, *arrays))
+    def dequantize(self, parameter: str, expert: int) -> torch.Tensor:
+        """One expert's part of the stock module's parameter of that name, in the stock layout."""
+        *inputs, down = self.matrices
+        if parameter == "down_proj":
+            values = torch.cat([part.dequantize(index=expert) for part in down.parts], dim=1)
+        else:
+            halves = [torch.cat([part.dequantize(index=expert) for part in half.parts]) for half in inputs]
+            values = torch.stack(halves, dim=0 if self._module.is_concatenated else 1).flatten(0, 1)
+        return values.T if self._module.is_transposed else values
 
-    def _fuse(self) -> native.Experts | None:
-        if self.gating is None:
-            return None
-        matrices = [(piece.inputs[0].native, piece.inputs[1].native, piece.down.native) for piece in self.slices]
-        return native.Experts(matrices, native.Gating(**asdict(self.gating)), *map(as_array, self.biases))
-
-    def _input_biases(self) -> Sequence[torch.Tensor]:
-        if not self.module.has_gate:
-            return [self.module.up_proj_bias]
-        bias = self.module.gate_up_proj_bias
-        return bias.chunk(2, -1) if self.module.is_concatenated else [bias[:, 0::2], bias[:, 1::2]]
-
-    def _expert_by_expert(self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """The reference, and the way for any activation that the kernel lacks."""
+    def _compute(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
+        hidden = hidden.float()
         out = torch.zeros_like(hidden)
-        for expert in ids.unique().tolist():
+        for expert in topk_ids.unique().tolist():
             if expert != self.count:
-                tokens, places = torch.where(ids == expert)
-                out.index_add_(0, tokens, self._one_expert(expert, hidden[tokens]) * weights[tokens, places, None])
+                tokens, ranks = torch.where(topk_ids == expert)
+                out.index_add_(0, tokens, self._one_expert(expert, hidden[tokens]) * topk_weights[tokens, ranks, None])
         return out
 
     def _one_expert(self, expert: int, x: torch.Tensor) -> torch.Tensor:
-        module, slices = self.module, self.slices
-        projected = [
-            torch.cat([self._linear(matrix, x, expert) for matrix in matrices], dim=-1)
-            for matrices in zip(*(piece.inputs for piece in slices), strict=True)
-        ]
+        module, (*inputs, down) = self._module, self.matrices
+        projected = [torch.cat([self._linear(part, x, expert) for part in each.parts], dim=-1) for each in inputs]
         if module.has_bias:
             projected = [values + bias[expert] for values, bias in zip(projected, self._input_biases(), strict=True)]
         activated = apply_stock_gate(module, *projected) if module.has_gate else module.act_fn(*projected)
 
-        parts = zip(slices, activated.split([piece.down.columns for piece in slices], dim=-1), strict=True)
-        out = torch.stack([self._linear(piece.down, part, expert) for piece, part in parts]).sum(0)
+        parts = zip(down.parts, activated.split([part.columns for part in down.parts], dim=-1), strict=True)
+        out = torch.stack([self._linear(part, values, expert) for part, values in parts]).sum(0)
         if module.has_bias:
             out = out + module.down_proj_bias[expert]
         if getattr(module, "has_post_expert_norm", False):
             out = module._apply_post_expert_norm(out, torch.full((len(x),), expert))
         return out
 
+    def _input_biases(self) -> Sequence[torch.Tensor]:
+        if not self._module.has_gate:
+            return [self._module.up_proj_bias]
+        bias = self._module.gate_up_proj_bias
+        return bias.chunk(2, -1) if self._module.is_concatenated else [bias[:, 0::2], bias[:, 1::2]]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "CpuExperts":
         return self  # never changed after loading
+
+
+class FusedCpuExperts(CpuExperts):
+    """Runs the whole layer in one native call, unless a gradient is needed."""
+
+    native: native.Experts
+
+    def __init__(self, module: Any, slices: list[ExpertSlice], gating: Gating) -> None:
+        super().__init__(module, slices, use_kernels=True)
+        self.gating = gating
+        self.biases = [*self._input_biases(), module.down_proj_bias] if module.has_bias else []
+        matrices = [(piece.inputs[0].native, piece.inputs[1].native, piece.down.native) for piece in slices]
+        self.native = native.Experts(matrices, native.Gating(**asdict(gating)), *map(as_array, self.biases))
+        self._cpu = slices[0].down.cpu
+
+    def _compute(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
+        if needs_gradient(hidden, topk_weights):
+            return super()._compute(hidden, topk_ids, topk_weights)
+        arrays = as_array(hidden), as_array(topk_ids, torch.int64), as_array(topk_weights)
+        return torch.from_numpy(self._cpu.experts(self.native, *arrays))

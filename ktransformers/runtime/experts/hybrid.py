@@ -1,7 +1,7 @@
 """One layer's routed experts as a GPU sees them: some live there, and the others run on the CPU or are streamed in."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
@@ -9,147 +9,166 @@ from typing import Any
 import numpy as np
 import torch
 
+from ktransformers.errors import KTransformersError
+from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.experts import ExpertKernels, combine, sort_pairs
+from ktransformers.kernels.gpu.handoff import Handoff
 from ktransformers.kernels.gpu.matrix import Multiplier, Segments
 from ktransformers.kernels.gpu.streaming import copy_rows, row_bytes
 from ktransformers.runtime.experts.backend import ExpertsBackend
-from ktransformers.runtime.experts.cpu import CpuExperts
-from ktransformers.runtime.experts.gating import Gating
+from ktransformers.runtime.experts.cpu import FusedCpuExperts
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.weights.packed import SlicedMatrix
 
 
 @dataclass(frozen=True)
-class Pending:
-    ids: torch.Tensor
-    weights: torch.Tensor
-    results: torch.Tensor | None  # of the GPU's pairs
+class PendingExperts:
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+    results: torch.Tensor | None  # of the (token, expert) pairs that the GPU computes
     is_streamed: bool
 
 
 class HybridExperts(ExpertsBackend):
-    def __init__(self, resources: GpuResources, experts: CpuExperts, is_streamed: bool) -> None:
+    """Calling it takes any input. `submit` takes at most a chunk, in bf16 with int32 ids, in its handoff's session."""
+
+    def __init__(self, resources: GpuResources, experts: FusedCpuExperts, is_streamed: bool, key: str) -> None:
         super().__init__(experts.count, experts.hidden_size)
-        self._resources, self._gpu = resources, resources.gpu
-        self._on_cpu = experts.native
-        self._gating = astuple(experts.gating or Gating())
+        self._resources, self._gpu, self._key = resources, resources.gpu, key
+        self._on_cpu: FusedCpuExperts | None = experts
+        self._gating = astuple(experts.gating)
         self._biases = [bias.float().contiguous().to(self._gpu.device) for bias in experts.biases] or [None] * 3
 
-        self.residents: list[int] = []  # by place
-        self._resident_kernels: ExpertKernels | None = None
-        self._resident_matrices: list[torch.Tensor] = []
-        self._places = self._on_gpu([-1] * (self.count + 1))  # by id; the last is "no expert"
-        self._all_places = self._on_gpu([*range(self.count), -1])
-        self._guests = list(range(self.count))  # the others
-        self._ranking = self._on_gpu(self._guests)  # residents, then guests
+        self.gpu_ids: list[int] = []  # the GPU experts, by slot
+        self._gpu_kernels: ExpertKernels | None = None
+        self._gpu_matrices: list[torch.Tensor] = []
+        self._slots = self._int_tensor([-1] * (self.count + 1))  # by id; the last is "no expert"
+        self._all_slots = self._int_tensor([*range(self.count), -1])
+        self._cpu_ids = list(range(self.count))
+        self._ids_in_order = self._int_tensor(self._cpu_ids)  # the GPU experts, then the CPU experts
         self._usage: torch.Tensor | None = None
 
-        self._in_ram = [resources.pinned(matrix) for matrix in experts.matrices] if is_streamed else []
-        self._streamed_kernels = self._kernels(experts.matrices, self._guests) if is_streamed else None
+        self.streamed_bytes = [resources.pinned(matrix) for matrix in experts.matrices] if is_streamed else []
+        self._streamed_kernels = self._kernels(experts.matrices, self._cpu_ids) if is_streamed else None
 
     @torch.inference_mode(False)
-    def keep(self, residents: Sequence[int], matrices: Sequence[SlicedMatrix], held: Sequence[int]) -> None:
-        """Puts experts on the GPU, from matrices that hold those in `held`."""
-        self._resident_kernels = self._kernels(matrices, held)
+    def load_gpu_experts(
+        self, gpu_ids: Sequence[int], matrices: Sequence[SlicedMatrix], matrix_ids: Sequence[int]
+    ) -> None:
+        """Copies those experts to the GPU, from matrices that hold the experts `matrix_ids`."""
+        self._gpu_kernels = self._kernels(matrices, matrix_ids)
         for in_ram in (matrix.bytes() for matrix in matrices):
-            on_gpu = torch.empty((len(residents), row_bytes(in_ram)), dtype=torch.uint8, device=self._gpu.device)
-            copy_rows(in_ram, [held.index(expert) for expert in residents], on_gpu)
-            self._resident_matrices.append(on_gpu)
+            on_gpu = torch.empty((len(gpu_ids), row_bytes(in_ram)), dtype=torch.uint8, device=self._gpu.device)
+            copy_rows(in_ram, [matrix_ids.index(expert) for expert in gpu_ids], on_gpu)
+            self._gpu_matrices.append(on_gpu)
         self._gpu.synchronize()  # the matrices may be freed
-        self._set_residents(list(residents))
-        if not self._guests:
-            self._on_cpu, self._in_ram, self._streamed_kernels = None, [], None
+        self._set_gpu_ids(list(gpu_ids))
+        if not self._cpu_ids:
+            self._on_cpu, self.streamed_bytes, self._streamed_kernels = None, [], None
 
-    def __call__(self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """As the stock module is called."""
-        is_valid = (ids >= 0) & (ids <= self.count)  # raising would need the host, so the logits are spoilt instead
-        inputs = hidden.bfloat16(), ids.where(is_valid, 0).int(), weights.float().where(is_valid, torch.nan)
+    def __call__(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
+        if needs_gradient(hidden, topk_weights):
+            if self._on_cpu:
+                return self._on_cpu(hidden, topk_ids, topk_weights)
+            raise KTransformersError(f"{self._key} is all on the GPU, where it gives no gradients. Use gpu_experts=0.")
+        # Raising would make the host wait, so a bad id turns the logits into NaNs instead.
+        is_valid = (topk_ids >= 0) & (topk_ids <= self.count)
+        inputs = hidden.bfloat16(), topk_ids.where(is_valid, 0).int(), topk_weights.float().where(is_valid, torch.nan)
         out = torch.empty_like(hidden, memory_format=torch.contiguous_format)
         chunks = -(-len(hidden) // self._resources.setup.chunk_tokens)
-        with self._resources.turn, self.session(ids.shape[1]):
+        handoff = self.handoff(topk_ids.shape[1])
+        with self._resources.turn, handoff.session() if handoff else nullcontext():
             for chunk in range(chunks):
                 tokens = slice(len(hidden) * chunk // chunks, len(hidden) * (chunk + 1) // chunks)
-                x, chosen, shares = (tensor[tokens].contiguous() for tensor in inputs)
-                self.wait(self.submit(x, chosen, shares), out[tokens])
+                x, ids, weights = (tensor[tokens].contiguous() for tensor in inputs)
+                self.wait(self.submit(x, ids, weights), out[tokens])
             self.refresh()
         return out
 
-    def handoff(self, top_k: int) -> Any:
+    def handoff(self, top_k: int) -> Handoff | None:
         """None if the CPU has no part."""
-        return self._on_cpu and self._resources.handoff(self.hidden_size, top_k)
-
-    def session(self, top_k: int) -> AbstractContextManager[None]:
-        return self.handoff(top_k).session() if self._on_cpu else nullcontext()
+        return self._resources.handoff(self.hidden_size, top_k) if self._on_cpu else None
 
     def submit(
-        self, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, deferred: int = 0, may_stream: bool = True
-    ) -> Pending:
+        self,
+        hidden: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        deferred: int = 0,
+        may_stream: bool = True,
+    ) -> PendingExperts:
         """Starts both sides. The GPU is free for other work until `wait`."""
-        streams = may_stream and bool(self._in_ram) and len(hidden) >= self._resources.setup.prefill_threshold
+        streams = may_stream and bool(self.streamed_bytes) and len(hidden) >= self._resources.setup.prefill_threshold
         if self._on_cpu and not streams:
-            self.handoff(ids.shape[1]).submit(self._on_cpu, hidden, ids, weights, self._places[:-1], deferred)
-        if not (self.residents or streams):
-            return Pending(ids, weights, None, False)
+            handoff = self._resources.handoff(self.hidden_size, topk_ids.shape[1])
+            handoff.submit(self._on_cpu.native, hidden, topk_ids, topk_weights, self._slots[:-1], deferred)
+        if not (self.gpu_ids or streams):
+            return PendingExperts(topk_ids, topk_weights, None, False)
 
-        experts, results = ids.flatten(), hidden.new_empty((ids.numel(), self.hidden_size))
-        # Sorting lets an expert's tokens share one reading of its weights. Few tokens seldom have one in common.
+        experts, results = topk_ids.flatten(), hidden.new_empty((topk_ids.numel(), self.hidden_size))
+        # Sorting lets an expert's tokens share one pass over its weights. Few tokens seldom have one in common.
         grouping = sort_pairs(experts, self.count) if streams or len(experts) > self.count else None
-        if self._resident_kernels:
-            listed = self._ranking[: len(self.residents)]
-            segments = Segments(listed, None, *grouping) if grouping else Segments(experts, self._places)
-            pieces = [[(matrices, segments)] for matrices in self._resident_matrices]
-            self._resident_kernels.apply(hidden, experts, pieces.__getitem__, results)
+        if self._gpu_kernels:
+            listed = self._ids_in_order[: len(self.gpu_ids)]
+            segments = Segments(listed, None, *grouping) if grouping else Segments(experts, self._slots)
+            pieces = [[(matrices, segments)] for matrices in self._gpu_matrices]
+            self._gpu_kernels.apply(hidden, experts, pieces.__getitem__, results)
         if streams and grouping and self._streamed_kernels:
             self._streamed_kernels.apply(hidden, experts, partial(self._stream, grouping), results)
             if self._resources.setup.refreshes_experts:
                 self._usage = grouping[0].diff() + (0 if self._usage is None else self._usage)
-        return Pending(ids, weights, results, streams)
+        return PendingExperts(topk_ids, topk_weights, results, streams)
 
-    def wait(self, pending: Pending, out: torch.Tensor) -> None:
-        rest = self.handoff(pending.ids.shape[1]).wait() if self._on_cpu and not pending.is_streamed else None
-        places = self._all_places if pending.is_streamed else self._places
-        combine(self._gpu, pending.results, pending.ids, pending.weights, places, rest, out)
+    def wait(self, pending: PendingExperts, out: torch.Tensor | None = None) -> torch.Tensor:
+        tokens, top_k = pending.topk_ids.shape
+        if out is None:
+            out = pending.topk_weights.new_empty((tokens, self.hidden_size), dtype=torch.bfloat16)
+        handoff = None if pending.is_streamed else self.handoff(top_k)
+        from_cpu = handoff.wait() if handoff else None
+        slots = self._all_slots if pending.is_streamed else self._slots
+        combine(self._gpu, pending.results, pending.topk_ids, pending.topk_weights, slots, from_cpu, out)
+        return out
 
     def refresh(self) -> None:
         """Keeps the experts that the last streamed tokens used most. All changes are in place, so graphs stay valid."""
         if self._usage is None:
             return
         usage, self._usage = self._usage.tolist(), None
-        ranked = sorted(self.residents + self._guests, key=lambda expert: -usage[expert])  # residents win ties
-        wanted = set(ranked[: len(self.residents)])
-        newcomers, residents = sorted(wanted.difference(self.residents)), list(self.residents)
+        ranked = sorted(self.gpu_ids + self._cpu_ids, key=lambda expert: -usage[expert])  # GPU experts win ties
+        wanted = set(ranked[: len(self.gpu_ids)])
+        incoming, gpu_ids = sorted(wanted.difference(self.gpu_ids)), list(self.gpu_ids)
         try:
-            for place in (place for place, expert in enumerate(self.residents) if expert not in wanted):
-                residents[place] = newcomers.pop()
-                for in_ram, on_gpu in zip(self._in_ram, self._resident_matrices, strict=True):
-                    copy_rows(in_ram, [residents[place]], on_gpu[place : place + 1])
-        except BaseException:  # such as Ctrl-C, which must not leave a place with parts of two experts
-            for in_ram, on_gpu in zip(self._in_ram, self._resident_matrices, strict=True):
-                copy_rows(in_ram, residents, on_gpu)
+            for slot in (slot for slot, expert in enumerate(self.gpu_ids) if expert not in wanted):
+                gpu_ids[slot] = incoming.pop()
+                for in_ram, on_gpu in zip(self.streamed_bytes, self._gpu_matrices, strict=True):
+                    copy_rows(in_ram, [gpu_ids[slot]], on_gpu[slot : slot + 1])
+        except BaseException:  # such as Ctrl-C, which must not leave a slot with parts of two experts
+            for in_ram, on_gpu in zip(self.streamed_bytes, self._gpu_matrices, strict=True):
+                copy_rows(in_ram, gpu_ids, on_gpu)
             raise
         finally:
-            self._set_residents(residents)
+            self._set_gpu_ids(gpu_ids)
 
     def _stream(
         self, grouping: tuple[torch.Tensor, torch.Tensor], projection: int
     ) -> Iterator[tuple[torch.Tensor, Segments]]:
-        listed = self._ranking[len(self.residents) :]
-        for matrices, part in self._resources.streamer.stream(self._in_ram[projection], self._guests):
+        listed = self._ids_in_order[len(self.gpu_ids) :]
+        for matrices, part in self._resources.streamer.stream(self.streamed_bytes[projection], self._cpu_ids):
             yield matrices, Segments(listed[part], None, *grouping)
 
-    def _set_residents(self, residents: list[int]) -> None:
-        places = np.full(self.count + 1, -1, np.int32)
-        places[residents] = range(len(residents))
-        self.residents, self._guests = residents, np.flatnonzero(places[:-1] < 0).tolist()
-        self._places.copy_(torch.from_numpy(places))
-        self._ranking.copy_(self._on_gpu(residents + self._guests))
+    def _set_gpu_ids(self, gpu_ids: list[int]) -> None:
+        slots = np.full(self.count + 1, -1, np.int32)
+        slots[gpu_ids] = range(len(gpu_ids))
+        self.gpu_ids, self._cpu_ids = gpu_ids, np.flatnonzero(slots[:-1] < 0).tolist()
+        self._slots.copy_(torch.from_numpy(slots))
+        self._ids_in_order.copy_(self._int_tensor(gpu_ids + self._cpu_ids))
 
-    def _kernels(self, matrices: Sequence[SlicedMatrix], held: Sequence[int]) -> ExpertKernels:
-        multipliers = [_multiplier(self._gpu, matrix, held, self.count) for matrix in matrices]
+    def _kernels(self, matrices: Sequence[SlicedMatrix], matrix_ids: Sequence[int]) -> ExpertKernels:
+        multipliers = [_multiplier(self._gpu, matrix, matrix_ids, self.count) for matrix in matrices]
         return ExpertKernels(multipliers, self._biases, self._gating)
 
-    def _on_gpu(self, numbers: list[int]) -> torch.Tensor:
+    def _int_tensor(self, numbers: list[int]) -> torch.Tensor:
         with torch.inference_mode(False):  # they are changed in place, in any mode
             return torch.tensor(numbers, dtype=torch.int32, device=self._gpu.device)
 
@@ -157,9 +176,9 @@ class HybridExperts(ExpertsBackend):
         return self
 
 
-def _multiplier(gpu: Gpu, matrix: SlicedMatrix, held: Sequence[int], count: int) -> Multiplier:
+def _multiplier(gpu: Gpu, matrix: SlicedMatrix, matrix_ids: Sequence[int], count: int) -> Multiplier:
     orders = None
     if matrix.orders is not None:  # the kernels look them up by id
         orders = np.zeros((count, matrix.columns), np.int32)
-        orders[held] = matrix.orders
+        orders[matrix_ids] = matrix.orders
     return Multiplier(gpu, matrix.type.name, count, matrix.rows, matrix.columns, orders)

@@ -1,16 +1,16 @@
-#include "runtime/jobs.h"
+#include "runtime/regions.h"
 
 namespace kt {
 namespace {
 
 thread_local bool is_running_task = false;
-thread_local Crew* led_crew = nullptr;
+thread_local NodeWorkers* led_workers = nullptr;
 
 }  // namespace
 
-bool TaskJob::is_in_task() { return is_running_task; }
+bool TaskRegion::is_in_task() { return is_running_task; }
 
-void TaskJob::work(int thread) {
+void TaskRegion::work(int thread) {
   constexpr int kNeighbours = 8;
   if (thread >= threads()) return;
   is_running_task = true;
@@ -27,59 +27,59 @@ void TaskJob::work(int thread) {
   is_running_task = false;
 }
 
-int64_t TaskJob::take(int owner) {
+int64_t TaskRegion::take(int owner) {
   std::atomic<int64_t>& taken = queues_[owner].taken;
   if (owner + taken.load(std::memory_order_relaxed) * threads() >= tasks_) return tasks_;
   return owner + taken.fetch_add(1, std::memory_order_relaxed) * threads();
 }
 
-Crew* Crew::led_by_this_thread() { return led_crew; }
+NodeWorkers* NodeWorkers::led_by_this_thread() { return led_workers; }
 
-void Crew::run(TaskJob& job) {
-  board_.post(job);
+void NodeWorkers::run(TaskRegion& region) {
+  slot_.post(region);
   ++calls_;
-  job.work(0);
-  board_.close();
+  region.work(0);
+  slot_.close();
 }
 
-void Crew::help(int rank) {
+void NodeWorkers::help(int rank) {
   for (uint32_t answered = 0; !is_done_;) {
     if (calls_ == answered) {
       std::this_thread::yield();
     } else {
       answered = calls_;
-      board_.join(rank);
+      slot_.join(rank);
     }
   }
 }
 
-void NodeJob::work(int thread) {
+void NodeRegion::work(int thread) {
   if (thread >= threads()) return;
-  const size_t home = team_.node_of(thread) - team_.nodes.data();
-  const int rank = crews_[home].arrivals_++;
+  const size_t own_node = team_.node_of(thread) - team_.nodes.data();
+  const int rank = workers_[own_node].arrivals_++;
   if (rank == 0) {
-    lead(home);
+    lead(own_node);
   } else {
-    crews_[home].help(rank);
+    workers_[own_node].help(rank);
   }
 
   // Any thread stands in for a node that has none, and the caller for one whose threads have not come.
-  for (size_t node = 0; node < crews_.size(); ++node) {
+  for (size_t node = 0; node < workers_.size(); ++node) {
     if (thread != 0 && team_.nodes[node].threads > 0) continue;
-    if (int nobody = 0; crews_[node].arrivals_.compare_exchange_strong(nobody, 1)) lead(node);
+    if (int nobody = 0; workers_[node].arrivals_.compare_exchange_strong(nobody, 1)) lead(node);
   }
 }
 
-void NodeJob::lead(size_t node) {
-  Crew& crew = crews_[node];
-  crew.outer_ = this;
-  led_crew = &crew;
+void NodeRegion::lead(size_t node) {
+  NodeWorkers& workers = workers_[node];
+  workers.outer_ = this;
+  led_workers = &workers;
   attempt([&] {
-    const Visit visit(&team_.nodes[node]);
+    const ScopedAffinity affinity(&team_.nodes[node]);
     if (!has_failed()) function_(context_, node);
   });
-  led_crew = nullptr;
-  crew.is_done_ = true;
+  led_workers = nullptr;
+  workers.is_done_ = true;
 }
 
 }  // namespace kt

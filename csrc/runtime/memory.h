@@ -1,4 +1,4 @@
-// Memory for weights.
+// Memory for weights, and scratch memory.
 #pragma once
 
 #include <cstddef>
@@ -11,12 +11,12 @@
 namespace kt {
 
 // Zeroed pages that hold nothing else, so they can be bound to a NUMA node or pinned for a GPU as a whole.
-class Pages {
+class WeightMemory {
  public:
-  explicit Pages(size_t size);  // throws std::bad_alloc
-  ~Pages();
-  Pages(const Pages&) = delete;
-  Pages& operator=(const Pages&) = delete;
+  explicit WeightMemory(size_t size);  // throws std::bad_alloc
+  ~WeightMemory();
+  WeightMemory(const WeightMemory&) = delete;
+  WeightMemory& operator=(const WeightMemory&) = delete;
 
   // Gets the pages from the system, on several threads. Two that first write the same huge page would both clear one.
   // They are interleaved across the team's nodes.

@@ -1,4 +1,4 @@
-#include "runtime/pages.h"
+#include "runtime/memory.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -25,7 +25,7 @@ void touch(const Team& team, std::span<std::byte> bytes, size_t first = 0, size_
 
 }  // namespace
 
-Pages::Pages(size_t size) : size_(size) {
+WeightMemory::WeightMemory(size_t size) : size_(size) {
   if (size == 0) return;
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (address == MAP_FAILED) throw std::bad_alloc();
@@ -33,7 +33,7 @@ Pages::Pages(size_t size) : size_(size) {
   os::prefer_huge_pages(address, size);
 }
 
-void Pages::populate(const Team& team) const {
+void WeightMemory::populate(const Team& team) const {
   if (team.nodes.empty()) return touch(team, {data_, size_});
   std::vector<int> ids;
   for (const Node& node : team.nodes) ids.push_back(node.id);
@@ -44,7 +44,7 @@ void Pages::populate(const Team& team) const {
   });
 }
 
-void Pages::populate(const Team& team, size_t node, size_t begin, size_t end) const {
+void WeightMemory::populate(const Team& team, size_t node, size_t begin, size_t end) const {
   const std::span<std::byte> bytes = whole_pages(begin, end);
   if (bytes.empty()) return;
   os::prefer_nodes(bytes.data(), bytes.size(), {&team.nodes[node].id, 1});
@@ -53,19 +53,19 @@ void Pages::populate(const Team& team, size_t node, size_t begin, size_t end) co
   });
 }
 
-void Pages::gather(const Node& node, size_t begin, size_t end) const {
+void WeightMemory::gather(const Node& node, size_t begin, size_t end) const {
   const std::span<std::byte> bytes = whole_pages(begin, end);
   if (!bytes.empty()) os::move_to_node(bytes.data(), bytes.size(), node.id);
 }
 
 // A page belongs to the range that has its first byte.
-std::span<std::byte> Pages::whole_pages(size_t begin, size_t end) const {
+std::span<std::byte> WeightMemory::whole_pages(size_t begin, size_t end) const {
   const size_t page = sysconf(_SC_PAGESIZE);
   const auto next_page = [&](size_t offset) { return data_ + std::min(size_, (offset + page - 1) / page * page); };
   return {next_page(begin), next_page(end)};
 }
 
-Pages::~Pages() {
+WeightMemory::~WeightMemory() {
   if (data_) munmap(data_, size_);
 }
 

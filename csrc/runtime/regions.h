@@ -1,4 +1,4 @@
-// How threads share out work. thread_pool.cpp finds the threads.
+// Parallel regions, in OpenMP's sense: how threads divide the work of one call. thread_pool.cpp finds the threads.
 #pragma once
 
 #include <atomic>
@@ -11,9 +11,9 @@
 namespace kt {
 
 // Thread 0 is the caller, and sees all of it done, since any other thread may come late, twice or never.
-class Job {
+class Region {
  public:
-  explicit Job(int threads) : threads_(threads) {}
+  explicit Region(int threads) : threads_(threads) {}
 
   int threads() const { return threads_; }
   bool has_failed() const { return has_failed_.load(std::memory_order_relaxed); }
@@ -25,7 +25,7 @@ class Job {
   }
 
  protected:
-  ~Job() = default;
+  ~Region() = default;
 
   template <class Step>
   void attempt(const Step& step) {
@@ -44,7 +44,7 @@ class Job {
 
 // Where helpers find the current work.
 template <class Work>
-class Board {
+class WorkSlot {
  public:
   void post(Work& work) { work_ = &work; }
 
@@ -66,11 +66,11 @@ class Board {
 };
 
 // Thread i owns tasks i, i + threads and so on. So no counter is shared until a thread runs out and helps others.
-class TaskJob final : public Job {
+class TaskRegion final : public Region {
  public:
   // It stops when `outer` fails, if there is one.
-  TaskJob(TaskFunction function, const void* context, int64_t tasks, int threads, const Job* outer)
-      : Job(threads), function_(function), context_(context), tasks_(tasks), outer_(outer), queues_(threads) {}
+  TaskRegion(TaskFunction function, const void* context, int64_t tasks, int threads, const Region* outer)
+      : Region(threads), function_(function), context_(context), tasks_(tasks), outer_(outer), queues_(threads) {}
 
   static bool is_in_task();
 
@@ -86,36 +86,36 @@ class TaskJob final : public Job {
   const TaskFunction function_;
   const void* const context_;
   const int64_t tasks_;
-  const Job* const outer_;
+  const Region* const outer_;
   std::vector<Queue> queues_;
 };
 
-// One node's threads during a NodeJob. The first to arrive leads: it runs the node's part, and the others help with
-// the jobs that it starts. They share no cache line with another node's.
-class Crew {
+// One node's threads during a NodeRegion. The first to arrive leads: it runs the node's part, and the others help with
+// the regions that it starts. They share no cache line with another node's.
+class NodeWorkers {
  public:
-  static Crew* led_by_this_thread();
+  static NodeWorkers* led_by_this_thread();
 
-  const Job& outer() const { return *outer_; }
-  void run(TaskJob& job);
+  const Region& outer() const { return *outer_; }
+  void run(TaskRegion& region);
 
  private:
-  friend class NodeJob;
+  friend class NodeRegion;
 
   void help(int rank);
 
-  const Job* outer_ = nullptr;
+  const Region* outer_ = nullptr;
   std::atomic<int> arrivals_{0};
   alignas(64) std::atomic<uint32_t> calls_{0};
   std::atomic<bool> is_done_{false};
-  Board<TaskJob> board_;
+  WorkSlot<TaskRegion> slot_;
 };
 
 // Calls the function once for each node, on that node.
-class NodeJob final : public Job {
+class NodeRegion final : public Region {
  public:
-  NodeJob(TaskFunction function, const void* context, const Team& team)
-      : Job(team.threads), function_(function), context_(context), team_(team), crews_(team.nodes.size()) {}
+  NodeRegion(TaskFunction function, const void* context, const Team& team)
+      : Region(team.threads), function_(function), context_(context), team_(team), workers_(team.nodes.size()) {}
 
   void work(int thread) override;
 
@@ -125,7 +125,7 @@ class NodeJob final : public Job {
   const TaskFunction function_;
   const void* const context_;
   const Team team_;
-  std::vector<Crew> crews_;
+  std::vector<NodeWorkers> workers_;
 };
 
 }  // namespace kt
