@@ -48,6 +48,7 @@ class KTransformersExperts(PackingOperator):
     _torch_op = "KExpertsTorch"
     _gpu_ops = ("KExpertsMarlin",)
     _prefers_cpu = True
+    _cpu_experts = property(lambda self: self.cpu_experts)  # OLD NAME
 
     def __init__(self, *args: Any, generate_op: _Op = None, prefill_op: _Op = None, **kwargs: Any) -> None:
         super().__init__(*args, generate_op=generate_op, **kwargs)
