@@ -15,7 +15,14 @@ from ktransformers.kernels.devices import CPU
 from ktransformers.operators._packing import PackingOperator, usable_gpu
 from ktransformers.operators.base_operator import OperatorPlan, PackedExperts, PlanRequest
 from ktransformers.runtime.experts.backend import ExpertsBackend, StockModuleExperts
-from ktransformers.runtime.experts.cpu import CpuExperts, ExpertSlice, FusedCpuExperts, join_slices, pack_slices
+from ktransformers.runtime.experts.cpu import (
+    CpuExperts,
+    ExpertSlice,
+    FusedCpuExperts,
+    cpu_backend,
+    join_slices,
+    pack_slices,
+)
 from ktransformers.runtime.experts.gating import identify_gating
 from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
 from ktransformers.weights import views
@@ -118,12 +125,8 @@ class KTransformersExperts(PackingOperator):
         for name in matrices:
             delattr(module, name)
         self.gguf_loader.fill(module, self.key, CPU)  # the biases
-        use_kernels = self.generate_op != self._torch_op
-        if not use_kernels or (gating := identify_gating(module)) is None:
-            self.backend = self.cpu_experts = CpuExperts(module, slices, use_kernels)
-            return
-        self.backend = self.cpu_experts = experts = FusedCpuExperts(module, slices, gating)
-        if self._resources:
+        self.backend = self.cpu_experts = experts = cpu_backend(module, slices, self.generate_op != self._torch_op)
+        if self._resources and isinstance(experts, FusedCpuExperts):
             self._share_with_gpu(self._resources, experts)
 
     def _pack_slices(self, projections: Iterable[LazyTensor]) -> list[ExpertSlice]:

@@ -9,7 +9,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from ktransformers.kernels.cpu import native
-from ktransformers.runtime.experts.cpu import CpuExperts, pack_slices
+from ktransformers.runtime.experts.cpu import cpu_backend, pack_slices
 from ktransformers.weights.tensor import LazyTensor
 from tests.support import blocks, tiny
 from tests.support.topologies import cpu_with_nodes
@@ -56,7 +56,7 @@ class Layer:
 
     def on(self, cpu, use_kernels=True):
         pieces = pack_slices(cpu, [self.gate, self.up], self.down, lambda _: None)
-        return CpuExperts(self.stock, pieces, EXPERTS, use_kernels)
+        return cpu_backend(self.stock, pieces, use_kernels)
 
 
 def batch(tokens, top_k=3):
@@ -81,7 +81,7 @@ def worst_error(actual, expected):
 def test_matches_stock_experts(isa, slices, kinds):
     layer = Layer(kinds)
     ours = layer.ours(isa, slices=slices)
-    assert ours.fused is not None
+    assert ours.native is not None
     # Rounding to int8 costs 0.55% in each of gate and up, and more in their heavy-tailed product.
     limit = 1e-5 if set(kinds).isdisjoint(blocks.INTEGER_TYPES) else 0.025
     for tokens in (1, 7, 150):
@@ -124,7 +124,7 @@ def test_slices_are_block_aligned_in_pages_of_their_own_and_change_only_rounding
 def test_activations_and_biases(isa, slices, options, is_fused):
     layer = Layer(["F32"] * 3, width=100, **options)
     ours = layer.ours(isa, slices=slices)
-    assert (ours.fused is not None) == is_fused
+    assert (ours.native is not None) == is_fused
     hidden, ids, weights = batch(30)
     hidden *= torch.logspace(-2, 3, 30)[:, None]
     assert worst_error(ours(hidden, ids, weights), layer.stock(hidden, ids, weights)) < 1e-4

@@ -12,7 +12,7 @@ from ktransformers import machine
 from ktransformers.kernels.cpu import as_array, native, needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.runtime.experts.backend import ExpertsBackend, RoutedTokens
-from ktransformers.runtime.experts.gating import Gating, apply_stock_gate
+from ktransformers.runtime.experts.gating import Gating, apply_stock_gate, identify_gating
 from ktransformers.weights import views
 from ktransformers.weights.packed import (
     PackedMatrix,
@@ -144,3 +144,8 @@ class FusedCpuExperts(CpuExperts):
             return super()._compute(hidden, topk_ids, topk_weights)
         arrays = as_array(hidden), as_array(topk_ids, torch.int64), as_array(topk_weights)
         return torch.from_numpy(self._cpu.experts(self.native, *arrays))
+
+
+def cpu_backend(module: Any, slices: list[ExpertSlice], use_kernels: bool) -> CpuExperts:
+    gating = identify_gating(module) if use_kernels else None
+    return FusedCpuExperts(module, slices, gating) if gating else CpuExperts(module, slices, use_kernels)
