@@ -146,13 +146,13 @@ def combine(
     results: torch.Tensor | None,
     ids: torch.Tensor,
     weights: torch.Tensor,
-    slots: torch.Tensor,
+    expert_map: torch.Tensor,
     from_cpu: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
     """out = from_cpu + the weighted `results` of the pairs whose expert has a slot. `from_cpu` may be in pinned RAM."""
     (tokens, width), top_k, block = out.shape, ids.shape[1], 512
-    arguments = results, ids, weights, slots, from_cpu, out, width, top_k
+    arguments = results, ids, weights, expert_map, from_cpu, out, width, top_k
     gpu.launch(_combine_kernel, (tokens, cdiv(width, block)), *arguments, CHOICES=next_power_of_2(top_k), BLOCK=block)
 
 
@@ -161,7 +161,7 @@ def _combine_kernel(
     results: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
-    slots: tl.tensor,
+    expert_map: tl.tensor,
     from_cpu: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
@@ -176,7 +176,7 @@ def _combine_kernel(
     if results is not None:
         choice = tl.arange(0, CHOICES)[:, None]
         pair, exists = token * top_k + choice, choice < top_k
-        is_here = tl.load(slots + tl.load(ids + pair, exists, 0), exists, -1) >= 0
+        is_here = tl.load(expert_map + tl.load(ids + pair, exists, 0), exists, -1) >= 0
         rows = tl.load(results + pair * width + column[None, :], is_here & (column < width)[None, :], 0)
         total += tl.sum(rows.to(tl.float32) * tl.load(weights + pair, is_here, 0), 0)
     tl.store(out + token * width + column, total, column < width)

@@ -43,8 +43,8 @@ class HybridExperts(ExpertsBackend):
         self.gpu_ids: list[int] = []  # the GPU experts, by slot
         self._gpu_kernels: ExpertKernels | None = None
         self._gpu_matrices: list[torch.Tensor] = []
-        self._slots = self._int_tensor([-1] * (self.count + 1))  # by id; the last is "no expert"
-        self._all_slots = self._int_tensor([*range(self.count), -1])
+        self._expert_map = self._int_tensor([-1] * (self.count + 1))  # id -> slot; the last is "no expert"
+        self._identity_map = self._int_tensor([*range(self.count), -1])
         self._cpu_ids = list(range(self.count))
         self._ids_in_order = self._int_tensor(self._cpu_ids)  # the GPU experts, then the CPU experts
         self._usage: torch.Tensor | None = None
@@ -102,7 +102,7 @@ class HybridExperts(ExpertsBackend):
         streams = may_stream and bool(self.streamed_bytes) and len(hidden) >= self._resources.setup.prefill_threshold
         if self._on_cpu and not streams:
             handoff = self._resources.handoff(self.hidden_size, topk_ids.shape[1])
-            handoff.submit(self._on_cpu.native, hidden, topk_ids, topk_weights, self._slots[:-1], deferred)
+            handoff.submit(self._on_cpu.native, hidden, topk_ids, topk_weights, self._expert_map[:-1], deferred)
         if not (self.gpu_ids or streams):
             return PendingExperts(topk_ids, topk_weights, None, False)
 
@@ -111,7 +111,7 @@ class HybridExperts(ExpertsBackend):
         grouping = sort_pairs(experts, self.count) if streams or len(experts) > self.count else None
         if self._gpu_kernels:
             listed = self._ids_in_order[: len(self.gpu_ids)]
-            segments = Segments(listed, None, *grouping) if grouping else Segments(experts, self._slots)
+            segments = Segments(listed, None, *grouping) if grouping else Segments(experts, self._expert_map)
             pieces = [[(matrices, segments)] for matrices in self._gpu_matrices]
             self._gpu_kernels.apply(hidden, experts, pieces.__getitem__, results)
         if streams and grouping and self._streamed_kernels:
@@ -126,8 +126,8 @@ class HybridExperts(ExpertsBackend):
             out = pending.topk_weights.new_empty((tokens, self.hidden_size), dtype=torch.bfloat16)
         handoff = None if pending.is_streamed else self.handoff(top_k)
         from_cpu = handoff.wait() if handoff else None
-        slots = self._all_slots if pending.is_streamed else self._slots
-        combine(self._gpu, pending.results, pending.topk_ids, pending.topk_weights, slots, from_cpu, out)
+        expert_map = self._identity_map if pending.is_streamed else self._expert_map
+        combine(self._gpu, pending.results, pending.topk_ids, pending.topk_weights, expert_map, from_cpu, out)
         return out
 
     def refresh(self) -> None:
@@ -158,10 +158,10 @@ class HybridExperts(ExpertsBackend):
             yield matrices, Segments(listed[part], None, *grouping)
 
     def _set_gpu_ids(self, gpu_ids: list[int]) -> None:
-        slots = np.full(self.count + 1, -1, np.int32)
-        slots[gpu_ids] = range(len(gpu_ids))
-        self.gpu_ids, self._cpu_ids = gpu_ids, np.flatnonzero(slots[:-1] < 0).tolist()
-        self._slots.copy_(torch.from_numpy(slots))
+        expert_map = np.full(self.count + 1, -1, np.int32)
+        expert_map[gpu_ids] = range(len(gpu_ids))
+        self.gpu_ids, self._cpu_ids = gpu_ids, np.flatnonzero(expert_map[:-1] < 0).tolist()
+        self._expert_map.copy_(torch.from_numpy(expert_map))
         self._ids_in_order.copy_(self._int_tensor(gpu_ids + self._cpu_ids))
 
     def _kernels(self, matrices: Sequence[SlicedMatrix], matrix_ids: Sequence[int]) -> ExpertKernels:
