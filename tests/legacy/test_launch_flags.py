@@ -118,8 +118,8 @@ def test_planning_again_repeats_no_warning(moe, tmp_path, capsys, no_reads):
     folder = shutil.copytree(moe.folder, tmp_path / "M")
     save_file(load_file(folder / "model.safetensors") | {"stray": torch.zeros(1)}, folder / "model.safetensors")
     lowered = ["--kt-num-gpu-experts", "--kt-max-deferred-experts-per-token"]
-    with pytest.raises(SystemExit, match=r"^1$"):  # it has no tokenizer
-        main(["serve", str(folder), "--port", "0", lowered[0], "2", lowered[1], "1"])
+    with pytest.raises(SystemExit, match=r"^1$"):  # the context is refused after planning
+        main(["serve", str(folder), "--port=0", "--max-context=9999999", lowered[0], "2", lowered[1], "1"])
     err = capsys.readouterr().err
     assert [err.count(words) for words in ("holds stray", *lowered)] == [1, 1, 1]
 
