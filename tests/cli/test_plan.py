@@ -61,7 +61,7 @@ def test_the_planned_bytes_are_the_loaded_bytes(run, tmp_path):
     }
     for layer in model.model.layers:
         matrices |= {
-            matrix for piece in layer.mlp.experts._cpu_experts.slices for matrix in (*piece.inputs, piece.down)
+            matrix for piece in layer.mlp.experts.cpu_experts.slices for matrix in (*piece.inputs, piece.down)
         }
     packed = sum(memoryview(matrix.native).nbytes for matrix in matrices)
     assert planned == packed + sum(parameter.nbytes for parameter in model.parameters())

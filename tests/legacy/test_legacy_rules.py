@@ -26,7 +26,7 @@ def planned(saved, path, **options):
 
 
 def what_runs(plan):
-    return {key: (each.operator, each.op, each.holdings) for key, each in plan.placements.items()}
+    return {key: (each.operator, each.op, each.tensors) for key, each in plan.placements.items()}
 
 
 @pytest.mark.parametrize("path", sorted(FILES.iterdir()), ids=lambda path: path.stem)
