@@ -78,7 +78,7 @@ def test_a_schema_past_a_limit_is_refused(schema, cause):
 
 
 @pytest.mark.skipif(
-    not 0 < resource.getrlimit(resource.RLIMIT_STACK)[0] <= 2**23, reason="the stack is unusually large"
+    not 0 < resource.getrlimit(resource.RLIMIT_STACK)[0] <= 2**23, reason="this machine allows an unusually large stack"
 )
 def test_a_schema_that_overflows_the_stack_is_refused():
     """It is within the limits that can be counted."""

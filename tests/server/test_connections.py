@@ -109,7 +109,9 @@ def impatient(monkeypatch):
         monkeypatch.setattr(connections, name, value)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux times a client that does not read")
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="this machine is not Linux, which alone times a client that does not read"
+)
 @asynchronous
 async def test_a_client_that_stalls_at_any_point_is_closed(impatient):
     async with serving() as site:
@@ -201,7 +203,7 @@ async def test_requests_in_flight_leave_room_for_health():
         assert (await site.status(post(0)), await site.status(GET)) == (429, 200)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+@pytest.mark.skipif(sys.platform != "linux", reason="this machine has no prlimit")
 def test_a_server_that_has_no_descriptors_left_still_answers(moe, tmp_path):
     with Server(tmp_path, moe.folder) as server:
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (128, 128))
