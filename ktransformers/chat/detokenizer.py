@@ -16,6 +16,8 @@ _BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().i
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+Parser = Callable[[Scanner, Output], Parse[object]]
+
 
 def well_formed(text: str) -> str:
     """JSON can carry half of a surrogate pair, as when a client cuts a string inside an emoji. UTF-8 cannot."""
@@ -76,9 +78,6 @@ class Vocabulary:
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-
-
-Parser = Callable[[Scanner, Output], Parse[object]]
 
 
 class Detokenizer:

@@ -24,14 +24,94 @@ _ANCHORS = {"^", "$", r"\A", r"\z"}
 _FLAGS = re.compile(r"\(\?[a-zA-Z-]+\)")  # they would reach into the later alternatives
 
 
-def arguments_grammar(lark: Lark, tool_format: ToolCallFormat, tool: Tool) -> str:
+def needs_grammar(chat: Chat) -> bool:
+    is_free = chat.tool_choice == "auto" and not any(tool.is_strict for tool in chat.tools)
+    return chat.schema is not None or (bool(chat.tools) and not is_free)
+
+
+def json_grammar(lark: Lark, schema: Schema) -> str:
+    check_schema(schema, "the response's schema")
+    return f"{GAP} {lark.json(schema, may_indent=True)}"
+
+
+def output_grammar(
+    lark: Lark, chat: Chat, tool_format: ToolCallFormat, reasoning: ReasoningMarkers, thinking: ReasoningState
+) -> str:
+    tools = [tool for tool in chat.tools if chat.tool_choice != "none" and chat.required_tool in (None, tool.name)]
+    content = None if chat.schema is None else json_grammar(lark, chat.schema)
+    if tool_format is HARMONY:
+        return _harmony(lark, chat, tools, content)
+
+    openers = tool_format.openers if chat.tools else ()
+    head = atoms(tool_format.calls.start + tool_format.call.start)
+    rest = (
+        _rest_of_calls(lark, tool_format, tools, chat.parallel_tool_calls and not chat.required_tool) if tools else None
+    )
+
+    def after(opener: str) -> str:
+        place = 0 if opener == tool_format.alias else head.index(opener)
+        return f"{lark.fixed(''.join(head[place + 1 :]))} {rest}"
+
+    def calls_after(text: str) -> list[str]:
+        return [f"{lark.through(text, opener)} {after(opener)}" for opener in openers if rest]
+
+    if content is None and chat.tool_choice != "required":  # reasoning is then text like any other
+        text = lark.text_without(openers)
+        return either([text, *calls_after(text)])
+
+    answers = [
+        f"{GAP} {lark.fixed(opener)} {after(opener)}" for opener in (head[0], tool_format.alias) if opener and rest
+    ]
+    answer = lark.rule(either([*answers, content] if content and chat.tool_choice != "required" else answers))
+    if thinking not in ("open", "possible"):
+        return answer
+    thought = lark.text_without([reasoning.end, *openers])
+    reasoned = either([f"{lark.through(thought, reasoning.end)} {answer}", *calls_after(thought)])
+    if thinking == "open":
+        return reasoned
+    direct = f"{GAP} {lark.fixed(reasoning.answer_start)} {answer}" if reasoning.answer_start else answer
+    return either([direct, f"{GAP} {lark.fixed(reasoning.start)} {reasoned}"])
+
+
+def _rest_of_calls(lark: Lark, tool_format: ToolCallFormat, tools: Sequence[Tool], are_parallel: bool) -> str:
+    """From the first name on."""
+    number = '":" /[0-9]{1,4}/' if tool_format.numbers_calls else ""
+    middle = lark.fixed(tool_format.call.middle)
+    named = either(
+        f"{lark.fixed(tool.name)} {number} {middle} {_arguments_grammar(lark, tool_format, tool)}" for tool in tools
+    )
+    call = lark.rule(f"{named} {lark.fixed(tool_format.call.end)}")
+    more = (
+        f"({lark.fixed(tool_format.calls.middle)} {lark.fixed(tool_format.call.start)} {call})*" if are_parallel else ""
+    )
+    return lark.rule(f"{call} {more} {lark.fixed(tool_format.calls.end)}")
+
+
+def _harmony(lark: Lark, chat: Chat, tools: Sequence[Tool], content: str | None) -> str:
+    """A call ends the turn. Its recipient may come before or after its channel."""
+    fixed, text = lark.fixed, lark.text_without(HARMONY.tags)
+    channel, message = fixed("<|channel|>"), fixed("<|message|>")
+    is_free = content is None and chat.tool_choice != "required"
+    asides = either(['"analysis"', '"commentary"'] if is_free else ['"analysis"'])
+    aside = f"{channel} {asides} {message} {lark.through(text, '<|end|>')} {fixed('<|start|>assistant')}"
+
+    endings = [] if chat.tool_choice == "required" else [f'{channel} "final" {message} {content or text}']
+    kind = lark.rule(f'(" " {fixed("<|constrain|>")}? "json")?')
+    for tool in tools:
+        recipient = f'" " "to=functions." {fixed(tool.name)}'
+        header = either([f'{channel} "commentary" {recipient}', f'{recipient} {channel} "commentary"'])
+        endings.append(f"{header} {kind} {message} {_arguments_grammar(lark, HARMONY, tool)}")
+    return f"({aside})* {either(endings)}"
+
+
+def _arguments_grammar(lark: Lark, tool_format: ToolCallFormat, tool: Tool) -> str:
     schema = {"type": "object", **({"properties": {}} if tool.parameters is None else tool.parameters)}
     return lark.from_schema(
-        _write, schema, f"the parameters of the tool {tool.name!r:.80}", tool_format, tool.is_strict
+        _write_arguments, schema, f"the parameters of the tool {tool.name!r:.80}", tool_format, tool.is_strict
     )
 
 
-def _write(lark: Lark, schema: dict[str, Any], tool_format: ToolCallFormat, is_strict: bool) -> str:
+def _write_arguments(lark: Lark, schema: dict[str, Any], tool_format: ToolCallFormat, is_strict: bool) -> str:
     """This and all below it run in the sandbox."""
     if schema["type"] != "object":
         raise KTransformersError("their type must be 'object'.")
@@ -206,83 +286,3 @@ def _with_moved_references(schema: Any) -> Any:
     if isinstance(moved.get("$id"), str):  # it would change what "#" means
         del moved["$id"]
     return moved
-
-
-def needs_grammar(chat: Chat) -> bool:
-    is_free = chat.tool_choice == "auto" and not any(tool.is_strict for tool in chat.tools)
-    return chat.schema is not None or (bool(chat.tools) and not is_free)
-
-
-def json_grammar(lark: Lark, schema: Schema) -> str:
-    check_schema(schema, "the response's schema")
-    return f"{GAP} {lark.json(schema, may_indent=True)}"
-
-
-def output_grammar(
-    lark: Lark, chat: Chat, tool_format: ToolCallFormat, reasoning: ReasoningMarkers, thinking: ReasoningState
-) -> str:
-    tools = [tool for tool in chat.tools if chat.tool_choice != "none" and chat.required_tool in (None, tool.name)]
-    content = None if chat.schema is None else json_grammar(lark, chat.schema)
-    if tool_format is HARMONY:
-        return _harmony(lark, chat, tools, content)
-
-    openers = tool_format.openers if chat.tools else ()
-    head = atoms(tool_format.calls.start + tool_format.call.start)
-    rest = (
-        _rest_of_calls(lark, tool_format, tools, chat.parallel_tool_calls and not chat.required_tool) if tools else None
-    )
-
-    def after(opener: str) -> str:
-        place = 0 if opener == tool_format.alias else head.index(opener)
-        return f"{lark.fixed(''.join(head[place + 1 :]))} {rest}"
-
-    def calls_after(text: str) -> list[str]:
-        return [f"{lark.through(text, opener)} {after(opener)}" for opener in openers if rest]
-
-    if content is None and chat.tool_choice != "required":  # reasoning is then text like any other
-        text = lark.text_without(openers)
-        return either([text, *calls_after(text)])
-
-    answers = [
-        f"{GAP} {lark.fixed(opener)} {after(opener)}" for opener in (head[0], tool_format.alias) if opener and rest
-    ]
-    answer = lark.rule(either([*answers, content] if content and chat.tool_choice != "required" else answers))
-    if thinking not in ("open", "possible"):
-        return answer
-    thought = lark.text_without([reasoning.end, *openers])
-    reasoned = either([f"{lark.through(thought, reasoning.end)} {answer}", *calls_after(thought)])
-    if thinking == "open":
-        return reasoned
-    direct = f"{GAP} {lark.fixed(reasoning.answer_start)} {answer}" if reasoning.answer_start else answer
-    return either([direct, f"{GAP} {lark.fixed(reasoning.start)} {reasoned}"])
-
-
-def _rest_of_calls(lark: Lark, tool_format: ToolCallFormat, tools: Sequence[Tool], are_parallel: bool) -> str:
-    """From the first name on."""
-    number = '":" /[0-9]{1,4}/' if tool_format.numbers_calls else ""
-    middle = lark.fixed(tool_format.call.middle)
-    named = either(
-        f"{lark.fixed(tool.name)} {number} {middle} {arguments_grammar(lark, tool_format, tool)}" for tool in tools
-    )
-    call = lark.rule(f"{named} {lark.fixed(tool_format.call.end)}")
-    more = (
-        f"({lark.fixed(tool_format.calls.middle)} {lark.fixed(tool_format.call.start)} {call})*" if are_parallel else ""
-    )
-    return lark.rule(f"{call} {more} {lark.fixed(tool_format.calls.end)}")
-
-
-def _harmony(lark: Lark, chat: Chat, tools: Sequence[Tool], content: str | None) -> str:
-    """A call ends the turn. Its recipient may come before or after its channel."""
-    fixed, text = lark.fixed, lark.text_without(HARMONY.tags)
-    channel, message = fixed("<|channel|>"), fixed("<|message|>")
-    is_free = content is None and chat.tool_choice != "required"
-    asides = either(['"analysis"', '"commentary"'] if is_free else ['"analysis"'])
-    aside = f"{channel} {asides} {message} {lark.through(text, '<|end|>')} {fixed('<|start|>assistant')}"
-
-    endings = [] if chat.tool_choice == "required" else [f'{channel} "final" {message} {content or text}']
-    kind = lark.rule(f'(" " {fixed("<|constrain|>")}? "json")?')
-    for tool in tools:
-        recipient = f'" " "to=functions." {fixed(tool.name)}'
-        header = either([f'{channel} "commentary" {recipient}', f'{recipient} {channel} "commentary"'])
-        endings.append(f"{header} {kind} {message} {arguments_grammar(lark, HARMONY, tool)}")
-    return f"({aside})* {either(endings)}"

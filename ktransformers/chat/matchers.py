@@ -19,7 +19,7 @@ _limits = partial(
     initial_lexer_fuel=10_000_000,
     verbose_errors=False,
 )
-MASKING = _limits(step_lexer_fuel=500_000, step_max_items=500_000)  # a mask gives up after tens of milliseconds
+_MASKING = _limits(step_lexer_fuel=500_000, step_max_items=500_000)  # a mask gives up after tens of milliseconds
 # Only a mask renews the lexer's fuel. Without the precomputation, it is unlimited until the first mask.
 _FILTERING = _limits(precompute_large_lexemes=False)
 _MAX_FORCED = 1024  # bytes
@@ -31,6 +31,15 @@ _CAUSES = {  # where its words are about its own options or its insides
     r"panic: .*symbols\.len": "its grammar has more than the limit of 65,000 rules.",
     "oneOf constraints": "the choices of a oneOf may overlap. Use anyOf instead.",
 }
+
+_BYTES = range(255)  # the last one marks a special token
+_PLAIN = [byte for byte in range(32, 127) if byte not in b'"\\<']  # they neither end a string nor begin an escape
+_STEPS = 300
+_STEPS_PER_MASK = 50  # at most, since only a mask renews the lexer's fuel
+_MAX_WALKS = 32  # for one schema, or easy patterns would add up to its time limit
+
+_walked: set[str] = set()  # a worker checks one schema at a time
+
 
 Mask = tuple[bytes, bool]  # a bit for each token, and whether the answer may end
 
@@ -48,7 +57,7 @@ class Matchers:
         self._source = source
         matcher = self._masking.deep_copy()
         bits = matcher.compute_bitmask()  # some faults show only now
-        return bits, checked(matcher).is_accepting()
+        return bits, _checked(matcher).is_accepting()
 
     def mask(self, sequence: int, tokens: Sequence[int]) -> Mask | None:
         """None if it is too much work. That can spoil the lexer, which the answers share, so all others may follow."""
@@ -67,7 +76,7 @@ class Matchers:
         if tokens:
             matcher.consume_tokens(list(tokens))
         allowed = [token for token in candidates if matcher.validate_tokens([token])]
-        return allowed, checked(matcher).is_accepting()
+        return allowed, _checked(matcher).is_accepting()
 
     def forget(self, sequences: Sequence[int]) -> None:
         for sequence in sequences:
@@ -75,7 +84,7 @@ class Matchers:
 
     @cached_property
     def _masking(self) -> llguidance.LLMatcher:
-        return llguidance.LLMatcher(self._tokenizer, self._source, log_level=0, limits=MASKING)
+        return llguidance.LLMatcher(self._tokenizer, self._source, log_level=0, limits=_MASKING)
 
     @cached_property
     def _filtering(self) -> llguidance.LLMatcher:
@@ -96,22 +105,13 @@ class _Tokenizer:
         return ask_parent(text[:_MAX_FORCED].decode(errors="ignore").encode()) or []
 
 
-def checked(matcher: llguidance.LLMatcher) -> llguidance.LLMatcher:
+def _checked(matcher: llguidance.LLMatcher) -> llguidance.LLMatcher:
     """It raises llguidance's cause, without the place in our grammar and the listing of it."""
     if not matcher.is_error():
         return matcher
     first, *others = _PLACE.sub("", matcher.get_error()).split("\n")
     cause = " ".join([first, *(line.removeprefix("error: ") for line in others if line.startswith("error: "))])
     raise KTransformersError(next((ours for theirs, ours in _CAUSES.items() if re.match(theirs, cause)), cause))
-
-
-_BYTES = range(255)  # the last one marks a special token
-_PLAIN = [byte for byte in range(32, 127) if byte not in b'"\\<']  # they neither end a string nor begin an escape
-_STEPS = 300
-_STEPS_PER_MASK = 50  # at most, since only a mask renews the lexer's fuel
-_MAX_WALKS = 32  # for one schema, or easy patterns would add up to its time limit
-
-_walked: set[str] = set()  # a worker checks one schema at a time
 
 
 def is_possible(source: str) -> bool:
@@ -141,8 +141,8 @@ def _walk(source: str, start: bytes) -> None:
         # A mask costs as much as many bytes, so the last one serves for as long as its bytes are taken.
         if step % _STEPS_PER_MASK and matcher.try_consume_tokens([generator.choice(allowed)]):
             continue
-        mask = checked(matcher).compute_logit_bias()
-        if checked(matcher).is_stopped():
+        mask = _checked(matcher).compute_logit_bias()
+        if _checked(matcher).is_stopped():
             return
         allowed = [byte for byte in _PLAIN if mask[byte]] or [byte for byte in _BYTES if mask[byte]]
         if not allowed:
@@ -151,7 +151,7 @@ def _walk(source: str, start: bytes) -> None:
 
 
 def _compiled(source: str) -> llguidance.LLMatcher:
-    return checked(llguidance.LLMatcher(_single_bytes(), source, log_level=0, limits=MASKING))
+    return _checked(llguidance.LLMatcher(_single_bytes(), source, log_level=0, limits=_MASKING))
 
 
 @cache

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+Json = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class ToolCall:

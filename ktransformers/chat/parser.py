@@ -6,9 +6,14 @@ from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import SPACE, Output, Parse, Scanner, Sink, Trimmer
 from ktransformers.chat.reasoning import ReasoningMarkers, ReasoningState
 from ktransformers.chat.tool_formats import HARMONY, NAME, ToolCallFormat
-from ktransformers.chat.tool_parser import CallParser
+from ktransformers.chat.tool_parser import ToolCallParser
 
 _RESULT = "<tool_response>"  # a model that goes on with this after a call is making the result up
+
+_HARMONY_HEADER_STARTS = ("<|start|>", "<|channel|>")
+_HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_HARMONY_RECIPIENT = re.compile(rf"to=(?:functions\.)?({NAME.pattern})")
+_HARMONY_BOILERPLATE = re.compile(r"<\|start\|>\w*|<\|channel\|>\w*|<\|constrain\|>\s*\w*")
 
 
 class OutputParser:
@@ -27,7 +32,7 @@ class OutputParser:
         self._thinking = thinking
         self._scanner = scanner
         self._output = output
-        self._calls = CallParser(tool_format, chat.tools, scanner, output)
+        self._calls = ToolCallParser(tool_format, chat.tools, scanner, output)
         self._openers = tool_format.openers if chat.tools else ()
         self._dropped_markers = reasoning.parts  # until a call has begun, a tag such as </parameter> is only text
 
@@ -70,25 +75,19 @@ class OutputParser:
         return (*self._openers, *self._dropped_markers, *([_RESULT] if self._output.calls else []))
 
 
-_HEADER_STARTS = ("<|start|>", "<|channel|>")
-_ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_RECIPIENT = re.compile(rf"to=(?:functions\.)?({NAME.pattern})")
-_BOILERPLATE = re.compile(r"<\|start\|>\w*|<\|channel\|>\w*|<\|constrain\|>\s*\w*")
-
-
 class HarmonyParser:
     def __init__(self, chat: Chat, scanner: Scanner, output: Output) -> None:
         self._chat = chat
         self._scanner = scanner
         self._output = output
-        self._calls = CallParser(HARMONY, chat.tools, scanner, output)
+        self._calls = ToolCallParser(HARMONY, chat.tools, scanner, output)
         self._used: set[Sink] = set()
 
     def read(self) -> Parse[None]:
         scanner, output = self._scanner, self._output
         while (yield from scanner.peek()):
             header = yield from self._read_header()
-            recipient = _RECIPIENT.search(header)
+            recipient = _HARMONY_RECIPIENT.search(header)
             if recipient and recipient[1] and self._chat.tools and self._chat.tool_choice != "none":
                 output.start_call(recipient[1])
                 yield from self._calls.read_json_arguments()
@@ -105,14 +104,14 @@ class HarmonyParser:
 
     def _read_header(self) -> Parse[str]:
         """Empty if there is none. If no message follows it, any text that it holds is content."""
-        if not (yield from self._scanner.sees(*_HEADER_STARTS, "to=", "<|constrain|>")):
+        if not (yield from self._scanner.sees(*_HARMONY_HEADER_STARTS, "to=", "<|constrain|>")):
             return ""
         parts: list[str] = []
-        end = yield from self._scanner.until(("<|message|>", *_ENDS), parts.append)
+        end = yield from self._scanner.until(("<|message|>", *_HARMONY_ENDS), parts.append)
         if end == "<|message|>":
             self._scanner.skip(end)
             return "".join(parts)
-        self._output.content(_BOILERPLATE.sub("", "".join(parts)).strip())
+        self._output.content(_HARMONY_BOILERPLATE.sub("", "".join(parts)).strip())
         return ""
 
     def _read_prose(self, sink: Sink) -> Parse[None]:
@@ -122,6 +121,6 @@ class HarmonyParser:
         yield from self._read_body(sink)
 
     def _read_body(self, sink: Sink) -> Parse[None]:
-        while (marker := (yield from self._scanner.until(HARMONY.tags, sink))) and marker not in _HEADER_STARTS:
-            if self._scanner.skip(marker) in _ENDS:
+        while (marker := (yield from self._scanner.until(HARMONY.tags, sink))) and marker not in _HARMONY_HEADER_STARTS:
+            if self._scanner.skip(marker) in _HARMONY_ENDS:
                 return

@@ -14,14 +14,13 @@ from ktransformers.chat.constraint import GrammarCompiler
 from ktransformers.chat.control_tokens import ControlTokens
 from ktransformers.chat.detokenizer import Detokenizer, Vocabulary
 from ktransformers.chat.grammar import json_grammar, needs_grammar, output_grammar
-from ktransformers.chat.history import render
 from ktransformers.chat.lark import Lark
 from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import Output, Parse, Scanner
 from ktransformers.chat.parser import HarmonyParser, OutputParser
 from ktransformers.chat.reasoning import effort_levels, reasoning_markers
 from ktransformers.chat.schemas import Schema
-from ktransformers.chat.template import ANSWER, QUESTION, ChatTemplate
+from ktransformers.chat.template import ANSWER, QUESTION, ChatTemplate, apply_template
 from ktransformers.chat.tool_formats import HARMONY, NAME, atoms
 from ktransformers.engine.cancellation import check_cancelled
 from ktransformers.engine.requests import Constraint, ContextExceeded
@@ -195,7 +194,7 @@ class ChatProcessor:
             options["reasoning_effort"] = level
         try:
             return self._control_tokens.render(
-                replace(chat, template_kwargs=options), partial(render, template=template)
+                replace(chat, template_kwargs=options), partial(apply_template, template=template)
             )
         except KTransformersError as error:  # a template's message may quote the chat
             error.args = (self._control_tokens.unescaped(str(error)),)

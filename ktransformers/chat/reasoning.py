@@ -4,15 +4,17 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from ktransformers.chat.detokenizer import Vocabulary
-from ktransformers.chat.template import ANSWER, QUESTION, ChatTemplate, Json
+from ktransformers.chat.messages import Json
+from ktransformers.chat.template import ANSWER, QUESTION, REASONING_KEYS, ChatTemplate
 from ktransformers.chat.tool_formats import HARMONY
 
 ReasoningState = Literal["open", "closed", "possible", "unknown to the model"]  # at the end of the prompt
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS = get_args(Effort)
 
 _THOUGHT = "probe_thought"
 _TAG = re.compile(r"<[^<>\n]+>|\[[^\[\]\n]+\]|◁[^◁▷\n]+▷")
@@ -41,7 +43,7 @@ class ReasoningMarkers:
 def reasoning_markers(template: ChatTemplate, vocabulary: Vocabulary) -> ReasoningMarkers:
     if template.capabilities.tool_format is HARMONY:  # which has a parser of its own
         return ReasoningMarkers(are_known=False)
-    on, off = (_after_question(template.probe([QUESTION], options=_switches(is_on))) for is_on in (True, False))
+    on, off = (_after_question(template.probe([QUESTION], options=thinking_kwargs(is_on))) for is_on in (True, False))
     markers = (
         _from_rendered_reasoning(template, on, off)
         or _from_empty_reasoning(on, off)
@@ -54,13 +56,13 @@ def reasoning_markers(template: ChatTemplate, vocabulary: Vocabulary) -> Reasoni
 
 def _from_rendered_reasoning(template: ChatTemplate, on: str, off: str) -> ReasoningMarkers | None:
     """From an assistant's message. `on` and `off` are the generation prompts, with and without thinking."""
-    thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+    thought = dict.fromkeys(REASONING_KEYS, _THOUGHT)
     blocks = [{"type": "thoughts", "text": _THOUGHT}, {"type": "response", "text": ANSWER["content"]}]  # for Apertus
     messages: list[Json] = [ANSWER | thought, ANSWER | {"content": {"blocks": blocks}}]
-    texts = (template.probe([QUESTION, message], options=_switches(True)) for message in messages)
+    texts = (template.probe([QUESTION, message], options=thinking_kwargs(True)) for message in messages)
     plain = next((text for text in texts if _THOUGHT in text and "blocks" not in text), "")
     # Gemma 4 keeps only the reasoning that leads to a call.
-    text = plain or template.probe_call(fields=thought, options=_switches(True))
+    text = plain or template.probe_call(fields=thought, options=thinking_kwargs(True))
     before, found, after = _after_question(text).partition(_THOUGHT)
     between = after.partition(ANSWER["content"])[0].strip()
     if not found or not (first := _TAG.match(between)):
@@ -106,10 +108,7 @@ def effort_levels(template: ChatTemplate) -> dict[str, str]:
         return {}
     if template.capabilities.tool_format is HARMONY:  # its template repeats any word
         return {level: _nearest(level, ("low", "medium", "high")) for level in EFFORTS}
-    texts = {
-        level: template.probe([QUESTION], options=_switches(level != "none") | {"reasoning_effort": level})
-        for level in (*EFFORTS, "probe_level")
-    }
+    texts = {level: template.probe([QUESTION], options=thinking_kwargs(level)) for level in (*EFFORTS, "probe_level")}
     unknown = texts["probe_level"]  # empty if the template raises on a level that it lacks
     known = [
         level
@@ -128,8 +127,12 @@ def _nearest(level: str, known: Collection[str]) -> str:
     return min(known, key=lambda each: (abs(EFFORTS.index(each) - EFFORTS.index(level)), -EFFORTS.index(each)))
 
 
-def _switches(is_on: bool) -> dict[str, object]:
-    return dict.fromkeys(("enable_thinking", "thinking"), is_on)
+def thinking_kwargs(level: str | bool | None) -> Json:
+    """The template variables for an effort level, or for on and off. Most templates have only the switch."""
+    if level is None:
+        return {}
+    switches: Json = dict.fromkeys(("enable_thinking", "thinking"), level not in (False, "none"))
+    return switches if isinstance(level, bool) else {"reasoning_effort": level, **switches}
 
 
 def _after_question(text: str) -> str:

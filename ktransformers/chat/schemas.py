@@ -16,8 +16,12 @@ _JSON_TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean"
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _NESTING = ("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties")
 _OF_STRINGS = ("pattern", "format", "minLength", "maxLength")
-_MAX_STEPS = 50_000  # a union takes about five for each choice
-_MAX_DEPTH = 100
+_MAX_EXPANSION_STEPS = 50_000  # a union takes about five for each choice
+_MAX_EXPANSION_DEPTH = 100
+
+MAX_CHARACTERS = 2**20
+MAX_DEPTH = 100  # of JSON objects and arrays; llguidance reads 128, and we wrap a schema in a few more
+MAX_REFERENCE_DEPTH = 256
 
 
 class TooManyBranches(KTransformersError):
@@ -41,7 +45,7 @@ def branches(schema: object, root: Schema) -> list[list[Schema]]:
     return found
 
 
-def is_endless(schema: object, root: Schema) -> bool:
+def _is_endless(schema: object, root: Schema) -> bool:
     """Whether no value fits it because its references go round in a circle."""
     expansion = _Expansion()
     return not expansion.of(schema, root, ()) and expansion.has_cycle
@@ -62,7 +66,7 @@ class _Expansion:
         if id(schema) in enclosing:
             self.has_cycle = True
             return []
-        if len(enclosing) == _MAX_DEPTH:
+        if len(enclosing) == _MAX_EXPANSION_DEPTH:
             raise TooManyBranches
         enclosing += (id(schema),)
         self.count(len(schema) + _length(schema.get("$ref")) // 8)
@@ -85,7 +89,7 @@ class _Expansion:
 
     def count(self, steps: int) -> None:
         self._steps += steps
-        if self._steps > _MAX_STEPS:
+        if self._steps > _MAX_EXPANSION_STEPS:
             raise TooManyBranches
 
 
@@ -122,26 +126,26 @@ def parameter_types(parameters: Schema, key: str) -> frozenset[str]:
     return frozenset[str]().union(*map(allowed_types, found)) or JSON_TYPES
 
 
-def subschemas(schema: object) -> Iterator[Schema]:
+def _subschemas(schema: object) -> Iterator[Schema]:
     """The schema and all that are written inside it, except for its definitions."""
     if isinstance(schema, list):
         for each in schema:
-            yield from subschemas(each)
+            yield from _subschemas(each)
     elif isinstance(schema, Mapping):
         yield schema
         for key, value in schema.items():
             if key in _NESTING:
-                yield from subschemas(value)
+                yield from _subschemas(value)
             elif key in ("properties", "patternProperties") and isinstance(value, Mapping):
-                yield from subschemas(list(value.values()))
+                yield from _subschemas(list(value.values()))
 
 
-def reference_levels(root: Schema) -> Iterator[dict[str, object]]:
+def _reference_levels(root: Schema) -> Iterator[dict[str, object]]:
     """What the root refers to, then what those refer to, and so on. Each reference comes once, with its target."""
     level: dict[str, object] = {"#": root}
     seen: set[str] = set()
     while True:
-        references = (schema.get("$ref") for schema in subschemas(list(level.values())))
+        references = (schema.get("$ref") for schema in _subschemas(list(level.values())))
         level = {each: _resolved(each, root) for each in references if isinstance(each, str) and each not in seen}
         if not level:
             return
@@ -151,7 +155,7 @@ def reference_levels(root: Schema) -> Iterator[dict[str, object]]:
 
 def patterned_strings(root: Schema) -> Iterator[Schema]:
     """A schema for each string that has to match a pattern, with the other conditions on it."""
-    for schema in subschemas([root, *(target for level in reference_levels(root) for target in level.values())]):
+    for schema in _subschemas([root, *(target for level in _reference_levels(root) for target in level.values())]):
         if schema.keys() & {*_OF_STRINGS, "allOf"}:
             with suppress(TooManyBranches):
                 for branch in branches(schema, root):
@@ -181,11 +185,6 @@ def _length(value: object) -> int:
     return len(value) if isinstance(value, str | list) else 0
 
 
-MAX_CHARACTERS = 2**20
-MAX_DEPTH = 100  # of JSON objects and arrays; llguidance reads 128, and we wrap a schema in a few more
-MAX_REFERENCE_DEPTH = 256
-
-
 def schema_text(schema: Schema) -> str:
     """The one step that the model's process takes."""
     level: list[object] = [schema]
@@ -205,12 +204,12 @@ def schema_text(schema: Schema) -> str:
 
 def check_references(root: Schema) -> None:
     """A definition's depth is the least number of references that lead to it, so recursion adds nothing."""
-    for depth, level in enumerate(reference_levels(root), 1):
+    for depth, level in enumerate(_reference_levels(root), 1):
         if depth > MAX_REFERENCE_DEPTH:
             raise KTransformersError(f"its chain of $ref is longer than the limit of {MAX_REFERENCE_DEPTH}.")
         for reference, target in level.items():
             with suppress(TooManyBranches):
-                if is_endless(target, root):  # llguidance would find that out only in mid-answer
+                if _is_endless(target, root):  # llguidance would find that out only in mid-answer
                     raise KTransformersError(f"{reference!r:.80} leads only to itself, so no value fits it.")
 
 

@@ -17,8 +17,149 @@ _SCALAR = re.compile(r"[-+.\w]*")
 _PYTHON_STRING_FIRST = re.compile(r"[^\"]*'")
 _LOOKAHEAD = 32  # characters that are enough to tell a string from a number, a truth value or null
 
+_CALL_NUMBER = re.compile(r":\d+$")
 
-def copy_json(scanner: Scanner, sink: Sink, tags: Sequence[str]) -> Parse[None]:
+
+class ToolCallParser:
+    def __init__(self, tool_format: ToolCallFormat, tools: Sequence[Tool], scanner: Scanner, output: Output) -> None:
+        self._tool_format = tool_format
+        self._schemas = {tool.name: tool.parameters or {} for tool in tools}
+        self._scanner = scanner
+        self._output = output
+
+    def read(self) -> Parse[None]:
+        """From an opener on. Whatever does not get as far as a name is left unread, and so becomes text."""
+        scanner, (start, between, end) = self._scanner, self._tool_format.calls
+        first_word = "{" if self._tool_format.is_json else words(self._tool_format.call.start)[0]
+        scanner.skip((yield from scanner.sees(*self._tool_format.openers)))
+        scanner.bookmark()
+        yield from scanner.take_each(words(start))
+        while (yield from self._read_call()):
+            self._output.end_call()
+            scanner.bookmark()
+            yield from scanner.take_each(words(between))
+            if not (start and (yield from scanner.sees(first_word))):
+                scanner.commit()
+                yield from scanner.take_each(words(end))
+                return
+        scanner.rewind()
+
+    def read_json_arguments(self) -> Parse[None]:
+        """Some models write them as a string that holds the JSON, and some leave them out."""
+        scanner, end = self._scanner, words(self._tool_format.call.end)
+        if (yield from scanner.sees("{", "[")):
+            yield from _copy_json(scanner, self._output.arguments, self._tool_format.tags)
+        elif text := (yield from self._read_whole_json()):
+            self._output.arguments(_as_arguments(text))
+        elif (yield from scanner.sees("}", "".join(end), end[-1])):
+            self._output.arguments("{}")
+
+    def _read_call(self) -> Parse[bool]:
+        scanner, tool_format = self._scanner, self._tool_format
+        start, middle, end = map(words, tool_format.call)
+        if tool_format.is_json:
+            yield from scanner.take_each(start[:-1])
+            is_call, end = (yield from self._read_object()), end[1:]
+        else:
+            yield from scanner.take_each(start)
+            is_call = yield from self._read_name_and_arguments(middle, end)
+        if is_call:
+            yield from scanner.take_each(end)
+        return is_call
+
+    def _read_name_and_arguments(self, middle: list[str], end: list[str]) -> Parse[bool]:
+        scanner, parameter = self._scanner, self._tool_format.parameter
+        yield from scanner.span(SPACE)
+        name = yield from scanner.span(NAME)
+        name = _CALL_NUMBER.sub("", name) if self._tool_format.numbers_calls else name
+        if not name or not (yield from scanner.sees(*middle, parameter.start if parameter else "{", *end)):
+            return False
+        self._start(name)
+        yield from scanner.take_each(middle)
+        if parameter:
+            yield from self._read_parameters(parameter, self._schemas.get(name, {}), end)
+        else:
+            yield from self.read_json_arguments()
+        return True
+
+    def _read_object(self) -> Parse[bool]:
+        """The keys may come in any order, but the arguments can stream only after the name."""
+        scanner = self._scanner
+        is_started = has_arguments = False
+        early_arguments = None
+        if not (yield from scanner.take("{")):
+            return False
+        while (yield from scanner.sees('"')):
+            key = _unquoted((yield from self._read_whole_json()))
+            yield from scanner.take(":")
+            is_arguments = key in ("arguments", "parameters") and not has_arguments
+            has_arguments |= is_arguments
+            if is_arguments and is_started:
+                yield from self.read_json_arguments()
+            else:
+                value = yield from self._read_whole_json()
+                if is_arguments:
+                    early_arguments = _as_arguments(value)
+                elif key == "name" and not is_started and (name := _unquoted(value)):
+                    self._start(name)
+                    self._output.arguments(early_arguments or "")
+                    is_started = True
+            yield from scanner.take(",")
+        if (yield from scanner.take("}")) and is_started and not has_arguments:
+            self._output.arguments("{}")
+        return is_started
+
+    def _read_parameters(self, delimiters: Delimiters, schema: Schema, end: list[str]) -> Parse[None]:
+        """Unless the call's end is seen, the JSON stays open: half a call must not pass for a whole one."""
+        scanner, tool_format, write = self._scanner, self._tool_format, self._output.arguments
+        after_key, *before_value = words(delimiters.middle)
+        key_ends = (after_key, tool_format.before_string or after_key)
+        separator = ""
+        write("{")
+        while (yield from scanner.take(delimiters.start)):
+            parts: list[str] = []
+            key_end = scanner.skip((yield from scanner.until((*key_ends, *end), parts.append)))
+            key = "".join(parts).strip()
+            write(f"{separator}{_quoted(key)}: ")
+            separator = ", "
+            if key_end not in key_ends:
+                return
+            yield from scanner.take_each(before_value)
+            if delimiters.middle.endswith("\n") and (yield from scanner.peek()) == "\n":
+                scanner.skip("\n")
+            if tool_format.before_string:
+                yield from self._read_value(
+                    JSON_TYPES & {"string"} if key_end != after_key else JSON_TYPES - {"string"}
+                )
+            else:
+                yield from self._read_value(parameter_types(schema, key))
+        if (yield from scanner.sees(*end)):
+            write("}")
+
+    def _read_value(self, types: frozenset[str]) -> Parse[None]:
+        scanner, ends = self._scanner, self._tool_format.value_ends
+        value = _UnquotedValue(types, self._output.arguments)
+        if "string" not in types and (yield from scanner.sees("[", "{")):  # a string in it may hold an end tag
+            yield from _copy_json(scanner, value.write, self._tool_format.tags)
+        yield from scanner.until(ends, value.write)
+        value.end()
+        yield from scanner.take(ends[0].strip())
+
+    def _read_whole_json(self) -> Parse[str]:
+        parts: list[str] = []
+        yield from _copy_json(self._scanner, parts.append, self._tool_format.tags)
+        return "".join(parts)
+
+    def _start(self, name: str) -> None:
+        self._scanner.commit()
+        self._output.start_call(name)
+
+
+def _as_arguments(value: str) -> str:
+    return "{}" if value in ("null", '""') else _unquoted(value) or value
+
+
+def _copy_json(scanner: Scanner, sink: Sink, tags: Sequence[str]) -> Parse[None]:
     """One value, which is not checked. If it is broken, it ends where the markup after it begins."""
     yield from scanner.span(SPACE)
     if not (yield from scanner.sees("{", "[", '"')):
@@ -50,7 +191,7 @@ def _copy_rest_of_string(scanner: Scanner, sink: Sink, tags: Sequence[str]) -> P
             return
 
 
-class UnquotedValue:
+class _UnquotedValue:
     """Turns a value that is written without quotes into JSON of one of the kinds that its schema allows."""
 
     def __init__(self, types: Collection[str], sink: Sink) -> None:
@@ -88,14 +229,14 @@ class UnquotedValue:
             self._stream(text)
 
     def _write_escaped(self, text: str) -> None:
-        self._sink(quoted(text)[1:-1])
+        self._sink(_quoted(text)[1:-1])
 
 
-def quoted(text: str) -> str:
+def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def unquoted(text: str) -> str | None:
+def _unquoted(text: str) -> str | None:
     """None unless it is a JSON string."""
     with suppress(ValueError):
         return well_formed(json.loads(text, strict=False)) if text.startswith('"') else None
@@ -109,157 +250,15 @@ def _typed(text: str, types: Collection[str]) -> str:
     except (ValueError, RecursionError):
         # Templates write True and None, and older ones whole dicts, as Python does. Their models have learned to.
         if literal not in ("True", "False", "None") and not literal.startswith(("[", "{")):
-            return quoted(text)
+            return _quoted(text)
         try:
             value = ast.literal_eval(literal)
             literal = well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False))
         except (ValueError, TypeError, SyntaxError, MemoryError, OverflowError, RecursionError):
-            return quoted(text)
+            return _quoted(text)
     is_string = "string" in types and (isinstance(value, str) or json_type(value) not in types)
-    return quoted(text) if is_string else literal
+    return _quoted(text) if is_string else literal
 
 
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
-
-
-_NUMBER = re.compile(r":\d+$")
-
-
-class CallParser:
-    def __init__(self, tool_format: ToolCallFormat, tools: Sequence[Tool], scanner: Scanner, output: Output) -> None:
-        self._tool_format = tool_format
-        self._schemas = {tool.name: tool.parameters or {} for tool in tools}
-        self._scanner = scanner
-        self._output = output
-
-    def read(self) -> Parse[None]:
-        """From an opener on. Whatever does not get as far as a name is left unread, and so becomes text."""
-        scanner, (start, between, end) = self._scanner, self._tool_format.calls
-        first_word = "{" if self._tool_format.is_json else words(self._tool_format.call.start)[0]
-        scanner.skip((yield from scanner.sees(*self._tool_format.openers)))
-        scanner.bookmark()
-        yield from scanner.take_each(words(start))
-        while (yield from self._read_call()):
-            self._output.end_call()
-            scanner.bookmark()
-            yield from scanner.take_each(words(between))
-            if not (start and (yield from scanner.sees(first_word))):
-                scanner.commit()
-                yield from scanner.take_each(words(end))
-                return
-        scanner.rewind()
-
-    def read_json_arguments(self) -> Parse[None]:
-        """Some models write them as a string that holds the JSON, and some leave them out."""
-        scanner, end = self._scanner, words(self._tool_format.call.end)
-        if (yield from scanner.sees("{", "[")):
-            yield from copy_json(scanner, self._output.arguments, self._tool_format.tags)
-        elif text := (yield from self._read_whole_json()):
-            self._output.arguments(_as_arguments(text))
-        elif (yield from scanner.sees("}", "".join(end), end[-1])):
-            self._output.arguments("{}")
-
-    def _read_call(self) -> Parse[bool]:
-        scanner, tool_format = self._scanner, self._tool_format
-        start, middle, end = map(words, tool_format.call)
-        if tool_format.is_json:
-            yield from scanner.take_each(start[:-1])
-            is_call, end = (yield from self._read_object()), end[1:]
-        else:
-            yield from scanner.take_each(start)
-            is_call = yield from self._read_name_and_arguments(middle, end)
-        if is_call:
-            yield from scanner.take_each(end)
-        return is_call
-
-    def _read_name_and_arguments(self, middle: list[str], end: list[str]) -> Parse[bool]:
-        scanner, parameter = self._scanner, self._tool_format.parameter
-        yield from scanner.span(SPACE)
-        name = yield from scanner.span(NAME)
-        name = _NUMBER.sub("", name) if self._tool_format.numbers_calls else name
-        if not name or not (yield from scanner.sees(*middle, parameter.start if parameter else "{", *end)):
-            return False
-        self._start(name)
-        yield from scanner.take_each(middle)
-        if parameter:
-            yield from self._read_parameters(parameter, self._schemas.get(name, {}), end)
-        else:
-            yield from self.read_json_arguments()
-        return True
-
-    def _read_object(self) -> Parse[bool]:
-        """The keys may come in any order, but the arguments can stream only after the name."""
-        scanner = self._scanner
-        is_started = has_arguments = False
-        early_arguments = None
-        if not (yield from scanner.take("{")):
-            return False
-        while (yield from scanner.sees('"')):
-            key = unquoted((yield from self._read_whole_json()))
-            yield from scanner.take(":")
-            is_arguments = key in ("arguments", "parameters") and not has_arguments
-            has_arguments |= is_arguments
-            if is_arguments and is_started:
-                yield from self.read_json_arguments()
-            else:
-                value = yield from self._read_whole_json()
-                if is_arguments:
-                    early_arguments = _as_arguments(value)
-                elif key == "name" and not is_started and (name := unquoted(value)):
-                    self._start(name)
-                    self._output.arguments(early_arguments or "")
-                    is_started = True
-            yield from scanner.take(",")
-        if (yield from scanner.take("}")) and is_started and not has_arguments:
-            self._output.arguments("{}")
-        return is_started
-
-    def _read_parameters(self, delimiters: Delimiters, schema: Schema, end: list[str]) -> Parse[None]:
-        """Unless the call's end is seen, the JSON stays open: half a call must not pass for a whole one."""
-        scanner, tool_format, write = self._scanner, self._tool_format, self._output.arguments
-        after_key, *before_value = words(delimiters.middle)
-        key_ends = (after_key, tool_format.before_string or after_key)
-        separator = ""
-        write("{")
-        while (yield from scanner.take(delimiters.start)):
-            parts: list[str] = []
-            key_end = scanner.skip((yield from scanner.until((*key_ends, *end), parts.append)))
-            key = "".join(parts).strip()
-            write(f"{separator}{quoted(key)}: ")
-            separator = ", "
-            if key_end not in key_ends:
-                return
-            yield from scanner.take_each(before_value)
-            if delimiters.middle.endswith("\n") and (yield from scanner.peek()) == "\n":
-                scanner.skip("\n")
-            if tool_format.before_string:
-                yield from self._read_value(
-                    JSON_TYPES & {"string"} if key_end != after_key else JSON_TYPES - {"string"}
-                )
-            else:
-                yield from self._read_value(parameter_types(schema, key))
-        if (yield from scanner.sees(*end)):
-            write("}")
-
-    def _read_value(self, types: frozenset[str]) -> Parse[None]:
-        scanner, ends = self._scanner, self._tool_format.value_ends
-        value = UnquotedValue(types, self._output.arguments)
-        if "string" not in types and (yield from scanner.sees("[", "{")):  # a string in it may hold an end tag
-            yield from copy_json(scanner, value.write, self._tool_format.tags)
-        yield from scanner.until(ends, value.write)
-        value.end()
-        yield from scanner.take(ends[0].strip())
-
-    def _read_whole_json(self) -> Parse[str]:
-        parts: list[str] = []
-        yield from copy_json(self._scanner, parts.append, self._tool_format.tags)
-        return "".join(parts)
-
-    def _start(self, name: str) -> None:
-        self._scanner.commit()
-        self._output.start_call(name)
-
-
-def _as_arguments(value: str) -> str:
-    return "{}" if value in ("null", '""') else unquoted(value) or value

@@ -14,7 +14,6 @@ import typer
 from typer.core import TyperOption
 
 from ktransformers.cli import terminal
-from ktransformers.cli.backlog import unblock_output
 from ktransformers.cli.bench import bench
 from ktransformers.cli.chat import chat
 from ktransformers.cli.convert import convert
@@ -77,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if line := launch.translate(words, flags):
                 words = line.arguments
             if words[:1] == ["serve"] and set(_HELP).isdisjoint(words):
-                unblock_output()
+                terminal.unblock_output()
             for note in line.notes if line else ():
                 terminal.note(f"note: {note}")
             app(words, prog_name="ktransformers", obj=line and partial(launch.plan, line))

@@ -11,6 +11,29 @@ from ktransformers.engine.sampler import SamplingParams
 from ktransformers.errors import warn
 from ktransformers.loading.generation_defaults import as_list
 
+_FILTERS = ("top_k", "top_p", "min_p")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_SHOWN = ("temperature", *_FILTERS, *_PENALTIES)
+_CONFIG = "the model's generation config"
+_UNSUPPORTED = (
+    *("typical_p", "top_h", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "bad_words_ids", "sequence_bias"),
+    *("begin_suppress_tokens", "min_new_tokens", "num_beams", "penalty_alpha", "watermarking_config"),
+)
+
+_KIMI_VOCAB_SIZE = 163840  # it shares DeepSeek-V3's model type
+
+# From the makers' model cards: temperature, top-p and top-k. A second row is for the variants that do not reason.
+_PUBLISHED = {
+    ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"): [(0.6, 0.95, 20), (0.7, 0.8, 20)],
+    ("qwen3_5_text", "qwen3_5_moe_text"): [(1.0, 0.95, 20)],
+    ("deepseek_v2",): [(0.3, 0.95, 0)],
+    ("deepseek_v3",): [(0.6, 0.95, 0)],
+    ("kimi",): [(1.0, 0.95, 0), (0.6, 1.0, 0)],
+    ("glm4_moe", "glm4_moe_lite"): [(1.0, 0.95, 0)],
+    ("gpt_oss",): [(1.0, 1.0, 0)],
+    ("minimax_m2",): [(1.0, 0.95, 40)],
+}
+
 
 @dataclass(frozen=True)
 class SamplingDefaults:
@@ -26,24 +49,10 @@ class SamplingDefaults:
 
 LLAMA_CPP = SamplingDefaults("llama.cpp's defaults", {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05})
 
-_KIMI_VOCABULARY = 163840  # it shares DeepSeek-V3's model type
-
-# From the makers' model cards: temperature, top-p and top-k. A second row is for the variants that do not reason.
-_PUBLISHED = {
-    ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"): [(0.6, 0.95, 20), (0.7, 0.8, 20)],
-    ("qwen3_5_text", "qwen3_5_moe_text"): [(1.0, 0.95, 20)],
-    ("deepseek_v2",): [(0.3, 0.95, 0)],
-    ("deepseek_v3",): [(0.6, 0.95, 0)],
-    ("kimi",): [(1.0, 0.95, 0), (0.6, 1.0, 0)],
-    ("glm4_moe", "glm4_moe_lite"): [(1.0, 0.95, 0)],
-    ("gpt_oss",): [(1.0, 1.0, 0)],
-    ("minimax_m2",): [(1.0, 0.95, 40)],
-}
-
 
 def recommended_sampling(config: PreTrainedConfig, chat_template: str) -> SamplingDefaults:
     config = config.get_text_config()
-    is_kimi = config.model_type == "deepseek_v3" and config.vocab_size == _KIMI_VOCABULARY
+    is_kimi = config.model_type == "deepseek_v3" and config.vocab_size == _KIMI_VOCAB_SIZE
     family = "kimi" if is_kimi else config.model_type
     for families, rows in _PUBLISHED.items():
         if family in families:
@@ -51,16 +60,6 @@ def recommended_sampling(config: PreTrainedConfig, chat_template: str) -> Sampli
             values = dict(zip(("temperature", "top_p", "top_k"), row, strict=True))
             return SamplingDefaults(f"the maker's advice for {family}", values)
     return LLAMA_CPP
-
-
-_FILTERS = ("top_k", "top_p", "min_p")
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_SHOWN = ("temperature", *_FILTERS, *_PENALTIES)
-_CONFIG = "the model's generation config"
-_UNSUPPORTED = (
-    *("typical_p", "top_h", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "bad_words_ids", "sequence_bias"),
-    *("begin_suppress_tokens", "min_new_tokens", "num_beams", "penalty_alpha", "watermarking_config"),
-)
 
 
 class RequestDefaults:

@@ -16,7 +16,7 @@ from ktransformers.kernels.cpu import as_array
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
-_BLOCK = 256
+_GROUP = 256
 _FLOORS = (1e-3, 1e-5, 1e-7, 0.0)  # relative to the likeliest token; top-p looks no lower than it has to
 
 
@@ -56,7 +56,7 @@ class Sampler:
         self._sampling = sampling
         self._random = np.random.default_rng(None if seed is None else seed % 2**64)
         self._seen = np.unique(np.fromiter(prompt, np.intp))
-        self._drawn: Counter[int] = Counter()
+        self._output_counts: Counter[int] = Counter()
         self._biased = np.fromiter(sampling.logit_bias, np.intp)
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
 
@@ -64,11 +64,11 @@ class Sampler:
         """The next token, from logits of [vocabulary] on any device. From now on it counts as seen."""
         ids, weights = self.candidates(logits, restrict)
         # A block first, and then a token in it: a running sum over the whole vocabulary is slow.
-        start = _BLOCK * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
-        token = int(ids[start + self._draw(weights[start : start + _BLOCK])])
+        start = _GROUP * self._sample_index(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)))
+        token = int(ids[start + self._sample_index(weights[start : start + _GROUP])])
         if token not in self._seen:
             self._seen = np.append(self._seen, token)
-        self._drawn[token] += 1
+        self._output_counts[token] += 1
         return token
 
     def candidates(self, logits: torch.Tensor, restrict: Callable[[Floats], None] | None = None) -> tuple[Ids, Floats]:
@@ -103,7 +103,7 @@ class Sampler:
         kept = _largest(scores, count)
         return ids[kept], weights[kept]
 
-    def _draw(self, weights: Floats) -> int:
+    def _sample_index(self, weights: Floats) -> int:
         """Never one with a weight of 0."""
         ends = weights.cumsum(dtype=np.float64)
         return int(ends.searchsorted(self._random.random() * ends[-1], side="right"))
@@ -119,8 +119,11 @@ class Sampler:
         with np.errstate(over="ignore"):
             scores[self._seen] = np.where(seen < 0, seen * penalty, seen / penalty)
         if counts_matter:
-            drawn, counts = np.fromiter(self._drawn, np.intp), np.fromiter(self._drawn.values(), np.float32)
-            scores[drawn] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+            generated, counts = (
+                np.fromiter(self._output_counts, np.intp),
+                np.fromiter(self._output_counts.values(), np.float32),
+            )
+            scores[generated] -= counts * sampling.frequency_penalty + sampling.presence_penalty
         return scores
 
 

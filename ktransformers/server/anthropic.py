@@ -5,13 +5,13 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 from pydantic import Field
 
-from ktransformers.chat.messages import Chat, Message, Tool
+from ktransformers.chat.messages import Chat, Json, Message, Tool
+from ktransformers.chat.reasoning import thinking_kwargs
 from ktransformers.engine.requests import ContextExceeded
 from ktransformers.server.bodies import Array, RequestModel, UnsupportedFields, by_type
 from ktransformers.server.errors import ApiError, anthropic_error, invalid, unsupported
@@ -19,6 +19,7 @@ from ktransformers.server.fields import (
     AS_PARTS,
     ONLY_TEXT,
     SERVER_SIDE_TOOL_USE,
+    ApiRequest,
     Count,
     Name,
     NonTextPart,
@@ -29,17 +30,14 @@ from ktransformers.server.fields import (
     join_paragraphs,
     join_parts,
     merge_consecutive,
-    thinking_kwargs,
     tool_output,
     without_empty_continuation,
 )
-from ktransformers.server.generation import GenerationSettings, Usage
-from ktransformers.server.preprocessing import preprocess
+from ktransformers.server.generation import Usage
 from ktransformers.server.service import Service
 from ktransformers.server.streaming import (
     GenerationResponse,
     ItemWriter,
-    Json,
     OutputItem,
     json_response,
     reasoning_from_signature,
@@ -50,6 +48,15 @@ from ktransformers.server.streaming import (
 
 # Claude Code starts its system prompt with a billing header, whose checksum would defeat the prefix cache.
 _HEADER_LINES = re.compile(r"\A(?:x-anthropic-[\w-]+:.*\n*)+", re.IGNORECASE)
+
+_AS_SENT = "the history is read as it is sent"
+
+_DELTAS = {
+    "content": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
 
 _Texts = Annotated[Array[Annotated[Text, by_type({"text": Text}, ONLY_TEXT)]], AS_PARTS]
 
@@ -183,9 +190,6 @@ def _history(system: Sequence[Text], turns: Sequence[_Message]) -> list[Message]
     return list(merge_consecutive(messages, ("system", "user", "assistant")))
 
 
-_AS_SENT = "the history is read as it is sent"
-
-
 class _Tool(RequestModel):
     unsupported_fields = SERVER_SIDE_TOOL_USE
 
@@ -239,7 +243,7 @@ class _ContextManagement(RequestModel):
     edits: Array[Annotated[RequestModel, by_type({"clear_thinking_20251015": _KeepThinking}, _AS_SENT)]] = Field([])
 
 
-class MessagesRequest(SamplingFields):
+class MessagesRequest(SamplingFields, ApiRequest):
     """`cache_control` is dropped with the unknown fields, as every prompt is cached."""
 
     unsupported_fields: ClassVar[UnsupportedFields] = {
@@ -261,7 +265,18 @@ class MessagesRequest(SamplingFields):
     output_format: _Format | None = None  # the older place of output_config.format
     context_management: _ContextManagement | None = None
 
-    def chat(self) -> Chat:
+    def respond(self, service: Service) -> Response:
+        chat = self.to_chat()
+        prompt = service.chat_prompt(replace(chat, messages=without_empty_continuation(chat.messages)))
+        settings = replace(
+            self.base_settings(service),
+            max_tokens=self.max_tokens,
+            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
+            is_streamed=self.stream,
+        )
+        return GenerationResponse(service, [prompt], settings, MessagesWriter(service, self))
+
+    def to_chat(self) -> Chat:
         choice, answer_format = self.tool_choice, self.output_config.format or self.output_format
         if choice.type == "tool" and choice.name is None:
             raise invalid("tool_choice.name", "Field required.")
@@ -280,20 +295,14 @@ class MessagesRequest(SamplingFields):
             template_kwargs=options,
         )
 
-    def settings(self, service: Service) -> GenerationSettings:
-        return replace(
-            self.base_settings(service),
-            max_tokens=self.max_tokens,
-            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
-            is_streamed=self.stream,
-        )
 
-
-_DELTAS = {
-    "content": ("text_delta", "text"),
-    "reasoning": ("thinking_delta", "thinking"),
-    "call": ("input_json_delta", "partial_json"),
-}
+class CountTokensRequest(MessagesRequest):
+    def respond(self, service: Service) -> Response:
+        try:
+            count = len(service.chat_prompt(self.to_chat()).ids)
+        except ContextExceeded as error:  # not an error here: the client is asking whether the prompt fits
+            count = error.tokens
+        return json_response({"input_tokens": count})
 
 
 class MessagesWriter(ItemWriter):
@@ -311,16 +320,13 @@ class MessagesWriter(ItemWriter):
             "model": service.name,
         }
 
-    def encode_event(self, event: Json) -> str:
-        return sse_event(event)
-
     def start(self, prompt_tokens: int) -> str:
         message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
         return sse_event({"type": "message_start", "message": {**message, "usage": _counts(prompt_tokens, 0, 0)}})
 
     def keep_alive(self) -> str:
         """Claude Code gives up after ten minutes of pings, which hidden reasoning or a long call can outlast."""
-        is_in_item = self.items and self.items[-1].state == "open"
+        is_in_item = self.items and self.items[-1].status == "in_progress"
         return sse_event(_text_delta(self.items[-1], "") if is_in_item else {"type": "ping"})
 
     def start_item(self, item: OutputItem) -> Iterator[Json]:
@@ -349,7 +355,7 @@ class MessagesWriter(ItemWriter):
         return {**self._head, "content": content, **self._stop(usage), "usage": _usage(usage)}
 
     def _content(self, item: OutputItem) -> Json:
-        is_open = item.state == "open"
+        is_open = item.status == "in_progress"
         if item.kind == "content":
             return {"type": "text", "text": item.text}
         if item.kind == "reasoning":
@@ -397,31 +403,3 @@ def _counts(prompt: int, cached: int, new: int) -> Json:
         "cache_creation_input_tokens": 0,
         "output_tokens": new,
     }
-
-
-def routes(service: Service) -> APIRouter:
-    router = APIRouter(prefix="/v1/messages")
-
-    @router.post("")
-    async def messages(request: Request) -> Response:
-        return await preprocess(request, MessagesRequest, partial(_reply, service))
-
-    @router.post("/count_tokens")
-    async def count_tokens(request: Request) -> Response:
-        count = await preprocess(request, MessagesRequest, partial(_count, service))
-        return json_response({"input_tokens": count})
-
-    return router
-
-
-def _reply(service: Service, request: MessagesRequest) -> GenerationResponse:
-    chat = request.chat()
-    prompt = service.chat_prompt(replace(chat, messages=without_empty_continuation(chat.messages)))
-    return GenerationResponse(service, [prompt], request.settings(service), MessagesWriter(service, request))
-
-
-def _count(service: Service, request: MessagesRequest) -> int:
-    try:
-        return len(service.chat_prompt(request.chat()).ids)
-    except ContextExceeded as error:  # which is what the client is trying to find out
-        return error.tokens

@@ -1,17 +1,25 @@
 """The routes of a server whose model is loaded."""
 
+from collections.abc import Callable
+
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ktransformers.server import anthropic, ollama, openai
+from ktransformers.chat.messages import Json
+from ktransformers.server import anthropic, ollama
 from ktransformers.server.access_log import AccessLogMiddleware
 from ktransformers.server.auth import Access
 from ktransformers.server.errors import ApiError
+from ktransformers.server.fields import ApiRequest
 from ktransformers.server.middleware import common_middleware, error_response
-from ktransformers.server.preprocessing import PreprocessingMiddleware
+from ktransformers.server.openai.chat import ChatCompletionRequest
+from ktransformers.server.openai.common import list_models, model_entry
+from ktransformers.server.openai.completions import CompletionRequest
+from ktransformers.server.openai.responses import ResponsesRequest
+from ktransformers.server.preprocessing import PreprocessingMiddleware, preprocess
 from ktransformers.server.service import Service, as_api_error
 from ktransformers.server.streaming import json_response
 
@@ -28,19 +36,45 @@ def make_app(service: Service, access: Access) -> FastAPI:
             Middleware(PreprocessingMiddleware),
         ],
     )
-    for protocol in (openai, anthropic, ollama):
-        app.include_router(protocol.routes(service))
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        service.check_health()
-        return json_response({"status": "ok"})
+    def post(path: str, kind: type[ApiRequest]) -> None:
+        @app.post(path)
+        async def route(request: Request) -> Response:
+            return await preprocess(request, kind, lambda body: body.respond(service))
+
+    def get(path: str, content: Callable[[Service], Json], with_head: bool = False) -> None:
+        @app.api_route(path, methods=["GET", "HEAD"] if with_head else ["GET"])
+        async def route() -> Response:
+            return json_response(content(service))
+
+    post("/v1/chat/completions", ChatCompletionRequest)
+    post("/v1/completions", CompletionRequest)
+    post("/v1/responses", ResponsesRequest)
+    post("/v1/messages", anthropic.MessagesRequest)
+    post("/v1/messages/count_tokens", anthropic.CountTokensRequest)
+    post("/api/chat", ollama.ChatRequest)
+    post("/api/generate", ollama.GenerateRequest)
+    post("/api/show", ollama.ShowRequest)
+    get("/v1/models", list_models)
+    get("/api/tags", ollama.tags, with_head=True)
+    get("/api/ps", ollama.ps)
+    get("/api/version", lambda _: {"version": ollama.VERSION}, with_head=True)
+    get("/health", _health, with_head=True)
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(model_entry(service, name))
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+def _health(service: Service) -> Json:
+    service.check_health()
+    return {"status": "ok"}
 
 
 def _raising_api_errors(app: ASGIApp) -> ASGIApp:

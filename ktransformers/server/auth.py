@@ -20,20 +20,16 @@ from ktransformers.server.errors import ApiError
 
 _RESOLVER = Path("/etc/resolv.conf")
 
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/*\s]+|\*")
+_KEY_NUMBER = "ktransformers.key_number"
+
+
 _PUBLIC_NAME = re.compile(r".*\.([a-z]{2,}|xn--[^.]*)")  # as every public top-level domain is spelled
 # Domains that are reserved, or that routers and Kubernetes use and that the public DNS does not have.
 # A pod's namespace is not one of them, as many are called like a public domain: dev, ai, app.
 _PRIVATE_ENDS = (
-    ".localhost",
-    ".localdomain",
-    ".local",
-    ".internal",
-    ".home.arpa",
-    ".lan",
-    ".home",
-    ".corp",
-    ".svc",
-    ".default",
+    *(".localhost", ".localdomain", ".local", ".internal", ".home.arpa", ".lan", ".home", ".corp"),
+    *(".svc", ".default"),
 )
 
 
@@ -69,10 +65,6 @@ def _search_domains() -> list[str]:
         lines = [line.lower().split() for line in _RESOLVER.read_text(errors="replace").splitlines()]
         return [domain.rstrip(".") for line in lines if line[:1] in (["search"], ["domain"]) for domain in line[1:]]
     return []
-
-
-_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/*\s]+|\*")
-_KEY_NUMBER = "ktransformers.key_number"
 
 
 class Access:

@@ -39,7 +39,10 @@ _PARSING = threading.Lock()
 # An escaped backslash, a surrogate pair, or (in the group) half of a pair.
 _ESCAPE = re.compile(rb"(?i)\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][0-9a-f]{2})")
 
+_Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
+_Body = TypeVar("_Body", bound="RequestModel")
+
 Array = Annotated[list[_Item], Field(fail_fast=True)]  # or a million wrong items would make a million errors
 
 
@@ -52,7 +55,6 @@ def _in_batches(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     return checked
 
 
-_Key = TypeVar("_Key")
 Object = Annotated[dict[_Key, _Item], WrapValidator(_in_batches)]  # likewise
 
 # Fields that would change the answer: the values that ask for nothing, and why there is no other.
@@ -97,9 +99,6 @@ def by_type(kinds: Mapping[str | None, type[RequestModel]], others: type[Request
         return kind.model_validate(given)
 
     return PlainValidator(read)
-
-
-_Body = TypeVar("_Body", bound=RequestModel)
 
 
 def check_size(size: int) -> None:

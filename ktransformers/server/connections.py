@@ -21,8 +21,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ktransformers.errors import KTransformersError
 from ktransformers.server.access_log import log
-from ktransformers.server.errors import ApiError
+from ktransformers.server.errors import too_busy
 from ktransformers.server.middleware import error_response
+
+MAX_CONNECTIONS = 1024
+TIMEOUT_SECONDS = 60  # for a request's headers, for more of its body, and for a client to read on
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they are the ones to close it
+MIN_BODY_RATE = 500  # bytes a second
+
+_SWEEP_SECONDS = 2
+_WARNING_SECONDS = 60  # between two warnings
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -73,15 +81,6 @@ def url(listener: socket.socket, tls: ssl.SSLContext | None) -> str:
     host, port = listener.getsockname()[:2]
     host = f"[{host}]" if listener.family == socket.AF_INET6 else host
     return f"{'https' if tls else 'http'}://{host}:{port}"
-
-
-MAX_CONNECTIONS = 1024
-TIMEOUT_SECONDS = 60  # for a request's headers, for more of its body, and for a client to read on
-KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they are the ones to close it
-MIN_BODY_RATE = 500  # bytes a second
-
-_SWEEP_SECONDS = 2
-_WARNING_SECONDS = 60  # between two warnings
 
 
 def connection_limit() -> int:
@@ -165,9 +164,7 @@ class Connections:
 
         app = self.app
         if scope["method"] == "POST" and len(self._served) >= self._limit * 3 // 4:  # the rest is kept for /health
-            app = error_response(
-                scope, ApiError(429, "queue_full", "too many requests are in flight. Try again later.")
-            )
+            app = error_response(scope, too_busy())
         connection.requests += 1
         connection.waited_since, connection.timeout = time.monotonic(), TIMEOUT_SECONDS
         try:

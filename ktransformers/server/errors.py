@@ -7,6 +7,9 @@ from ktransformers.errors import KTransformersError, first_line
 
 _FOLDERS = re.compile(r"(?<![\w/])/(?:[^\s/'\"]+(?: [^\s/'\"]+){0,3}/)+")  # of an absolute path
 
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {**_OPENAI_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+
 
 class ApiError(KTransformersError):
     """The message may quote the request, so it is for the client alone. The log gets the code."""
@@ -35,6 +38,10 @@ def unsupported(field: str, reason: str) -> ApiError:
     return ApiError(400, "unsupported_parameter", f"{field} is not supported: {reason}", field)
 
 
+def too_busy(requests: str = "requests") -> ApiError:
+    return ApiError(429, "queue_full", f"too many {requests} are in flight. Try again later.")
+
+
 def client_left() -> ApiError:
     """For the log and the metrics, with the status that nginx made up for it."""
     return ApiError(499, "disconnected", "the client has gone.")
@@ -48,10 +55,6 @@ def generation_failed(error: Exception) -> ApiError:
     """502 tells a fault of the model or an operator from 500, a bug in the server. A client is shown no path."""
     cause = str(error) if isinstance(error, KTransformersError) else f"{type(error).__name__}: {first_line(error)}"
     return ApiError(502, "generation_failed", f"generation failed: {_FOLDERS.sub('', cause)}", cause=error)
-
-
-_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = {**_OPENAI_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 def openai_error(error: ApiError) -> dict[str, Any]:

@@ -1,18 +1,20 @@
 """The fields that several protocols' requests have: texts, tools, turns and sampling."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal, Protocol
 
+from fastapi import Response
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from ktransformers.chat.messages import Message, Tool, ToolCall
+from ktransformers.chat.messages import Json, Message, Tool, ToolCall
 from ktransformers.server.bodies import Array, RequestModel, UnsupportedFields
 from ktransformers.server.errors import invalid, unsupported
 from ktransformers.server.generation import GenerationSettings
 from ktransformers.server.service import Service
-from ktransformers.server.streaming import Json, to_long_json
+from ktransformers.server.streaming import to_long_json
 
 ONLY_TEXT = "the model reads only text"
 SERVER_SIDE_TOOL_USE: UnsupportedFields = {
@@ -21,6 +23,24 @@ SERVER_SIDE_TOOL_USE: UnsupportedFields = {
 }
 
 Name = Annotated[str, Field(min_length=1)]
+
+OTHER_SAMPLERS: UnsupportedFields = {
+    "typical_p": ((1,), "use top_k, top_p or min_p."),
+    "mirostat": ((0,), "use top_k, top_p or min_p."),
+}
+
+Count = Annotated[int, Field(ge=1, lt=2**63)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+StopStrings = Annotated[
+    Array[Annotated[str, Field(max_length=1024)]],
+    Field(max_length=64),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    AfterValidator(lambda texts: [text for text in texts if text]),
+]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+_SAMPLING = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
 def as_typed(given: Any) -> Any:
@@ -127,24 +147,12 @@ def without_empty_continuation(messages: Sequence[Message]) -> Sequence[Message]
     return messages[:-1]
 
 
-OTHER_SAMPLERS: UnsupportedFields = {
-    "typical_p": ((1,), "use top_k, top_p or min_p."),
-    "mirostat": ((0,), "use top_k, top_p or min_p."),
-}
+class ApiRequest(RequestModel, ABC):
+    """The body of a POST route."""
 
-Count = Annotated[int, Field(ge=1, lt=2**63)]
-TopLogprobs = Annotated[int, Field(ge=0, le=20)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-StopStrings = Annotated[
-    Array[Annotated[str, Field(max_length=1024)]],
-    Field(max_length=64),
-    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
-    AfterValidator(lambda texts: [text for text in texts if text]),
-]
-_Fraction = Annotated[float, Field(ge=0, le=1)]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
-
-_SAMPLING = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+    @abstractmethod
+    def respond(self, service: Service) -> Response:
+        """Runs in a preprocessing thread, so it may render, tokenize and compile grammars."""
 
 
 class CacheFields(RequestModel):
@@ -181,11 +189,3 @@ def logprobs_count(logprobs: bool, top_logprobs: int) -> int | None:
     if top_logprobs and not logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true.")
     return top_logprobs if logprobs else None
-
-
-def thinking_kwargs(level: Effort | bool | None) -> Json:
-    """For the template. Most know no levels, only a switch, which goes by one of two names."""
-    if level is None:
-        return {}
-    switches: Json = dict.fromkeys(("enable_thinking", "thinking"), level not in (False, "none"))
-    return switches if isinstance(level, bool) else {"reasoning_effort": level, **switches}

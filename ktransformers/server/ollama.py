@@ -3,25 +3,25 @@
 import hashlib
 import re
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
-from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
-from ktransformers.chat.messages import Chat, Message, ToolCall
+from ktransformers.chat.messages import Chat, Json, Message, ToolCall
 from ktransformers.chat.processor import Prompt, check_item_count
+from ktransformers.chat.reasoning import EFFORTS, Effort, thinking_kwargs
 from ktransformers.server.bodies import Array, RequestModel, UnsupportedFields
 from ktransformers.server.errors import ApiError, invalid, ollama_error, unsupported
 from ktransformers.server.fields import (
     ONLY_TEXT,
     OTHER_SAMPLERS,
+    ApiRequest,
     CacheFields,
-    Effort,
     FunctionTool,
     Name,
     NonTextPart,
@@ -30,16 +30,13 @@ from ktransformers.server.fields import (
     TopLogprobs,
     encoded_call,
     logprobs_count,
-    thinking_kwargs,
     without_empty_continuation,
 )
 from ktransformers.server.generation import ChoiceUpdate, GenerationSettings, Usage
-from ktransformers.server.preprocessing import preprocess
 from ktransformers.server.service import Service
 from ktransformers.server.streaming import (
     GenerationResponse,
     ItemWriter,
-    Json,
     OutputItem,
     json_response,
     logprob_entries,
@@ -51,68 +48,7 @@ VERSION = "0.13.4"
 
 _NEVER = "2200-01-01T00:00:00Z"
 
-
-def _tagged_name(service: Service) -> str:
-    """Clients add the default tag to a name that has none, and then look for it in the list."""
-    return service.name if ":" in service.name else f"{service.name}:latest"
-
-
-def _timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-
-def _tags_entry(service: Service) -> Json:
-    name = _tagged_name(service)
-    return {
-        "name": name,
-        "model": name,
-        "size": service.card.bytes,
-        "digest": hashlib.sha256(repr((name, service.card)).encode()).hexdigest(),  # the weights would take minutes
-        **_summary(service),
-    }
-
-
-def _ps_entry(service: Service) -> Json:
-    context = service.engine.limits.context
-    return {
-        **_tags_entry(service),
-        "expires_at": _NEVER,
-        "size_vram": service.card.gpu_bytes,
-        "context_length": context,
-    }
-
-
-def _model_details(service: Service) -> Json:
-    card = service.card
-    model_info = {
-        "general.architecture": card.family,
-        "general.basename": service.name,
-        "general.parameter_count": card.weights,
-        f"{card.family}.context_length": service.engine.limits.context,
-    }
-    return {**_summary(service), "template": service.processor.template, "model_info": model_info}
-
-
-def _summary(service: Service) -> Json:
-    card, processor = service.card, service.processor
-    can_reason = processor.can_reason or service.defaults.force_think
-    capabilities = {"completion": True, "tools": bool(processor.template), "thinking": can_reason}
-    return {
-        "modified_at": _timestamp(service.created),
-        "capabilities": [name for name, has_it in capabilities.items() if has_it],
-        "details": {
-            "parent_model": "",
-            "format": card.file_format,
-            "family": card.family,
-            "families": [card.family],
-            "parameter_size": f"{card.weights / 1e9:.1f}B" if card.weights >= 1e9 else f"{card.weights / 1e6:.1f}M",
-            "quantization_level": card.weight_type,
-            "context_length": service.engine.limits.context,
-        },
-    }
-
-
-_NO_TIME = re.compile(r"[+-]?[0.]+[a-zµ]*")  # as Go writes a duration
+_ZERO_DURATION = re.compile(r"[+-]?[0.]+[a-zµ]*")  # as Go writes a duration
 
 
 def _as_schema(given: Any) -> Json | None:
@@ -124,9 +60,9 @@ def _as_schema(given: Any) -> Json | None:
 
 
 def _as_level(given: Any) -> Effort | bool:
-    if isinstance(given, bool) or given in get_args(Effort):
+    if isinstance(given, bool) or given in EFFORTS:
         return given
-    raise ValueError(f"Input should be true, false or one of {', '.join(get_args(Effort))}")
+    raise ValueError(f"Input should be true, false or one of {', '.join(EFFORTS)}")
 
 
 class _Options(SamplingFields):
@@ -159,7 +95,7 @@ class _Options(SamplingFields):
         )
 
 
-class OllamaRequest(CacheFields, ABC):
+class OllamaRequest(CacheFields, ApiRequest):
     """`truncate` and `shift` are dropped: they are on by default, and a client is told when the context is full."""
 
     unsupported_fields: ClassVar[UnsupportedFields] = {"_debug_render_only": ((False,), "prompts are not shown.")}
@@ -177,10 +113,16 @@ class OllamaRequest(CacheFields, ABC):
     def to_prompt(self, service: Service) -> Prompt | None:
         """None if it only asks for the model to be loaded or unloaded."""
 
-    def asks_to_unload(self) -> bool:
-        return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
+    def respond(self, service: Service) -> Response:
+        writer = OllamaWriter(service, self)
+        if prompt := self.to_prompt(service):
+            return GenerationResponse(service, [prompt], self._settings(service), writer)
+        if _ZERO_DURATION.fullmatch(str(self.keep_alive)):  # a request to unload
+            raise unsupported("keep_alive", "the model stays loaded until the server stops.")
+        service.check_health()
+        return Response(writer.encode_event(writer.loaded()), media_type="application/json")  # also a valid stream
 
-    def settings(self, service: Service) -> GenerationSettings:
+    def _settings(self, service: Service) -> GenerationSettings:
         wanted = logprobs_count(self.logprobs, self.top_logprobs)
         salt = self.cache_salt or self.options.cache_salt  # Ollama's own clients can add a field only to the options
         return replace(self.options.settings(service), logprobs=wanted, is_streamed=self.stream, cache_salt=salt)
@@ -362,42 +304,67 @@ def _nanoseconds(seconds: float) -> int:
     return max(1, round(seconds * 1e9))
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter(prefix="/api")
-
-    @router.post("/chat")
-    async def chat(request: Request) -> Response:
-        return await preprocess(request, ChatRequest, partial(_reply, service))
-
-    @router.post("/generate")
-    async def generate(request: Request) -> Response:
-        return await preprocess(request, GenerateRequest, partial(_reply, service))
-
-    @router.post("/show")
-    async def show(request: Request) -> Response:
-        # Any name gets the one model, or `ollama run` would try to pull it.
-        return json_response(await preprocess(request, RequestModel, lambda _: _model_details(service)))
-
-    @router.api_route("/tags", methods=["GET", "HEAD"])
-    async def tags() -> Response:
-        return json_response({"models": [_tags_entry(service)]})
-
-    @router.get("/ps")
-    async def ps() -> Response:
-        return json_response({"models": [_ps_entry(service)]})
-
-    @router.api_route("/version", methods=["GET", "HEAD"])
-    async def version() -> Response:
-        return json_response({"version": VERSION})
-
-    return router
+def tags(service: Service) -> Json:
+    return {"models": [_tags_entry(service)]}
 
 
-def _reply(service: Service, request: OllamaRequest) -> Response:
-    writer = OllamaWriter(service, request)
-    if prompt := request.to_prompt(service):
-        return GenerationResponse(service, [prompt], request.settings(service), writer)
-    if request.asks_to_unload():
-        raise unsupported("keep_alive", "the model stays loaded until the server stops.")
-    service.check_health()
-    return Response(writer.encode_event(writer.loaded()), media_type="application/json")  # a stream of one line, too
+def ps(service: Service) -> Json:
+    loaded = {
+        "expires_at": _NEVER,
+        "size_vram": service.card.gpu_bytes,
+        "context_length": service.engine.limits.context,
+    }
+    return {"models": [_tags_entry(service) | loaded]}
+
+
+class ShowRequest(ApiRequest):
+    """Any model name gets the one model. Otherwise `ollama run` would try to pull it."""
+
+    def respond(self, service: Service) -> Response:
+        card = service.card
+        model_info = {
+            "general.architecture": card.family,
+            "general.basename": service.name,
+            "general.parameter_count": card.weights,
+            f"{card.family}.context_length": service.engine.limits.context,
+        }
+        return json_response({**_summary(service), "template": service.processor.template, "model_info": model_info})
+
+
+def _tags_entry(service: Service) -> Json:
+    name = _tagged_name(service)
+    return {
+        "name": name,
+        "model": name,
+        "size": service.card.bytes,
+        "digest": hashlib.sha256(repr((name, service.card)).encode()).hexdigest(),  # the weights would take minutes
+        **_summary(service),
+    }
+
+
+def _summary(service: Service) -> Json:
+    card, processor = service.card, service.processor
+    can_reason = processor.can_reason or service.defaults.force_think
+    capabilities = {"completion": True, "tools": bool(processor.template), "thinking": can_reason}
+    return {
+        "modified_at": _timestamp(service.created),
+        "capabilities": [name for name, has_it in capabilities.items() if has_it],
+        "details": {
+            "parent_model": "",
+            "format": card.file_format,
+            "family": card.family,
+            "families": [card.family],
+            "parameter_size": f"{card.weights / 1e9:.1f}B" if card.weights >= 1e9 else f"{card.weights / 1e6:.1f}M",
+            "quantization_level": card.weight_type,
+            "context_length": service.engine.limits.context,
+        },
+    }
+
+
+def _tagged_name(service: Service) -> str:
+    """Clients add the default tag to a name that has none, and then look for it in the list."""
+    return service.name if ":" in service.name else f"{service.name}:latest"
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktransformers.engine import cancellation
 from ktransformers.server.bodies import MAX_BYTES, RequestModel, check_size, parse
-from ktransformers.server.errors import ApiError, client_left
+from ktransformers.server.errors import client_left, too_busy
 
 SMALL_BYTES = 2**16
 MAX_BYTES_IN_FLIGHT = 32 * MAX_BYTES  # for the bodies in flight and their values. A small one is taken even then.
@@ -99,7 +99,7 @@ class Preprocessing:
             self._size > SMALL_BYTES
             and sum(each.held_bytes for each in self._shared.in_flight.copy()) > MAX_BYTES_IN_FLIGHT
         ):
-            raise ApiError(429, "queue_full", "too many large requests are in flight. Try again later.")
+            raise too_busy("large requests")
 
     async def run(self, work: Callable[[], _Result], times: int = 1) -> _Result:
         """When the client leaves, work that is queued is dropped, and work under way ends at its next check.
@@ -119,7 +119,7 @@ class Preprocessing:
             result = self._shared.start(lambda: context.run(work))
         except RuntimeError:  # the system has no thread left
             permit.end()
-            raise ApiError(429, "queue_full", "too many requests are in flight. Try again later.") from None
+            raise too_busy() from None
         result.add_done_callback(lambda _: permit.end())
         await asyncio.wait([result, self._disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not result.done():

@@ -6,7 +6,7 @@ import io
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -16,12 +16,12 @@ from fastapi import Response
 from pydantic_core import from_json
 from starlette.types import Receive, Scope, Send
 
-from ktransformers.chat.messages import ContentDelta, Delta, ReasoningDelta, ToolCallStart
+from ktransformers.chat.messages import ContentDelta, Delta, Json, ReasoningDelta, ToolCallStart
 from ktransformers.chat.processor import Prompt
 from ktransformers.engine.requests import Token
 from ktransformers.server.access_log import RequestLog
 from ktransformers.server.auth import key_number
-from ktransformers.server.errors import ApiError, client_left
+from ktransformers.server.errors import ApiError, PromptTooLong, client_left
 from ktransformers.server.generation import ChoiceUpdate, Generation, GenerationSettings, Usage
 from ktransformers.server.preprocessing import Preprocessing
 from ktransformers.server.service import Service, as_api_error
@@ -33,7 +33,8 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # for nginx
 ]
 
-Json = dict[str, Any]
+_SIGNATURE_PREFIX = "ktransformers:"
+
 
 # ASCII only, as some clients split a stream at Unicode's line separators too.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
@@ -47,8 +48,8 @@ def to_long_json(content: Any) -> str:
     return text.getvalue()
 
 
-def json_response(content: Any, status: int = 200) -> Response:
-    return Response(to_json(content), status, media_type="application/json")
+def json_response(content: Any) -> Response:
+    return Response(to_json(content), media_type="application/json")
 
 
 def sse_event(content: Json) -> str:
@@ -84,16 +85,22 @@ class GenerationResponse(Response):
     """Until the headers are out, a failure is raised, and so gets its status."""
 
     def __init__(
-        self, service: Service, prompts: Sequence[Prompt], settings: GenerationSettings, writer: ResponseWriter
+        self,
+        service: Service,
+        prompts: Sequence[Prompt],
+        settings: GenerationSettings,
+        writer: ResponseWriter,
+        skipped_tools: Collection[str] = (),
     ) -> None:
         super().__init__()
+        self._skipped_tools = skipped_tools
         self._service, self._prompts, self._settings, self._writer = service, prompts, settings, writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_log, preprocessing = RequestLog.of(scope), Preprocessing.of(scope)
         settings = replace(self._settings, cache_salt=(key_number(scope), self._settings.cache_salt))
         async with self._service.generate(self._prompts, settings, preprocessing) as generation:
-            request_log.generation = generation
+            request_log.generation, request_log.skipped_tools = generation, self._skipped_tools
             with preprocessing.on_disconnect(lambda: generation.fail(client_left())):
                 if settings.is_streamed:
                     await self._stream(generation, send, request_log)
@@ -127,6 +134,18 @@ class GenerationResponse(Response):
         await write(events, is_last=True)
 
 
+class ErrorStream(Response):
+    """A stream that fails right after its opening events, for clients that recognize an error only as an event."""
+
+    def __init__(self, writer: ResponseWriter, error: PromptTooLong) -> None:
+        super().__init__(writer.start(error.tokens) + writer.error(error), media_type=writer.stream_type)
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        RequestLog.of(scope).note(self._error)
+        await super().__call__(scope, receive, send)
+
+
 @dataclass
 class OutputItem:
     index: int
@@ -134,7 +153,7 @@ class OutputItem:
     call_id: str = ""
     name: str = ""
     text: str = ""  # a call's is its arguments
-    state: Literal["open", "whole", "cut off"] = "open"
+    status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
 
     def arguments(self) -> Json:
         """As an object. Broken ones are wrapped as in the history, so that they fail the tool's own checks."""
@@ -162,11 +181,11 @@ class ItemWriter(ResponseWriter):
     def end_item(self, item: OutputItem) -> Iterable[Json]: ...
 
     @abstractmethod
-    def encode_event(self, event: Json) -> str: ...
-
-    @abstractmethod
     def response_body(self, usage: Usage) -> Json:
         """Once all blocks are closed."""
+
+    def encode_event(self, event: Json) -> str:
+        return sse_event(event)
 
     def update(self, update: ChoiceUpdate) -> str:
         return "".join(map(self.encode_event, self.events(update)))
@@ -183,14 +202,14 @@ class ItemWriter(ResponseWriter):
         ):
             run = list(group)
             if item := self._new_item(run[0]):
-                events += self._close("whole")
+                events += self._close("completed")
                 self.items.append(item)
                 events += self.start_item(item)
             if text := "".join(delta.text for delta in run if not isinstance(delta, ToolCallStart)):
                 self.items[-1].text += text
                 events += self.extend_item(self.items[-1], text)
         if update.finish_reason:
-            events += self._close("cut off" if update.finish_reason == "length" else "whole")
+            events += self._close("incomplete" if update.finish_reason == "length" else "completed")
         return events
 
     def _new_item(self, delta: Delta) -> OutputItem | None:
@@ -203,10 +222,10 @@ class ItemWriter(ResponseWriter):
                 return None if self.items and self.items[-1].kind == item.kind else item
         return None  # arguments follow their call's start
 
-    def _close(self, state: Literal["whole", "cut off"]) -> Iterable[Json]:
+    def _close(self, status: Literal["completed", "incomplete"]) -> Iterable[Json]:
         if not self.items:
             return ()
-        self.items[-1].state = state
+        self.items[-1].status = status
         return self.end_item(self.items[-1])
 
 
@@ -229,9 +248,6 @@ def finite_logprob(logprob: float | None) -> float:
 def token_text(token: bytes) -> str:
     """Parts of a character are written as escapes, which keeps such tokens apart."""
     return token.decode(errors="backslashreplace")
-
-
-_SIGNATURE_PREFIX = "ktransformers:"
 
 
 def reasoning_signature(reasoning: str) -> str:

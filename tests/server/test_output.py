@@ -7,7 +7,7 @@ import signal
 import httpx2
 import pytest
 
-from ktransformers.cli.backlog import MAX_BYTES, Backlog
+from ktransformers.cli.terminal import MAX_BYTES, NonBlockingWriter
 from tests.server.conftest import steered_server
 from tests.server.support import PATIENCE, wait_for
 
@@ -16,16 +16,16 @@ from tests.server.support import PATIENCE, wait_for
 def test_lines_beyond_the_backlog_are_counted_in_their_place(is_blocking):
     reading, writing = os.pipe()
     os.set_blocking(writing, is_blocking)
-    backlog, lines = Backlog(writing), [f"{number:099}\n".encode() for number in range(3 * MAX_BYTES // 100)]
+    writer, lines = NonBlockingWriter(writing), [f"{number:099}\n".encode() for number in range(3 * MAX_BYTES // 100)]
     for line in lines:
-        backlog.write(line)
+        writer.write(line)
     with open(reading, "rb") as pipe:
         kept = 0
         while (line := pipe.readline()) == lines[kept]:
             kept += 1
         assert line == f"warning: {len(lines) - kept} lines were dropped, as nothing read them.\n".encode()
         assert MAX_BYTES - 100 <= 100 * kept <= 2 * MAX_BYTES  # with what the pipe holds
-        backlog.write(b"later\n")
+        writer.write(b"later\n")
         assert pipe.readline() == b"later\n"
     os.close(writing)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
+from fastapi import Response
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from ktransformers.chat.messages import (
@@ -10,18 +11,19 @@ from ktransformers.chat.messages import (
     Chat,
     ContentDelta,
     Delta,
+    Json,
     Message,
     ReasoningDelta,
     Tool,
     ToolCall,
     ToolCallStart,
 )
+from ktransformers.chat.reasoning import Effort, thinking_kwargs
 from ktransformers.server.bodies import Array, RequestModel, UnsupportedFields, by_type
 from ktransformers.server.errors import invalid, unsupported
 from ktransformers.server.fields import (
     AS_PARTS,
     ONLY_TEXT,
-    Effort,
     Function,
     FunctionTool,
     Name,
@@ -31,13 +33,12 @@ from ktransformers.server.fields import (
     filter_tools,
     join_parts,
     logprobs_count,
-    thinking_kwargs,
     tool_output,
 )
 from ktransformers.server.generation import ChoiceUpdate
 from ktransformers.server.openai.common import GenerationRequest, OpenAIWriter
 from ktransformers.server.service import Service
-from ktransformers.server.streaming import Json, logprob_entries
+from ktransformers.server.streaming import GenerationResponse, logprob_entries
 
 _Part = Annotated[Text, by_type({"text": Text, "refusal": Text}, ONLY_TEXT)]
 _ROLES: dict[str, Any] = {"developer": "system", "function": "tool"}
@@ -104,7 +105,12 @@ class ChatCompletionRequest(GenerationRequest):
     def logprobs_count(self) -> int | None:
         return logprobs_count(self.logprobs, self.top_logprobs)
 
-    def chat(self) -> Chat:
+    def respond(self, service: Service) -> Response:
+        settings, prompt = self.settings(service), service.chat_prompt(self.to_chat())
+        self.check_ignore_eos(prompt)
+        return GenerationResponse(service, [prompt], settings, ChatCompletionWriter(service, self))
+
+    def to_chat(self) -> Chat:
         if self.echo:
             raise unsupported("echo", "only /v1/completions has it.")
         tools, tool_choice, required_tool = self._tools()

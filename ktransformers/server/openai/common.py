@@ -5,16 +5,19 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime, timezone
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from ktransformers.chat.messages import Json
+from ktransformers.chat.processor import Prompt
 from ktransformers.server.bodies import Array, Object, RequestModel, UnsupportedFields
 from ktransformers.server.errors import ApiError, invalid, openai_error, unsupported
-from ktransformers.server.fields import OTHER_SAMPLERS, Count, SamplingFields, StopStrings
+from ktransformers.server.fields import OTHER_SAMPLERS, ApiRequest, Count, SamplingFields, StopStrings
 from ktransformers.server.generation import ChoiceUpdate, GenerationSettings, Usage
 from ktransformers.server.service import Service
-from ktransformers.server.streaming import Json, ResponseWriter, to_json
+from ktransformers.server.streaming import ResponseWriter, to_json
 
 MAX_CHOICES = 128
 
@@ -52,6 +55,8 @@ _UNSUPPORTED: UnsupportedFields = {
     ),
 }
 
+_DONE = "data: [DONE]\n\n"
+
 
 class _JsonSchema(RequestModel):
     definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
@@ -76,7 +81,7 @@ class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class GenerationRequest(SamplingFields):
+class GenerationRequest(SamplingFields, ApiRequest):
     """Fields that cannot change the answer, such as `user` and `metadata`, are dropped like unknown ones."""
 
     unsupported_fields = _UNSUPPORTED
@@ -95,9 +100,9 @@ class GenerationRequest(SamplingFields):
     logit_bias: _Biases = Field({})
     return_speed: bool = False  # KTransformers' own
 
+    @abstractmethod
     def logprobs_count(self) -> int | None:
         """As `Request.logprobs`. Each route has its own fields for it."""
-        raise NotImplementedError
 
     def settings(self, service: Service) -> GenerationSettings:
         if self.best_of not in (1, self.n):
@@ -113,8 +118,9 @@ class GenerationRequest(SamplingFields):
             is_streamed=self.stream,
         )
 
-
-_DONE = "data: [DONE]\n\n"
+    def check_ignore_eos(self, prompt: Prompt) -> None:
+        if self.ignore_eos and prompt.new_constraint():
+            raise unsupported("ignore_eos", "a schema or a required tool call decides where the output ends.")
 
 
 class OpenAIWriter(ResponseWriter):
@@ -171,3 +177,25 @@ class OpenAIWriter(ResponseWriter):
 
 def _event(content: Json) -> str:
     return f"data: {to_json(content)}\n\n"
+
+
+def list_models(service: Service) -> Json:
+    return {"object": "list", "data": [model_entry(service, service.name)], "has_more": False}
+
+
+def model_entry(service: Service, name: str) -> Json:
+    if name not in (service.name, service.alias):
+        raise ApiError(404, "model_not_found", f"the only model here is {service.name!r}.", "model")
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "ktransformers",
+        "max_model_len": service.engine.limits.context,  # vLLM's name for it, which clients look for
+        # Anthropic's API has the same route.
+        "type": "model",
+        "display_name": service.name,
+        "created_at": datetime.fromtimestamp(service.created, timezone.utc).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": service.engine.limits.context,
+    }

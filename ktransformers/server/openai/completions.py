@@ -4,15 +4,16 @@ import codecs
 from collections import defaultdict
 from typing import Annotated, Any
 
+from fastapi import Response
 from pydantic import PlainValidator
 
-from ktransformers.chat.messages import ContentDelta
+from ktransformers.chat.messages import ContentDelta, Json
 from ktransformers.server.errors import invalid, unsupported
 from ktransformers.server.fields import TopLogprobs
 from ktransformers.server.generation import ChoiceUpdate, GenerationSettings
 from ktransformers.server.openai.common import MAX_CHOICES, GenerationRequest, OpenAIWriter
 from ktransformers.server.service import Service
-from ktransformers.server.streaming import Json, finite_logprob, token_text
+from ktransformers.server.streaming import GenerationResponse, finite_logprob, token_text
 
 
 def _is_prompt(given: Any) -> bool:
@@ -36,6 +37,12 @@ class CompletionRequest(GenerationRequest):
 
     def logprobs_count(self) -> int | None:
         return self.logprobs
+
+    def respond(self, service: Service) -> Response:
+        settings, schema = self.settings(service), self.response_format.content_schema()
+        prompts = [service.text_prompt(prompt, self.stop, schema) for prompt in self.prompt]
+        self.check_ignore_eos(prompts[0])
+        return GenerationResponse(service, prompts, settings, CompletionWriter(service, self))
 
     def settings(self, service: Service) -> GenerationSettings:
         if (choices := len(self.prompt) * self.n) > MAX_CHOICES:

@@ -7,17 +7,20 @@ from dataclasses import replace
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+from fastapi import Response
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from ktransformers.chat.messages import Chat, Message, Tool, ToolCall
+from ktransformers.chat.messages import Chat, Json, Message, Tool, ToolCall
+from ktransformers.chat.reasoning import Effort, thinking_kwargs
+from ktransformers.engine.requests import ContextExceeded
 from ktransformers.server.bodies import Array, Object, RequestModel, UnsupportedFields, by_type
 from ktransformers.server.errors import ApiError, PromptTooLong, invalid, openai_error, unsupported
 from ktransformers.server.fields import (
     AS_PARTS,
     ONLY_TEXT,
     SERVER_SIDE_TOOL_USE,
+    ApiRequest,
     Count,
-    Effort,
     Function,
     Name,
     NonTextPart,
@@ -29,15 +32,15 @@ from ktransformers.server.fields import (
     join_paragraphs,
     join_parts,
     merge_consecutive,
-    thinking_kwargs,
     tool_output,
 )
-from ktransformers.server.generation import GenerationSettings, Usage
+from ktransformers.server.generation import Usage
 from ktransformers.server.openai.common import StreamOptions
 from ktransformers.server.service import Service
 from ktransformers.server.streaming import (
+    ErrorStream,
+    GenerationResponse,
     ItemWriter,
-    Json,
     OutputItem,
     reasoning_from_signature,
     reasoning_signature,
@@ -45,6 +48,16 @@ from ktransformers.server.streaming import (
 )
 
 _TEXTS: dict[str | None, type[RequestModel]] = dict.fromkeys(("text", "input_text", "output_text", "refusal"), Text)
+
+_STATELESS = "nothing is stored. Send the whole conversation as input."
+_NO_LOGPROBS = "only /v1/chat/completions and /v1/completions have log-probabilities."
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "temperature", "top_p"}
+
+_ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
 def _full_name(namespace: str | None, name: str) -> str:
@@ -97,10 +110,6 @@ class _CallOutput(RequestModel):
         return Message("tool", tool_output(self.output), name, call_id=self.call_id)
 
 
-def _as_items(given: Any) -> Any:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given
-
-
 _Item = Annotated[
     _Message | _Reasoning | _Call | _CallOutput,
     by_type(
@@ -114,12 +123,6 @@ _Item = Annotated[
         "the input holds messages, reasoning, function calls and their outputs, each in full",
     ),
 ]
-_Items = Annotated[Array[_Item], BeforeValidator(_as_items)]
-
-
-_STATELESS = "nothing is stored. Send the whole conversation as input."
-_NO_LOGPROBS = "only /v1/chat/completions and /v1/completions have log-probabilities."
-_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "temperature", "top_p"}
 
 
 class _Function(Function):
@@ -215,7 +218,7 @@ class _CacheOptions(RequestModel):
     prewarm: bool = False
 
 
-class ResponsesRequest(SamplingFields):
+class ResponsesRequest(SamplingFields, ApiRequest):
     unsupported_fields: ClassVar[UnsupportedFields] = {
         **dict.fromkeys(("store", "background"), ((False,), _STATELESS)),
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ((), _STATELESS)),
@@ -227,7 +230,7 @@ class ResponsesRequest(SamplingFields):
 
     model: str = ""
     instructions: str | None = None
-    input: _Items
+    input: Annotated[Array[_Item], BeforeValidator(_as_items)]
     max_output_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -240,7 +243,20 @@ class ResponsesRequest(SamplingFields):
     metadata: Object[str, str] = Field({})
     prompt_cache_options: _CacheOptions = _CacheOptions()
 
-    def chat(self) -> Chat:
+    def respond(self, service: Service) -> Response:
+        writer = ResponsesWriter(service, self)
+        try:
+            prompt = service.chat_prompt(self.to_chat())
+        except ContextExceeded as error:
+            if not self.stream:
+                raise
+            return ErrorStream(writer, PromptTooLong(str(error), error.tokens, error.context))  # as Codex expects it
+        max_tokens = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
+        settings = replace(self.base_settings(service), max_tokens=max_tokens, is_streamed=self.stream)
+        skipped_tools = {tool.type for _, tool in self._flat_tools() if isinstance(tool, _OtherTool)}
+        return GenerationResponse(service, [prompt], settings, writer, skipped_tools)
+
+    def to_chat(self) -> Chat:
         if "message.output_text.logprobs" in self.include:
             raise unsupported("include", _NO_LOGPROBS)
         notes = [tool.note() for tool in self.tools if isinstance(tool, _Namespace) and tool.description]
@@ -253,10 +269,6 @@ class ResponsesRequest(SamplingFields):
             schema=self.text.format.content_schema(),
             template_kwargs=thinking_kwargs(self.reasoning.effort),
         )
-
-    def settings(self, service: Service) -> GenerationSettings:
-        max_tokens = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
-        return replace(self.base_settings(service), max_tokens=max_tokens, is_streamed=self.stream)
 
     def client_names(self) -> dict[str, Json]:
         """For the model's name of each function in a namespace, the fields that name it to the client."""
@@ -277,9 +289,6 @@ class ResponsesRequest(SamplingFields):
             "text": {"format": answer_format.model_dump(by_alias=True, exclude_none=True)},
         }
 
-    def skipped_tools(self) -> set[str]:
-        return {tool.type for _, tool in self._flat_tools() if isinstance(tool, _OtherTool)}
-
     def _flat_tools(self) -> Iterator[tuple[str | None, _Function | _OtherTool]]:
         for tool in self.tools:
             yield from ((tool.name, each) for each in tool.tools) if isinstance(tool, _Namespace) else [(None, tool)]
@@ -297,10 +306,6 @@ class ResponsesRequest(SamplingFields):
                 return filter_tools(tools, {_full_name(tool.namespace, tool.name) for tool in allowed}), mode, None
             case _Mode(type=choice):
                 return tools, choice, None
-
-
-_STATUSES = {"open": "in_progress", "whole": "completed", "cut off": "incomplete"}
-_ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
 class _TextLayout(NamedTuple):
@@ -401,7 +406,7 @@ class ResponsesWriter(ItemWriter):
         return {**event, "logprobs": []} if kind.startswith(_ANSWER.text_event) else event
 
     def _item(self, item: OutputItem) -> Json:
-        fields: Json = {"id": self._item_id(item), "status": _STATUSES[item.state]}
+        fields: Json = {"id": self._item_id(item), "status": item.status}
         if item.kind == "call":
             names = self._names.get(item.name, {"name": item.name})
             return {**fields, "type": "function_call", "call_id": item.call_id, **names, "arguments": item.text}
@@ -409,7 +414,7 @@ class ResponsesWriter(ItemWriter):
         fields[layout.field] = [_part(layout, item.text)] if item.text else []
         if item.kind == "content":
             return {**fields, "type": "message", "role": "assistant"}
-        if self._includes_signature and item.state != "open":
+        if self._includes_signature and item.status != "in_progress":
             fields["encrypted_content"] = reasoning_signature(item.text)
         return {"summary": [], **fields, "type": "reasoning"}
 
