@@ -69,7 +69,8 @@ def median_seconds(gpu: Gpu, work: Callable[[], object], rounds: int = 3) -> flo
 
 def streaming(gpu: Gpu, model: PreTrainedModel) -> dict:
     """The experts' bytes over the time of the whole prefill, attention and all."""
-    in_ram = [part for layer in model.model.layers[1:] for rows in layer.mlp.experts._hybrid._in_ram for part in rows]
+    backends = [layer.mlp.experts.backend for layer in model.model.layers[1:]]
+    in_ram = [part for backend in backends for parts in backend.streamed_bytes for part in parts]
     source = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(source, device=gpu.device)
     link = source.nbytes / median_seconds(gpu, lambda: target.copy_(source, non_blocking=True))

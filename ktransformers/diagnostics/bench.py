@@ -40,7 +40,7 @@ def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
             count = len(module.down_proj)  # type: ignore[attr-defined]
             size = size * _active_experts(model, key) // count
             if placement.gpu:  # as if all were chosen equally often
-                resident = size * len(placement.share.residents) // count
+                resident = size * len(placement.gpu_experts.ids) // count
                 totals[placement.gpu] += resident
                 size -= resident
         elif module is model.get_output_embeddings() and not size:  # tied, and counted with the embedding

@@ -107,7 +107,7 @@ class KTransformersLinear(PackingOperator):
 
     def _weight_on_gpu(self, tensor: LazyTensor) -> GpuWeight | None:
         gpu = gpu_at(torch.device(self.generate_device))
-        matrix = self.gguf_loader.packed_in_passing(_as_named(self.key, tensor, self._named_op))
+        matrix = self.gguf_loader.pack_uncached(_as_named(self.key, tensor, self._named_op))
         can_run = self.gguf_loader.gpu_types.can_run(gpu, matrix, is_required=self._named_op is not None)
         return GpuWeight(upload(gpu, matrix)) if can_run else None
 

@@ -94,11 +94,11 @@ class WeightLoader:
 
     def packed(self, tensor: LazyTensor) -> PackedMatrix:
         if tensor not in self._packed:
-            self._packed[tensor] = self.packed_in_passing(tensor)
+            self._packed[tensor] = self.pack_uncached(tensor)
         return self._packed[tensor]
 
-    def packed_in_passing(self, tensor: LazyTensor) -> PackedMatrix:
-        """Not kept, for weights on their way to a GPU."""
+    def pack_uncached(self, tensor: LazyTensor) -> PackedMatrix:
+        """For weights on their way to a GPU, which need not stay in RAM."""
         if tensor in self._packed:
             return self._packed[tensor]
         return pack_by_rows(self.checkpoint.cpu, tensor, [0, tensor.rows], self.progress)[0]
