@@ -29,7 +29,7 @@ FOLDERS = {
 }
 FILES = {
     "granitemoe": ["granite-Q4_K_M.gguf", "model.gguf"],
-    "qwen3_moe": ["Qwen3-30B-A3B-Q4_K_M.gguf", "models/Qwen3-30B-A3B-Q4_K_M.gguf"],
+    "qwen3_moe": ["Qwen3-30B-A3B-Q4_K_M.gguf", "Qwen/Qwen3-30B-A3B-GGUF/Qwen3-30B-A3B-Q4_K_M.gguf"],
     "deepseek_v3": ["DeepSeek-V3-Q4_K_M.gguf"],
 }
 
@@ -41,6 +41,16 @@ def examples(language):
         for token in tokens
         if token.type == "fence" and token.info == language
     ]
+
+
+def saved_files():
+    """The examples that follow a paragraph like "Save this as `rule.yaml`", by that name."""
+    return {
+        match[1]: tokens[index].content
+        for tokens in PAGES.values()
+        for index in range(2, len(tokens))
+        if tokens[index].type == "fence" and (match := re.search(r"Save .*as `(.+?)`", tokens[index - 2].content))
+    }
 
 
 def anchors(page):
@@ -73,8 +83,10 @@ def models(tmp_path_factory):
     tokens += [f"<{number}>" for number in range(len(tokens), tiny.VOCABULARY)]
     keys = gguf_writer.byte_level_keys(tokens, ["a b"], range(3), "qwen2")
     sizes = {"num_hidden_layers": 2, "max_position_embeddings": 65536}
-    (root / "models").mkdir()
-    (root / "examples").symlink_to(ROOT / "examples")
+    (root / "Qwen/Qwen3-30B-A3B-GGUF").mkdir(parents=True)
+    (root / "README.md").write_text("A text to profile.")
+    for name, text in saved_files().items():
+        (root / name).write_text(text)
     for family, names in FOLDERS.items():
         for name in names:
             stock = tiny.saved(family, root / name, with_tokenizer=True, **sizes).stock
@@ -86,7 +98,6 @@ def models(tmp_path_factory):
 @pytest.fixture
 def home(models, monkeypatch):
     monkeypatch.chdir(models)
-    monkeypatch.setenv("HOME", str(models))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     return models
 
@@ -94,8 +105,7 @@ def home(models, monkeypatch):
 @pytest.mark.parametrize("text", examples("yaml"))
 def test_a_rule_file_replaces_something(text, home):
     (home / "example.yaml").write_text(text)
-    name = "ibm-granite/granite-3.1-1b-a400m-instruct" if "granite" in text else "Qwen3-30B-A3B"
-    model, _ = ktransformers.load(name, rules="example.yaml")
+    model, _ = ktransformers.load(FOLDERS["granitemoe"][0], rules="example.yaml")
     assert any(isinstance(module, BaseInjectedModule) for module in model.modules())
 
 
@@ -104,9 +114,9 @@ def test_a_rule_file_replaces_something(text, home):
 def test_python_runs(code, home, tmp_path, capsys):
     """What an example takes from the text around it is given."""
     names = {"model_path": "DeepSeek-V3", "gguf_path": FILES["deepseek_v3"][0], "rule_path": "default"}
-    names |= {"input_ids": tiny.ids(), "BaseInjectedModule": BaseInjectedModule, "ktransformers": ktransformers}
+    names |= {"input_ids": tiny.ids(), "ktransformers": ktransformers}
     if "base_url" in code:
-        with Server(tmp_path, home / "model.gguf", "--max-context", 64) as server:
+        with Server(tmp_path, home / "model.gguf", "--max-context", 1024) as server:
             exec(code.replace("10002", server.port), names)
     else:
         exec(code, names)
@@ -121,13 +131,14 @@ def test_python_runs(code, home, tmp_path, capsys):
 @pytest.mark.full
 @pytest.mark.parametrize("script", [each for each in examples("sh") if "ktransformers " in each.values[0]])
 def test_commands_run(script, home, tmp_path):
-    script = script.replace("\\\n", "").replace("-00001-of-00009", "").replace("--numa-nodes 1", "--numa-nodes 0")
+    script = script.replace("\\\n", "").replace("-00001-of-00009", "").replace("0.0.0.0", "127.0.0.1")
     script = script.replace("ISA=avx512", f"ISA={native.supported_isas()[0]}")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    for line in script.splitlines():
+    for line in re.findall(r".*ktransformers .*", script):
         words = re.sub(r"#.*|--port \d+", "", line).split()
         if words[:2] == ["ktransformers", "serve"]:
-            with Server(tmp_path, *words[2:]) as server:
+            key = words[words.index("--api-key") + 1] if "--api-key" in words else None
+            with Server(tmp_path, *words[2:], key=key) as server:
                 assert server.chat(max_tokens=1).usage.completion_tokens == 1
         else:
             command = line.replace("ktransformers ", f"{sys.executable} -m ktransformers ")
