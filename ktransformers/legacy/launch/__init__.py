@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ktransformers.legacy.launch import converters, sglang, v03
-from ktransformers.legacy.launch.flags import BOOLEANS, LaunchLine, OwnFlags, flag_name, is_flag, usages_by_name
+from ktransformers.legacy.launch.flags import BOOLEANS, LaunchLine, OwnFlags, flag_name, is_flag, switch, usages_by_name
 
 OLD_SERVER, OLD_CHAT = "server.main", "local_chat"  # as the first argument, each stands for the module of that name
 
+_HELP = {"-h", "--help"}
 _SWITCH = re.compile(r"--(force[-_]think|use[-_]cuda[-_]graph)(?:=(\w+))?")
 # By the first argument: our command, their flags and their translator.
 _PROGRAMS = {
@@ -32,10 +33,10 @@ def translate(arguments: Sequence[str], own: Mapping[str, OwnFlags]) -> LaunchLi
     if program not in _PROGRAMS:
         return None
     command, _, translate_words = _PROGRAMS[program]
-    if program == command and all(flag_name(word) in own[command] for word in words if is_flag(word)):
+    if program == command and {flag_name(word) for word in words if is_flag(word)} <= {*own[command], *_HELP}:
         return None
-    if {"-h", "--help"}.intersection(words):
-        return LaunchLine(command, translated={"--help": None})
+    if _HELP.intersection(words):
+        return LaunchLine(command, ["--help"], {"--help": switch("--help")}, {}).apply()
     return translate_words(words, own[command])
 
 
@@ -51,9 +52,9 @@ def fold_switches(arguments: Sequence[str]) -> list[str]:
     folded, rest = [], list(arguments)
     while rest:
         argument = rest.pop(0)
-        if switch := _SWITCH.fullmatch(argument):
-            value = (switch[2] or (rest.pop(0) if rest and rest[0].lower() in BOOLEANS else "true")).lower()
+        if match := _SWITCH.fullmatch(argument):
+            value = (match[2] or (rest.pop(0) if rest and rest[0].lower() in BOOLEANS else "true")).lower()
             if value in BOOLEANS:
-                argument = f"--{switch[1]}" if BOOLEANS[value] else f"--no-{switch[1]}"
+                argument = f"--{match[1]}" if BOOLEANS[value] else f"--no-{match[1]}"
         folded.append(argument)
     return folded

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ktransformers.errors import KTransformersError
-from ktransformers.legacy.launch.flags import Flag, LaunchLine, OwnFlags, Table, apply, each, ignored, read, renamed
+from ktransformers.legacy.launch.flags import Flag, LaunchLine, OwnFlags, Table, ignored, renamed
 
 _CPU_INPUT, _GPU_INPUT, _METHOD = "--input-path|-i PATH", "--model-id PATH", "--quant-method NAME"
 _FORMATS = {"int4": "w4a16", "moe_int4": "w4a16", "int8": "w8a16", "moe_int8": "w8a16"}
@@ -11,15 +11,15 @@ _OWN_TYPE = "the files say their type"
 
 
 def translate(words: Iterable[str], own: OwnFlags) -> LaunchLine:
-    """Both scripts round only the routed experts. The input's flag tells whose defaults apply."""
-    line, found = read("convert", words, FLAGS, own)
-    if _GPU_INPUT in found:
+    """Both scripts quantize only the routed experts. The input's flag tells whose defaults apply."""
+    line = LaunchLine("convert", words, FLAGS, own)
+    if _GPU_INPUT in line.theirs:
         line.translated = {"--to": "w8a16", "--experts-only": None}
-        found.setdefault(_METHOD, Flag("the default --quant_method", "GPTQ"))
-    elif _CPU_INPUT in found:
+        line.theirs.setdefault(_METHOD, Flag("the default --quant_method", "GPTQ"))
+    elif _CPU_INPUT in line.theirs:
         line.translated = {"--to": "w4a16", "--experts-only": None}
-    apply(FLAGS, line, found)
-    if found and len(line.operands) != 2:
+    line.apply()
+    if line.theirs and len(line.operands) != 2:
         raise KTransformersError(
             "give one input (--input-path or --model_id) and one output (--output or --output_dir)."
         )
@@ -63,16 +63,12 @@ FLAGS: Table = {
     "--no-merge-safetensor": ignored("the output is always a whole checkpoint"),
     "--resume-layer N": ignored("repeating an interrupted command resumes it"),
     "--save-backward-weights": ignored("the output is for inference"),
-    "--ignore-patterns PATTERN...": ignored("all routed experts are rounded, and nothing else"),
+    "--ignore-patterns PATTERN...": ignored("all routed experts are quantized, and nothing else"),
     "--trust-remote-code": ignored("a model's own code is never run"),
     "--profile": ignored("no trace is recorded"),
-    **each(
-        "--cpuinfer-threads N, --gpu, --force-cpu, --max-gpu-memory SIZE, --max-cpu-memory SIZE",
-        ignored("converting runs on the CPU, a few megabytes at a time"),
+    "--cpuinfer-threads N, --gpu, --force-cpu, --max-gpu-memory SIZE, --max-cpu-memory SIZE": ignored(
+        "converting runs on the CPU, a few megabytes at a time"
     ),
-    **each(
-        "--num-calibration-samples N, --max-sequence-length N, --dampening-frac X, --dataset NAME, "
-        "--dataset-split NAME, --random-seed N",
-        ignored("there is no calibration"),
-    ),
+    "--num-calibration-samples N, --max-sequence-length N, --dampening-frac X, --dataset NAME, "
+    "--dataset-split NAME, --random-seed N": ignored("there is no calibration"),
 }

@@ -1,11 +1,10 @@
 """A command line on its way from KTransformers' flags to ours, and the tables of flags that translate it."""
 
-import math
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from typer.core import TyperOption
 
@@ -18,7 +17,7 @@ _NODE_LIST = re.compile(r"([0-9]{1,4}(-[0-9]{1,4})?(,|$))+")
 OwnFlags = Mapping[str, TyperOption]  # a command's, under each of their names
 Action = Callable[["LaunchLine", "Flag"], object]
 # A row's key is a usage: "--a" is a switch, "--a X" takes a value and "--a X..." several, and "--a|--b" has two names.
-# The rows act in their order, so one may rely on those above it.
+# Flags that do the same share a row, with commas between them. Rows act in order, so one may rely on those above it.
 Table = Mapping[str, Action]
 
 
@@ -35,7 +34,7 @@ class Flag:
 
     def number(self, low: float, high: float) -> float:
         with suppress(ValueError):
-            if math.isfinite(number := float(self.value)) and low <= number <= high:
+            if low <= (number := float(self.value)) <= high:
                 return number
         raise self.invalid(f"a number from {low:g} to {high:g}")
 
@@ -50,19 +49,43 @@ class Flag:
         return KTransformersError(f"{self.name} must be {wanted}, not {self.value!r:.60}.")
 
 
-@dataclass
 class LaunchLine:
     """Flags are keyed by their name with dashes. A switch has the value None."""
 
-    command: str
-    operands: list[str] = field(default_factory=list)
-    own: list[tuple[str, str | None]] = field(default_factory=list)  # our flags, as the user gave them
-    translated: dict[str, str | None] = field(default_factory=dict)  # our flags, for theirs
-    notes: list[str] = field(default_factory=list)  # for the user, a line each
+    def __init__(self, command: str, words: Iterable[str], table: Table, own: OwnFlags) -> None:
+        """Sorts the words into operands, our flags and theirs. `apply` then translates theirs."""
+        self.command, self._table = command, table
+        self.operands: list[str] = []
+        self.own: list[tuple[str, str | None]] = []  # our flags, as the user gave them
+        self.theirs: dict[str, Flag] = {}  # by usage; of a flag that is repeated, the last counts
+        self.translated: dict[str, str | None] = {}  # our flags, for theirs
+        self.notes: list[str] = []  # for the user, a line each
+        # What no flag of ours can say, and `plan_to_fit` sees to.
+        self.lowerable: dict[str, str] = {}  # the options that may be lowered, and their flags
+        self.method: str | None = None  # what --kt-method says that the experts are
 
-    # What no flag of ours can say, and `plan_to_fit` sees to.
-    lowerable: dict[str, str] = field(default_factory=dict)  # the options that may be lowered, and their flags
-    method: str | None = None  # what --kt-method says that the experts are
+        usages, rest = usages_by_name(table), deque(words)
+        while rest and (word := rest.popleft()) != "--":
+            typed, has_value, value = word.partition("=")
+            name, attached = flag_name(word), value if has_value else None
+            if not word.startswith("-"):
+                self.operands.append(word)
+            elif usage := usages.get(name):
+                self.theirs[usage] = Flag(typed, _take(typed, attached, rest, usage) or "")
+            elif flag := own.get(name):
+                if not flag.is_flag and attached is None and rest:
+                    attached = rest.popleft()  # even one that looks like a flag, as typer has it
+                first_name = name if name in flag.secondary_opts else flag.opts[0]
+                self.own.append((first_name, _take(typed, attached, rest, name if flag.is_flag else f"{name} X")))
+            else:
+                raise KTransformersError(unknown_name("flag", typed, {*usages, *own}))
+        self.operands += rest
+
+    def apply(self) -> "LaunchLine":
+        for row, action in self._table.items():
+            for usage in filter(self.theirs.__contains__, row.split(", ")):
+                action(self, self.theirs[usage])
+        return self
 
     @property
     def arguments(self) -> list[str]:
@@ -89,23 +112,22 @@ def renamed(name: str, read: Callable[[Flag], object] = lambda flag: flag.value)
     return lambda line, flag: line.give(flag, name, read(flag))
 
 
+def switch(name: str) -> Action:
+    return lambda line, flag: line.give(flag, name)
+
+
 def ignored(reason: str) -> Action:
     """For a flag that has no meaning here."""
     return lambda line, flag: line.ignore(flag, reason)
 
 
 def refused(reason: str) -> Action:
-    """For a flag without which the answers would be others than the user expects."""
+    """For a flag without which the answers would differ from what the user expects."""
 
     def refuse(line: LaunchLine, flag: Flag) -> None:
         raise KTransformersError(f"{flag.name} is not supported: {reason}.")
 
     return refuse
-
-
-def each(usages: str, action: Action) -> Table:
-    """Rows that do the same, with commas between their usages."""
-    return {usage.strip(): action for usage in usages.split(",")}
 
 
 def name_model(line: LaunchLine, flag: Flag) -> None:
@@ -126,38 +148,7 @@ def use_threads(line: LaunchLine, flag: Flag) -> None:
 
 
 def usages_by_name(table: Table) -> dict[str, str]:
-    return {name: usage for usage in table for name in usage.partition(" ")[0].split("|")}
-
-
-def read(command: str, words: Iterable[str], table: Table, own: OwnFlags) -> tuple[LaunchLine, dict[str, Flag]]:
-    """The line with only our flags, and theirs by their row. Of a flag that is repeated, the last counts."""
-    rows = usages_by_name(table)
-    line, found, rest = LaunchLine(command), {}, deque(words)
-    while rest:
-        word = rest.popleft()
-        typed, has_value, value = word.partition("=")
-        name, attached = flag_name(word), value if has_value else None
-        if word == "--":
-            line.operands += rest
-            break
-        if not word.startswith("-"):
-            line.operands.append(word)
-        elif usage := rows.get(name):
-            found[usage] = Flag(typed, _take(typed, attached, rest, usage) or "")
-        elif flag := own.get(name):
-            if not flag.is_flag and attached is None and rest:
-                attached = rest.popleft()  # even one that looks like a flag, as typer has it
-            first_name = name if name in flag.secondary_opts else flag.opts[0]
-            line.own.append((first_name, _take(typed, attached, rest, name if flag.is_flag else f"{name} X")))
-        else:
-            raise KTransformersError(unknown_name("flag", typed, {*rows, *own}))
-    return line, found
-
-
-def apply(table: Table, line: LaunchLine, found: Mapping[str, Flag]) -> None:
-    for usage, action in table.items():
-        if usage in found:
-            action(line, found[usage])
+    return {name: usage for row in table for usage in row.split(", ") for name in usage.partition(" ")[0].split("|")}
 
 
 def _take(name: str, attached: str | None, rest: deque[str], usage: str) -> str | None:

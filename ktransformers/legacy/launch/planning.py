@@ -66,7 +66,7 @@ def check_method(method: str, stored: StoredModel) -> None:
     advice = f"Give --kt-method {fitting}, or none," if fitting else "Give no --kt-method"
     advice += " to run them as they are"
     if held in (*FLOATS, "FP8") and expected in _CONVERSIONS:
-        advice += f", or round them with `ktransformers convert --to {_CONVERSIONS[expected]} --experts-only`"
+        advice += f", or quantize them with `ktransformers convert --to {_CONVERSIONS[expected]} --experts-only`"
     raise KTransformersError(
         f"--kt-method {method} is for {expected}, but the experts in {stored} are {held}. {advice}."
     )

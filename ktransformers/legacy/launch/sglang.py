@@ -6,21 +6,8 @@ from collections.abc import Callable, Iterable
 
 from ktransformers import machine
 from ktransformers.errors import KTransformersError
-from ktransformers.legacy.launch.flags import (
-    Action,
-    Flag,
-    LaunchLine,
-    OwnFlags,
-    Table,
-    apply,
-    each,
-    ignored,
-    name_model,
-    read,
-    refused,
-    renamed,
-    use_threads,
-)
+from ktransformers.legacy.launch import flags
+from ktransformers.legacy.launch.flags import Flag, LaunchLine, OwnFlags, Table, ignored, refused, renamed, switch
 
 FLOATS = ("BF16", "F16", "F32")
 GPTQ_INT4 = "INT4 as GPTQ and AWQ pack it"
@@ -49,10 +36,10 @@ _TEMPLATE = "the chat template says how calls and reasoning are written"
 
 def translate(words: Iterable[str], own: OwnFlags) -> LaunchLine:
     """A line that has none of their flags is ours, and so nothing in it is lowered."""
-    line, found = read("serve", words, FLAGS, own)
-    is_whole_line = not line.operands and any(usage.startswith("--kt-") for usage in found)
-    apply(FLAGS, line, found)
-    if found:
+    line = LaunchLine("serve", words, FLAGS, own)
+    is_whole_line = not line.operands and any(usage.startswith("--kt-") for usage in line.theirs)
+    line.apply()
+    if line.theirs:
         _choose_attention(line)
     if is_whole_line and line.get("--port") is None:
         line.translated["--port"] = _PORT
@@ -72,7 +59,7 @@ def _choose_attention(line: LaunchLine) -> None:
         line.ignore(Flag(f"{name} {backend}"), "a GPU runs the first of flashinfer, triton and torch that works")
 
 
-def _lowerable(option: str, read_value: Callable[[Flag], object]) -> Action:
+def _lowerable(option: str, read_value: Callable[[Flag], object]) -> flags.Action:
     """Sets an option, which may then be lowered to fit the machine."""
 
     def give(line: LaunchLine, flag: Flag) -> None:
@@ -170,13 +157,13 @@ def _set_context(line: LaunchLine, flag: Flag) -> None:
 
 
 FLAGS: Table = {
-    "--model-path|--model PATH": name_model,
+    "--model-path|--model PATH": flags.name_model,
     "--tokenizer-path PATH": _take_tokenizer,
     "--kt-weight-path PATH": _take_experts,
     "--kt-method NAME": _state_method,
     "--kt-numa-nodes ID...": _use_nodes,
     "--kt-threadpool-count N": _use_pools,
-    "--kt-cpuinfer N": use_threads,
+    "--kt-cpuinfer N": flags.use_threads,
     "--kt-num-gpu-experts N": _lowerable("gpu_experts", _amount),
     "--kt-gpu-experts-ratio X": _set_gpu_experts_ratio,
     "--kt-max-deferred-experts-per-token N": _lowerable("deferred_experts", _amount),
@@ -185,47 +172,37 @@ FLAGS: Table = {
     "--kt-expert-placement-strategy NAME": _place_experts,
     "--chunked-prefill-size N": _set_chunk,
     "--context-length N": _set_context,
-    "--disable-cuda-graph": renamed("--no-use-cuda-graph", lambda flag: None),
+    "--disable-cuda-graph": switch("--no-use-cuda-graph"),
     # Without meaning here.
     "--trust-remote-code": ignored("a model's own code is never run"),
     "--mem-fraction-static|--mem-fraction SHARE": ignored("the plan fills a GPU from its free memory"),
     "--tensor-parallel-size|--tp-size|--tp N": ignored("the visible GPUs get whole layers, unless --device names one"),
     "--enable-mixed-chunk": ignored("prefill and decode always share a batch"),
-    "--max-prefill-tokens N": ignored("--chunked-prefill-size limits a step"),
+    "--max-prefill-tokens N": ignored("--chunked-prefill-size limits a batch"),
     "--disable-shared-experts-fusion": ignored("shared experts never join the routed ones"),
     "--disable-radix-cache": ignored("the prefix cache is always on"),
-    "--quantization NAME": ignored("the files say their format, and --quantize rounds floats"),
+    "--quantization NAME": ignored("the files say their format, and --quantize quantizes floats"),
     "--init-expert-location FILE": ignored(_PROFILE),
     "--record-kt-gpu-expert-distribution": ignored("`ktransformers profile` counts the experts' use"),
     "--random-seed N": ignored("a request gives its own seed"),
     "--log-level NAME": ignored("standard error gets one line a request"),
-    **each("--tool-call-parser NAME, --reasoning-parser NAME", ignored(_TEMPLATE)),
-    **each("--enable-metrics, --enable-cache-report", ignored("that is always on")),
-    **each("--enable-p2p-check, --disable-custom-all-reduce", ignored("no layer is split between GPUs")),
-    **each(
-        "--dtype NAME, --kv-cache-dtype NAME", ignored("the device decides the type of activations and of the cache")
+    "--tool-call-parser NAME, --reasoning-parser NAME": ignored(_TEMPLATE),
+    "--enable-metrics, --enable-cache-report": ignored("that is always on"),
+    "--enable-p2p-check, --disable-custom-all-reduce": ignored("no layer is split between GPUs"),
+    "--dtype NAME, --kv-cache-dtype NAME": ignored("the device decides the type of activations and of the cache"),
+    "--cuda-graph-bs N..., --cuda-graph-max-bs N": ignored("a graph is captured for each batch size as it occurs"),
+    "--fp8-gemm-backend NAME, --moe-runner-backend NAME, --sampling-backend NAME, --grammar-backend NAME": ignored(
+        "there is only one"
     ),
-    **each(
-        "--cuda-graph-bs N..., --cuda-graph-max-bs N", ignored("a graph is captured for each batch size as it occurs")
+    "--watchdog-timeout N, --skip-server-warmup, --sleep-on-idle, --disable-overlap-schedule, --page-size N": ignored(
+        "it tunes SGLang's scheduler"
     ),
-    **each(
-        "--fp8-gemm-backend NAME, --moe-runner-backend NAME, --sampling-backend NAME, --grammar-backend NAME",
-        ignored("there is only one"),
-    ),
-    **each(
-        "--watchdog-timeout N, --skip-server-warmup, --sleep-on-idle, --disable-overlap-schedule, --page-size N",
-        ignored("it tunes SGLang's scheduler"),
-    ),
-    **each(
-        "--speculative-algorithm NAME, --speculative-draft-model-path PATH, --speculative-num-steps N, "
-        "--speculative-eagle-topk N, --speculative-num-draft-tokens N",
-        ignored("there is no speculative decoding"),
-    ),
-    **each("--enable-lora, --lora-backend NAME", ignored("no adapter is loaded")),
+    "--speculative-algorithm NAME, --speculative-draft-model-path PATH, --speculative-num-steps N, "
+    "--speculative-eagle-topk N, --speculative-num-draft-tokens N": ignored("there is no speculative decoding"),
+    "--enable-lora, --lora-backend NAME": ignored("no adapter is loaded"),
     # Leaving these out would change the answers.
-    **each(
-        "--lora-paths PATH..., --kt-lora-path PATH, --kt-expert-lora-path PATH",
-        refused("adapters are not loaded. Merge it into the weights, and serve those"),
+    "--lora-paths PATH..., --kt-lora-path PATH, --kt-expert-lora-path PATH": refused(
+        "adapters are not loaded. Merge it into the weights, and serve those"
     ),
     "--json-model-override-args JSON": refused("make the change in the model's config.json"),
 }

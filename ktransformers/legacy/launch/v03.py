@@ -11,21 +11,8 @@ from typing import Any
 import yaml
 
 from ktransformers.errors import KTransformersError, first_line
-from ktransformers.legacy.launch.flags import (
-    BOOLEANS,
-    Flag,
-    LaunchLine,
-    OwnFlags,
-    Table,
-    apply,
-    each,
-    ignored,
-    name_model,
-    read,
-    refused,
-    renamed,
-    use_threads,
-)
+from ktransformers.legacy.launch import flags
+from ktransformers.legacy.launch.flags import Flag, LaunchLine, OwnFlags, Table, ignored, refused, renamed, switch
 from ktransformers.text import decode_text
 
 _THEIR_RULES = "optimize/optimize_rules/"  # as their tutorials name them, from inside their checkout
@@ -92,16 +79,16 @@ def _read_config() -> dict[str, Any]:
 def translate_server(words: Iterable[str], own: OwnFlags) -> LaunchLine:
     """The flags win over config.yaml, as they come later."""
     edits = _config_arguments()
-    line, found = read("serve", [*edits.values(), *words], SERVER_FLAGS, own)
+    line = LaunchLine("serve", [*edits.values(), *words], SERVER_FLAGS, own)
     api_keys = [flag for flag in line.own if flag[0] == "--api-key"]
     if "server.api_key" in edits and api_keys[1:]:
         line.own.remove(api_keys[0])  # this flag may repeat, so the file's key would stay valid too
     if edits:
         line.notes.append(f"{_CONFIG} sets {', '.join(edits)}, unless a flag does.")
     keys = {argument: f"{key} in {_CONFIG}" for key, argument in edits.items()}
-    for usage, flag in found.items():  # so that a complaint names what the user wrote
-        found[usage] = Flag(keys.get(f"{flag.name}={flag.value}", flag.name), flag.value)
-    apply(SERVER_FLAGS, line, found)
+    for usage, flag in line.theirs.items():  # so that an error names what the user wrote
+        line.theirs[usage] = Flag(keys.get(f"{flag.name}={flag.value}", flag.name), flag.value)
+    line.apply()
     if not line.operands:
         if (weights := line.get("--gguf-path")) is None:
             raise KTransformersError(
@@ -115,9 +102,7 @@ def translate_server(words: Iterable[str], own: OwnFlags) -> LaunchLine:
 
 
 def translate_chat(words: Iterable[str], own: OwnFlags) -> LaunchLine:
-    line, found = read("chat", words, CHAT_FLAGS, own)
-    apply(CHAT_FLAGS, line, found)
-    return line
+    return LaunchLine("chat", words, CHAT_FLAGS, own).apply()
 
 
 def _name_rules(line: LaunchLine, flag: Flag) -> None:
@@ -138,17 +123,17 @@ def _choose_backend(line: LaunchLine, flag: Flag) -> None:
 
 
 def _allow_origins(line: LaunchLine, flag: Flag) -> None:
-    if BOOLEANS[flag.choice(BOOLEANS)]:
+    if flags.BOOLEANS[flag.choice(flags.BOOLEANS)]:
         line.give(flag, "--allow-origin", "*")
 
 
 # --host, --port, --api_key, --ssl_keyfile, --ssl_certfile, --gguf_path, --device, --chunk_size, --force_think and
 # --use_cuda_graph are ours too.
 SERVER_FLAGS: Table = {
-    "--model-path|--model-dir PATH": name_model,
+    "--model-path|--model-dir PATH": flags.name_model,
     "--model-name NAME": renamed("--served-model-name"),
     "--optimize-config-path FILE": _name_rules,
-    "--cpu-infer N": use_threads,
+    "--cpu-infer N": flags.use_threads,
     "--cache-lens N": renamed("--max-total-tokens", Flag.count),
     "--max-batch-size N": renamed("--max-running-requests", Flag.count),
     "--web-cross-domain BOOL": _allow_origins,
@@ -163,37 +148,31 @@ SERVER_FLAGS: Table = {
     "--web BOOL": ignored("the chat page is always at /"),
     "--batch-size N": ignored("--max_batch_size limits the requests that run at once"),
     "--sched-strategy NAME": ignored("requests are served in the order of their arrival"),
-    **each(
-        "--page-size N, --memory-gpu-only BOOL, --utilization-percentage SHARE, --cpu-memory-size-GB N, "
-        "--kvc2-config-dir PATH",
-        ignored("the prefix cache lies within the cache, whose size --cache_lens sets"),
+    "--page-size N, --memory-gpu-only BOOL, --utilization-percentage SHARE, --cpu-memory-size-GB N, "
+    "--kvc2-config-dir PATH": ignored("the prefix cache lies within the KV cache, whose size --cache_lens sets"),
+    "--log-dir PATH, --log-file NAME, --log-level NAME, --backup-count N": ignored(
+        "standard error gets one line a request"
     ),
-    **each(
-        "--log-dir PATH, --log-file NAME, --log-level NAME, --backup-count N",
-        ignored("standard error gets one line a request"),
+    "--db-type X, --db-host X, --db-port X, --db-name X, --db-pool-size X, --db-database X, --file-upload-dir X, "
+    "--assistant-store-dir X, --user-secret-key X, --user-algorithm X": ignored(
+        "there is no Assistants API, and nothing is stored"
     ),
-    **each(
-        "--db-type X, --db-host X, --db-port X, --db-name X, --db-pool-size X, --db-database X, --file-upload-dir X, "
-        "--assistant-store-dir X, --user-secret-key X, --user-algorithm X",
-        ignored("there is no Assistants API, and nothing is stored"),
-    ),
-    **each(
-        "--json-mode X, --healing X, --ban-strings X, --gpu-split X, --length X, --rope-scale X, --rope-alpha X, "
-        "--no-flash-attn X, --low-mem X, --experts-per-token X, --load-q4 X, --fast-safetensors X, --modes X, "
-        "--draft-model-dir X, --no-draft-scale X, --mode X, --username X, --botname X, --system-prompt X, "
-        "--smoothing-factor X, --dynamic-temperature X, --top-a X, --skew X, --typical X, --frequency-penalty X, "
-        "--presence-penalty X, --response-chunk X, --no-code-formatting X, --cache-8bit X, --cache-q4 X, "
-        "--ngram-decoding X, --print-timings X, --amnesia X, --prompt-file X",
-        ignored("KTransformers' server did not read it either"),
+    "--json-mode X, --healing X, --ban-strings X, --gpu-split X, --length X, --rope-scale X, --rope-alpha X, "
+    "--no-flash-attn X, --low-mem X, --experts-per-token X, --load-q4 X, --fast-safetensors X, --modes X, "
+    "--draft-model-dir X, --no-draft-scale X, --mode X, --username X, --botname X, --system-prompt X, "
+    "--smoothing-factor X, --dynamic-temperature X, --top-a X, --skew X, --typical X, --frequency-penalty X, "
+    "--presence-penalty X, --response-chunk X, --no-code-formatting X, --cache-8bit X, --cache-q4 X, "
+    "--ngram-decoding X, --print-timings X, --amnesia X, --prompt-file X": ignored(
+        "KTransformers' server did not read it either"
     ),
 }
 
 # local_chat's other flags are ours too.
 CHAT_FLAGS: Table = {
     "--optimize-config-path FILE": _name_rules,
-    "--cpu-infer N": use_threads,
+    "--cpu-infer N": flags.use_threads,
     "--mode NAME": _choose_mode,
     # As Python Fire turns a switch off.
-    "--nouse-cuda-graph": renamed("--no-use-cuda-graph", lambda flag: None),
-    "--noforce-think": renamed("--no-force-think", lambda flag: None),
+    "--nouse-cuda-graph": switch("--no-use-cuda-graph"),
+    "--noforce-think": switch("--no-force-think"),
 }
