@@ -1,4 +1,4 @@
-"""Tiny models at the whole length that YaRN gives them, read in each way, against one pass of the stock model."""
+"""Tiny models at the whole length that YaRN gives them, prefilled in each way, against one pass of the stock model."""
 
 import ctypes
 import re

@@ -1,4 +1,4 @@
-"""Random weights of every type, and their reading in Python: gguf-py's for GGUF's types."""
+"""Random weights of every type, and reference dequantizers, which are gguf-py's for GGUF's types."""
 
 import gguf
 import numpy as np

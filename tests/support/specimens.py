@@ -1,7 +1,7 @@
 """Tiny checkpoints of any family in any format, each beside a stock model with the same values.
 
-Their routers cannot tip: a token's embedding names its experts, in columns that no layer writes to. So rounding moves
-the logits only a little, and every position can be held to a bound, where other tests have to take the median.
+Their routing has no near-ties: a token's embedding selects its experts, in columns that no layer writes to. So rounding
+moves the logits only a little, and every position can be held to a bound, where other tests have to take the median.
 """
 
 import copy
@@ -15,11 +15,11 @@ from ktransformers import load_config, optimize_and_load_gguf
 from tests.support import blocks, families, tiny
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantized
 
-_NAMING_COLUMNS = 16
+_ROUTING_COLUMNS = 16
 _WRITES_HIDDEN = re.compile(r"\.(o_proj|out_proj|down_proj)")
 _SLIDING_FIRST = ["sliding_attention", "full_attention", "sliding_attention"]
 
-# Beyond families.CASES: windows that end on either side of a page, and beyond the least buffer.
+# Beyond families.CASES: windows that end on either side of a KV block, and beyond the smallest cache buffer.
 VARIANTS = {name: (name, {}) for name in families.CASES} | {
     "deepseek_v2-lite": ("deepseek_v2-lite", {"num_hidden_layers": 3}),
     "gpt_oss-64": ("gpt_oss", {"sliding_window": 64, "layer_types": _SLIDING_FIRST}),
@@ -34,11 +34,18 @@ WRITERS = {
 }
 GGUF_TYPES = ["F32", "F16", "Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ3_XXS", "IQ4_XS", "MXFP4"]
 FORMATS = ["fp32", "bf16", *WRITERS, *GGUF_TYPES]
+_FLOAT_FORMATS = ["fp32", "F32", "bf16", "F16", "fp8"]
+INTEGER_FORMATS = [kind for kind in FORMATS if kind not in _FLOAT_FORMATS]
 
 # Of the logits at each position, relative to their norm.
 EXACT = 2e-5  # only the order of sums differs
 _HALF_CACHE = 5e-3
-_INT8_ACTIVATIONS = 0.2
+# With integer weights, in units of the specimen's own `int8_error`. Over all variants and formats, the worst of 240,000
+# positions is off by 4.5, and the median of 32 neighbours by up to 2, which `assert_within` holds to a quarter of this.
+_INT8_ERRORS = 8
+_INT8_AT_MOST = 0.2
+
+CALIBRATION_IDS = tiny.ids(64, batch=4)
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Specimen:
     stock: object
     source: Path
     tolerance: float
+    int8_error: float | None = None  # the median over `CALIBRATION_IDS`, when only the activations are rounded
 
     def load(self, rules=None, implementation=None, **options):
         empty = tiny.empty(load_config(self.source), attn_implementation=implementation)
@@ -63,11 +71,12 @@ def specimen(variant, kind, folder, **overrides):
     if hasattr(config, "moe_intermediate_size") and "moe_intermediate_size" not in overrides:
         config.moe_intermediate_size = 96  # enough to be sliced among NUMA nodes
     stock = tiny.stock(config).requires_grad_(False)
-    _settle_routing(stock)
+    _fix_routing(stock)
     for name, tensor in stock.named_parameters():
         if name.endswith("A_log"):  # the stock values forget a recurrent state within a token or two
             tensor.uniform_(-6, -2)
 
+    originals = {name: tensor.clone() for name, tensor in stock.named_parameters()}
     if kind in GGUF_TYPES:
         source = _write_gguf(stock, kind, folder / "model.gguf")
     elif kind in WRITERS:
@@ -80,14 +89,32 @@ def specimen(variant, kind, folder, **overrides):
         stored = copy.deepcopy(stock).to(torch.bfloat16 if kind == "bf16" else torch.float32)
         stored.save_pretrained(source := folder)
         stock.load_state_dict(stored.state_dict())
-    tolerances = dict.fromkeys(["fp32", "F32"], EXACT) | dict.fromkeys(["bf16", "F16", "fp8"], _HALF_CACHE)
-    return Specimen(stock, source, tolerances.get(kind, _INT8_ACTIVATIONS))
+    if kind not in INTEGER_FORMATS:
+        return Specimen(stock, source, EXACT if kind in ("fp32", "F32") else _HALF_CACHE)
+    integer_weights = {name for name, tensor in stock.named_parameters() if not torch.equal(tensor, originals[name])}
+    error = _int8_error(stock, integer_weights)
+    return Specimen(stock, source, min(_INT8_ERRORS * error, _INT8_AT_MOST), error)
+
+
+def _int8_error(stock, integer_weights):
+    """What it costs the stock model to round the inputs of those weights to int8, with a scale for each 32."""
+
+    def rounded(x):
+        return torch.from_numpy(blocks.as_the_kernel_sees(x.numpy(), "Q8_0")).float()
+
+    model = copy.deepcopy(stock)
+    for name in {name.rpartition(".")[0] for name in integer_weights}:
+        module = model.get_submodule(name)
+        module.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0]), *inputs[1:]))
+        if name.endswith(".experts"):  # and the input of the down projection
+            module._apply_gate = lambda x, gate=module._apply_gate: rounded(gate(x))
+    return tiny.relative_error(tiny.logits(model, CALIBRATION_IDS), tiny.logits(stock, CALIBRATION_IDS))
 
 
 def assert_within(tolerance, actual, expected):
     """At every position. Of many, the median is within a quarter of it."""
     assert actual.shape == expected.shape
-    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    errors = tiny.relative_errors(actual, expected)
     assert (errors <= tolerance).all(), f"{errors.max():.2g} at {(~(errors <= tolerance)).nonzero()[:8].tolist()}"
     assert errors.numel() < 32 or errors.median() <= tolerance / 4
 
@@ -102,7 +129,7 @@ def assert_answer_within(specimen, answer):
         assert_within(specimen.tolerance, *(each - each.mean(-1, keepdim=True) for each in (actual, logits[0])))
 
 
-def _settle_routing(model):
+def _fix_routing(model):
     config, state = model.config, model.state_dict()
     routers = [tensor for name, tensor in state.items() if re.search(r"\.(gate|router)\.weight$", name)]
     if not routers:
@@ -118,7 +145,7 @@ def _settle_routing(model):
     for name, tensor in state.items():
         if _WRITES_HIDDEN.search(name):
             is_by_column = name.endswith("bias") or (config.model_type == "gpt_oss" and tensor.ndim == 3)
-            tensor.narrow(-1 if is_by_column else -2, 0, _NAMING_COLUMNS).mul_(1e-3)  # quantizers divide by a zero
+            tensor.narrow(-1 if is_by_column else -2, 0, _ROUTING_COLUMNS).mul_(1e-3)  # quantizers divide by a zero
 
 
 def _write_gguf(stock, kind, path):
@@ -130,7 +157,15 @@ def _write_gguf(stock, kind, path):
         fitting = [each for each in (kind, "Q8_0") if view.shape[-1] % blocks.block_columns(each) == 0]
         if is_matrix and fitting and view.untyped_storage().data_ptr() in storages:
             rows = blocks.random_rows(fitting[0], view.shape[:-1].numel(), view.shape[-1], seed=sum(name.encode()))
+            if fitting[0] == "Q4_K":
+                _center_q4_k(rows)
             rows[(view.abs().amax(-1) < 1e-2).flatten().numpy()] = 0
             view.copy_(torch.from_numpy(blocks.dequantize(rows, fitting[0])).view(view.shape))
             contents.tensors[name] = fitting[0], rows.reshape(*view.shape[:-1], -1)
     return contents.write(path)
+
+
+def _center_q4_k(rows):
+    """Random blocks have a large mean, unlike real ones, and a few positions would magnify rounding many times."""
+    halves = rows.view("float16").reshape(-1, 72)  # of a block: its scale, the scale of its minimums, and the rest
+    halves[:, 1] = 7.5 * halves[:, 0]  # the mean code
