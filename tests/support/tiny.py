@@ -103,7 +103,7 @@ _SPARSE_LAYERS = {
     "glm_moe_dsa": {"indexer_types": ["full", "shared", "full", "full"]},
     "laguna": _SLIDING,
     "mellum": _SLIDING,
-    "minimax_m3_vl_text": {"layer_types": ["indexed_attention", "full_attention"] * 2, "index_n_heads": 2},
+    "minimax_m3_vl_text": {"sparse_attention_config": {"sparse_attention_freq": [1, 0] * 2}, "index_n_heads": 2},
     "qwen2_moe": _SLIDING | {"use_sliding_window": True},
     "qwen3_moe": {"use_sliding_window": True},
     "qwen4_exp_text": {"indexer_n_heads": 16},
