@@ -1,1 +1,1 @@
-"""Between text and tokens: prompts, dialects of tools and reasoning, grammars and stop strings."""
+"""Between text and tokens: chat templates, tool-call and reasoning parsers, structured output and the detokenizer."""

@@ -1,7 +1,7 @@
-"""Holds a model to a grammar, or to a budget for its reasoning.
+"""Structured output (guided decoding): restricts sampling to a grammar, or to a token budget for the reasoning.
 
 A client's schema can make llguidance hang, crash or exhaust the memory at any token, so each grammar is matched in a
-worker process of its own. The worker is only a cache: another can catch up from an answer's tokens.
+worker process of its own. The worker is only a cache: a new one can catch up from a sequence's tokens.
 """
 
 import itertools
@@ -26,21 +26,22 @@ from ktransformers.errors import KTransformersError
 
 MAX_SECONDS = 5  # to compile a grammar
 
-_MAX_MASK_SECONDS = 5  # after that, the answer filters
-_MAX_TOKEN_SECONDS = 30  # of filtering. Only the answer itself waits, so this is just to end work that never would.
+_MAX_MASK_SECONDS = 5  # after a slower mask, the sequence switches to filtering
+_MAX_TOKEN_SECONDS = 30  # for filtering one token. Only that sequence waits, so this just ends endless work.
 _CANDIDATES = 64
 
 _MAX_CACHED = 8  # grammars
 _MAX_COMPILING = 4
-_NOT_TEXT = b"\xff"  # how llguidance marks a token that no text matches
+_NOT_TEXT = b"\xff"  # llguidance's prefix for a token that matches no text
 
 _sequence_ids = itertools.count()
 
 
 class GrammarConstraint:
-    """A mask of the whole vocabulary is too much work for some grammars, even for a pattern that counts words.
+    """One sequence's state in a grammar. It normally applies a token bitmask of the whole vocabulary.
 
-    That may show only in mid-answer. From then on, only the likeliest tokens are checked, which is far less work.
+    For some grammars a mask is too slow, even for a pattern that counts words, and that may show only midway. The
+    constraint then switches to filtering: it checks only the most probable tokens, which is far less work.
     """
 
     def __init__(self, grammar: "_Grammar", stop_token_ids: list[int]) -> None:
@@ -48,7 +49,7 @@ class GrammarConstraint:
         self._stop_token_ids = stop_token_ids
         self._id = grammar.new_sequence(self)
         self._tokens: list[int] = []
-        self._mask: Mask | None = grammar.first_mask  # None once it filters
+        self._mask: Mask | None = grammar.first_mask  # None after the switch to filtering
         self._prepared = 0  # the mask is for what follows this many tokens
 
     @property
@@ -94,13 +95,13 @@ class GrammarConstraint:
     def _filter(self, candidates: list[int], limit: TimeLimit) -> tuple[list[int], bool]:
         ask = partial(self._grammar.ask, Matchers.filter, self._id, self._tokens, candidates, limit=limit)
         with enforcing("the schema on this answer"):
-            with suppress(LimitExceeded):  # the memory may have gone to other answers, or to candidates long past
+            with suppress(LimitExceeded):  # retry in a new worker: older work may have used up the memory
                 return ask()
             return ask()
 
 
 class GrammarCompiler:
-    """Sees the same bytes in each token as a reader does, so the two agree on the text."""
+    """Compiles and caches grammars. It gives each token the same bytes as the detokenizer does."""
 
     def __init__(self, vocabulary: Vocabulary, skipped: Collection[int], stop_token_ids: Collection[int]) -> None:
         self._stop_token_ids = [token for token in stop_token_ids if 0 <= token < vocabulary.size]
@@ -108,7 +109,7 @@ class GrammarCompiler:
             raise KTransformersError("the model has no stop token, so it could not end an answer that has a schema.")
         self._table = _TokenTable(vocabulary, {*skipped, *stop_token_ids})
         self._server = ForkServer(partial(Matchers, self._table.tokens))
-        self._cached: OrderedDict[str, _Grammar] = OrderedDict()  # by source, the last used last
+        self._cached: OrderedDict[str, _Grammar] = OrderedDict()  # by source, least recently used first
         self._limiter = WorkerLimiter(_MAX_COMPILING)
         self._lock = threading.Lock()
 
@@ -128,26 +129,26 @@ class GrammarCompiler:
 
 
 class _Grammar:
-    """All answers that follow one grammar share its worker, and take turns."""
+    """A compiled grammar in its worker process, which all sequences that follow the grammar share."""
 
     def __init__(self, server: ForkServer, table: "_TokenTable", source: str) -> None:
         self._server, self._table, self._source = server, table, source
         self._lock = threading.Lock()
-        self._limiter = WorkerLimiter(1)  # its own, so nothing waits there. They lower the priority of a slow call.
+        self._limiter = WorkerLimiter(1)  # never full; it only lowers the priority of a slow call
         self._worker: Worker | None = None
-        self._seen: dict[int, int] = {}  # how many tokens of each answer the worker has had
-        self._ended: deque[int] = deque()  # answers that it has yet to forget
-        self.are_masks_too_slow = False  # an answer has had to give up its masks
+        self._seen: dict[int, int] = {}  # how many tokens of each sequence the worker has consumed
+        self._ended: deque[int] = deque()  # finished sequences that the worker still has to forget
+        self.are_masks_too_slow = False  # a sequence has had to switch to filtering
         self.first_mask = self._start_worker(TimeLimit(MAX_SECONDS))
 
     def new_sequence(self, owner: object) -> int:
-        """An id, which lasts as long as its owner."""
+        """Returns a new sequence id. The worker forgets it after `owner` is garbage-collected."""
         sequence = next(_sequence_ids)
         weakref.finalize(owner, self._ended.append, sequence)
         return sequence
 
     def ask(self, method: Callable[..., Any], sequence: int, tokens: list[int], *more: Any, limit: TimeLimit) -> Any:
-        """Calls a method of `Matchers`, with those of the answer's tokens that are new to the worker."""
+        """Calls a method of `Matchers` in the worker, with the sequence's tokens that the worker has not seen yet."""
 
         def call() -> Any:
             worker = self._ready_worker()
@@ -162,7 +163,7 @@ class _Grammar:
         return not self.are_masks_too_slow and worker is not None and not worker.is_bloated()
 
     def release_worker(self) -> None:
-        """Unless an answer is under way. The requests in the queue must not hold a process each."""
+        """Frees the worker unless a sequence is using it, so that queued requests do not hold a process each."""
         if self._lock.acquire(blocking=False):  # the caller is another request, which must not wait for a slow mask
             if self._seen.keys() <= set(self._ended.copy()):
                 self._worker = None
@@ -177,7 +178,7 @@ class _Grammar:
 
     def _ready_worker(self) -> Worker:
         if self._worker is None or not self._worker.is_alive():
-            self._start_worker(TimeLimit(_MAX_TOKEN_SECONDS))  # it has compiled before, so it must not fail narrowly
+            self._start_worker(TimeLimit(_MAX_TOKEN_SECONDS))  # a generous limit, since it has compiled before
         assert self._worker
         if ended := [self._ended.popleft() for _ in range(len(self._ended))]:
             self._seen = {sequence: count for sequence, count in self._seen.items() if sequence not in ended}
@@ -186,7 +187,7 @@ class _Grammar:
 
 
 class _TokenTable:
-    """A vocabulary for llguidance. Its end token is one past the logits: we allow the real ones ourselves."""
+    """The vocabulary as llguidance sees it. Its EOS is an id past the logits, as we handle the real stop tokens."""
 
     def __init__(self, vocabulary: Vocabulary, skipped: Collection[int]) -> None:
         self._vocabulary = vocabulary
@@ -199,7 +200,7 @@ class _TokenTable:
         ]
 
     def encode(self, text: bytes) -> list[int]:
-        """Where the grammar leaves no choice of text, the model must take these tokens, which it is used to."""
+        """Tokenizes text that the grammar forces, in the usual way if possible, which the model was trained on."""
         ids = self._vocabulary.encode(text.decode())
         if all(token < self._vocabulary.size for token in ids) and b"".join(self.tokens[i] for i in ids) == text:
             return ids
@@ -214,7 +215,7 @@ class _TokenTable:
 
 
 def _by_likelihood(scores: Floats) -> Iterator[Ids]:
-    """The tokens that are not ruled out yet, in groups that double. The first is nearly always enough."""
+    """Yields the remaining tokens, most probable first, in groups that double. The first is nearly always enough."""
     left, count = np.flatnonzero(scores != -np.inf), _CANDIDATES
     while len(left) > count:
         left = left[np.argpartition(-scores[left], count)]
@@ -224,13 +225,16 @@ def _by_likelihood(scores: Floats) -> Iterator[Ids]:
 
 
 class ReasoningBudget:
-    """It waits for the end of a character or a call, and for the grammar to allow the `end_tokens`."""
+    """Forces the tokens that end the reasoning once it has `tokens` tokens.
+
+    It first waits for the end of a character or a tool call, and for the grammar to allow `end_tokens`.
+    """
 
     def __init__(
         self, tokens: int, end_tokens: Sequence[int], detokenizer: Detokenizer, grammar: Constraint | None
     ) -> None:
         self._tokens, self._end_tokens, self._detokenizer, self._grammar = tokens, end_tokens, detokenizer, grammar
-        self._written = 0  # of the ending
+        self._written = 0  # how many of the end tokens have been forced
         self._is_forcing = False
 
     @property

@@ -1,4 +1,4 @@
-"""Only the template makes control tokens. Where a message or a tool spells one out, it is tokenized as text.
+"""Guards against special-token injection: a control token that a message or a tool spells out is tokenized as text.
 
 Before the template sees a chat, the first character of each such spelling is escaped. So the control tokens that the
 rendered text still spells are the template's own. A chat that spells none gets exactly transformers' ids.
@@ -19,7 +19,7 @@ from ktransformers.chat.detokenizer import Vocabulary, well_formed
 from ktransformers.chat.messages import Chat, Message, ToolCall
 from ktransformers.engine.cancellation import check_cancelled
 
-_Edit = Callable[[str, frozenset[str]], str]  # of a text, given the tokens that it may spell
+_Edit = Callable[[str, frozenset[str]], str]  # edits a text, given the tokens that it is allowed to contain
 
 _JSON_STRING = regex.compile(r'"(?:[^"\\]++|\\.)*+"')
 
@@ -28,10 +28,11 @@ class ControlTokens:
     def __init__(
         self, vocabulary: Vocabulary, control: Collection[str], tags: Collection[str], reasoning: Collection[str]
     ) -> None:
-        """`control` are the added tokens that are text wherever a chat spells them.
+        """`control` are the added tokens that are plain text wherever a chat spells them.
 
-        `tags`, such as Qwen's <tool_call>, are ordinary added tokens that the template writes too. The people in a chat
-        may use them, but what comes from a tool may not. An assistant's message may also hold the `reasoning` markers.
+        `tags`, such as Qwen's <tool_call>, are ordinary added tokens that the template writes too. System, user and
+        assistant messages may use them, but text from a tool may not. An assistant message may also contain the
+        `reasoning` markers.
         """
         self._vocabulary = vocabulary
         self._ids = {text: vocabulary.added[text] for text in (*control, *tags)}
@@ -40,17 +41,18 @@ class ControlTokens:
         self._tokens = _splitter(frozenset(self._ids))
         self._openers = "".join(sorted({text[0] for text in self._ids if not text[0].isalnum()}))
         names = {regex.sub(r"^\W+|\W+$", "", text) for text in self._ids} - {""}
-        self._named = regex.compile(rf"\s*+(?=[^\w\s]*+{_any_of(names)}(?!\w))")  # as "|im_end|" is
-        # Digits, since a template may change the case of a text, or write it as JSON or as Python's repr.
+        self._named = regex.compile(rf"\s*+(?=[^\w\s]*+{_any_of(names)}(?!\w))")  # matches the start of "|im_end|"
+        # The escape consists of digits, which survive a change of case, `tojson` and Python's repr.
         self._escape = str(10**11 + secrets.randbelow(9 * 10**11))
         self._escaped = regex.compile(rf"{self._escape}(0\d{{6}})")
         self._alias = f"\ue000{secrets.token_hex(12)}:%d\ue001"
 
     def render(self, chat: Chat, render: Callable[[Chat], str]) -> str:
-        """The text for `encode`."""
+        """Renders the chat with its control tokens escaped. Pass the result to `encode`."""
         escaped = self._edited(chat, self._escape_tokens)
         text = render(escaped)
-        # A template that joins or cuts texts can put a token together, but not once every `<` and the like is gone.
+        # A template that joins or cuts texts can assemble a control token from parts. To detect that, render again
+        # without any `<` and the like, and compare the control tokens.
         blanked = self._edited(chat, lambda text, allowed: self._escape_openers(text, allowed, lambda _: "?"))
         if blanked != escaped and self._spelled(render(blanked)) != self._spelled(text):
             text = render(self._edited(chat, lambda text, allowed: self._escape_openers(text, allowed, self._code)))
@@ -87,7 +89,7 @@ class ControlTokens:
         return "".join([*parts, text[done:]])
 
     def _escape_openers(self, text: str, allowed: frozenset[str], escape: Callable[[str], str]) -> str:
-        """All characters with which a control token starts, outside the allowed tokens.
+        """Escapes every character with which a control token starts, except inside the allowed tokens.
 
         A template may write that character itself, as in '<' + key + '>'. So the start of a token's name counts too.
         """
@@ -97,11 +99,11 @@ class ControlTokens:
         parts = _splitter(allowed).split(text, concurrent=True) if openers else [text]
         for opener in openers:
             parts[::2] = [part.replace(opener, escape(opener)) for part in parts[::2]]
-        return self._escape_tokens("".join(parts), allowed)  # one may start with a letter
+        return self._escape_tokens("".join(parts), allowed)  # a token may start with a letter
 
     def _edited(self, chat: Chat, edit: _Edit) -> Chat:
         within = partial(_in_values, edit=lambda text: edit(text, self._allowed["tool"]))
-        # Apart from documents, the options come from whoever runs the chat, and may choose among the template's tokens.
+        # Except for documents, template variables come from whoever runs the chat, and may name the template's tags.
         option = partial(_in_values, edit=lambda text: self._escape_tokens(text, self._allowed["assistant"]))
 
         def message(given: Message) -> Message:
@@ -133,9 +135,10 @@ class ControlTokens:
 
     @cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int, list[int]]] | None:
-        """A tokenizer on the same model that knows the control tokens only by secret names, and what its ids mean.
+        """A copy of the tokenizer that knows the control tokens only by secret aliases, and a map to the real ids.
 
-        One pass over the whole text keeps all that depends on a token's neighbours, such as stripped spaces.
+        It tokenizes the whole text in one pass, which keeps all that depends on a token's neighbours, such as stripped
+        spaces.
         """
         original = self._vocabulary.tokenizer
         if (backend := getattr(original, "backend_tokenizer", None)) is None:
@@ -159,7 +162,7 @@ class ControlTokens:
         return tokenizer, meanings | {ids[entry.content]: [token] for token, entry in added.items()}
 
     def _encode_in_pieces(self, text: str) -> list[int]:
-        """For the few tokenizers that transformers implements in Python."""
+        """The fallback for the few tokenizers that transformers implements in Python."""
         ids = []
         for index, piece in enumerate(self._tokens.split(well_formed(text))):
             ids += self._vocabulary.tokenizer.encode(
@@ -178,7 +181,7 @@ def _in_values(value: Any, edit: Callable[[str], str]) -> Any:
 
 
 def _in_strings(arguments: str, edit: Callable[[str], str]) -> str:
-    """Edits what the strings of a JSON text mean, and keeps the spelling of those that do not change."""
+    """Edits the decoded strings of a JSON text. Those that do not change keep their original escapes."""
 
     def edit_string(string: regex.Match[str]) -> str:
         edited = edit(value := json.loads(string[0]))
@@ -193,12 +196,12 @@ def _in_strings(arguments: str, edit: Callable[[str], str]) -> str:
 
 @cache
 def _splitter(tokens: frozenset[str]) -> regex.Pattern[str]:
-    """Its `split` puts the tokens at the odd places."""
+    """A pattern whose `split` puts the tokens at the odd indices."""
     return regex.compile(f"({_any_of(tokens)})")
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A pattern for the longest that fits. It is a trie, since a vocabulary may have thousands."""
+    """A pattern that matches the longest of the texts. It is a trie, since a vocabulary may have thousands."""
     ordered = sorted(texts)
     branches = [
         regex.escape(first) + _any_of(text[1:] for text in group)

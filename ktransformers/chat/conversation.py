@@ -1,4 +1,4 @@
-"""A chat with one user, on the calling thread."""
+"""A multi-turn chat with one user, as in `ktransformers chat`. It steps the scheduler on the calling thread."""
 
 import time
 from collections.abc import Callable
@@ -18,9 +18,9 @@ from ktransformers.engine.scheduler import Scheduler
 class ChatTurn:
     text: str  # as it was shown
     result: RequestResult
-    prompt_tokens: int  # those that had to be computed
+    prompt_tokens: int  # without those that came from the prefix cache
     prefill_seconds: float
-    decode_seconds: float  # for all new tokens but the first, which the prompt's pass gives
+    decode_seconds: float  # for all output tokens but the first, which comes from the prefill
 
 
 class Conversation:
@@ -40,20 +40,20 @@ class Conversation:
         self._scheduler = Scheduler(model, max_context=max_context, chunk_size=chunk_size, max_running=1)
         sizes = self._scheduler.vocab_size, self._scheduler.limits.context
         self._processor = ChatProcessor(tokenizer, defaults.stop_token_ids, *sizes, defaults.template_kwargs)
-        self._decoding: Request | None = None  # once its prompt has been read
+        self._decoding: Request | None = None  # set once its prefill is done
 
     def clear(self) -> None:
         self.messages = self._start
         self._scheduler.reset()
 
     def stop(self) -> bool:
-        """Ends the answer after the next token, and keeps it in the history. False if it has not begun."""
+        """Ends the reply after the next token, and keeps it in the history. Returns False during the prefill."""
         if request := self._decoding:
             request.cancelled.set()
         return request is not None
 
     def reply(self, message: str, on_text: Callable[[str], None]) -> ChatTurn:
-        """Streams the answer to `on_text`. If this raises, the history is as it was."""
+        """Streams the reply to `on_text`. If this raises, the history is unchanged."""
         messages, defaults = [*self.messages, Message("user", message)], self.defaults
         prompt = self._processor.chat_prompt(
             Chat(messages, stop=defaults.stop_strings, force_think=defaults.force_think)

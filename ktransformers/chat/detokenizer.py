@@ -1,4 +1,4 @@
-"""From tokens to text. A token's bytes do not depend on its neighbours, so an answer can be read as it is written."""
+"""Incremental detokenization. A token's bytes do not depend on its neighbours, so each is decoded as it comes."""
 
 import codecs
 import json
@@ -20,11 +20,13 @@ Parser = Callable[[Scanner, Output], Parse[object]]
 
 
 def well_formed(text: str) -> str:
-    """JSON can carry half of a surrogate pair, as when a client cuts a string inside an emoji. UTF-8 cannot."""
+    """Replaces lone surrogates, which JSON can carry (a client has cut a string inside an emoji) but UTF-8 cannot."""
     return _SURROGATE.sub("\ufffd", text)
 
 
 class Vocabulary:
+    """A tokenizer, with the bytes of each token."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
         self.tokenizer = tokenizer
         self.size = size  # the number of logits, which may be more or fewer than the tokens
@@ -39,7 +41,7 @@ class Vocabulary:
         self._anchor = self.encode("a")
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Other threads run meanwhile."""
+        """Releases the GIL while it tokenizes."""
         return self.tokenizer(
             well_formed(text),
             add_special_tokens=add_special_tokens,
@@ -49,7 +51,7 @@ class Vocabulary:
         ).input_ids
 
     def bytes_of(self, token: int) -> bytes:
-        """Empty for an id that has a logit but no token."""
+        """Returns b"" for an id that has a logit but no token."""
         if token in self._added:
             return self._added[token].encode()
         piece = self.tokenizer.convert_ids_to_tokens(token) if 0 <= token < self._count else None
@@ -65,7 +67,7 @@ class Vocabulary:
 
     @cached_property
     def adds_prefix_space(self) -> bool:
-        """SentencePiece puts a space before a text, which is no part of it."""
+        """Whether the tokenizer puts a space before a text, as SentencePiece does."""
         return b"".join(map(self.bytes_of, self._anchor)) == b" a" and self._decode(self._anchor) == "a"
 
     @cached_property
@@ -81,13 +83,15 @@ class Vocabulary:
 
 
 class Detokenizer:
+    """Turns one sequence's tokens into deltas of content, reasoning and tool calls, and detects stop strings."""
+
     def __init__(self, vocabulary: Vocabulary, skipped: Collection[int], parser: Parser, output: Output) -> None:
-        self.is_stopped = False  # by a stop string, or because the calls are complete
+        self.is_stopped = False  # a stop string has come, or the last tool call that is allowed
         self.reasoning_tokens = 0
-        self.can_end_reasoning = False  # the last token was its text, and neither part of a call nor half a character
+        self.can_end_reasoning = False  # the last token was reasoning text, and ended on a whole character
         self._vocabulary = vocabulary
         self._skipped = skipped  # the special tokens that mean nothing to the parser
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")  # holds back an unfinished one
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")  # buffers an incomplete character
         self._scanner = Scanner()
         self._output = output
         self._parse = parser(self._scanner, output)
@@ -113,7 +117,7 @@ class Detokenizer:
         return deltas
 
     def finish(self) -> list[Delta]:
-        """What was held back in case it became a character, a marker or a stop string."""
+        """Flushes the text that was held back as the possible start of a character, a marker or a stop string."""
         self._advance(b"", is_last=True)
         self._output.end()
         return self._output.take()

@@ -1,4 +1,4 @@
-"""The grammar of a whole answer. The parser reads whatever it allows as the grammar meant it."""
+"""Builds the grammar of a whole output: reasoning, content and tool calls. It must agree with the parsers."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,9 +19,9 @@ _BEYOND_PROPERTIES = {
 }
 _ANNOTATIONS = {"type", "title", "description", "default", "examples"}
 _KEY = re.compile(r'[^<>"\s]([^<>"\n]*[^<>"\s])?')
-_ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)  # of a pattern: an escape, a class or a character
+_ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)  # in a pattern: an escape, a class or a character
 _ANCHORS = {"^", "$", r"\A", r"\z"}
-_FLAGS = re.compile(r"\(\?[a-zA-Z-]+\)")  # they would reach into the later alternatives
+_FLAGS = re.compile(r"\(\?[a-zA-Z-]+\)")  # inline flags, which would also apply to later alternatives
 
 
 def needs_grammar(chat: Chat) -> bool:
@@ -37,6 +37,7 @@ def json_grammar(lark: Lark, schema: Schema) -> str:
 def output_grammar(
     lark: Lark, chat: Chat, tool_format: ToolCallFormat, reasoning: ReasoningMarkers, thinking: ReasoningState
 ) -> str:
+    """The expression for all that the model may generate for this chat."""
     tools = [tool for tool in chat.tools if chat.tool_choice != "none" and chat.required_tool in (None, tool.name)]
     content = None if chat.schema is None else json_grammar(lark, chat.schema)
     if tool_format is HARMONY:
@@ -74,7 +75,7 @@ def output_grammar(
 
 
 def _rest_of_calls(lark: Lark, tool_format: ToolCallFormat, tools: Sequence[Tool], are_parallel: bool) -> str:
-    """From the first name on."""
+    """The expression for the tool calls, from the first tool's name on."""
     number = '":" /[0-9]{1,4}/' if tool_format.numbers_calls else ""
     middle = lark.fixed(tool_format.call.middle)
     named = either(
@@ -88,7 +89,7 @@ def _rest_of_calls(lark: Lark, tool_format: ToolCallFormat, tools: Sequence[Tool
 
 
 def _harmony(lark: Lark, chat: Chat, tools: Sequence[Tool], content: str | None) -> str:
-    """A call ends the turn. Its recipient may come before or after its channel."""
+    """The expression for gpt-oss. A call ends the turn, and its recipient may come before or after its channel."""
     fixed, text = lark.fixed, lark.text_without(HARMONY.tags)
     channel, message = fixed("<|channel|>"), fixed("<|message|>")
     is_free = content is None and chat.tool_choice != "required"
@@ -112,7 +113,7 @@ def _arguments_grammar(lark: Lark, tool_format: ToolCallFormat, tool: Tool) -> s
 
 
 def _write_arguments(lark: Lark, schema: dict[str, Any], tool_format: ToolCallFormat, is_strict: bool) -> str:
-    """This and all below it run in the sandbox."""
+    """Returns the expression for a tool's arguments. This function and all below it run in the sandbox."""
     if schema["type"] != "object":
         raise KTransformersError("their type must be 'object'.")
     if not is_strict:
@@ -127,7 +128,7 @@ def _write_arguments(lark: Lark, schema: dict[str, Any], tool_format: ToolCallFo
 
 
 class _TaggedParameters:
-    """A string has no quotes here, so llguidance's JSON grammar serves only the other kinds."""
+    """The grammar of arguments in XML-like tags. Strings have no quotes there, so `%json` serves only other types."""
 
     def __init__(
         self, lark: Lark, tool_format: ToolCallFormat, delimiters: Delimiters, root: Schema, is_strict: bool
@@ -161,7 +162,7 @@ class _TaggedParameters:
         return " ".join(expressions)
 
     def _value(self, schema: object) -> str | None:
-        """With the markup around it. None if no value fits."""
+        """The expression for a value and the tags around it, or None if no value fits the schema."""
         lark, (_, middle, end) = self._lark, self._delimiters
         found = [(branch, allowed_types(branch)) for branch in branches(schema, self._root)]
         if any("$ref" in part for branch, _ in found for part in branch):  # nothing is known of what it refers to
@@ -171,7 +172,7 @@ class _TaggedParameters:
             value = lark.json(self._standalone({"allOf": [schema, {"type": others}]}), self._is_strict)
             choices.append(f"{value} {lark.fixed(end)}")
 
-        # The parser will take a string that looks like another kind for that kind, whose rules it may break.
+        # The parser would read a string that looks like another type as that type, and it might then break the schema.
         is_ambiguous = not self._tool_format.before_string and any(
             types - {"string", "null", "boolean"} and not _ANNOTATIONS.issuperset(part)
             for branch, types in found
@@ -185,7 +186,7 @@ class _TaggedParameters:
         return lark.rule(either(choices)) if choices else None
 
     def _string(self, found: list[list[Schema]], conditions: list[str], tag: str) -> str | None:
-        """Through its end tag. None if no string fits, as a model that had begun one would be stuck in mid-answer."""
+        """The expression for a string and its end tag. None if no string fits, as the model would get stuck in one."""
 
         def write(lark: Lark) -> str:
             return lark.through(lark.text_without(self._tool_format.value_ends, *conditions), tag)
@@ -219,7 +220,7 @@ class _TaggedParameters:
                 self._refuse_if_strict("a string's 'format'")
 
     def _standalone(self, schema: Schema) -> Schema:
-        """With the tool's whole schema inside it, for references to point into."""
+        """Embeds the tool's whole schema in a parameter's schema, so that its `$ref`s still resolve."""
         moved = _with_moved_references(schema)
         return schema if moved == schema else {**moved, "$defs": {"tool": _with_moved_references(self._root)}}
 
@@ -229,7 +230,7 @@ class _TaggedParameters:
 
 
 def _search(pattern: str) -> str | None:
-    """A schema's pattern may match anywhere, and a grammar's has no anchors. None if some cannot be taken out."""
+    """Converts a schema's pattern, which may match anywhere, to a lexeme. None if it has flags or inner anchors."""
     if _FLAGS.search(pattern):
         return None
     choices = []
@@ -255,7 +256,7 @@ def _alternatives(pattern: str) -> list[list[str]]:
 
 
 def _without_hard_patterns(schema: Any) -> Any:
-    """Even when lenient, llguidance refuses a look-around, which is common in the pattern of an e-mail address."""
+    """Drops the patterns that llguidance rejects, such as the look-arounds that are common for e-mail addresses."""
     if isinstance(schema, list):
         return list(map(_without_hard_patterns, schema))
     if not isinstance(schema, Mapping):

@@ -14,21 +14,21 @@ from ktransformers.chat.tool_formats import atoms
 from ktransformers.engine.cancellation import Cancelled
 from ktransformers.errors import KTransformersError
 
-MAX_SECONDS_EACH, MAX_SECONDS_IN_ALL = 3, 15  # to check a request's schemas
+MAX_SECONDS_EACH, MAX_SECONDS_IN_ALL = 3, 15  # for checking the schemas of one request
 MAX_GRAMMAR = 2**24  # characters
 
 ANY_TEXT = "/(?s:.*)/"
-GAP = r"/[ \n]{1,3}/?"  # bounded, like all whitespace here, or a small model might write nothing else
+GAP = r"/[ \n]{1,3}/?"  # all whitespace is bounded, or a small model might write nothing else
 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}  # a model that may not indent its JSON goes astray
+_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}  # forbidding indentation hurts the output
 _SANDBOX = Sandbox(__name__, workers=8)
 
 
 class Lark:
     def __init__(self, marker_tokens: Mapping[str, int]) -> None:
         self._marker_tokens = marker_tokens
-        self._rules: dict[str, str] = {}  # by name and options
+        self._rules: dict[str, str] = {}  # each rule's body, by its name and options
         self._size = 0
         self._limit = TimeLimit(MAX_SECONDS_IN_ALL)
 
@@ -37,9 +37,9 @@ class Lark:
         return "\n".join(["%llguidance {}", f"start: {start}", *lines])
 
     def from_schema(self, write: Callable[..., str], schema: Schema, owner: str, *arguments: Hashable) -> str:
-        """The expression that `write(lark, schema, *arguments)` returns.
+        """Returns the expression of `write(lark, schema, *arguments)`, and adds its rules. `owner` is for errors.
 
-        A client wrote the schema, so `write` runs in the sandbox, where it may recurse and may call llguidance.
+        The schema is untrusted, so `write` runs in the sandbox, where it may recurse and may call llguidance.
         """
         markers, limit = tuple(self._marker_tokens.items()), TimeLimit(MAX_SECONDS_EACH)
         with enforcing(owner):
@@ -53,29 +53,29 @@ class Lark:
         return expression
 
     def fixed(self, text: str) -> str:
-        """A lexeme for each atom, since the lexer cannot go back. A marker must be its own token if it has one."""
+        """Matches exactly `text`, with a lexeme per atom as the lexer cannot backtrack. A marker must be its token."""
         tokens = self._marker_tokens
         return " ".join(f"<[{tokens[atom]}]>" if atom in tokens else literal(atom) for atom in atoms(text))
 
     def json(self, schema: Schema, is_strict: bool = True, may_indent: bool = False) -> str:
-        """Unless it is strict, the keywords that llguidance cannot enforce are passed over."""
+        """Matches JSON that fits the schema. Unless `is_strict`, keywords that llguidance lacks are ignored."""
         options = {**(_INDENTED if may_indent else _ONE_LINE), "lenient": not is_strict}
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options}, allow_nan=False)}")
 
     def text_without(self, markers: Collection[str], *conditions: str) -> str:
-        """Each condition is one more regular expression for it to match."""
+        """Matches text that contains none of the markers, and that matches each regular expression in `conditions`."""
         banned = [f"~({ANY_TEXT} {either(map(literal, markers))} {ANY_TEXT})"] if markers else []
         return self._define("TEXT", "", " & ".join([ANY_TEXT, *banned, *conditions]))
 
     def through(self, text: str, marker: str) -> str:
-        """Text, up to and with the first `marker`, in any tokens."""
+        """Matches `text` up to and including the first `marker`, however that is tokenized."""
         return self._define("through", "[lazy]", f"{text} {literal(marker)}")
 
     def rule(self, body: str) -> str:
         return self._define("rule", "", body)
 
     def _define(self, prefix: str, options: str, body: str) -> str:
-        """Named after its body, so that the rules of two grammars can be merged. Case tells a lexeme from a rule."""
+        """Names a rule by the hash of its body, so that grammars can be merged. Upper case makes it a lexeme."""
         digest = hashlib.sha256(body.encode(errors="surrogatepass")).hexdigest()[:24]
         name = f"{prefix}_{digest.upper() if prefix.isupper() else digest}"
         self._add(name + options, body)
@@ -98,7 +98,7 @@ def either(choices: Iterable[str]) -> str:
 
 @contextmanager
 def enforcing(owner: str) -> Iterator[None]:
-    """An error in the block gives a cause, and this adds whose schema it is."""
+    """Prefixes any error in the `with` body with "cannot enforce" and the schema's owner."""
     try:
         yield
     except Cancelled:
@@ -108,12 +108,12 @@ def enforcing(owner: str) -> Iterator[None]:
 
 
 def check_schema(schema: Schema, owner: str) -> None:
-    """By itself, so that an error names the schema and not a line of our grammar."""
+    """Compiles the schema on its own, so that an error names the schema and not a line of our grammar."""
     Lark({}).from_schema(_check_strictly, schema, owner)
 
 
 def compile_schema(schema: Schema, is_strict: bool) -> None:
-    """For the sandbox. It raises the cause if that fails."""
+    """Raises if the schema cannot be enforced. Call it only in the sandbox."""
     if not is_possible(_json_source(schema, is_strict)):
         raise KTransformersError("no value fits it.")
     for string in patterned_strings(schema):  # in an array, which compiles even if no such string exists

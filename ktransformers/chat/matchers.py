@@ -1,4 +1,4 @@
-"""llguidance's side of a constraint, and the trials that find a grammar's faults. Both run in worker processes."""
+"""The llguidance matchers behind a constraint, and trial runs that find a grammar's faults. Both run in the sandbox."""
 
 import random
 import re
@@ -10,7 +10,7 @@ import llguidance
 from ktransformers.chat.sandbox_worker import ask_parent
 from ktransformers.errors import KTransformersError
 
-# llguidance's own bounds on size refuse ordinary schemas, some only in mid-answer. The worker's limits replace them.
+# llguidance's size limits reject ordinary schemas, some only midway. The worker's limits replace them.
 _limits = partial(
     llguidance.LLParserLimits,
     max_items_in_row=2**31,
@@ -20,11 +20,11 @@ _limits = partial(
     verbose_errors=False,
 )
 _MASKING = _limits(step_lexer_fuel=500_000, step_max_items=500_000)  # a mask gives up after tens of milliseconds
-# Only a mask renews the lexer's fuel. Without the precomputation, it is unlimited until the first mask.
+# Only computing a mask refills the lexer's fuel. Without precomputation, it is unlimited until the first mask.
 _FILTERING = _limits(precompute_large_lexemes=False)
 _MAX_FORCED = 1024  # bytes
 _PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
-_CAUSES = {  # where its words are about its own options or its insides
+_CAUSES = {  # replacements for llguidance's messages that mention its options or internals
     "fuel exhausted|lexer precomputation|lexer error|initial lexer|Unable to determine if regex is empty": (
         "a pattern, a length or a range of numbers in it is too complex."
     ),
@@ -32,20 +32,20 @@ _CAUSES = {  # where its words are about its own options or its insides
     "oneOf constraints": "the choices of a oneOf may overlap. Use anyOf instead.",
 }
 
-_BYTES = range(255)  # the last one marks a special token
+_BYTES = range(255)  # byte 255 marks a special token
 _PLAIN = [byte for byte in range(32, 127) if byte not in b'"\\<']  # they neither end a string nor begin an escape
 _STEPS = 300
-_STEPS_PER_MASK = 50  # at most, since only a mask renews the lexer's fuel
+_STEPS_PER_MASK = 50  # at most, since only computing a mask refills the lexer's fuel
 _MAX_WALKS = 32  # for one schema, or easy patterns would add up to its time limit
 
 _walked: set[str] = set()  # a worker checks one schema at a time
 
 
-Mask = tuple[bytes, bool]  # a bit for each token, and whether the answer may end
+Mask = tuple[bytes, bool]  # a bit for each allowed token, and whether the output may end here
 
 
 class Matchers:
-    """Each answer's place in the grammar, by the answer's id. `tokens` are those that it has gained since last time."""
+    """A matcher for each sequence id. `tokens` are always those that the sequence has gained since the last call."""
 
     def __init__(self, token_bytes: list[bytes]) -> None:
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokenizer(token_bytes)))
@@ -53,14 +53,14 @@ class Matchers:
         self._matchers: dict[int, llguidance.LLMatcher] = {}
 
     def compile(self, source: str) -> Mask:
-        """Returns the mask of an answer's first token."""
+        """Compiles the grammar, and returns the mask for the first token."""
         self._source = source
         matcher = self._masking.deep_copy()
         bits = matcher.compute_bitmask()  # some faults show only now
         return bits, _checked(matcher).is_accepting()
 
     def mask(self, sequence: int, tokens: Sequence[int]) -> Mask | None:
-        """None if it is too much work. That can spoil the lexer, which the answers share, so all others may follow."""
+        """Returns None if the mask is too much work. The sequences share a lexer, so the others may then fail too."""
         if sequence not in self._matchers:
             self._matchers[sequence] = self._masking.deep_copy()
         matcher = self._matchers[sequence]
@@ -69,7 +69,7 @@ class Matchers:
         return None if matcher.is_error() else (bits, matcher.is_accepting())
 
     def filter(self, sequence: int, tokens: Sequence[int], candidates: Sequence[int]) -> tuple[list[int], bool]:
-        """The candidates that may come next, and whether the answer may end. After masks, it needs a new id."""
+        """Returns the candidates that may come next, and whether the output may end. An id cannot also use `mask`."""
         if sequence not in self._matchers:
             self._matchers[sequence] = self._filtering.deep_copy()
         matcher = self._matchers[sequence]
@@ -92,7 +92,7 @@ class Matchers:
 
 
 class _Tokenizer:
-    """As llguidance takes it. The last token is its end token."""
+    """The tokenizer interface that llguidance expects. The last token is its EOS."""
 
     bos_token_id = None
 
@@ -101,12 +101,12 @@ class _Tokenizer:
         self.eos_token_id = len(token_bytes) - 1
 
     def __call__(self, text: bytes) -> list[int]:
-        """Of the text that the grammar forces. Only the first token is used, and a long text comes for each one."""
+        """Tokenizes forced text. That is cut short, as it comes again for each token and only the first is used."""
         return ask_parent(text[:_MAX_FORCED].decode(errors="ignore").encode()) or []
 
 
 def _checked(matcher: llguidance.LLMatcher) -> llguidance.LLMatcher:
-    """It raises llguidance's cause, without the place in our grammar and the listing of it."""
+    """Raises the matcher's error, if any, without the position in our grammar and the listing of it."""
     if not matcher.is_error():
         return matcher
     first, *others = _PLACE.sub("", matcher.get_error()).split("\n")
@@ -115,7 +115,7 @@ def _checked(matcher: llguidance.LLMatcher) -> llguidance.LLMatcher:
 
 
 def is_possible(source: str) -> bool:
-    """Whether any text begins the grammar. It raises the cause if that does not compile."""
+    """Whether the grammar accepts any first byte. Raises if it does not compile."""
     matcher = _compiled(source)
     return any(matcher.validate_tokens([byte]) for byte in _BYTES)
 
@@ -125,7 +125,7 @@ def begin_schema() -> None:
 
 
 def walk(source: str, start: bytes = b"") -> None:
-    """Writes a random text. After an easy start, a pattern can need exponential time to allow even one byte."""
+    """Generates random text from the grammar, to find patterns that start fast and then need exponential time."""
     if source in _walked or len(_walked) < _MAX_WALKS:
         _walked.add(source)
         _walk(source, start)
@@ -138,7 +138,7 @@ def _walk(source: str, start: bytes) -> None:
         return
     allowed: list[int] = []
     for step in range(_STEPS):
-        # A mask costs as much as many bytes, so the last one serves for as long as its bytes are taken.
+        # A mask costs as much as many bytes, so the last one is reused while the matcher accepts its bytes.
         if step % _STEPS_PER_MASK and matcher.try_consume_tokens([generator.choice(allowed)]):
             continue
         mask = _checked(matcher).compute_logit_bias()

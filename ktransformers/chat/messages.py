@@ -1,4 +1,4 @@
-"""A chat and its answer, whichever protocol carries them."""
+"""A chat, and the deltas of the model's output, in a form that all protocols share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ Json = dict[str, Any]
 class ToolCall:
     id: str
     name: str
-    arguments: str  # JSON, if the model or client got it right
+    arguments: str  # JSON text, which may be malformed
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Message:
     name: str | None = None
     reasoning: str | None = None
     tool_calls: Sequence[ToolCall] = ()
-    call_id: str | None = None  # of the call that a tool's message answers
+    call_id: str | None = None  # in a tool message, the id of the call that it answers
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Tool:
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # a JSON schema
-    is_strict: bool = False  # its arguments must follow the schema even where the model is free not to call it
+    is_strict: bool = False  # the arguments are constrained to the schema even with tool_choice "auto"
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class Chat:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None  # with "required": exactly one call, of this tool
     parallel_tool_calls: bool = True
-    schema: Mapping[str, Any] | None = None  # of the content; {"type": "object"} is any JSON object
+    schema: Mapping[str, Any] | None = None  # the JSON schema of the content; {"type": "object"} is any JSON object
     stop: Sequence[str] = ()
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    force_think: bool = False  # the prompt opens the reasoning, if the template does not
+    force_think: bool = False  # end the prompt with the reasoning's start marker, if the template does not
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class ToolCallStart:
 @dataclass(frozen=True)
 class ArgumentsDelta:
     index: int
-    text: str  # more of their JSON
+    text: str  # the next part of the arguments' JSON
 
 
 Delta = ContentDelta | ReasoningDelta | ToolCallStart | ArgumentsDelta

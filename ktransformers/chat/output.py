@@ -1,6 +1,7 @@
-"""What the parsers are built from: a scanner over text that is still arriving, and the output that they write to.
+"""The building blocks of the streaming parsers: a scanner over incoming text, and a buffer of output deltas.
 
-No step decides before the text leaves no doubt, so the result cannot depend on how the text was cut.
+A parser is a generator that yields when it needs more text. It decides nothing while the text is ambiguous, so the
+result does not depend on where the tokens split the text.
 """
 
 import re
@@ -20,6 +21,8 @@ SPACE = re.compile(r"\s*")
 
 
 class Scanner:
+    """Reads text that is still arriving. The methods that return a `Parse` must be called with `yield from`."""
+
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
@@ -27,7 +30,7 @@ class Scanner:
         self._is_closed = False
 
     def add(self, text: str, is_last: bool) -> None:
-        """Also forgets what has been read, which keeps the time linear."""
+        """Appends text, and drops what has been read, which keeps parsing linear in time."""
         read = self._at if self._bookmark is None else self._bookmark
         self._text, self._at, self._is_closed = self._text[read:] + text, self._at - read, is_last
         if self._bookmark is not None:
@@ -44,7 +47,7 @@ class Scanner:
         self._at, self._bookmark = self._bookmark, None
 
     def until(self, markers: Iterable[str], sink: Sink) -> Parse[str]:
-        """Passes on the text before the first marker, and returns that marker, unread. At the end, returns ""."""
+        """Sends the text before the first marker to `sink`, and returns that marker unread, or "" at the end."""
         whole, whole_or_begun = _patterns(tuple(markers))
         while True:
             match = (whole if self._is_closed else whole_or_begun).search(self._text, self._at)
@@ -58,7 +61,7 @@ class Scanner:
             yield
 
     def sees(self, *markers: str) -> Parse[str]:
-        """The marker that comes next, after any whitespace, or "". Reads nothing."""
+        """Returns the marker that comes next after any whitespace, or "". It consumes nothing."""
         whole, whole_or_begun = _patterns(markers)
         gap = yield from self._measure(SPACE)
         while True:
@@ -68,18 +71,18 @@ class Scanner:
             yield
 
     def take(self, *markers: str) -> Parse[str]:
-        """Like `sees`, but reads the marker and the whitespace before it."""
+        """Like `sees`, but consumes the marker and the whitespace before it."""
         if marker := (yield from self.sees(*markers)):
             self._read((yield from self._measure(SPACE)) + len(marker))
         return marker
 
     def take_each(self, markers: Iterable[str]) -> Parse[None]:
-        """In order, and forgiving any that the model has left out."""
+        """Consumes the markers in order, and tolerates any that the model has left out."""
         for marker in markers:
             yield from self.take(marker)
 
     def span(self, characters: re.Pattern[str]) -> Parse[str]:
-        """Reads a run of a class of characters."""
+        """Consumes and returns a run of `characters`."""
         return self._read((yield from self._measure(characters)))
 
     def peek(self) -> Parse[str]:
@@ -89,7 +92,7 @@ class Scanner:
         return self._text[self._at : self._at + 1]
 
     def skip(self, seen: str) -> str:
-        """Reads what `until` or `peek` has just returned."""
+        """Consumes what `until` or `peek` has just returned."""
         return self._read(len(seen))
 
     def _read(self, count: int) -> str:
@@ -108,7 +111,7 @@ class Scanner:
 
 @cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """For a whole marker; and for that or, by preference, the start of one at the end of the text."""
+    """One pattern for a whole marker, and one that also matches a partial marker at the end of the text."""
 
     def any_of(texts: Iterable[str]) -> str:
         return "|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)"
@@ -119,19 +122,21 @@ def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str
 
 
 class Output:
+    """Collects a parser's deltas, and applies the stop strings and the limit on tool calls."""
+
     def __init__(self, stop: Sequence[str], max_calls: int | None = None) -> None:
-        self.is_stopped = False  # nothing more gets through
+        self.is_stopped = False  # later deltas are dropped
         self.is_reasoning = False
         self.stop = stop
-        self.stop_string: str | None = None  # the one that was met
-        self.calls = 0  # that have ended
+        self.stop_string: str | None = None  # the one that matched
+        self.calls = 0  # how many tool calls are complete
         self._max_calls = max_calls
         self._deltas: list[Delta] = []
         self._held = ""  # content that may be the start of a stop string
 
     def content(self, text: str) -> None:
         text = self._held + text
-        # The one that ends first wins, as it would if the text came a character at a time.
+        # The stop string that ends first wins, as it would if the text came a character at a time.
         if found := [(start + len(stop), start) for stop in self.stop if (start := text.find(stop)) >= 0]:
             end, start = min(found)
             self._held, self.stop_string = text[:start], text[start:end]
@@ -184,7 +189,7 @@ class Trimmer:
 
     def __init__(self, sink: Sink, follows_marker: bool) -> None:
         self._sink = sink
-        self._gap: list[str] = []  # whitespace that only more text will let through
+        self._gap: list[str] = []  # whitespace that is held back until more text follows
         self._has_text = False
         self._follows_marker = follows_marker
 
@@ -205,7 +210,7 @@ class Trimmer:
 
 
 def _start_of_overlap(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that is a start of `stop`."""
+    """The index of the longest suffix of `text` that is a prefix of `stop`, or else `len(text)`."""
     start = text.find(stop[0], max(0, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

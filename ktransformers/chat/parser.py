@@ -1,4 +1,4 @@
-"""Parses an answer into reasoning, content and tool calls."""
+"""The reasoning parser: splits a model's output into reasoning, content and tool calls while it streams."""
 
 import re
 
@@ -8,7 +8,7 @@ from ktransformers.chat.reasoning import ReasoningMarkers, ReasoningState
 from ktransformers.chat.tool_formats import HARMONY, NAME, ToolCallFormat
 from ktransformers.chat.tool_parser import ToolCallParser
 
-_RESULT = "<tool_response>"  # a model that goes on with this after a call is making the result up
+_RESULT = "<tool_response>"  # after a call, this means that the model is inventing the result
 
 _HARMONY_HEADER_STARTS = ("<|start|>", "<|channel|>")
 _HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -17,6 +17,8 @@ _HARMONY_BOILERPLATE = re.compile(r"<\|start\|>\w*|<\|channel\|>\w*|<\|constrain
 
 
 class OutputParser:
+    """For every format but gpt-oss's: optional reasoning, and then content mixed with tool calls."""
+
     def __init__(
         self,
         chat: Chat,
@@ -34,11 +36,11 @@ class OutputParser:
         self._output = output
         self._calls = ToolCallParser(tool_format, chat.tools, scanner, output)
         self._openers = tool_format.openers if chat.tools else ()
-        self._dropped_markers = reasoning.parts  # until a call has begun, a tag such as </parameter> is only text
+        self._dropped_markers = reasoning.parts  # before the first call, a tag like </parameter> is text
 
     def read(self) -> Parse[None]:
         scanner, output = self._scanner, self._output
-        # Only at the start are the tags markers, so that an answer can speak of them.
+        # Reasoning tags are markers only at the start of the output, so that the content can mention them.
         tag = yield from scanner.take(*self._reasoning.texts)
         if tag == self._reasoning.start or (self._thinking == "open" and not tag):
             output.is_reasoning = True
@@ -76,6 +78,8 @@ class OutputParser:
 
 
 class HarmonyParser:
+    """For gpt-oss, whose output is a series of messages, each with a header that names its channel."""
+
     def __init__(self, chat: Chat, scanner: Scanner, output: Output) -> None:
         self._chat = chat
         self._scanner = scanner
@@ -103,7 +107,7 @@ class HarmonyParser:
                 yield from self._read_prose(output.content)
 
     def _read_header(self) -> Parse[str]:
-        """Empty if there is none. If no message follows it, any text that it holds is content."""
+        """Returns "" if there is no header. A header that no message follows is passed on as content."""
         if not (yield from self._scanner.sees(*_HARMONY_HEADER_STARTS, "to=", "<|constrain|>")):
             return ""
         parts: list[str] = []

@@ -1,4 +1,4 @@
-"""One model's way from a chat to tokens, and from tokens back to an answer."""
+"""The entry point of `chat/`: turns a chat or a text into a prompt, with the detokenizer and grammar for its output."""
 
 import re
 import threading
@@ -26,26 +26,26 @@ from ktransformers.engine.cancellation import check_cancelled
 from ktransformers.engine.requests import Constraint, ContextExceeded
 from ktransformers.errors import KTransformersError, unknown_name
 
-_SLICE = 2**17  # characters
+_SLICE = 2**17  # characters that are tokenized at once, to estimate a length
 _MAX_CHARACTERS = 8_000_000
 _MAX_ITEMS = 10_000
 _BAR_DELIMITED = re.compile(
     r"<[|\uff5c].+[|\uff5c]>"
-)  # as in <|im_start|>, which llama.cpp too takes for a control token
+)  # as in <|im_start|>, which llama.cpp also treats as a control token
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """Each choice takes a reader and a constraint of its own."""
+    """Token ids, and factories for the state that each sequence sampled from them needs."""
 
     ids: list[int]
     new_detokenizer: Callable[[], Detokenizer]
     new_constraint: Callable[[], Constraint | None]
-    reasoning_end: Sequence[int] = ()  # the tokens with which the model would leave its reasoning
+    reasoning_end: Sequence[int] = ()  # the tokens that end the model's reasoning
 
 
 class ChatProcessor:
-    """Safe to share between threads."""
+    """Holds one model's tokenizer, chat template and tool-call format. It is thread-safe."""
 
     def __init__(
         self,
@@ -55,9 +55,9 @@ class ChatProcessor:
         context: int | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        """`vocabulary` is the number of logits. A text that is far longer than `context` is refused early.
+        """`vocab_size` is the number of logits. A text that is far longer than `context` is rejected early.
 
-        A chat's own options win over `template_kwargs`.
+        `template_kwargs` are defaults, which a chat's own override.
         """
         self._context, self._template_kwargs = context, template_kwargs or {}
         self._vocabulary = Vocabulary(tokenizer, vocab_size)
@@ -70,7 +70,7 @@ class ChatProcessor:
         self._efforts = effort_levels(self._plain_template)
         self.stop_token_ids = self._with_turn_ends(stop_token_ids)
 
-        # A special token is not text, unless it is a marker or part of one.
+        # The detokenizer skips special tokens, except those that a parser needs as markers.
         added, special = self._vocabulary.added, self._vocabulary.special
         markers = (*reasoning.texts, *tool_format.tags, *tool_format.wrappers)
         self._marker_tokens = {atom: added[atom] for marker in markers for atom in atoms(marker) if atom in added}
@@ -85,7 +85,7 @@ class ChatProcessor:
 
     @property
     def template(self) -> str:
-        """Empty if the model has none."""
+        """The chat template's source, or "" if the model has none."""
         return self._plain_template.source
 
     @property
@@ -94,7 +94,8 @@ class ChatProcessor:
 
     def chat_prompt(self, chat: Chat) -> Prompt:
         _check(chat)
-        # Before any other work. An assistant's messages do not count yet, as a template may cut their reasoning out.
+        # Reject a huge chat before rendering it. Assistant messages are not counted yet, because the template may drop
+        # their reasoning.
         self._check_length("".join(message.content for message in chat.messages if message.role != "assistant"))
         uses_tools = chat.tools or any(message.tool_calls for message in chat.messages)
         template = self._tool_template if uses_tools else self._plain_template
@@ -130,7 +131,7 @@ class ChatProcessor:
     def text_prompt(
         self, prompt: str | Sequence[int], stop: Sequence[str] = (), schema: Schema | None = None
     ) -> Prompt:
-        """A raw completion, which is all content."""
+        """A prompt for a raw completion: no template is applied, and all of the output is content."""
         _check_stop(stop)
 
         def parse(scanner: Scanner, output: Output) -> Parse[str]:
@@ -149,18 +150,18 @@ class ChatProcessor:
         return self._vocabulary.bytes_of(token)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
+        """The text of the ids, without special tokens."""
         data = b"".join(self.token_bytes(token) for token in ids if token not in self._vocabulary.special)
         return data.removeprefix(b" " if self._vocabulary.adds_prefix_space else b"").decode(errors="replace")
 
     def _with_turn_ends(self, stop_token_ids: Collection[int]) -> frozenset[int]:
-        """A fine-tune's config often names only its base model's EOS, so the tokenizer and the template count too."""
+        """Adds the tokenizer's EOS and the template's end-of-turn token, which a fine-tune's config often lacks."""
         added, tokenizer = self._vocabulary.added, self._vocabulary.tokenizer
         stops = {
             *stop_token_ids,
             *(added[end] for end in (tokenizer.eos_token, *self._tool_format.turn_ends) if end in added),
         }
-        if self._tool_format is HARMONY:  # where this ends only the reasoning, though some files list it
+        if self._tool_format is HARMONY:  # there, <|end|> only ends the reasoning, though some configs list it
             return frozenset(stops - {added.get("<|end|>")})
         gap = self._plain_template.turns.partition(ANSWER["content"])[2].partition(QUESTION["content"])[0].strip()
         if stops.isdisjoint(self._vocabulary.encode(gap)):
@@ -171,7 +172,7 @@ class ChatProcessor:
         return frozenset(stops)
 
     def _find_control_tokens(self, markers: Collection[str]) -> ControlTokens:
-        """Makers mark only some as special: DeepSeek's tokens for the roles are ordinary added tokens."""
+        """Not all control tokens are marked as special: DeepSeek's role tokens are ordinary added tokens."""
         vocabulary, reasoning = self._vocabulary, self._reasoning
         templates = self._plain_template, self._tool_template
         written = "\n".join([*markers, *(template.source + template.turns for template in templates)])
@@ -184,7 +185,7 @@ class ChatProcessor:
             or _BAR_DELIMITED.fullmatch(text)
             or (text in tags and text in self._plain_template.turns and text not in "".join(markers))
         }
-        # Where reasoning is a message of its own, its markers are made of the tokens that frame any message.
+        # If reasoning is a message of its own, its markers consist of the tokens that frame every message.
         parts = reasoning.parts if reasoning.end in vocabulary.added else ()
         return ControlTokens(vocabulary, control, tags, (reasoning.start, reasoning.end, *parts))
 
@@ -201,7 +202,7 @@ class ChatProcessor:
             raise
 
     def _check_length(self, text: str) -> None:
-        """A tokenizer takes some 300 bytes a character, so a log file pasted whole could exhaust the memory."""
+        """Rejects a text that cannot fit before it is tokenized, which takes about 300 bytes a character."""
         if (context := self._context) and len(text) > min(8 * context, _MAX_CHARACTERS):
             count = 0
             for end in range(_SLICE, len(text), _SLICE):
@@ -223,12 +224,12 @@ class ChatProcessor:
 
 
 def _is_tag(token: str) -> bool:
-    """Added tokens may also be words, or runs of spaces or of one sign."""
+    """Whether an added token looks like markup. Others are words, or runs of spaces or of one symbol."""
     return not token[0].isalnum() and not token[0].isspace() and len(set(token)) > 2
 
 
 def check_item_count(count: int) -> None:
-    """Of messages and calls. Matching results to calls takes quadratic time, as do some templates."""
+    """Limits messages plus tool calls: matching results to calls takes quadratic time, as do some templates."""
     if count > _MAX_ITEMS:
         raise KTransformersError(f"the chat has {count:,} messages and calls, and the limit is {_MAX_ITEMS:,}.")
 
@@ -241,13 +242,11 @@ def _check(chat: Chat) -> None:
     names = Counter(tool.name for tool in chat.tools)
     for name, count in names.items():
         if not name or not NAME.fullmatch(name):
-            raise KTransformersError(
-                f"a tool's name must consist of letters, digits and _ - . : /, unlike {name!r:.80}."
-            )
+            raise KTransformersError(f"the tool name {name!r:.80} is not valid. Use only letters, digits and _ - . : /")
         if count > 1:
             raise KTransformersError(f"{count} tools have the name {name!r:.80}.")
     if chat.tool_choice == "required" and not names:
-        raise KTransformersError("a call is required, but there are no tools.")
+        raise KTransformersError("tool_choice requires a tool call, but there are no tools.")
     if chat.required_tool is not None and chat.required_tool not in names:
         raise KTransformersError(unknown_name("tool", chat.required_tool[:80], names))
 

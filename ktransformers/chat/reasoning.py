@@ -1,4 +1,4 @@
-"""How a model marks its reasoning, and the levels of effort that it has. Both are learned from its chat template."""
+"""Finds a model's reasoning markers, such as <think>, and its levels of reasoning effort, by probing its template."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from ktransformers.chat.messages import Json
 from ktransformers.chat.template import ANSWER, QUESTION, REASONING_KEYS, ChatTemplate
 from ktransformers.chat.tool_formats import HARMONY
 
-ReasoningState = Literal["open", "closed", "possible", "unknown to the model"]  # at the end of the prompt
+ReasoningState = Literal["open", "closed", "possible", "unknown to the model"]  # at the prompt's end
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS = get_args(Effort)
@@ -25,15 +25,16 @@ _OF_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
 class ReasoningMarkers:
     start: str = "<think>"
     end: str = "</think>"
-    answer_start: str = ""  # of an answer that has no reasoning, where that has a marker too
-    parts: tuple[str, ...] = ()  # special tokens that make up a longer marker. By themselves they are not text.
-    are_known: bool = True  # to the model. If not, a prompt may still ask for them.
+    answer_start: str = ""  # starts an answer without reasoning, if the model marks that too
+    parts: tuple[str, ...] = ()  # special tokens inside a longer marker, which are never shown as text
+    are_known: bool = True  # whether the model was trained on them. If not, a prompt may still ask for them.
 
     @property
     def texts(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.start, self.end, self.answer_start)))
 
     def after(self, prompt: str) -> ReasoningState:
+        """Whether the prompt ends inside the reasoning, after it, or before it."""
         end = prompt[-200:].rstrip()
         if end.endswith(self.texts):
             return "closed" if end.endswith(self.texts[1:]) else "open"
@@ -55,7 +56,7 @@ def reasoning_markers(template: ChatTemplate, vocabulary: Vocabulary) -> Reasoni
 
 
 def _from_rendered_reasoning(template: ChatTemplate, on: str, off: str) -> ReasoningMarkers | None:
-    """From an assistant's message. `on` and `off` are the generation prompts, with and without thinking."""
+    """Renders a message with reasoning. `on` and `off` are the generation prompts with and without thinking."""
     thought = dict.fromkeys(REASONING_KEYS, _THOUGHT)
     blocks = [{"type": "thoughts", "text": _THOUGHT}, {"type": "response", "text": ANSWER["content"]}]  # for Apertus
     messages: list[Json] = [ANSWER | thought, ANSWER | {"content": {"blocks": blocks}}]
@@ -82,7 +83,7 @@ def _from_rendered_reasoning(template: ChatTemplate, on: str, off: str) -> Reaso
 
 
 def _from_empty_reasoning(on: str, off: str) -> ReasoningMarkers | None:
-    """Many templates turn thinking off by starting the answer with an empty thought."""
+    """Many templates turn thinking off by starting the answer with a pair of markers around nothing."""
     empty = off.removeprefix(on).strip() if off.startswith(on) else ""
     tags = list(_TAG.finditer(empty))
     if len(tags) == 2 and tags[0].start() == 0 and _OF_THINKING.search(empty):
@@ -91,7 +92,7 @@ def _from_empty_reasoning(on: str, off: str) -> ReasoningMarkers | None:
 
 
 def _from_tag_names(source: str, added_tokens: Collection[str]) -> ReasoningMarkers:
-    """A tag such as [/THINK], in the template or else in the vocabulary."""
+    """Looks for a closing tag such as [/THINK], first in the template and then in the vocabulary."""
     usual = ReasoningMarkers()
     for tags in (re.findall(r"[<\[◁]/[\w:|]+[>\]▷]", source), added_tokens):
         ends = [tag for tag in tags if tag[1:2] == "/" and _TAG.fullmatch(tag) and _OF_THINKING.search(tag)]
@@ -103,10 +104,10 @@ def _from_tag_names(source: str, added_tokens: Collection[str]) -> ReasoningMark
 
 
 def effort_levels(template: ChatTemplate) -> dict[str, str]:
-    """For each of `EFFORTS`, the nearest level that the template renders. Of two, the higher."""
+    """Maps each of `EFFORTS` to the nearest level that the template supports. A tie goes to the higher one."""
     if "reasoning_effort" not in template.source:
         return {}
-    if template.capabilities.tool_format is HARMONY:  # its template repeats any word
+    if template.capabilities.tool_format is HARMONY:  # its template prints any level, so probes tell nothing
         return {level: _nearest(level, ("low", "medium", "high")) for level in EFFORTS}
     texts = {level: template.probe([QUESTION], options=thinking_kwargs(level)) for level in (*EFFORTS, "probe_level")}
     unknown = texts["probe_level"]  # empty if the template raises on a level that it lacks

@@ -1,4 +1,4 @@
-"""Renders a chat template in a sandbox. It is a stranger's program, and Jinja does not limit its time or memory."""
+"""Renders a chat template in the sandbox. A template is untrusted code, and Jinja limits neither time nor memory."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -18,7 +18,7 @@ _SANDBOX = Sandbox(__name__, workers=8)
 
 
 def start_renderer() -> None:
-    """Optional. Called before a model loads, it saves the first render about a second of imports."""
+    """Starts the sandbox early, which saves the first render about a second of imports. This is optional."""
     _SANDBOX.start()
 
 
@@ -29,7 +29,7 @@ def render_chat(
     tools: Sequence[_Json] | None,
     options: _Json,
 ) -> str:
-    """The text of `tokenizer.apply_chat_template` with a generation prompt. Past a limit, it raises `LimitExceeded`."""
+    """Returns what `apply_chat_template` would, with a generation prompt. Raises `LimitExceeded` past a limit."""
     variables = {**tokenizer.special_tokens_map, "add_generation_prompt": True, **options}
     try:
         text = _SANDBOX.call(_render, source, messages, tools, variables, limit=TimeLimit(MAX_SECONDS))
@@ -44,7 +44,7 @@ def render_chat(
 
 
 def _render(source: str, messages: Sequence[_Json], tools: Sequence[_Json] | None, variables: _Json) -> str | None:
-    """In the worker. None if the text is too long to send back."""
+    """Runs in the worker. Returns None if the text is too long to send back."""
     text = _blank_tokenizer().apply_chat_template(messages, tools, chat_template=source, tokenize=False, **variables)
     return text if len(text) <= MAX_CHARACTERS else None
 

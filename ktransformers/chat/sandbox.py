@@ -1,7 +1,7 @@
-"""Runs code on untrusted input in worker processes, where it can hang, crash or exhaust its memory alone.
+"""Runs chat templates and grammars in worker processes, where a hang, a crash or a memory blowup harms nothing else.
 
 The model's process is never forked. A fresh interpreter, the fork server, does the slow imports once, and from then on
-forks a worker in milliseconds. `sandbox_worker.py` is the far side.
+forks a worker in milliseconds. `sandbox_worker.py` has the code of those processes.
 """
 
 import os
@@ -27,25 +27,25 @@ import psutil
 from ktransformers.engine.cancellation import check_cancelled, permit
 from ktransformers.errors import KTransformersError
 
-MAX_MEMORY = 512 * 2**20  # that a worker may allocate
+MAX_MEMORY = 512 * 2**20  # bytes that a worker may allocate
 
 _MAX_KEPT_MEMORY = 128 * 2**20  # a worker that has grown by more is not used again
 _MAX_IDLE = 4
-_TICK = 0.05  # seconds between two looks at a worker and at the request
-_QUEUE_TICK = 0.25  # likewise for a request that waits for a slot, of which there can be hundreds
-_SHORT_WAIT = 0.005  # seconds for which such a request keeps its turn
+_TICK = 0.05  # seconds between two checks of a worker's limits and of cancellation
+_QUEUE_TICK = 0.25  # the same for a request that waits for a worker, as hundreds may be waiting
+_SHORT_WAIT = 0.005  # seconds that such a request waits before it releases its permit
 _QUICK_SECONDS = 0.2  # of CPU time. A call that needs more is slow.
 _MAX_SLOW = 4
-_SLOW_NICENESS = 10  # a tenth of a core that the model is using, which is within _MAX_SLOWDOWN
-_MAX_SLOWDOWN = 20  # a limit counts CPU time, so that a busy machine refuses nothing, but a stalled worker must end too
-# Its own process group is out of the reach of the terminal's Ctrl-C. In a session of its own, Linux would also give it
-# its own share of the cores, whatever its niceness.
+_SLOW_NICENESS = 10  # gives it a tenth of a core that the model is using, which is within _MAX_SLOWDOWN
+_MAX_SLOWDOWN = 20  # a limit is on CPU time, but a stalled worker is killed after this many times as long
+# The fork server gets its own process group, so that Ctrl-C does not reach it. It gets no session of its own, because
+# Linux would then give it a separate share of the cores, whatever its niceness.
 _MAIN = """import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[1:]
 from ktransformers.chat.sandbox_worker import main; main()"""
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}
 
 _Result = TypeVar("_Result")
-_when_slow: ContextVar[Callable[["Worker"], None] | None] = ContextVar("when_slow", default=None)  # see `WorkerLimiter`
+_when_slow: ContextVar[Callable[["Worker"], None] | None] = ContextVar("when_slow", default=None)
 
 
 class LimitExceeded(KTransformersError):
@@ -53,7 +53,7 @@ class LimitExceeded(KTransformersError):
 
 
 class TimeLimit:
-    """CPU time, which several calls may share."""
+    """A budget of CPU time, which several calls may share."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -66,13 +66,13 @@ class TimeLimit:
 
 
 class Worker:
-    """A process with its own copy of its fork server's state. It exits when this object is freed. For one thread."""
+    """A process with a copy of its fork server's state. It exits when this object is freed. Not thread-safe."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._process = psutil.Process(connection.recv())
         self._first_memory = self._process.memory_info().rss
-        self._cpu_seconds = 0.0  # by the end of its last call
+        self._cpu_seconds = 0.0  # used up to the end of its last call
 
     def call(
         self,
@@ -81,10 +81,10 @@ class Worker:
         limit: TimeLimit,
         on_question: Callable[[Any], Any] = lambda _: None,
     ) -> _Result:
-        """Runs `function(state, *arguments)`, whose calls of `ask_parent` go to `on_question`.
+        """Runs `function(state, *arguments)` in the worker. Its calls of `ask_parent` go to `on_question`.
 
-        The function's exception becomes a KTransformersError with its first line. `LimitExceeded` and `Cancelled` also
-        end the worker.
+        An exception in the function becomes a KTransformersError with the same first line. `LimitExceeded` and
+        `Cancelled` also kill the worker.
         """
         check_cancelled()
         limit.check()
@@ -118,7 +118,7 @@ class Worker:
         self._connection.close()
 
     def lower_priority(self) -> None:
-        """For the rest of this call. Niceness belongs to a thread, and the worker then replaces the one that it has."""
+        """Lowers it for the rest of this call. Niceness belongs to a thread, which the worker then replaces."""
         niceness = self._process.nice() + _SLOW_NICENESS
         for thread in self._process.threads():
             if thread.id != self._process.pid:
@@ -159,7 +159,7 @@ class ForkServer:
         self._lock = threading.Lock()
 
     def start(self) -> "_ServerProcess":
-        """Unless it is running. It does not wait for `setup`."""
+        """Starts the process unless it is running, without waiting for `setup`."""
         with self._lock:
             if self._running is None or self._running.process.poll() is not None:
                 self._running = _ServerProcess(self._setup)
@@ -188,11 +188,11 @@ class Sandbox:
         os.register_at_fork(after_in_child=self._reset)  # two processes must not talk to one worker
 
     def start(self) -> None:
-        """Optional. The fork server then imports the module while the caller does something else."""
+        """Starts the fork server early, so that it imports the module while the caller does something else."""
         self._server.start()
 
     def call(self, function: Callable[..., _Result], *arguments: Any, limit: TimeLimit) -> _Result:
-        """It raises what `Worker.call` does."""
+        """Runs `function(*arguments)` in a worker. It raises the same errors as `Worker.call`."""
         return self._limiter.run(lambda: self._attempt(partial(function, *arguments), limit))
 
     def _attempt(self, function: Callable[[], _Result], limit: TimeLimit) -> _Result:
@@ -204,7 +204,7 @@ class Sandbox:
                 self._idle.put(worker)
 
     def _take_worker(self) -> Worker:
-        with suppress(queue.Empty):  # most calls are short, and a worker that has run before has filled its caches
+        with suppress(queue.Empty):  # prefer a used worker: its caches are warm, and most calls are short
             while True:
                 if (worker := self._idle.get(timeout=_TICK)).is_alive():
                     return worker
@@ -227,13 +227,13 @@ class WorkerLimiter:
         self._quick, self._slow = LifoSemaphore(quick), LifoSemaphore(_MAX_SLOW)
 
     def run(self, work: Callable[[], _Result]) -> _Result:
-        """`work` calls a worker, and may be run twice."""
+        """Runs `work`, which calls a worker. It is run again if the slow lane was full."""
         try:
             with suppress(_SlowLaneFull):
                 return copy_context().run(self._attempt, work, self._quick)
             return copy_context().run(self._attempt, work, self._slow)
         finally:
-            permit.get().reacquire()  # only now, as others need the slot
+            permit.get().reacquire()  # only after leaving the lane, which other requests are waiting for
 
     def _attempt(self, work: Callable[[], _Result], lane: "LifoSemaphore") -> _Result:
         def slow_down(worker: Worker) -> None:
@@ -258,9 +258,9 @@ class _SlowLaneFull(Exception):
 
 
 class LifoSemaphore:
-    """A semaphore that a cancelled request stops waiting for.
+    """A last-in, first-out semaphore. A cancelled request stops waiting for it.
 
-    The last to come is served first. A queue forms only behind slow work, and a newcomer should not wait for all of it.
+    A queue forms only behind slow work, and a new request should not have to wait for all of that.
     """
 
     def __init__(self, count: int) -> None:
@@ -318,7 +318,7 @@ class _ServerProcess:
             connection.send_bytes(setup)
 
     def last_error(self) -> str:
-        """Its stderr is open only until its setup is done."""
+        """The last line of the process's stderr, which stays open only until its setup is done."""
         assert self.process.stderr
         return self.process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
 
@@ -333,7 +333,7 @@ def _apply(_: object, function: Callable[[], _Result]) -> _Result:
 
 
 def _import_path() -> list[str]:
-    """This process's, without entries like "", which stand for the current folder."""
+    """This process's `sys.path`, without relative entries such as ""."""
     root = str(Path(__file__).parents[2])
     paths = [entry for entry in sys.path if os.path.isabs(entry)]
     return paths if root in paths else [root, *paths]  # it has to find this very copy of the package

@@ -1,4 +1,4 @@
-"""The far side of `sandbox.py`: the fork server and its workers."""
+"""The code that runs in the sandbox's own processes: the fork server and its workers. It must not import torch."""
 
 import ctypes
 import os
@@ -27,8 +27,8 @@ _connection: Connection | None = None  # to the model's process, once this is a 
 
 
 def main() -> NoReturn:
-    """On the socket at stdin, the setup arrives, and then a connection for each worker that is wanted."""
-    for ignored in (signal.SIGINT, signal.SIGTERM):  # a service manager signals every process, while requests go on
+    """The fork server. Its stdin is a socket, which brings the setup and then a connection for each new worker."""
+    for ignored in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, while requests still drain
         signal.signal(ignored, signal.SIG_IGN)
     sys.modules["torch"] = None  # type: ignore[assignment]  # or some versions of transformers would import it
     with Connection(os.dup(sys.stdin.fileno())) as connection:
@@ -44,13 +44,13 @@ def main() -> NoReturn:
                     parent.close()
                     _confine(server)
                     _serve(connection, state)
-                finally:  # the parent takes this for a lack of memory
+                finally:  # the parent reports this as running out of memory
                     os._exit(1)
     os._exit(0)
 
 
 def ask_parent(question: Any) -> Any:
-    """For a function in a worker. During the fork server's setup, the answer is None."""
+    """Calls back from a worker into the model's process. It returns None during the fork server's setup."""
     if _connection is None:
         return None
     _connection.send(("question", question, time.process_time()))
@@ -61,9 +61,8 @@ def _confine(server: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != server:  # it died before that call
         os._exit(1)
-    with suppress(
-        OSError
-    ):  # if the machine runs out of memory, the kernel should kill this process and not the model's
+    # If the machine runs out of memory, the kernel should kill this process and not the model's.
+    with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     limit = psutil.Process().memory_info().vms + MAX_MEMORY
@@ -76,7 +75,7 @@ def _serve(connection: Connection, state: object) -> NoReturn:
     _connection = connection
     connection.send(os.getpid())
     threading.stack_size(_STACK_BYTES)
-    while True:  # a thread cannot get its priority back, but a new one starts with this one's
+    while True:  # a thread cannot raise its priority again, but a new thread inherits this one's
         with ThreadPoolExecutor(1) as thread:
             thread.submit(_serve_until_lowered, connection, state, os.nice(0)).result()
 
@@ -91,5 +90,5 @@ def _reply(state: object, function: Callable[..., Any], arguments: tuple[Any, ..
         return "result", function(state, *arguments)
     except MemoryError:
         raise
-    except BaseException as error:  # a panic in Rust is no Exception
+    except BaseException as error:  # a panic in Rust is not an Exception
         return "error", first_line(error)[:1000]

@@ -1,4 +1,4 @@
-"""What a JSON schema says of one value, and the limits on a schema that show without compiling it."""
+"""Inspects JSON schemas without compiling them: the types that a value may have, and the limits on size and depth."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -34,32 +34,32 @@ def json_type(value: object) -> str:
 
 
 def branches(schema: object, root: Schema) -> list[list[Schema]]:
-    """A value fits the schema if it fits all the parts of some branch.
+    """Expands `$ref`, `allOf`, `anyOf` and `oneOf`. A value fits the schema if it fits all parts of some branch.
 
-    No part combines others. A part has a `$ref` only if that is no JSON pointer into `root`, so its target is unknown.
+    A part still has a `$ref` only if that is not a JSON pointer into `root`, so that its target is unknown.
     """
     expansion = _Expansion()
     found = expansion.of(schema, root, ())
-    for part in chain(*found):  # for the callers, which go through these
+    for part in chain(*found):  # count the work of the callers, which iterate over these
         expansion.count(_length(part.get("type")) + _length(part.get("enum")) // 8)
     return found
 
 
 def _is_endless(schema: object, root: Schema) -> bool:
-    """Whether no value fits it because its references go round in a circle."""
+    """Whether no value fits the schema because its references form a cycle."""
     expansion = _Expansion()
     return not expansion.of(schema, root, ()) and expansion.has_cycle
 
 
 class _Expansion:
-    """Unions multiply, and the parser asks between two tokens, so all work is counted."""
+    """Counts and limits its work: nested unions multiply, and the parser expands schemas between two tokens."""
 
     def __init__(self) -> None:
         self.has_cycle = False
         self._steps = 0
 
     def of(self, schema: object, root: Schema, enclosing: tuple[int, ...]) -> list[list[Schema]]:
-        """`enclosing` has the ids of the schemas that led here. A branch that comes back to one would never end."""
+        """`enclosing` has the ids of the schemas that led here. A branch that returns to one is a cycle."""
         self.count(1 + len(enclosing) // 8)
         if not isinstance(schema, Mapping):
             return [] if schema is False else [[]]
@@ -105,13 +105,13 @@ def allowed_types(branch: list[Schema]) -> frozenset[str]:
 
 
 def values_of(part: Schema) -> list[Any] | None:
-    """None unless it lists them."""
+    """The values of `const` or `enum`, or None if the part has neither."""
     values = [part["const"]] if "const" in part else part.get("enum")
     return values if isinstance(values, list) else None
 
 
 def parameter_types(parameters: Schema, key: str) -> frozenset[str]:
-    """Every kind, where the schema does not say. It may be any JSON at all, as only a constraint checks it."""
+    """The types that a parameter may have, or all if unknown. The schema may be malformed, as nothing checked it."""
     try:
         stated = [
             part["properties"][key]
@@ -119,7 +119,7 @@ def parameter_types(parameters: Schema, key: str) -> frozenset[str]:
             for part in branch
             if isinstance(part.get("properties"), Mapping) and key in part["properties"]
         ] or [parameters.get("additionalProperties")]
-        # A single schema stays as the grammar has seen it, so that the two reach the limits together.
+        # A single schema is not wrapped, so that it reaches the expansion limits exactly when the grammar does.
         found = branches(stated[0] if len(stated) == 1 else {"anyOf": stated}, parameters)
     except TooManyBranches:
         return JSON_TYPES
@@ -168,7 +168,7 @@ def string_conditions(part: Schema) -> Schema:
 
 
 def _resolved(reference: object, root: Schema) -> object:
-    """None unless it is a JSON pointer into `root`. Only llguidance follows one to an `$anchor` or an `$id`."""
+    """The target of a JSON pointer into `root`, or else None. Only llguidance follows `$anchor` and `$id`."""
     if not isinstance(reference, str):
         return None
     target: Any = root
@@ -186,13 +186,13 @@ def _length(value: object) -> int:
 
 
 def schema_text(schema: Schema) -> str:
-    """The one step that the model's process takes."""
+    """Checks the size and depth, and serializes the schema for the sandbox. This runs in the model's process."""
     level: list[object] = [schema]
     values = depth = 0
     while level := [each for each in level if isinstance(each, dict | list | tuple)]:
         if (depth := depth + 1) > MAX_DEPTH:
             raise KTransformersError(f"it is nested more deeply than the limit of {MAX_DEPTH} levels.")
-        _check_size(values := values + sum(map(len, level)))  # each takes a character, and is not even looked at
+        _check_size(values := values + sum(map(len, level)))  # each value takes at least a character
         level = list(chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level))
     try:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -203,13 +203,13 @@ def schema_text(schema: Schema) -> str:
 
 
 def check_references(root: Schema) -> None:
-    """A definition's depth is the least number of references that lead to it, so recursion adds nothing."""
+    """Rejects long chains and cycles of `$ref`. A definition's depth is its shortest chain, so recursion is fine."""
     for depth, level in enumerate(_reference_levels(root), 1):
         if depth > MAX_REFERENCE_DEPTH:
             raise KTransformersError(f"its chain of $ref is longer than the limit of {MAX_REFERENCE_DEPTH}.")
         for reference, target in level.items():
             with suppress(TooManyBranches):
-                if _is_endless(target, root):  # llguidance would find that out only in mid-answer
+                if _is_endless(target, root):  # llguidance would notice only midway through the output
                     raise KTransformersError(f"{reference!r:.80} leads only to itself, so no value fits it.")
 
 

@@ -1,4 +1,7 @@
-"""A chat template, and what it can do. Templates differ too much to be read, so small chats try them out."""
+"""A model's chat template: what it supports, and how a chat is fitted to it so that nothing is lost.
+
+Templates differ too much to be analysed, so their capabilities are found by rendering small chats, called probes.
+"""
 
 import inspect
 import json
@@ -16,7 +19,8 @@ from ktransformers.engine.cancellation import Cancelled
 from ktransformers.errors import KTransformersError
 
 _RESERVED = {"self", "messages", "conversations", "available_tools"}
-_CALL = ToolCall("functions.probe_tool:0", "probe_tool", '{"probe_key":  "probe_value"}')  # `tojson` would drop a space
+# The double space shows whether the template has re-encoded the arguments.
+_CALL = ToolCall("functions.probe_tool:0", "probe_tool", '{"probe_key":  "probe_value"}')
 _ARGUMENTS = json.loads(_CALL.arguments)
 _TOOL: Json = {"name": _CALL.name, "description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -29,24 +33,24 @@ ANSWER = {"role": "assistant", "content": "probe_answer"}
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
-    """What the template cannot do, the history must do for it. By default, that is everything."""
+    """What a template can render of tools. `apply_template` writes the rest into the messages' text."""
 
     tool_format: ToolCallFormat = HERMES
     describes_tools: bool = False
-    takes_name_only_tools: bool = True  # with only a name
-    arguments: Literal["text", "decoded"] | None = None  # None if it cannot write a call
-    result_role: str | None = None
+    takes_name_only_tools: bool = True  # tools that have no description and no parameters
+    arguments: Literal["text", "decoded"] | None = None  # how it takes a call's arguments; None if it has no calls
+    result_role: str | None = None  # the role of a tool's result; None if the template has none
 
 
 class ChatTemplate:
     def __init__(self, vocabulary: Vocabulary, for_tools: bool) -> None:
-        """`for_tools` chooses, where a tokenizer has several."""
+        """If the tokenizer has several templates, `for_tools` selects the one for tool use."""
         self._tokenizer = vocabulary.tokenizer
         sources = self._tokenizer.chat_template
         if isinstance(sources, dict):
             sources = (for_tools and sources.get("tool_use")) or sources.get("default")
         self.source: str = sources or ""
-        self._has_hit_limit = False  # once a probe has met a limit, each further one would take as long
+        self._has_hit_limit = False  # after a probe hits a time or memory limit, the rest are skipped
 
         candidates = (
             self._probe_capabilities(tool_format) for tool_format in detect_formats(self.source, vocabulary.added)
@@ -78,7 +82,7 @@ class ChatTemplate:
         return render_chat(self._tokenizer, self.source, messages, wrapped, options)
 
     def probe(self, messages: Sequence[Json], tools: Sequence[Json] = (), options: Json | None = None) -> str:
-        """Empty if the template fails on the chat."""
+        """Renders a test chat. Returns "" if the template fails on it."""
         try:
             return "" if self._has_hit_limit else self.render(messages, tools, options or {})
         except Cancelled:
@@ -94,7 +98,10 @@ class ChatTemplate:
         fields: Json | None = None,
         options: Json | None = None,
     ) -> str:
-        """An answer with more `fields` and, unless `arguments` is None, a call. Then a result, if it has a role."""
+        """Probes an assistant message with extra `fields`.
+
+        It has a tool call unless `arguments` is None, and the call's result follows if `result_role` is given.
+        """
         answer: Json = ANSWER | (fields or {})
         if arguments:
             function = {"name": _CALL.name, "arguments": arguments}
@@ -103,7 +110,7 @@ class ChatTemplate:
         return self.probe([QUESTION, answer, result] if result_role else [QUESTION, answer], [_TOOL], options)
 
     def _probe_capabilities(self, tool_format: ToolCallFormat) -> TemplateCapabilities | None:
-        """None if the template turns out to write calls in some other way."""
+        """Returns None if the template writes tool calls in another format."""
         rendered = {
             "text": self.probe_call(_CALL.arguments),
             "decoded": self.probe_call(_ARGUMENTS),
@@ -112,7 +119,8 @@ class ChatTemplate:
         fits = {form for form, text in rendered.items() if written in _squeezed(text)}
         if not fits and "probe_value" in rendered["decoded"]:
             return None
-        # Some lose the content beside a call, or put it after. Text is better, as it keeps the model's own tokens.
+        # Some templates drop the content of a message that has a call, or put it after the call. Arguments as text are
+        # preferred, because they keep the tokens that the model generated.
         fits = {form for form in fits if "probe_answer" in rendered[form].rpartition("probe_key")[0]}
         is_verbatim = "text" in fits and _CALL.arguments in rendered["text"]
         arguments: Literal["text", "decoded"] | None = "text" if is_verbatim else "decoded" if fits else None
@@ -133,6 +141,7 @@ def _squeezed(text: str) -> str:
 
 
 def apply_template(chat: Chat, template: ChatTemplate) -> str:
+    """Renders the chat, after rewriting whatever the template would drop or fail on."""
     capabilities = template.capabilities
     messages = _with_matched_results(chat.messages, capabilities.tool_format)
     if any(message.role == "system" for message in messages):
@@ -145,7 +154,8 @@ def apply_template(chat: Chat, template: ChatTemplate) -> str:
     if not capabilities.result_role:
         messages = list(_results_as_user(messages))
 
-    # A model that sees tools it may not call writes near misses. But to hide them in mid-task would lose the cache.
+    # With tool_choice "none" the tools are hidden, or the model would write near misses of calls. Once the chat has
+    # calls they stay, because hiding them would miss the prefix cache.
     shows_tools = chat.tool_choice != "none" or any(message.tool_calls for message in messages)
     tools = [_tool_json(tool, capabilities) for tool in chat.tools if shows_tools]
     if tools and not capabilities.describes_tools:
@@ -157,6 +167,7 @@ def apply_template(chat: Chat, template: ChatTemplate) -> str:
 
 
 def _with_matched_results(history: Sequence[Message], tool_format: ToolCallFormat) -> list[Message]:
+    """Pairs each tool result with its call. A format that numbers its calls gets ids of its own kind."""
     messages: list[Message] = []
     asked: list[tuple[str, ToolCall]] = []  # the latest calls, each with the id that the client knows it by
     numbers = count()
@@ -174,7 +185,7 @@ def _with_matched_results(history: Sequence[Message], tool_format: ToolCallForma
 
 
 def _matched(results: list[Message], asked: list[tuple[str, ToolCall]]) -> Iterator[Message]:
-    """Results get their calls' order and names, as most templates show no ids."""
+    """Gives the results their calls' order and names, because most templates do not show ids."""
     for given_id, call in asked:
         if result := next((result for result in results if result.call_id == given_id), None):
             results.remove(result)
@@ -257,5 +268,5 @@ def _call_json(call: ToolCall, capabilities: TemplateCapabilities) -> Json:
 
 
 def _without_nulls(fields: Json) -> Json:
-    """Templates ask whether a key is there."""
+    """Templates test whether a key is defined, so None would count as a value."""
     return {key: value for key, value in fields.items() if value is not None}

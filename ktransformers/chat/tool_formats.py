@@ -1,4 +1,4 @@
-"""How each family of models writes its calls. The parser, the grammar and the history all follow this table."""
+"""The tool-call format of each model family. The parser, the grammar and the template code all follow this table."""
 
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 
@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from ktransformers.chat.messages import ToolCall
 
-NAME = re.compile(r"[\w.:/-]*")  # of a tool
+NAME = re.compile(r"[\w.:/-]*")  # a tool's name
 
 _ATOM = re.compile(r"<[^<>\n]*>?|\n|[^<\n]+")
 
 
 class Delimiters(NamedTuple):
-    """What comes before, between and after two things, exactly as the model was taught to write it."""
+    """The text before, between and after two items, exactly as the model was trained to write it."""
 
     start: str
     middle: str
@@ -27,7 +27,7 @@ class Delimiters(NamedTuple):
 @dataclass(frozen=True)
 class ToolCallFormat:
     name: str
-    template_markers: tuple[str, ...]  # a template that speaks it holds all of these
+    template_markers: tuple[str, ...]  # a template that uses the format contains all of these
     call: Delimiters  # around a name and its arguments
     calls: Delimiters = Delimiters("", "\n", "")  # noqa: RUF009 (immutable)
     parameter: Delimiters | None = None  # around a key and its value; None where the arguments are JSON
@@ -40,12 +40,12 @@ class ToolCallFormat:
 
     @property
     def is_json(self) -> bool:
-        """The whole call is one JSON object."""
+        """Whether the whole call, name included, is one JSON object."""
         return self.call.middle == _JSON.middle
 
     @cached_property
     def openers(self) -> tuple[str, ...]:
-        """Any of them begins a call, because models leave out the outer ones."""
+        """The tags that begin a call. The inner ones count too, because models leave out the outer ones."""
         return _tags(self.calls.start, self.call.start, self.alias)
 
     @cached_property
@@ -54,7 +54,7 @@ class ToolCallFormat:
 
     @cached_property
     def value_ends(self) -> tuple[str, ...]:
-        """A value's end tag, with or without its newline, and what shows that the model forgot it."""
+        """A value's end tag, with and without its newline, and the tags that follow if the model omits it."""
         assert self.parameter
         end = self.parameter.end.rstrip()
         return end, end.lstrip(), f"\n{self.parameter.start}", f"\n{self.call.end}"
@@ -80,7 +80,7 @@ class ToolCallFormat:
 
 
 def decoded_arguments(call: ToolCall) -> dict[str, Any]:
-    """A client sends a model's broken call back with every later turn, so to refuse it would end the conversation."""
+    """Malformed JSON is wrapped in an object: clients resend a broken call with every turn, so it must not fail."""
     try:
         arguments = json.loads(call.arguments.strip() or "{}")
     except (ValueError, RecursionError):
@@ -89,12 +89,12 @@ def decoded_arguments(call: ToolCall) -> dict[str, Any]:
 
 
 def atoms(text: str) -> list[str]:
-    """Tags, newlines, and the runs between them."""
+    """Splits markup into tags, newlines, and the text between them."""
     return _ATOM.findall(text)
 
 
 def words(text: str) -> list[str]:
-    """The atoms that a parser looks for. It takes any whitespace between them."""
+    """The atoms without whitespace. The parser accepts any whitespace between them."""
     return [word for atom in atoms(text) if (word := atom.strip())]
 
 
@@ -189,7 +189,7 @@ HARMONY = ToolCallFormat(
     turn_ends=("<|call|>", "<|return|>"),
 )
 
-# Where one's signs include another's, it comes first.
+# If one format's template markers include another's, it must come first.
 FORMATS = (
     *(HARMONY, KIMI, MINIMAX, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V3, DEEPSEEK_V3_1),
     *(GRANITE, QWEN_XML, GLM_4_7, GLM_4_5, HERMES),
@@ -197,7 +197,7 @@ FORMATS = (
 
 
 def detect_formats(template: str, added_tokens: Container[str]) -> list[ToolCallFormat]:
-    """The likeliest first. The vocabulary speaks only if the template says nothing, as when it has been simplified."""
+    """The candidate formats, best first. The added tokens decide only if the template shows no format."""
     found = [tool_format for tool_format in FORMATS if all(sign in template for sign in tool_format.template_markers)]
     if "<|message|>" not in added_tokens and HARMONY in found:
         found.remove(HARMONY)

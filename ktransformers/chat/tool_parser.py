@@ -1,4 +1,4 @@
-"""Reads a run of calls in any dialect of the table, forgiving whitespace and missing tags."""
+"""The streaming tool-call parser, for every format of `tool_formats.py`. It tolerates whitespace and missing tags."""
 
 import ast
 import json
@@ -28,7 +28,7 @@ class ToolCallParser:
         self._output = output
 
     def read(self) -> Parse[None]:
-        """From an opener on. Whatever does not get as far as a name is left unread, and so becomes text."""
+        """Parses consecutive calls, from an opening tag on. Markup that has no tool name is left unread, as text."""
         scanner, (start, between, end) = self._scanner, self._tool_format.calls
         first_word = "{" if self._tool_format.is_json else words(self._tool_format.call.start)[0]
         scanner.skip((yield from scanner.sees(*self._tool_format.openers)))
@@ -45,7 +45,7 @@ class ToolCallParser:
         scanner.rewind()
 
     def read_json_arguments(self) -> Parse[None]:
-        """Some models write them as a string that holds the JSON, and some leave them out."""
+        """Also accepts a string that holds the JSON, and no arguments at all, as some models write these."""
         scanner, end = self._scanner, words(self._tool_format.call.end)
         if (yield from scanner.sees("{", "[")):
             yield from _copy_json(scanner, self._output.arguments, self._tool_format.tags)
@@ -83,7 +83,7 @@ class ToolCallParser:
         return True
 
     def _read_object(self) -> Parse[bool]:
-        """The keys may come in any order, but the arguments can stream only after the name."""
+        """Parses a call that is one JSON object. Arguments that come before the name are buffered until it."""
         scanner = self._scanner
         is_started = has_arguments = False
         early_arguments = None
@@ -110,7 +110,7 @@ class ToolCallParser:
         return is_started
 
     def _read_parameters(self, delimiters: Delimiters, schema: Schema, end: list[str]) -> Parse[None]:
-        """Unless the call's end is seen, the JSON stays open: half a call must not pass for a whole one."""
+        """Closes the JSON only at the call's end tag, so that a truncated call does not look complete."""
         scanner, tool_format, write = self._scanner, self._tool_format, self._output.arguments
         after_key, *before_value = words(delimiters.middle)
         key_ends = (after_key, tool_format.before_string or after_key)
@@ -160,7 +160,7 @@ def _as_arguments(value: str) -> str:
 
 
 def _copy_json(scanner: Scanner, sink: Sink, tags: Sequence[str]) -> Parse[None]:
-    """One value, which is not checked. If it is broken, it ends where the markup after it begins."""
+    """Copies one JSON value to `sink` without validating it. A malformed value ends at the next tag."""
     yield from scanner.span(SPACE)
     if not (yield from scanner.sees("{", "[", '"')):
         sink((yield from scanner.span(_SCALAR)))
@@ -192,7 +192,7 @@ def _copy_rest_of_string(scanner: Scanner, sink: Sink, tags: Sequence[str]) -> P
 
 
 class _UnquotedValue:
-    """Turns a value that is written without quotes into JSON of one of the kinds that its schema allows."""
+    """Converts a value that is written without quotes to JSON, of one of the types that its schema allows."""
 
     def __init__(self, types: Collection[str], sink: Sink) -> None:
         self._types = types
@@ -217,7 +217,7 @@ class _UnquotedValue:
             self._sink('"')
 
     def _decide(self, text: str) -> None:
-        """Streams if the start settles the kind. Otherwise the whole value will."""
+        """Starts to stream the value if its start settles its type. Otherwise it is buffered until its end."""
         start = text[:_LOOKAHEAD].lstrip()
         is_container = start.startswith(("[", "{"))
         if "string" not in self._types:
@@ -237,7 +237,7 @@ def _quoted(text: str) -> str:
 
 
 def _unquoted(text: str) -> str | None:
-    """None unless it is a JSON string."""
+    """The value of a JSON string, or None if the text is not one."""
     with suppress(ValueError):
         return well_formed(json.loads(text, strict=False)) if text.startswith('"') else None
     return None
@@ -248,7 +248,8 @@ def _typed(text: str, types: Collection[str]) -> str:
     try:
         value = json.loads(literal, parse_constant=_refuse)
     except (ValueError, RecursionError):
-        # Templates write True and None, and older ones whole dicts, as Python does. Their models have learned to.
+        # Templates print True and None, and older ones whole dicts, in Python's syntax, and their models have learned
+        # it.
         if literal not in ("True", "False", "None") and not literal.startswith(("[", "{")):
             return _quoted(text)
         try:

@@ -16,15 +16,15 @@ MODEL_HELP = "A GGUF file, a Hugging Face folder, a hub id, or hub/id:TAG for on
 
 Weights = Annotated[
     str | None,
-    typer.Option("--gguf-path", metavar="PATH", help="Take the weights from here, and only the rest from MODEL."),
+    typer.Option("--gguf-path", metavar="PATH", help="Load the weights from here, and only the rest from MODEL."),
 ]
 Rules = Annotated[
     str | None,
-    typer.Option("--rules", "--optimize-config-path", metavar="FILE", help="A rule file, or a shipped one's name."),
+    typer.Option("--rules", "--optimize-config-path", metavar="FILE", help="A rule file, or a built-in one's name."),
 ]
 ChunkSize = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="Tokens read in one pass. By default 8192 on a GPU, and fewer on the CPU."),
+    typer.Option(min=1, metavar="N", help="Tokens per prefill chunk. By default 8192 on a GPU, fewer on the CPU."),
 ]
 
 
@@ -37,28 +37,31 @@ def _flags(
     *,
     threads: Annotated[
         int | None,
-        typer.Option("--threads", "--cpu-infer", metavar="N", help="CPU threads. By default, one a physical core."),
+        typer.Option("--threads", "--cpu-infer", metavar="N", help="CPU threads. By default, one per physical core."),
     ] = None,
     device: Annotated[
         str | None,
-        typer.Option("--device", metavar="DEVICE", help="For what no rule places. 'cpu' overrides the rules too."),
+        typer.Option(
+            "--device", metavar="DEVICE", help="The device where no rule names one. 'cpu' overrides the rules."
+        ),
     ] = None,
     quantize: Annotated[
-        str | None, typer.Option(metavar="q8_0|q4_0", help="Round float weights while loading.")
+        str | None, typer.Option(metavar="q8_0|q4_0", help="Quantize float weights while loading.")
     ] = None,
     expert_weights: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Take the routed experts from this source.")
+        str | None, typer.Option(metavar="PATH", help="Load the routed experts from this checkpoint.")
     ] = None,
-    fuse: Annotated[bool, typer.Option(help="Run whole decoder layers as one unit, where that can be done.")] = True,
+    fuse: Annotated[bool, typer.Option(help="Run decoder layers as native layers, where possible.")] = True,
     bf16_products: Annotated[
-        bool, typer.Option(help="Let AMX and AVX-512 round to bf16 where that should be faster. This is lossy.")
+        bool, typer.Option(help="Multiply in bf16 with AMX or AVX-512 where that should be faster. This is lossy.")
     ] = False,
     numa_nodes: Annotated[
         str | None,
         typer.Option(metavar="0,1", help="The NUMA nodes to run on, or ranges such as 0-3. By default, all allowed."),
     ] = None,
     max_context: Annotated[
-        int | None, typer.Option(metavar="N", help="The tokens of a prompt and its answer. A GPU keeps room for them.")
+        int | None,
+        typer.Option(metavar="N", help="The context length: prompt plus output. A GPU reserves KV cache for it."),
     ] = None,
     attention_backend: Annotated[
         str, typer.Option(metavar="NAME", help="GPU: flashinfer, triton or torch, or auto for the first that works.")
@@ -68,32 +71,35 @@ def _flags(
         int | None,
         typer.Option(
             metavar="N",
-            help="GPU: the experts of each layer to keep there. By default all that fit, unless a rule names an op.",
+            help="GPU: experts per layer to keep in VRAM. By default as many as fit, unless a rule names an op.",
         ),
     ] = None,
     expert_profile: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="GPU: keep there the experts that `ktransformers profile` saw used most."),
+        typer.Option(metavar="FILE", help="GPU: choose the GPU experts by this file from `ktransformers profile`."),
     ] = None,
     refresh_gpu_experts: Annotated[
-        bool, typer.Option(help="GPU: after each streamed prompt, keep there the experts that it used most.")
+        bool, typer.Option(help="GPU: after each prefill on the GPU, keep its most used experts in VRAM.")
     ] = False,
     gpu_prefill_threshold: Annotated[
-        int, typer.Option(metavar="N", help="GPU: stream the experts to it from so many tokens on. 0 for never.")
+        int,
+        typer.Option(
+            metavar="N", help="GPU: stream the CPU experts to the GPU to prefill N or more tokens. 0 is never."
+        ),
     ] = 1024,
     deferred_experts: Annotated[
         int,
-        typer.Option(metavar="N", help="GPU: add so many of each decoded token's experts a layer late. This is lossy."),
+        typer.Option(metavar="N", help="GPU: in decode, add the output of N experts one layer late. This is lossy."),
     ] = 0,
     revision: Revision = None,
 ) -> None:
-    """Not derived from `Options`, whose module imports torch. That checks the values; a test keeps the two in step."""
+    """Declares the flags of `Options`, whose own module imports torch. A test keeps the two in step."""
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the flags in place of the command's keyword `options`, which then gets them as an `Options`.
+    """Adds the flags of `_flags` to a command, which receives them as an `Options` in its keyword `options`.
 
-    Making that imports torch. A command that has something to do first takes the keyword `make_options` instead.
+    Building that imports torch. A command that has something to do first takes the keyword `make_options` instead.
     """
     flags, own = inspect.signature(_flags).parameters, inspect.signature(command).parameters
 
@@ -108,13 +114,13 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
         command(**arguments, **({"options": make_options()} if "options" in own else {"make_options": make_options}))
 
-    return showing(run, {**own, **flags}, hidden=("options", "make_options"))
+    return _with_signature(run, {**own, **flags}, hidden=("options", "make_options"))
 
 
-def showing(
+def _with_signature(
     command: Callable[..., None], parameters: Mapping[str, inspect.Parameter], hidden: Collection[str]
 ) -> Callable[..., None]:
-    """Gives the command the signature that typer makes its flags from."""
+    """Sets the signature from which typer makes the command's flags."""
     shown = {name: each for name, each in parameters.items() if name not in hidden}
     command.__signature__ = inspect.Signature(list(shown.values()))  # type: ignore[attr-defined]
     command.__annotations__ = {name: parameter.annotation for name, parameter in shown.items()}
@@ -123,32 +129,36 @@ def showing(
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationFlags:
-    """None leaves a setting to the model."""
+    """The flags that `chat` and `serve` share. None takes the model's default."""
 
     temperature: Annotated[
         float | None, typer.Option(min=0, metavar="T", help="0 is greedy. By default, the model's own.")
     ] = None
     top_p: Annotated[
-        float | None, typer.Option(min=0, max=1, metavar="P", help="Draw from the likeliest tokens that add up to P.")
+        float | None,
+        typer.Option(min=0, max=1, metavar="P", help="Nucleus sampling: keep the top tokens up to probability P."),
     ] = None
     top_k: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Draw from the N likeliest tokens. 0 is off.")
+        int | None, typer.Option(min=0, metavar="N", help="Sample from the N most probable tokens. 0 is off.")
     ] = None
     min_p: Annotated[
-        float | None, typer.Option(min=0, max=1, metavar="P", help="Drop tokens under P times the likeliest one.")
+        float | None,
+        typer.Option(min=0, max=1, metavar="P", help="Drop tokens less than P times as probable as the top one."),
     ] = None
     repetition_penalty: Annotated[
-        float | None, typer.Option(metavar="X", help="Above 1, tokens that have occurred become less likely.")
+        float | None, typer.Option(metavar="X", help="Penalize tokens that have already occurred. 1 is off.")
     ] = None
     max_new_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The longest answer. In `chat`, 4096 by default.")
+        int | None, typer.Option(min=1, metavar="N", help="The most tokens to generate. In `chat`, 4096 by default.")
     ] = None
-    force_think: Annotated[bool, typer.Option(help="Start each answer with reasoning, as in <think>.")] = False
+    force_think: Annotated[bool, typer.Option(help="Make the model reason, by starting its output with <think>.")] = (
+        False
+    )
     chat_template: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A Jinja chat template, in place of the model's.")
     ] = None
     chat_template_kwargs: Annotated[
-        str | None, typer.Option(metavar="JSON", help="""Variables for it, as in '{"enable_thinking": false}'.""")
+        str | None, typer.Option(metavar="JSON", help="""Template variables, as in '{"enable_thinking": false}'.""")
     ] = None
 
     @property
@@ -172,7 +182,7 @@ class GenerationFlags:
 
 
 def with_generation_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the flags in place of the command's keyword `generation`."""
+    """Adds the fields of `GenerationFlags` as flags to a command, which receives them in its keyword `generation`."""
     flags = inspect.signature(GenerationFlags).parameters
 
     @wraps(command)
@@ -180,4 +190,4 @@ def with_generation_flags(command: Callable[..., None]) -> Callable[..., None]:
         generation = GenerationFlags(**{name: arguments.pop(name) for name in flags})
         command(**arguments, generation=generation)
 
-    return showing(run, {**inspect.signature(command).parameters, **flags}, hidden=("generation",))
+    return _with_signature(run, {**inspect.signature(command).parameters, **flags}, hidden=("generation",))

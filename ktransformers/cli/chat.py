@@ -53,7 +53,7 @@ def chat(
     name = model or model_path or gguf_path or DEFAULT_MODEL
     generation = replace(generation, max_new_tokens=generation.max_new_tokens or _MAX_NEW_TOKENS)
     planned = PlannedModel(name, gguf_path, rules, options, generation)
-    # These fail now, not after minutes of loading.
+    # Check these now, so that they do not fail after minutes of loading.
     check_request(planned.empty_model, options.max_context, None, planned.plan)
     if not planned.tokenizer.chat_template:
         raise KTransformersError(f"{planned.source} has no chat template. {TEMPLATE_ADVICE}")

@@ -1,4 +1,4 @@
-"""The terminal side of a chat: reading messages, streaming answers, and Ctrl-C."""
+"""The terminal side of `ktransformers chat`: reading messages, streaming replies, and Ctrl-C."""
 
 import signal
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def converse(conversation: Conversation, name: str, first_message: str | None) -
 
 
 def answer(conversation: Conversation, message: str) -> bool:
-    """Prints the answer and its speed. False if the user stopped it."""
+    """Prints the reply and its speed. Returns False if the user stopped it."""
     try:
         with _stopping_on_interrupt(conversation):
             turn = conversation.reply(message, terminal.write)
@@ -49,7 +49,7 @@ def answer(conversation: Conversation, message: str) -> bool:
 
 
 def _read_message(session: PromptSession[str], conversation: Conversation) -> str | None:
-    """None if the line was a command."""
+    """Returns None if the line was a command."""
     print()
     typed = session.prompt(">>> ")  # a byte that is not UTF-8 comes as a surrogate
     text = decode_text(typed.encode(errors="surrogateescape"), "the message").strip()
@@ -87,7 +87,7 @@ def _keys() -> KeyBindings:
 
 @contextmanager
 def _stopping_on_interrupt(conversation: Conversation) -> Iterator[None]:
-    """Between tokens, an answer can end with its cache intact. A prompt may take minutes, so that is cut off."""
+    """In decode, Ctrl-C ends the reply and keeps its KV cache. In prefill, which may take minutes, it raises."""
 
     def interrupt(*_: object) -> None:
         if not conversation.stop():

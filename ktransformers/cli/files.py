@@ -25,11 +25,11 @@ def check_text(text: str, origin: object) -> str:
 
 
 class OutputFile:
-    """Made before the work, so that a bad path shows at once. It is written whole or not at all."""
+    """A file that is written atomically. Create it before the work, so that a bad path fails at once."""
 
     def __init__(self, path: Path) -> None:
         self._name = path
-        self._path = Path(os.path.realpath(path.expanduser()))  # a link stays one
+        self._path = Path(os.path.realpath(path.expanduser()))  # write through a symlink, not over it
         with self._explaining_errors():
             if self._path.exists():
                 if not self._path.is_file():

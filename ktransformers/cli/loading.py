@@ -1,4 +1,4 @@
-"""How `chat` and `serve` load their model. Every mistake that can show before the weights are read does."""
+"""How `chat` and `serve` load their model. Whatever can be checked before the weights are read is checked first."""
 
 from collections.abc import Callable
 
@@ -25,7 +25,7 @@ Planner = Callable[[Source, Source | None, Source | None, Options], tuple[PreTra
 
 
 class PlannedModel:
-    """Making one reads only headers and the tokenizer."""
+    """A model that is planned but not loaded yet. Creating it reads only the headers and the tokenizer."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class PlannedModel:
             self.check_chat([Message("user", "Hello")])
 
     def check_chat(self, messages: list[Message]) -> None:
-        """Raises if the template fails on them."""
+        """Raises if the chat template fails on these messages."""
         options = self._generation.template_kwargs
         ChatProcessor(self.tokenizer, (), len(self.tokenizer), template_kwargs=options).chat_prompt(Chat(messages))
 

@@ -28,34 +28,34 @@ _KEY_VARIABLE = "KTRANSFORMERS_API_KEY"
 def serve(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 10002,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Use 0.0.0.0 to accept remote clients.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 10002,
     served_model_name: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The name that clients see. By default, MODEL without folders.")
+        str | None, typer.Option(metavar="NAME", help="The model's name in the API. By default, MODEL without folders.")
     ] = None,
     api_key: Annotated[
         list[str] | None,
         typer.Option(
             metavar="KEY",
-            help="Require it on all but /health and the page. Repeat it for clients that must not share a cache. "
+            help="Require this key, except for /health and the chat page. Repeat it for separate prefix caches. "
             f"By default, ${_KEY_VARIABLE}.",
         ),
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
-        typer.Option(metavar="ORIGIN", help="Let web pages from there call the server. Repeat it, or give * for all."),
+        typer.Option(metavar="ORIGIN", help="Allow web pages from this origin (CORS). Repeat it, or give * for all."),
     ] = None,
     ssl_certfile: Annotated[
         str | None, typer.Option(metavar="FILE", help="Serve HTTPS, with this PEM certificate chain.")
     ] = None,
     ssl_keyfile: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Its private key, unless that is in the same file.")
+        str | None, typer.Option(metavar="FILE", help="The private key, unless it is in the certificate's file.")
     ] = None,
     max_running_requests: Annotated[
-        int, typer.Option(min=1, metavar="N", help="The requests that run at once. Others wait.")
+        int, typer.Option(min=1, metavar="N", help="The most sequences in a batch. Others wait in a queue.")
     ] = 16,
     max_total_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The cache's size, for all requests together.")
+        int | None, typer.Option(min=1, metavar="N", help="The KV cache's size, shared by all requests.")
     ] = None,
     gguf_path: arguments.Weights = None,
     rules: arguments.Rules = None,
@@ -70,7 +70,7 @@ def serve(
     from ktransformers.server.process import run
 
     def load() -> "Service":
-        """Runs while /health answers, and so has all the imports that take long."""
+        """Runs while /health already answers, so the slow imports belong here."""
         from ktransformers.chat.processor import ChatProcessor
         from ktransformers.cli.loading import TEMPLATE_ADVICE, PlannedModel
         from ktransformers.engine.engine import Engine
@@ -112,7 +112,7 @@ def serve(
 
 
 def _without_folders(model: str) -> str:
-    """A hub id stays as it is. Either may have a `:tag`."""
+    """The last part of a local path, or a hub id unchanged. Either may have a `:tag`."""
     name, colon, tag = model.rpartition(":")
     for path, suffix in ((model, ""), (name, colon + tag)):
         if os.path.exists(path := os.path.expanduser(path)):
@@ -127,7 +127,7 @@ class _PrintableFormatter(logging.Formatter):
 
 @contextmanager
 def _logging_to_stderr() -> Iterator[None]:
-    """With a line now and then in place of a progress bar."""
+    """Sends the server's log to stderr. Loading then logs its progress in lines instead of drawing a bar."""
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logs = [logging.getLogger(name) for name in ("ktransformers.server", "ktransformers.progress")]

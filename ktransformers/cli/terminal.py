@@ -1,4 +1,4 @@
-"""Writing text that came from a file or a model, so that a terminal shows it and does not obey it."""
+"""Standard output and error: escaping untrusted text for a terminal, and writes that never block the server."""
 
 import atexit
 import io
@@ -17,23 +17,23 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, other than tabs and newlines."""
+    """Escapes control characters other than tabs and newlines, so that text cannot send commands to a terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
 
 
 def write(text: str) -> None:
-    """To standard output, at once. A pipe gets the text unchanged."""
+    """Writes to standard output and flushes. A pipe gets the text unchanged."""
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def note(text: str) -> None:
-    """To standard error, which keeps it out of a piped answer."""
+    """Writes a line to standard error, which keeps it out of piped output."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
 def unblock_output() -> None:
-    """For the rest of the process, so that its last traceback is covered too. A stream that is redirected is left."""
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a socket would take a closed stream's place
+    """Makes `sys.stdout` and `sys.stderr` non-blocking until the process exits, unless they have been replaced."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # fill closed standard descriptors, or a socket would get one
         pass
     os.close(spare)
     if sys.stdout is sys.__stdout__ and sys.stdout:
@@ -52,11 +52,11 @@ def _unblocked(stream: TextIO) -> TextIO:
 
 
 def _unblock_native_writes(descriptor: int) -> None:
-    """Libraries write to the descriptor itself, which is how a crash's last words get out.
+    """Sets O_NONBLOCK for native libraries, which write to the descriptor directly, as when they crash.
 
-    A pipe or terminal is opened anew, as the flag would otherwise hold for every program that shares it.
+    A pipe or terminal is reopened first, or the flag would apply to every program that shares it.
     """
-    with suppress(OSError):  # only Linux can
+    with suppress(OSError):  # this needs Linux's /proc
         if os.isatty(descriptor) or stat.S_ISFIFO(os.fstat(descriptor).st_mode):
             own = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
             os.dup2(own, descriptor)
@@ -64,7 +64,7 @@ def _unblock_native_writes(descriptor: int) -> None:
 
 
 class NonBlockingWriter(io.RawIOBase):
-    """A thread does the writing. While MAX_BYTES wait for it, lines are dropped, and their count takes their place."""
+    """Queues output for a thread. When the queue is full, lines are dropped, and a warning gives their count."""
 
     name = "<non-blocking>"
 
@@ -85,7 +85,7 @@ class NonBlockingWriter(io.RawIOBase):
         return len(content)
 
     def wait(self, seconds: float) -> None:
-        """Until all is written, or for so long."""
+        """Waits until the queue is empty, for at most `seconds`."""
         with self._changed:
             self._changed.wait_for(lambda: not (self._waiting or self._dropped_lines), seconds)
 

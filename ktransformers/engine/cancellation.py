@@ -1,6 +1,6 @@
-"""Keeps the work before the engine, such as rendering and tokenizing, out of the way of other requests.
+"""Cancellation and concurrency limits for preprocessing (rendering, tokenizing, compiling grammars).
 
-It ends early once nobody waits for it, and it gives up its turn while it waits for another process.
+That work ends early once its client has left, and releases its permit while it waits for a sandbox process.
 """
 
 import threading
@@ -10,13 +10,13 @@ from ktransformers.errors import KTransformersError
 
 
 class Permit:
-    """The right to work in this process. The server gives it to only a few requests at once, with a subclass."""
+    """The right to preprocess. This default has no limit; the server's subclass admits a few requests at once."""
 
     def release(self) -> None:
-        """Lets another request have it, unless it is paused already."""
+        """Lets another request run. It does nothing if the permit is not held."""
 
     def reacquire(self) -> None:
-        """Waits to have it again, if it is paused."""
+        """Waits to get the permit back. It does nothing if the permit is held."""
 
 
 # Whoever hands a request's work to a thread sets these in that thread's context.
@@ -29,6 +29,6 @@ class Cancelled(KTransformersError):
 
 
 def check_cancelled() -> None:
-    """Long work calls this between its steps."""
+    """Raises `Cancelled` if the current request was cancelled. Long work calls this between its steps."""
     if (event := cancelled.get()) and event.is_set():
         raise Cancelled("the request was cancelled.")

@@ -1,4 +1,4 @@
-"""The model's own generation settings, as the engine takes them."""
+"""The sampling parameters and stop conditions of a request that does not give its own."""
 
 import math
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _UNSUPPORTED = (
 
 _KIMI_VOCAB_SIZE = 163840  # it shares DeepSeek-V3's model type
 
-# From the makers' model cards: temperature, top-p and top-k. A second row is for the variants that do not reason.
+# Temperature, top-p and top-k from the model cards. A second row is for the variants that do not reason.
 _PUBLISHED = {
     ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"): [(0.6, 0.95, 20), (0.7, 0.8, 20)],
     ("qwen3_5_text", "qwen3_5_moe_text"): [(1.0, 0.95, 20)],
@@ -37,7 +37,7 @@ _PUBLISHED = {
 
 @dataclass(frozen=True)
 class SamplingDefaults:
-    origin: str  # for the user, after "from"
+    origin: str  # where the values come from, for the log
     values: Mapping[str, float]  # fields of `SamplingParams`
 
     def overridden(self, origin: str, values: Mapping[str, float]) -> "SamplingDefaults":
@@ -58,12 +58,12 @@ def recommended_sampling(config: PreTrainedConfig, chat_template: str) -> Sampli
         if family in families:
             row = rows[0 if "think>" in chat_template else -1]
             values = dict(zip(("temperature", "top_p", "top_k"), row, strict=True))
-            return SamplingDefaults(f"the maker's advice for {family}", values)
+            return SamplingDefaults(f"the model card of {family}", values)
     return LLAMA_CPP
 
 
 class RequestDefaults:
-    """Lengths are not among them: a checkpoint's `max_new_tokens` would be a hidden cap."""
+    """Merges the generation config with the flags. Its `max_new_tokens` is ignored, as that would be a hidden cap."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class RequestDefaults:
         template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> None:
-        """`recommended` applies unless the config has `do_sample`. The keywords are flags, which win over both."""
+        """`recommended` applies unless the config sets `do_sample`. The keywords are flags, which override both."""
         self.max_tokens, self.force_think, self.template_kwargs = max_tokens, force_think, template_kwargs or {}
         self.stop_token_ids = frozenset[int](as_list(config.eos_token_id))
         self.stop_strings: list[str] = as_list(config.stop_strings)
@@ -97,10 +97,10 @@ class RequestDefaults:
         if ignored := [
             name for name in _UNSUPPORTED if getattr(config, name, None) not in (None, 0, neutral.get(name))
         ]:
-            warn(f"of the model's generation settings, only `generate` applies {', '.join(ignored)}.")
+            warn(f"part of the model's generation config is ignored: only `generate` applies {', '.join(ignored)}.")
 
     def describe(self) -> str:
-        """What a request without settings of its own gets."""
+        """A line for the log, with the default sampling parameters and their source."""
         sampling, neutral = self.sampling(), SamplingParams()
         names = _PENALTIES if sampling.temperature == 0 else _SHOWN[1:]
         first = f"temperature {sampling.temperature:g}" if sampling.temperature else "greedy"
@@ -111,7 +111,7 @@ class RequestDefaults:
         return min((limit for limit in (max_tokens, self.max_tokens) if limit is not None), default=None)
 
     def sampling(self, **settings: Any) -> SamplingParams:
-        """Fields of `SamplingParams` replace the model's, unless they are None. Giving a filter asks for sampling."""
+        """The defaults, overridden by the settings that are not None. Top-k, top-p or min-p turns greedy off."""
         given = {name: value for name, value in settings.items() if value is not None}
         if self._is_greedy and given.keys().isdisjoint(_FILTERS):
             given.setdefault("temperature", 0)

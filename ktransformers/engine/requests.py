@@ -1,4 +1,4 @@
-"""What goes into the engine, and what comes out."""
+"""The engine's interface: a request, the listener that receives its tokens, and its result."""
 
 import threading
 from collections.abc import Collection, Hashable, Sequence
@@ -12,11 +12,11 @@ FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class ContextExceeded(KTransformersError):
-    """The prompt leaves no room for an answer."""
+    """The prompt leaves no room in the context for any output."""
 
     def __init__(self, tokens: int, context: int, is_estimate: bool = False) -> None:
         count = f"about {tokens:,}" if is_estimate else f"{tokens:,}"
-        super().__init__(f"the prompt has {count} tokens, and the context holds {context:,} with the answer.")
+        super().__init__(f"the prompt has {count} tokens, and the context holds {context:,}, including the output.")
         self.tokens, self.context = tokens, context
 
 
@@ -31,43 +31,43 @@ class EngineClosed(KTransformersError):
 @dataclass(frozen=True)
 class Token:
     id: int
-    logprob: float | None = None  # the model's own, before any sampling setting or constraint
-    top_logprobs: Sequence[tuple[int, float]] = ()  # ids and log-probabilities, the greatest first
+    logprob: float | None = None  # from the raw logits, before any sampling parameter or constraint
+    top_logprobs: Sequence[tuple[int, float]] = ()  # ids and logprobs, the most probable first
 
 
 @dataclass(frozen=True)
 class RequestResult:
     finish_reason: FinishReason
-    cached_tokens: int  # of the prompt
-    output_tokens: int  # with the stop token
+    cached_tokens: int  # prompt tokens that came from the prefix cache
+    output_tokens: int  # including the stop token
     error: Exception | None = None
 
 
 class Listener(Protocol):
-    """Called between two steps, which wait for it."""
+    """Receives one request's output. It is called between two steps of the scheduler, so it must be quick."""
 
     def on_token(self, token: Token) -> bool:
-        """For each token but a stop token. True ends the request with "stop"; an exception fails it."""
+        """Called for each token but a stop token. True finishes the request with "stop"; an exception fails it."""
 
     def on_finish(self, result: RequestResult) -> None:
-        """Exactly once, and last."""
+        """Called exactly once, after the last token."""
 
 
 class Constraint(Protocol):
-    """One request's place in a grammar. An exception fails the request. Its methods are never called at once."""
+    """One request's state in a grammar (structured output). An exception fails the request. Calls never overlap."""
 
     @property
     def is_ready(self) -> bool:
-        """Whether `restrict` would be quick. If not, it is called off the scheduler's thread."""
+        """Whether `restrict` would be quick. If not, the scheduler calls it on another thread."""
 
     def prepare(self) -> None:
-        """Does ahead of `restrict`, during the forward pass, whatever needs no scores. It may be slow."""
+        """Computes what `restrict` will need, such as a token mask, during the forward pass. It may be slow."""
 
     def restrict(self, scores: Floats) -> None:
         """Sets the scores of the tokens that cannot come next to -inf."""
 
     def advance(self, token: int) -> None:
-        """For each token but a stop token. It must be quick."""
+        """Called for each sampled token but a stop token. It must be quick."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +76,9 @@ class Request:
     listener: Listener
     sampling: SamplingParams = field(default_factory=SamplingParams)
     seed: int | None = None
-    max_tokens: int | None = None  # None goes on until the context is full
+    max_tokens: int | None = None  # None generates until the context is full
     stop_token_ids: Collection[int] = ()
-    logprobs: int | None = None  # how many of the likeliest tokens to report; None for no log-probabilities
+    logprobs: int | None = None  # how many top logprobs to report for each token; None for no logprobs at all
     constraint: Constraint | None = None
     cache_salt: Hashable = None  # only requests with equal salts share cached prefixes
     cancelled: threading.Event = field(default_factory=threading.Event)  # set it from any thread
@@ -88,6 +88,6 @@ class Request:
 class SchedulerStats:
     running: int
     waiting: int
-    tokens_in_use: int  # of the cache, by running requests
-    tokens_cached: int  # for later ones
+    tokens_in_use: int  # KV cache that running requests hold
+    tokens_cached: int  # KV cache that only the prefix cache holds
     preemptions: int  # since the start

@@ -1,4 +1,4 @@
-"""Draws tokens from the distribution that transformers' logits processors give, without sorting the vocabulary."""
+"""Samples the next token. The distribution is that of transformers' logits processors, but nothing is fully sorted."""
 
 import math
 from collections import Counter
@@ -17,12 +17,12 @@ Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 _GROUP = 256
-_FLOORS = (1e-3, 1e-5, 1e-7, 0.0)  # relative to the likeliest token; top-p looks no lower than it has to
+_FLOORS = (1e-3, 1e-5, 1e-7, 0.0)  # cutoffs relative to the top token; top-p sorts only what is above one
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """In the order in which they apply. The defaults change nothing."""
+    """The fields are in the order in which they apply. The defaults leave the distribution unchanged."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict, kw_only=True)
     repetition_penalty: float = 1.0  # for the prompt's tokens too
@@ -50,7 +50,7 @@ class SamplingParams:
 
 
 class Sampler:
-    """One request's settings, random numbers and past tokens. With a seed, other requests cannot change its draws."""
+    """One request's sampling state. With a seed, its tokens do not depend on other requests."""
 
     def __init__(self, sampling: SamplingParams, prompt: Iterable[int] = (), seed: int | None = None) -> None:
         self._sampling = sampling
@@ -61,9 +61,9 @@ class Sampler:
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
 
     def sample(self, logits: torch.Tensor, restrict: Callable[[Floats], None] | None = None) -> int:
-        """The next token, from logits of [vocabulary] on any device. From now on it counts as seen."""
+        """Samples from logits of shape [vocab_size], on any device, and records the token for the penalties."""
         ids, weights = self.candidates(logits, restrict)
-        # A block first, and then a token in it: a running sum over the whole vocabulary is slow.
+        # Sample a group of tokens first, and then a token in it: a cumulative sum over the whole vocabulary is slow.
         start = _GROUP * self._sample_index(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)))
         token = int(ids[start + self._sample_index(weights[start : start + _GROUP])])
         if token not in self._seen:
@@ -72,13 +72,13 @@ class Sampler:
         return token
 
     def candidates(self, logits: torch.Tensor, restrict: Callable[[Floats], None] | None = None) -> tuple[Ids, Floats]:
-        """The tokens that no filter removes, and their probabilities as multiples of the largest."""
+        """The tokens that pass top-k, top-p and min-p, and their probabilities relative to the largest."""
         sampling = self._sampling
         scores = self._penalized(as_array(logits.cpu()))
         if restrict:
             restrict(scores := scores.copy())
         best = scores.argmax()  # or the first NaN
-        if not math.isfinite(scores[best]):  # elsewhere, -inf only rules a token out
+        if not math.isfinite(scores[best]):  # -inf for another token only rules that token out
             raise KTransformersError("the logits hold a NaN or an infinity, or rule out every token.")
         if sampling.temperature == 0:
             return np.array([best]), np.ones(1, np.float32)
@@ -90,11 +90,11 @@ class Sampler:
         else:
             ids = _all_ids(len(scores))
         with np.errstate(over="ignore", under="ignore"):
-            weights = scores - peak  # then in place, as fresh memory costs more than the arithmetic
+            weights = scores - peak  # the rest is in place, as allocating costs more than the arithmetic
             weights /= np.float32(max(sampling.temperature, 1e-30))
             np.exp(weights, out=weights)
 
-        # Both of these keep the likeliest tokens, and min-p's ratios do not depend on what top-p has removed.
+        # Top-p and min-p both keep the most probable tokens, so the smaller of their counts applies.
         count = len(ids) if sampling.top_p == 1 else _nucleus_size(weights, sampling.top_p)
         if sampling.min_p:
             count = min(count, int(np.count_nonzero(weights >= sampling.min_p)))
@@ -104,7 +104,7 @@ class Sampler:
         return ids[kept], weights[kept]
 
     def _sample_index(self, weights: Floats) -> int:
-        """Never one with a weight of 0."""
+        """Samples an index in proportion to the weights. It never returns one whose weight is 0."""
         ends = weights.cumsum(dtype=np.float64)
         return int(ends.searchsorted(self._random.random() * ends[-1], side="right"))
 
@@ -128,7 +128,7 @@ class Sampler:
 
 
 def compute_logprobs(logits: torch.Tensor, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
-    """The token's, and those of the `count` likeliest with their ids."""
+    """Returns the logprob of `token`, and the ids and logprobs of the `count` most probable tokens."""
     everything = logits.float().log_softmax(-1)
     values, ids = everything.topk(min(count, len(everything)))
     return everything[token].item(), list(zip(ids.tolist(), values.tolist(), strict=True))
@@ -156,7 +156,7 @@ def _nth_largest(scores: Floats, n: int) -> np.float32:
 
 
 def _largest(scores: Floats, count: int) -> Ids:
-    """The places of exactly `count` scores. Of equal ones, the last win, as in transformers' ascending sort."""
+    """The indices of the `count` largest scores. Of equal ones the last win, as in transformers' ascending sort."""
     last = _nth_largest(scores, count)
     kept = scores >= last
     if surplus := np.count_nonzero(kept) - count:

@@ -1,1 +1,1 @@
-"""HTTP only. Each protocol is a translation to and from the engine."""
+"""The HTTP server. `app.py` lists the routes, and each protocol translates to and from `chat/` and the engine."""

@@ -1,4 +1,4 @@
-"""Each request's line in the log and its share of the metrics. No body, header or query reaches either."""
+"""Logs a line for each request, and updates its metrics. No body, header or query string reaches either."""
 
 import logging
 import time
@@ -23,27 +23,29 @@ _UNLOGGED = ("/health", "/metrics", "/page/")  # unless they fail
 
 @dataclass
 class RequestLog:
+    """What is known of one request for its log line. It lives in the ASGI scope."""
+
     arrival: float = field(default_factory=time.perf_counter)
-    status: int | None = None  # once the headers are out
+    status: int | None = None  # set when the headers are sent
     error_code: str | None = None
     generation: "Generation | None" = None
-    skipped_tools: Collection[str] = ()  # their types
+    skipped_tools: Collection[str] = ()  # the types of the tools that were ignored
 
     @staticmethod
     def of(scope: Scope) -> "RequestLog":
         return scope.setdefault("ktransformers.request_log", RequestLog())
 
     def note(self, error: ApiError) -> ApiError:
-        """Logs where a fault arose, but not its message, which may quote the prompt or the answer."""
+        """Records the error. For a cause, it logs the traceback but not the message, which may quote the prompt."""
         self.error_code = error.code
         if cause := error.cause:
             frames = "".join(traceback.format_tb(cause.__traceback__))
-            log.error("%s, whose message is kept out of the log, at:\n%s", type(cause).__name__, frames.rstrip())
+            log.error("%s (its message is not logged, for privacy) at:\n%s", type(cause).__name__, frames.rstrip())
         return error
 
 
 class AccessLogMiddleware:
-    """Middleware, outside all the rest."""
+    """The outermost middleware."""
 
     def __init__(self, app: ASGIApp, metrics: "Metrics") -> None:
         self._app, self._metrics = app, metrics
@@ -87,5 +89,5 @@ def _outcome(request_log: RequestLog) -> str:
         if generation.last_token_at > first:
             line += f", then {(usage.output_tokens - 1) / (generation.last_token_at - first):.1f} tokens/s"
     if request_log.skipped_tools:
-        line += f", without its tools of type {quote(','.join(sorted(request_log.skipped_tools))[:100], safe=',')}"
+        line += f", ignoring tools of type {quote(','.join(sorted(request_log.skipped_tools))[:100], safe=',')}"
     return line

@@ -1,4 +1,4 @@
-"""Anthropic's protocol: /v1/messages, and the count of its tokens."""
+"""Anthropic's Messages API: /v1/messages and /v1/messages/count_tokens."""
 
 import json
 import re
@@ -49,7 +49,7 @@ from ktransformers.server.streaming import (
 # Claude Code starts its system prompt with a billing header, whose checksum would defeat the prefix cache.
 _HEADER_LINES = re.compile(r"\A(?:x-anthropic-[\w-]+:.*\n*)+", re.IGNORECASE)
 
-_AS_SENT = "the history is read as it is sent"
+_AS_SENT = "the server never edits the history"
 
 _DELTAS = {
     "content": ("text_delta", "text"),
@@ -94,7 +94,7 @@ class _SearchResult(RequestModel):
 
 
 def _passage(*texts: str) -> str:
-    """It ends its paragraph, as blocks are joined with nothing between them."""
+    """Ends with a blank line, because content blocks are joined with nothing between them."""
     return f"{join_paragraphs(texts)}\n\n"
 
 
@@ -122,7 +122,7 @@ class _ToolResult(RequestModel):
     status: str = "completed"
 
     def message(self) -> Message:
-        """No template has a place for the flag."""
+        """Writes the error flag into the text, because no template has a field for it."""
         flag = "Error: " if self.is_error or self.status == "failed" else ""
         return Message("tool", flag + tool_output(self.content), call_id=self.tool_use_id)
 
@@ -166,9 +166,9 @@ class _Message(RequestModel):
         if "content" not in self.model_fields_set and self.role != "system":
             raise invalid(f"{path}.content", "Field required.")
         if (calls or thoughts) and self.role != "assistant":
-            raise invalid(path, "only the assistant thinks and calls tools.")
+            raise invalid(path, "only an assistant message can have thinking or tool_use blocks.")
         if results and self.role != "user":
-            raise invalid(path, "only the user gives the results of tools.")
+            raise invalid(path, "only a user message can have tool_result blocks.")
         if any(isinstance(block, _Document) and not block.is_text for block in texts):
             raise unsupported(f"{path}.content", f"{ONLY_TEXT}, and this has a document of another kind.")
         yield from results
@@ -184,7 +184,7 @@ def _history(system: Sequence[Text], turns: Sequence[_Message]) -> list[Message]
         if turn.clear_at == "next_user_message" and index < last_user:
             continue
         for message in turn.messages(f"messages[{index}]"):
-            # Many templates move a later system message to the top, and then the whole prompt is read again.
+            # Many templates move a later system message to the top, which would miss the prefix cache.
             is_late = message.role == "system" and index > 0
             messages.append(Message("user", message.content) if is_late else message)
     return list(merge_consecutive(messages, ("system", "user", "assistant")))
@@ -215,9 +215,9 @@ class _ToolChoice(RequestModel):
 
 
 class _ThinkingConfig(RequestModel):
-    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # the last is off, but for notes on progress
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # "between_tools" counts as off
     budget_tokens: Count | None = None
-    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"  # the others show no reasoning
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"  # only "summarized" shows it
 
 
 class _Format(RequestModel):
@@ -232,7 +232,7 @@ class _OutputConfig(_EffortConfig):
 
 
 class _KeepThinking(RequestModel):
-    """The edit that Claude Code asks for, which changes nothing."""
+    """The context edit that Claude Code sends. With `keep: all` it changes nothing."""
 
     unsupported_fields: ClassVar[UnsupportedFields] = {"keep": (("all", {"type": "all"}), f"{_AS_SENT}.")}
 
@@ -244,7 +244,7 @@ class _ContextManagement(RequestModel):
 
 
 class MessagesRequest(SamplingFields, ApiRequest):
-    """`cache_control` is dropped with the unknown fields, as every prompt is cached."""
+    """`cache_control` is ignored like an unknown field, because every prompt is cached."""
 
     unsupported_fields: ClassVar[UnsupportedFields] = {
         "container": ((), "the server runs no code."),
@@ -282,7 +282,7 @@ class MessagesRequest(SamplingFields, ApiRequest):
             raise invalid("tool_choice.name", "Field required.")
         options = thinking_kwargs(self.thinking.type in ("enabled", "adaptive") if self.thinking else None)
         for config in (self.output_config, *(turn.output_config for turn in self.messages)):
-            if config.effort:  # the last one holds, and does not turn thinking on
+            if config.effort:  # the last one wins; it does not turn thinking on
                 options["reasoning_effort"] = config.effort
         return Chat(
             _history(self.system, self.messages),
@@ -306,7 +306,7 @@ class CountTokensRequest(MessagesRequest):
 
 
 class MessagesWriter(ItemWriter):
-    """A call's input is held back until it is whole, as clients fail on a stream of broken JSON."""
+    """A tool call's input is buffered until it is complete, because clients fail on a stream of malformed JSON."""
 
     def __init__(self, service: Service, request: MessagesRequest) -> None:
         super().__init__()
@@ -325,7 +325,7 @@ class MessagesWriter(ItemWriter):
         return sse_event({"type": "message_start", "message": {**message, "usage": _counts(prompt_tokens, 0, 0)}})
 
     def keep_alive(self) -> str:
-        """Claude Code gives up after ten minutes of pings, which hidden reasoning or a long call can outlast."""
+        """Prefers an empty delta: Claude Code gives up after ten minutes of pings, and reasoning can take longer."""
         is_in_item = self.items and self.items[-1].status == "in_progress"
         return sse_event(_text_delta(self.items[-1], "") if is_in_item else {"type": "ping"})
 
@@ -374,7 +374,7 @@ class MessagesWriter(ItemWriter):
             reason = "max_tokens" if usage.output_tokens == self._max_tokens else "model_context_window_exceeded"
         elif any(item.kind == "call" for item in self.items):
             reason = "tool_use"
-        elif self.last.stop_string in self._stop_sequences:  # and not one of the model's own
+        elif self.last.stop_string in self._stop_sequences:  # the client's, not one of the model's
             reason, sequence = "stop_sequence", self.last.stop_string
         else:
             reason = "end_turn"
@@ -396,7 +396,7 @@ def _usage(usage: Usage) -> Json:
 
 
 def _counts(prompt: int, cached: int, new: int) -> Json:
-    """Clients add the first three up to get the prompt's length."""
+    """Clients add up the first three to get the prompt's length."""
     return {
         "input_tokens": prompt - cached,
         "cache_read_input_tokens": cached,

@@ -1,4 +1,4 @@
-"""The routes of a server whose model is loaded."""
+"""All routes of the server, once its model is loaded."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,7 @@ from ktransformers.server.streaming import json_response
 
 def make_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(
-        openapi_url=None,  # and so no pages of documentation
+        openapi_url=None,  # which also turns off /docs
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
         middleware=[
@@ -78,7 +78,7 @@ def _health(service: Service) -> Json:
 
 
 def _raising_api_errors(app: ASGIApp) -> ASGIApp:
-    """Middleware that turns any error into a failure, which the gates answer for."""
+    """Middleware that converts any exception to an `ApiError`, for which the outer middleware sends a response."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -1,7 +1,7 @@
-"""Who may use the server: the keys, the host names, and the web pages that may call it.
+"""Who may use the server: API keys, allowed origins (CORS), and allowed host names.
 
-Whoever owns a public name can point it at this machine, and a browser then lets their page read the answers
-(DNS rebinding). So a `Host` must be an address, a name that nobody can register, or this machine's own.
+The owner of a public domain can point it at this machine, and a browser then lets their page read the responses (DNS
+rebinding). So a `Host` must be an IP address, a name that nobody can register, or this machine's own name.
 """
 
 import hmac
@@ -24,7 +24,7 @@ _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/*\s]+|\*")
 _KEY_NUMBER = "ktransformers.key_number"
 
 
-_PUBLIC_NAME = re.compile(r".*\.([a-z]{2,}|xn--[^.]*)")  # as every public top-level domain is spelled
+_PUBLIC_NAME = re.compile(r".*\.([a-z]{2,}|xn--[^.]*)")  # every public top-level domain has this form
 # Domains that are reserved, or that routers and Kubernetes use and that the public DNS does not have.
 # A pod's namespace is not one of them, as many are called like a public domain: dev, ai, app.
 _PRIVATE_ENDS = (
@@ -34,8 +34,10 @@ _PRIVATE_ENDS = (
 
 
 class Hosts:
+    """The names that the `Host` header may have."""
+
     def __init__(self, named: Iterable[str]) -> None:
-        """`named` are those that the user has given."""
+        """`named` are the names from --host and --allow-origin."""
         machine, domains = socket.gethostname().lower(), _search_domains()
         self._names = {*map(_host_name, named), machine, *(f"{machine}.{domain}" for domain in domains)}
 
@@ -44,12 +46,12 @@ class Hosts:
         return name in self._names or name.endswith(_PRIVATE_ENDS) or not _PUBLIC_NAME.fullmatch(name)
 
     def add_full_name(self) -> None:
-        """The one that DNS has for this machine. Asking can take many seconds."""
+        """Allows this machine's fully qualified name too. The DNS lookup can take many seconds."""
         self._names.add(_host_name(socket.getfqdn()))
 
 
 def _host_name(host: str) -> str:
-    """Without the port, the brackets of an IPv6 address, and the dot that may end a name."""
+    """Strips the port, the brackets of an IPv6 address, and a trailing dot."""
     return re.sub(r":\d*$", "", host).strip("[].").lower()
 
 
@@ -76,7 +78,7 @@ class Access:
         self.origins = [origin.lower().removesuffix("/") for origin in origins]
         for origin in self.origins:
             if not _ORIGIN.fullmatch(origin):
-                raise KTransformersError(f"{origin!r} is no origin. Write it as in https://example.com:8080, or *.")
+                raise KTransformersError(f"{origin!r} is not an origin. Write it as in https://example.com:8080, or *.")
         self.hosts = Hosts([host, *(origin.partition("://")[2] for origin in self.origins)])
 
     @property
@@ -88,17 +90,18 @@ class Access:
             return
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        for given in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):  # both may come
+        # A client may send both headers.
+        for given in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             for number, key in enumerate(self._keys):
                 if hmac.compare_digest(given.strip().encode(), key):
                     scope[_KEY_NUMBER] = number
                     return
-        raise ApiError(401, "invalid_api_key", "the key is missing or wrong. Send `Authorization: Bearer KEY`.")
+        raise ApiError(401, "invalid_api_key", "the API key is missing or wrong. Send `Authorization: Bearer KEY`.")
 
     def check_origin(self, scope: Scope) -> None:
-        """CORS alone only hides the answer: any page could still post a form, and keep the model busy.
+        """Rejects requests from other sites. CORS only hides the response: any page could still keep the model busy.
 
-        A page's GET from its own host names no origin, so there the host is checked. Such a page has no key.
+        A same-origin GET has no `Origin` header, so without an API key the `Host` is checked instead.
         """
         if "*" in self.origins:
             return
@@ -107,23 +110,23 @@ class Access:
         if origin is not None:
             if origin not in self.origins and not _is_own(origin, host):
                 raise ApiError(
-                    403, "origin_not_allowed", f"pages from {origin:.100} are not let in. See --allow-origin."
+                    403, "origin_not_allowed", f"the origin {origin:.100} is not allowed. See --allow-origin."
                 )
         elif not (self._keys or scope["path"] == "/health" or host in self.hosts):
             raise ApiError(
                 403,
                 "host_not_allowed",
-                "the server does not know the name that it was called by. Use its IP address, "
+                "the host name in the request is not allowed. Use the server's IP address, "
                 f"or start it with --allow-origin {scope['scheme']}://{host:.300} or with --api-key.",
             )
 
 
 def key_number(scope: Scope) -> int | None:
-    """Which of the keys a request has shown."""
+    """The index of the API key that the request has presented, if any."""
     return scope.get(_KEY_NUMBER)
 
 
 def _is_own(origin: str, host: str) -> bool:
-    """A domain name does not count, as its owner can point it at this machine."""
+    """Whether the origin is this server. A domain name does not count, as its owner can point it at this machine."""
     name = _host_name(host)
     return origin in (f"http://{host}", f"https://{host}") and (name == "localhost" or _is_address(name))

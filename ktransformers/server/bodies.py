@@ -1,4 +1,4 @@
-"""From a request's bytes to checked fields."""
+"""Parses and validates a request's JSON body, within limits on its size."""
 
 import codecs
 import re
@@ -26,7 +26,7 @@ from ktransformers.engine.cancellation import check_cancelled
 from ktransformers.server.errors import ApiError, invalid, unsupported
 
 MAX_BYTES = 16 * 2**20
-# Parsing is one call that holds the GIL. Within these it takes a fraction of a second.
+# Parsing is one call that holds the GIL. Within these limits it takes a fraction of a second.
 MAX_VALUES = 2_000_000
 MAX_NESTED = 400_000  # objects, arrays and fields
 
@@ -43,7 +43,7 @@ _Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
 _Body = TypeVar("_Body", bound="RequestModel")
 
-Array = Annotated[list[_Item], Field(fail_fast=True)]  # or a million wrong items would make a million errors
+Array = Annotated[list[_Item], Field(fail_fast=True)]  # stops at the first error, of what may be millions
 
 
 def _in_batches(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -55,14 +55,15 @@ def _in_batches(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     return checked
 
 
-Object = Annotated[dict[_Key, _Item], WrapValidator(_in_batches)]  # likewise
+# Validated in batches, so that it too stops early.
+Object = Annotated[dict[_Key, _Item], WrapValidator(_in_batches)]
 
-# Fields that would change the answer: the values that ask for nothing, and why there is no other.
+# Maps each unsupported field that would change the output to its accepted no-op values and a reason.
 UnsupportedFields = Mapping[str, tuple[tuple[Any, ...], str]]
 
 
 class _UnsupportedField(ValueError):
-    """Of the object that is being read, or of its field `name`. pydantic adds the path."""
+    """The object that is being validated, or its field `name`, is not supported. pydantic adds the path."""
 
     def __init__(self, reason: str, name: str = "") -> None:
         super().__init__(reason)
@@ -70,7 +71,7 @@ class _UnsupportedField(ValueError):
 
 
 class RequestModel(BaseModel):
-    """A JSON object. Nothing is coerced, null means absent, and unknown fields are dropped."""
+    """A JSON object in a request. Nothing is coerced, null means absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
     unsupported_fields: ClassVar[UnsupportedFields] = {}
@@ -88,7 +89,7 @@ class RequestModel(BaseModel):
 
 
 def by_type(kinds: Mapping[str | None, type[RequestModel]], others: type[RequestModel] | str) -> PlainValidator:
-    """For an object whose `type` says which fields it has. `others` reads any other type, or is why it is refused."""
+    """Validates an object by its `type` field. `others` is the model for any other type, or why that is rejected."""
 
     def read(given: Any) -> RequestModel:
         name = given.get("type") if isinstance(given, dict) else None
@@ -107,7 +108,7 @@ def check_size(size: int) -> None:
 
 
 def parse(content: bytearray, kind: type[_Body], reserve: Callable[[int], None] = lambda _: None) -> _Body:
-    """Not for the loop. `reserve` is told first how many bytes the values will take, which can be 30 times the body."""
+    """Call it off the event loop. It first tells `reserve` the values' size in bytes, up to 30 times the body's."""
     reserve(check_counts([content]))
     try:
         with _holding_the_gil() if len(content) > _SLICE_BYTES else nullcontext():
@@ -125,7 +126,7 @@ def parse(content: bytearray, kind: type[_Body], reserve: Callable[[int], None] 
 
 
 def check_counts(texts: Iterable[bytes | bytearray]) -> int:
-    """Of JSON texts together, by the punctuation outside their strings. Returns the bytes that so many values take."""
+    """Limits the values in the JSON texts, counted by punctuation. Returns the bytes that they will take in Python."""
     values = nested = 0
     for outside in (part for text in texts for part in _outside_strings(text)):
         values += outside.count(b",")
@@ -146,7 +147,7 @@ def _outside_strings(text: bytes | bytearray) -> Iterator[bytes]:
 
 @contextmanager
 def _holding_the_gil() -> Iterator[None]:
-    """One at a time, and with as long a pause after it. The loop needs dozens of turns to answer /health."""
+    """Runs one parse at a time, with an equal pause after it, so that the event loop can still answer /health."""
     with _PARSING:
         start = time.perf_counter()
         try:
@@ -156,7 +157,7 @@ def _holding_the_gil() -> Iterator[None]:
 
 
 def _from_json(content: bytes | bytearray) -> Any:
-    """Unlike `json`, this parser bounds the depth, and lets through no string that UTF-8 cannot hold."""
+    """Unlike `json`, this parser limits the depth, and never returns a string that UTF-8 cannot encode."""
     read = partial(from_json, allow_inf_nan=False, cache_strings="keys")
     try:
         return read(content)

@@ -1,4 +1,4 @@
-"""Accepts connections, and closes those that keep the server waiting, so that there is always room for one more.
+"""Listens, accepts connections, and closes idle or stalled ones, so that there is always room for one more.
 
 uvicorn times only the pause between two requests, and accepts until the process has no file descriptor left.
 """
@@ -25,7 +25,7 @@ from ktransformers.server.errors import too_busy
 from ktransformers.server.middleware import error_response
 
 MAX_CONNECTIONS = 1024
-TIMEOUT_SECONDS = 60  # for a request's headers, for more of its body, and for a client to read on
+TIMEOUT_SECONDS = 60  # for a request's headers, for more of its body, and for a client to read the response
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they are the ones to close it
 MIN_BODY_RATE = 500  # bytes a second
 
@@ -50,7 +50,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def tls_context(certificate: str | None, key: str | None) -> ssl.SSLContext | None:
-    """None for plain HTTP."""
+    """Returns None for plain HTTP."""
     if certificate is None:
         if key is not None:
             raise KTransformersError("--ssl-keyfile needs --ssl-certfile.")
@@ -62,7 +62,7 @@ def tls_context(certificate: str | None, key: str | None) -> ssl.SSLContext | No
     paths = [os.path.expanduser(path) for path in (certificate, key) if path is not None]
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        for path in paths:  # OpenSSL does not say which it misses
+        for path in paths:  # OpenSSL does not say which file is missing
             open(path, "rb").close()
         context.load_cert_chain(paths[0], paths[-1], refuse_password)
     except ssl.SSLError as error:
@@ -84,7 +84,7 @@ def url(listener: socket.socket, tls: ssl.SSLContext | None) -> str:
 
 
 def connection_limit() -> int:
-    """Half of the files that the process may open, after asking for enough of them."""
+    """Raises the limit on open files if it is low, and gives half of them to connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     files = 4 * MAX_CONNECTIONS if hard == resource.RLIM_INFINITY else min(hard, 4 * MAX_CONNECTIONS)
     if soft != resource.RLIM_INFINITY and soft < files:
@@ -95,20 +95,20 @@ def connection_limit() -> int:
 class _Connection:
     def __init__(self, client: socket.socket) -> None:
         self.socket = client  # its transport closes it
-        self.transport: asyncio.Transport | None = None  # after the handshake
-        self.requests = 0  # two, if one follows before the last has wound up
+        self.transport: asyncio.Transport | None = None  # set after the TLS handshake
+        self.requests = 0  # in progress; two if the next one starts before the last has returned
         self.waited_since = time.monotonic()
         self.timeout = TIMEOUT_SECONDS
 
 
 class Connections:
-    """An ASGI app too, which is how it learns whose turn it is on a connection."""
+    """Accepts and times the connections. It wraps the ASGI app to see whether the client or the server is due."""
 
     def __init__(self, app: ASGIApp, limit: int) -> None:
         self.app = app
         self._limit = limit
-        self._open: set[_Connection] = set()  # and some that have closed since the last look
-        self._served: set[_Connection] = set()  # their requests are whole, so it is the server's turn
+        self._open: set[_Connection] = set()  # may include some that have closed since the last sweep
+        self._served: set[_Connection] = set()  # their requests have arrived in full, so they do not time out
         self._handshakes: set[asyncio.Task[None]] = set()
         self._warned_at = -math.inf
 
@@ -118,7 +118,7 @@ class Connections:
         tls: ssl.SSLContext | None,
         make_protocol: Callable[[dict[str, Any]], asyncio.Protocol],
     ) -> None:
-        """For ever. `make_protocol` takes the `state` for the scopes of one connection."""
+        """Accepts connections until it is cancelled. `make_protocol` takes the ASGI `state` of one connection."""
         loop = asyncio.get_running_loop()
 
         async def start(connection: _Connection) -> None:
@@ -179,19 +179,20 @@ class Connections:
         asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._keep_sweeping)
         self._forget_closed()
         for connection in self._polled(select.POLLRDHUP) & self._served:
-            if connection.transport:  # uvicorn stops reading at a byte after the request, and so misses the end
+            if connection.transport:  # uvicorn misses a disconnect that follows a pipelined byte
                 connection.transport.abort()
         now = time.monotonic()
-        for connection in self._slow_readers():  # the kernel times these
+        for connection in self._slow_readers():  # TCP_USER_TIMEOUT covers these
             connection.waited_since = now
         for connection in self._open - self._served:
             if now > connection.waited_since + connection.timeout:
                 self._close(connection)
 
     def _make_room(self) -> None:
-        """Closes those that have kept the server waiting longest, several at a time, as choosing takes a while.
+        """Closes the connections that have waited longest, several at a time, since choosing them is slow.
 
-        They come from the larger group, so that idle ones cannot push out uploads, nor stalled ones newcomers.
+        They are taken from the idle or the stalled ones, whichever are more, so that neither group can push out the
+        other.
         """
         self._forget_closed()
         behind = self._slow_readers()
@@ -205,11 +206,11 @@ class Connections:
             log.warning("Too many connections are open, so those that have been idle longest are being closed.")
 
     def _slow_readers(self) -> set[_Connection]:
-        """Those whose clients have so much left to read that no more can be sent."""
+        """The connections whose send buffers are full."""
         return self._open - self._polled(select.POLLOUT)
 
     def _polled(self, event: int) -> set[_Connection]:
-        """Those whose sockets have the event, or have failed."""
+        """The connections whose sockets have the poll event, or have failed."""
         poll = select.poll()
         for connection in self._open:
             poll.register(connection.socket, event)
@@ -220,7 +221,7 @@ class Connections:
         self._open = {connection for connection in self._open if connection.socket.fileno() >= 0}
 
     def _close(self, connection: _Connection) -> None:
-        """To the transport, in whatever state, it looks as if the client had left."""
+        """Shuts the socket down, which looks like a disconnect to the transport, whatever its state."""
         self._open.discard(connection)
         with suppress(OSError):
             connection.socket.shutdown(socket.SHUT_RDWR)

@@ -1,29 +1,29 @@
-"""Why a request is not answered, and how each protocol says so. This is imported before torch is."""
+"""The server's errors, and their JSON in each protocol. This module must not import torch."""
 
 import re
 from typing import Any
 
 from ktransformers.errors import KTransformersError, first_line
 
-_FOLDERS = re.compile(r"(?<![\w/])/(?:[^\s/'\"]+(?: [^\s/'\"]+){0,3}/)+")  # of an absolute path
+_FOLDERS = re.compile(r"(?<![\w/])/(?:[^\s/'\"]+(?: [^\s/'\"]+){0,3}/)+")  # the folders of an absolute path
 
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {**_OPENAI_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 class ApiError(KTransformersError):
-    """The message may quote the request, so it is for the client alone. The log gets the code."""
+    """An error response. The message may quote the request, so only the client gets it. The log gets the code."""
 
     def __init__(
         self, status: int, code: str, message: str, field: str | None = None, cause: Exception | None = None
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.field = status, code, field
-        self.cause = cause  # what went wrong, if it was not the request
+        self.cause = cause  # the underlying exception, if the request was not at fault
 
 
 class PromptTooLong(ApiError):
-    """Agents shorten their history when they meet this, but each knows it only in its own protocol's words."""
+    """Coding agents shorten their history on this error, but recognize only their own protocol's wording of it."""
 
     def __init__(self, message: str, tokens: int, context: int) -> None:
         super().__init__(400, "context_length_exceeded", message)
@@ -43,8 +43,8 @@ def too_busy(requests: str = "requests") -> ApiError:
 
 
 def client_left() -> ApiError:
-    """For the log and the metrics, with the status that nginx made up for it."""
-    return ApiError(499, "disconnected", "the client has gone.")
+    """Only the log and the metrics see this. 499 is nginx's status for it."""
+    return ApiError(499, "disconnected", "the client has disconnected.")
 
 
 def shutting_down() -> ApiError:
@@ -52,7 +52,7 @@ def shutting_down() -> ApiError:
 
 
 def generation_failed(error: Exception) -> ApiError:
-    """502 tells a fault of the model or an operator from 500, a bug in the server. A client is shown no path."""
+    """502 is a fault of the model or an operator, while 500 is a bug in the server. Paths are hidden from clients."""
     cause = str(error) if isinstance(error, KTransformersError) else f"{type(error).__name__}: {first_line(error)}"
     return ApiError(502, "generation_failed", f"generation failed: {_FOLDERS.sub('', cause)}", cause=error)
 

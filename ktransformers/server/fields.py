@@ -1,4 +1,4 @@
-"""The fields that several protocols' requests have: texts, tools, turns and sampling."""
+"""The request fields that several protocols share: text parts, tools, messages and sampling parameters."""
 
 import json
 from abc import ABC, abstractmethod
@@ -44,6 +44,7 @@ _SAMPLING = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_pen
 
 
 def as_typed(given: Any) -> Any:
+    """Expands a string such as "auto" to {"type": "auto"}."""
     return {"type": given} if isinstance(given, str) else given
 
 
@@ -61,7 +62,7 @@ class Text(RequestModel):
 
 
 class NonTextPart(RequestModel):
-    """An image or a file from a tool. It stays in the history, so to refuse it would end the conversation."""
+    """An image or a file in a tool result. It becomes a placeholder: an error would recur with every later turn."""
 
     type: str
 
@@ -80,13 +81,13 @@ def join_parts(parts: Iterable[_Part]) -> str:
 
 
 def tool_output(parts: Iterable[_Part]) -> str:
-    """Each part starts a line. A tool that returns a list sends one for each item, and 12 and 7 are not 127."""
+    """Joins the parts with newlines. A tool that returns a list sends a part for each item: 12 and 7 are not 127."""
     *first, last = [part.text for part in parts if part.text] or [""]
     return "".join(text if text.endswith("\n") else f"{text}\n" for text in first) + last
 
 
 def _check_finite(given: Json) -> Json:
-    to_long_json(given)  # 1e999 has been read as an infinity, which no answer could repeat
+    to_long_json(given)  # 1e999 was parsed as infinity, which a response could not echo
     return given
 
 
@@ -115,12 +116,12 @@ def filter_tools(tools: Sequence[Tool], allowed: set[str]) -> list[Tool]:
 
 
 def encoded_call(call_id: str, name: str, arguments: Json) -> ToolCall:
-    """Spaced as models write it, so that the cache is likely to hold it."""
+    """Encodes the arguments with the spacing that models use, so that the prefix cache is likely to match."""
     return ToolCall(call_id, name, json.dumps(arguments, ensure_ascii=False))
 
 
 def merge_consecutive(messages: Iterable[Message], roles: Collection[str]) -> Iterator[Message]:
-    """Neighbours that share one of these roles become one message."""
+    """Merges consecutive messages that have the same role, if it is one of `roles`."""
     for role, group in groupby(messages, lambda message: message.role):
         if role not in roles:
             yield from group
@@ -139,7 +140,7 @@ def join_paragraphs(texts: Iterable[str | None]) -> str:
 
 
 def without_empty_continuation(messages: Sequence[Message]) -> Sequence[Message]:
-    """For protocols in which the answer goes on from the assistant's last message, which here has to be empty."""
+    """In some protocols, a final assistant message is to be continued. We support only an empty one, and drop it."""
     if not messages or (last := messages[-1]).role != "assistant":
         return messages
     if last.content or last.reasoning or last.tool_calls:
@@ -160,9 +161,9 @@ class CacheFields(RequestModel):
 
 
 class SamplingFields(CacheFields):
-    seed: int = Field(-1, ge=-(2**63), lt=2**64)  # -1 is none, as in vLLM, llama.cpp and Ollama
+    seed: int = Field(-1, ge=-(2**63), lt=2**64)  # -1 is random, as in vLLM, llama.cpp and Ollama
 
-    # None leaves these to the model.
+    # None takes the model's default.
     temperature: float | None = Field(None, ge=0, le=2)
     top_k: int | None = Field(None, ge=-1, lt=2**63)  # both 0 and -1 turn it off
     top_p: _Fraction | None = None
@@ -174,7 +175,7 @@ class SamplingFields(CacheFields):
     )
 
     def base_settings(self, service: Service, logit_bias: Mapping[int, float] | None = None) -> GenerationSettings:
-        """The settings of a request that has only these fields."""
+        """The settings that follow from the sampling fields alone."""
         sampling = service.defaults.sampling(
             top_k=self.top_k and max(self.top_k, 0),
             logit_bias=logit_bias,
@@ -185,7 +186,7 @@ class SamplingFields(CacheFields):
 
 
 def logprobs_count(logprobs: bool, top_logprobs: int) -> int | None:
-    """As `Request.logprobs`."""
+    """The value for `Request.logprobs`."""
     if top_logprobs and not logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true.")
     return top_logprobs if logprobs else None

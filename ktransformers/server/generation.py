@@ -1,4 +1,4 @@
-"""One HTTP request's choices: written on the engine's thread, which never waits, and read on the event loop."""
+"""Carries one HTTP request's output from the engine's thread, which never blocks, to the event loop."""
 
 import asyncio
 import threading
@@ -17,8 +17,8 @@ from ktransformers.engine.sampler import SamplingParams
 from ktransformers.server.errors import ApiError, generation_failed, shutting_down
 from ktransformers.server.metrics import Metrics
 
-_PAUSE_SECONDS = 0.04  # between a stream's writes. One for each of 100 tokens a second would cost 4% of a core.
-_MOST_AT_ONCE = 512  # updates in one write. Encoding all that has piled up behind a slow client would hold up the loop.
+_PAUSE_SECONDS = 0.04  # between a stream's writes; a write for each of 100 tokens a second costs 4% of a core
+_MOST_AT_ONCE = 512  # updates in one write, so that a slow client's backlog cannot stall the event loop
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # with 1, requests with neighbouring seeds would share most of their choices
 
 
@@ -26,9 +26,9 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # with 1, requests with neighbouring seeds wo
 class GenerationSettings:
     sampling: SamplingParams
     stop_token_ids: Collection[int]
-    choices: int = 1  # for each prompt
+    choices: int = 1  # OpenAI's `n`, for each prompt
     seed: int | None = None
-    max_tokens: int | None = None  # 0 only reads the prompt into the cache
+    max_tokens: int | None = None  # 0 only prefills the prompt, to warm the prefix cache
     reasoning_budget: int | None = None  # in tokens
     logprobs: int | None = None
     is_streamed: bool = False
@@ -39,11 +39,11 @@ class GenerationSettings:
 class ChoiceUpdate:
     """What one choice has added since its last update."""
 
-    choice: int  # those of the first prompt come first
+    choice: int  # its index; the choices of the first prompt come first
     deltas: list[Delta] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)  # only with log-probabilities
     finish_reason: str | None = None  # "stop" or "length", in its last update
-    stop_string: str | None = None  # likewise, if one has ended it
+    stop_string: str | None = None  # in its last update, if a stop string ended it
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,14 @@ class Usage:
     output_tokens: int
     reasoning_tokens: int
     prefill_seconds: float  # until the first token, with any time in the queue
-    decode_seconds: float  # from then on
+    decode_seconds: float  # from the first token to the last
 
 
 class Generation:
-    """Waking the loop takes a core from the model. So an end or a failure does, but a token only for a stream."""
+    """The choices of one HTTP request, each of which is one engine request.
+
+    Waking the event loop takes a core from the model, so a token wakes it only if the response is streamed.
+    """
 
     def __init__(
         self, prompts: Sequence[Prompt], settings: GenerationSettings, metrics: Metrics, cancelled: threading.Event
@@ -74,15 +77,15 @@ class Generation:
         self._woken = asyncio.Event()
         self._wants_tokens = False
         self._posted: deque[ChoiceUpdate] = deque()
-        self._unfinished = len(prompts) * settings.choices  # counted down after a choice's last update is posted
+        self._unfinished = len(prompts) * settings.choices  # decremented after a choice's last update is posted
         self._error: ApiError | None = None  # the first, of any choice
 
     def make_requests(self) -> list[Request]:
-        """Once. It sets up grammars, which may take a while, so it is not for the loop."""
+        """Call it once, off the event loop, because setting up grammars may take a while."""
         return [self._add_choice(prompt, nth) for prompt in self._prompts for nth in range(self.settings.choices)]
 
     async def collect(self) -> list[ChoiceUpdate]:
-        """One update for each choice."""
+        """Waits for all choices to finish, and returns one merged update for each."""
         while self._is_running():
             await self._sleep()
         if self._error:
@@ -90,9 +93,9 @@ class Generation:
         return self._take(len(self._posted))
 
     async def stream(self, timeout: float) -> AsyncIterator[list[ChoiceUpdate]]:
-        """All that is waiting, as at most one update a choice, or an empty list after `timeout` seconds of nothing."""
+        """Yields the pending updates, merged into one for each choice, or [] after `timeout` seconds without any."""
         while self._is_running() or self._posted:
-            self._wants_tokens = True  # before we look, so that nothing can slip in between
+            self._wants_tokens = True  # set before the check, so that no wake-up is lost
             if not self._posted:
                 await self._sleep(timeout)
             self._wants_tokens = False
@@ -103,14 +106,14 @@ class Generation:
             raise self._error
 
     def post(self, update: ChoiceUpdate) -> None:
-        """For the engine's thread."""
+        """Queues an update. The engine's thread calls it."""
         self._posted.append(update)
         self._unfinished -= update.finish_reason is not None
         if self._wants_tokens or update.finish_reason:
             self._wake()
 
     def fail(self, error: ApiError) -> None:
-        """For either thread. It does not wait for the engine, which may be in the middle of a long step."""
+        """Fails all choices, from either thread, without waiting for the engine to finish its step."""
         if self._is_running():
             self._error = error
             self._cancelled.set()
@@ -126,7 +129,7 @@ class Generation:
         return {choice.result.finish_reason for choice in self._choices if choice.result}
 
     def usage(self) -> Usage:
-        """Complete once every choice has finished."""
+        """The counts so far. They are final once every choice has finished."""
         cached = [choice.result.cached_tokens if choice.result else 0 for choice in self._choices]
         each = self.settings.choices
         return Usage(
@@ -157,7 +160,7 @@ class Generation:
             self._loop.call_soon_threadsafe(self._woken.set)
 
     async def _sleep(self, seconds: float | None = None) -> None:
-        """Or until it is woken."""
+        """Sleeps for `seconds`, or until `_wake` is called."""
         timer = self._loop.call_later(seconds, self._woken.set) if seconds else None
         await self._woken.wait()
         self._woken.clear()
@@ -188,7 +191,7 @@ class Generation:
 
 
 class _Choice:
-    """The engine's listener."""
+    """The engine's listener for one choice. It detokenizes on the engine's thread."""
 
     def __init__(self, generation: Generation, index: int, prompt: Prompt) -> None:
         self.generation: Generation | None = generation
@@ -197,9 +200,7 @@ class _Choice:
         self.result: RequestResult | None = None
         self._index = index
         self._metrics = generation.metrics
-        self._is_prefill_only = (
-            generation.settings.max_tokens == 0
-        )  # the engine always draws a token, which is then dropped
+        self._is_prefill_only = generation.settings.max_tokens == 0  # the engine still samples one token
 
     def on_token(self, token: Token) -> bool:
         if self._is_prefill_only:
@@ -219,7 +220,7 @@ class _Choice:
             return
         if result.error:
             generation.fail(generation_failed(result.error))
-        elif result.finish_reason == "cancelled":  # if it was we who asked, there is an earlier failure, which stands
+        elif result.finish_reason == "cancelled":  # if we cancelled it, the earlier error is the one that counts
             generation.fail(shutting_down())
         else:
             try:
@@ -232,7 +233,7 @@ class _Choice:
                         stop_string=self.detokenizer.stop_string,
                     )
                 )
-            except Exception as error:  # the client must hear of an end, whatever it is
+            except Exception as error:  # the client must not be left waiting
                 generation.fail(generation_failed(error))
 
     def _count(self, tokens: int) -> None:

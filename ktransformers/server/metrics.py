@@ -1,4 +1,4 @@
-"""What /metrics reports."""
+"""The Prometheus metrics of /metrics. A choice is one sequence: a request with `n` > 1 has several."""
 
 from collections.abc import Iterator
 
@@ -19,13 +19,13 @@ class Metrics:
         ProcessCollector(registry=self.registry)
 
         self.responses = self._counter("responses", "HTTP responses.", "status")
-        self.choices = self._counter("choices", "Choices that have ended.", "reason")
+        self.choices = self._counter("choices", "Finished sequences, by finish reason.", "reason")
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in the prompts of completed requests.")
-        self.cached_tokens = self._counter("cached_tokens", "Those of them that came from the prefix cache.")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that came from the prefix cache.")
         self.generated_tokens = self._counter("generated_tokens", "Tokens generated.")
         self.first_token = Histogram(
             "ktransformers_first_token_seconds",
-            "From a request's arrival to its first token.",
+            "Time to first token (TTFT), from the request's arrival.",
             buckets=_WAITS,
             registry=self.registry,
         )
@@ -41,11 +41,11 @@ class _SchedulerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
         for name, meaning, value in (
-            ("running", "Choices in the batch.", stats.running),
-            ("waiting", "Choices in the queue.", stats.waiting),
-            ("cache_used_tokens", "Cache that running choices hold.", stats.tokens_in_use),
-            ("cache_kept_tokens", "Cache kept for later requests.", stats.tokens_cached),
-            ("cache_capacity_tokens", "The size of the cache.", self._engine.limits.total_tokens),
+            ("running", "Running sequences.", stats.running),
+            ("waiting", "Waiting sequences.", stats.waiting),
+            ("cache_used_tokens", "KV cache that running sequences hold.", stats.tokens_in_use),
+            ("cache_kept_tokens", "KV cache that only the prefix cache holds.", stats.tokens_cached),
+            ("cache_capacity_tokens", "The size of the KV cache.", self._engine.limits.total_tokens),
         ):
             yield GaugeMetricFamily(f"ktransformers_{name}", meaning, value)
-        yield CounterMetricFamily("ktransformers_preemptions", "Choices paused for lack of cache.", stats.preemptions)
+        yield CounterMetricFamily("ktransformers_preemptions", "Sequences preempted to free cache.", stats.preemptions)

@@ -1,4 +1,4 @@
-"""What every request passes on its way to the routes. It is in place before torch is imported."""
+"""The middleware that also runs while the model loads: the chat page, CORS and auth. It must not import torch."""
 
 import json
 from collections.abc import Callable
@@ -22,13 +22,15 @@ def common_middleware(access: Access) -> list[Middleware]:
     return [
         Middleware(ChatPageMiddleware),
         Middleware(_CheckMiddleware, check=access.check_origin),
-        # A browser's preflight carries no key, and its page should be able to read a 401.
+        # CORS comes before the key check: a preflight request has no key, and a page must be able to read a 401.
         Middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]),
         Middleware(_CheckMiddleware, check=access.check_key),
     ]
 
 
 def make_loading_app(access: Access) -> ASGIApp:
+    """The app that answers 503 until the model has loaded."""
+
     def refuse(scope: Scope) -> None:
         raise ApiError(503, "model_loading", "the model is loading. Try again when /health answers 200.")
 
@@ -36,7 +38,7 @@ def make_loading_app(access: Access) -> ASGIApp:
 
 
 class _CheckMiddleware:
-    """Middleware that makes a check, and answers for a failure of that or of the rest of the app."""
+    """Runs a check, and sends the response for an `ApiError` from the check or from the rest of the app."""
 
     def __init__(self, app: ASGIApp, check: Callable[[Scope], None]) -> None:
         self._app, self._check = app, check
@@ -52,7 +54,7 @@ class _CheckMiddleware:
 
 
 def error_response(scope: Scope, error: ApiError) -> Response:
-    """In the shape that the client expects, even if it has the path wrong."""
+    """The error in the format of the client's protocol, which is guessed even if the path is wrong."""
     RequestLog.of(scope).note(error)
     if scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope):
         body = anthropic_error(error)

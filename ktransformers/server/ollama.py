@@ -1,4 +1,4 @@
-"""Ollama's protocol: chat, generate, and what its clients ask about the model. A stream is a JSON object a line."""
+"""Ollama's API: /api/chat, /api/generate, and the routes that describe the model. Streams are JSON lines."""
 
 import hashlib
 import re
@@ -43,7 +43,7 @@ from ktransformers.server.streaming import (
     to_json,
 )
 
-# Not ours: clients choose their features by it. This is the first Ollama that Codex takes to have /v1/responses.
+# Clients choose features by this Ollama version. It is the first in which Codex expects /v1/responses.
 VERSION = "0.13.4"
 
 _NEVER = "2200-01-01T00:00:00Z"
@@ -66,7 +66,7 @@ def _as_level(given: Any) -> Effort | bool:
 
 
 class _Options(SamplingFields):
-    """Those that say how to load a model, such as `num_ctx`, are dropped like unknown ones: the flags have done so."""
+    """Options for loading a model, such as `num_ctx`, are ignored: the server's flags have decided those."""
 
     unsupported_fields: ClassVar[UnsupportedFields] = {
         "typical_p": OTHER_SAMPLERS["typical_p"]
@@ -87,7 +87,7 @@ class _Options(SamplingFields):
         unpenalized = replace(settings.sampling, repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0)
         asks_for_penalty = self.repetition_penalty not in (None, 1) or self.frequency_penalty or self.presence_penalty
         if asks_for_penalty and 0 < self.repeat_last_n < service.engine.limits.context:
-            raise unsupported("options.repeat_last_n", "a penalty has no window. Use -1, or 0 to turn it off.")
+            raise unsupported("options.repeat_last_n", "penalties cover the whole context. Use -1, or 0 for none.")
         return replace(
             settings,
             sampling=settings.sampling if self.repeat_last_n else unpenalized,
@@ -96,7 +96,7 @@ class _Options(SamplingFields):
 
 
 class OllamaRequest(CacheFields, ApiRequest):
-    """`truncate` and `shift` are dropped: they are on by default, and a client is told when the context is full."""
+    """`truncate` and `shift` are ignored: clients send them by default, and a full context is reported anyway."""
 
     unsupported_fields: ClassVar[UnsupportedFields] = {"_debug_render_only": ((False,), "prompts are not shown.")}
 
@@ -111,7 +111,7 @@ class OllamaRequest(CacheFields, ApiRequest):
 
     @abstractmethod
     def to_prompt(self, service: Service) -> Prompt | None:
-        """None if it only asks for the model to be loaded or unloaded."""
+        """Returns None if the request only asks to load or unload the model."""
 
     def respond(self, service: Service) -> Response:
         writer = OllamaWriter(service, self)
@@ -174,7 +174,7 @@ class ChatRequest(OllamaRequest):
         return service.chat_prompt(replace(chat, tools=[tool.function.tool() for tool in self.tools]))
 
     def _history(self) -> Iterator[Message]:
-        """Most clients keep no ids. A result then belongs to the first open call of its tool."""
+        """Most clients send no call ids. A result then belongs to the first unanswered call of its tool."""
         unanswered: list[ToolCall] = []
         for index, message in enumerate(self.messages):
             path = f"messages[{index}]"
@@ -183,7 +183,7 @@ class ChatRequest(OllamaRequest):
                 for nth, call in enumerate(message.tool_calls)
             ]
             if calls and message.role != "assistant":
-                raise invalid(path, "only the assistant calls tools.")
+                raise invalid(path, "only an assistant message can have tool calls.")
             unanswered = list(calls) or unanswered
             call_id = message.tool_call_id or None
             if message.role == "tool" and (call := next(filter(message.answers, unanswered), None)):
@@ -197,7 +197,7 @@ class GenerateRequest(OllamaRequest):
     unsupported_fields: ClassVar[UnsupportedFields] = {
         **OllamaRequest.unsupported_fields,
         "images": (([],), f"{ONLY_TEXT}."),
-        **dict.fromkeys(("width", "height", "steps"), ((0,), "the answer is text.")),
+        **dict.fromkeys(("width", "height", "steps"), ((0,), "only text output is supported.")),
         "suffix": (("",), "write the model's fill-in-the-middle tokens into a raw prompt."),
         "template": (("",), "the model's own template is used, or with raw, none."),
         "context": (([],), "send the conversation to /api/chat."),
@@ -219,7 +219,7 @@ class GenerateRequest(OllamaRequest):
 
 
 class OllamaWriter(ItemWriter):
-    """A call is sent when it is whole, as its arguments are an object."""
+    """A tool call is sent only when it is complete, because its arguments are a JSON object."""
 
     stream_type = "application/x-ndjson"
 
@@ -233,7 +233,7 @@ class OllamaWriter(ItemWriter):
         return f"{to_json(event)}\n"
 
     def keep_alive(self) -> str:
-        """Clients parse every line, even a blank one."""
+        """Sends an empty chunk, because clients parse every line as JSON, even a blank one."""
         return self.encode_event(self._chunk())
 
     def events(self, update: ChoiceUpdate) -> list[Json]:
@@ -300,7 +300,7 @@ class OllamaWriter(ItemWriter):
 
 
 def _nanoseconds(seconds: float) -> int:
-    """Never 0, as clients divide by it."""
+    """Never returns 0, because clients divide by it."""
     return max(1, round(seconds * 1e9))
 
 
@@ -337,7 +337,7 @@ def _tags_entry(service: Service) -> Json:
         "name": name,
         "model": name,
         "size": service.card.bytes,
-        "digest": hashlib.sha256(repr((name, service.card)).encode()).hexdigest(),  # the weights would take minutes
+        "digest": hashlib.sha256(repr((name, service.card)).encode()).hexdigest(),  # hashing weights takes minutes
         **_summary(service),
     }
 

@@ -1,6 +1,6 @@
-"""A request's work before the engine: reading its body, parsing, rendering, tokenizing and compiling.
+"""A request's work before the engine: reading its body, parsing, rendering, tokenizing and compiling grammars.
 
-That runs in threads, and ends when the client leaves.
+The work runs in threads, a limited number at once, and is cancelled when the client disconnects.
 """
 
 import asyncio
@@ -19,10 +19,11 @@ from ktransformers.server.bodies import MAX_BYTES, RequestModel, check_size, par
 from ktransformers.server.errors import client_left, too_busy
 
 SMALL_BYTES = 2**16
-MAX_BYTES_IN_FLIGHT = 32 * MAX_BYTES  # for the bodies in flight and their values. A small one is taken even then.
+MAX_BYTES_IN_FLIGHT = 32 * MAX_BYTES  # for bodies and their parsed values; small ones are always accepted
 
-# How many requests with bodies of up to each size work at once, so that none queues behind far larger ones. Large ones
-# have few turns, as they hold the GIL and much memory. A request that waits for a sandbox needs a thread but no turn.
+# How many requests may run at once, for bodies of up to each size. Separate limits keep small requests from queueing
+# behind large ones, which hold the GIL and much memory. A request that waits for the sandbox holds a thread but no
+# permit.
 _PERMITS = {SMALL_BYTES: 32, 2**20: 4, MAX_BYTES: 1}
 _KEPT_THREADS = sum(_PERMITS.values())
 
@@ -32,14 +33,14 @@ _Result = TypeVar("_Result")
 
 
 async def preprocess(request: Request, kind: type[_Body], work: Callable[[_Body], _Result]) -> _Result:
-    """What `work` makes of the body. That is JSON whatever the Content-Type says, as `curl -d` calls it a form."""
+    """Returns `work(body)`. The body is parsed as JSON whatever its Content-Type, as `curl -d` calls it a form."""
     preprocessing = Preprocessing.of(request.scope)
     content = await preprocessing.read(request)
     return await preprocessing.run(lambda: work(parse(content, kind, preprocessing.reserve)))
 
 
 class PreprocessingMiddleware:
-    """Middleware that gives each request its `Preprocessing`, and has what those share."""
+    """Gives each request its `Preprocessing`, and holds the threads and permits that they share."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -58,7 +59,7 @@ class PreprocessingMiddleware:
             preprocessing.close()
 
     def start(self, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
-        """At once, as a pool's queue would keep a body after its client has left. Extra threads are not kept."""
+        """Never queues, as a queue would keep the bodies of disconnected clients. It adds a thread if needed."""
         pool = self._pool if len(self._running) < _KEPT_THREADS else ThreadPoolExecutor(1, "preprocessing")
         self._running.add(result := asyncio.get_running_loop().run_in_executor(pool, work))
         result.add_done_callback(self._forget)
@@ -66,16 +67,18 @@ class PreprocessingMiddleware:
 
     def _forget(self, result: asyncio.Future[Any]) -> None:
         self._running.remove(result)
-        result.exception()  # or asyncio would log one that nobody waits for
+        result.exception()  # mark it as retrieved, or asyncio would log it
 
 
 class Preprocessing:
+    """One request's memory, cancellation flag and disconnect watcher."""
+
     def __init__(self, shared: PreprocessingMiddleware) -> None:
-        self.cancelled = threading.Event()  # once nobody waits for the answer. The engine goes by it too.
+        self.cancelled = threading.Event()  # set when the request ends; the engine checks it too
         self.held_bytes = 0
         self._shared = shared
         self._size = 0
-        self._disconnect: asyncio.Future[Any] | None = None  # once the body has come
+        self._disconnect: asyncio.Future[Any] | None = None  # watched once the body has arrived
 
     @staticmethod
     def of(scope: Scope) -> "Preprocessing":
@@ -93,7 +96,7 @@ class Preprocessing:
         return content
 
     def reserve(self, size: int) -> None:
-        """Memory, until the request ends. For the loop or for the request's thread."""
+        """Counts `size` bytes against the limit until the request ends. Any thread may call it."""
         self.held_bytes += size
         if (
             self._size > SMALL_BYTES
@@ -102,9 +105,9 @@ class Preprocessing:
             raise too_busy("large requests")
 
     async def run(self, work: Callable[[], _Result], times: int = 1) -> _Result:
-        """When the client leaves, work that is queued is dropped, and work under way ends at its next check.
+        """Runs `work` in a thread. On a disconnect, queued work is dropped, and running work ends at its next check.
 
-        Work that goes over the body so many `times` queues as that of so large a body.
+        Work that processes the body several `times` queues as if the body were that many times as large.
         """
         assert self._disconnect
         permits = next(
@@ -148,7 +151,7 @@ class Preprocessing:
 
 
 class _Permit(cancellation.Permit):
-    """`take` and `end` are for the loop, and `release` and `reacquire` for the thread that works in between."""
+    """The event loop calls `take` and `end`. In between, the working thread calls `release` and `reacquire`."""
 
     def __init__(self, permits: asyncio.Semaphore, disconnect: asyncio.Future[Any]) -> None:
         self._permits, self._disconnect = permits, disconnect
@@ -156,7 +159,7 @@ class _Permit(cancellation.Permit):
         self._is_held = False
 
     async def take(self) -> bool:
-        """False if the client leaves first."""
+        """Waits for the permit. Returns False if the client disconnects first."""
         if self._permits.locked():
             taking = asyncio.create_task(self._permits.acquire())
             await asyncio.wait([taking, self._disconnect], return_when=asyncio.FIRST_COMPLETED)
@@ -184,7 +187,7 @@ class _Permit(cancellation.Permit):
 
 
 def _started_pool(threads: int) -> ThreadPoolExecutor:
-    """It would otherwise grow under load, when starting a thread is slow and may fail."""
+    """Starts all threads now, because starting one under load is slow and may fail."""
     pool, all_started = ThreadPoolExecutor(threads, "preprocessing"), threading.Event()
     try:
         for _ in range(threads):

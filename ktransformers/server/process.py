@@ -1,6 +1,6 @@
-"""Runs uvicorn from before the model loads until a signal ends it.
+"""Runs uvicorn from before the model loads until a signal stops it. This module must not import torch.
 
-It has a thread of its own. The main thread loads the model, as in every other command, and then tends the heap.
+uvicorn runs on a thread of its own. The main thread loads the model, and from then on returns free heap to the system.
 """
 
 import asyncio
@@ -33,12 +33,12 @@ if TYPE_CHECKING:
 
 # Together they are under the 10 seconds that `docker stop` allows.
 GRACE_SECONDS = 8  # for the requests in flight to finish
-_EXIT_SECONDS = 1.5  # for their last words to be sent, and for the engine to end its step
+_EXIT_SECONDS = 1.5  # for their final events to be sent, and for the engine to end its step
 _LOG_SECONDS = 0.1  # for the log's last line to be written
 
 TRIM_SECONDS = 10
 _PROGRESS_SECONDS = 10
-_SWITCH_SECONDS = 0.001  # a thread's turn with the GIL. The loop waits that long after each system call.
+_SWITCH_SECONDS = 0.001  # the GIL's switch interval, which the event loop waits after each system call
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -60,7 +60,7 @@ def run(load: Callable[[], "Service"], access: Access, listener: socket.socket, 
 
 @contextmanager
 def _signal_socket() -> Iterator[socket.socket]:
-    """It gets a byte for each signal. A handler would have to wait for the main thread to return from native code."""
+    """Yields a socket that gets a byte for each signal. A handler would wait for native code on the main thread."""
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     with reader, writer:
@@ -68,7 +68,7 @@ def _signal_socket() -> Iterator[socket.socket]:
         later_handlers = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
         try:
             yield reader
-            later_handlers = dict.fromkeys(_SIGNALS, signal.SIG_IGN)  # one more has nothing left to hasten
+            later_handlers = dict.fromkeys(_SIGNALS, signal.SIG_IGN)  # the server has stopped, so ignore further ones
         finally:
             signal.set_wakeup_fd(earlier_socket)
             for number, handler in later_handlers.items():
@@ -82,7 +82,7 @@ def _exit_after(seconds: float) -> None:
 
 
 class _Server(uvicorn.Server):
-    """uvicorn's own shutdown closes the port at once, cuts streams off without a word, and dies by the signal."""
+    """Drains requests on a signal. uvicorn's own shutdown closes the port at once and cuts streams off silently."""
 
     def __init__(
         self, access: Access, listener: socket.socket, tls: ssl.SSLContext | None, signals: socket.socket
@@ -109,7 +109,7 @@ class _Server(uvicorn.Server):
         self._started_at = time.monotonic()
 
     def open(self, service: "Service") -> None:
-        """For the main thread, once the model has loaded."""
+        """Switches from the loading app to the real one. The main thread calls it once the model has loaded."""
         from ktransformers.server.app import make_app
 
         app = make_app(service, self._access)
@@ -120,7 +120,7 @@ class _Server(uvicorn.Server):
         limits = service.engine.limits
         log.info(
             f"Serving {service.name} at {url(self._listener, self._tls)}/v1 "
-            f"with a context of {limits.context} tokens, a cache of {limits.total_tokens} "
+            f"with a context of {limits.context} tokens, a KV cache of {limits.total_tokens} tokens "
             f"({format_bytes(limits.cache_bytes)}), up to {format_bytes(limits.working_bytes)} of working memory, "
             f"{limits.running} requests at once and {limits.waiting} waiting"
         )
@@ -138,7 +138,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     def _log_loading(self) -> None:
-        """Importing, downloading and planning report no progress of their own."""
+        """Logs a heartbeat, because importing, downloading and planning report no progress."""
         if not self._service:
             log.info(f"Still loading after {time.monotonic() - self._started_at:.0f} s")
             asyncio.get_running_loop().call_later(_PROGRESS_SECONDS, self._log_loading)
@@ -161,5 +161,5 @@ class _Server(uvicorn.Server):
         if not self.should_exit:
             service.end_requests()
             self.should_exit = True
-            # Neither a client that has stopped reading nor a step, which can take minutes, may hold the process.
+            # Exit even if a client has stopped reading, or the engine is in a step that takes minutes.
             _exit_after(_EXIT_SECONDS)

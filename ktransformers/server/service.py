@@ -1,4 +1,4 @@
-"""The loaded model, as every protocol sees it."""
+"""What the protocols share: the engine, the chat processor, the model's description, and the requests in flight."""
 
 import asyncio
 import time
@@ -31,17 +31,17 @@ from ktransformers.weights.gguf_file import GGUFModel
 class ModelCard:
     family: str
     file_format: str
-    weight_type: str  # of most weights, as they lie in memory
+    weight_type: str  # the most common one, as loaded
     weights: int
     bytes: int
-    gpu_bytes: int  # those of them
+    gpu_bytes: int  # the part of `bytes` that is on GPUs
 
 
 def describe(family: str, plan: Plan) -> ModelCard:
     placements = plan.placements.values()
     weights: Counter[str] = Counter()
-    for holding in (holding for placement in placements for holding in placement.holdings if holding.bytes):
-        weights[holding.type] += holding.weights
+    for tensor in (tensor for placement in placements for tensor in placement.tensors if tensor.bytes):
+        weights[tensor.type] += tensor.numel
     return ModelCard(
         family,
         file_format="gguf" if isinstance(plan.checkpoint.stored, GGUFModel) else "safetensors",
@@ -62,7 +62,7 @@ class Service:
         defaults: RequestDefaults,
         card: ModelCard,
     ) -> None:
-        """A client may ask for the model by its `alias` too, which may be a path, and so is never shown."""
+        """Clients may also name the model by its `alias`. That may be a path, so responses never show it."""
         self.alias = alias
         self.name, self.engine, self.processor, self.defaults, self.card = name, engine, processor, defaults, card
         self.created = int(time.time())
@@ -78,11 +78,9 @@ class Service:
             raise ApiError(503, "engine_stopped", "the engine has stopped. Restart the server.")
 
     def chat_prompt(self, chat: Chat) -> Prompt:
-        """Like `text_prompt`, it renders, tokenises and compiles, so it is not for the loop."""
+        """Renders, tokenizes and compiles grammars. Like `text_prompt`, it must run off the event loop."""
         check_cancelled()
-        check_counts(
-            call.arguments.encode() for message in chat.messages for call in message.tool_calls
-        )  # JSON in strings
+        check_counts(call.arguments.encode() for message in chat.messages for call in message.tool_calls)  # nested JSON
         stop, force_think = [*chat.stop, *self.defaults.stop_strings], chat.force_think or self.defaults.force_think
         return self._check_length(self.processor.chat_prompt(replace(chat, stop=stop, force_think=force_think)))
 
@@ -94,7 +92,7 @@ class Service:
     async def generate(
         self, prompts: Sequence[Prompt], settings: GenerationSettings, preprocessing: Preprocessing
     ) -> AsyncIterator[Generation]:
-        """Entering raises if the engine refuses the request. Leaving cancels what is left of it."""
+        """Submits the prompts, and raises if the engine rejects them. On exit, unfinished choices are cancelled."""
         settings = replace(settings, max_tokens=self.defaults.capped(settings.max_tokens))
         generation = Generation(prompts, settings, self.metrics, preprocessing.cancelled)
         try:
@@ -134,10 +132,10 @@ def as_api_error(error: Exception) -> ApiError:
             return PromptTooLong(str(error), error.tokens, error.context)
         case QueueFull():
             return ApiError(429, "queue_full", str(error))
-        case EngineClosed() | Cancelled():  # a request whose client has left does not wait to be told
+        case EngineClosed() | Cancelled():  # a client that has disconnected never sees this
             return shutting_down()
         case ClientDisconnect():
             return client_left()
         case KTransformersError():
             return ApiError(400, "invalid_request", str(error))
-    return ApiError(500, "internal_error", f"a bug raised {type(error).__name__}. See the server's log.", cause=error)
+    return ApiError(500, "internal_error", f"internal server error ({type(error).__name__}). See the log.", cause=error)

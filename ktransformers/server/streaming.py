@@ -1,4 +1,4 @@
-"""Sends a generation to its client, as a stream or whole, and what the protocols' responses have in common."""
+"""Sends a generation to its client, streamed or in one response. Each protocol supplies a `ResponseWriter`."""
 
 import asyncio
 import base64
@@ -42,7 +42,7 @@ to_json = _ENCODER.encode
 
 
 def to_long_json(content: Any) -> str:
-    """In pieces. `to_json` is faster, but would hold the GIL for seconds over millions of numbers."""
+    """Encodes incrementally. `to_json` is faster, but would hold the GIL for seconds over millions of numbers."""
     text = io.StringIO()
     text.writelines(_ENCODER.iterencode(content))
     return text.getvalue()
@@ -53,12 +53,12 @@ def json_response(content: Any) -> Response:
 
 
 def sse_event(content: Json) -> str:
-    """A server-sent event that goes by its content's type."""
+    """A server-sent event, named after the `type` of its content."""
     return f"event: {content['type']}\ndata: {to_json(content)}\n\n"
 
 
 class ResponseWriter(ABC):
-    """A protocol's side of one reply. All but `full_response` give a part of its stream, which may be empty."""
+    """Formats one response in a protocol. Each method but `full_response` returns a part of the stream, or ""."""
 
     stream_type = "text/event-stream; charset=utf-8"
 
@@ -82,7 +82,7 @@ class ResponseWriter(ABC):
 
 
 class GenerationResponse(Response):
-    """Until the headers are out, a failure is raised, and so gets its status."""
+    """Runs a generation and sends it. An error sets the HTTP status, or is an event once the stream has begun."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class GenerationResponse(Response):
         try:
             written_at = await write(writer.start(generation.usage().prompt_tokens))
             async for updates in generation.stream(KEEP_ALIVE_SECONDS):
-                events = "".join(map(writer.update, updates))  # none while a call is held back
+                events = "".join(map(writer.update, updates))  # empty while a tool call is buffered
                 if events or not updates or time.monotonic() - written_at > KEEP_ALIVE_SECONDS:
                     written_at = await write(events or writer.keep_alive())
             events = writer.end(generation.usage())
@@ -148,15 +148,17 @@ class ErrorStream(Response):
 
 @dataclass
 class OutputItem:
+    """A run of reasoning or of content, or one tool call. Anthropic calls it a content block."""
+
     index: int
     kind: Literal["reasoning", "content", "call"]
     call_id: str = ""
     name: str = ""
-    text: str = ""  # a call's is its arguments
+    text: str = ""  # for a tool call, its arguments
     status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
 
     def arguments(self) -> Json:
-        """As an object. Broken ones are wrapped as in the history, so that they fail the tool's own checks."""
+        """The arguments as an object. Malformed JSON is wrapped, so that it fails the tool's own validation."""
         with suppress(ValueError):
             if isinstance(decoded := from_json(self.text), dict):
                 to_json(decoded)  # it may hold an infinity
@@ -165,7 +167,7 @@ class OutputItem:
 
 
 class ItemWriter(ResponseWriter):
-    """For one choice. A whole answer has the blocks that its stream would have, so the two cannot differ."""
+    """Writes one choice as a series of items. A full response is built from the same items as its stream."""
 
     def __init__(self) -> None:
         self.items: list[OutputItem] = []
@@ -182,7 +184,7 @@ class ItemWriter(ResponseWriter):
 
     @abstractmethod
     def response_body(self, usage: Usage) -> Json:
-        """Once all blocks are closed."""
+        """The full response, after the last item has ended."""
 
     def encode_event(self, event: Json) -> str:
         return sse_event(event)
@@ -230,6 +232,8 @@ class ItemWriter(ResponseWriter):
 
 
 def logprob_entries(tokens: Sequence[Token], token_bytes: Callable[[int], bytes]) -> list[Json]:
+    """The tokens' logprobs, in the format of OpenAI's chat completions."""
+
     def entry(token: int, logprob: float | None) -> Json:
         content = token_bytes(token)
         return {"token": token_text(content), "logprob": finite_logprob(logprob), "bytes": list(content)}
@@ -241,21 +245,22 @@ def logprob_entries(tokens: Sequence[Token], token_bytes: Callable[[int], bytes]
 
 
 def finite_logprob(logprob: float | None) -> float:
-    """JSON has no infinity, so OpenAI writes -9999 for a token that cannot come."""
+    """JSON has no infinity, so OpenAI writes -9999 for an impossible token."""
     return logprob if logprob is not None and logprob > -9999 else -9999.0
 
 
 def token_text(token: bytes) -> str:
-    """Parts of a character are written as escapes, which keeps such tokens apart."""
+    """Writes the bytes of an incomplete character as escapes, so that different tokens have different texts."""
     return token.decode(errors="backslashreplace")
 
 
 def reasoning_signature(reasoning: str) -> str:
+    """Encodes the reasoning into a field that clients send back unchanged, so that the next turn can restore it."""
     return _SIGNATURE_PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
 def reasoning_from_signature(signature: str) -> str:
-    """Empty if it is another server's, as when a conversation began there."""
+    """Returns "" for another server's signature, as when the conversation began there."""
     try:
         return (
             base64.b64decode(signature.removeprefix(_SIGNATURE_PREFIX), validate=True).decode()

@@ -1,4 +1,4 @@
-"""Small templates in the shapes of the real ones, and their tokenizers. They share nothing with the dialect table."""
+"""Small templates shaped like the real ones, and their tokenizers. They share nothing with `tool_formats.py`."""
 
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 

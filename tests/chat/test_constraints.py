@@ -51,7 +51,7 @@ MATRIX = [
 ]
 
 
-def babble(model, prompt, seed):
+def random_output(model, prompt, seed):
     """Random logits, which favour markers and whatever closes something, so that the answer ends."""
     generator, constraint, tokens = np.random.default_rng(seed), prompt.new_constraint(), []
     texts = [model.processor.token_bytes(token) for token in range(model.vocab_size)]
@@ -101,23 +101,23 @@ def test_random_logits_give_valid_calls_and_content(name, style):
     for seed in range(3):
         fields = {"tools": STRICT, "force_think": seed % 2 == 1}
 
-        answer = babble(model, model.prompt(tool_choice="required", **fields), seed)
+        answer = random_output(model, model.prompt(tool_choice="required", **fields), seed)
         assert (bool(answer.calls), answer.content) == (True, "")
         assert_valid_calls(answer)
 
-        answer = babble(model, model.prompt(tool_choice="required", required_tool="set", **fields), seed)
+        answer = random_output(model, model.prompt(tool_choice="required", required_tool="set", **fields), seed)
         assert ([name for name, _ in answer.calls], answer.content) == (["set"], "")
         assert_valid_calls(answer)
 
-        assert_valid_calls(babble(model, model.prompt(**fields), seed))
-        assert not babble(model, model.prompt(tool_choice="none", **fields), seed).calls
+        assert_valid_calls(random_output(model, model.prompt(**fields), seed))
+        assert not random_output(model, model.prompt(tool_choice="none", **fields), seed).calls
 
-        answer = babble(model, model.prompt(schema=SCHEMA, **fields), seed)
+        answer = random_output(model, model.prompt(schema=SCHEMA, **fields), seed)
         assert bool(answer.calls) != bool(answer.content)
         assert_valid_calls(answer)
 
         for schema in (SCHEMA, {"type": "object"}):
-            answer = babble(model, model.prompt(schema=schema, **fields | {"tools": ()}), seed)
+            answer = random_output(model, model.prompt(schema=schema, **fields | {"tools": ()}), seed)
             jsonschema.validate(json.loads(answer.content), schema)
 
 
@@ -191,8 +191,10 @@ def test_json_content_may_hold_markers(name):
 def test_more_or_fewer_logits_than_tokens(surplus):
     tokenizer = tokenizer_for(TEMPLATES["hermes"])
     model = FakeModel(tokenizer, len(tokenizer) + surplus)
-    assert babble(model, model.prompt(tools=STRICT, tool_choice="required"), 0).decoded
-    jsonschema.validate(json.loads(babble(model, model.processor.text_prompt("a", schema=SCHEMA), 0).content), SCHEMA)
+    assert random_output(model, model.prompt(tools=STRICT, tool_choice="required"), 0).decoded
+    jsonschema.validate(
+        json.loads(random_output(model, model.processor.text_prompt("a", schema=SCHEMA), 0).content), SCHEMA
+    )
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
@@ -200,10 +202,12 @@ def test_gguf_tokenizers_and_a_template_without_tools(kind, tmp_path):
     values = getattr(vocabularies, kind)() | {"tokenizer.chat_template": tiny.CHAT_TEMPLATE}
     model = FakeModel(load_tokenizer(vocabularies.write(tmp_path / "model.gguf", values)))
     for seed in range(2):
-        answer = babble(model, model.prompt(tools=STRICT, tool_choice="required", required_tool="set"), seed)
+        answer = random_output(model, model.prompt(tools=STRICT, tool_choice="required", required_tool="set"), seed)
         assert len(answer.calls) == 1
         assert_valid_calls(answer)
-        jsonschema.validate(json.loads(babble(model, model.prompt(tools=(), schema=SCHEMA), seed).content), SCHEMA)
+        jsonschema.validate(
+            json.loads(random_output(model, model.prompt(tools=(), schema=SCHEMA), seed).content), SCHEMA
+        )
 
 
 def nested(depth):
@@ -253,7 +257,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_its_cause(schema, caus
 )
 def test_only_a_strict_tool_needs_every_keyword_enforced(name, parameters, cause):
     model = fake_model(name)
-    assert babble(model, model.prompt(tools=[Tool("set", "", parameters)], tool_choice="required"), 0).decoded
+    assert random_output(model, model.prompt(tools=[Tool("set", "", parameters)], tool_choice="required"), 0).decoded
     with pytest.raises(KTransformersError, match=cause):
         model.prompt(tools=[Tool("set", "", parameters, is_strict=True)])
 

@@ -50,7 +50,7 @@ def test_no_part_of_a_chat_makes_one(place):
 
 @pytest.mark.parametrize("style", ["special", "added"])
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_tools_result_and_description_make_no_marker_of_any_dialect(name, style):
+def test_a_tools_result_and_description_make_no_marker_of_any_format(name, style):
     model = fake_model(name, style)
     text = "".join(model.tokenizer.get_added_vocab())
     for place in ("result", "description"):

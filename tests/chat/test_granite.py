@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from ktransformers.chat.messages import Message, Tool, ToolCall
 from tests.chat.support import QUESTION, FakeModel, read
-from tests.chat.test_constraints import SCHEMA, allows, babble
+from tests.chat.test_constraints import SCHEMA, allows, random_output
 from tests.support import vocabularies
 
 pytestmark = pytest.mark.download
@@ -35,7 +35,7 @@ def test_the_prompt_is_that_of_transformers_with_the_call_written_in(granite):
 
 
 @pytest.mark.parametrize("tag", ["<tool_call>", "<|tool_call|>"])
-def test_calls_are_read_and_can_be_forbidden(granite, tag):
+def test_calls_are_parsed_and_can_be_forbidden(granite, tag):
     said = SAID.replace("<tool_call>", tag)
     answer = read(granite.prompt(), granite.encode(said))
     assert (answer.content, answer.decoded) == ("", [("weather", {"city": "Paris"}), ("weather_now", {})])
@@ -50,4 +50,4 @@ def test_text_comes_back_unchanged(granite):
 
 
 def test_random_logits_give_valid_json(granite):
-    jsonschema.validate(json.loads(babble(granite, granite.prompt(tools=(), schema=SCHEMA), 0).content), SCHEMA)
+    jsonschema.validate(json.loads(random_output(granite, granite.prompt(tools=(), schema=SCHEMA), 0).content), SCHEMA)

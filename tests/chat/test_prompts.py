@@ -151,7 +151,7 @@ def test_any_other_template_is_taught_the_hermes_format(source):
     ]
 
 
-def test_the_vocabulary_tells_the_dialect_if_the_template_does_not():
+def test_the_vocabulary_tells_the_tool_format_if_the_template_does_not():
     tokenizer = tokenizer_for(TEMPLATES["kimi"])
     tokenizer.chat_template = PLAIN
     assert "<|tool_call_begin|>functions.tool_name:0" in FakeModel(tokenizer).rendered()
@@ -201,7 +201,7 @@ def test_a_gguf_with_user_defined_think_tokens(tmp_path):
     assert ParsedOutput.of(deltas) == ParsedOutput("Hi", "Hm.")
 
 
-def test_the_dialect_corrects_the_stop_tokens():
+def test_the_tool_format_corrects_the_stop_tokens():
     tokenizer = fake_model("harmony").tokenizer
     end, call, finish = tokenizer.convert_tokens_to_ids(["<|end|>", "<|call|>", "<|return|>"])
     assert ChatProcessor(tokenizer, [7, end], len(tokenizer)).stop_token_ids == {
@@ -227,8 +227,8 @@ def test_threads_can_share_a_processor():
     ("fields", "cause"),
     [
         ({"messages": []}, "at least one message"),
-        ({"tools": [Tool('a"b')]}, "a tool's name must"),
-        ({"tools": [Tool("")]}, "a tool's name must"),
+        ({"tools": [Tool('a"b')]}, "the tool name .* is not valid"),
+        ({"tools": [Tool("")]}, "the tool name .* is not valid"),
         ({"tools": [*TOOLS, WEATHER]}, "2 tools have the name 'weather'"),
         ({"tools": [], "tool_choice": "required"}, "there are no tools"),
         ({"tool_choice": "required", "required_tool": "wether"}, "Did you mean 'weather'"),

@@ -22,7 +22,7 @@ from ktransformers.chat.messages import Tool
 from ktransformers.chat.schemas import JSON_TYPES, parameter_types
 from ktransformers.engine.cancellation import Cancelled, cancelled
 from tests.chat.support import TEMPLATES, FakeModel, fake_model, read, tokenizer_for
-from tests.chat.test_constraints import SCHEMA, STRICT, allows, babble, nested
+from tests.chat.test_constraints import SCHEMA, STRICT, allows, nested, random_output
 from tests.chat.test_rendering import is_alive, wait_for
 
 TEXT = {"type": "string"}
@@ -203,7 +203,7 @@ def test_a_string_that_cannot_be_written_between_tags_is_never_begun():
     with pytest.raises(KTransformersError, match="cannot express 'b'"):
         model.prompt(tools=[Tool("set", "", later(impossible))], tool_choice="required")
     prompt = model.prompt(tools=[Tool("set", "", fields({"b": impossible}, required=False))], tool_choice="required")
-    assert all(arguments == {} for seed in range(5) for _, arguments in babble(model, prompt, seed).decoded)
+    assert all(arguments == {} for seed in range(5) for _, arguments in random_output(model, prompt, seed).decoded)
 
 
 def test_an_answer_goes_on_when_a_mask_is_too_much_work():
@@ -225,9 +225,9 @@ def test_an_answer_whose_masks_are_slow_is_filtered_instead(monkeypatch, name):
     model = fake_model(name)
     for seed in range(2):
         jsonschema.validate(
-            json.loads(babble(model, model.processor.text_prompt("a", schema=SCHEMA), seed).content), SCHEMA
+            json.loads(random_output(model, model.processor.text_prompt("a", schema=SCHEMA), seed).content), SCHEMA
         )
-        answer = babble(model, model.prompt(tools=STRICT, tool_choice="required", required_tool="set"), seed)
+        answer = random_output(model, model.prompt(tools=STRICT, tool_choice="required", required_tool="set"), seed)
         jsonschema.validate(answer.decoded[0][1], SCHEMA)
 
 

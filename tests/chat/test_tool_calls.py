@@ -16,7 +16,7 @@ OSLO = [("weather", {"city": "Oslo"})]
 
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("name", TAGGED)
-def test_what_the_template_writes_is_read_back(name, style):
+def test_what_the_template_writes_is_parsed_back(name, style):
     model = fake_model(name, style)
     answer = model.parse(model.output_for("Let me look.", CALLS, "Hm."))
     assert (answer.reasoning, answer.content, answer.decoded) == ("Hm.", "Let me look.", CALLS)
@@ -161,13 +161,13 @@ def test_malformed_output_is_kept_without_its_markers(name, said, expected):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_string_in_json_may_hold_the_dialects_own_markers(name):
+def test_a_string_in_json_may_hold_the_formats_own_markers(name):
     model = fake_model(name)
     calls = [("weather", {"hours": [{"at": model.output_for(calls=OSLO) + "</think><|end|>"}]})]
     assert model.parse(model.output_for(calls=calls)).decoded == calls
 
 
-def test_harmony_reasons_and_speaks_before_a_call():
+def test_harmony_has_reasoning_and_content_before_a_call():
     model = fake_model("harmony")
     said = (
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>analysis<|message|>So.<|end|>"

@@ -84,7 +84,7 @@ def test_top_p_sorts_only_the_likely_tokens(monkeypatch):
 
 
 def test_draws_follow_the_distribution(monkeypatch):
-    monkeypatch.setattr("ktransformers.engine.sampler._BLOCK", 7)
+    monkeypatch.setattr("ktransformers.engine.sampler._GROUP", 7)
     logits, sampling, draws = normal(50, 1), SamplingParams(temperature=0.8, top_p=0.8), 4000
     sampler, expected = Sampler(sampling, seed=0), draws * by_transformers(logits, sampling)
     counts = torch.tensor([sampler.sample(logits) for _ in range(draws)]).bincount(minlength=50)

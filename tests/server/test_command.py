@@ -55,8 +55,8 @@ def test_a_model_too_large_is_reported_before_it_loads(refusal, monkeypatch):
     [
         (["--host", "a..b"], "neither an IP address"),
         (["--api-key", ""], "not empty"),
-        (["--allow-origin", "example.com"], "no origin"),
-        (["--allow-origin", "https://example.com/chat"], "no origin"),
+        (["--allow-origin", "example.com"], "is not an origin"),
+        (["--allow-origin", "https://example.com/chat"], "is not an origin"),
         (["--max-context", 513], "512"),
         (["--max-context", 200, "--max-total-tokens", 100], "would not fit"),
     ],
@@ -76,7 +76,7 @@ def test_a_model_without_a_template_still_completes_text_within_the_limits_given
     model = shutil.copytree(moe.folder, tmp_path / "model", ignore=shutil.ignore_patterns("chat_template.*"))
     with Server(tmp_path, model, "--max-context", 40, "--max-total-tokens", 128) as server:
         assert "no chat template" in server.log
-        assert "a context of 40 tokens, a cache of 128" in server.log
+        assert "a context of 40 tokens, a KV cache of 128" in server.log
         assert server.complete(extra={"ignore_eos": True}).usage.total_tokens == 40
         with pytest.raises(openai.BadRequestError, match="chat template"):
             server.chat()

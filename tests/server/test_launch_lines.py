@@ -69,7 +69,7 @@ def test_kimi_k2_thinking_in_rawint4(tmp_path):
     with Launched(tmp_path, "ktransformers", ["serve", *words(launch_lines.KIMI, model=kimi.folder)]) as server:
         assert_answers_as_stock(server, kimi.stock)
         assert server.client.models.list().data[0].id == "Kimi-K2-Thinking"
-        assert "a cache of 300" in server.log
+        assert "a KV cache of 300" in server.log
         for flag in ("--trust-remote-code", "--mem-fraction-static", "--enable-mixed-chunk", "--enable-p2p-check"):
             assert ["has no effect here" in line for line in server.lines_about(flag)] == [True]
         for flag in ("--kt-max-deferred-experts-per-token", "--attention-backend"):
@@ -125,7 +125,7 @@ def test_deepseek_v3_from_gguf_on_the_old_server(deepseek, backend, rules, more,
     with Launched(tmp_path, OLD_SERVER, words(launch_lines.DEEPSEEK + more, **paths, backend=backend)) as server:
         assert len(server.lines_about("the default rules")) == (rules == ABSENT_RULES)
         assert_answers_as_stock(server, deepseek.stock)
-        assert "a cache of 32768" in server.log and "4 requests at once" in server.log
+        assert "a KV cache of 32768" in server.log and "4 requests at once" in server.log
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from tests.server.support import PATIENCE, wait_for
 
 
 @pytest.mark.parametrize("is_blocking", [True, False])
-def test_lines_beyond_the_backlog_are_counted_in_their_place(is_blocking):
+def test_lines_beyond_the_queue_are_counted_in_their_place(is_blocking):
     reading, writing = os.pipe()
     os.set_blocking(writing, is_blocking)
     writer, lines = NonBlockingWriter(writing), [f"{number:099}\n".encode() for number in range(3 * MAX_BYTES // 100)]

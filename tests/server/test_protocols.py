@@ -256,6 +256,6 @@ def test_no_value_in_any_place_is_a_server_error(steered, path, kind):
         response = steered.http.post(path, content=content.replace("Infinity", "1e999"))
         (steered.folder / "script").unlink(missing_ok=True)
         assert response.status_code in (200, 400)
-        assert "a bug raised" not in response.text
+        assert "internal server error" not in response.text
 
     post()

@@ -142,7 +142,7 @@ def test_of_codexs_tools_the_functions_are_served_and_the_rest_logged(steered):
         "tools": [TOOLS[1], {"type": "custom"}],
     }
     tools = [TOOLS[0], {"type": "web_search"}, files]
-    logged = steered.log.count(line := "without its tools of type custom,web_search\n")
+    logged = steered.log.count(line := "ignoring tools of type custom,web_search\n")
     steered.will_say(*briefly(written("mcp__files__clock", "Rome")))
     response = whole(steered, tools=tools, store=False, prompt_cache_key="1")
     [call] = response.output

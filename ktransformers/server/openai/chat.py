@@ -1,4 +1,4 @@
-"""/v1/chat/completions: its request, the chat that this stands for, and its response."""
+"""OpenAI's /v1/chat/completions: its request, the conversion to a `Chat`, and its response."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -133,7 +133,7 @@ class ChatCompletionRequest(GenerationRequest):
             if function := message.function_call:
                 calls.append(ToolCall(legacy_id := f"call_{index}", function.name, function.arguments))
             if calls and message.role != "assistant":
-                raise invalid(path, "only the assistant calls tools.")
+                raise invalid(path, "only an assistant message can have tool calls.")
             call_id = legacy_id if message.role == "function" else message.tool_call_id
             role = _ROLES.get(message.role, message.role)
             yield Message(role, message.text(path), message.name, message.reasoning, calls, call_id)
@@ -160,14 +160,14 @@ class ChatCompletionWriter(OpenAIWriter):
 
     def __init__(self, service: Service, request: ChatCompletionRequest) -> None:
         super().__init__(service, request)
-        self._calls_field = "function_call" if request.functions else "tool_calls"  # and their finish reason
-        self._calling: set[int] = set()  # choices
+        self._calls_field = "function_call" if request.functions else "tool_calls"  # also the finish reason
+        self._calling: set[int] = set()  # the choices that have made a tool call
         self._unopened = range(request.n)
 
     def update(self, update: ChoiceUpdate) -> str:
-        """OpenAI's client adds a stream up only if its choices open in order.
+        """Opens all choices in order before the first delta, which OpenAI's client needs to accumulate a stream.
 
-        They open with the first token, and no sooner, as load testers take the first chunk for that token.
+        They open no sooner, because load testers take the first chunk for the first token.
         """
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         events = [self.chunk({"index": index, **opening}) for index in self._unopened]
@@ -199,7 +199,7 @@ class ChatCompletionWriter(OpenAIWriter):
 
 
 def _gather(deltas: Sequence[Delta]) -> tuple[Json, dict[int, Json]]:
-    """The texts by their field, and the calls by their index."""
+    """Merges deltas into the message's text fields, and its tool calls by index."""
     texts: Json = {}
     calls: dict[int, Json] = {}
     for delta in deltas:

@@ -1,4 +1,4 @@
-"""What both completion routes share: their fields, and the envelope, usage and errors of their responses."""
+"""What /v1/chat/completions and /v1/completions share: request fields, chunks and usage. Also /v1/models."""
 
 import secrets
 import time
@@ -24,10 +24,10 @@ MAX_CHOICES = 128
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 _Biases = Object[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
 
-# Of OpenAI, vLLM and llama.cpp.
+# Fields of OpenAI, vLLM and llama.cpp that we do not support.
 _UNSUPPORTED: UnsupportedFields = {
-    "audio": ((), "the answer is text."),
-    "modalities": (([], ["text"]), "the answer is text."),
+    "audio": ((), "only text output is supported."),
+    "modalities": (([], ["text"]), "only text output is supported."),
     "moderation": ((), "there is no moderation model."),
     "store": ((False,), "completions are not stored."),
     "verbosity": (("medium",), "ask for a length in a message."),
@@ -38,11 +38,11 @@ _UNSUPPORTED: UnsupportedFields = {
     "chat_template": (("",), "the model's own template is used."),
     "min_tokens": ((0,), "see ignore_eos."),
     "prompt_logprobs": ((), "only generated tokens have log-probabilities."),
-    "use_beam_search": ((False,), "tokens are sampled."),
+    "use_beam_search": ((False,), "use n for several samples."),
     "bad_words": (([],), "use logit_bias."),
     "allowed_token_ids": ((), "use logit_bias."),
-    "include_stop_str_in_output": ((False,), "a stop string is left out."),
-    "skip_special_tokens": ((True,), "special tokens are left out; logprobs shows them."),
+    "include_stop_str_in_output": ((False,), "the stop string is never included."),
+    "skip_special_tokens": ((True,), "special tokens are always skipped; logprobs shows them."),
     **OTHER_SAMPLERS,
     **dict.fromkeys(
         (
@@ -82,7 +82,7 @@ class StreamOptions(RequestModel):
 
 
 class GenerationRequest(SamplingFields, ApiRequest):
-    """Fields that cannot change the answer, such as `user` and `metadata`, are dropped like unknown ones."""
+    """Fields that cannot change the output, such as `user` and `metadata`, are ignored like unknown ones."""
 
     unsupported_fields = _UNSUPPORTED
 
@@ -102,7 +102,7 @@ class GenerationRequest(SamplingFields, ApiRequest):
 
     @abstractmethod
     def logprobs_count(self) -> int | None:
-        """As `Request.logprobs`. Each route has its own fields for it."""
+        """The value for `Request.logprobs`. The two routes have different fields for it."""
 
     def settings(self, service: Service) -> GenerationSettings:
         if self.best_of not in (1, self.n):
@@ -124,7 +124,7 @@ class GenerationRequest(SamplingFields, ApiRequest):
 
 
 class OpenAIWriter(ResponseWriter):
-    """A choice looks the same in a chunk as in a whole answer, but for the name of a chat's message."""
+    """A chunk and a full response have the same shape, except that a chat's `message` is a chunk's `delta`."""
 
     id_prefix: str
     whole_object: str

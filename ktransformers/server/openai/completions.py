@@ -1,4 +1,4 @@
-"""/v1/completions: text or token ids, continued without a template."""
+"""OpenAI's /v1/completions: continues text or token ids, without a chat template."""
 
 import codecs
 from collections import defaultdict
@@ -48,7 +48,7 @@ class CompletionRequest(GenerationRequest):
         if (choices := len(self.prompt) * self.n) > MAX_CHOICES:
             raise invalid("prompt", f"these prompts would have {choices} choices, and the limit is {MAX_CHOICES}.")
         if self.echo and self.logprobs is not None:
-            raise unsupported("echo", "with logprobs it would need those of the prompt, which are not computed.")
+            raise unsupported("echo", "with logprobs, it needs the prompt's logprobs, which are not computed.")
         return super().settings(service)
 
 

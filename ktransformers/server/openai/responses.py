@@ -1,4 +1,4 @@
-"""/v1/responses: its request, the chat that this stands for, and its response."""
+"""OpenAI's /v1/responses: its request, the conversion to a `Chat`, and its response."""
 
 import secrets
 import time
@@ -61,7 +61,7 @@ def _as_items(given: Any) -> Any:
 
 
 def _full_name(namespace: str | None, name: str) -> str:
-    """Models know no namespaces."""
+    """The name that the model sees. Chat templates have no namespaces, so the namespace becomes a prefix."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
@@ -135,7 +135,7 @@ class _Function(Function):
 
 
 class _OtherTool(RequestModel):
-    """Codex offers web search and the like with every request, so these are left out rather than refused."""
+    """A built-in tool such as web search. Codex sends these with every request, so they are ignored, not rejected."""
 
     type: str
 
@@ -147,7 +147,7 @@ class _Namespace(RequestModel):
     tools: Array[Annotated[_Function | _OtherTool, by_type({"function": _Function}, _OtherTool)]]
 
     def note(self) -> str:
-        """For the system prompt, as a template has no other place for it."""
+        """The description, which goes into the system prompt because templates have no other place for it."""
         return f"About the tools that start with {_full_name(self.name, '')}: {self.description}"
 
     def echo(self) -> Json:
@@ -188,7 +188,7 @@ class _ReasoningConfig(RequestModel):
         "context": (("auto",), "the model's template decides which earlier reasoning it sees."),
         "mode": (("standard",), "use effort."),
         "experimental": (({},), "use effort."),
-        **dict.fromkeys(("summary", "generate_summary"), (("auto", "detailed"), "the reasoning is given whole.")),
+        **dict.fromkeys(("summary", "generate_summary"), (("auto", "detailed"), "the full reasoning is returned.")),
     }
 
     effort: Effort | None = None
@@ -222,8 +222,8 @@ class ResponsesRequest(SamplingFields, ApiRequest):
     unsupported_fields: ClassVar[UnsupportedFields] = {
         **dict.fromkeys(("store", "background"), ((False,), _STATELESS)),
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ((), _STATELESS)),
-        "context_management": (([],), "the input is read as it is sent."),
-        "truncation": (("disabled",), "the input is read as it is sent."),
+        "context_management": (([],), "the server never shortens the input."),
+        "truncation": (("disabled",), "the server never shortens the input."),
         "moderation": ((), "there is no moderation model."),
         "top_logprobs": ((0,), _NO_LOGPROBS),
     }
@@ -271,7 +271,7 @@ class ResponsesRequest(SamplingFields, ApiRequest):
         )
 
     def client_names(self) -> dict[str, Json]:
-        """For the model's name of each function in a namespace, the fields that name it to the client."""
+        """Maps the model's name of each namespaced function back to the client's `namespace` and `name`."""
         return {
             _full_name(namespace, tool.name): {"namespace": namespace, "name": tool.name}
             for namespace, tool in self._flat_tools()
@@ -279,7 +279,7 @@ class ResponsesRequest(SamplingFields, ApiRequest):
         }
 
     def echo(self) -> Json:
-        """The fields that a response repeats. Of the tools, it has those that the model was offered."""
+        """The request's fields that a response repeats. The ignored tools are left out."""
         choice, answer_format = self.tool_choice, self.text.format
         return {
             **self.model_dump(include=_ECHOED),
@@ -309,7 +309,7 @@ class ResponsesRequest(SamplingFields, ApiRequest):
 
 
 class _TextLayout(NamedTuple):
-    """How an item holds its text, in its one part."""
+    """The names of the field, the part and the events that carry an item's text."""
 
     field: str
     part_type: str
@@ -346,7 +346,7 @@ class ResponsesWriter(ItemWriter):
         return self._announce("created", self._response("in_progress")) + self.keep_alive()
 
     def keep_alive(self) -> str:
-        """Codex's timeout counts events, and a comment is none."""
+        """Sends a real event, because an SSE comment does not reset Codex's timeout."""
         return self._announce("in_progress", self._response("in_progress"))
 
     def start_item(self, item: OutputItem) -> Iterator[Json]:
@@ -372,7 +372,7 @@ class ResponsesWriter(ItemWriter):
         return self._announce(response["status"], response)
 
     def error(self, error: ApiError) -> str:
-        """OpenAI's client raises at the first of these events, and Codex reads the second."""
+        """Sends two events: OpenAI's client raises at the first, and Codex reads the second."""
         body = openai_error(error)
         details = {
             "code": error.code if isinstance(error, PromptTooLong) else "server_error",

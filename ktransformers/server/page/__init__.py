@@ -25,7 +25,7 @@ _HEADERS = {
 
 
 class ChatPageMiddleware:
-    """Middleware, outside the checks of key and origin: the page has to load to ask for one, or to explain the other.
+    """Serves the page before the key and origin checks, since it has to load to ask for a key or to show an error.
 
     The files are read once, so a request's path never reaches the file system.
     """
