@@ -1,5 +1,7 @@
-// The decoder stack's programs. They read norms, biases and dense weights in place, and keep those arrays alive.
+// The programs of native layers. They read norms, biases and dense weights in place, and keep those arrays alive.
 #include "stack/program.h"
+
+#include <numeric>
 
 #include "bindings/arrays.h"
 
@@ -22,31 +24,33 @@ struct BoundProgram : Program {
   std::vector<Array<float>> held;
 };
 
-Cache cache_of(py::array& array, int64_t origin) {
+KVCache cache_of(py::array& array, int64_t group, int64_t origin) {
   const char type = array.dtype().char_();
   check(type == 'e' || type == 'f', "a cache must hold fp16 or fp32");
   check(array.ndim() == 4 && array.flags() & py::array::c_style, "a cache must be contiguous, with four dimensions");
   auto* data = static_cast<std::byte*>(array.mutable_data());
   check(reinterpret_cast<uintptr_t>(data) % alignof(float) == 0, "a cache is not aligned");
-  return {data, type == 'e', array.shape(0), array.shape(1), array.shape(2), array.shape(3), origin};
+  return {data, type == 'e', array.shape(0), array.shape(1), array.shape(2), array.shape(3), group, origin};
 }
 
-// Its new tokens, its cached ones, its padding, how many of its last outputs are wanted, and its pages.
-using SequenceArgument = std::tuple<int32_t, int32_t, int32_t, int32_t, std::vector<int32_t>>;
+// Its new tokens, its cached ones, its padding, and its block tables.
+using SequenceArgument = std::tuple<int32_t, int32_t, int32_t, std::vector<std::vector<int32_t>>>;
+// Its array, its group and its origin.
+using CacheArgument = std::tuple<py::array, int64_t, int64_t>;
 
 Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>& hidden, const Array<float>& cos,
                  const Array<float>& sin, const std::vector<SequenceArgument>& sequence_arguments,
-                 std::vector<std::pair<py::array, int64_t>> cache_arguments, int64_t chunk) {
+                 std::vector<CacheArgument> cache_arguments, std::optional<std::vector<int64_t>> output_rows,
+                 int64_t chunk) {
   std::vector<Sequence> sequences;
-  int64_t tokens = 0, outputs = 0;
-  for (const auto& [count, cached, padding, wanted, pages] : sequence_arguments) {
-    check(count > 0 && cached >= 0 && padding >= 0 && wanted >= 0 && wanted <= count, "a sequence's counts do not fit");
-    sequences.push_back({{tokens, tokens + count}, cached, padding, int64_t{cached} + count - wanted, pages});
+  int64_t tokens = 0;
+  for (const auto& [count, cached, padding, block_tables] : sequence_arguments) {
+    check(count > 0 && cached >= 0 && padding >= 0, "a sequence's counts do not fit");
+    sequences.push_back({{tokens, tokens + count}, cached, padding, block_tables});
     tokens += count;
-    outputs += wanted;
   }
-  std::vector<Cache> caches;
-  for (auto& [array, origin] : cache_arguments) caches.push_back(cache_of(array, origin));
+  std::vector<KVCache> caches;
+  for (auto& [array, group, origin] : cache_arguments) caches.push_back(cache_of(array, group, origin));
 
   const int64_t width = program.hidden().width;
   for (const Array<float>* array : {&hidden, &cos, &sin}) {
@@ -54,11 +58,18 @@ Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>
     check_equal("the number of rows of an input", array->shape(0), tokens);
   }
   check_equal("the hidden states' width", hidden.shape(1), width);
-  check(cos.shape(1) == sin.shape(1) && cos.shape(1) >= program.angles(), "there are too few angles");
+  check(cos.shape(1) == sin.shape(1) && cos.shape(1) >= program.rope_columns(), "the RoPE tables are too narrow");
+  if (!output_rows) {
+    output_rows.emplace(tokens);
+    std::iota(output_rows->begin(), output_rows->end(), 0);
+  }
+  for (const int64_t row : *output_rows) check_below("output row", row, tokens);
+  check(std::ranges::adjacent_find(*output_rows, std::greater_equal{}) == output_rows->end(),
+        "the output rows must ascend");
 
-  Array<float> out({outputs, width});
-  const Batch batch{sequences, aligned_data(hidden), aligned_data(cos), aligned_data(sin), cos.shape(1),
-                    caches,    out.mutable_data()};
+  Array<float> out({static_cast<int64_t>(output_rows->size()), width});
+  const ForwardBatch batch{sequences, aligned_data(hidden), aligned_data(cos), aligned_data(sin), cos.shape(1),
+                           caches,    *output_rows,         out.mutable_data()};
   without_gil([&] { program.run(cpu, batch, chunk); });
   return out;
 }
@@ -67,6 +78,11 @@ Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>
 
 void bind_program(py::module_& module) {
   py::class_<Slice>(module, "Slice")
+      .def(py::init([](int32_t index, int32_t width) { return Slice{index, 0, width, 1, width}; }), "register"_a,
+           "width"_a)
+      .def_readonly("register", &Slice::index)
+      .def_readonly("first", &Slice::first)
+      .def_readonly("stride", &Slice::stride)
       .def_readonly("width", &Slice::width)
       .def_readonly("count", &Slice::count)
       .def(
@@ -122,7 +138,8 @@ void bind_program(py::module_& module) {
           },
           "source"_a, "weights"_a.noconvert(), "bias"_a.noconvert(), "out"_a)
       .def("clamp", &Self::clamp, "values"_a, "limit"_a)
-      .def("rotate", &Self::rotate, "values"_a, "pairing"_a)
+      .def("scale", &Self::scale, "values"_a, "factor"_a)
+      .def("rotate", &Self::rotate, "values"_a, "pairing"_a, "first_column"_a)
       .def(
           "grouped_attention",
           [](Self& self, Slice queries, Slice keys, Slice values, float scale, int64_t window, const Floats& sinks,
@@ -148,9 +165,9 @@ void bind_program(py::module_& module) {
       .def("activate", &Self::activate, "gate"_a, "up"_a)
       .def("gate", &Self::gate, "values"_a, "logits"_a)
       .def("add", &Self::add, "values"_a, "factor"_a)
-      .def("drop_unwanted", &Self::drop_unwanted, "still_needed"_a)
+      .def("keep_output_rows", &Self::keep_output_rows, "still_needed"_a)
       .def("run", run, "cpu"_a, "hidden"_a.noconvert(), "cos"_a.noconvert(), "sin"_a.noconvert(), "sequences"_a,
-           "caches"_a.noconvert(), "chunk"_a);
+           "caches"_a.noconvert(), "output_rows"_a, "chunk"_a);
 }
 
 }  // namespace kt

@@ -11,7 +11,7 @@ constexpr int64_t kAbsorbedTokens = 128;      // at a time, because each has a l
 constexpr int64_t kExpandedBlockRows = 1024;  // many, because each block expands the context again
 
 // Writes each new token's parts side by side, each padded.
-void append(const Cpu& cpu, std::span<const Sequence> sequences, const Cache& cache,
+void append(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache,
             std::initializer_list<Heads> parts) {
   cpu.for_each_row(sequences.back().rows.end, cache.heads * cache.width, [&](int64_t row) {
     const Sequence& sequence =
@@ -48,7 +48,7 @@ std::vector<Projection> by_head(const Matrix& matrix, Heads input, Heads out) {
 
 }  // namespace
 
-void GroupedAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, const Cache& cache, Heads queries,
+void GroupedAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
                            Heads keys, Heads values, Heads out) const {
   append(cpu, sequences, cache, {keys, values});
   Flash{queries, out, keys.count, scale, window, sinks}.run(
@@ -56,7 +56,7 @@ void GroupedAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, 
       [&](const Sequence& sequence, int64_t head) { return cache_reader(cache, sequence, head, padded(keys.width)); });
 }
 
-void LatentAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, const Cache& cache, Heads queries,
+void LatentAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
                           Heads latents, Heads out) const {
   append(cpu, sequences, cache, {latents});
   while (!sequences.empty()) {
@@ -88,7 +88,7 @@ bool LatentAttention::is_cheaper_absorbed(const Sequence& sequence) const {
 }
 
 // W_k goes onto the queries and W_v onto the results, so that all heads attend to the latents themselves.
-void LatentAttention::absorbed(const Cpu& cpu, std::span<const Sequence> sequences, const Cache& cache, Heads queries,
+void LatentAttention::absorbed(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
                                Heads out) const {
   const int64_t rows = sequences.back().rows.end, heads = queries.count;
   const int64_t rotated_width = queries.width - plain_width(), width = rank() + rotated_width;
@@ -107,8 +107,8 @@ void LatentAttention::absorbed(const Cpu& cpu, std::span<const Sequence> sequenc
 }
 
 // Computes one head's keys and values from a tile of latents at a time.
-TileReader LatentAttention::expanding_reader(const Cpu& cpu, const Cache& cache, const Sequence& sequence, int64_t head,
-                                             int64_t rotated_width) const {
+TileReader LatentAttention::expanding_reader(const Cpu& cpu, const KVCache& cache, const Sequence& sequence,
+                                             int64_t head, int64_t rotated_width) const {
   const int64_t plain = plain_width(), key_width = padded(plain + rotated_width),
                 stride = key_width + padded(values->rows());
   const int64_t latent_floats = kTileKeys * cache.width, tile_floats = kTileKeys * stride;

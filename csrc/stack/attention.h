@@ -12,7 +12,7 @@ struct GroupedAttention {
   int64_t window;
   const float* sinks;
 
-  void run(const Cpu& cpu, std::span<const Sequence> sequences, const Cache& cache, Heads queries, Heads keys,
+  void run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries, Heads keys,
            Heads values, Heads out) const;
 };
 
@@ -27,14 +27,14 @@ struct LatentAttention {
   int64_t rank() const { return values->columns(); }
   int64_t plain_width() const { return keys_are_transposed ? keys->columns() : keys->rows(); }
 
-  void run(const Cpu& cpu, std::span<const Sequence> sequences, const Cache& cache, Heads queries, Heads latents,
+  void run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries, Heads latents,
            Heads out) const;
 
  private:
   bool is_cheaper_absorbed(const Sequence& sequence) const;
-  void absorbed(const Cpu& cpu, std::span<const Sequence> sequences, const Cache& cache, Heads queries,
+  void absorbed(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
                 Heads out) const;
-  TileReader expanding_reader(const Cpu& cpu, const Cache& cache, const Sequence& sequence, int64_t head,
+  TileReader expanding_reader(const Cpu& cpu, const KVCache& cache, const Sequence& sequence, int64_t head,
                               int64_t rotated_width) const;
 };
 

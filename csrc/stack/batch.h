@@ -18,13 +18,12 @@ struct Heads {
   Heads from_row(int64_t row) const { return {at(row), row_stride, count, stride, width}; }
 };
 
-// Tokens are numbered from the start of their sequence, whatever their rotary positions.
+// Tokens are numbered from the start of their sequence, whatever their RoPE positions.
 struct Sequence {
-  Range rows;            // of its new tokens in the batch
-  int64_t cached;        // the number of its first new token
-  int64_t padding;       // tokens before this one are never attended to
-  int64_t first_wanted;  // the outputs of tokens before this one are not
-  std::span<const int32_t> pages;
+  Range rows;                                          // of its new tokens in the batch
+  int64_t cached;                                      // the number of its first new token
+  int64_t padding;                                     // tokens before this one are never attended to
+  std::span<const std::vector<int32_t>> block_tables;  // one for each group of caches
 
   int64_t token(int64_t row) const { return cached + row - rows.begin; }
   int64_t end() const { return token(rows.end); }
@@ -49,19 +48,20 @@ void for_each_chunk(std::span<const Sequence> sequences, int64_t step, const Bod
   });
 }
 
-// One layer's [pages][heads][page_tokens][width], in fp16 or fp32. A token's row holds its key and its value.
-struct Cache {
+// One layer's [blocks][heads][block_size][width], in fp16 or fp32. A token's row holds its key and its value.
+struct KVCache {
   std::byte* data;
   bool is_half;
-  int64_t pages, heads, page_tokens, width;
-  int64_t origin;  // the token at the start of a sequence's first page. A sliding window has dropped those before.
+  int64_t blocks, heads, block_size, width;
+  int64_t group;   // which of a sequence's block tables it follows
+  int64_t origin;  // the token at the start of that table's first block
 
   int64_t element_bytes() const { return is_half ? sizeof(Half) : sizeof(float); }
-  int64_t left_in_page(int64_t token) const { return page_tokens - (token - origin) % page_tokens; }
+  int64_t left_in_block(int64_t token) const { return block_size - (token - origin) % block_size; }
 
   std::byte* row(const Sequence& sequence, int64_t head, int64_t token) const {
-    const int64_t page = sequence.pages[(token - origin) / page_tokens], slot = (token - origin) % page_tokens;
-    return data + ((page * heads + head) * page_tokens + slot) * width * element_bytes();
+    const int64_t block = sequence.block_tables[group][(token - origin) / block_size];
+    return data + ((block * heads + head) * block_size + (token - origin) % block_size) * width * element_bytes();
   }
 };
 

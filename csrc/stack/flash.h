@@ -26,6 +26,6 @@ struct Flash {
 };
 
 // Reads the cache in place. Values start `value_column` into a row.
-TileReader cache_reader(const Cache& cache, const Sequence& sequence, int64_t head, int64_t value_column);
+TileReader cache_reader(const KVCache& cache, const Sequence& sequence, int64_t head, int64_t value_column);
 
 }  // namespace kt

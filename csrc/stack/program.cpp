@@ -29,7 +29,7 @@ void rotate_neighbours(float* values, const float* cos, const float* sin, int64_
 // One chunk of a batch, on its way through the steps.
 struct Program::Pass {
   const Cpu& cpu;
-  const Batch& batch;
+  const ForwardBatch& batch;
   std::span<const Heads> registers;
   std::span<const Sequence> sequences;
   int64_t first_row, rows;
@@ -76,10 +76,10 @@ void Program::check_whole(Slice slice, int64_t width) const {
   check_equal("a register's width", slice.width, width);
 }
 
-size_t Program::add_cache(CacheNeed need) {
+size_t Program::add_cache(CacheShape shape) {
   check(!has_dropped_, "attention needs every token");
-  cache_needs_.push_back(need);
-  return cache_needs_.size() - 1;
+  cache_shapes_.push_back(shape);
+  return cache_shapes_.size() - 1;
 }
 
 void Program::norm(Slice in, std::span<const float> weights, float epsilon, float offset, Slice out) {
@@ -140,14 +140,24 @@ void Program::clamp(Slice values, float limit) {
   });
 }
 
-void Program::rotate(Slice values, Pairing pairing) {
+void Program::scale(Slice values, float factor) {
   check_slices({values});
-  check(values.width % 2 == 0 && !has_dropped_, "a rotation takes pairs of columns, and every token");
-  const int64_t pairs = values.width / 2;
-  angles_ = std::max(angles_, pairs);
   steps_.push_back([=](Pass& pass) {
     pass.for_each_head(values, [&](int64_t row, int64_t head) {
-      const int64_t start = (pass.first_row + row) * pass.batch.angle_stride;
+      for (float& value : std::span(pass[values].at(row, head), values.width)) value *= factor;
+    });
+  });
+}
+
+void Program::rotate(Slice values, Pairing pairing, int64_t first_column) {
+  check_slices({values});
+  check(values.width % 2 == 0 && !has_dropped_, "a rotation takes pairs of columns, and every token");
+  check_below("a column of the RoPE tables", first_column, INT32_MAX);
+  const int64_t pairs = values.width / 2;
+  rope_columns_ = std::max(rope_columns_, first_column + pairs);
+  steps_.push_back([=](Pass& pass) {
+    pass.for_each_head(values, [&](int64_t row, int64_t head) {
+      const int64_t start = (pass.first_row + row) * pass.batch.rope_stride + first_column;
       const float *cos = pass.batch.cos + start, *sin = pass.batch.sin + start;
       float* first = pass[values].at(row, head);
       if (pairing == Pairing::kHalves) return pass.cpu.target.rotate(first, first + pairs, cos, sin, pairs);
@@ -272,45 +282,49 @@ void Program::add(Slice values, float factor) {
   });
 }
 
-void Program::drop_unwanted(Slice still_needed) {
+void Program::keep_output_rows(Slice still_needed) {
   check_whole(still_needed, still_needed.width);
   check(!has_dropped_ && still_needed.index != 0, "tokens are dropped once, from two registers");
   check(!submitted_, "submitted experts need every token");
   routed_experts_ = 0;
   has_dropped_ = true;
   steps_.push_back([=, hidden = hidden()](Pass& pass) {
-    pass.rows = 0;
-    for (const Sequence& sequence : pass.sequences) {
-      const int64_t wanted = std::clamp<int64_t>(sequence.end() - sequence.first_wanted, 0, sequence.rows.size());
-      for (const Heads& values : {pass[hidden], pass[still_needed]}) {
-        const float* first = values.at(sequence.rows.end - wanted);
-        if (first != values.at(pass.rows)) std::copy_n(first, wanted * values.width, values.at(pass.rows));
+    const auto outputs = pass.batch.output_rows;
+    const auto first = std::ranges::lower_bound(outputs, pass.first_row);
+    const std::span kept(first, std::ranges::lower_bound(outputs, pass.first_row + pass.rows));
+    pass.rows = kept.size();
+    for (const Heads& values : {pass[hidden], pass[still_needed]}) {
+      for (int64_t row = 0; row < pass.rows; ++row) {
+        const int64_t source = kept[row] - pass.first_row;
+        if (source != row) std::copy_n(values.at(source), values.width, values.at(row));
       }
-      pass.rows += wanted;
     }
   });
 }
 
-void Program::check_caches(const Batch& batch) const {
-  check_equal("the number of caches", batch.caches.size(), cache_needs_.size());
-  for (size_t i = 0; i < cache_needs_.size(); ++i) {
-    const Cache& cache = batch.caches[i];
-    const auto [heads, width, window] = cache_needs_[i];
+void Program::check_caches(const ForwardBatch& batch) const {
+  check_equal("the number of caches", batch.caches.size(), cache_shapes_.size());
+  for (size_t i = 0; i < cache_shapes_.size(); ++i) {
+    const KVCache& cache = batch.caches[i];
+    const auto [heads, width, window] = cache_shapes_[i];
     check_equal("a cache's number of heads", cache.heads, heads);
     check_equal("a cache's width", cache.width, width);
-    check(cache.page_tokens > 0, "a cache's pages are empty");
+    check(cache.block_size > 0, "a cache's blocks are empty");
     for (const Sequence& sequence : batch.sequences) {
       const int64_t oldest = window ? std::max<int64_t>(0, sequence.cached - window + 1) : 0;
       check(cache.origin >= 0 && cache.origin <= oldest, "a cache lacks tokens that would be attended to");
-      const int64_t pages = ceil_div(sequence.end() - cache.origin, cache.page_tokens);
-      check(pages <= std::ssize(sequence.pages), "a sequence has too few pages");
-      for (const int32_t page : sequence.pages.first(pages)) check_below("page", page, cache.pages);
+      check_below("a cache's group", cache.group, sequence.block_tables.size());
+      const std::vector<int32_t>& table = sequence.block_tables[cache.group];
+      const int64_t end = ceil_div(sequence.end() - cache.origin, cache.block_size);
+      check(end <= std::ssize(table), "a sequence has too few blocks");
+      for (int64_t entry = (oldest - cache.origin) / cache.block_size; entry < end; ++entry)
+        check_below("block", table[entry], cache.blocks);
     }
   }
 }
 
-void Program::run(const Cpu& cpu, const Batch& batch, int64_t chunk) const {
-  check(has_dropped_, "the program does not say when to drop the unwanted tokens");
+void Program::run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) const {
+  check(has_dropped_, "the program does not say from which step on only the output rows are needed");
   check(!submitted_, "the program does not wait for the experts that it submits");
   check(chunk > 0, "a chunk must hold a token");
   check_caches(batch);

@@ -20,13 +20,15 @@ struct Slice {
 // Which columns turn together, and where they are afterwards.
 enum class Pairing { kHalves, kNeighbours, kNeighboursToHalves };
 
-struct Batch {
+// As in runtime/forward_batch.py, for the layers of one program.
+struct ForwardBatch {
   std::span<const Sequence> sequences;
   const float* hidden;     // [tokens][hidden size]
-  const float *cos, *sin;  // [tokens][angle_stride]
-  int64_t angle_stride;
-  std::span<const Cache> caches;  // one for each step of attention
-  float* out;                     // [wanted tokens][hidden size]
+  const float *cos, *sin;  // [tokens][rope_stride]
+  int64_t rope_stride;
+  std::span<const KVCache> caches;       // one for each step of attention
+  std::span<const int64_t> output_rows;  // ascending
+  float* out;                            // [output rows][hidden size]
 };
 
 // Each method checks its arguments and adds a step. Spans must outlive the program; an empty one means none.
@@ -48,7 +50,8 @@ class Program {
   void linear(Slice in, std::vector<Linear> linears);
   void dense(Slice in, std::span<const float> weights, std::span<const float> bias, Slice out);
   void clamp(Slice values, float limit);
-  void rotate(Slice values, Pairing pairing);
+  void scale(Slice values, float factor);
+  void rotate(Slice values, Pairing pairing, int64_t first_column);  // of the RoPE tables
   void grouped_attention(Slice queries, Slice keys, Slice values, float scale, int64_t window,
                          std::span<const float> sinks, Slice out);
   void latent_attention(Slice queries, Slice latents, LatentAttention attention, Slice out);
@@ -59,33 +62,33 @@ class Program {
   void wait_experts(Slice out);
 
   void mlp(Slice in, std::shared_ptr<const ExpertsBackend> only_expert, Slice out);
-  void activate(Slice gate, Slice up);     // gate = SiLU(gate) * up
-  void gate(Slice values, Slice logits);   // values *= sigmoid(logits), which has one column or as many
-  void add(Slice values, float factor);    // to the hidden states
-  void drop_unwanted(Slice still_needed);  // beside the hidden states. No attention or rotation may follow.
+  void activate(Slice gate, Slice up);        // gate = SiLU(gate) * up
+  void gate(Slice values, Slice logits);      // values *= sigmoid(logits), which has one column or as many
+  void add(Slice values, float factor);       // to the hidden states
+  void keep_output_rows(Slice still_needed);  // of it and of the hidden states. No attention or RoPE may follow.
 
-  int64_t angles() const { return angles_; }
+  int64_t rope_columns() const { return rope_columns_; }
 
   // Throws before anything is written if the caches do not fit. `chunk` bounds the tokens that are in flight.
-  void run(const Cpu& cpu, const Batch& batch, int64_t chunk) const;
+  void run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) const;
 
  private:
   struct Pass;
 
-  struct CacheNeed {
+  struct CacheShape {
     int64_t heads, width, window;
   };
 
   Slice whole(int64_t index) const { return {index, 0, widths_[index], 1, widths_[index]}; }
   void check_slices(std::initializer_list<Slice> slices) const;
   void check_whole(Slice slice, int64_t width) const;
-  size_t add_cache(CacheNeed need);
-  void check_caches(const Batch& batch) const;
+  size_t add_cache(CacheShape shape);
+  void check_caches(const ForwardBatch& batch) const;
 
   std::vector<int64_t> widths_;
-  std::vector<CacheNeed> cache_needs_;
+  std::vector<CacheShape> cache_shapes_;
   std::vector<std::function<void(Pass&)>> steps_;
-  int64_t angles_ = 0;
+  int64_t rope_columns_ = 0;
   bool has_dropped_ = false;
   int64_t max_top_k_ = 0;
   int64_t routed_experts_ = 0;                       // how many the last `route` chose from; 0 if there is no routing

@@ -14,7 +14,8 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from ktransformers import machine
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.engine import caches, lengths
+from ktransformers.engine import lengths
+from ktransformers.engine.probe import can_resume
 from ktransformers.errors import KTransformersError
 from ktransformers.families.routing import ACTIVE_COUNT_NAMES
 from ktransformers.kernels.cpu import native, share_threads_with_torch
@@ -22,6 +23,7 @@ from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.device import gpu_at
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.planner import Plan
+from ktransformers.runtime.kv_cache.adapter import is_plain
 
 _PROBE_BYTES = 1 << 30  # well past the CPU's caches
 _PROBE_PASSES = 5
@@ -127,10 +129,10 @@ class Benchmark:
         self._generator = torch.Generator().manual_seed(0)
         self._history = self._random_tokens(depth)
         self._cache = None
-        if depth and caches.can_resume(model):
+        if depth and can_resume(model):
             self._cache = DynamicCache(config=model.config)
             for chunk in self._history.split(_FILL_CHUNK, dim=1):
-                caches.feed(model, self._cache, chunk)
+                model.base_model(chunk, use_cache=True, **{CACHE_KEYWORD: self._cache})  # without logits
 
     def prefill(self, tokens: int) -> float | None:
         """Tokens a second, up to the first new one. None if the model cannot prefill onto a filled cache."""
@@ -162,7 +164,7 @@ class Benchmark:
     def _cache_at_depth(self) -> dict[str, Any]:
         if self._cache is None:
             return {}
-        if not caches.can_crop(self._cache):
+        if not all(map(is_plain, self._cache.layers)):  # windows and recurrent states cannot go back
             return {CACHE_KEYWORD: copy.deepcopy(self._cache)}
         if surplus := self._cache.get_seq_length() - self._depth:
             self._cache.crop(-surplus)

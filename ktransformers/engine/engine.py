@@ -1,7 +1,7 @@
 """The scheduler on a thread of its own, for callers on any other."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ktransformers.engine.requests import EngineClosed, QueueFull, Request, SchedulerStats
 from ktransformers.engine.scheduler import Scheduler
-from ktransformers.engine.sequence import Job
+from ktransformers.engine.sequence import Sequence
 from ktransformers.kernels.cpu import dismiss_threads, start_threads
 
 
@@ -20,7 +20,7 @@ class Engine:
         self._scheduler = Scheduler(model, **limits)
         self.limits, self.vocab_size = self._scheduler.limits, self._scheduler.vocab_size
         self._changed = threading.Condition()  # guards the next three
-        self._arrived: list[Job] = []
+        self._arrived: list[Sequence] = []
         self._stats = self._scheduler.stats()  # as of the last step
         self._is_closed = False
         self._has_threads = threading.Event()
@@ -33,18 +33,18 @@ class Engine:
     def is_alive(self) -> bool:
         return self._thread.is_alive()
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Iterable[Request]) -> None:
         """All of them or, if this raises, none."""
-        jobs = [self._scheduler.prepare(request) for request in requests]
+        sequences = [self._scheduler.prepare(request) for request in requests]
         with self._changed:
             if self._is_closed:
                 raise EngineClosed("the engine is shutting down.")
             unfinished = self._stats.running + self._stats.waiting + len(self._arrived)
-            if unfinished + len(jobs) > (most := self.limits.running + self.limits.waiting):
+            if unfinished + len(sequences) > (most := self.limits.running + self.limits.waiting):
                 raise QueueFull(
                     f"{unfinished} requests are running or waiting, and the limit is {most}. Try again later."
                 )
-            self._arrived += jobs
+            self._arrived += sequences
             self._changed.notify()
 
     def stats(self) -> SchedulerStats:
@@ -69,8 +69,8 @@ class Engine:
         finally:  # also after a panic in a Rust library, which is no Exception
             with self._changed:
                 self._is_closed = True
-            for job in (*self._scheduler.running, *self._scheduler.waiting, *self._arrived):
-                job.end("cancelled")
+            for sequence in (*self._scheduler.running, *self._scheduler.waiting, *self._arrived):
+                sequence.end("cancelled")
             self._scheduler.reset()
 
     def _step(self) -> None:
@@ -82,8 +82,8 @@ class Engine:
             scheduler.reset()
             if running:
                 scheduler.waiting = waiting
-            for job in running or waiting:
-                job.end("error", error)
+            for sequence in running or waiting:
+                sequence.end("error", error)
 
     def _wait_for_work(self) -> bool:
         """False once it is closed."""

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
-from ktransformers.engine.caches import check_servable
 from ktransformers.engine.lengths import context_length, default_chunk_size
 from ktransformers.engine.memory import Footprint, estimate_footprint
+from ktransformers.engine.probe import check_servable
 from ktransformers.errors import KTransformersError, format_bytes
-from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.optimize.plan.planner import Plan
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_RUNNING, Capacity, blocks_for
 
 _USUAL_CONTEXT = 32768  # what coding agents need. It is also the context of a model that has no limit.
 _SMALL_CACHE = 1 << 30  # bytes that are in proportion to any model
@@ -24,15 +24,22 @@ _LEAST_CHUNK = 16
 
 @dataclass(frozen=True)
 class Limits:
-    context: int  # of one request, with its answer
-    total_tokens: int  # of the cache
+    context: int  # of one request, with its output
+    capacity: Capacity  # of the KV cache
     chunk_tokens: int  # of prompts, in one step
     chunk_pairs: int | None  # a sequence's new tokens times all its tokens, in one pass
-    running: int
     waiting: int
-    cache_bytes: int  # apart from the GPUs' pages, which the plan has counted
+    cache_bytes: int  # apart from the GPUs' blocks, which the plan has counted
     working_bytes: int
     snapshot_bytes: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.capacity.tokens
+
+    @property
+    def running(self) -> int:
+        return self.capacity.sequences
 
     def chunk_after(self, cached: int) -> int:
         """Where attention forms masks or scores, chunks shrink as a sequence grows."""
@@ -72,7 +79,7 @@ class Sizer:
         model: PreTrainedModel,
         footprint: Footprint,
         chunk_size: int | None = None,
-        running: int = 16,
+        running: int = MAX_RUNNING,
         waiting: int = 256,
     ) -> None:
         self._footprint, self._longest, self._waiting = footprint, context_length(model), waiting
@@ -92,19 +99,18 @@ class Sizer:
             context = _largest(wanted, lambda tokens: self._fits(tokens, max_total_tokens, 1))
         else:
             context = _largest(self._default_context(), lambda tokens: self._fits(tokens, tokens, _DEFAULT_SHARE))
-        total = _whole_pages(max_total_tokens or max(context, self._default_total(context)))
+        total = _round_up(max_total_tokens or max(context, self._default_total(context)))
 
         footprint = self._footprint
         free = footprint.free[footprint.device]
         left = free - self._needed(context, total)[footprint.device]
         return Limits(
             context=context,
-            total_tokens=total,
+            capacity=self._capacity(context, total),
             chunk_tokens=self._chunk,
             chunk_pairs=self._pairs,
-            running=self._running,
             waiting=self._waiting,
-            cache_bytes=footprint.cache(total).total(),
+            cache_bytes=footprint.cache(self._capacity(context, total)).total(),
             working_bytes=self._working(context, total),
             snapshot_bytes=max(0, min(free // 8, left // 2)),
         )
@@ -113,7 +119,7 @@ class Sizer:
         footprint, limits = self._footprint, self.limits(max_context, max_total_tokens)
         for device, needed in self._needed(limits.context, limits.total_tokens).items():
             if needed > footprint.free[device]:
-                cache = footprint.cache(limits.total_tokens)[device]
+                cache = footprint.cache(limits.capacity)[device]
                 raise KTransformersError(
                     f"a cache of {limits.total_tokens:,} tokens takes {format_bytes(cache)}, prompts of up to "
                     f"{limits.context:,} take {format_bytes(needed - cache)} of working memory, and {device} has "
@@ -140,7 +146,8 @@ class Sizer:
     def _default_context(self) -> int:
         """Beyond the usual context, the cache is no larger than the weights."""
         footprint = self._footprint
-        in_proportion = max(footprint.weights, _SMALL_CACHE) // max(footprint.cache(1).total(), 1)
+        token_bytes = footprint.cache(self._capacity(0, _USUAL_CONTEXT)).total() // _USUAL_CONTEXT
+        in_proportion = max(footprint.weights, _SMALL_CACHE) // max(token_bytes, 1)
         most = footprint.gpu_tokens or max(_USUAL_CONTEXT, in_proportion // 1024 * 1024)
         return min(self._longest or _USUAL_CONTEXT, most)
 
@@ -150,11 +157,14 @@ class Sizer:
         return _largest(wanted, lambda total: self._fits(context, total, _DEFAULT_SHARE))
 
     def _fits(self, context: int, total: int, share: float) -> bool:
-        needed = self._needed(context, _whole_pages(total))
+        needed = self._needed(context, _round_up(total))
         return all(size <= share * self._footprint.free[device] for device, size in needed.items())
 
+    def _capacity(self, context: int, total: int) -> Capacity:
+        return Capacity(total, self._running, context if context > self._footprint.longest_chunked else self._chunk)
+
     def _needed(self, context: int, total: int) -> dict[torch.device, int]:
-        needed = self._footprint.cache(total)
+        needed = self._footprint.cache(self._capacity(context, total))
         needed[self._footprint.device] += self._working(context, total)
         return needed
 
@@ -168,13 +178,13 @@ class Sizer:
         return one_pass + total * footprint.stock_bytes + self._running * footprint.state_bytes
 
 
-def _whole_pages(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE) * BLOCK_SIZE
+def _round_up(tokens: int) -> int:
+    return blocks_for(tokens) * BLOCK_SIZE
 
 
 def _largest(wanted: int, fits: Callable[[int], bool]) -> int:
-    """That many tokens if they fit, or else the most whole pages that do, but at least one."""
+    """That many tokens if they fit, or else the most whole blocks that do, but at least one."""
     if wanted <= BLOCK_SIZE or fits(wanted):
         return wanted
-    pages = bisect_left(range(BLOCK_SIZE, wanted, BLOCK_SIZE), True, key=lambda tokens: not fits(tokens))
-    return max(pages, 1) * BLOCK_SIZE
+    blocks = bisect_left(range(BLOCK_SIZE, wanted, BLOCK_SIZE), True, key=lambda tokens: not fits(tokens))
+    return max(blocks, 1) * BLOCK_SIZE

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ktransformers import compat
-from ktransformers.engine.caches import longest_chunked
-from ktransformers.engine.states import States
+from ktransformers.engine.probe import Probe, longest_chunked
 from ktransformers.families.routing import active_experts
 from ktransformers.kernels import devices
 from ktransformers.kernels.devices import CPU
@@ -22,8 +21,8 @@ from ktransformers.operators.attention import KDeepseekV2Attention, StockMLA
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.planner import Plan
-from ktransformers.optimize.plan.vram import cached_width
-from ktransformers.runtime.ragged import SerialModel
+from ktransformers.runtime.kv_cache.spec import Capacity, PagedSpec
+from ktransformers.runtime.model_runner import ModelRunner
 
 _FLOAT = 4  # bytes. Stock code takes softmaxes and scans in fp32 on any device.
 _MASK = 12  # bytes for a query and a key: booleans for each kind of layer, and the floats that SDPA makes of them
@@ -40,7 +39,7 @@ class PassCost:
     per_key: int = 0  # for each token of the sequence: keys and values that are expanded to all heads
     per_pair: int = 0  # for each pair of those: masks and scores
     padding: int = 0  # tokens that a scan may add to fill its last block
-    longest_unmasked: float = 0  # a sequence up to this length that is read in one pass forms no pairs
+    longest_unmasked: float = 0  # a sequence up to this length that is prefilled in one pass forms no pairs
 
     def of_chunk(self, tokens: int, length: int, pairs: int) -> int:
         return (tokens + self.padding) * self.per_token + length * self.per_key + pairs * self.per_pair
@@ -139,60 +138,50 @@ class Footprint:
     device: torch.device  # of the stock caches and the passes
     weights: int
     free: dict[torch.device, int]  # once the weights are loaded; on that device and on the CPU
-    page_bytes: int  # for each token, in RAM
+    paged: Sequence[PagedSpec]  # of the native layers in RAM. The plan has counted those on GPUs.
     stock_bytes: int  # for each token, in the stock caches of layers that run as modules
     state_bytes: int  # for each sequence, in recurrent layers
-    gpu_tokens: int | None  # that the GPUs' pages have room for
+    gpu_tokens: int | None  # that the GPUs' blocks have room for
     cost: PassCost
     longest_chunked: float
 
-    def cache(self, tokens: int) -> Counter[torch.device]:
-        """Apart from the GPUs' pages, which the plan has counted."""
-        sizes = Counter({devices.CPU: tokens * self.page_bytes})
-        sizes[self.device] += tokens * self.stock_bytes
+    def cache(self, capacity: Capacity) -> Counter[torch.device]:
+        sizes = Counter({CPU: capacity.bytes_by_device(self.paged)[CPU]})
+        sizes[self.device] += capacity.tokens * self.stock_bytes
         return sizes
 
 
-def measure_footprint(model: PreTrainedModel, runner: SerialModel, states: States) -> Footprint:
+def measure_footprint(model: PreTrainedModel, runner: ModelRunner, probe: Probe) -> Footprint:
     tiled = {module.orig_module for module in model.modules() if type(module) is KDeepseekV2Attention}
+    paged = [each for spec in runner.cache_specs().values() for each in spec.paged]
+    on_gpus = {spec.device for spec in paged} - {CPU}
     return Footprint(
         device=model.device,
         weights=model.get_memory_footprint(),
-        free={device: devices.available_memory(device) for device in (devices.CPU, model.device)},
-        page_bytes=runner.token_bytes,
-        stock_bytes=states.token_bytes,
-        state_bytes=states.fixed_bytes,
-        gpu_tokens=runner.gpu_tokens,
-        cost=pass_cost(model, model.device, runner.paged_layers, _is_all_latent_attention(model, tiled)),
-        longest_chunked=states.longest_chunked,
+        free={device: devices.available_memory(device) for device in (CPU, model.device)},
+        paged=[spec for spec in paged if spec.device == CPU],
+        stock_bytes=probe.token_bytes,
+        state_bytes=probe.state_bytes,
+        gpu_tokens=min(map(runner.native.gpu_cache_tokens, on_gpus), default=None) if runner.native else None,
+        cost=pass_cost(model, model.device, runner.native_layers, _is_all_latent_attention(model, tiled)),
+        longest_chunked=probe.longest_chunked,
     )
 
 
 def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
     """Of the part in RAM, before a weight is read. A GPU's part is in the plan's budgets."""
-    config, native = model.config.get_text_config(), plan.tiers.devices
-    kinds = dict(enumerate(getattr(config, "layer_types", None) or ()))
-    page_values = stock_values = 0
-    for key, module in model.named_modules():
-        layer = layer_index(key)
-        if layer is None or kinds.get(layer) == "linear_attention" or plan.placements[key].device != devices.CPU:
-            continue
-        if layer in native:
-            page_values += cached_width(key, module, config)
-        else:
-            stock_values += cached_width(key, module, config)
+    native, others = plan.tiers.native_specs, plan.tiers.module_specs
     tiled = {model.get_submodule(key) for key, each in plan.placements.items() if each.operator is KDeepseekV2Attention}
     cost = pass_cost(model, plan.device, native, _is_all_latent_attention(model, tiled))
-    in_ram = plan.bytes_by_device().get(devices.CPU, 0)
     return Footprint(
-        device=devices.CPU,
+        device=CPU,
         weights=sum(placement.bytes for placement in plan.placements.values()),
-        free={devices.CPU: max(0, devices.available_memory(devices.CPU) - in_ram)},
-        page_bytes=page_values * (2 if plan.tiers.half_cache else 4),
-        stock_bytes=stock_values * 4,
-        state_bytes=0,
+        free={CPU: max(0, devices.available_memory(CPU) - plan.bytes_by_device().get(CPU, 0))},
+        paged=[each for spec in native.values() for each in spec.paged if each.device == CPU],
+        stock_bytes=sum(each.token_bytes for spec in others for each in spec.paged if each.device == CPU),
+        state_bytes=sum(each.slot_bytes for spec in others for each in spec.states if each.device == CPU),
         gpu_tokens=min((budget.setup.cache_tokens for budget in plan.budgets.values()), default=None),
-        cost=cost if plan.device == devices.CPU else PassCost(),
+        cost=cost if plan.device == CPU else PassCost(),
         longest_chunked=longest_chunked(model),
     )
 

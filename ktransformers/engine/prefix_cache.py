@@ -1,66 +1,73 @@
-"""The memory of all sequences: those that are running, and finished ones that a later prompt may start with.
+"""The prefix cache: it decides which sequences keep their KV cache, and how much of it a new prompt can reuse.
 
-Sequences that start alike share their pages. One that would write to a shared page gets a copy first.
+Sequences with a common prefix share its blocks. A finished sequence stays cached until its blocks are needed.
 
 How much of a prompt is reused shows in `cached_tokens` and in the time that it takes. So that nobody can read another's
-text from that a token at a time, nothing here may depend on where inside a block two sequences part.
+text from that a token at a time, nothing here may depend on where inside a block two sequences diverge.
 """
 
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from ktransformers.engine.states import Snapshot, States
-from ktransformers.kernels.gpu.attention import BLOCK_SIZE
-from ktransformers.runtime.kv_cache.manager import Pages
+from ktransformers.engine.probe import Probe
+from ktransformers.runtime.kv_cache.blocks import BlockPool
+from ktransformers.runtime.kv_cache.manager import KVCacheManager, SequenceCache, Snapshot
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, Group, blocks_for
 
 _PROMPT_TAIL = 8  # tokens at a prompt's end, which a template may rewrite once the turn is over
 _MOST_KEPT = 1024  # each new prompt is compared with all of them
-_MOST_SNAPSHOTS = 8  # of one sequence
+_MOST_SNAPSHOTS = 8  # of one sequence, and as many checkpoints
+_CHECKPOINT_WINDOWS = 32  # a sliding group also keeps one window in so many, for prompts that are edited far back
 _GLANCE = 16  # tokens that are compared without NumPy
 
 
 @dataclass(frozen=True, eq=False)
 class Owner:
-    """One request, through all its pauses."""
+    """One request, through all its preemptions."""
 
     salt: Hashable
     prompt_length: int
 
     @property
-    def landmarks(self) -> list[int]:
-        """Where the same prompt resumes, and the next turn if it does not repeat the answer."""
+    def checkpoints(self) -> list[int]:
+        """Where the same prompt resumes, and the next turn if it does not repeat the output."""
         return [whole_blocks(self.prompt_length - tail) for tail in (_PROMPT_TAIL, 1)]
 
 
 @dataclass(eq=False)
 class Prefix:
-    """The tokens of a sequence that the model has read."""
+    """The tokens of a sequence that the model has computed."""
 
     owner: Owner
     tokens: "array[int]"
-    pages: list[int]  # maybe with room for more
-    cache: Any
+    cache: SequenceCache  # perhaps with room for more
+    checkpoints: list[int]  # lengths from which later prompts are likely to resume
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by length, in order
-    is_finished: bool = False  # it ends where its request's answer did
+    thinned: dict[Group, int] = field(default_factory=dict)  # before this block, a sliding table has only checkpoints
+    is_finished: bool = False  # it ends where its request's output did
+
+    @property
+    def blocks(self) -> list[int]:
+        return self.cache.full_table.blocks
 
 
 class PrefixCache:
-    def __init__(self, stores: Sequence[Pages], pages: int, states: States, snapshot_bytes: int) -> None:
-        self._stores, self._states, self._snapshot_bytes = stores, states, snapshot_bytes
-        self._users = [0] * pages
-        self._free = list(reversed(range(pages)))
-        self._active: set[Prefix] = set()
+    def __init__(self, manager: KVCacheManager, probe: Probe, snapshot_bytes: int) -> None:
+        manager.reset()
+        self._manager, self._pool, self._probe, self._snapshot_bytes = manager, manager.full_pool, probe, snapshot_bytes
+        self._active: list[Prefix] = []
         self._kept: list[Prefix] = []  # the oldest first
 
-    def open(self, owner: Owner, tokens: "array[int]") -> tuple[Prefix, int]:
-        """All of them that can be reused but the last, whose logits are needed. And how many were seen before."""
+    def open(self, owner: Owner, tokens: "array[int]") -> Prefix:
+        """As many of the tokens as can be reused, but never the last, whose logits are needed."""
         shared = self._shared(owner, tokens)
         source = max(shared, key=lambda each: self._resumable(each, shared[each]), default=None)
-        return self._fork(owner, source, shared[source] if source else 0), max(shared.values(), default=0)
+        prefix = self._fork(owner, source, shared[source] if source else 0)
+        prefix.checkpoints.append(whole_blocks(max(shared.values(), default=0)))  # where two diverge, others may
+        return prefix
 
     def open_empty(self, owner: Owner) -> Prefix:
         return self._fork(owner, None, 0)
@@ -70,53 +77,53 @@ class PrefixCache:
         return max((self._resumable(*match) for match in self._shared(owner, tokens).items()), default=0)
 
     def would_fit(self, prefix: Prefix, length: int) -> bool:
-        """Whether it could grow to that length, and each other active one by a page, if nothing else were kept."""
-        wanted = _pages_for(length) - len(prefix.pages) + len(self._active)
-        return len(self._active) == 1 or self._pages_of(self._active) + wanted <= len(self._users)
+        """Whether it could grow to that length, and each other active one by a block, if nothing else were kept."""
+        wanted = blocks_for(length) - len(prefix.blocks) + len(self._active)
+        return len(self._active) == 1 or self._blocks_of(self._active) + wanted <= self._pool.num_blocks
 
     def make_room(self, prefix: Prefix, length: int) -> bool:
-        """Gives it pages of its own for the tokens up to that length. False if the active ones leave none."""
-        next_page = len(prefix.tokens) // BLOCK_SIZE
-        while True:
-            added = max(0, _pages_for(length) - len(prefix.pages))
-            is_shared = next_page < len(prefix.pages) and self._users[prefix.pages[next_page]] > 1
-            if not added and not is_shared:
-                return True
-            shortage = added + is_shared - len(self._free)
-            if self._states.token_bytes:
-                shortage = added + self._pages_of(self._all()) - len(self._users)
+        """Gives it blocks of its own for the tokens up to that length. False if the active ones leave none."""
+        start, table = len(prefix.tokens), prefix.cache.full_table
+        while (added := max(0, blocks_for(length) - len(table.blocks))) or table.is_shared_at(start):
+            shortage = added + table.is_shared_at(start) - len(self._pool.free)
+            if self._probe.token_bytes:
+                shortage = added + self._blocks_of(self._all()) - self._pool.num_blocks
             if shortage <= 0:
-                break
-            if not self._evict(shortage):
+                self._manager.allocate(prefix.cache, start, length)
+            elif not self._evict(shortage):
                 return False
-        if is_shared:
-            shared, prefix.pages[next_page] = prefix.pages[next_page], self._take()
-            for store in self._stores:
-                store.copy(shared, prefix.pages[next_page])
-            self._give_back([shared])
-        prefix.pages += [self._take() for _ in range(added)]
         return True
+
+    def slide_windows(self, prefix: Prefix, count: int) -> None:
+        """Gives its sliding tables blocks for its next tokens. A pool always has enough for the windows in use."""
+        start = len(prefix.tokens)
+        for table in prefix.cache.sliding_tables:
+            while table.num_missing(start, start + count) + table.is_shared_at(start) > len(table.pool.free):
+                self._reclaim(table.pool)
+            table.allocate(start, start + count)
 
     def snapshot(self, prefix: Prefix) -> None:
         """Lets later sequences resume from where it is now."""
-        if not self._states.need_snapshots or not prefix.tokens or len(prefix.tokens) in prefix.snapshots:
+        if not self._manager.needs_snapshots or not prefix.tokens or len(prefix.tokens) in prefix.snapshots:
             return
-        prefix.snapshots[len(prefix.tokens)] = self._states.snapshot(prefix.cache)
-        # Of the answer's, a next turn needs the last, or the one before if a stop string was cut off.
-        in_answer = [place for place in prefix.snapshots if place > prefix.owner.prompt_length]
-        for place in [place for place in in_answer if place == whole_blocks(place)][:-2]:
+        prefix.snapshots[len(prefix.tokens)] = self._manager.snapshot(prefix.cache)
+        # Of the output's, a next turn needs the last, or the one before if a stop string was cut off.
+        in_output = [place for place in prefix.snapshots if place > prefix.owner.prompt_length]
+        for place in [place for place in in_output if place == whole_blocks(place)][:-2]:
             del prefix.snapshots[place]
         if len(prefix.snapshots) > _MOST_SNAPSHOTS:
-            _thin_out(prefix)
+            _thin_snapshots(prefix)
         while sum(each.bytes for each in self._snapshots()) > self._snapshot_bytes:
-            if not self._evict(len(self._users)):
+            if not self._evict(self._pool.num_blocks):
                 if len(prefix.snapshots) == 1:
                     break
-                _thin_out(prefix)
+                _thin_snapshots(prefix)
 
     def rewind(self, prefix: Prefix) -> Prefix:
         """What is sound of it after a step that failed halfway."""
+        self._manager.truncate(prefix.cache, len(prefix.tokens))
         sound = self._fork(prefix.owner, prefix, len(prefix.tokens))
+        sound.checkpoints = prefix.checkpoints
         self.drop(prefix)
         return sound
 
@@ -126,8 +133,7 @@ class PrefixCache:
             return self.drop(prefix)
         prefix.is_finished = is_finished
         self.snapshot(prefix)
-        self._states.put_to_rest(prefix.cache)
-        self._shorten(prefix, _pages_for(len(prefix.tokens)))
+        self._truncate(prefix, len(prefix.tokens))
         for older in [each for each in self._kept if self._replaces(prefix, each)]:
             self.drop(older)
         self._active.remove(prefix)
@@ -136,20 +142,20 @@ class PrefixCache:
             self.drop(self._kept[0])
 
     def drop(self, prefix: Prefix) -> None:
-        self._shorten(prefix, 0)
+        self._truncate(prefix, 0)
         (self._active if prefix in self._active else self._kept).remove(prefix)
 
     def usage(self) -> tuple[int, int]:
         """In tokens: what the active ones take, and what is kept besides."""
-        active = self._pages_of(self._active)
-        taken = self._pages_of(self._all()) if self._states.token_bytes else len(self._users) - len(self._free)
+        active = self._blocks_of(self._active)
+        taken = self._blocks_of(self._all()) if self._probe.token_bytes else len(self._pool.ref_counts)
         return active * BLOCK_SIZE, (taken - active) * BLOCK_SIZE
 
     def _all(self) -> list[Prefix]:
         return [*self._active, *self._kept]
 
     def _is_reusable(self, prefix: Prefix) -> bool:
-        return 0 < len(prefix.tokens) <= self._states.longest_reused
+        return 0 < len(prefix.tokens) <= self._probe.longest_reused
 
     def _shared(self, owner: Owner, tokens: "array[int]") -> dict[Prefix, int]:
         sources = (each for each in self._all() if each.owner.salt == owner.salt and self._is_reusable(each))
@@ -167,54 +173,56 @@ class PrefixCache:
     def _snapshots(self) -> set[Snapshot]:
         return {snapshot for prefix in self._all() for snapshot in prefix.snapshots.values()}
 
-    def _pages_of(self, prefixes: Iterable[Prefix]) -> int:
-        """Stock caches share nothing, so where they grow, a shared page counts for each of its users."""
-        if self._states.token_bytes:
-            return sum(len(prefix.pages) for prefix in prefixes)
-        return len(set[int]().union(*(prefix.pages for prefix in prefixes)))
+    def _blocks_of(self, prefixes: Iterable[Prefix]) -> int:
+        """Stock caches share nothing, so where they grow, a shared block counts for each of its users."""
+        if self._probe.token_bytes:
+            return sum(len(prefix.blocks) for prefix in prefixes)
+        return len(set[int]().union(*(prefix.blocks for prefix in prefixes)))
 
     def _resumable(self, source: Prefix, length: int) -> int:
-        if self._states.need_snapshots:
-            return max((place for place in source.snapshots if place <= length), default=0)
-        return length
+        """The most tokens, up to that length, at which it still has its sliding windows and its states."""
+        if not self._manager.needs_snapshots:
+            return source.cache.last_resumable(length)
+        places = (place for place in source.snapshots if place <= length)
+        return max((place for place in places if source.cache.last_resumable(place) == place), default=0)
 
     def _fork(self, owner: Owner, source: Prefix | None, most: int) -> Prefix:
         if source is None or not (length := self._resumable(source, most)):
-            prefix = Prefix(owner, array("q"), [], self._states.new_cache())
+            prefix = Prefix(owner, array("q"), self._manager.new_sequence(), owner.checkpoints)
         else:
-            cache = self._states.resume(source.cache, length, source.snapshots.get(length))
+            cache = self._manager.fork(source.cache, length, source.snapshots.get(length))
+            inherited = sorted({place for place in source.checkpoints if place <= length})[-_MOST_SNAPSHOTS:]
             snapshots = {place: each for place, each in source.snapshots.items() if place <= length}
-            prefix = Prefix(owner, source.tokens[:length], source.pages[: _pages_for(length)], cache, snapshots)
-        for page in prefix.pages:
-            self._users[page] += 1
-        self._active.add(prefix)
+            prefix = Prefix(owner, source.tokens[:length], cache, inherited + owner.checkpoints, snapshots)
+        self._active.append(prefix)
         return prefix
 
-    def _evict(self, pages: int) -> bool:
+    def _evict(self, blocks: int) -> bool:
         """From the end of the oldest, since its start may still be of use. A stock cache is freed only whole."""
         if not self._kept:
             return False
         oldest = self._kept[0]
-        if self._states.exist or pages >= len(oldest.pages):
+        if self._probe.has_module_layers or blocks >= len(oldest.blocks):
             self.drop(oldest)
         else:
-            self._shorten(oldest, len(oldest.pages) - pages)
+            self._truncate(oldest, (len(oldest.blocks) - blocks) * BLOCK_SIZE)
         return True
 
-    def _shorten(self, prefix: Prefix, pages: int) -> None:
-        self._give_back(prefix.pages[pages:])
-        del prefix.pages[pages:], prefix.tokens[pages * BLOCK_SIZE :]
+    def _reclaim(self, pool: BlockPool) -> None:
+        """Gives up the sliding blocks that are worth least: those between checkpoints, then old sequences, then all."""
+        if any(_thin_window(prefix, pool) for prefix in (*self._kept, *self._active)) or self._evict(
+            self._pool.num_blocks
+        ):
+            return
+        free = len(pool.free)
+        for prefix in self._active:
+            table, length = prefix.cache.block_tables[pool.group], len(prefix.tokens)
+            table.release(range(table.span(table.window_start(length), length).start))
+        assert len(pool.free) > free, "`Capacity.num_blocks` is too small"
 
-    def _take(self) -> int:
-        page = self._free.pop()
-        self._users[page] = 1
-        return page
-
-    def _give_back(self, pages: list[int]) -> None:
-        for page in reversed(pages):
-            self._users[page] -= 1
-            if not self._users[page]:
-                self._free.append(page)
+    def _truncate(self, prefix: Prefix, length: int) -> None:
+        self._manager.truncate(prefix.cache, length)
+        del prefix.tokens[length:]
 
 
 def common_length(first: "array[int]", second: "array[int]") -> int:
@@ -240,16 +248,27 @@ def _match(source: Prefix, owner: Owner, tokens: "array[int]") -> int:
     return common if source.owner is owner or is_same_prompt or is_next_turn else whole_blocks(common)
 
 
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+def _thin_window(prefix: Prefix, pool: BlockPool) -> bool:
+    """Frees the blocks behind its window that no checkpoint needs. False if that has been done already."""
+    table, start = prefix.cache.block_tables[pool.group], prefix.thinned.get(pool.group, 0)
+    recent = max(0, whole_blocks(len(prefix.tokens)) - BLOCK_SIZE)  # a next turn may lack a stop string
+    stop = prefix.thinned[pool.group] = max(start, table.span(table.window_start(recent), recent).start)
+    if stop == start:
+        return False
+    stride = _CHECKPOINT_WINDOWS * blocks_for(pool.window) * BLOCK_SIZE
+    places = [*prefix.checkpoints, *prefix.snapshots, prefix.owner.prompt_length]
+    places += range(stride, len(prefix.tokens) + stride, stride)
+    spans = [table.span(table.window_start(place), place) for place in places]
+    table.release(set(range(start, stop)).difference(*(range(span.start, span.stop) for span in spans)))
+    return True
 
 
-def _thin_out(prefix: Prefix) -> None:
+def _thin_snapshots(prefix: Prefix) -> None:
     """Drops the one whose loss costs least, given that prompts tend to differ near their end."""
     places = [0, *prefix.snapshots]
     costs = {
         place: (place - before) * (after - place) / (places[-1] - before) ** 2
         for before, place, after in zip(places, places[1:], places[2:], strict=False)
     }
-    for_next_turn = {place for place in costs if place == whole_blocks(place) >= prefix.owner.landmarks[0]}
+    for_next_turn = {place for place in costs if place == whole_blocks(place) >= prefix.owner.checkpoints[0]}
     del prefix.snapshots[min(costs, key=lambda place: (place in for_next_turn, costs[place]))]

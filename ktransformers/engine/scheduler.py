@@ -1,8 +1,10 @@
-"""Continuous batching. Each step gives every answer one more token, and reads a chunk of the waiting prompts."""
+"""Continuous batching. Each step decodes a token of every running sequence, and prefills a chunk of the new prompts."""
 
+from array import array
 from collections import deque
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from transformers import PreTrainedModel
@@ -11,24 +13,26 @@ from ktransformers import machine
 from ktransformers.engine.limits import Sizer, check_request
 from ktransformers.engine.memory import measure_footprint
 from ktransformers.engine.prefix_cache import PrefixCache, common_length, whole_blocks
+from ktransformers.engine.probe import probe
 from ktransformers.engine.requests import FinishReason, Request, SchedulerStats
-from ktransformers.engine.sequence import Job
-from ktransformers.engine.states import States
+from ktransformers.engine.sequence import Sequence
 from ktransformers.errors import KTransformersError, format_bytes
-from ktransformers.kernels.gpu.attention import BLOCK_SIZE
+from ktransformers.families import family_of
 from ktransformers.runtime import rope
-from ktransformers.runtime.kv_cache.manager import Feed
-from ktransformers.runtime.ragged import ragged_model
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
+from ktransformers.runtime.kv_cache.manager import KVCacheManager
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_RUNNING, Capacity
+from ktransformers.runtime.model_runner import ModelRunner
 
-_BUSY_SHARE = 4  # while answers are being written, a chunk is this many times smaller
+_BUSY_SHARE = 4  # while sequences are decoding, a chunk of prefill is this many times smaller
 _CONSTRAINT_SECONDS = 0.002  # a step waits this long for its constraints, and then leaves the slow ones out
 _IDLE_SECONDS = 0.01  # with nothing else to do it waits this long, and then looks for new and cancelled requests
 
-Batch = dict[Job, int]  # how many tokens of each
+Scheduled = dict[Sequence, int]  # how many of its tokens a pass computes
 
 
 class Scheduler:
-    """For one thread, but for `prepare`."""
+    """Only `prepare` may be called from another thread."""
 
     @torch.inference_mode()
     def __init__(
@@ -38,19 +42,19 @@ class Scheduler:
         max_context: int | None = None,
         max_total_tokens: int | None = None,
         chunk_size: int | None = None,
-        max_running: int = 16,
+        max_running: int = MAX_RUNNING,
         max_waiting: int = 256,
     ) -> None:
         check_request(model, max_context, max_total_tokens)
         self._restart_length = rope.restart_length(model.config)
-        self._runner = ragged_model(model)
-        self._states = States(model, self._runner)
-        self.vocab_size = self._states.vocabulary
-        footprint, asked = measure_footprint(model, self._runner, self._states), (max_context, max_total_tokens)
+        self._runner = ModelRunner.for_engine(model, family_of(model.base_model))
+        self._probe = probe(model, self._runner)
+        self.vocab_size = self._probe.vocab_size
+        footprint, asked = measure_footprint(model, self._runner, self._probe), (max_context, max_total_tokens)
         sizer = Sizer(model, footprint, chunk_size, max_running, max_waiting)
         self.limits = sizer.checked_limits(*asked)
         try:
-            self._stores = self._runner.open_pages(self.limits.total_tokens // BLOCK_SIZE)
+            self._kv_cache = self._allocate(self.limits.capacity)
         except MemoryError:
             size, advice = format_bytes(self.limits.cache_bytes), sizer.advice(*asked, self._granted_tokens())
             raise KTransformersError(f"the system refused {size} for the cache. {advice}") from None
@@ -59,207 +63,222 @@ class Scheduler:
 
     def reset(self) -> None:
         """Forgets all requests and all that is cached, whatever state they are in."""
-        pages = self.limits.total_tokens // BLOCK_SIZE
-        self._cache = PrefixCache(self._stores, pages, self._states, self.limits.snapshot_bytes)
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []  # the oldest first
+        self._cache = PrefixCache(self._kv_cache, self._probe, self.limits.snapshot_bytes)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # the oldest first
         self._is_full = False  # until a request ends
 
-    def prepare(self, request: Request) -> Job:
-        """Checks it. The result belongs at the end of `waiting`."""
-        return Job(request, self.limits.context, self.vocab_size)
+    def prepare(self, request: Request) -> Sequence:
+        """Checks the request. The result belongs at the end of `waiting`."""
+        return Sequence(request, self.limits.context, self.vocab_size)
 
     def stats(self) -> SchedulerStats:
         return SchedulerStats(len(self.running), len(self.waiting), *self._cache.usage(), self._preemptions)
 
     @torch.inference_mode()
     def step(self) -> None:
-        for job in [job for job in (*self.running, *self.waiting) if job.request.cancelled.is_set()]:
-            self.end(job, "cancelled")
+        for sequence in [
+            sequence for sequence in (*self.running, *self.waiting) if sequence.request.cancelled.is_set()
+        ]:
+            self.end(sequence, "cancelled")
         self._admit()
-        batch = self._next_batch()
-        if self._states.exist and max(batch.values(), default=0) >= BLOCK_SIZE:
+        scheduled = self._schedule()
+        if self._probe.has_module_layers and max(scheduled.values(), default=0) >= BLOCK_SIZE:
             machine.trim_heap()  # or what modules have freed would add up from chunk to chunk
-        apart = [job for job in batch if not self._runner.is_batched or len(job.prefix.tokens) < job.alone_until]
-        passes = [{job: batch.pop(job)} for job in apart]
-        for each in filter(None, [batch, *passes]):
+        apart = [
+            sequence
+            for sequence in scheduled
+            if not self._runner.is_batched or len(sequence.prefix.tokens) < sequence.alone_until
+        ]
+        passes = [{sequence: scheduled.pop(sequence)} for sequence in apart]
+        for each in filter(None, [scheduled, *passes]):
             self._run(each)
-        self._take_late_tokens([*batch, *apart])
+        self._take_late_tokens([*scheduled, *apart])
 
-    def end(self, job: Job, reason: FinishReason, error: Exception | None = None) -> None:
-        if job in self.running:
+    def end(self, sequence: Sequence, reason: FinishReason, error: Exception | None = None) -> None:
+        if sequence in self.running:
             if error:
-                self._cache.drop(job.prefix)
+                self._cache.drop(sequence.prefix)
             else:
-                self._cache.keep(job.prefix, job.is_answering)
-            self.running.remove(job)
+                self._cache.keep(sequence.prefix, sequence.is_decoding)
+            self.running.remove(sequence)
         else:
-            self.waiting.remove(job)
+            self.waiting.remove(sequence)
         self._is_full = False
-        job.end(reason, error)
+        sequence.end(reason, error)
+
+    def _allocate(self, capacity: Capacity) -> KVCacheManager:
+        return KVCacheManager(self._runner.cache_specs(), capacity, self._probe.stock, self._runner.gpu_pools())
 
     def _granted_tokens(self) -> int:
         """Of a cache that leaves as much again of what the system grants, as under `ulimit -v`."""
-        pages = self.limits.total_tokens // BLOCK_SIZE
-        while pages := pages // 2:
+        tokens = self.limits.total_tokens
+        while tokens := whole_blocks(tokens // 2):
             with suppress(MemoryError):
-                self._runner.open_pages(pages)
+                self._allocate(replace(self.limits.capacity, tokens=tokens))
                 break
-        self._runner.open_pages(0)
-        return pages // 2 * BLOCK_SIZE
+        return whole_blocks(tokens // 2)
 
     def _admit(self) -> None:
-        """In order, each with room for its whole prompt. Answers take their room as they grow."""
-        for job in list(self.waiting):
+        """In order, each with room for its whole prompt. Outputs take their room as they grow."""
+        for sequence in list(self.waiting):
             if len(self.running) >= self.limits.running or (self._is_full and self.running):
                 return
-            if self._should_wait(job):
+            if self._should_wait(sequence):
                 continue
-            if self._is_chunked(job):
-                job.prefix, seen = self._cache.open(job.owner, job.tokens)
+            if self._is_chunked(sequence):
+                sequence.prefix = self._cache.open(sequence.owner, sequence.tokens)
             else:
-                job.prefix, seen = self._cache.open_empty(job.owner), 0
+                sequence.prefix = self._cache.open_empty(sequence.owner)
             if not (
-                self._cache.would_fit(job.prefix, len(job.tokens))
-                and self._cache.make_room(job.prefix, len(job.tokens))
+                self._cache.would_fit(sequence.prefix, len(sequence.tokens))
+                and self._cache.make_room(sequence.prefix, len(sequence.tokens))
             ):
-                self._cache.drop(job.prefix)
-                del job.prefix
+                self._cache.drop(sequence.prefix)
+                del sequence.prefix
                 self._is_full = True
                 return
-            if job.cached_tokens is None:
-                job.cached_tokens = len(job.prefix.tokens)
-            if self._states.need_snapshots:  # where two prompts have parted, others may
-                job.landmarks = [whole_blocks(seen), *job.owner.landmarks]
-            self.waiting.remove(job)
-            self.running.append(job)
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = len(sequence.prefix.tokens)
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
 
-    def _is_chunked(self, job: Job) -> bool:
-        """If not, its prefill is one pass from the first token on."""
-        return job.prefill_length <= self._states.longest_chunked
+    def _is_chunked(self, sequence: Sequence) -> bool:
+        """If not, the sequence's prefill is one pass from the first token on."""
+        return sequence.prefill_length <= self._probe.longest_chunked
 
-    def _should_wait(self, job: Job) -> bool:
-        """For a running one that is about to read a start that the two share."""
-        coming = max((_will_read_for(other, job) for other in self.running if self._is_chunked(other)), default=0)
-        if not coming or job.prefill_length > self._states.longest_reused:
+    def _should_wait(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is about to prefill a prefix that the two share."""
+        coming = max(
+            (_will_prefill_for(other, sequence) for other in self.running if self._is_chunked(other)), default=0
+        )
+        if not coming or sequence.prefill_length > self._probe.longest_reused:
             return False
-        # The other may be reading for lack of a snapshot where it parts from a sequence that this one continues.
-        return not self._states.need_snapshots or self._cache.reusable(job.owner, job.tokens) < coming
+        # The other may lack a checkpoint where it diverges from a cached sequence that this one continues.
+        has_gaps = self._kv_cache.needs_snapshots or self._kv_cache.has_windows
+        return not has_gaps or self._cache.reusable(sequence.owner, sequence.tokens) < coming
 
-    def _next_batch(self) -> Batch:
-        """The single tokens come first."""
-        for job in list(self.running):
-            while job in self.running and not self._cache.make_room(job.prefix, len(job.tokens)):
+    def _schedule(self) -> Scheduled:
+        """The sequences that decode come first."""
+        for sequence in list(self.running):
+            while sequence in self.running and not self._cache.make_room(sequence.prefix, len(sequence.tokens)):
                 self._preempt(self.running[-1])
-        batch = {job: 1 for job in self.running if job.unread == 1}
-        reading = [job for job in self.running if job.unread > 1]
-        if not reading:
-            return batch
-        if self._is_read_whole(reading[0]):
-            return batch | {reading[0]: reading[0].prefill_length}
-        readable = {job: self._readable(job) for job in reading if not self._is_read_whole(job)}
+        scheduled = {sequence: 1 for sequence in self.running if sequence.num_uncomputed == 1}
+        prefilling = [sequence for sequence in self.running if sequence.num_uncomputed > 1]
+        if not prefilling:
+            return scheduled
+        if self._is_prefilled_whole(prefilling[0]):
+            return scheduled | {prefilling[0]: prefilling[0].prefill_length}
+        most = {
+            sequence: self._max_chunk(sequence) for sequence in prefilling if not self._is_prefilled_whole(sequence)
+        }
 
         # The shortest go first, so that a long prompt holds nobody up. But the oldest is sure of half.
-        room = -(-self.limits.chunk_tokens // (_BUSY_SHARE if batch else 1))
-        counts = {reading[0]: min(readable[reading[0]], room // 2)}
-        for job in sorted(readable, key=readable.__getitem__):
-            counts[job] = min(readable[job], room - sum(count for other, count in counts.items() if other is not job))
-        return batch | {job: self._aligned(job, count) for job, count in counts.items() if count}
+        room = -(-self.limits.chunk_tokens // (_BUSY_SHARE if scheduled else 1))
+        counts = {prefilling[0]: min(most[prefilling[0]], room // 2)}
+        for sequence in sorted(most, key=most.__getitem__):
+            counts[sequence] = min(
+                most[sequence], room - sum(count for other, count in counts.items() if other is not sequence)
+            )
+        return scheduled | {sequence: self._aligned(sequence, count) for sequence, count in counts.items() if count}
 
-    def _is_read_whole(self, job: Job) -> bool:
-        return not job.prefix.tokens and not self._is_chunked(job)
+    def _is_prefilled_whole(self, sequence: Sequence) -> bool:
+        return not sequence.prefix.tokens and not self._is_chunked(sequence)
 
-    def _readable(self, job: Job) -> int:
+    def _max_chunk(self, sequence: Sequence) -> int:
         """The most tokens of its next pass."""
-        start = len(job.prefix.tokens)
-        if start >= self._states.longest_chunked:  # an answer that was paused is read again as it was written
+        start = len(sequence.prefix.tokens)
+        if start >= self._probe.longest_chunked:  # a preempted output is computed again as it was decoded
             return 1
-        ends = [len(job.tokens), self._states.longest_chunked, start + self.limits.chunk_after(start), *job.landmarks]
+        cuts = sequence.prefix.checkpoints if self._kv_cache.needs_snapshots else ()
+        ends = [len(sequence.tokens), self._probe.longest_chunked, start + self.limits.chunk_after(start), *cuts]
         return int(min(end for end in ends if end > start)) - start
 
-    def _aligned(self, job: Job, count: int) -> int:
+    def _aligned(self, sequence: Sequence, count: int) -> int:
         """A chunk ends with a block where it can, since snapshots are taken only there."""
-        start = len(job.prefix.tokens)
-        if self._states.need_snapshots and count < job.unread and whole_blocks(start + count) > start:
+        start = len(sequence.prefix.tokens)
+        if self._kv_cache.needs_snapshots and count < sequence.num_uncomputed and whole_blocks(start + count) > start:
             return whole_blocks(start + count) - start
         return count
 
-    def _preempt(self, job: Job) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         """It goes on later, from whatever is still cached then."""
-        self._cache.keep(job.prefix)
-        del job.prefix
-        self.running.remove(job)
-        self.waiting.appendleft(job)
+        self._cache.keep(sequence.prefix)
+        del sequence.prefix
+        self.running.remove(sequence)
+        self.waiting.appendleft(sequence)
         self._preemptions += 1
         self._is_full = True
 
-    def _run(self, batch: Batch) -> None:
-        feeds = [_feed(job, count) for job, count in batch.items()]
+    def _run(self, scheduled: Scheduled) -> None:
+        entries, ids = [], array("q")
+        for sequence, count in scheduled.items():
+            cached = len(sequence.prefix.tokens)
+            self._cache.slide_windows(sequence.prefix, count)
+            entries.append(BatchEntry(sequence.prefix.cache, cached, count, outputs=[count - 1]))
+            ids += sequence.tokens[cached : cached + count]
         try:
-            logits, caches = self._runner.forward(feeds)
-            logits = logits.cpu()
+            logits = self._runner.execute(ForwardBatch(entries, torch.frombuffer(ids, dtype=torch.int64))).cpu()
         except Exception as error:  # users' operators and GPUs raise all kinds
-            return self._recover(batch, error)
-        for job, feed, cache, scores in zip(batch, feeds, caches, logits, strict=True):
-            job.prefix.tokens.extend(feed.tokens)
-            job.prefix.cache = cache
-            if not job.unread:
+            return self._recover(scheduled, error)
+        for sequence, entry, scores in zip(scheduled, entries, logits, strict=True):
+            sequence.prefix.tokens += sequence.tokens[entry.num_cached : entry.length]
+            if not sequence.num_uncomputed:
                 try:
-                    job.receive(scores)
+                    sequence.receive(scores)
                 except Exception as error:  # no memory, or no thread
-                    self.end(job, "error", error)
+                    self.end(sequence, "error", error)
                     continue
-            if job.unread or not job.next_token:
-                self._advance(job)
+            if sequence.num_uncomputed or not sequence.next_token:
+                self._advance(sequence)
 
-    def _take_late_tokens(self, stepped: list[Job]) -> None:
-        """A job that waits for its constraint has no unread token, so it is in no batch meanwhile."""
-        late = {job: job.next_token for job in self.running if job.next_token and not job.unread}
+    def _take_late_tokens(self, stepped: list[Sequence]) -> None:
+        """A sequence that waits for its constraint has no uncomputed token, so it is in no batch meanwhile."""
+        late = {
+            sequence: sequence.next_token
+            for sequence in self.running
+            if sequence.next_token and not sequence.num_uncomputed
+        }
         if not late:
             return
         if stepped:
-            wait([late[job] for job in stepped if job in late], _CONSTRAINT_SECONDS)
+            wait([late[sequence] for sequence in stepped if sequence in late], _CONSTRAINT_SECONDS)
         else:
             wait(late.values(), _IDLE_SECONDS, FIRST_COMPLETED)
-        for job, token in late.items():
+        for sequence, token in late.items():
             if token.done():
-                self._advance(job)
+                self._advance(sequence)
 
-    def _advance(self, job: Job) -> None:
-        """After a pass. If that has read all its tokens, it gets the next."""
+    def _advance(self, sequence: Sequence) -> None:
+        """After a pass. If that has computed all its tokens, it gets the next one."""
         try:
-            reason = None if job.unread else job.take_token()
+            reason = None if sequence.num_uncomputed else sequence.take_token()
         except Exception as error:
-            return self.end(job, "error", error)
+            return self.end(sequence, "error", error)
         if reason:
-            self.end(job, reason)
-        elif len(job.tokens) == self._restart_length and job.prefill_length < len(job.tokens):
-            self._restart(job)
-        elif len(job.prefix.tokens) % BLOCK_SIZE == 0:
-            self._cache.snapshot(job.prefix)
+            self.end(sequence, reason)
+        elif len(sequence.tokens) == self._restart_length and sequence.prefill_length < len(sequence.tokens):
+            self._restart(sequence)
+        elif len(sequence.prefix.tokens) % BLOCK_SIZE == 0:
+            self._cache.snapshot(sequence.prefix)
 
-    def _restart(self, job: Job) -> None:
-        """Its cache holds keys with the angles of a short sequence, and it has just become a long one."""
-        self._cache.drop(job.prefix)
-        job.prefix, job.prefill_length = self._cache.open_empty(job.owner), len(job.tokens)
+    def _restart(self, sequence: Sequence) -> None:
+        """Its cache holds keys with the RoPE of a short sequence, and it has just become a long one."""
+        self._cache.drop(sequence.prefix)
+        sequence.prefix, sequence.prefill_length = self._cache.open_empty(sequence.owner), len(sequence.tokens)
 
-    def _recover(self, batch: Batch, error: Exception) -> None:
+    def _recover(self, scheduled: Scheduled, error: Exception) -> None:
         """To see whose failure it is, each tries again alone."""
-        if len(batch) == 1:
-            return self.end(next(iter(batch)), "error", error)
-        for job, count in batch.items():
-            job.alone_until = len(job.prefix.tokens) + count
-            job.prefix = self._cache.rewind(job.prefix)
+        if len(scheduled) == 1:
+            return self.end(next(iter(scheduled)), "error", error)
+        for sequence, count in scheduled.items():
+            sequence.alone_until = len(sequence.prefix.tokens) + count
+            sequence.prefix = self._cache.rewind(sequence.prefix)
 
 
-def _feed(job: Job, count: int) -> Feed:
-    start = len(job.prefix.tokens)
-    return Feed(job.tokens[start : start + count], start, job.prefix.pages, job.prefix.cache)
-
-
-def _will_read_for(running: Job, waiting: Job) -> int:
-    """The whole blocks of their common start, if at least a block of that is still unread."""
-    if running.unread < BLOCK_SIZE or running.owner.salt != waiting.owner.salt:
+def _will_prefill_for(running: Sequence, waiting: Sequence) -> int:
+    """The whole blocks of their common prefix, if at least one of those is still uncomputed."""
+    if running.num_uncomputed < BLOCK_SIZE or running.owner.salt != waiting.owner.salt:
         return 0
     common = whole_blocks(common_length(running.tokens, waiting.tokens))
     return common if common >= len(running.prefix.tokens) + BLOCK_SIZE else 0

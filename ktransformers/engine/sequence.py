@@ -15,18 +15,17 @@ from ktransformers.engine.sampler import Sampler, compute_logprobs
 from ktransformers.errors import KTransformersError
 
 
-class Job:
+class Sequence:
     prefix: Prefix  # while it runs
     _logits: torch.Tensor  # from `receive` to `take_token`
 
-    def __init__(self, request: Request, context: int, vocabulary: int) -> None:
-        _check(request, context, vocabulary)
+    def __init__(self, request: Request, context: int, vocab_size: int) -> None:
+        _check(request, context, vocab_size)
         self.request = request
-        self.tokens = array("q", request.prompt)  # and then those of the answer
+        self.tokens = array("q", request.prompt)  # and then those of the output
         self.owner = Owner(request.cache_salt, len(request.prompt))
-        self.prefill_length = len(request.prompt)  # so many tokens stock `generate` would have read in one pass
+        self.prefill_length = len(request.prompt)  # so many tokens stock `generate` would prefill in one pass
         self.cached_tokens: int | None = None  # known once it is admitted
-        self.landmarks: list[int] = []  # lengths at which its prompt is cut, for a snapshot
         self.alone_until = 0  # up to this length it has passes of its own, as it may have caused a failure
         self._sampler = Sampler(request.sampling, request.prompt, request.seed)
         self._longest = min(context, len(self.tokens) + (request.max_tokens or context))
@@ -37,17 +36,18 @@ class Job:
         self._thread = ThreadPoolExecutor(1, "constraint", cancelled.set, (self._has_ended,))
 
     @property
-    def unread(self) -> int:
+    def num_uncomputed(self) -> int:
+        """Its tokens that are not in the KV cache yet."""
         return len(self.tokens) - len(self.prefix.tokens)
 
     @property
-    def is_answering(self) -> bool:
-        """Whether the model has read all but the last token of an answer."""
-        return self.unread == 1 and len(self.tokens) > len(self.request.prompt)
+    def is_decoding(self) -> bool:
+        """Whether the model has computed all but the last token of an output."""
+        return self.num_uncomputed == 1 and len(self.tokens) > len(self.request.prompt)
 
     def receive(self, logits: torch.Tensor) -> None:
-        """Those of the next token, for `take_token`."""
-        if self.next_token:  # it was paused meanwhile, and has had the same logits before
+        """Takes the next token's logits, for `take_token`."""
+        if self.next_token:  # it was preempted meanwhile, and has had the same logits before
             return
         constraint = self.request.constraint
         if constraint is None or ((not self._preparing or self._preparing.done()) and constraint.is_ready):
@@ -57,7 +57,7 @@ class Job:
             self.next_token = self._thread.submit(self._sample)
 
     def take_token(self) -> Literal["stop", "length"] | None:
-        """Draws the next one and tells the listener. Returns why it is the last, if it is."""
+        """Samples the next token and tells the listener. Returns why it is the last, if it is."""
         request, constraint, logits = self.request, self.request.constraint, self._logits
         token = self.next_token.result() if self.next_token else self._sample()
         self.next_token = self._preparing = None
@@ -92,7 +92,7 @@ class Job:
         return self._sampler.sample(self._logits, constraint.restrict if constraint else None)
 
 
-def _check(request: Request, context: int, vocabulary: int) -> None:
+def _check(request: Request, context: int, vocab_size: int) -> None:
     if not request.prompt:
         raise KTransformersError("the prompt is empty.")
     if len(request.prompt) >= context:
@@ -101,7 +101,7 @@ def _check(request: Request, context: int, vocabulary: int) -> None:
         raise KTransformersError(f"max_tokens must be at least 1, not {request.max_tokens}.")
     for name, ids in (("the prompt", request.prompt), ("logit_bias", request.sampling.logit_bias)):
         for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < vocabulary:
+            if not 0 <= token < vocab_size:
                 raise KTransformersError(
-                    f"{name} has the token id {token}, and the model's go from 0 to {vocabulary - 1}."
+                    f"{name} has the token id {token}, and the model's go from 0 to {vocab_size - 1}."
                 )

@@ -5,7 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, unknown_name
 from ktransformers.families.base import Family
@@ -24,10 +24,17 @@ def all_families() -> dict[str, type[Family]]:
     return families
 
 
+def family_of(decoder: PreTrainedModel) -> type[Family] | None:
+    """None also for a user's own class, which may compute anything."""
+    return (
+        all_families().get(decoder.config.model_type) if type(decoder).__module__.startswith("transformers.") else None
+    )
+
+
 def config_from_gguf(file: GGUFModel) -> PreTrainedConfig:
     """The stock config of the model that the file holds."""
     metadata = Metadata(file)
-    family = _family_of(metadata)
+    family = _family_in(metadata)
     values = family.config_values(metadata)
     metadata.refuse_unread_features()
     try:
@@ -55,7 +62,7 @@ def stock_config_dict(values: dict[str, Any]) -> dict[str, Any]:
 _SHARED_WITH_TEXT = {"quantization_config", "tie_word_embeddings", "dtype", "bos_token_id", "eos_token_id"}
 
 
-def _family_of(metadata: Metadata) -> type[Family]:
+def _family_in(metadata: Metadata) -> type[Family]:
     families, architecture = all_families().values(), metadata.file.architecture
     for family in families:
         if family.architecture == architecture and family.describes(metadata):

@@ -1,4 +1,4 @@
-"""How llama.cpp's converter describes a model and lays out its tensors, and the way back."""
+"""What a family says: how its layers are composed, and how llama.cpp's converter describes it and lays it out."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,12 +6,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError
+from ktransformers.families.cache_range import fits_fp16
+from ktransformers.families.layers import Attention, GroupedAttention, LayerBuilder, Moe
 from ktransformers.families.metadata import FREQUENCY_DIVISORS, Metadata, context_length, rope_parameters
-from ktransformers.kernels.cpu import native
 from ktransformers.runtime.experts.backend import RouterConfig
+from ktransformers.runtime.kv_cache.spec import CacheSpec
+from ktransformers.runtime.program import Program, Slice
 from ktransformers.weights import views
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.tensor import LazyTensor
@@ -41,6 +44,7 @@ def swapped_axes(*shape: int) -> RowIndex:
 
 Shape = tuple[int, ...]
 Values = dict[str, Any]  # a config's keyword arguments
+StockModule = Any  # each model has classes of its own. The parts in layers.py say what they need of one.
 
 _STATE_NAME = re.compile(r"(?:model\.)?(?:layers\.(?P<layer>\d+)\.)?(?P<stem>.*?)(?P<suffix>\.weight|\.bias)?")
 
@@ -50,7 +54,10 @@ class MissingTensor(KTransformersError):
 
 
 class Family:
-    """Reads a GGUF model as a stock one: first its config, then its tensors. Subclasses override what differs."""
+    """The defaults are those of a Llama-style MoE, and a subclass overrides what differs.
+
+    Its class methods describe the stock modules and config. An instance reads one GGUF file's tensors.
+    """
 
     model_type: ClassVar[str]  # transformers' name
     architecture: ClassVar[str]  # GGUF's name
@@ -93,6 +100,52 @@ class Family:
     optional: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
+    def window(cls, attention: StockModule) -> int:
+        """How many tokens a query sees, or 0 for all. The module may be a user's own."""
+        return getattr(attention, "sliding_window", None) or 0
+
+    @classmethod
+    def attention(cls, layer: StockModule) -> Attention:
+        module = layer.self_attn
+        q_norm, k_norm = getattr(module, "q_norm", None), getattr(module, "k_norm", None)
+        return GroupedAttention(module, q_norm=q_norm, k_norm=k_norm, window=cls.window(module))
+
+    @classmethod
+    def moe(cls, block: StockModule) -> Moe:
+        return Moe(
+            block.experts, block.gate, RouterConfig(block.gate.top_k, normalizes=bool(block.gate.norm_topk_prob))
+        )
+
+    @classmethod
+    def cache_spec(cls, layer: StockModule) -> CacheSpec:
+        return cls.attention(layer).cache_spec()
+
+    @classmethod
+    def compose_layer(cls, build: LayerBuilder, layer: StockModule) -> None:
+        """Does what the stock layer's `forward` does, or raises `Unsupported`."""
+        build.add(build.attention(cls.attention(layer), build.norm(layer.input_layernorm)))
+        build.add(*cls.compose_mlp(build, layer.mlp, build.norm(layer.post_attention_layernorm)))
+
+    @classmethod
+    def compose_mlp(cls, build: LayerBuilder, block: StockModule, x: Slice) -> list[Slice]:
+        return build.moe(cls.moe(block), x) if hasattr(block, "experts") else [build.mlp(block, x)]
+
+    @classmethod
+    def compose(cls, program: Program, decoder: PreTrainedModel, span: range, with_norm: bool) -> None:
+        """Adds some consecutive layers to the program, and then perhaps the decoder's final norm."""
+        build = LayerBuilder(program, decoder.rotary_emb, cls.norm_offset, last_layer=span[-1])
+        for index in span:
+            build.layer = index
+            cls.compose_layer(build, decoder.layers[index])
+        if with_norm:
+            build.norm(decoder.norm, out=program.hidden)
+
+    @classmethod
+    def fits_fp16(cls, layer: StockModule) -> bool:
+        """Whether the loaded layer's keys and values stay within fp16's range for any input."""
+        return fits_fp16(cls.attention(layer), layer.input_layernorm, cls.norm_offset)
+
+    @classmethod
     def describes(cls, metadata: Metadata) -> bool:
         """Tells apart the families that share an architecture."""
         return True
@@ -133,19 +186,6 @@ class Family:
             "head_dim": width,
             "rope_parameters": rope,
         }
-
-    @classmethod
-    def router_config(cls, router: Any) -> RouterConfig:
-        return RouterConfig(router.top_k, normalizes=bool(getattr(router, "norm_topk_prob", True)))
-
-    @classmethod
-    def window(cls, attention: Any) -> int:
-        """How many tokens a query sees, or 0 for all."""
-        return getattr(attention, "sliding_window", None) or 0
-
-    @classmethod
-    def pairing(cls, attention: Any) -> native.Pairing:
-        return native.Pairing.HALVES
 
     @classmethod
     def mend_config(cls, values: Values) -> Values:

@@ -5,12 +5,11 @@ projections of an RMS norm's output, whose length is fixed. So the weights alone
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ktransformers.families.decoder import child
-from ktransformers.operators.attention import KDeepseekV2Attention
+from ktransformers.families.layers import Attention, LatentAttention, Norm
+from ktransformers.runtime.program import Linear
 
 _FP16 = torch.finfo(torch.float16)
 _HEADROOM = 4  # RoPE adds two channels and may scale them, and the kernels round their inputs
@@ -26,9 +25,9 @@ class _Channels:
 
 
 @torch.no_grad()
-def fits_fp16(layer: Any, norm_offset: float) -> bool:
+def fits_fp16(described: Attention, input_norm: Norm, norm_offset: float) -> bool:
     """`norm_offset` is what the family's norms add to their weights."""
-    attention = _Attention(layer, norm_offset)
+    attention = _Bounds(described, input_norm, norm_offset)
     cached = attention.cached()
     if not cached.greatest.max() * _HEADROOM <= _FP16.max:
         return False
@@ -40,48 +39,50 @@ def fits_fp16(layer: Any, norm_offset: float) -> bool:
     return bool((cached.typical * gains).norm() >= _FP16.smallest_normal * gains.norm())
 
 
-class _Attention:
+class _Bounds:
     """All is in fp64, where the square of any bf16 is finite."""
 
-    def __init__(self, layer: Any, norm_offset: float) -> None:
-        self._module, self._input_norm, self._norm_offset = layer.self_attn, layer.input_layernorm, norm_offset
-        self._is_latent = isinstance(self._module, KDeepseekV2Attention)
+    def __init__(self, attention: Attention, input_norm: Norm, norm_offset: float) -> None:
+        self._attention, self._input_norm, self._norm_offset = attention, input_norm, norm_offset
 
     def cached(self) -> _Channels:
         """The keys and then the values, or the latent and then the rotated key."""
-        module = self._module
-        if self._is_latent:
-            whole, rank = self._projected(module.kv_a_proj_with_mqa, self._input_norm), module.kv_lora_rank
-            first = self._normed(_Channels(whole.typical[:rank], whole.greatest[:rank]), module.kv_a_layernorm)
+        attention = self._attention
+        if isinstance(attention, LatentAttention):
+            mla = attention.module
+            whole, rank = self._projected(mla.kv_a_proj_with_mqa, self._input_norm), mla.kv_lora_rank
+            first = self._normed(_Channels(whole.typical[:rank], whole.greatest[:rank]), mla.kv_a_layernorm)
             second = _Channels(whole.typical[rank:], whole.greatest[rank:])
         else:
-            first = self._normed(self._projected(module.k_proj, self._input_norm), child(module, "k_norm"))
-            second = self._projected(module.v_proj, self._input_norm)
+            first = self._normed(self._projected(attention.module.k_proj, self._input_norm), attention.k_norm)
+            values, scale = self._projected(attention.module.v_proj, self._input_norm), abs(attention.value_scale)
+            second = _Channels(values.typical * scale, values.greatest * scale)
         return _Channels(torch.cat([first.typical, second.typical]), torch.cat([first.greatest, second.greatest]))
 
     def gains(self) -> torch.Tensor:
         """How much each cached channel is multiplied by when it is read."""
-        module = self._module
-        if self._is_latent:
-            has_rank = module.q_lora_rank is not None
-            source = (module.q_b_proj, module.q_a_layernorm) if has_rank else (module.q_proj, self._input_norm)
-            rotated = self._projected(*source).typical.view(module.num_heads, -1)[:, module.qk_nope_head_dim :]
-            return torch.cat([_column_norms(module.kv_b_proj), rotated.norm(dim=0)])
-        width, heads = module.head_dim, module.config.num_attention_heads
-        queries = self._projected(module.q_proj, self._input_norm).typical.view(heads, -1)[:, :width].flatten()
-        queries = self._normed(_Channels(queries, queries), child(module, "q_norm")).typical  # without their gates
-        by_head = torch.cat([queries, _column_norms(module.o_proj)])
-        return by_head.view(-1, module.num_key_value_groups, width).norm(dim=1).flatten()
+        attention = self._attention
+        if isinstance(attention, LatentAttention):
+            mla = attention.module
+            source = (mla.q_proj, self._input_norm) if mla.q_lora_rank is None else (mla.q_b_proj, mla.q_a_layernorm)
+            rotated = self._projected(*source).typical.view(mla.num_heads, -1)[:, mla.qk_nope_head_dim :]
+            return torch.cat([_column_norms(mla.kv_b_proj), rotated.norm(dim=0)])
+        [spec], outputs = attention.cache_spec().paged, _column_norms(attention.module.o_proj)
+        queries = self._projected(attention.module.q_proj, self._input_norm).typical
+        queries = queries.view(len(outputs) // spec.value_width, -1)[:, : spec.key_width].flatten()  # without the gates
+        queries = self._normed(_Channels(queries, queries), attention.q_norm).typical
+        by_head = (queries, spec.key_width), (outputs, spec.value_width)
+        return torch.cat([gains.view(spec.kv_heads, -1, width).norm(dim=1).flatten() for gains, width in by_head])
 
-    def _projected(self, linear: Any, norm: Any) -> _Channels:
+    def _projected(self, linear: Linear, norm: Norm) -> _Channels:
         """Of linear(norm(x)). Before its weights, a norm's output has the length sqrt(width)."""
         weights = self._weights(norm)
         chunks = linear.weight.clone().split(_CHUNK_ROWS)  # cloning dequantizes a packed weight
         lengths = torch.cat([(rows.double() * weights).norm(dim=1) for rows in chunks])
-        bias = 0 if linear.bias is None else linear.bias.double().abs()
+        bias = 0 if (stored := getattr(linear, "bias", None)) is None else stored.double().abs()
         return _Channels(lengths + bias, lengths * len(weights) ** 0.5 + bias)
 
-    def _normed(self, channels: _Channels, norm: Any) -> _Channels:
+    def _normed(self, channels: _Channels, norm: Norm | None) -> _Channels:
         """The norm, if there is one, takes all the channels or each head's."""
         if norm is None:
             return channels
@@ -90,10 +91,10 @@ class _Attention:
         typical = groups * (groups.square().mean(1, keepdim=True) + torch.finfo(torch.float64).tiny).rsqrt() * weights
         return _Channels(typical.flatten(), weights.repeat(len(groups)) * len(weights) ** 0.5)
 
-    def _weights(self, norm: Any) -> torch.Tensor:
+    def _weights(self, norm: Norm) -> torch.Tensor:
         return (norm.weight.double() + self._norm_offset).abs()
 
 
-def _column_norms(linear: Any) -> torch.Tensor:
+def _column_norms(linear: Linear) -> torch.Tensor:
     chunks = linear.weight.clone().split(_CHUNK_ROWS)
     return torch.stack([rows.double().norm(dim=0) for rows in chunks]).norm(dim=0)

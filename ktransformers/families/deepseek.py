@@ -1,13 +1,14 @@
 """DeepSeek-V2, V3 and R1, and Kimi-K2, which is V3 at another size."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ktransformers.errors import warn
-from ktransformers.families.base import Family, Values
+from ktransformers.families.base import Family, StockModule, Values
+from ktransformers.families.layers import LatentAttention, Moe
 from ktransformers.families.metadata import Metadata, rope_parameters
 from ktransformers.families.routing import SIGMOID, SOFTMAX, deepseek_style_experts
-from ktransformers.kernels.cpu import native
 from ktransformers.runtime.experts.backend import RouterConfig
+from ktransformers.runtime.program import Pairing
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 
@@ -15,7 +16,7 @@ _GLM_VOCABULARY = 154880
 _KIMI_K2_EXPERTS = (384, 8)
 
 
-class LatentAttention(Family):
+class Deepseek2Family(Family):
     """What the families of the architecture deepseek2 share."""
 
     architecture = "deepseek2"
@@ -96,15 +97,16 @@ class LatentAttention(Family):
         return self.checked(tensor, (heads, rows, columns))
 
     @classmethod
-    def router_config(cls, router: Any) -> RouterConfig:
-        return RouterConfig.of_deepseek_v3(router)
+    def attention(cls, layer: StockModule) -> LatentAttention:
+        is_interleaved = layer.self_attn.config.rope_interleave
+        return LatentAttention(layer.self_attn, Pairing.NEIGHBOURS_TO_HALVES if is_interleaved else Pairing.HALVES)
 
     @classmethod
-    def pairing(cls, attention: Any) -> native.Pairing:
-        return native.Pairing.NEIGHBOURS_TO_HALVES if attention.config.rope_interleave else native.Pairing.HALVES
+    def moe(cls, block: StockModule) -> Moe:
+        return deepseek_v3_moe(block)
 
 
-class DeepseekV2(LatentAttention):
+class DeepseekV2(Deepseek2Family):
     model_type = "deepseek_v2"
     gating = SOFTMAX
     true_groups: ClassVar = {(160, 6): (8, 3)}
@@ -116,16 +118,18 @@ class DeepseekV2(LatentAttention):
         return values | {"topk_method": "group_limited_greedy" if values["n_group"] > 1 else "greedy"}
 
     @classmethod
-    def router_config(cls, router: Any) -> RouterConfig:
-        groups = (router.num_group, router.topk_group) if router.topk_method == "group_limited_greedy" else (1, 1)
-        return RouterConfig(router.top_k, False, False, router.routed_scaling_factor, *groups)
+    def attention(cls, layer: StockModule) -> LatentAttention:
+        return LatentAttention(layer.self_attn, Pairing.NEIGHBOURS)
 
     @classmethod
-    def pairing(cls, attention: Any) -> native.Pairing:
-        return native.Pairing.NEIGHBOURS
+    def moe(cls, block: StockModule) -> Moe:
+        gate = block.gate
+        groups = (gate.num_group, gate.topk_group) if gate.topk_method == "group_limited_greedy" else (1, 1)
+        config = RouterConfig(gate.top_k, False, False, gate.routed_scaling_factor, *groups)
+        return Moe(block.experts, gate, config, shared_expert=getattr(block, "shared_experts", None))
 
 
-class DeepseekV3(LatentAttention):
+class DeepseekV3(Deepseek2Family):
     model_type = "deepseek_v3"
     aliases = ("kimi_k2", "kimi_k25")
     gating = SIGMOID
@@ -143,6 +147,14 @@ class DeepseekV3(LatentAttention):
             rope["beta_fast"] = 1.0
             warn(f"{metadata.file} has no deepseek2.{key}. Its experts are those of Kimi-K2, so it is taken as 1.")
         return values
+
+
+def deepseek_v3_moe(block: StockModule) -> Moe:
+    """Many later models have copied it: sigmoid scores with a bias, experts in groups, and perhaps a shared one."""
+    gate, shared = block.gate, getattr(block, "shared_experts", None)
+    groups = gate.num_group, gate.topk_group, 2 if gate.topk_group < gate.num_group else 1
+    config = RouterConfig(gate.top_k, True, bool(gate.norm_topk_prob), gate.routed_scaling_factor, *groups)
+    return Moe(block.experts, gate, config, gate.e_score_correction_bias, shared)
 
 
 def _is_kimi_k2(metadata: Metadata, values: Values) -> bool:

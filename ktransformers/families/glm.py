@@ -1,12 +1,10 @@
 """GLM-4 MoE (GLM-4.5 to 4.7), and its "lite" with latent attention (GLM-4.7-Flash)."""
 
-from typing import Any
-
-from ktransformers.families.base import Family, Values
-from ktransformers.families.deepseek import LatentAttention, is_glm
+from ktransformers.families.base import Family, StockModule, Values
+from ktransformers.families.deepseek import Deepseek2Family, deepseek_v3_moe, is_glm
+from ktransformers.families.layers import Moe
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import SIGMOID, deepseek_style_experts
-from ktransformers.runtime.experts.backend import RouterConfig
 
 
 class Glm4Moe(Family):
@@ -25,11 +23,11 @@ class Glm4Moe(Family):
         }
 
     @classmethod
-    def router_config(cls, router: Any) -> RouterConfig:
-        return RouterConfig.of_deepseek_v3(router)
+    def moe(cls, block: StockModule) -> Moe:
+        return deepseek_v3_moe(block)
 
 
-class Glm4MoeLite(LatentAttention):
+class Glm4MoeLite(Deepseek2Family):
     model_type = "glm4_moe_lite"
     gating = SIGMOID
 

@@ -2,9 +2,11 @@
 
 import torch
 
-from ktransformers.families.base import Family, Values, mapped
+from ktransformers.families.base import Family, StockModule, Values, mapped
+from ktransformers.families.layers import GroupedAttention, Moe
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import expert_counts
+from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import Interleaved
@@ -37,6 +39,14 @@ class GptOss(Family):
             "sliding_window": metadata.count("attention.sliding_window"),
             "layer_types": ["sliding_attention" if slides[i] else "full_attention" for i in range(metadata.layers)],
         }
+
+    @classmethod
+    def attention(cls, layer: StockModule) -> GroupedAttention:
+        return GroupedAttention(layer.self_attn, window=cls.window(layer.self_attn), sinks=layer.self_attn.sinks)
+
+    @classmethod
+    def moe(cls, block: StockModule) -> Moe:
+        return Moe(block.experts, block.router, RouterConfig(block.router.top_k))
 
     def read(self, block: str, name: str) -> LazyTensor:
         """The model's experts are transposed, with gate and up interleaved."""

@@ -1,9 +1,11 @@
 """IBM's Granite-MoE."""
 
-from ktransformers.families.base import Values
+from ktransformers.families.base import StockModule, Values
+from ktransformers.families.layers import LayerBuilder, Moe
 from ktransformers.families.llama import AdjacentPairs
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import expert_counts
+from ktransformers.runtime.experts.backend import RouterConfig
 
 
 class GraniteMoe(AdjacentPairs):
@@ -27,3 +29,10 @@ class GraniteMoe(AdjacentPairs):
             "residual_multiplier": metadata.number("residual_scale", 1.0),
             "logits_scaling": metadata.number("logit_scale"),
         }
+
+    @classmethod
+    def compose_layer(cls, build: LayerBuilder, layer: StockModule) -> None:
+        block, factor = layer.block_sparse_moe, layer.residual_multiplier
+        moe = Moe(block.experts, block.router, RouterConfig(block.router.top_k))
+        build.add(build.attention(cls.attention(layer), build.norm(layer.input_layernorm)), factor=factor)
+        build.add(*build.moe(moe, build.norm(layer.post_attention_layernorm)), factor=factor)

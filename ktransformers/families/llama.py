@@ -1,9 +1,7 @@
 """Dense Llama, and Mistral, which GGUF files under the same architecture."""
 
-from typing import Any
-
 from ktransformers.errors import warn
-from ktransformers.families.base import Family, Values, swapped_axes, take_rows
+from ktransformers.families.base import Family, StockModule, Values, swapped_axes, take_rows
 from ktransformers.families.metadata import ATTENTION_BIASES, Metadata
 from ktransformers.weights.tensor import LazyTensor
 
@@ -71,7 +69,7 @@ class Mistral(AdjacentPairs):
         return super().config_values(metadata) | {"sliding_window": sliding_window(metadata) or _MISTRAL_WINDOW}
 
     @classmethod
-    def window(cls, attention: Any) -> int:
+    def window(cls, attention: StockModule) -> int:
         return attention.config.sliding_window or 0
 
 

@@ -1,8 +1,7 @@
 """MiniMax-M2."""
 
-from typing import Any
-
-from ktransformers.families.base import Family, Values
+from ktransformers.families.base import Family, StockModule, Values
+from ktransformers.families.layers import Moe
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import SIGMOID, expert_counts
 from ktransformers.runtime.experts.backend import RouterConfig
@@ -29,5 +28,6 @@ class MiniMaxM2(Family):
         return values
 
     @classmethod
-    def router_config(cls, router: Any) -> RouterConfig:
-        return RouterConfig(router.top_k, is_sigmoid=True)
+    def moe(cls, block: StockModule) -> Moe:
+        config = RouterConfig(block.gate.top_k, is_sigmoid=True)
+        return Moe(block.experts, block.gate, config, block.e_score_correction_bias)

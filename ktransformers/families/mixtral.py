@@ -1,11 +1,11 @@
 """Mixtral, which GGUF files under the Llama architecture."""
 
-from typing import Any
-
-from ktransformers.families.base import Values
+from ktransformers.families.base import StockModule, Values
+from ktransformers.families.layers import Moe
 from ktransformers.families.llama import AdjacentPairs, has_experts, sliding_window
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import expert_counts
+from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 
@@ -31,5 +31,9 @@ class Mixtral(AdjacentPairs):
         return super().read(block, name)
 
     @classmethod
-    def window(cls, attention: Any) -> int:
+    def window(cls, attention: StockModule) -> int:
         return attention.config.sliding_window or 0
+
+    @classmethod
+    def moe(cls, block: StockModule) -> Moe:
+        return Moe(block.experts, block.gate, RouterConfig(block.gate.top_k))

@@ -1,6 +1,7 @@
 """OLMoE."""
 
-from ktransformers.families.base import Family, Values
+from ktransformers.families.base import Family, StockModule, Values
+from ktransformers.families.layers import GroupedAttention
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import expert_counts
 
@@ -19,3 +20,8 @@ class Olmoe(Family):
             "attention_bias": metadata.has_attention_bias,
             "clip_qkv": metadata.number("attention.clamp_kqv", 0.0) or None,
         }
+
+    @classmethod
+    def attention(cls, layer: StockModule) -> GroupedAttention:
+        module = layer.self_attn
+        return GroupedAttention(module, q_norm=module.q_norm, k_norm=module.k_norm, clip_qkv=module.config.clip_qkv)

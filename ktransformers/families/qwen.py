@@ -1,8 +1,10 @@
 """Qwen2 and Qwen3, dense and MoE."""
 
-from ktransformers.families.base import Family, Values, mapped
+from ktransformers.families.base import Family, StockModule, Values, mapped
+from ktransformers.families.layers import Moe
 from ktransformers.families.metadata import ATTENTION_BIASES, Metadata
 from ktransformers.families.routing import expert_counts
+from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.weights.tensor import LazyTensor
 
 
@@ -16,6 +18,12 @@ class Qwen(Family):
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     }
     optional = ATTENTION_BIASES
+
+    @classmethod
+    def moe(cls, block: StockModule) -> Moe:
+        config = RouterConfig(block.gate.top_k, normalizes=bool(getattr(block.gate, "norm_topk_prob", True)))
+        shared = getattr(block, "shared_expert", None), getattr(block, "shared_expert_gate", None)
+        return Moe(block.experts, block.gate, config, None, *shared)
 
     def read(self, block: str, name: str) -> LazyTensor:
         tensor = super().read(block, name)

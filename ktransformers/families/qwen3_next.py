@@ -2,9 +2,12 @@
 
 import numpy as np
 
-from ktransformers.families.base import Values, mapped
+from ktransformers.families.base import StockModule, Values, mapped
+from ktransformers.families.layers import GroupedAttention
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import Qwen, dense_layers, routed_experts, shared_expert
+from ktransformers.runtime.kv_cache.spec import CacheSpec, StateSpec
+from ktransformers.runtime.program import Unsupported
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import Shuffled
@@ -23,6 +26,22 @@ class GatedDeltaNet(Qwen):
         "linear_attn.norm": "ssm_norm",
         "linear_attn.out_proj": "ssm_out",
     }
+
+    @classmethod
+    def attention(cls, layer: StockModule) -> GroupedAttention:
+        if not hasattr(layer, "self_attn"):
+            raise Unsupported("there are no native steps for linear attention")
+        module = layer.self_attn
+        return GroupedAttention(module, has_output_gate=True, q_norm=module.q_norm, k_norm=module.k_norm)
+
+    @classmethod
+    def cache_spec(cls, layer: StockModule) -> CacheSpec:
+        if hasattr(layer, "self_attn"):
+            return super().cache_spec(layer)
+        net, weight = layer.linear_attn, layer.linear_attn.conv1d.weight
+        conv = StateSpec((net.conv_dim, net.conv_kernel_size), weight.dtype, weight.device)
+        recurrent = StateSpec((net.num_v_heads, net.head_k_dim, net.head_v_dim), device=weight.device)
+        return CacheSpec(states=(conv, recurrent))
 
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:

@@ -94,6 +94,6 @@ def _attend(cpu: native.Cpu, hidden: Floats) -> Floats:
     program.activate(attended, attended)
     program.dense(attended, np.eye(width, _HEAD, dtype=np.float32), None, normalized)
     program.add(normalized, 100)
-    program.drop_unwanted(attended)
+    program.keep_output_rows(attended)
     no_rope, cache = np.empty((tokens, 0), np.float32), np.empty((1, 1, tokens, 2 * _HEAD), np.float32)
-    return program.run(cpu, hidden, no_rope, no_rope, [(tokens, 0, 0, tokens, [0])], [(cache, 0)], tokens)
+    return program.run(cpu, hidden, no_rope, no_rope, [(tokens, 0, 0, [[0]])], [(cache, 0, 0)], None, tokens)

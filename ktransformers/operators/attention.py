@@ -14,7 +14,7 @@ from ktransformers.kernels.devices import CPU
 from ktransformers.operators._mla import DenseUpProjection, LatentAttention, PackedUpProjection, split_by_head
 from ktransformers.operators.base_operator import BaseInjectedModule, OperatorPlan, PlanRequest
 from ktransformers.runtime import masks
-from ktransformers.runtime.kv_cache import latent as _latent_cache
+from ktransformers.runtime.kv_cache.adapter import append_latents
 from ktransformers.runtime.watch import any_hook, hooks_of
 
 __all__ = ["KDeepseekV2Attention", "StockMLA"]
@@ -41,16 +41,18 @@ class StockMLA(ABC):  # noqa: B024
 class KDeepseekV2Attention(BaseInjectedModule):
     """Replaces any `StockMLA`. It holds `kv_b_proj` itself, by head, and leaves its other children to the rules."""
 
+    is_causal_without_mask = True
+
     def __init__(self, *args: Any, absorb_for_prefill: Literal[True, False] = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.absorb_for_prefill = absorb_for_prefill
-        self._packed: PackedUpProjection | None = None
+        self.packed_kv_b: PackedUpProjection | None = None
 
     def load(self) -> None:
         if self.generate_device == str(CPU) and not isinstance(self.kv_b_proj, BaseInjectedModule):
-            self._packed = PackedUpProjection(self.key, self.orig_module, self.gguf_loader)
+            self.packed_kv_b = PackedUpProjection(self.key, self.orig_module, self.gguf_loader)
             del self.kv_b_proj.weight
-            self.kv_b_proj.weight = self._packed.weight
+            self.kv_b_proj.weight = self.packed_kv_b.weight
         super().load()
 
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
@@ -62,10 +64,12 @@ class KDeepseekV2Attention(BaseInjectedModule):
         query, query_rope, latent, key_rope = self._project(hidden_states, kwargs["position_embeddings"])
         mask = masks.tiled(kwargs.get("attention_mask"), query, cache, stock.layer_idx)
         if cache is not None:
-            in_place = not needs_gradient(query, latent, key_rope)  # or autograd would keep views of what we overwrite
-            latent, key_rope = _latent_cache.append(cache, stock.layer_idx, latent, key_rope, in_place)
+            if needs_gradient(query, latent, key_rope):  # autograd must not keep views of what we would overwrite
+                latent, key_rope = cache.update(latent, key_rope, stock.layer_idx)
+            else:
+                latent, key_rope = append_latents(cache, stock.layer_idx, latent, key_rope)
 
-        weights = self._packed or DenseUpProjection(stock.kv_b_proj.weight, stock.num_heads, stock.qk_nope_head_dim)
+        weights = self.packed_kv_b or DenseUpProjection(stock.kv_b_proj.weight, stock.num_heads, stock.qk_nope_head_dim)
         attention = LatentAttention(query, query_rope, latent, key_rope, mask, weights, stock.scaling)
         absorb = self.absorb_for_prefill or attention.is_cheaper_absorbed(stock.v_head_dim)
         return stock.o_proj(attention.absorbed() if absorb else attention.expanded()), None
@@ -95,7 +99,7 @@ class KDeepseekV2Attention(BaseInjectedModule):
             or not masks.is_plainly_causal(stock.config, kwargs)
             or (stock.training and stock.attention_dropout > 0)
             or type(up) is not nn.Linear  # a user's operator, or an adapter
-            or (self._packed is not None and up.weight is not self._packed.weight)
+            or (self.packed_kv_b is not None and up.weight is not self.packed_kv_b.weight)
             or any_hook(hooks_of(stock) + hooks_of(up))
         )
 

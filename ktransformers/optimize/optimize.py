@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ktransformers.errors import KTransformersError, first_line, warn
+from ktransformers.families import family_of
 from ktransformers.kernels.cpu import share_threads_with_torch
 from ktransformers.kernels.gpu.device import gpu_at
 from ktransformers.legacy.loader import GGUFLoader
@@ -26,8 +27,8 @@ from ktransformers.optimize.inject import inject_and_load
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.planner import Plan, make_plan
 from ktransformers.runtime.gpu_resources import GpuResources
-from ktransformers.runtime.model_runner import DecoderStack
-from ktransformers.runtime.runs import Runs
+from ktransformers.runtime.model_runner import ModelRunner
+from ktransformers.runtime.native_layers import NativeLayers
 from ktransformers.weights.files import Source
 from ktransformers.weights.held import HeldModel
 from ktransformers.weights.sources import ModelSource, OpenSources
@@ -118,9 +119,9 @@ def _load(
     input_devices = connect_devices(model, plan)
     model.eval()
     install_guards(model, plan, stock_tensors)
-    if layers := plan.tiers.devices:
-        runs = Runs(decoder, layers, cpu, plan.tiers.half_cache, gpus)
-        DecoderStack(decoder, layers, runs).install(model, input_devices[plan.tiers.decoder])
+    if plan.tiers.native_specs and (family := family_of(decoder)):
+        native = NativeLayers(decoder, family, plan.tiers.native_specs, cpu, gpus)
+        ModelRunner(model, family, native).install(input_devices[plan.tiers.decoder])
     return model
 
 

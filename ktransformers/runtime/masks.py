@@ -12,7 +12,12 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, find_packed_sequence_indices
+from transformers.masking_utils import (
+    ALL_MASK_ATTENTION_FUNCTIONS,
+    causal_mask_function,
+    find_packed_sequence_indices,
+    sliding_window_causal_mask_function,
+)
 
 from ktransformers import compat
 from ktransformers.kernels.devices import compute_dtype
@@ -98,6 +103,24 @@ def tiled(mask: torch.Tensor | None, query: torch.Tensor, cache: Cache | None, l
 def with_dense_mask(kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
     mask = kwargs.get("attention_mask")
     return kwargs | {"attention_mask": mask.dense(device)} if isinstance(mask, DeferredMask) else kwargs
+
+
+def stock_mask(
+    config: PreTrainedConfig, layer: int, window: int, cache: Cache, cached: int, hidden: torch.Tensor
+) -> Any:
+    """For the new tokens of one sequence, as a stock attention module takes it."""
+    keys, first_key = cache.get_mask_sizes(hidden.shape[1], layer)
+    return ALL_MASK_ATTENTION_FUNCTIONS[config._attn_implementation](
+        batch_size=1,
+        q_length=hidden.shape[1],
+        kv_length=keys,
+        q_offset=cached,
+        kv_offset=first_key,
+        mask_function=sliding_window_causal_mask_function(window) if window else causal_mask_function,
+        local_size=window or None,
+        dtype=hidden.dtype,
+        device=hidden.device,
+    )
 
 
 def is_causal(config: PreTrainedConfig, kwargs: dict[str, Any]) -> bool:

@@ -1,199 +1,255 @@
-"""Stands in for a decoder's `forward`, and decides for each call which layers run natively.
+"""The model runner: it runs a `ForwardBatch` through the model, for the scheduler and for stock `generate`.
 
-The stock `forward` still runs, but on a shallow copy of the decoder. In its list of layers, each native run takes the
-place of its first layer, and the others do nothing.
+The stock `forward` always runs, but on a twin of the decoder: a shallow copy with another list of layers. In that list,
+one native call takes the place of each span of native layers. So embeddings, multipliers, position ids and output
+classes stay transformers' own, and layers that run as modules mix freely with native ones.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain, groupby
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
 
 import torch
-from transformers import Cache, PreTrainedModel
+from torch import nn
+from torch.utils._pytree import tree_map_only
+from transformers import Cache, DynamicCache, PreTrainedModel
 
-from ktransformers import compat
-from ktransformers.errors import KTransformersError, first_line, warn
-from ktransformers.families import all_families
+from ktransformers.compat import CACHE_KEYWORD, cache_among
+from ktransformers.errors import KTransformersError, warn
 from ktransformers.kernels.devices import compute_dtype
+from ktransformers.kernels.self_check import attempt, require_close
 from ktransformers.runtime import masks, rope
-from ktransformers.runtime.cpu import Batch, Run
-from ktransformers.runtime.kv_cache.adapter import LazyLayer, is_native
-from ktransformers.runtime.runs import Runs
-from ktransformers.runtime.watch import Watch, any_global_hook, any_hook, hook_count, hooks_of, is_stock
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, take_rows
+from ktransformers.runtime.kv_cache import adapter
+from ktransformers.runtime.kv_cache.blocks import BlockPool
+from ktransformers.runtime.kv_cache.manager import SequenceCache
+from ktransformers.runtime.kv_cache.spec import CacheSpec, Group
+from ktransformers.runtime.native_layers import RECORDED_OUTPUTS, NativeLayers, Survey
+from ktransformers.runtime.program import Executor, LayerComposer
+from ktransformers.runtime.watch import any_hook, hook_count, hooks_of, is_stock
 
-if TYPE_CHECKING:
-    from ktransformers.runtime.gpu.run import GpuRun
-
-_WANTED = "_wanted_outputs"
-_RECORDED = ("output_hidden_states", "output_attentions", "output_router_logits")
-_READ_ON_EACH_CALL = ("num_hidden_layers", "sliding_window", "clip_qkv", "rope_interleave")  # by stock code
-_TOLERANCE = 0.05  # of the comparison at load time. Rounding activations to 8 bits gives about 0.01.
+_LOGITS_TO_KEEP = "_logits_to_keep"  # as the decoder gets it
+_TOLERANCE = 0.05  # of the self-check. Rounding activations to 8 bits gives about 0.01.
 
 Layer = Callable[..., torch.Tensor]
 
 
-@dataclass(frozen=True)
-class _Survey:
-    """What of the decoder is as it was loaded."""
+class ModelRunner:
+    """`execute` is the scheduler's way in. The other is a call, once `install` has made it the decoder's `forward`."""
 
-    windows: dict[int, int]  # of those layers, in order
-    has_stock_ends: bool  # the rotary module and the final norm, and nobody looks at the decoder's output
-    hook_count: int | None  # when it was made; None if it is to be made again at once
+    def __init__(self, model: PreTrainedModel, family: LayerComposer | None, native: NativeLayers | None) -> None:
+        """`family` is None if the model may mix its tokens elsewhere than in attention."""
+        self._model, self._family, self.native = model, family, native
+        self._survey = Survey()
 
+    @classmethod
+    def for_engine(cls, model: PreTrainedModel, family: LayerComposer | None) -> "ModelRunner":
+        """For any model. The layers that are native now stay so for this runner, since their cache is in blocks."""
+        decoder = model.base_model
+        installed = vars(decoder).get("forward")
+        if (
+            family is None
+            or decoder is model
+            or vars(model).get("forward") is not vars(model).get("_guarded_forward")  # somebody has replaced it
+            or not isinstance(installed, ModelRunner | None)
+            or not masks.is_causal(decoder.config, {})
+        ):
+            return cls(model, None, None)
+        runner = cls(model, family, installed.native if installed else None)
+        if runner.native:
+            runner._survey = runner.native.survey()
+        return runner
 
-class DecoderStack:
-    def __init__(self, decoder: Any, devices: Mapping[int, torch.device], runs: Runs) -> None:
-        """`devices` are those of the layers that can run natively."""
-        self._decoder = decoder
-        self._devices = devices
-        self._runs = runs
-        self._norm_device = decoder.norm.weight.device
-        self._layers = list(decoder.layers)
-        self._settings = self._current_settings()
-        self._watches = {index: Watch(decoder.layers[index]) for index in devices}
-        self._ends = {name: Watch(decoder._modules[name]) for name in ("norm", "rotary_emb")}
-        family = all_families()[decoder.config.model_type]
-        self._windows = {index: family.window(decoder.layers[index].self_attn) for index in devices}
-        self._all_spans = self._spans(list(devices))
-        self._survey = _Survey({}, False, None)
+    @property
+    def native_layers(self) -> list[int]:
+        return list(self._survey.windows)
+
+    @cached_property
+    def is_batched(self) -> bool:
+        """Whether a batch may have several entries."""
+        return self._family is not None and rope.fixed_length(self._model.config) == math.inf
+
+    def cache_specs(self) -> dict[int, CacheSpec]:
+        """Of the native layers, and of the recurrent ones that run as their stock modules."""
+        specs = {index: self.native.specs[index] for index in self.native_layers} if self.native else {}
+        decoder = self._model.base_model
+        for index, layer in enumerate(decoder.layers[: decoder.config.num_hidden_layers] if self._family else ()):
+            mixer = layer._modules.get("linear_attn")
+            if self._family and index not in specs and is_stock(layer, decoder) and is_stock(mixer, decoder):
+                specs[index] = self._family.cache_spec(layer)
+        return specs
+
+    def gpu_pools(self) -> dict[Group, BlockPool]:
+        """The blocks that were allocated when the model was loaded."""
+        return self.native.gpu_pools() if self.native else {}
+
+    def execute(self, batch: ForwardBatch) -> torch.Tensor:
+        """The logits of the batch's output rows. The caller has allocated the new tokens' blocks."""
+        if len(batch.entries) > 1 and not self.is_batched:
+            raise ValueError("this model takes one sequence at a time")
+        for rotary in self._dynamic_rotaries:
+            rope.reset_dynamic(rotary)
+        device = self._model.device
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "inputs_embeds": batch.inputs_embeds}
+        inputs["position_ids"] = batch.position_ids() if self._takes_positions else None
+        inputs = {name: rows[None].to(device) for name, rows in inputs.items() if rows is not None}
+        if self._family is None:
+            return self._execute_stock(batch.entries[0], inputs)
+
+        decoder, tables = self._model.base_model, rope.Tables()
+        count = decoder.config.num_hidden_layers
+        layers = [
+            _skip if index in self._survey.windows else self._as_modules(batch, index, layer, index == count - 1)
+            for index, layer in enumerate(decoder.layers[:count] if len(self._survey.windows) < count else ())
+        ] or [_skip] * count
+        for span in self._survey.spans if self.native else ():
+            outputs = batch.output_rows() if span.stop == count else None
+            layers[span.start] = partial(_run_rows, self._executor(span), batch, outputs, tables)
+        is_quick = len(self._survey.windows) == count and is_stock(decoder.rotary_emb, decoder)
+        twin = twin_of(decoder, layers=layers, rotary_emb=partial(tables.record, decoder.rotary_emb, is_quick))
+        vars(twin).pop("forward", None)
+        model = twin_of(self._model, **{self._model.base_model_prefix: twin})
+        return model(**inputs, attention_mask=masks.NO_MASK, use_cache=False, return_dict=True).logits[0]
+
+    def install(self, input_device: torch.device) -> None:
+        assert self.native is not None
+        model, decoder = self._model, self.native.decoder
         self.__signature__ = inspect.signature(decoder.forward)
-
-    def install(self, model: PreTrainedModel, input_device: torch.device) -> None:
-        self._drop_layers_that_disagree(input_device)
-        self._decoder.forward = self
-        if model is not self._decoder and model.base_model is self._decoder:
+        self._drop_layers_that_disagree(self.native, input_device)
+        decoder.forward = self
+        if model is not decoder and model.base_model is decoder:
             model.register_forward_pre_hook(_pass_on_logits_to_keep, with_kwargs=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        decoder, wanted = self._decoder, kwargs.pop(_WANTED, 0)
+        native, kept = self.native, kwargs.pop(_LOGITS_TO_KEEP, 0)
+        assert native is not None
         inputs = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs if args else kwargs
         tokens: Any = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
-        survey = self._survey_for(tokens, inputs)
-        if survey is None or (batch := _batch(tokens, inputs, next(iter(survey.windows)), wanted)) is None:
-            return type(decoder).forward(decoder, *args, **kwargs)
+        survey = self._survey_for(native, tokens, inputs)
+        if survey is None or (batch := _batch_of(tokens, inputs, survey, kept)) is None:
+            return type(native.decoder).forward(native.decoder, *args, **kwargs)
+        return self._forward(native, survey, batch, native.layers, inputs)
 
-        if not survey.has_stock_ends:
-            batch = replace(batch, wanted=0)
-        if not survey.has_stock_ends or len(survey.windows) < len(self._layers):
-            return self._forward_through(self._with_runs(self._layers, list(survey.windows), batch), inputs)
-        # All is native. Python is a good part of a small model's token, so the ends take shortcuts too.
-        *spans, last = self._all_spans
-        with_norm = self._devices[last[-1]] == self._norm_device
-        runs = [partial(self._runs.get(span, False), replace(batch, wanted=0)) for span in spans]
-        runs.append(partial(self._runs.get(last, with_norm), batch))
-        ends = {"rotary_emb": partial(rope.compute, decoder._modules["rotary_emb"])} | (
-            {"norm": _skip} if with_norm else {}
-        )
-        return self._forward_through(runs, inputs | {"attention_mask": masks.NO_MASK}, **ends)
+    def _forward(
+        self, native: NativeLayers, survey: Survey, batch: ForwardBatch, others: Sequence[Layer], inputs: dict[str, Any]
+    ) -> Any:
+        """The decoder's result, with the survey's layers run natively on a stock cache."""
+        decoder, tables, count = native.decoder, rope.Tables(), len(others)
+        # Python is a good part of a small model's token. So where all is native, the decoder's ends take shortcuts.
+        is_quick = survey.has_stock_ends and len(survey.windows) == count
+        with_norm = is_quick and native.devices[count - 1] == decoder.norm.weight.device
+        layers: list[Layer] = [] if is_quick else [_skip if i in survey.windows else others[i] for i in range(count)]
+        for span in survey.spans:
+            is_last = span.stop == count and survey.has_stock_ends
+            run = partial(_run_on_stock_cache, self._executor(span, with_norm and is_last), batch, is_last, tables)
+            layers[span.start : span.start + 1] = [run]
+        ends: dict[str, Any] = {"rotary_emb": partial(tables.record, decoder._modules["rotary_emb"], is_quick)}
+        twin = twin_of(decoder, layers=layers, **ends, **({"norm": _skip} if with_norm else {}))
+        return type(twin).forward(twin, **(inputs | {"attention_mask": masks.NO_MASK} if is_quick else inputs))
 
-    def current_runs(self) -> "list[Run | GpuRun]":
-        """For the layers that can run natively as the model is now, without the final norm."""
-        return [self._runs.get(span, False) for span in self._spans(list(self._make_survey().windows))]
+    def _executor(self, span: range, with_norm: bool = False) -> Executor:
+        assert self.native is not None
+        return self.native.executor(span, with_norm)
 
-    def _survey_for(self, tokens: Any, inputs: dict[str, Any]) -> _Survey | None:
+    def _survey_for(self, native: NativeLayers, tokens: Any, inputs: dict[str, Any]) -> Survey | None:
         """None if no layer of this call can run natively."""
-        cache = compat.cache_among(inputs)
+        cache = cache_among(inputs)
         if (
             not isinstance(tokens, torch.Tensor)
             or tokens.ndim != 2 + tokens.is_floating_point()
-            or any(map(inputs.get, _RECORDED))
+            or any(map(inputs.get, RECORDED_OUTPUTS))
             or inputs.get("is_causal") is False
             or (cache is not None and not isinstance(cache, Cache))
-            or (torch.is_grad_enabled() and self._may_need_gradients(tokens, cache))
+            or (torch.is_grad_enabled() and _may_need_gradients(native.decoder, tokens, cache))
             or torch.compiler.is_compiling()
         ):
             return None
         # A survey would slow each token. So it is made when a prompt starts, and when any hook has been added.
         survey = self._survey
         if survey.hook_count != hook_count() or tokens.shape[1] > 1 or cache is None or not cache.get_seq_length():
-            survey = self._survey = self._make_survey()
-        return survey if survey.windows and (cache is None or is_native(cache, survey.windows)) else None
+            survey = self._survey = native.survey()
+        return survey if survey.windows and (cache is None or adapter.can_adapt(cache, survey.windows)) else None
 
-    def _make_survey(self) -> _Survey:
-        decoder, config = self._decoder, self._decoder.config
-        if (
-            self._current_settings() != self._settings
-            or list(decoder.layers) != self._layers
-            or any(getattr(config, name, False) for name in _RECORDED)
-            or not masks.is_causal(config, {})
-            or any_global_hook()
-        ):
-            return _Survey({}, False, None)
-        watches = self._watches.items()
-        windows = {index: self._windows[index] for index, watch in watches if watch.is_as_it_was()}
-        has_stock_ends = not decoder._forward_hooks and all(
-            decoder._modules[name] is watch.module and is_stock(watch.module, decoder) and watch.is_as_it_was()
-            for name, watch in self._ends.items()
-        )
-        is_settled = has_stock_ends and len(windows) == len(watches)  # removing a hook leaves no trace
-        return _Survey(windows, has_stock_ends, hook_count() if is_settled else None)
-
-    def _current_settings(self) -> list[Any]:
-        return [getattr(self._decoder.config, name, None) for name in _READ_ON_EACH_CALL]
-
-    def _may_need_gradients(self, tokens: torch.Tensor, cache: Any) -> bool:
-        """A hook may bring them in too."""
-        layers = [layer for layer in getattr(cache, "layers", ()) if not isinstance(layer, LazyLayer)]
-        cached = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
-        tensors = chain([tokens], self._decoder.parameters(), cached)
-        return any(tensor is not None and tensor.requires_grad for tensor in tensors) or any(
-            any_hook(hooks_of(module)) for module in self._decoder.modules() if module is not self._decoder
-        )
-
-    def _with_runs(self, layers: Sequence[Layer], indices: Sequence[int], batch: Batch) -> list[Layer]:
-        layers = list(layers)
-        for span in self._spans(indices):
-            run = partial(self._runs.get(span, False), batch if span.stop == len(layers) else replace(batch, wanted=0))
-            layers[span.start : span.stop] = [run, *[_skip] * (len(span) - 1)]
-        return layers
-
-    def _spans(self, indices: Sequence[int]) -> list[range]:
-        """Of neighbours on one device."""
-        groups = groupby(enumerate(indices), lambda pair: (pair[1] - pair[0], self._devices[pair[1]]))
-        return [range(members[0][1], members[-1][1] + 1) for members in (list(group) for _, group in groups)]
-
-    def _forward_through(self, layers: Sequence[Layer], inputs: dict[str, Any], **others: Callable[..., Any]) -> Any:
-        twin = twin_of(self._decoder, layers=layers, **others)
-        return type(twin).forward(twin, **inputs)
-
-    def _drop_layers_that_disagree(self, device: torch.device) -> None:
-        """Compares the two tiers on a few tokens, for the first layer of each kind."""
+    def _drop_layers_that_disagree(self, native: NativeLayers, device: torch.device) -> None:
+        """The self-check: the first layer of each kind runs natively and as modules, on a few tokens."""
         problems: dict[object, str | None] = {}
-        for index in list(self._watches):
-            kind = (self._devices[index], self._windows[index], *map(type, self._layers[index].modules()))
+        for index, watch in list(native.watches.items()):
+            kind = (native.devices[index], native.specs[index].paged[0].window, *map(type, watch.module.modules()))
             if kind not in problems:
-                problems[kind] = None if any_hook(self._watches[index].hooks) else self._disagreement(index, device)
+                compare = partial(self._compare_with_modules, native, index, device)
+                problems[kind] = None if any_hook(watch.hooks) else attempt(compare, fatal=(KTransformersError,))[1]
                 if problems[kind]:
                     warn(f"decoder layer {index} and those like it will run as modules: {problems[kind]}")
             if problems[kind]:
-                del self._watches[index]
-        self._runs.clear()
+                del native.watches[index]
+        native.executors.clear()
 
     @torch.no_grad()
-    def _disagreement(self, index: int, device: torch.device) -> str | None:
-        shape = (1, 7, self._decoder.config.hidden_size)
+    def _compare_with_modules(self, native: NativeLayers, index: int, device: torch.device) -> None:
+        shape = (1, 7, native.decoder.config.hidden_size)
         small = 0.01 * torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-        small = small.to(device, compute_dtype(device))
-        inputs = dict.fromkeys(_RECORDED, False) | {"inputs_embeds": small, "use_cache": False, "return_dict": False}
-        alone: list[Layer] = [layer if place == index else _skip for place, layer in enumerate(self._layers)]
-        try:
-            expected = self._forward_through(alone, inputs)[0].float()
-            actual = self._forward_through(self._with_runs(alone, [index], Batch(0, [0])), inputs)[0]
-        except KTransformersError:
-            raise
-        except Exception as error:  # a GPU's compiler and driver raise all kinds
-            return first_line(error)
-        # The median, because a router may tip either way. Weights that are not finite are reported when they are used.
-        difference = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
-        if difference > _TOLERANCE or (expected.isfinite().all() and not actual.isfinite().all()):
-            return f"the native steps' result differs from theirs by {difference:.0%}."
-        return None
+        inputs = dict.fromkeys([*RECORDED_OUTPUTS, "use_cache", "return_dict"], False)
+        inputs |= {"inputs_embeds": small.to(device, compute_dtype(device))}  # type: ignore[dict-item]
+        alone: list[Layer] = [layer if place == index else _skip for place, layer in enumerate(native.layers)]
+        batch = ForwardBatch([BatchEntry(SequenceCache({}), 0, shape[1])])
+        expected, actual = (
+            self._forward(native, survey, batch, alone, inputs)[0].float()
+            for survey in (Survey(), Survey({index: 0}, [range(index, index + 1)]))
+        )
+        # The median, because of routing near-ties. Weights that are not finite are reported when they are used.
+        if expected.isfinite().all():
+            require_close("the native layer's result", actual[0], expected[0], _TOLERANCE, of="median row")
+
+    @cached_property
+    def _dynamic_rotaries(self) -> list[nn.Module]:
+        return list(filter(rope.is_dynamic, self._model.modules()))
+
+    @cached_property
+    def _takes_positions(self) -> bool:
+        """`generate` passes them too. Left to themselves, some models start from 0 on each call."""
+        return "position_ids" in inspect.signature(self._model.forward).parameters
+
+    @cached_property
+    def _cache_keyword(self) -> str:
+        return cache_keyword(self._model) or CACHE_KEYWORD
+
+    def _execute_stock(self, entry: BatchEntry, inputs: dict[str, Any]) -> torch.Tensor:
+        """The model as it is, with the entry's stock cache. It makes one if the entry has none."""
+        from_end = [
+            token - entry.num_new for token in (range(entry.num_new) if entry.outputs is None else entry.outputs)
+        ]
+        inputs |= {self._cache_keyword: entry.cache.stock, "logits_to_keep": -min(from_end, default=-1)}
+        ids = [inputs.pop("input_ids")] if "input_ids" in inputs else []
+        output = self._model(*ids, **inputs, use_cache=True, return_dict=True)
+        entry.cache.stock = output.get(self._cache_keyword)
+        return output.logits[0, from_end]
+
+    def _as_modules(self, batch: ForwardBatch, index: int, layer: Any, is_last: bool) -> Layer:
+        """The layer on all rows, with attention taking the sequences in turn. A user's own layer does so whole."""
+        assert self._family is not None
+        decoder, name = self._model.base_model, "self_attn" if hasattr(layer, "self_attn") else "linear_attn"
+        attention: Any = getattr(layer, name, None)
+        mask = None
+        if name == "self_attn" and not vars(type(attention)).get("is_causal_without_mask"):
+            mask = partial(masks.stock_mask, decoder.config, index, self._family.window(attention))
+        run: Layer = partial(_in_turn, batch, layer, mask)
+        if is_stock(layer, decoder):
+            run = twin_of(layer, **{name: partial(_in_turn, batch, attention, mask)})
+        return (lambda hidden, **kwargs: take_rows(run(hidden, **kwargs), batch.output_rows())) if is_last else run
 
 
-def twin_of(module: torch.nn.Module, **replacements: Any) -> Any:
+def cache_keyword(model: PreTrainedModel) -> str | None:
+    """The one under which the model takes and returns what it keeps of a sequence."""
+    parameters = inspect.signature(type(model).forward).parameters
+    return next(
+        (name for name in ("cache_params", CACHE_KEYWORD, "past_key_values", "state") if name in parameters), None
+    )
+
+
+def twin_of(module: nn.Module, **replacements: Any) -> Any:
     """It shares the module's hooks, and all children but those."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), **replacements)
@@ -207,17 +263,81 @@ def _skip(hidden: torch.Tensor, **kwargs: Any) -> torch.Tensor:
     return hidden
 
 
-def _batch(tokens: torch.Tensor, inputs: dict[str, Any], first_layer: int, wanted: int) -> Batch | None:
-    """None for a mask that is more than causal with padding on the left."""
-    cache = compat.cache_among(inputs)
-    cached = 0 if cache is None else int(cache.get_seq_length(first_layer))
-    padding = masks.left_padding(inputs, len(tokens), cached + tokens.shape[1])
-    return None if padding is None else Batch(cached, padding, wanted)
+def _run_rows(
+    executor: Executor,
+    batch: ForwardBatch,
+    outputs: list[int] | None,
+    tables: rope.Tables,
+    hidden: torch.Tensor,
+    **kwargs: Any,
+) -> torch.Tensor:
+    """A span of native layers in the scheduler's step, whose tokens are all in one row of `hidden`."""
+    with executor.turn():
+        return executor.run(batch, hidden, tables, outputs)[None]
+
+
+def _run_on_stock_cache(
+    executor: Executor, batch: ForwardBatch, is_last: bool, tables: rope.Tables, hidden: torch.Tensor, **kwargs: Any
+) -> torch.Tensor:
+    """A span of native layers in a stock call. Its cache gets the new tokens only if the span succeeds."""
+    cache, first = cache_among(kwargs), batch.entries[0]
+    cache = DynamicCache() if cache is None else cache  # to throw away
+    padding = [entry.padding for entry in batch.entries]
+    with executor.turn():
+        for group, specs in executor.specs_by_group.items():
+            on_gpu = executor.gpu_pools.get(group), executor.chunk_tokens
+            found = adapter.reserve(cache, specs, padding, first.num_cached, first.num_new, *on_gpu)
+            for entry, table in zip(batch.entries, found, strict=True):
+                entry.cache.block_tables[group] = table
+        out = executor.run(batch, hidden, tables, batch.output_rows() if is_last else None)
+        for specs in executor.specs_by_group.values():
+            adapter.commit(cache, specs, first.length)
+    return out.view(len(hidden), -1, hidden.shape[-1])
+
+
+def _in_turn(
+    batch: ForwardBatch, module: Any, mask: Callable[..., Any] | None, hidden_states: torch.Tensor, **kwargs: Any
+) -> Any:
+    """Calls the module for one sequence after another, each with its stock cache."""
+    outputs = []
+    for entry, rows in zip(batch.entries, batch.row_ranges(), strict=True):
+        own, cache = partial(torch.narrow, dim=1, start=rows.start, length=len(rows)), entry.cache.stock
+        own_mask = mask and mask(cache, entry.num_cached, own(hidden_states))
+        arguments = kwargs | {CACHE_KEYWORD: cache, "attention_mask": own_mask}
+        arguments |= {"use_cache": True} if "use_cache" in kwargs else {}
+        arguments |= {"cache_params": cache} if "cache_params" in kwargs else {}  # older linear attention
+        for name in ("position_embeddings", "position_ids"):
+            if name in kwargs:
+                arguments[name] = tree_map_only(torch.Tensor, own, kwargs[name])
+        outputs.append(module(hidden_states=own(hidden_states), **arguments))
+    if isinstance(outputs[0], tuple):  # with the attention's weights
+        return torch.cat([output[0] for output in outputs], dim=1), None
+    return torch.cat(outputs, dim=1)
+
+
+def _batch_of(tokens: torch.Tensor, inputs: dict[str, Any], survey: Survey, kept: int) -> ForwardBatch | None:
+    """Of a stock call, whose cache has yet to give the block tables. None if its mask is more than left padding."""
+    cache, (sequences, new) = cache_among(inputs), tokens.shape[:2]
+    cached = 0 if cache is None else int(cache.get_seq_length(survey.spans[0].start))
+    if (padding := masks.left_padding(inputs, sequences, cached + new)) is None:
+        return None
+    outputs = range(new - kept, new) if 0 < kept < new else None
+    return ForwardBatch([BatchEntry(SequenceCache({}), cached, new, outputs, each) for each in padding])
+
+
+def _may_need_gradients(decoder: nn.Module, tokens: torch.Tensor, cache: Any) -> bool:
+    """A hook may bring them in too."""
+    layers = [layer for layer in getattr(cache, "layers", ()) if not isinstance(layer, adapter.PagedLayer)]
+    cached = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+    tensors = chain([tokens], decoder.parameters(), cached)
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors) or any(
+        any_hook(hooks_of(module)) for module in decoder.modules() if module is not decoder
+    )
 
 
 def _pass_on_logits_to_keep(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> Any:
     """So that the last layer can skip the tokens whose logits nobody wants."""
-    wanted = kwargs.get("logits_to_keep")
-    if type(wanted) is int and wanted > 0 and isinstance(vars(model.base_model).get("forward"), DecoderStack):
-        return args, kwargs | {_WANTED: wanted}
+    kept = kwargs.get("logits_to_keep")
+    if type(kept) is int and kept > 0 and isinstance(vars(model.base_model).get("forward"), ModelRunner):
+        return args, kwargs | {_LOGITS_TO_KEEP: kept}
     return None

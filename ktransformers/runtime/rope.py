@@ -1,38 +1,50 @@
-"""Rotary angles for the native steps: cos and sin, each [sequences or 1, tokens, at least the number of pairs]."""
+"""RoPE: the tables that native layers rotate by, and the lengths at which a model's tables change."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from transformers import PreTrainedConfig
-
-from ktransformers.kernels.cpu import as_array
-
-Angles = tuple[NDArray[np.float32], NDArray[np.float32]]
 
 _FIXED_FREQUENCIES = {"default", "linear", "yarn", "llama3"}
 _RESTARTING = {"phi3", "phi4_multimodal", "phimoe"}  # see their `prepare_inputs_for_generation`
 
 
-def as_tensors(position_embeddings: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """From the result of `compute`, or of a stock rotary module. DeepSeek-V2's is complex."""
-    if isinstance(position_embeddings, torch.Tensor):
-        return position_embeddings.real, position_embeddings.imag
-    cos, sin = (torch.from_numpy(part) if isinstance(part, np.ndarray) else part for part in position_embeddings)
-    return cos, sin
+class Tables:
+    """The cos and sin of one forward pass. Most models have one pair, and some a pair for each type of layer."""
+
+    def __init__(self) -> None:
+        self._by_layer_type: dict[str | None, Any] = {}
+
+    def record(
+        self, rotary: Any, is_quick: bool, hidden: torch.Tensor, position_ids: torch.Tensor, *args: str, **kwargs: str
+    ) -> Any:
+        """Stands in for the decoder's rotary module. The quick way suits only native layers."""
+        layer_type = next(iter([*args, *kwargs.values()]), None)
+        if is_quick:
+            tables = _compute(rotary, hidden, position_ids, layer_type)
+        else:
+            tables = rotary(hidden, position_ids, *args, **kwargs)
+        self._by_layer_type[layer_type] = tables
+        return tables
+
+    def side_by_side(self, columns: Mapping[str | None, range], sequences: int) -> list[torch.Tensor]:
+        """cos and sin as [rows, at least all the columns]. Those of each layer type lie in its columns."""
+        parts = [_cos_and_sin(self._by_layer_type[layer_type]) for layer_type in columns]
+        if len(parts) > 1:
+            cut = ([each[..., : len(own)] for each in part] for part, own in zip(parts, columns.values(), strict=True))
+            parts = [[torch.cat(tables, dim=-1) for tables in zip(*cut, strict=True)]]
+        return [(each if len(each) == sequences else each.expand(sequences, -1, -1)).flatten(0, 1) for each in parts[0]]
 
 
-def as_arrays(position_embeddings: Any) -> Angles:
-    if isinstance(position_embeddings[0], np.ndarray):
-        return position_embeddings
-    cos, sin = as_tensors(position_embeddings)
-    return as_array(cos.cpu()), as_array(sin.cpu())
+def inverse_frequencies(rotary: Any, layer_type: str | None) -> torch.Tensor:
+    return getattr(rotary, f"{layer_type}_inv_freq" if layer_type else "inv_freq")
 
 
 def context_limit(config: PreTrainedConfig) -> float:
-    """The number of positions. A config that scales its rotary angles need not have raised max_position_embeddings."""
+    """The number of positions. A config that scales its RoPE need not have raised max_position_embeddings."""
     config = config.get_text_config()
     limit, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
     ropes = [value for value in rope.values() if isinstance(value, dict)] or [rope]  # some have one a layer type
@@ -44,7 +56,7 @@ def context_limit(config: PreTrainedConfig) -> float:
 
 
 def fixed_length(config: PreTrainedConfig) -> float:
-    """In a call that reaches past this length, every position's angles depend on how far it reaches."""
+    """In a call that reaches past this length, every position's RoPE depends on how far it reaches."""
     config = config.get_text_config()
     parameters = getattr(config, "rope_parameters", None) or {}
     lengths = [math.inf]
@@ -58,7 +70,7 @@ def fixed_length(config: PreTrainedConfig) -> float:
 
 
 def restart_length(config: PreTrainedConfig) -> int | None:
-    """When an answer reaches this length, stock `generate` discards the cache and reads all tokens again."""
+    """When an answer reaches this length, stock `generate` discards the cache and prefills all tokens again."""
     original = getattr(config, "original_max_position_embeddings", None)
     return original + 1 if original and config.model_type in _RESTARTING and fixed_length(config) < math.inf else None
 
@@ -77,14 +89,19 @@ def is_dynamic(module: torch.nn.Module) -> bool:
     return "dynamic" in (kinds.values() if isinstance(kinds, dict) else [kinds])
 
 
-def compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor) -> Any:
+def _compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None) -> Any:
     """What the stock module would give, in fp32. For one token, its many small operations cost more than a layer."""
-    if position_ids.ndim != 2 or rotary.rope_type not in _FIXED_FREQUENCIES:
-        return rotary(hidden[..., :0].float(), position_ids)
-    if not rotary.inv_freq.is_cpu:
-        turns = position_ids.to(rotary.inv_freq.device)[..., None] * rotary.inv_freq
-        factor = rotary.attention_scaling
+    rope_type = rotary.rope_type[layer_type] if layer_type else rotary.rope_type
+    if position_ids.ndim != 2 or rope_type not in _FIXED_FREQUENCIES:
+        return rotary(hidden[..., :0].float(), position_ids, *filter(None, [layer_type]))
+    frequencies = inverse_frequencies(rotary, layer_type)
+    factor = getattr(rotary, f"{layer_type}_attention_scaling" if layer_type else "attention_scaling")
+    if not frequencies.is_cpu:
+        turns = position_ids.to(frequencies.device)[..., None] * frequencies
         return (turns.cos(), turns.sin()) if factor == 1 else (turns.cos() * factor, turns.sin() * factor)
-    angles = position_ids.numpy(force=True).astype(np.float32)[..., None] * rotary.inv_freq.numpy()
-    scale = np.float32(rotary.attention_scaling)
-    return np.cos(angles) * scale, np.sin(angles) * scale
+    angles = position_ids.numpy(force=True).astype(np.float32)[..., None] * frequencies.numpy()
+    return [torch.from_numpy(function(angles) * np.float32(factor)) for function in (np.cos, np.sin)]
+
+
+def _cos_and_sin(tables: Any) -> list[torch.Tensor]:
+    return [tables.real, tables.imag] if isinstance(tables, torch.Tensor) else list(tables)  # DeepSeek-V2's is complex

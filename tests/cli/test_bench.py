@@ -164,6 +164,6 @@ def test_an_interrupt_keeps_the_finished_rows(run, moe, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("ktransformers.engine.caches.feed", interrupt)
+    monkeypatch.setattr("ktransformers.runtime.model_runner.ModelRunner.__call__", interrupt)
     code, out, err = run(moe.folder, *SMALL, "--depths", "0,20")
     assert (code, out.splitlines()[-1].split()[0], err.strip()) == (130, "0", "")

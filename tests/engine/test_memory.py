@@ -19,6 +19,7 @@ from ktransformers.engine.scheduler import Scheduler
 from ktransformers.kernels.devices import CPU
 from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
+from ktransformers.runtime.kv_cache.spec import PagedSpec
 from tests.support import odd_models, tiny
 from tests.support.engine import ask, assert_as_stock, prompt
 
@@ -93,7 +94,8 @@ def test_chunks_shrink_as_scores_grow_and_the_answer_stays(tmp_path, free_memory
 
 
 def default_limits(weights, token_bytes, context, free, **asked):
-    footprint = Footprint(CPU, weights, {CPU: free}, token_bytes, 0, 0, None, PassCost(100_000), float("inf"))
+    paged = [PagedSpec(1, token_bytes // 8, token_bytes // 8, is_latent=True)]
+    footprint = Footprint(CPU, weights, {CPU: free}, paged, 0, 0, None, PassCost(100_000), float("inf"))
     model = tiny.empty(tiny.config("qwen3_moe", max_position_embeddings=context))
     return Sizer(model, footprint).limits(asked.get("max_context"), None)
 

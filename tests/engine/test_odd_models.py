@@ -3,8 +3,8 @@
 import pytest
 
 from ktransformers import KTransformersError, load, optimize_and_load_gguf
-from ktransformers.engine.caches import RESUMABLE_RECURRENT
 from ktransformers.engine.limits import check_request
+from ktransformers.engine.probe import RESUMABLE_RECURRENT
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.operators.base_operator import BaseInjectedModule
 from tests.support.engine import ask, assert_as_stock, finish, prompt, start

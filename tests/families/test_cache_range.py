@@ -10,10 +10,9 @@ import torch
 
 from ktransformers import optimize_and_load_gguf
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.runtime.kv_cache.manager import Feed
-from ktransformers.runtime.ragged import ragged_model
 from tests.runtime.test_model_runner import in_pieces
 from tests.support import families, tiny
+from tests.support.steps import Steps
 
 LAYER = 1
 
@@ -106,11 +105,10 @@ def test_only_the_layer_that_leaves_fp16s_range_gets_fp32(family, change, expone
 
 
 @torch.no_grad()
-def test_the_servers_pages_hold_outliers_too(tmp_path):
+def test_the_servers_blocks_hold_outliers_too(tmp_path):
     model, stock = load("mixtral", lambda layer: values(layer, 2.0**20), tmp_path)
-    runner, ids = ragged_model(model), tiny.ids(40, batch=2)
-    runner.open_pages(2)
-    logits, _ = runner.forward([Feed(row.tolist(), 0, [page], None) for page, row in enumerate(ids)])
+    ids = tiny.ids(40, batch=2)
+    logits = Steps(model).run([(sequence, row, [39]) for sequence, row in enumerate(ids)])
     assert tiny.relative_error(logits, tiny.logits(stock, ids)[:, -1]) < 2e-3
 
 

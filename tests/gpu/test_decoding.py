@@ -1,4 +1,4 @@
-"""Graphs, and the pages that they address."""
+"""Graphs, and the blocks that they address."""
 
 import copy
 import threading
@@ -11,8 +11,8 @@ from ktransformers import KTransformersError
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.gpu import handoff
-from ktransformers.runtime.gpu import run as gpu_run
-from tests.gpu.support.models import assert_close, assert_matches, in_pieces, loaded
+from ktransformers.runtime.gpu import executor
+from tests.gpu.support.models import SMALL, assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
 from tests.support import tiny
 
 
@@ -28,13 +28,13 @@ def new_cache(model):
 
 
 def pool_of(model):
-    [stage] = model.model.forward._runs._stages.values()
-    return stage.pool
+    [pool] = model.model.forward.gpu_pools().values()
+    return pool
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["qwen", "deepseek"])
-def test_one_graph_serves_every_page_and_every_call(name, request, captures):
+def test_one_graph_serves_every_block_and_every_call(name, request, captures):
     saved = request.getfixturevalue(name)
     model = loaded(saved, device="cuda", gpu_experts=3, max_context=256)
     captures.clear()
@@ -55,7 +55,7 @@ def test_replays_equal_eager_steps(model, qwen, captures):
 def test_each_batch_size_has_its_graph_and_the_oldest_goes(qwen, captures, monkeypatch):
     model = loaded(qwen, device="cuda", gpu_experts=0, max_context=9 * 64)
     captures.clear()
-    monkeypatch.setattr(gpu_run, "_KEPT_GRAPHS", 2)
+    monkeypatch.setattr(executor, "_KEPT_GRAPHS", 2)
     for batch in (1, 3, 1, 9, 3):
         assert_matches(model, qwen.stock, (2, 1, 1), batch)
     assert captures == [4, 2, 2, 2]
@@ -65,34 +65,34 @@ def test_each_batch_size_has_its_graph_and_the_oldest_goes(qwen, captures, monke
 def test_the_pool_grows_past_the_planned_context(qwen):
     model = loaded(qwen, device="cuda", gpu_experts=0, max_context=64)
     assert_matches(model, qwen.stock, (62, 1, 1, 1, 1, 1))
-    assert pool_of(model).size == 2
+    assert pool_of(model).num_blocks == 2
 
 
 def test_a_pool_that_cannot_grow_says_so_and_keeps_nothing(model, qwen, monkeypatch):
     pool = pool_of(model)
 
     class RoomForOne(dict):
-        def __setitem__(self, layer, pages):
-            if layer == 1:
+        def __setitem__(self, layer, blocks):
+            if layer == (1, 0):
                 raise torch.OutOfMemoryError
-            super().__setitem__(layer, pages)
+            super().__setitem__(layer, blocks)
 
-    monkeypatch.setattr(pool, "layers", RoomForOne(pool.layers))
+    monkeypatch.setattr(pool, "caches", RoomForOne(pool.caches))
     with pytest.raises(KTransformersError, match="cannot grow from 256 to 320 tokens"):
         in_pieces(model, tiny.ids(2, batch=5), 2)
-    assert [len(pages) for pages in pool.layers.values()] == [4, 4]
+    assert [len(blocks) for blocks in pool.caches.values()] == [4, 4]
     assert_matches(model, qwen.stock, (3, 1, 1))
 
 
 @pytest.mark.full
-def test_a_cache_keeps_its_pages_until_it_is_dropped(model, qwen, captures):
+def test_a_cache_keeps_its_blocks_until_it_is_dropped(model, qwen, captures):
     ids, cache, pool = tiny.ids(12), new_cache(model), pool_of(model)
     in_pieces(model, ids[:, :8], [7, 1], cache)
     assert_matches(model, qwen.stock, (30, 1, 1, 1))
     assert_close(in_pieces(model, ids[:, 8:], 1, cache), tiny.logits(qwen.stock, ids)[:, 8:])
-    assert len(captures) == 1 and len(pool._free) == pool.size - 1
+    assert len(captures) == 1 and len(pool.free) == pool.num_blocks - 1
     del cache
-    assert len(pool._free) == pool.size
+    assert len(pool.free) == pool.num_blocks
 
 
 @pytest.mark.full
@@ -136,7 +136,7 @@ def test_beam_search(gpu, model, qwen):
 
 @pytest.mark.full(but=["1"])
 @pytest.mark.parametrize("tokens", [1, 5, 18, 40])
-def test_the_host_never_waits_inside_the_stack(gpu, deepseek, tokens, no_host_sync):
+def test_the_host_never_waits_inside_native_layers(gpu, deepseek, tokens, no_host_sync):
     model = loaded(deepseek, device="cuda", gpu_experts=2, gpu_prefill_threshold=30, quantize="q8_0")
     cache = new_cache(model)
     in_pieces(model, tiny.ids(4), [3, 1], cache)
@@ -204,3 +204,18 @@ class TestFallbacks:
             assert_matches(model, qwen.stock, (4, 1, 1, 1))
         assert len(warnings) == 1
         assert torch.randn(3, device=gpu.device).isfinite().all()  # sampling still works
+
+
+def test_sliding_layers_keep_only_their_window(tmp_path, monkeypatch):
+    monkeypatch.setattr("ktransformers.optimize.plan.vram._CHUNKS", (48,))
+    config = tiny.config("gpt_oss", sliding_window=12, **SMALL)
+    saved = saved_in_bf16(config, tmp_path)
+    model = loaded(saved, device="cuda", gpu_experts=0, gpu_prefill_threshold=0, max_context=512)
+    sliding, full = sorted(model.model.forward.gpu_pools().values(), key=lambda pool: -pool.window)
+    ids, cache, expected = tiny.ids(259), new_cache(model), tiny.logits(saved.stock, tiny.ids(259))
+    held, sliding.free = sliding.free[:-3], sliding.free[-3:]  # fewer than the prompt has
+    prefilled = in_pieces(model, ids[:, :255], 255, cache)
+    for positions in (slice(0, 64), slice(192, 210), slice(210, 255)):
+        assert_close(prefilled[:, positions], expected[:, positions])
+    assert_close(in_pieces(model, ids[:, 255:], 1, cache), expected[:, 255:])
+    assert (len(sliding.ref_counts), len(full.ref_counts), sliding.num_blocks) == (2, 5, len(held) + 3)

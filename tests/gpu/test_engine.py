@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from ktransformers.engine.scheduler import Scheduler
-from tests.gpu.support.models import loaded
+from tests.gpu.support.models import SMALL, assert_close, loaded, saved_in_bf16
+from tests.support import tiny
 from tests.support.engine import ask, expected_logprobs, finish, prompt, start
+from tests.support.steps import Steps
 
 
 def assert_like_stock(stock, *answers):
@@ -63,7 +65,7 @@ def test_layers_on_two_devices(second, qwen, rules, request):
   replace: {{class: default, kwargs: {{generate_device: '{second}'}}}}
 """
     scheduler = check_overlapping_requests(loaded(qwen, rules(text), device="cuda:0", gpu_experts=0), qwen.stock)
-    assert scheduler._runner.paged_layers == {0, 1}
+    assert scheduler._runner.native_layers == [0, 1]
 
 
 @pytest.mark.full
@@ -74,3 +76,16 @@ def test_a_batch_between_two_sizes_takes_the_larger_graph(qwen, captures):
     finish(scheduler)
     assert_like_stock(qwen.stock, *answers)
     assert captures == [3]
+
+
+@pytest.mark.full
+def test_sliding_layers_on_a_gpu(tmp_path):
+    saved = saved_in_bf16(tiny.config("gpt_oss", sliding_window=12, **SMALL), tmp_path)
+    check_overlapping_requests(loaded(saved, device="cuda", gpu_experts=0, max_context=448), saved.stock)
+
+
+def test_a_batch_takes_embeddings_and_gives_any_outputs(qwen):
+    steps, ids = Steps(loaded(qwen, device="cuda", gpu_experts=0, max_context=1024)), tiny.ids(9, batch=2)
+    embeddings, expected = qwen.stock.get_input_embeddings()(ids).detach(), tiny.logits(qwen.stock, ids)
+    logits = steps.run([(0, embeddings[0, :1].bfloat16(), None), (1, embeddings[1].bfloat16(), [0, 2, 3, 8])])
+    assert_close(logits, torch.cat([expected[0, :1], expected[1, [0, 2, 3, 8]]]))

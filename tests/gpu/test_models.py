@@ -12,7 +12,7 @@ from transformers import DynamicCache, GenerationConfig
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.gpu.matrix import GpuMatrix
-from ktransformers.runtime.gpu.run import GpuRun
+from ktransformers.runtime.gpu.executor import GpuExecutor
 from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
 from tests.optimize.test_rules import rule
 from tests.runtime.test_model_runner import CASES
@@ -26,13 +26,13 @@ W4A16 = CompressedTensors(num_bits=4, group_size=64)
 @pytest.fixture
 def gpu_runs(monkeypatch):
     """The layers of each call of a GPU program."""
-    calls, original = [], GpuRun.__call__
+    calls, original = [], GpuExecutor.run
 
     def record(self, *args, **kwargs):
-        calls.append(list(self.indices))
+        calls.append(list(self.program.specs))
         return original(self, *args, **kwargs)
 
-    monkeypatch.setattr(GpuRun, "__call__", record)
+    monkeypatch.setattr(GpuExecutor, "run", record)
     return calls
 
 
@@ -87,7 +87,7 @@ def test_the_shipped_rules_generate(gpu, rules, model_type, choose, kernels, tmp
     output = model.generate(prompt.to(gpu.device), **settings)
     assert_close(torch.stack(output.logits, 1).cpu(), tiny.logits(stock, output.sequences.cpu())[:, 19:-1])
     assert captures == [5]  # one graph, replayed for each token but the prompt's
-    assert {"product_kernel", "prefill_kernel", "attend_parts_kernel", "_route_kernel", "post_kernel"} <= set(launched)
+    assert {"product_kernel", "prefill_kernel", "attend_splits_kernel", "_route_kernel", "post_kernel"} <= set(launched)
 
 
 @pytest.mark.full(but=["phi3"])
@@ -143,7 +143,7 @@ def test_a_gguf_file_runs_from_its_own_blocks(tmp_path, fuse):
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_attention_backends_by_name(deepseek, backend, launched):
     assert_matches(loaded(deepseek, device="cuda", attention_backend=backend), deepseek.stock)
-    assert ("attend_parts_kernel" in launched) == (backend == "triton")
+    assert ("attend_splits_kernel" in launched) == (backend == "triton")
 
 
 @pytest.mark.full

@@ -7,7 +7,6 @@ import torch
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
 from ktransformers.families import all_families
-from ktransformers.families.decoder import child
 from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu import steps
 from ktransformers.kernels.gpu.experts import route
@@ -50,14 +49,13 @@ def routed(gpu, case, hidden):
     """Ours, and the stock block's, as [tokens, experts] of weights."""
     name, overrides = CASES[case]
     model = tiny.stock(families.config(name, **overrides))
-    block = child(model.model.layers[-1], "mlp", "block_sparse_moe")
-    router, seen = child(block, "gate", "router"), []
+    block, seen = model.model.layers[-1].mlp, []
     block.experts.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[1:]))
     block(hidden[None])
 
-    routing = all_families()[model.config.model_type].routing(router)
-    logits = torch.nn.functional.linear(hidden, router.weight, getattr(router, "bias", None))
-    bias = getattr(router, "e_score_correction_bias", getattr(block, "e_score_correction_bias", None))
+    moe = all_families()[model.config.model_type].moe(block)
+    routing, bias = moe.config, moe.bias
+    logits = torch.nn.functional.linear(hidden, moe.router.weight, getattr(moe.router, "bias", None))
     ids, weights = (
         torch.empty(len(hidden), routing.top_k, dtype=t, device=gpu.device) for t in (torch.int32, torch.float32)
     )

@@ -1,4 +1,4 @@
-"""The native steps on what `generate` never gives them: ragged batches, scattered pages and many threads."""
+"""The native steps on what `generate` never gives them: ragged batches, scattered blocks and many threads."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from torch.nn import functional
 from ktransformers.kernels.cpu import native
 from tests.support import blocks
 
-PAGE = 48
+BLOCK = 48
 # New tokens, cached tokens and padding.
 SEQUENCES = [(1, 1400, 0), (70, 0, 5), (3, 200, 130), (1, 0, 0), (210, 333, 0)]
 
@@ -24,20 +24,20 @@ def finish(program, result):
     program.add(program.hidden, -1)
     program.dense(result, np.eye(out.width, result.width, dtype=np.float32), None, out)
     program.add(out, 1)
-    program.drop_unwanted(result)
+    program.keep_output_rows(result)
 
 
 def run_in_two_calls(program, cpu, inputs, heads, width, dtype, chunk):
     """First each sequence's cached tokens, then the new ones of all as one ragged batch."""
-    counts = [-(-len(rows) // PAGE) for rows in inputs]
+    counts = [-(-len(rows) // BLOCK) for rows in inputs]
     tables = [part.tolist() for part in torch.randperm(sum(counts)).split(counts)]
-    cache = np.full((sum(counts), heads, PAGE, width), np.nan, dtype)
+    cache = np.full((sum(counts), heads, BLOCK, width), np.nan, dtype)
 
     def run(pieces):
         hidden = torch.cat([rows for rows, *_ in pieces]).numpy()
-        sequences = [(len(rows), cached, padding, len(rows), table) for rows, cached, padding, table in pieces]
-        no_angles = np.empty((len(hidden), 0), np.float32)
-        return torch.from_numpy(program.run(cpu, hidden, no_angles, no_angles, sequences, [(cache, 0)], chunk))
+        sequences = [(len(rows), cached, padding, [table]) for rows, cached, padding, table in pieces]
+        no_rope = np.empty((len(hidden), 0), np.float32)
+        return torch.from_numpy(program.run(cpu, hidden, no_rope, no_rope, sequences, [(cache, 0, 0)], None, chunk))
 
     parts = list(zip(inputs, SEQUENCES, tables, strict=True))
     run([(rows[:cached], 0, padding, table) for rows, (_, cached, padding), table in parts if cached])
@@ -128,26 +128,29 @@ def test_reading_through_memory_reads_every_word(isa):
 def attention_program():
     program, hidden = steps(16)
     result = program.add_register(16)
-    program.rotate(hidden, native.Pairing.HALVES)
+    program.rotate(hidden, native.Pairing.HALVES, 0)
     program.grouped_attention(hidden, hidden, hidden, 1, 0, None, result)
-    program.drop_unwanted(result)
+    program.keep_output_rows(result)
     return program
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"sequences": [(4, 0, 0, 4, [2])]}, "page 2 is outside"),
-        ({"sequences": [(4, 6, 0, 4, [0])]}, "too few pages"),
-        ({"sequences": [(4, -1, 0, 4, [0])]}, "counts do not fit"),
-        ({"sequences": [(4, 0, 0, 5, [0])]}, "counts do not fit"),
-        ({"sequences": [(3, 0, 0, 3, [0])]}, "number of rows"),
+        ({"sequences": [(4, 0, 0, [[2]])]}, "block 2 is outside"),
+        ({"sequences": [(4, 6, 0, [[0]])]}, "too few blocks"),
+        ({"sequences": [(4, -1, 0, [[0]])]}, "counts do not fit"),
+        ({"output_rows": [4]}, "output row 4 is outside"),
+        ({"output_rows": [1, 1]}, "must ascend"),
+        ({"sequences": [(4, 0, 0, [[-1]])]}, "block -1 is outside"),
+        ({"sequences": [(4, 0, 0, [])]}, "group 0 is outside"),
+        ({"sequences": [(3, 0, 0, [[0]])]}, "number of rows"),
         ({"caches": []}, "number of caches"),
-        ({"caches": [(np.zeros((2, 1, 8, 32), np.float16), 1)]}, "lacks tokens"),
-        ({"caches": [(np.zeros((2, 1, 8, 16), np.float16), 0)]}, "cache's width"),
-        ({"caches": [(np.zeros((2, 1, 8, 32), np.int16), 0)]}, "fp16 or fp32"),
-        ({"caches": [(np.zeros((2, 1, 16, 32), np.float16)[:, :, ::2], 0)]}, "contiguous"),
-        (dict.fromkeys(["cos", "sin"], np.ones((4, 7), np.float32)), "too few angles"),
+        ({"caches": [(np.zeros((2, 1, 8, 32), np.float16), 0, 1)]}, "lacks tokens"),
+        ({"caches": [(np.zeros((2, 1, 8, 16), np.float16), 0, 0)]}, "cache's width"),
+        ({"caches": [(np.zeros((2, 1, 8, 32), np.int16), 0, 0)]}, "fp16 or fp32"),
+        ({"caches": [(np.zeros((2, 1, 16, 32), np.float16)[:, :, ::2], 0, 0)]}, "contiguous"),
+        (dict.fromkeys(["cos", "sin"], np.ones((4, 7), np.float32)), "RoPE tables are too narrow"),
         ({"hidden": np.ones((4, 32), np.float32)}, "width"),
         ({"chunk": 0}, "must hold a token"),
     ],
@@ -155,7 +158,8 @@ def attention_program():
 )
 def test_a_batch_that_does_not_fit_is_refused(change, words):
     arguments = dict.fromkeys(["hidden", "cos", "sin"], np.ones((4, 16), np.float32))
-    arguments |= {"sequences": [(4, 0, 0, 4, [1])], "caches": [(np.zeros((2, 1, 8, 32), np.float16), 0)], "chunk": 8}
+    arguments |= {"sequences": [(4, 0, 0, [[1]])], "caches": [(np.zeros((2, 1, 8, 32), np.float16), 0, 0)], "chunk": 8}
+    arguments["output_rows"] = None
     program, cpu = attention_program(), native.Cpu("portable", 1)
     assert program.run(cpu, **arguments).shape == (4, 16)
     with pytest.raises((ValueError, IndexError), match=words):
@@ -170,8 +174,8 @@ def test_a_batch_that_does_not_fit_is_refused(change, words):
         lambda program, hidden: program.norm(hidden, np.ones(16, np.float32), 1e-6, 0, hidden),
         lambda program, hidden: program.linear(hidden, [(native.Matrix("F32", 1, 33, 32), None, hidden)]),
         lambda program, hidden: program.dense(hidden, np.ones((32, 32), np.float32), np.ones(3, np.float32), hidden),
-        lambda program, hidden: program.rotate(hidden.columns(0, 3), native.Pairing.HALVES),
-        lambda program, hidden: program.rotate(hidden.columns(30, 4), native.Pairing.HALVES),
+        lambda program, hidden: program.rotate(hidden.columns(0, 3), native.Pairing.HALVES, 0),
+        lambda program, hidden: program.rotate(hidden.columns(30, 4), native.Pairing.HALVES, 0),
         lambda program, hidden: program.grouped_attention(hidden, hidden.heads(16), hidden, 1, 0, None, hidden),
         lambda program, hidden: program.gate(hidden, hidden.columns(0, 2)),
     ],
@@ -203,8 +207,8 @@ def test_the_steps_of_experts_must_come_in_order(order, words):
         "route_among_3": lambda: program.route(program.add_register(3), router, None),
         "submit": lambda: program.submit_experts(hidden, experts),
         "wait": lambda: program.wait_experts(hidden),
-        "drop": lambda: program.drop_unwanted(program.add_register(1)),
-        "run": lambda: program.run(native.Cpu("portable", 1), x, x, x, [(1, 0, 0, 1, [])], [], 1),
+        "drop": lambda: program.keep_output_rows(program.add_register(1)),
+        "run": lambda: program.run(native.Cpu("portable", 1), x, x, x, [(1, 0, 0, [[]])], [], None, 1),
     }
     *accepted, refused = order.split()
     for name in accepted:

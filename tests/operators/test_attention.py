@@ -20,7 +20,7 @@ from ktransformers.operators.attention import KDeepseekV2Attention
 from ktransformers.operators.linear import KTransformersLinear
 from ktransformers.optimize.optimize import apply_plan, plan_model
 from ktransformers.optimize.options import Options
-from ktransformers.runtime.kv_cache import latent as _latent_cache
+from ktransformers.runtime.kv_cache import adapter
 from tests.optimize.test_loading import FIXTURES, fixture_model
 from tests.optimize.test_rules import operators, rule
 from tests.support import blocks, tiny
@@ -33,7 +33,9 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
 YARN |= {"mscale": 1.0, "mscale_all_dim": 0.7}
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
-optimize_and_load_gguf = partial(ktransformers.optimize_and_load_gguf, fuse=False)  # test_stack.py has the native tier
+optimize_and_load_gguf = partial(
+    ktransformers.optimize_and_load_gguf, fuse=False
+)  # test_model_runner.py has the native tier
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +53,7 @@ def small_tiles(monkeypatch):
     """So that a short prompt crosses every kind of boundary."""
     for name, size in {"_TILE_QUERIES": 5, "_TILE_KEYS": 7, "_CPU_TILE_SCORES": 110}.items():
         monkeypatch.setattr(_mla, name, size)
-    monkeypatch.setattr(_latent_cache, "_SPARE_TOKENS", 3)
+    monkeypatch.setattr(adapter, "_SPARE_TOKENS", 3)
 
 
 @pytest.fixture(params=["absorbed", "expanded"])
@@ -384,7 +386,7 @@ def test_quantized_weights_stay_as_they_are_in_one_copy(layout, types, tmp_path,
     attention = apply_plan(model, plan, model.config).model.layers[1].self_attn
     placement, matrices = (
         plan.placements[f"{attention.key}.kv_b_proj"],
-        [attention._packed.keys, attention._packed.values],
+        [attention.packed_kv_b.keys, attention.packed_kv_b.values],
     )
     assert [holding.type for holding in placement.holdings] == [matrix.type.name for matrix in matrices] == types
     assert placement.bytes == sum(memoryview(matrix.native).nbytes for matrix in matrices) < expected.numel()
@@ -403,6 +405,6 @@ def test_quantized_weights_stay_as_they_are_in_one_copy(layout, types, tmp_path,
 def test_quantized_safetensors_are_split_by_head(saved, writer, tmp_path, each_form):
     saved = quantized(saved, tmp_path / "model", lambda name: writer if "kv_b_proj" in name else None)
     model = optimize_and_load_gguf(saved.empty())
-    assert model.model.layers[0].self_attn._packed.keys.type.dtype is None
+    assert model.model.layers[0].self_attn.packed_kv_b.keys.type.dtype is None
     for sizes in (24, 1):
         assert tiny.relative_error(in_pieces(model, tiny.ids(), sizes), tiny.logits(saved.stock)) < 0.03

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from transformers import DynamicCache
 
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.engine.caches import can_crop
 from ktransformers.engine.scheduler import Scheduler
-from ktransformers.runtime import cpu as run
+from ktransformers.runtime import cpu_program
+from ktransformers.runtime.kv_cache.adapter import is_plain
 from tests.reliability.thresholds import THRESHOLDS, edges, lengths
 from tests.support import blocks, tiny, topologies
 from tests.support.engine import finish, prompt, start
@@ -33,7 +33,7 @@ class Setup:
     nodes: int = 1
     isa: str = blocks.ISAS[0]
     implementation: str | None = None
-    native_chunk: int = run.CHUNK_TOKENS
+    native_chunk: int = cpu_program.CHUNK_TOKENS
 
 
 setups = st.builds(
@@ -44,7 +44,7 @@ setups = st.builds(
     nodes=st.integers(1, len(NODES)),
     isa=st.sampled_from(blocks.ISAS),
     implementation=st.sampled_from([None, "eager"]),
-    native_chunk=st.just(run.CHUNK_TOKENS) | lengths(128),
+    native_chunk=st.just(cpu_program.CHUNK_TOKENS) | lengths(128),
 )
 
 
@@ -52,7 +52,7 @@ setups = st.builds(
 def loaded(specimen, setup, folder):
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setenv("KTRANSFORMERS_ISA", setup.isa)
-        patch.setattr(run, "CHUNK_TOKENS", setup.native_chunk)
+        patch.setattr(cpu_program, "CHUNK_TOKENS", setup.native_chunk)
         topologies.describe(patch, folder / str(setup.nodes), NODES[setup.nodes - 1])
         rules = "reference" if setup.tier == "reference" else None
         model = specimen.load(rules, setup.implementation, fuse=setup.tier != "modules", threads=setup.threads)
@@ -92,7 +92,7 @@ class Session:
         self.is_computed = torch.cat([self.is_computed, torch.arange(count) >= skipped])
 
     def crop(self, count):
-        if can_crop(self.cache) and (count := min(count, self.ids.shape[1])):
+        if all(map(is_plain, self.cache.layers)) and (count := min(count, self.ids.shape[1])):
             self.cache.crop(-count)
             self.ids, self.logits = self.ids[:, :-count], self.logits[:, :-count]
             self.is_computed = self.is_computed[:-count]
@@ -134,7 +134,9 @@ def play(model, specimen, padding, script):
             session.feed(size, model=specimen.stock)
         elif action == "crop":
             session.crop(size)
-        elif action == "branch" and can_crop(session.cache):  # the two share their tensors, and one writes over its end
+        elif action == "branch" and all(
+            map(is_plain, session.cache.layers)
+        ):  # the two share their tensors, and one writes over its end
             session.feed(2)
             shallow = copy.copy(session.cache)
             shallow.layers = [copy.copy(layer) for layer in shallow.layers]

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ktransformers.engine.prefix_cache import _MOST_SNAPSHOTS
+from ktransformers.engine.prefix_cache import _MOST_SNAPSHOTS, _thin_window
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.kernels.gpu.attention import BLOCK_SIZE
+from ktransformers.runtime.kv_cache.blocks import NO_BLOCK
 from tests.reliability.thresholds import lengths
 from tests.support import tiny
 from tests.support.engine import finish, prompt, start
@@ -27,7 +28,7 @@ KINDS = {
     "mixed-latent": ("deepseek_v3", True, 1),
     "mixed-sliding": ("gpt_oss-64", True, 0),
 }
-IN_CI = ("paged", "sliding", "recurrent")
+IN_CI = ("paged-sliding", "sliding", "recurrent")
 
 ages = st.integers(0, 3)  # of an earlier request: 0 is the last one
 sizes = lengths(2 * BLOCK_SIZE)
@@ -42,16 +43,16 @@ class Traffic(RuleBasedStateMachine):
         self.is_sound = False  # a failure is reported once, and not again by `teardown`
 
     @initialize(
-        pages=st.integers(3, 8),
+        blocks=st.integers(3, 8),
         chunk_size=st.sampled_from([64, 17, 63, 65, 200]),
         running=st.sampled_from([4, 2, 1]),
         has_little_room_for_snapshots=st.booleans(),
         size=sizes,
     )
-    def open(self, pages, chunk_size, running, has_little_room_for_snapshots, size):
-        self.pages = pages
+    def open(self, blocks, chunk_size, running, has_little_room_for_snapshots, size):
+        self.blocks = blocks
         self.scheduler = Scheduler(
-            self.model, max_total_tokens=pages * BLOCK_SIZE, chunk_size=chunk_size, max_running=running
+            self.model, max_total_tokens=blocks * BLOCK_SIZE, chunk_size=chunk_size, max_running=running
         )
         self.cache = self.scheduler._cache
         if has_little_room_for_snapshots:
@@ -89,24 +90,31 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(short_by=st.integers(1, 4))
     def crowd(self, short_by):
-        """Answers that are all about to need a page, and so may have to take turns."""
-        for pages in (self.pages - 2, 1):
-            self.ask(self.fresh(pages * BLOCK_SIZE - short_by), 9, steps=0)
+        """Answers that are all about to need a block, and so may have to take turns."""
+        for blocks in (self.blocks - 2, 1):
+            self.ask(self.fresh(blocks * BLOCK_SIZE - short_by), 9, steps=0)
 
     @rule(age=ages)
     def cancel(self, age):
         self.earlier(age).request.cancelled.set()
 
-    @rule(pages=st.integers(1, 3))
-    def evict(self, pages):
-        self.cache._evict(pages)
+    @rule(blocks=st.integers(1, 3))
+    def evict(self, blocks):
+        self.cache._evict(blocks)
+
+    @rule()
+    def thin_the_windows(self):
+        """As when a sliding pool runs out, which one of this size does not."""
+        for prefix in self.cache._all():
+            for table in prefix.cache.sliding_tables:
+                _thin_window(prefix, table.pool)
 
     @rule(count=st.sampled_from([1, 3, 12]))
     def step(self, count):
         self.is_sound = False
         for _ in range(count):
             self.scheduler.step()
-            self.every_page_is_accounted_for()
+            self.every_block_is_accounted_for()
 
     @precondition(lambda self: len(self.scheduler.running) > 1)
     @rule()
@@ -114,39 +122,44 @@ class Traffic(RuleBasedStateMachine):
         """After the layers have changed their caches. Only a request that had the pass to itself may end."""
         runner = self.scheduler._runner
 
-        def failing(feeds):
-            del runner.forward
-            runner.forward(feeds)
-            if len(feeds) == 1:
-                self.may_fail |= {j.request for j in self.scheduler.running if j.prefix.pages is feeds[0].pages}
+        def failing(batch):
+            del runner.execute
+            runner.execute(batch)
+            if len(batch.entries) == 1:
+                running = self.scheduler.running
+                self.may_fail |= {each.request for each in running if each.prefix.cache is batch.entries[0].cache}
             raise ZeroDivisionError("on purpose")
 
-        runner.forward = failing
+        runner.execute = failing
         self.step(1)
-        vars(runner).pop("forward", None)
+        vars(runner).pop("execute", None)
 
     @invariant()
-    def every_page_is_accounted_for(self):
+    def every_block_is_accounted_for(self):
         self.is_sound = False
         cache, scheduler = self.cache, self.scheduler
-        assert cache._active == {job.prefix for job in scheduler.running}
-        users = Counter(page for prefix in cache._all() for page in prefix.pages)
-        assert cache._users == [users[page] for page in range(self.pages)]
-        assert sorted(cache._free) == [page for page in range(self.pages) if not users[page]]
-        stats = scheduler.stats()
-        assert len(users) * BLOCK_SIZE <= stats.tokens_in_use + stats.tokens_cached <= self.pages * BLOCK_SIZE
-
-        contents = {}  # a shared page stands for the same tokens in each of its users, as far as both go
+        assert set(cache._active) == {sequence.prefix for sequence in scheduler.running}
+        manager, stats = scheduler._kv_cache, scheduler.stats()
+        in_use = len(manager.full_pool.ref_counts)
+        assert in_use * BLOCK_SIZE <= stats.tokens_in_use + stats.tokens_cached <= self.blocks * BLOCK_SIZE
+        for group, pool in manager.pools.items():
+            tables = {prefix: prefix.cache.block_tables[group].blocks for prefix in cache._all()}
+            users = Counter(block for table in tables.values() for block in table if block != NO_BLOCK)
+            assert pool.ref_counts == users and sorted([*pool.free, *users]) == list(range(pool.num_blocks))
+            contents = {}  # a shared block stands for the same tokens in each of its users, as far as both go
+            for prefix, table in tables.items():
+                assert len(table) >= len(prefix.tokens) / BLOCK_SIZE and (pool.window or NO_BLOCK not in table)
+                for index, block in enumerate(table):
+                    tokens = prefix.tokens[: (index + 1) * BLOCK_SIZE]
+                    place, other = contents.setdefault(block, (index, tokens))
+                    assert block == NO_BLOCK or (place == index and tokens[: len(other)] == other[: len(tokens)])
         for prefix in cache._all():
-            assert len(set(prefix.pages)) == len(prefix.pages) >= len(prefix.tokens) / BLOCK_SIZE
             assert len(prefix.snapshots) <= _MOST_SNAPSHOTS and max(prefix.snapshots, default=0) <= len(prefix.tokens)
-            for index, page in enumerate(prefix.pages):
-                tokens = prefix.tokens[: (index + 1) * BLOCK_SIZE]
-                place, other = contents.setdefault(page, (index, tokens))
-                assert place == index and tokens[: len(other)] == other[: len(tokens)]
-        assert all(len(prefix.pages) == -(-len(prefix.tokens) // BLOCK_SIZE) for prefix in cache._kept)
+        assert all(len(prefix.blocks) == -(-len(prefix.tokens) // BLOCK_SIZE) for prefix in cache._kept)
+        slots = [prefix.cache.state_slot for prefix in cache._all() if prefix.cache.state_slot is not None]
+        assert sorted(slots + manager.state_pool.free) == list(range(scheduler.limits.running))
 
-        unfinished = Counter(job.request for job in (*scheduler.running, *scheduler.waiting))
+        unfinished = Counter(sequence.request for sequence in (*scheduler.running, *scheduler.waiting))
         assert unfinished == Counter(answer.request for answer in self.answers if answer.result is None)
         self.is_sound = True
 
@@ -154,7 +167,7 @@ class Traffic(RuleBasedStateMachine):
         if not self.is_sound:
             return
         finish(self.scheduler)
-        self.every_page_is_accounted_for()
+        self.every_block_is_accounted_for()
         for answer in self.answers:
             result, request = answer.result, answer.request
             if result.finish_reason == "length":
@@ -164,7 +177,7 @@ class Traffic(RuleBasedStateMachine):
             assert_answer_within(self.specimen, answer)
         while self.cache._evict(1):
             pass
-        assert len(self.cache._free) == self.pages
+        assert not any(pool.ref_counts for pool in self.scheduler._kv_cache.pools.values())
 
 
 @pytest.mark.parametrize(

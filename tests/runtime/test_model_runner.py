@@ -1,4 +1,4 @@
-"""The native decoder stack, against stock transformers, and what makes it hand back to the modules."""
+"""Native layers, against stock transformers, and what makes them hand back to the modules."""
 
 import copy
 import json
@@ -14,9 +14,12 @@ from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.cli.main import main
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.errors import KTransformersWarning
+from ktransformers.families.layers import Moe
 from ktransformers.families.qwen import Qwen3Moe
-from ktransformers.runtime import cpu as run
+from ktransformers.runtime import cpu_program
+from ktransformers.runtime.cpu_program import CpuProgram
 from ktransformers.runtime.experts.backend import RouterConfig
+from ktransformers.runtime.kv_cache import adapter
 from tests.support import blocks, families, tiny
 
 EXTRA = {
@@ -46,13 +49,13 @@ def pair(case, folder, dtype=torch.float32, rules=None, **options):
 @pytest.fixture
 def native_runs(monkeypatch):
     """The layers of each native call."""
-    calls, original = [], run.Run.__call__
+    calls, original = [], CpuProgram.run
 
     def record(self, *args, **kwargs):
-        calls.append(list(self.indices))
+        calls.append(list(self.specs))
         return original(self, *args, **kwargs)
 
-    monkeypatch.setattr(run.Run, "__call__", record)
+    monkeypatch.setattr(CpuProgram, "run", record)
     return calls
 
 
@@ -129,7 +132,7 @@ def test_modes_of_generate(case, options, tmp_path, native_runs):
 @pytest.mark.parametrize("case", ["gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("wanted", [0, 1, 9, 99])
 def test_chunks_inside_a_call_and_outputs_that_nobody_wants(case, wanted, tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "CHUNK_TOKENS", 7)
+    monkeypatch.setattr(cpu_program, "CHUNK_TOKENS", 7)
     ids = tiny.ids(30, batch=3)
     assert_close(*(each(ids, logits_to_keep=wanted).logits for each in pair(case, tmp_path)))
 
@@ -321,7 +324,7 @@ def test_fuse_can_be_turned_off(tmp_path, native_runs, capsys):
 
 
 def test_native_steps_that_disagree_are_turned_off(tmp_path, native_runs, monkeypatch):
-    monkeypatch.setattr(Qwen3Moe, "router_config", lambda router: RouterConfig(1))
+    monkeypatch.setattr(Qwen3Moe, "moe", lambda block: Moe(block.experts, block.gate, RouterConfig(1)))
     with pytest.warns(KTransformersWarning, match="will run as modules"):
         models = pair("qwen3_moe", tmp_path)
     native_runs.clear()
@@ -377,7 +380,7 @@ def test_ctrl_c_ends_a_native_call_and_leaves_the_cache_as_it_was(qwen, monkeypa
     model, stock = qwen
     model.config.max_position_embeddings = 10**7
     ids = tiny.ids(30)
-    cache, reserve = cache_of(model, ids[:, :20]), run.reserve
+    cache, reserve = cache_of(model, ids[:, :20]), adapter.reserve
     timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
 
     def start_the_timer(*args):
@@ -385,7 +388,7 @@ def test_ctrl_c_ends_a_native_call_and_leaves_the_cache_as_it_was(qwen, monkeypa
             timer.start()
         return reserve(*args)
 
-    monkeypatch.setattr(run, "reserve", start_the_timer)
+    monkeypatch.setattr(adapter, "reserve", start_the_timer)
     with pytest.raises(KeyboardInterrupt):
         model(tiny.ids(500_000), logits_to_keep=1, **cache)  # would take many minutes
     assert_close(model(ids[:, 20:], **cache).logits, tiny.logits(stock, ids)[:, 20:])

@@ -5,8 +5,6 @@ from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from ktransformers.kernels import devices
 from ktransformers.module_keys import fold, layer_index, with_layers
 from ktransformers.optimize.plan.placement import Placement
@@ -14,6 +12,7 @@ from ktransformers.optimize.plan.planner import NodeMemory, Plan
 from ktransformers.optimize.plan.vram import VramBudget
 from ktransformers.optimize.rules.classes import path_of
 from ktransformers.optimize.rules.rule_file import Translation
+from ktransformers.runtime.kv_cache.spec import PagedSpec
 
 
 def report(plan: Plan) -> dict[str, Any]:
@@ -72,21 +71,17 @@ def _budget(budget: VramBudget | None) -> dict[str, int]:
 def _tiers(plan: Plan) -> list[dict[str, Any]]:
     layers = defaultdict(list)
     for index, obstacle in enumerate(plan.tiers.obstacles):
-        layers[obstacle, plan.tiers.devices.get(index)].append(index)
-    return [
-        {
-            "layers": fold(indices),
-            "tier": "modules" if obstacle else "native",
-            "reason": obstacle or _native_reason(plan, device),
-        }
-        for (obstacle, device), indices in layers.items()
-    ]
+        tier = (
+            ("modules", obstacle) if obstacle else ("native", _native_reason(plan.tiers.native_specs[index].paged[0]))
+        )
+        layers[tier].append(index)
+    return [{"layers": fold(indices), "tier": tier, "reason": reason} for (tier, reason), indices in layers.items()]
 
 
-def _native_reason(plan: Plan, device: torch.device | None) -> str:
-    if device == devices.CPU:
-        return f"every module has a native step; the cache is {'fp16' if plan.tiers.half_cache else 'fp32'}"
-    return f"every module has a step on {device}; the cache is bf16, in pages"
+def _native_reason(spec: PagedSpec) -> str:
+    if spec.device == devices.CPU:
+        return f"every module has a native step; the cache is fp{8 * spec.dtype.itemsize}"
+    return f"every module has a step on {spec.device}; the cache is bf16"
 
 
 def _traits(placement: Placement) -> dict[str, Any]:

@@ -1,21 +1,24 @@
-"""Which decoder layers run as native steps, and what keeps the others to their modules."""
+"""Which decoder layers run natively, what keeps the others to their modules, and what cache each one needs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from ktransformers.families import all_families
-from ktransformers.kernels.devices import CPU
+from ktransformers.families import family_of
+from ktransformers.kernels.devices import CPU, compute_dtype
 from ktransformers.kernels.gpu.device import gpu_at
-from ktransformers.operators.attention import StockMLA
+from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.runtime.experts.gating import identify_gating
+from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec
+from ktransformers.runtime.program import Experts, LatentWeights, Linear, Program, Slice, Unsupported
 from ktransformers.runtime.watch import is_stock
 
 
@@ -23,85 +26,135 @@ from ktransformers.runtime.watch import is_stock
 class Tiers:
     decoder: str  # its key
     obstacles: tuple[str | None, ...]  # for each layer; None if it runs natively
-    devices: dict[int, torch.device]  # of the layers that do
-    half_cache: bool  # on the CPU, in the layers whose weights keep it within fp16's range
+    native_specs: dict[int, CacheSpec]  # of the layers that do
+    module_specs: list[CacheSpec]  # of the others, whose stock caches may hold every token whatever their window
+
+    @property
+    def devices(self) -> dict[int, torch.device]:
+        """Of the native layers."""
+        return {index: spec.paged[0].device for index, spec in self.native_specs.items()}
 
 
 def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse: bool) -> Tiers:
     decoder = model.base_model
-    key = next(key for key, module in model.named_modules() if module is decoder)
-    layers = decoder._modules.get("layers")
-    if not isinstance(layers, nn.ModuleList):
-        return Tiers(key, (), {}, False)
-    prefix = f"{key}.layers" if key else "layers"
-    common = "fuse is off" if not fuse else _decoder_obstacle(decoder)
-    homes = [placements.get(f"{prefix}.{i}.input_layernorm", placements[""]).device for i in range(len(layers))]
-    obstacles = tuple(
-        common or _layer_obstacle(layer, f"{prefix}.{i}", homes[i], decoder, placements)
-        for i, layer in enumerate(layers)
-    )
+    keys = {module: key for key, module in model.named_modules()}
+    layers = decoder.layers if isinstance(decoder._modules.get("layers"), nn.ModuleList) else ()
+    specs, native = cache_specs(model, placements), {}
+    obstacles: list[str | None] = []
     # As in the stock model, a checkpoint in fp32 gets a cache in fp32.
-    keys = (placement for name, placement in placements.items() if name.endswith((".k_proj", ".kv_a_proj_with_mqa")))
-    return Tiers(
-        key,
-        obstacles,
-        {index: homes[index] for index, obstacle in enumerate(obstacles) if obstacle is None},
-        any(placement.holdings[0].stored_type not in ("F32", "F64") for placement in keys if placement.holdings),
-    )
+    projections = (each for key, each in placements.items() if key.endswith((".k_proj", ".kv_a_proj_with_mqa")))
+    is_fp32 = all(each.holdings[0].stored_type in ("F32", "F64") for each in projections if each.holdings)
+    for index, layer in enumerate(layers):
+        names = {module: name for name, module in layer.named_modules()}
+        placed = {module: placements[f"{keys[layer]}.{name}".rstrip(".")] for module, name in names.items()}
+        device = placements.get(f"{keys[layer]}.input_layernorm", placements[""]).device
+        try:
+            _require_native(decoder, index, device, placed, fuse)
+        except Unsupported as error:
+            subject = "" if error.module is None else f"{names[error.module] or 'the layer'} "
+            obstacles.append(f"{subject}{error}")
+            continue
+        obstacles.append(None)
+        [spec] = specs.pop(index)
+        dtype = compute_dtype(device) if device != CPU or is_fp32 else torch.float16
+        native[index] = spec.to(device, dtype)
+    unbounded = [
+        replace(spec, paged=tuple(replace(each, window=0) for each in spec.paged))
+        for own in specs.values()
+        for spec in own
+    ]
+    return Tiers(keys[decoder], tuple(obstacles), native, unbounded)
 
 
-def _decoder_obstacle(decoder: Any) -> str | None:
-    if decoder.config.model_type not in all_families() or not type(decoder).__module__.startswith("transformers."):
-        return f"there are no native steps for {type(decoder).__name__}"
+def cache_specs(model: PreTrainedModel, placements: Mapping[str, Placement]) -> dict[int | None, list[CacheSpec]]:
+    """By layer, in the type that its modules compute in. A family declares its own, and those of others are guessed."""
+    decoder, config = model.base_model, model.config.get_text_config()
+    family, kinds = family_of(decoder), dict(enumerate(getattr(config, "layer_types", None) or ()))
+    declared: dict[int | None, list[CacheSpec]] = {}
+    guessed: dict[int | None, list[CacheSpec]] = defaultdict(list)
+    for key, module in model.named_modules():
+        index, device = layer_index(key), placements[key].device
+        if family and key.endswith((".self_attn", ".linear_attn")) and index is not None and is_stock(module, decoder):
+            declared[index] = [family.cache_spec(decoder.layers[index]).to(device, compute_dtype(device))]
+        elif (
+            index is not None
+            and kinds.get(index) != "linear_attention"
+            and (width := _cached_width(key, module, config))
+        ):
+            guessed[index].append(CacheSpec((PagedSpec(1, width, 0),)).to(device, compute_dtype(device)))
+    return dict(guessed) | declared
+
+
+def _cached_width(key: str, module: nn.Module, config: PreTrainedConfig) -> int:
+    """The values of each token that go from this module into the cache, as far as its name tells."""
+    name = key.rpartition(".")[2]
+    if name in ("k_proj", "v_proj", "kv_proj", "kv_a_proj_with_mqa", "wk"):
+        return getattr(module, "out_features", 0)
+    if name in ("qkv_proj", "query_key_value", "c_attn", "Wqkv"):  # less the queries
+        return max(0, getattr(module, "out_features", 3 * config.hidden_size) - config.hidden_size)
+    return 0
+
+
+def _require_native(
+    decoder: PreTrainedModel, index: int, device: torch.device, placed: Mapping[object, Placement], fuse: bool
+) -> None:
+    if not fuse:
+        raise Unsupported("fuse is off")
+    if (family := family_of(decoder)) is None:
+        raise Unsupported(f"there are no native steps for {type(decoder).__name__}")
     if "forward" in vars(decoder):
-        return "the decoder has a forward of its own"
-    if decoder.config.hidden_size % 16:
-        return "the hidden size is no multiple of 16"
-    return None
+        raise Unsupported("the decoder has a forward of its own")
+    if device != CPU and (obstacle := gpu_at(device).obstacle):
+        raise Unsupported(f"our kernels cannot run on {device}: {obstacle}")
+    layer = decoder.layers[index]
+    experts = [module for module in layer.modules() if isinstance(module, StockExperts)]
+    in_experts = {part for module in cast(list[nn.Module], experts) for part in module.modules() if part is not module}
+    for module in layer.modules():  # what is inside the experts runs wherever they do
+        _require_unchanged(module, placed[module], placed[module].device if module in in_experts else device, decoder)
+    program = cast(Program, _DryRun(decoder.config.hidden_size, device, placed))
+    family.compose(program, decoder, range(index, index + 1), with_norm=False)
 
 
-def _layer_obstacle(
-    layer: Any, key: str, home: torch.device, decoder: nn.Module, placements: Mapping[str, Placement]
-) -> str | None:
-    if not hasattr(layer, "self_attn"):
-        return "there are no native steps for linear attention"
-    if home != CPU and (obstacle := gpu_at(home).obstacle):
-        return f"our kernels cannot run on {home}: {obstacle}"
-    in_experts = tuple(f"{name}." for name, module in layer.named_modules() if isinstance(module, StockExperts))
-    for name, module in layer.named_modules():
-        placement = placements[f"{key}.{name}" if name else key]
-        # What is inside the experts runs wherever they do.
-        if problem := _obstacle(module, placement, placement.device if name.startswith(in_experts) else home, decoder):
-            return f"{name or 'the layer'} {problem}"
-    return None
-
-
-def _obstacle(module: Any, placement: Placement, home: torch.device, decoder: nn.Module) -> str | None:
+def _require_unchanged(module: nn.Module, placement: Placement, device: torch.device, decoder: nn.Module) -> None:
+    """A family describes the stock modules. Only our operators on the layer's device may stand in for those."""
     operator = placement.operator
     if operator and not is_shipped(operator):
-        return f"is a {operator.__name__}"
-    if (elsewhere := {placement.input_device, placement.out_device or home} - {home}) and (
-        placement.rule or placement.holdings
-    ):
-        return f"is on {elsewhere.pop()}"
+        raise Unsupported(f"is a {operator.__name__}", module)
+    elsewhere = {placement.input_device, placement.out_device or device} - {device}
+    if elsewhere and (placement.rule or placement.holdings):
+        raise Unsupported(f"is on {elsewhere.pop()}", module)
     if operator and not placement.is_native:
-        return f"runs as {placement.op or operator.__name__}"
+        raise Unsupported(f"runs as {placement.op}" if placement.op else f"is a {operator.__name__}", module)
     if "forward" in vars(module):
-        return "has a forward of its own"
+        raise Unsupported("has a forward of its own", module)
     if not (type(module) is nn.Linear or is_stock(module, decoder) or placement.key.endswith(".act_fn")):
-        return f"is a {type(module).__name__}"
+        raise Unsupported(f"is a {type(module).__name__}", module)
 
-    if isinstance(module, StockExperts):
-        if not operator:
-            return "is not a KTransformersExperts"
-        return None if identify_gating(module) else "has an activation without a kernel"
-    if isinstance(module, StockMLA) and not operator:
-        return "is not a KDeepseekV2Attention"
-    if type(module) is nn.Linear:
-        is_packed = placement.op is not None or home != CPU
-        return None if is_packed or not (module.in_features % 16) else "is dense, and no multiple of 16 wide"
-    if hasattr(module, "act_fn") and hasattr(module, "down_proj"):
-        if not type(module.act_fn).__name__.startswith("SiLU"):
-            return "has another activation than SiLU"
-        return "is no multiple of 16 wide" if module.down_proj.in_features % 16 else None
-    return None
+
+class _DryRun:
+    """A program that adds no steps. It refuses those whose weights the plan leaves in a form that no step takes."""
+
+    def __init__(self, hidden_size: int, device: torch.device, placed: Mapping[object, Placement]) -> None:
+        self.hidden, self._device, self._placed = Slice(0, hidden_size), device, placed
+
+    def add_register(self, width: int, is_exact: bool = False) -> Slice:
+        return Slice(1, width)
+
+    def linears(self, source: Slice, linears: Sequence[tuple[Linear, Slice]]) -> None:
+        for linear, _ in linears:
+            if self._device == CPU and self._placed[linear].op is None and source.width % 16:
+                raise Unsupported("is dense, and no multiple of 16 wide", linear)
+
+    def latent_attention(self, queries: Slice, latents: Slice, cache: object, mla: LatentWeights, out: Slice) -> None:
+        if not self._placed[mla].operator:
+            raise Unsupported("is not a KDeepseekV2Attention", mla)
+
+    def submit_experts(self, source: Slice, experts: Experts) -> None:
+        if not self._placed[experts].operator:
+            raise Unsupported("is not a KTransformersExperts", experts)
+        if identify_gating(experts) is None:
+            raise Unsupported("has an activation without a kernel", experts)
+
+    def __getattr__(self, step: str) -> Callable[..., None]:
+        getattr(Program, step)  # which must exist
+        return lambda *arguments: None

@@ -1,23 +1,22 @@
-"""Decoder layers as a list of steps on a GPU. The steps are those of the native program on the CPU."""
+"""A span of native layers on a GPU, as a list of closures over Triton kernels. That is cheap enough for prefill."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, astuple, dataclass
-from typing import Any
 
 import torch
 
-from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu import steps
-from ktransformers.kernels.gpu.attention import Backend, GroupedShape, LatentShape, Shape
-from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.gpu.attention import GroupedShape, LatentShape, Shape
 from ktransformers.kernels.gpu.experts import route
 from ktransformers.kernels.gpu.handoff import Handoff
 from ktransformers.kernels.gpu.matrix import GpuMatrix, Inputs
-from ktransformers.runtime.experts.backend import ExpertsBackend, RouterConfig
+from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.experts.gating import Gating
 from ktransformers.runtime.experts.hybrid import HybridExperts
-from ktransformers.runtime.gpu.attention import attend_grouped, attend_latent
-from ktransformers.runtime.gpu.frame import Frame, Slice
+from ktransformers.runtime.gpu.frame import Frame
+from ktransformers.runtime.gpu_resources import GpuResources
+from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec
+from ktransformers.runtime.program import Experts, LatentWeights, Linear, Pairing, Program, Slice, rope_columns
 
 _SILU = astuple(Gating())
 
@@ -29,30 +28,35 @@ class Step:
     attends: bool = False
 
 
-class GpuProgram:
-    """Registers are bf16, but for the hidden states and the routers' logits."""
+class GpuProgram(Program):
+    """Registers are bf16, but for the exact ones."""
 
-    backend: Backend  # chosen once all the shapes are known
-
-    def __init__(self, gpu: Gpu, hidden_size: int, first_layer: int, deferred: int) -> None:
+    def __init__(self, resources: GpuResources, hidden_size: int, specs: Mapping[int, CacheSpec]) -> None:
+        self.specs = specs
+        self.caches = {(layer, n): each for layer, spec in specs.items() for n, each in enumerate(spec.paged)}
         self.steps: list[Step] = []
         self.registers: list[tuple[int, torch.dtype]] = []
-        self.shapes: dict[int, Shape] = {}  # by layer
+        self.shapes: set[Shape] = set()  # of its attention steps
+        self.rope: dict[str | None, range] = {}
         self.hybrids: list[HybridExperts] = []
         self.handoff: Handoff | None = None
         self.hidden = self.add_register(hidden_size, is_exact=True)
-        self._gpu, self._first_layer, self._deferred = gpu, first_layer, deferred
+        self._gpu, self._deferred = resources.gpu, resources.setup.deferred_experts
         self._topk: tuple[Slice, Slice] | None = None  # the registers of ids and weights
         self._last_on_cpu: HybridExperts | None = None
+
+    @property
+    def rope_columns(self) -> int:
+        return sum(map(len, self.rope.values()))
 
     def add_register(self, width: int, is_exact: bool = False) -> Slice:
         return self._add_register(width, torch.float32 if is_exact else torch.bfloat16)
 
-    def norm(self, source: Slice, weights: torch.Tensor, epsilon: float, offset: float, out: Slice) -> None:
-        self._add(lambda frame: steps.norm(self._gpu, frame.heads(source), weights, epsilon, offset, frame.heads(out)))
+    def norm(self, source: Slice, weight: torch.Tensor, epsilon: float, offset: float, out: Slice) -> None:
+        self._add(lambda frame: steps.norm(self._gpu, frame.heads(source), weight, epsilon, offset, frame.heads(out)))
 
-    def linears(self, source: Slice, linears: Sequence[tuple[Any, Slice]]) -> None:
-        parts = [(_weights(linear), getattr(linear, "bias", None), out) for linear, out in linears]
+    def linears(self, source: Slice, linears: Sequence[tuple[Linear, Slice]]) -> None:
+        parts = [(_weights(linear), _bias(linear), out) for linear, out in linears]
 
         def run(frame: Frame) -> None:
             x, inputs = frame.rows(source), None
@@ -64,41 +68,48 @@ class GpuProgram:
     def clamp(self, values: Slice, limit: float) -> None:
         self._add(lambda frame: frame.rows(values).clamp_(-limit, limit))
 
-    def rotate(self, values: Slice, pairing: native.Pairing) -> None:
-        self._add(lambda frame: steps.rotate(self._gpu, frame.heads(values), frame.cos, frame.sin, pairing))
+    def scale(self, values: Slice, factor: float) -> None:
+        self._add(lambda frame: frame.heads(values).mul_(factor))
+
+    def rotate(self, values: Slice, pairing: Pairing, layer_type: str | None) -> None:
+        columns = rope_columns(self.rope, layer_type, values)
+
+        def run(frame: Frame) -> None:
+            cos, sin = (table[:, columns.start : columns.stop] for table in (frame.cos, frame.sin))
+            steps.rotate(self._gpu, frame.heads(values), cos, sin, pairing)
+
+        self._add(run)
 
     def grouped_attention(
         self,
         queries: Slice,
         keys: Slice,
         values: Slice,
+        cache: CacheId,
         scale: float,
-        window: int,
         sinks: torch.Tensor | None,
         out: Slice,
     ) -> None:
-        shape = GroupedShape(queries.count, keys.count, keys.width, float(scale), window, sinks is not None)
-        layer = self._add_layer(shape)
+        sizes = queries.count, keys.count, keys.width
+        shape = GroupedShape(
+            *sizes, float(scale), self.caches[cache].window, sinks is not None, value_width=values.width
+        )
 
         def run(frame: Frame) -> None:
-            inputs = (
-                frame.heads(queries),
-                frame.heads(keys),
-                frame.heads(values),
-                None if sinks is None else sinks.float(),
-            )
-            attend_grouped(frame, self.backend, shape, frame.pool.layers[layer], *inputs, frame.heads(out))
+            inputs = frame.heads(queries), frame.heads(keys), frame.heads(values)
+            frame.attend_grouped(shape, cache, *inputs, None if sinks is None else sinks.float(), frame.heads(out))
 
+        self.shapes.add(shape)
         self.steps.append(Step(run, attends=True))
 
-    def latent_attention(self, queries: Slice, latents: Slice, attention: Any, out: Slice) -> None:
-        shape = LatentShape(queries.count, attention.kv_lora_rank, attention.qk_rope_head_dim, attention.scaling)
-        layer, up = self._add_layer(shape), attention.kv_b_proj.weight.unflatten(0, (queries.count, -1))
+    def latent_attention(self, queries: Slice, latents: Slice, cache: CacheId, mla: LatentWeights, out: Slice) -> None:
+        spec, up = self.caches[cache], mla.kv_b_proj.weight.unflatten(0, (queries.count, -1))
+        shape = LatentShape(queries.count, spec.key_width, spec.value_width, mla.scaling)
 
         def run(frame: Frame) -> None:
-            inputs = frame.heads(queries), frame.heads(latents), up
-            attend_latent(frame, self.backend, shape, frame.pool.layers[layer], *inputs, frame.heads(out))
+            frame.attend_latent(shape, cache, frame.heads(queries), frame.heads(latents), up, frame.heads(out))
 
+        self.shapes.add(shape)
         self.steps.append(Step(run, attends=True))
 
     def route(self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None) -> None:
@@ -109,7 +120,8 @@ class GpuProgram:
             lambda frame: route(self._gpu, frame.rows(logits), bias, frame.rows(ids), frame.rows(weights), **settings)
         )
 
-    def submit_experts(self, source: Slice, backend: ExpertsBackend) -> None:
+    def submit_experts(self, source: Slice, experts: Experts) -> None:
+        backend = experts.backend
         assert self._topk is not None
         assert isinstance(backend, HybridExperts)  # other backends work for a GPU as its CPU side
         ids, weights = self._topk
@@ -128,12 +140,13 @@ class GpuProgram:
         backend = self.hybrids[-1]
 
         def wait(frame: Frame) -> None:
+            assert frame.pending is not None
             backend.wait(frame.pending, frame.rows(out))
             frame.pending = None
 
         self.steps.append(Step(wait, involves_cpu=backend is self._last_on_cpu))
 
-    def fused_mlp(self, source: Slice, gate: Any, up: Any, down: Any, out: Slice) -> bool:
+    def fused_mlp(self, source: Slice, gate: Linear, up: Linear, down: Linear, out: Slice) -> bool:
         """Activates while it shuffles the inputs of down."""
         matrices = _weights(gate), _weights(up), _weights(down)
         if not isinstance(last := matrices[-1], GpuMatrix):
@@ -142,8 +155,8 @@ class GpuProgram:
         def run(frame: Frame) -> None:
             x = frame.rows(source)
             gated, factors = (x.new_empty((len(x), last.columns)) for _ in range(2))
-            _multiply(x, _multiply(x, None, matrices[0], gate.bias, gated), matrices[1], up.bias, factors)
-            last.apply(last.multiplier.shuffle(gated, factors, _SILU), down.bias, frame.rows(out))
+            _multiply(x, _multiply(x, None, matrices[0], _bias(gate), gated), matrices[1], _bias(up), factors)
+            last.apply(last.multiplier.shuffle(gated, factors, _SILU), _bias(down), frame.rows(out))
 
         self._add(run)
         return True
@@ -157,7 +170,7 @@ class GpuProgram:
     def add(self, values: Slice, factor: float) -> None:
         self._add(lambda frame: frame.rows(self.hidden).add_(frame.rows(values), alpha=factor))
 
-    def drop_unwanted(self, still_needed: Slice) -> None:
+    def keep_output_rows(self, still_needed: Slice) -> None:
         """Not worth a second set of registers here."""
 
     def _add(self, run: Callable[[Frame], object]) -> None:
@@ -167,13 +180,12 @@ class GpuProgram:
         self.registers.append((width, dtype))
         return Slice(len(self.registers) - 1, width)
 
-    def _add_layer(self, shape: Shape) -> int:
-        layer = self._first_layer + len(self.shapes)
-        self.shapes[layer] = shape
-        return layer
+
+def _bias(linear: Linear) -> torch.Tensor | None:
+    return getattr(linear, "bias", None)
 
 
-def _weights(linear: Any) -> GpuMatrix | torch.Tensor:
+def _weights(linear: Linear) -> GpuMatrix | torch.Tensor:
     return getattr(linear.weight, "matrix", linear.weight)
 
 

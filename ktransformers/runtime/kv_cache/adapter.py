@@ -1,175 +1,284 @@
-"""The native steps' cache, inside a stock DynamicCache.
+"""Our KV cache inside a stock `DynamicCache`, on any device.
 
-A layer's `keys` and `values` are views of one buffer with room to spare, whose rows the native steps write. The layer
-stays a stock one: cropping shortens the views, and whatever replaces them, such as a beam reorder, is noticed here.
+A layer whose tokens are in our blocks becomes a `PagedLayer`, which has no `keys` and `values`. Any use of those turns
+it back into the stock layer, with the stock contents. So beam search, copies and users' own code need no support here:
+the next call takes in whatever the layer holds by then.
 """
 
-import math
+import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
-from transformers import Cache, DynamicCache
+from transformers import Cache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ktransformers import compat
+from ktransformers.compat import storage_users
 from ktransformers.errors import KTransformersError
+from ktransformers.kernels.cpu import needs_gradient
+from ktransformers.kernels.devices import CPU
+from ktransformers.runtime.kv_cache.blocks import NO_BLOCK, BlockPool, BlockTable
+from ktransformers.runtime.kv_cache.spec import Group, PagedSpec, blocks_for
 
-_LEAST_TOKENS = 256
-_CACHE_LINE = 64
-
-
-def _padded(width: int) -> int:
-    return -(-width // 16) * 16
-
-
-@dataclass(frozen=True)
-class RowLayout:
-    """Where a token's `keys` and `values` lie in its row, as csrc/stack/attention.h has it."""
-
-    heads: int
-    keys: slice
-    values: slice
-    dtype: type
-    window: int = 0
-
-    @property
-    def width(self) -> int:
-        return _padded(self.values.stop)
-
-    @property
-    def token_bytes(self) -> int:
-        return self.heads * self.width * np.dtype(self.dtype).itemsize
-
-    @classmethod
-    def of_keys_and_values(cls, heads: int, width: int, dtype: type, window: int) -> "RowLayout":
-        return cls(heads, slice(0, width), slice(_padded(width), _padded(width) + width), dtype, window)
-
-    @classmethod
-    def of_latents(cls, rank: int, rotated: int, dtype: type) -> "RowLayout":
-        return cls(1, slice(0, rank), slice(rank, rank + rotated), dtype)
+_SPARE_TOKENS = 256  # at least so many, in a contiguous lease
 
 
-class Buffer:
-    """[sequences, heads, tokens, row]: one page for each sequence, which starts at token `origin`."""
+@dataclass(frozen=True, slots=True)
+class _Need:
+    """What a call needs of one group: room for each sequence's tokens from `start` to `stop`."""
 
-    def __init__(self, layer: Any, layout: RowLayout, sequences: int, cached: int, new: int) -> None:
-        """Takes over the layer's tokens."""
-        held = layer.keys.shape[2] if cached else 0
-        self.origin, self.first, self.end = cached - held, cached - held, cached  # the layer holds [first, end)
-        self.capacity = max(_LEAST_TOKENS, 2 * (held + new))  # pages that are never written cost no memory
-        self.array = aligned_zeros((sequences, layout.heads, self.capacity, layout.width), layout.dtype)
-        rows = torch.from_numpy(self.array)
-        self._all = rows[..., layout.keys], rows[..., layout.values]
-        self._owner: weakref.ref[object] = weakref.ref(layer)
-        self._own_users = self._users()
-        if cached:
-            for view, stored in zip(self.views(), (layer.keys, layer.values), strict=True):
-                check_shape(stored, view.shape)
-                view.copy_(stored.detach())
-            layer.keys, layer.values = self.views()  # frees the old ones before the next layer's are copied
+    group: Group
+    padding: Sequence[int]  # of each sequence
+    start: int
+    stop: int
+    pool: BlockPool | None  # a GPU's
 
-    def views(self, end: int | None = None) -> list[torch.Tensor]:
-        return [part.narrow(2, self.first - self.origin, (end or self.end) - self.first) for part in self._all]
 
-    def has_room(self, sequences: int, end: int) -> bool:
-        is_mostly_past = self.first - self.origin > 2 * (self.end - self.first + _LEAST_TOKENS)  # of a sliding window
-        return len(self.array) == sequences and end - self.origin <= self.capacity and not is_mostly_past
+class _ContiguousLease:
+    """A pool of a cache's own, with one large block for each sequence, so that `keys` and `values` can be views."""
 
-    def is_behind(self, layer: Any, cached: int) -> bool:
-        """Whether the layer's tensors are still views of this, past whose end nobody else looks."""
-        is_own = self._owner() is layer
-        if not is_own or not self.origin < cached <= self.end or cached - layer.keys.shape[2] < self.origin:
+    def __init__(self, need: _Need) -> None:
+        tokens, self._origin = need.stop - need.start, need.start
+        spare = tokens if need.group[0] == CPU else tokens // 8  # RAM that is never written costs nothing
+        self.pool = BlockPool(need.group, len(need.padding), block_size=tokens + max(spare, _SPARE_TOKENS))
+        self.tables = [BlockTable(self.pool, [block], need.start) for block in range(len(need.padding))]
+        self.loans: WeakValueDictionary[int, _Loan] = WeakValueDictionary()  # by layer
+
+    def fits(self, need: _Need) -> bool:
+        return (
+            (None, self.pool.group, len(self.tables)) == (need.pool, need.group, len(need.padding))
+            and self._origin <= need.start
+            and need.stop - self._origin <= self.pool.block_size
+        )
+
+    def is_mostly_past(self, start: int, stop: int) -> bool:
+        """Whether a sliding window, which holds those tokens, has left most of the written memory behind."""
+        return start - self._origin > 2 * (stop - start + _SPARE_TOKENS)
+
+    def read(self, index: int, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = self.pool.by_head((index, 0)).narrow(2, start - self._origin, stop - start)
+        return self.pool.specs[index, 0].split(rows)
+
+    def write(self, index: int, start: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        for view, tensor in zip(self.read(index, start, start + keys.shape[2]), (keys, values), strict=True):
+            view.copy_(tensor.detach())
+
+
+class _PagedLease:
+    """Blocks of the model's pool on a GPU, whose graphs need fixed addresses. They leave out a sequence's padding."""
+
+    def __init__(self, pool: BlockPool, padding: Sequence[int]) -> None:
+        self.pool, self._padding = pool, padding
+        self.tables = [BlockTable(pool, origin=origin) for origin in padding]
+        self.loans: WeakValueDictionary[int, _Loan] = WeakValueDictionary()
+        for table in self.tables:
+            weakref.finalize(self, table.truncate, 0)
+
+    def fits(self, need: _Need) -> bool:
+        return self.pool is need.pool and self._padding == need.padding
+
+    def allocate(self, start: int, stop: int, chunk_tokens: int | None = None) -> None:
+        """If the tokens come a chunk at a time, blocks that leave a sliding window serve the later ones."""
+        ring = sys.maxsize
+        if chunk_tokens and self.pool.window and all(_forgets(loan.owner()) for loan in self.loans.values()):
+            ring = blocks_for(self.pool.window + chunk_tokens) + 1
+        self.pool.make_free(sum(min(table.num_missing(start, stop), ring) for table in self.tables))
+        for table in self.tables:
+            table.allocate(start, stop, ring)
+
+    def trim(self) -> None:
+        """Frees the blocks that hold no layer's tokens."""
+        loans = list(self.loans.values())
+        start, stop = min((loan.start for loan in loans), default=0), max((loan.stop for loan in loans), default=0)
+        for table in self.tables:
+            table.truncate(stop)
+            first = last = min(table.span(start, stop).start, len(table.blocks))
+            while first and table.blocks[first - 1] != NO_BLOCK:
+                first -= 1
+            table.release(range(first, last))
+
+    def read(self, index: int, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """A copy, in which padding is zero."""
+        rows = self.pool.caches[index, 0].flatten(0, 1)
+        found = rows.new_zeros((len(self.tables), stop - start, *rows.shape[1:]))
+        for sequence, first, slots in self._real_tokens(start, stop):
+            found[sequence, first:] = rows[slots]
+        return self.pool.specs[index, 0].split(found.transpose(1, 2))
+
+    def write(self, index: int, start: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        self.allocate(start, start + keys.shape[2])
+        rows = self.pool.caches[index, 0].flatten(0, 1)
+        joined = torch.cat([keys.detach(), values.detach()], dim=-1).transpose(1, 2).to(rows.device, rows.dtype)
+        for sequence, first, slots in self._real_tokens(start, start + keys.shape[2]):
+            rows.index_copy_(0, slots, joined[sequence, first:])
+
+    def _real_tokens(self, start: int, stop: int) -> Iterator[tuple[int, int, torch.Tensor]]:
+        for sequence, table in enumerate(self.tables):
+            if (first := max(start, table.origin)) < stop:
+                yield sequence, first - start, torch.from_numpy(table.slots(first, stop)).to(self.pool.device)
+
+
+_Lease = _ContiguousLease | _PagedLease  # the blocks that one stock cache has in one group
+
+
+class _Loan:
+    """One layer's part of a lease. The layer holds the tokens from `start` to `stop`."""
+
+    def __init__(self, lease: _Lease, layer: Any, index: int, start: int, stop: int) -> None:
+        self.lease, self.index, self.owner = lease, index, weakref.ref(layer)
+        self.start, self.stop = start, stop
+        self.written = stop  # after a crop, somebody may still have a view of the tokens up to here
+        self._users = storage_users(lease.pool.caches[index, 0])
+        lease.loans[index] = self
+
+    def is_of(self, layer: object) -> bool:
+        """A shallow copy of the layer refers to this too."""
+        return self.owner() is layer
+
+    def can_grow(self, spec: PagedSpec) -> bool:
+        """Whether new tokens can go behind those that it holds."""
+        pool, cache_id = self.lease.pool, (self.index, 0)
+        if pool.specs[cache_id] is not spec and pool.specs[cache_id] != spec:
             return False
-        if cached < self.end and self._users() > self._own_users + 2:  # it was cropped, and a snapshot may live on
-            return False
-        self.first = cached - layer.keys.shape[2]
-        keys, values = self.views(cached)
-        return layer.keys.is_set_to(keys) and layer.values.is_set_to(values)
-
-    def commit(self, layer: Any, end: int, lazily: bool) -> None:
-        """Makes the layer hold the tokens up to `end`, as its own `update` would have."""
-        self.end = end
-        if type(layer) is _Decoding and lazily:
-            return
-        if not layer.is_initialized:
-            layer.lazy_initialization(*self._all)
-        if layer.is_sliding:
-            layer.cumulative_length = end
-            if not getattr(layer, "record_past", False):
-                self.first = max(self.first, end - layer.sliding_window + 1)
-        layer._native_buffer = self
-        if lazily and type(layer) is DynamicLayer:
-            del layer.keys, layer.values
-            layer.__class__ = _Decoding
-        else:
-            layer.keys, layer.values = self.views()
-
-    def _users(self) -> int:
-        return compat.storage_users(self._all[0])
+        is_cropped = self.stop < self.written and isinstance(self.lease, _ContiguousLease)
+        return not is_cropped or storage_users(pool.caches[cache_id]) <= self._users
 
     def __reduce__(self) -> Any:
-        return type(None), ()  # a copy of the layer makes its own
+        return type(None), ()  # a copy of the layer gets its own
 
 
-class LazyLayer(DynamicLayer):  # type: ignore[misc]
-    """Stands in for a stock layer without its `keys` and `values`. Any use of those turns it back."""
-
+class PagedLayer(DynamicLayer):  # type: ignore[misc]
     stock_type: ClassVar[type] = DynamicLayer
+    _loan: _Loan
 
-    def _tensors(self) -> Sequence[torch.Tensor]:
-        raise NotImplementedError
+    def get_seq_length(self) -> int:
+        return self._loan.stop
 
-    def _settle(self) -> None:
-        keys, values = self._tensors()
+    @property
+    def paged_bytes(self) -> int:
+        loan = self._loan
+        return len(loan.lease.tables) * (loan.stop - loan.start) * loan.lease.pool.specs[loan.index, 0].token_bytes
+
+    def crop(self, tokens_to_remove: int) -> None:
+        loan = self._loan
+        has_slid = self.is_sliding and loan.stop >= self.sliding_window and not self.record_past
+        if has_slid or not loan.start - loan.stop < tokens_to_remove <= 0:
+            self._turn_back()
+            return self.crop(tokens_to_remove)
+        self._hold(loan.stop + tokens_to_remove, keeps_past=False)
+
+    def _hold(self, stop: int, keeps_past: bool) -> None:
+        loan = self._loan
+        loan.stop = stop
+        if self.is_sliding:
+            object.__setattr__(self, "cumulative_length", stop)
+            if not keeps_past:
+                loan.start = max(loan.start, stop - self.sliding_window + 1)
+
+    def _turn_back(self) -> None:
+        loan = self._loan
+        keys, values = loan.lease.read(loan.index, loan.start, loan.stop)
         object.__setattr__(self, "__class__", self.stock_type)
         self.keys, self.values = keys, values
+        if isinstance(loan.lease, _PagedLease):
+            del self._loan  # those were copies
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("keys", "values"):
             raise AttributeError(name)
-        self._settle()
+        self._turn_back()
         return getattr(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._settle()
+        self._turn_back()
         setattr(self, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self._settle()
+        self._turn_back()
         return self.__reduce_ex__(protocol)
 
 
-class _Decoding(LazyLayer):
-    """From token to token, when making the views would cost a few percent."""
-
-    def get_seq_length(self) -> int:
-        return self._native_buffer.end
-
-    def _tensors(self) -> Sequence[torch.Tensor]:
-        return self._native_buffer.views()
+class _PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):  # type: ignore[misc]
+    stock_type = DynamicSlidingWindowLayer
 
 
-def _stock_type(layer: Any) -> type:
-    return layer.stock_type if isinstance(layer, LazyLayer) else type(layer)
+def reserve(
+    cache: Cache,
+    specs: Mapping[int, PagedSpec],
+    padding: Sequence[int],
+    cached: int,
+    new: int,
+    pool: BlockPool | None = None,
+    chunk_tokens: int | None = None,
+) -> list[BlockTable]:
+    """Each sequence's table for some layers of one group, with their cached tokens and with room for the new ones.
+
+    The layers count the new tokens only after `commit`. `pool` is a GPU's, which takes `chunk_tokens` at a time.
+    """
+    cache.layers.extend(DynamicLayer() for _ in range(max(specs) + 1 - len(cache.layers)))
+    loans = {index: _current_loan(cache.layers[index], index, cached) for index in specs}
+    start = min(
+        loan.start if loan else _first_token(cache.layers[index], specs[index], len(padding), cached)
+        for index, loan in loans.items()
+    )
+    lease = _lease_for(_Need(next(iter(specs.values())).group, padding, start, cached + new, pool), cache, loans)
+    for index, loan in loans.items():
+        if not (loan and loan.lease is lease and loan.can_grow(specs[index])):
+            loan = _take_in(lease, cache.layers[index], index, specs[index], cached)
+        loan.written = cached + new
+    if isinstance(lease, _PagedLease):
+        lease.trim()
+        lease.allocate(cached, cached + new, chunk_tokens)
+    return lease.tables
 
 
-def is_plain(layer: Any) -> bool:
-    """Whether a cache's layer just grows, and can be cropped."""
-    return _stock_type(layer) is DynamicLayer
+def commit(cache: Cache, specs: Mapping[int, PagedSpec], stop: int) -> None:
+    """Makes the layers of a `reserve` hold the tokens up to `stop`, as their own `update` would have."""
+    for index in specs:
+        layer = cache.layers[index]
+        layer._hold(stop, keeps_past=not _forgets(layer))
+    lease = layer._loan.lease
+    if isinstance(lease, _PagedLease):
+        lease.trim()
+    elif lease.is_mostly_past(start := layer._loan.start, stop):
+        start = min(cache.layers[index]._loan.start for index in specs)
+        smaller = _ContiguousLease(_Need(lease.pool.group, [0] * len(lease.tables), start, stop, None))
+        for index, spec in specs.items():
+            _take_in(smaller, cache.layers[index], index, spec, stop)
 
 
-def is_sliding(layer: Any) -> bool:
-    """Whether a cache's layer keeps a window of the last tokens, and nothing else."""
-    return _stock_type(layer) is DynamicSlidingWindowLayer
+def append_latents(
+    cache: Cache, index: int, latent: torch.Tensor, rope_key: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`cache.update` for MLA that runs as a module, without a copy of what is cached. All are [batch, 1, tokens, _]."""
+    layer: Any = cache.layers[index] if _only_appends(cache) and index < len(cache.layers) else None
+    cached = layer.get_seq_length() if is_plain(layer) else 0
+    if not cached or (type(layer) is DynamicLayer and needs_gradient(layer.keys, layer.values)):
+        return cache.update(latent, rope_key, index)
+    widths, stop = (latent.shape[-1], rope_key.shape[-1]), cached + latent.shape[2]
+    specs = {index: PagedSpec(1, *widths, is_latent=True, dtype=latent.dtype, device=latent.device)}
+    reserve(cache, specs, [0] * len(latent), cached, latent.shape[2])
+    layer._loan.lease.write(index, cached, latent, rope_key)
+    commit(cache, specs, stop)
+    return layer._loan.lease.read(index, 0, stop)
 
 
-def is_native(cache: Any, windows: Mapping[int, int]) -> bool:
-    """Whether updating those layers of the cache would do no more than a Buffer does."""
-    if not isinstance(cache, Cache) or type(cache).update is not Cache.update or cache.offloading:
+def bind_states(layer: Any, conv_state: torch.Tensor, recurrent_state: torch.Tensor, length: int) -> None:
+    """Makes a stock linear-attention layer, which updates its states in place, keep them in these tensors."""
+    layer.lazy_initialization(conv_states=conv_state, recurrent_states=recurrent_state)
+    layer.conv_states[0], layer.recurrent_states[0] = conv_state, recurrent_state
+    layer.has_previous_state[0] = length > 0
+    if hasattr(layer, "cumulative_length_linear"):  # older versions of transformers do not count
+        layer.cumulative_length_linear.fill_(length)
+
+
+def can_adapt(cache: Any, windows: Mapping[int, int]) -> bool:
+    """Whether updating those layers of the cache would do no more than `reserve` and `commit` do."""
+    if not _only_appends(cache):
         return False
     if max(windows) >= len(cache.layers) and cache.layer_class_to_replicate is not DynamicLayer:
         return False
@@ -180,41 +289,104 @@ def is_native(cache: Any, windows: Mapping[int, int]) -> bool:
     )
 
 
-def layers_of(kwargs: dict[str, Any], count: int) -> list[Any]:
-    """At least so many, of the cache among a layer's arguments or else of one to throw away."""
-    if (cache := compat.cache_among(kwargs)) is None:
-        cache = DynamicCache()
-    cache.layers.extend(DynamicLayer() for _ in range(count - len(cache.layers)))
-    return cache.layers
+def is_plain(layer: Any) -> bool:
+    """Whether a cache's layer just grows, and so can be cropped."""
+    return type(layer) in (PagedLayer, DynamicLayer)
 
 
-def check_length(layer: Any, cached: int) -> None:
+def is_sliding(layer: Any) -> bool:
+    """Whether a cache's layer keeps a window of the last tokens, and nothing else."""
+    return type(layer) in (_PagedSlidingLayer, DynamicSlidingWindowLayer)
+
+
+def held_tensors(holder: Any) -> Iterator[torch.Tensor]:
+    """Of a cache or a part of one, of any class."""
+    if isinstance(holder, torch.Tensor):
+        yield holder
+    elif isinstance(holder, PagedLayer):
+        yield from (holder.keys, holder.values)
+    elif isinstance(holder, dict | list | tuple):
+        for item in holder.values() if isinstance(holder, dict) else holder:
+            yield from held_tensors(item)
+    elif hasattr(holder, "__dict__") and not callable(holder):
+        yield from held_tensors([value for name, value in vars(holder).items() if not name.startswith("_")])
+
+
+def held_bytes(holder: Any) -> int:
+    return sum(tensor.nbytes for tensor in held_tensors(holder))
+
+
+def _only_appends(cache: Any) -> bool:
+    return isinstance(cache, Cache) and type(cache).update is Cache.update and not cache.offloading
+
+
+def _forgets(layer: Any) -> bool:
+    """Whether it drops what leaves its window. Stock code stops that while it guesses tokens that it may crop again."""
+    return layer.is_sliding and not layer.record_past
+
+
+def _current_loan(layer: Any, index: int, cached: int) -> _Loan | None:
+    """The layer's loan, if that still has all its tokens. A layer that was only looked at becomes paged again."""
     if (length := layer.get_seq_length()) != cached:
         raise KTransformersError(
             f"the cache's layers hold {cached} and {length} tokens. It is another model's, or a call with it failed."
         )
+    loan: _Loan | None = vars(layer).get("_loan")
+    if loan is None or loan.index != index or not loan.is_of(layer):
+        return None
+    if isinstance(layer, PagedLayer):
+        return loan
+    start = cached - layer.keys.shape[2] if cached else 0
+    if not loan.lease.tables[0].origin <= start < cached <= loan.written:
+        return None
+    keys, values = loan.lease.read(index, start, cached)
+    if not (layer.keys.is_set_to(keys) and layer.values.is_set_to(values)):
+        return None
+    loan.start, loan.stop = start, cached
+    _make_paged(layer, loan)
+    return loan
 
 
-def check_shape(stored: torch.Tensor, expected: Sequence[int]) -> None:
-    if stored.shape != expected:
-        raise KTransformersError(
-            f"the cache is from another model or batch: it holds {list(stored.shape)}, "
-            f"where {list(expected)} would fit."
-        )
+def _first_token(layer: Any, spec: PagedSpec, sequences: int, cached: int) -> int:
+    """Of those that a stock layer holds. Raises if they do not have the spec's shape."""
+    if not cached:
+        return 0
+    for stored, width in ((layer.keys, spec.key_width), (layer.values, spec.value_width)):
+        if stored.shape != (expected := (sequences, spec.kv_heads, layer.keys.shape[2], width)):
+            raise KTransformersError(
+                f"the cache is from another model or batch: it holds {list(stored.shape)}, "
+                f"where {list(expected)} would fit."
+            )
+    return cached - layer.keys.shape[2]
 
 
-def reserve(layer: Any, layout: RowLayout, sequences: int, cached: int, new: int) -> Buffer:
-    """A buffer with the layer's tokens, and room for more. The layer gets the new ones only in `commit`."""
-    check_length(layer, cached)
-    buffer: Buffer | None = vars(layer).get("_native_buffer")
-    is_current = buffer is not None and (type(layer) is _Decoding or buffer.is_behind(layer, cached))
-    if buffer is not None and is_current and buffer.has_room(sequences, cached + new):
-        return buffer
-    buffer = layer._native_buffer = None
-    return Buffer(layer, layout, sequences, cached, new)
+def _lease_for(need: _Need, cache: Cache, loans: Mapping[int, _Loan | None]) -> _Lease:
+    """One that these layers or others of the cache have, or else a new one."""
+    others = (layer._loan for layer in cache.layers if isinstance(layer, PagedLayer))
+    for lease in (loan.lease for loan in chain(loans.values(), others) if loan):
+        # A layer that was taken out of the cache may still hold its place in the lease.
+        joining = (index for index, loan in loans.items() if not loan or loan.lease is not lease)
+        if lease.fits(need) and all(i not in lease.loans or lease.loans[i].is_of(cache.layers[i]) for i in joining):
+            return lease
+    return _PagedLease(need.pool, need.padding) if need.pool else _ContiguousLease(need)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: type) -> Any:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+def _take_in(lease: _Lease, layer: Any, index: int, spec: PagedSpec, cached: int) -> _Loan:
+    """Copies the layer's tokens into the lease. Their old memory is freed before the next layer's are copied."""
+    start, stored = _first_token(layer, spec, len(lease.tables), cached), (layer.keys, layer.values)
+    if (old := vars(layer).pop("_loan", None)) and old.is_of(layer):
+        del old.lease.pool.caches[old.index, 0], old.lease.loans[old.index]
+    if isinstance(lease, _ContiguousLease):
+        lease.pool.add_cache((index, 0), spec)
+    if cached:
+        lease.write(index, start, *stored)
+    if not layer.is_initialized:
+        layer.lazy_initialization(*[lease.pool.caches[index, 0]] * 2)
+    _make_paged(layer, loan := _Loan(lease, layer, index, start, cached))
+    return loan
+
+
+def _make_paged(layer: Any, loan: _Loan) -> None:
+    del layer.keys, layer.values
+    layer._loan = loan
+    layer.__class__ = _PagedSlidingLayer if layer.is_sliding else PagedLayer

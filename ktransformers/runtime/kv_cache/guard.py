@@ -14,7 +14,7 @@ from transformers.cache_utils import DynamicLayer
 
 from ktransformers import compat
 from ktransformers.errors import InputError
-from ktransformers.runtime.kv_cache.adapter import LazyLayer, is_plain, is_sliding
+from ktransformers.runtime.kv_cache.adapter import PagedLayer, is_plain, is_sliding
 
 _STOCK_CACHES = (DynamicCache, StaticCache)  # another class may keep state beside its layers
 
@@ -117,8 +117,8 @@ def _can_cut_back(layers: list[Any], start: int) -> bool:
 def _cut_back(layer: Any, start: int) -> None:
     if (length := layer.get_seq_length()) == start:
         return
-    if isinstance(layer, LazyLayer) and is_plain(layer):
-        return layer.crop(start - length)  # which keeps a GPU's pages
+    if isinstance(layer, PagedLayer) and is_plain(layer):
+        return layer.crop(start - length)  # which keeps a GPU's blocks
     # Not by `crop`, since the keys may have grown and the values not yet.
     layer.keys, layer.values = layer.keys[..., :start, :], layer.values[..., :start, :]
     if is_sliding(layer):

@@ -1,38 +1,153 @@
-"""The cache of a batch whose sequences come and go. Its owner decides which pages each one has."""
+"""The KV cache manager: it allocates, forks, snapshots and frees all that the layers keep of the engine's sequences.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+Native layers keep their keys and values in blocks, and a family's recurrent layers keep their states in a slot. Other
+layers that run as modules write to a stock transformers cache, of which each sequence has its own.
+"""
 
-from ktransformers.kernels.gpu.attention import BLOCK_SIZE
-from ktransformers.runtime.kv_cache.adapter import RowLayout, aligned_zeros
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import DynamicCache, PreTrainedConfig
+
+from ktransformers.kernels.devices import CPU
+from ktransformers.runtime.kv_cache import adapter
+from ktransformers.runtime.kv_cache.blocks import NO_BLOCK, BlockPool, BlockTable, StatePool, block_pools
+from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, Capacity, Group
+
+_FULL = (CPU, 0)  # this group always exists, if only to count the tokens
+
+
+@dataclass(eq=False)
+class SequenceCache:
+    block_tables: dict[Group, BlockTable]
+    state_slot: int | None = None
+    stock: Any = None  # for the layers that run as modules
+
+    @property
+    def full_table(self) -> BlockTable:
+        """All groups without a window take and share their blocks alike, so this one stands for them."""
+        return self.block_tables[_FULL]
+
+    @property
+    def sliding_tables(self) -> list[BlockTable]:
+        return [table for table in self.block_tables.values() if table.pool.window]
+
+    def last_resumable(self, length: int) -> int:
+        """That length if its sliding windows are whole there, or else the last block boundary at which they are."""
+        while (shorter := min((_before_hole(table, length) for table in self.sliding_tables), default=length)) < length:
+            length = shorter
+        return length
 
 
 @dataclass(frozen=True)
-class Feed:
-    """One sequence's part in a ragged batch."""
+class StockLayers:
+    """What the layers that run as modules keep in a stock cache."""
 
-    tokens: Sequence[int]
-    cached: int
-    pages: list[int]  # for the native layers; a page has the same number in all of them
-    cache: Any  # a stock one, for the other layers
-
-
-class Pages(Protocol):
-    """Of all the native layers on one device."""
-
-    def copy(self, source: int, target: int) -> None: ...
+    config: PreTrainedConfig | None = None  # to make a cache from. Without it, the model makes its own.
+    growing: list[int] = field(default_factory=list)  # the layers that add a row for each token
+    changing: list[int] = field(default_factory=list)  # those that cannot be cut back, and so need snapshots
 
 
-class CpuPages:
-    """The system gives a page its memory when it is first written."""
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """What a sequence overwrites as it goes on, at one of its lengths."""
 
-    def __init__(self, layouts: Mapping[int, RowLayout], count: int) -> None:
-        self.layers = {
-            index: aligned_zeros((count, layout.heads, BLOCK_SIZE, layout.width), layout.dtype)
-            for index, layout in layouts.items()
-        }
+    states: dict[CacheId, torch.Tensor]
+    stock_layers: dict[int, Any]
+    bytes: int
 
-    def copy(self, source: int, target: int) -> None:
-        for pages in self.layers.values():
-            pages[target] = pages[source]
+
+class KVCacheManager:
+    def __init__(
+        self,
+        specs: Mapping[int, CacheSpec],
+        capacity: Capacity,
+        stock: StockLayers,
+        gpu_pools: Mapping[Group, BlockPool],
+    ) -> None:
+        """A GPU's blocks come from `gpu_pools`, which the model has allocated already."""
+        paged = {(layer, n): each for layer, spec in specs.items() for n, each in enumerate(spec.paged)}
+        states = {(layer, n): each for layer, spec in specs.items() for n, each in enumerate(spec.states)}
+        in_ram = {key: spec for key, spec in paged.items() if spec.device == CPU}
+        self.pools = {_FULL: BlockPool(_FULL, capacity.num_blocks(0))} | block_pools(in_ram, capacity)
+        for group in {spec.group for spec in paged.values()} - self.pools.keys():
+            self.pools[group] = gpu_pools[group].lend(capacity.num_blocks(gpu_pools[group].window))
+        self.full_pool = self.pools[_FULL]
+        self.state_pool = StatePool(states, capacity.sequences)
+        self.has_windows = any(pool.window for pool in self.pools.values())
+        self.needs_snapshots = bool(states or stock.changing)
+        self._stock = stock
+
+    def reset(self) -> None:
+        """Takes everything back, whatever state the sequences are in."""
+        for pool in self.pools.values():
+            pool.release_all()
+        self.state_pool.release_all()
+
+    def new_sequence(self) -> SequenceCache:
+        return self._open({group: BlockTable(pool) for group, pool in self.pools.items()}, 0, None)
+
+    def fork(self, source: SequenceCache, length: int, snapshot: Snapshot | None) -> SequenceCache:
+        """A sequence that goes on from the first tokens of `source`. The snapshot must be from that length."""
+        if self.needs_snapshots and snapshot is None:
+            raise ValueError(f"a recurrent state cannot go back to {length} tokens without a snapshot")
+        if source.last_resumable(length) != length:
+            raise ValueError(f"the sliding window before token {length} has been freed")
+        tables = {group: table.fork(length) for group, table in source.block_tables.items()}
+        sequence = self._open(tables, length, snapshot)
+        for index in self._stock.growing:
+            layer = source.stock.layers[index]
+            sequence.stock.update(layer.keys[..., :length, :], layer.values[..., :length, :], index)
+        for index, layer in snapshot.stock_layers.items() if snapshot else ():
+            sequence.stock.layers[index] = _copy(layer)
+        return sequence
+
+    def allocate(self, sequence: SequenceCache, start: int, stop: int) -> None:
+        """Room for those tokens in the groups without a window. A sliding table gets its blocks step by step."""
+        for table in sequence.block_tables.values():
+            if not table.pool.window:
+                table.allocate(start, stop)
+
+    def snapshot(self, sequence: SequenceCache) -> Snapshot:
+        states = {} if sequence.state_slot is None else self.state_pool.save(sequence.state_slot)
+        layers = {index: _copy(sequence.stock.layers[index]) for index in self._stock.changing}
+        return Snapshot(states, layers, adapter.held_bytes([states, layers]))
+
+    def truncate(self, sequence: SequenceCache, length: int) -> None:
+        """Frees the blocks past that length, and the states, which only a snapshot can bring back."""
+        for table in sequence.block_tables.values():
+            table.truncate(length)
+        if sequence.state_slot is not None:
+            self.state_pool.free.append(sequence.state_slot)
+            sequence.state_slot = None
+        for index in self._stock.changing:
+            sequence.stock.layers[index] = None
+
+    def _open(self, tables: dict[Group, BlockTable], length: int, snapshot: Snapshot | None) -> SequenceCache:
+        config, states = self._stock.config, self.state_pool.states
+        sequence = SequenceCache(tables, stock=None if config is None else DynamicCache(config=config))
+        if states:
+            slot = sequence.state_slot = self.state_pool.take(snapshot.states if snapshot else {})
+            for layer in {layer for layer, _ in states} if sequence.stock is not None else ():
+                conv, recurrent = (states[layer, number][slot : slot + 1] for number in range(2))
+                adapter.bind_states(sequence.stock.layers[layer], conv, recurrent, length)
+        return sequence
+
+
+def _before_hole(table: BlockTable, length: int) -> int:
+    """That length, or else the end of the last block before the first hole in its window."""
+    window = table.span(table.window_start(length), length)
+    if NO_BLOCK not in (blocks := table.blocks[window]):
+        return length
+    hole = window.start + blocks.index(NO_BLOCK)
+    return (
+        next((index for index in range(hole, 0, -1) if table.blocks[index - 1] != NO_BLOCK), 0) * table.pool.block_size
+    )
+
+
+def _copy(layer: Any) -> Any:
+    """A plain deep copy of a view would take all that it is a view of."""
+    return copy.deepcopy(layer, {id(tensor): tensor.clone() for tensor in adapter.held_tensors(layer)})

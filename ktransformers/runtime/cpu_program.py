@@ -1,0 +1,148 @@
+"""A span of native layers on the CPU: one call of csrc/stack/program.h, with the weights in the form that it takes."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ktransformers.kernels.cpu import as_array, native
+from ktransformers.runtime import rope
+from ktransformers.runtime.experts.backend import RouterConfig
+from ktransformers.runtime.forward_batch import ForwardBatch
+from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec
+from ktransformers.runtime.program import (
+    Executor,
+    Experts,
+    LatentWeights,
+    Linear,
+    Pairing,
+    Program,
+    Slice,
+    rope_columns,
+    specs_by_group,
+)
+from ktransformers.weights.packed import PackedMatrix
+
+CHUNK_TOKENS = 2048  # More would give each expert more tokens, and take more scratch memory.
+
+
+class CpuProgram(Program, Executor):
+    def __init__(self, cpu: native.Cpu, hidden_size: int, specs: Mapping[int, CacheSpec]) -> None:
+        self._cpu, self._native, self.specs = cpu, native.Program(hidden_size), specs
+        self.hidden = self._native.hidden
+        self.specs_by_group, self.gpu_pools, self.chunk_tokens = specs_by_group(specs), {}, CHUNK_TOKENS
+        self._caches: list[tuple[CacheId, int]] = []  # of each attention step, with the number of its group
+        self._rope: dict[str | None, range] = {}
+
+    def turn(self) -> AbstractContextManager[None]:
+        return nullcontext()  # each call has its own registers
+
+    def run(
+        self, batch: ForwardBatch, hidden: torch.Tensor, tables: rope.Tables, output_rows: list[int] | None
+    ) -> torch.Tensor:
+        block_tables = [[entry.cache.block_tables[group] for group in self.specs_by_group] for entry in batch.entries]
+        sequences = [
+            (entry.num_new, entry.num_cached, entry.padding, [table.blocks for table in own])
+            for entry, own in zip(batch.entries, block_tables, strict=True)
+        ]
+        first = block_tables[0]  # all have the same pools and origins
+        caches = [(first[group].pool.caches[key].numpy(), group, first[group].origin) for key, group in self._caches]
+        rows = as_array(hidden.cpu()).reshape(-1, self.hidden.width)
+        cos, sin = (as_array(table.cpu()) for table in tables.side_by_side(self._rope, len(hidden)))
+        out = self._native.run(self._cpu, rows, cos, sin, sequences, caches, output_rows, CHUNK_TOKENS)
+        return torch.from_numpy(out).to(hidden)
+
+    def add_register(self, width: int, is_exact: bool = False) -> Slice:
+        return self._native.add_register(width)
+
+    def norm(self, source: Slice, weight: torch.Tensor, epsilon: float, offset: float, out: Slice) -> None:
+        self._native.norm(source, as_array(weight), epsilon, offset, out)
+
+    def linears(self, source: Slice, linears: Sequence[tuple[Linear, Slice]]) -> None:
+        packed = []
+        for linear, out in linears:
+            if matrix := _matrix(linear):
+                packed.append((matrix.native, _bias(linear), out))
+            else:
+                self._native.dense(source, as_array(linear.weight), _bias(linear), out)
+        if packed:
+            self._native.linear(source, packed)
+
+    def clamp(self, values: Slice, limit: float) -> None:
+        self._native.clamp(values, limit)
+
+    def scale(self, values: Slice, factor: float) -> None:
+        self._native.scale(values, factor)
+
+    def rotate(self, values: Slice, pairing: Pairing, layer_type: str | None) -> None:
+        self._native.rotate(values, pairing, rope_columns(self._rope, layer_type, values).start)
+
+    def grouped_attention(
+        self,
+        queries: Slice,
+        keys: Slice,
+        values: Slice,
+        cache: CacheId,
+        scale: float,
+        sinks: torch.Tensor | None,
+        out: Slice,
+    ) -> None:
+        self._native.grouped_attention(queries, keys, values, scale, self._use(cache), _array(sinks), out)
+
+    def latent_attention(self, queries: Slice, latents: Slice, cache: CacheId, mla: LatentWeights, out: Slice) -> None:
+        up = mla.packed_kv_b
+        assert up is not None
+        self._use(cache)
+        weights = up.keys.native, up.values.native, up.keys_are_transposed
+        self._native.latent_attention(queries, latents, *weights, mla.scaling, mla.absorb_for_prefill, out)
+
+    def route(self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None) -> None:
+        self._native.route(logits, native.Router(**asdict(config)), _array(bias))
+
+    def submit_experts(self, source: Slice, experts: Experts) -> None:
+        assert experts.backend.native is not None
+        self._native.submit_experts(source, experts.backend.native)
+
+    def wait_experts(self, out: Slice) -> None:
+        self._native.wait_experts(out)
+
+    def fused_mlp(self, source: Slice, gate: Linear, up: Linear, down: Linear, out: Slice) -> bool:
+        """As one expert, the wide middle is never stored in fp32. But that would copy the biases."""
+        first, second, last = _matrix(gate), _matrix(up), _matrix(down)
+        if not (first and second and last) or last.is_reordered or any(_bias(x) is not None for x in (gate, up, down)):
+            return False
+        self._native.mlp(source, native.Experts([(first.native, second.native, last.native)], native.Gating()), out)
+        return True
+
+    def activate(self, gate: Slice, up: Slice) -> None:
+        self._native.activate(gate, up)
+
+    def gate(self, values: Slice, logits: Slice) -> None:
+        self._native.gate(values, logits)
+
+    def add(self, values: Slice, factor: float) -> None:
+        self._native.add(values, factor)
+
+    def keep_output_rows(self, still_needed: Slice) -> None:
+        self._native.keep_output_rows(still_needed)
+
+    def _use(self, cache: CacheId) -> int:
+        """Gives that cache to the next attention step, and returns its window."""
+        spec = self.specs[cache[0]].paged[cache[1]]
+        self._caches.append((cache, list(self.specs_by_group).index(spec.group)))
+        return spec.window
+
+
+def _matrix(linear: Linear) -> PackedMatrix | None:
+    return getattr(linear.weight, "matrix", None)
+
+
+def _bias(linear: Linear) -> NDArray[np.float32] | None:
+    return _array(getattr(linear, "bias", None))
+
+
+def _array(tensor: torch.Tensor | None) -> NDArray[np.float32] | None:
+    return None if tensor is None else as_array(tensor)

@@ -1,0 +1,216 @@
+"""Runs a GPU program: prefill a chunk at a time, and decode as a CUDA graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby, takewhile
+from typing import Any
+
+import torch
+
+from ktransformers.errors import KTransformersError
+from ktransformers.kernels.gpu.attention import LatentShape, choose_backend
+from ktransformers.kernels.self_check import first_passing, require_close
+from ktransformers.runtime import rope
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, take_rows
+from ktransformers.runtime.gpu.frame import Frame
+from ktransformers.runtime.gpu.program import GpuProgram, Step
+from ktransformers.runtime.gpu_resources import GpuResources
+from ktransformers.runtime.kv_cache.blocks import MORE_ROOM, block_pools
+from ktransformers.runtime.kv_cache.spec import Capacity
+from ktransformers.runtime.program import Executor, specs_by_group
+
+_GRAPH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)  # a batch is padded to the next of these
+_KEPT_GRAPHS = len(_GRAPH_SIZES)
+_REPLAY_TOLERANCE = 0.01  # a replay runs the same kernels, but cuBLAS may choose others in a graph
+# So few tokens attend one by one, which spreads a long context over the GPU, and spares expanding its latents.
+_FEW_TOKENS = 16
+_FEW_LATENT_TOKENS = 512
+
+Replay = Callable[[], None]
+
+
+class GpuStage:
+    """What the native layers on one GPU have in common. Which of them make up a span may change from call to call."""
+
+    def __init__(self, resources: GpuResources, programs: Sequence[GpuProgram]) -> None:
+        setup, shapes = resources.setup, [shape for program in programs for shape in program.shapes]
+        self.resources = resources
+        self.backend = choose_backend(resources.gpu, setup.attention_backend, shapes)
+        specs = {key: spec for program in programs for key, spec in program.caches.items()}
+        self.pools = block_pools(specs, Capacity(setup.cache_tokens))
+        self.graph_modes = ["whole", "piecewise"] if setup.uses_graphs else []  # that have not failed yet
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GpuStage":
+        return self
+
+
+@dataclass
+class _Graph:
+    frame: Frame
+    addresses: list[int]  # of the caches, which move only if a pool must grow
+    replay: Replay | None = None
+
+
+class GpuExecutor(Executor):
+    def __init__(self, stage: GpuStage, program: GpuProgram) -> None:
+        self._stage, self._gpu, self.program = stage, stage.resources.gpu, program
+        self.specs_by_group = specs_by_group(program.specs)
+        self.gpu_pools = {spec.group: stage.pools[spec.group] for spec in program.caches.values()}
+        self.chunk_tokens = stage.resources.setup.chunk_tokens
+        self._graphs: dict[int, _Graph] = {}  # by batch size, the last used last
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        handoff = self.program.handoff
+        try:
+            with self._stage.resources.turn, torch.no_grad(), handoff.session() if handoff else nullcontext():
+                yield
+        except torch.OutOfMemoryError:
+            raise KTransformersError(f"{self._gpu.device} has run out of memory. {MORE_ROOM}") from None
+
+    def run(
+        self, batch: ForwardBatch, hidden: torch.Tensor, tables: rope.Tables, output_rows: list[int] | None
+    ) -> torch.Tensor:
+        """The entries of one token at the start of the batch go through a graph."""
+        columns = self.program.rope_columns
+        inputs = [
+            hidden.flatten(0, 1),
+            *(each[:, :columns] for each in tables.side_by_side(self.program.rope, len(hidden))),
+        ]
+        inputs = [rows.to(self._gpu.device) for rows in inputs]
+        decoding = takewhile(lambda entry: entry.num_new == 1 and entry.padding <= entry.num_cached, batch.entries)
+        count = min(len(list(decoding)), self.chunk_tokens)
+        if count == len(batch.entries):
+            out = self._decode(batch.entries, inputs).to(hidden.dtype, copy=True)
+        else:
+            out = torch.zeros_like(inputs[0])
+            if count:
+                out[:count] = self._decode(batch.entries[:count], [rows[:count] for rows in inputs])
+            self._prefill(list(zip(batch.entries, batch.row_ranges(), strict=True))[count:], inputs, out)
+        return take_rows(out, output_rows).to(hidden.device)
+
+    def _decode(self, entries: Sequence[BatchEntry], inputs: list[torch.Tensor]) -> torch.Tensor:
+        # Repeating the last entry costs little, as it has the same experts, and it keeps the graphs few.
+        count = len(entries)
+        size = next((size for size in _GRAPH_SIZES if size >= count), count)
+        graph = self._graph(size)
+        graph.frame.fill(ForwardBatch([*entries, *[entries[-1]] * (size - count)]))
+        for target, rows in zip(self._inputs_of(graph.frame), inputs, strict=True):
+            target.copy_(rows if size == count else torch.cat([rows, rows[-1].expand(size - count, -1)]))
+        if graph.replay is None:
+            graph.replay = self._run_and_capture(graph.frame)
+        else:
+            graph.replay()
+        return graph.frame.rows(self.program.hidden)[:count]
+
+    def _graph(self, size: int) -> _Graph:
+        caches = [self.gpu_pools[spec.group].caches[key] for key, spec in self.program.caches.items()]
+        addresses = [*(cache.data_ptr() for cache in caches), *(pool.num_blocks for pool in self.gpu_pools.values())]
+        graph = self._graphs.pop(size, None)
+        if graph is None or graph.addresses != addresses:
+            with torch.inference_mode(False):  # it is written to again, in any mode
+                graph = _Graph(self._frame(size, has_decoders=True), addresses)
+            graph.frame.is_decoding = True
+        self._graphs[size] = graph
+        if len(self._graphs) > _KEPT_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        return graph
+
+    def _run_and_capture(self, frame: Frame) -> Replay:
+        """Runs the frame's step, and returns what runs later ones. A step gives the same result if it is repeated."""
+        eager, hidden = partial(_run_steps, self.program.steps, frame), frame.rows(self.program.hidden)
+        modes, inputs = self._stage.graph_modes, hidden.clone()
+        eager()
+        if not modes or not hidden.isfinite().all():  # which is reported later
+            return eager
+        expected = hidden.clone()
+
+        def check(mode: str) -> Replay:
+            replay = self._capture(frame, is_whole=mode == "whole")
+            hidden.copy_(inputs)
+            replay()
+            require_close("its replay", hidden, expected, _REPLAY_TOLERANCE)
+            return replay
+
+        words = {"problem": "a {} CUDA graph cannot be used", "outcome": "Decoding will be slower."}
+        mode, replay = first_passing(modes, check, fallback="eager", is_required=False, **words)
+        self._stage.graph_modes = modes[modes.index(mode) :] if replay else []
+        if replay is None:
+            hidden.copy_(inputs)
+            eager()
+        return replay or eager
+
+    def _capture(self, frame: Frame, is_whole: bool) -> Replay:
+        """As one graph or, piecewise, as graphs with eager steps between them."""
+        handoff = self.program.handoff
+        handoff = handoff if is_whole and handoff and handoff.is_capturable else None
+
+        def is_eager(step: Step) -> bool:
+            if step.attends:
+                return not (is_whole and self._stage.backend.is_capturable)
+            return step.involves_cpu and handoff is None
+
+        parts = [(eager, partial(_run_steps, list(run), frame)) for eager, run in groupby(self.program.steps, is_eager)]
+        replays = [work if eager else (handoff or self._gpu).capture(work) for eager, work in parts]
+
+        def replay() -> None:
+            for part in replays:
+                part()
+
+        return replay
+
+    def _prefill(
+        self, entries: Sequence[tuple[BatchEntry, range]], inputs: list[torch.Tensor], out: torch.Tensor
+    ) -> None:
+        """Each entry comes with its rows of the inputs and of `out`."""
+        cached = min(max(entry.num_cached, entry.padding) for entry, _ in entries)
+        is_latent = any(isinstance(shape, LatentShape) for shape in self.program.shapes)
+        few = max(_FEW_TOKENS, min(_FEW_LATENT_TOKENS, cached // 16) if is_latent else 0)
+        for chunk in _chunks(entries, self.chunk_tokens):
+            sizes = [entry.num_new for entry, _ in chunk]
+            frame = self._frame(sum(sizes), has_decoders=sum(sizes) <= few)
+            frame.fill(ForwardBatch([entry for entry, _ in chunk]))
+            for target, source in zip(self._inputs_of(frame), inputs, strict=True):
+                for rows, (_, place) in zip(target.split(sizes), chunk, strict=True):
+                    rows.copy_(source[place])
+            _run_steps(self.program.steps, frame)
+            for rows, (_, place) in zip(frame.rows(self.program.hidden).split(sizes), chunk, strict=True):
+                out[place] = rows
+            del frame  # before the next one is allocated
+        for backend in self.program.hybrids:
+            backend.refresh()
+
+    def _frame(self, tokens: int, has_decoders: bool) -> Frame:
+        program = self.program
+        frame = Frame(self._gpu, self._stage.backend, self.gpu_pools, program.registers, program.rope_columns, tokens)
+        if has_decoders:
+            frame.use_decoders(program.shapes)
+        return frame
+
+    def _inputs_of(self, frame: Frame) -> list[torch.Tensor]:
+        return [frame.rows(self.program.hidden), frame.cos, frame.sin]
+
+
+def _run_steps(steps: Sequence[Step], frame: Frame) -> None:
+    for step in steps:
+        step.run(frame)
+
+
+def _chunks(entries: Sequence[tuple[BatchEntry, range]], limit: int) -> Iterator[list[tuple[BatchEntry, slice]]]:
+    """The tokens that are not padding, in chunks of even sizes, so that the last is not too short to be streamed."""
+    total = sum(max(0, entry.length - max(entry.num_cached, entry.padding)) for entry, _ in entries)
+    room = size = total and -(-total // -(-total // limit))
+    chunk: list[tuple[BatchEntry, slice]] = []
+    for entry, rows in entries:
+        start = max(entry.num_cached, entry.padding)
+        while count := min(max(0, entry.length - start), room):
+            row = rows[start - entry.num_cached]
+            chunk.append((replace(entry, num_cached=start, num_new=count), slice(row, row + count)))
+            room, start = room - count, start + count
+            if not room:
+                yield chunk
+                chunk, room = [], size
+    if chunk:
+        yield chunk

@@ -1,0 +1,108 @@
+"""What a layer keeps of a sequence, and how much memory that takes. Families declare it, and all else reads it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+
+from ktransformers.kernels.devices import CPU
+from ktransformers.kernels.gpu.attention import BLOCK_SIZE
+
+CacheId = tuple[int, int]  # a layer's index, and the number of a cache or a state in its spec
+Group = tuple[torch.device, int]  # a device and a window. The caches of one group share their block tables.
+
+MAX_RUNNING = 16  # the engine's defaults, for which a GPU's cache is planned
+GPU_STEP_TOKENS = 8192
+_CPU_ROW_ALIGNMENT = 16  # values, as csrc/stack/attention.h has it
+_CHECKPOINT_SHARE = 16  # a sliding group has this fraction of the tokens to spare, for prefix reuse
+
+
+@dataclass(frozen=True)
+class PagedSpec:
+    """A row for each token and KV head, which holds a key and then a value. MLA has a latent and a RoPE key instead."""
+
+    kv_heads: int
+    key_width: int
+    value_width: int
+    window: int = 0  # a query sees this many keys, its own included; 0 for all
+    is_latent: bool = False
+    dtype: torch.dtype = torch.float32
+    device: torch.device = CPU
+
+    @property
+    def group(self) -> Group:
+        return self.device, self.window
+
+    @property
+    def value_start(self) -> int:
+        return self.key_width if self.is_latent else self._aligned(self.key_width)
+
+    @property
+    def row_width(self) -> int:
+        return self._aligned(self.value_start + self.value_width)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.kv_heads * self.row_width * self.dtype.itemsize
+
+    def split(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views of the keys and of the values."""
+        return rows.narrow(-1, 0, self.key_width), rows.narrow(-1, self.value_start, self.value_width)
+
+    def _aligned(self, width: int) -> int:
+        return -(-width // _CPU_ROW_ALIGNMENT) * _CPU_ROW_ALIGNMENT if self.device == CPU else width
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A tensor of fixed size for each sequence, such as a recurrent state or the tail of a convolution."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+    device: torch.device = CPU
+
+    @property
+    def slot_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """Of one layer."""
+
+    paged: tuple[PagedSpec, ...] = ()
+    states: tuple[StateSpec, ...] = ()
+
+    def to(self, device: torch.device, kv_dtype: torch.dtype) -> "CacheSpec":
+        """A family declares the shapes. The plan decides where they lie, and how precise the keys and values are."""
+        return CacheSpec(
+            tuple(replace(each, device=device, dtype=kv_dtype) for each in self.paged),
+            tuple(replace(each, device=device) for each in self.states),
+        )
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a KV cache has room for."""
+
+    tokens: int  # of all sequences together
+    sequences: int = MAX_RUNNING  # that run at once
+    step_tokens: int = GPU_STEP_TOKENS  # that one step may prefill
+
+    def num_blocks(self, window: int) -> int:
+        """A sliding group needs each running sequence's window, the tokens of one step, and some checkpoints."""
+        total = blocks_for(self.tokens)
+        in_use = self.sequences * (blocks_for(window) + 2) + blocks_for(self.step_tokens) + 1
+        return min(total, in_use + total // _CHECKPOINT_SHARE) if window else total
+
+    def bytes_by_device(self, specs: Iterable[PagedSpec]) -> Counter[torch.device]:
+        sizes: Counter[torch.device] = Counter()
+        for spec in specs:
+            sizes[spec.device] += self.num_blocks(spec.window) * BLOCK_SIZE * spec.token_bytes
+        return sizes
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)

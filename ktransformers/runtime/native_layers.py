@@ -1,0 +1,126 @@
+"""The decoder layers that can run natively: which of them still can, and the programs that run them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ktransformers.kernels.cpu import native
+from ktransformers.kernels.devices import CPU
+from ktransformers.runtime import masks
+from ktransformers.runtime.cpu_program import CpuProgram
+from ktransformers.runtime.gpu_resources import GpuResources
+from ktransformers.runtime.kv_cache.blocks import BlockPool
+from ktransformers.runtime.kv_cache.spec import CacheSpec, Group
+from ktransformers.runtime.program import Executor, LayerComposer
+from ktransformers.runtime.watch import Watch, any_global_hook, hook_count, is_stock
+
+if TYPE_CHECKING:
+    from ktransformers.runtime.gpu.executor import GpuStage
+    from ktransformers.runtime.gpu.program import GpuProgram
+
+RECORDED_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")  # only modules give these
+_READ_ON_EACH_CALL = ("num_hidden_layers", "sliding_window", "clip_qkv", "rope_interleave")  # by stock code
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The parts of the decoder that are as they were loaded."""
+
+    windows: dict[int, int] = field(default_factory=dict)  # of those layers, in order
+    spans: list[range] = field(default_factory=list)  # of neighbours among them on one device
+    has_stock_ends: bool = False  # the rotary module and the final norm, and nobody looks at the decoder's output
+    hook_count: int | None = None  # when it was made; None if it is to be made again at once
+
+
+class NativeLayers:
+    def __init__(
+        self,
+        decoder: Any,
+        family: LayerComposer,
+        specs: Mapping[int, CacheSpec],
+        cpu: native.Cpu,
+        gpus: Mapping[torch.device, GpuResources],
+    ) -> None:
+        """`specs` are those that the plan gives the native layers. A layer runs where its cache lies."""
+        self.decoder, self._family, self._cpu, self._gpus = decoder, family, cpu, gpus
+        self.devices = {index: spec.paged[0].device for index, spec in specs.items()}
+        self.specs = {index: self._widened(index, spec) for index, spec in specs.items()}
+        self.layers = list(decoder.layers)
+        self.watches = {index: Watch(decoder.layers[index]) for index in specs}
+        self._ends = {name: Watch(decoder._modules[name]) for name in ("norm", "rotary_emb")}
+        self._settings = self._current_settings()
+        self._stages: dict[torch.device, GpuStage] = {}
+        self.executors: dict[tuple[range, bool], Executor] = {}
+
+    def survey(self) -> Survey:
+        decoder, config = self.decoder, self.decoder.config
+        if (
+            self._current_settings() != self._settings
+            or list(decoder.layers) != self.layers
+            or any(getattr(config, name, False) for name in RECORDED_OUTPUTS)
+            or not masks.is_causal(config, {})
+            or any_global_hook()
+        ):
+            return Survey()
+        windows = {i: self.specs[i].paged[0].window for i, watch in self.watches.items() if watch.is_as_it_was()}
+        has_stock_ends = not decoder._forward_hooks and all(
+            decoder._modules[name] is watch.module and is_stock(watch.module, decoder) and watch.is_as_it_was()
+            for name, watch in self._ends.items()
+        )
+        is_settled = has_stock_ends and len(windows) == len(self.watches)  # removing a hook leaves no trace
+        return Survey(windows, self._spans(windows), has_stock_ends, hook_count() if is_settled else None)
+
+    def executor(self, span: range, with_norm: bool = False) -> Executor:
+        """What runs those layers, and then perhaps the decoder's final norm."""
+        if (span, with_norm) not in self.executors:
+            build = self._on_cpu if self.devices[span[0]] == CPU else self._on_gpu
+            self.executors[span, with_norm] = build(span, with_norm)
+        return self.executors[span, with_norm]
+
+    def gpu_pools(self) -> dict[Group, BlockPool]:
+        return {group: pool for stage in self._stages.values() for group, pool in stage.pools.items()}
+
+    def gpu_cache_tokens(self, device: torch.device) -> int:
+        """What its blocks have room for, as planned or as they have grown since."""
+        full = self.gpu_pools().get((device, 0))
+        return full.num_blocks * full.block_size if full else self._gpus[device].setup.cache_tokens
+
+    def _widened(self, index: int, spec: CacheSpec) -> CacheSpec:
+        """The plan has read no weights, so it could not know whether they keep the cache within fp16's range."""
+        if spec.paged[0].dtype == torch.float16 and not self._family.fits_fp16(self.decoder.layers[index]):
+            return spec.to(CPU, torch.float32)
+        return spec
+
+    def _spans(self, indices: Iterable[int]) -> list[range]:
+        groups = groupby(enumerate(indices), lambda pair: (pair[1] - pair[0], self.devices[pair[1]]))
+        return [range(members[0][1], members[-1][1] + 1) for members in (list(group) for _, group in groups)]
+
+    def _current_settings(self) -> list[Any]:
+        return [getattr(self.decoder.config, name, None) for name in _READ_ON_EACH_CALL]
+
+    def _on_cpu(self, span: range, with_norm: bool) -> Executor:
+        program = CpuProgram(self._cpu, self.decoder.config.hidden_size, {i: self.specs[i] for i in span})
+        self._family.compose(program, self.decoder, span, with_norm)
+        return program
+
+    def _on_gpu(self, span: range, with_norm: bool) -> Executor:
+        from ktransformers.runtime.gpu.executor import GpuExecutor, GpuStage
+
+        if (device := self.devices[span[0]]) not in self._stages:
+            layers = [range(index, index + 1) for index, other in self.devices.items() if other == device]
+            self._stages[device] = GpuStage(self._gpus[device], [self._gpu_program(each, False) for each in layers])
+        return GpuExecutor(self._stages[device], self._gpu_program(span, with_norm))
+
+    def _gpu_program(self, span: range, with_norm: bool) -> "GpuProgram":
+        from ktransformers.runtime.gpu.program import GpuProgram
+
+        resources = self._gpus[self.devices[span[0]]]
+        program = GpuProgram(resources, self.decoder.config.hidden_size, {i: self.specs[i] for i in span})
+        self._family.compose(program, self.decoder, span, with_norm)
+        return program
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"executors": {}}  # a copy of the model has its own norms and routers
