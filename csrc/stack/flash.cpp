@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "runtime/pages.h"
+#include "runtime/memory.h"
 
 namespace kt {
 namespace {

@@ -388,7 +388,7 @@ def test_quantized_weights_stay_as_they_are_in_one_copy(layout, types, tmp_path,
         plan.placements[f"{attention.key}.kv_b_proj"],
         [attention.packed_kv_b.keys, attention.packed_kv_b.values],
     )
-    assert [holding.type for holding in placement.holdings] == [matrix.type.name for matrix in matrices] == types
+    assert [tensor.type for tensor in placement.tensors] == [matrix.type.name for matrix in matrices] == types
     assert placement.bytes == sum(memoryview(matrix.native).nbytes for matrix in matrices) < expected.numel()
     assert torch.equal(attention.kv_b_proj.weight.clone(), expected)
     assert not list(attention.kv_b_proj.parameters())

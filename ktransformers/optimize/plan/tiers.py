@@ -43,7 +43,7 @@ def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse
     obstacles: list[str | None] = []
     # As in the stock model, a checkpoint in fp32 gets a cache in fp32.
     projections = (each for key, each in placements.items() if key.endswith((".k_proj", ".kv_a_proj_with_mqa")))
-    is_fp32 = all(each.holdings[0].stored_type in ("F32", "F64") for each in projections if each.holdings)
+    is_fp32 = all(each.tensors[0].stored_type in ("F32", "F64") for each in projections if each.tensors)
     for index, layer in enumerate(layers):
         names = {module: name for name, module in layer.named_modules()}
         placed = {module: placements[f"{keys[layer]}.{name}".rstrip(".")] for module, name in names.items()}
@@ -121,7 +121,7 @@ def _require_unchanged(module: nn.Module, placement: Placement, device: torch.de
     if operator and not is_shipped(operator):
         raise Unsupported(f"is a {operator.__name__}", module)
     elsewhere = {placement.input_device, placement.out_device or device} - {device}
-    if elsewhere and (placement.rule or placement.holdings):
+    if elsewhere and (placement.rule or placement.tensors):
         raise Unsupported(f"is on {elsewhere.pop()}", module)
     if operator and not placement.is_native:
         raise Unsupported(f"runs as {placement.op}" if placement.op else f"is a {operator.__name__}", module)
