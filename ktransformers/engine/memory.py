@@ -170,7 +170,8 @@ def measure_footprint(model: PreTrainedModel, runner: ModelRunner, probe: Probe)
 
 def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
     """Of the part in RAM, before a weight is read. A GPU's part is in the plan's budgets."""
-    native, others = plan.tiers.native_specs, plan.tiers.module_specs
+    native = plan.tiers.native_specs
+    others = [spec for index, spec in plan.tiers.specs.items() if index not in native]
     tiled = {model.get_submodule(key) for key, each in plan.placements.items() if each.operator is KDeepseekV2Attention}
     cost = pass_cost(model, plan.device, native, _is_all_latent_attention(model, tiled))
     return Footprint(

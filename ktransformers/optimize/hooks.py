@@ -7,7 +7,7 @@ refuses what packed weights cannot do, such as saving or casting.
 import math
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any, NoReturn
@@ -19,12 +19,12 @@ from transformers import Cache, PreTrainedModel
 
 from ktransformers import compat
 from ktransformers.errors import InputError, KTransformersError, warn
-from ktransformers.families import all_families
 from ktransformers.kernels.cpu import as_array
 from ktransformers.kernels.devices import CPU, compute_dtype
 from ktransformers.operators._packing import refuse_conversion
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.runtime.kv_cache.guard import guard_caches
+from ktransformers.runtime.kv_cache.spec import CacheSpec
 from ktransformers.runtime.masks import DeferredMask
 from ktransformers.runtime.rope import context_limit
 from ktransformers.runtime.watch import Transfer
@@ -91,7 +91,10 @@ def _move_outputs(device: torch.device, module: nn.Module, args: Any, output: An
 
 
 class InputCheck:
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, specs: Mapping[int, CacheSpec]) -> None:
+        is_declared = all(each.value_width for spec in specs.values() for each in spec.paged)  # a guess has no shape
+        is_whole = len(specs) == getattr(model.config, "num_hidden_layers", None)
+        self._specs = dict(sorted(specs.items())) if is_declared and is_whole else {}
         # Recurrent models that encode no positions have the setting too, but no limit.
         has_positions = any(re.search("rotary|wpe|pos.*emb|emb.*pos", name) for name, _ in model.named_modules())
         self._limit = context_limit(model.config) if has_positions else math.inf
@@ -112,7 +115,7 @@ class InputCheck:
             raise InputError(f"the batch is empty: the input has the shape {list(tokens.shape)}.")
         cache, length = compat.cache_among(kwargs), tokens.shape[1]
         if isinstance(cache, Cache):
-            length += self._check_cache(cache, decoder, len(tokens))
+            length += self._check_cache(cache, len(tokens))
         if length > self._limit:
             if (positions := kwargs.get("position_ids")) is not None:  # padding and packing take no positions
                 length = int(positions.max()) + 1
@@ -122,7 +125,7 @@ class InputCheck:
                     "(max_position_embeddings in its config)."
                 )
 
-    def _check_cache(self, cache: Cache, decoder: Any, sequences: int) -> int:
+    def _check_cache(self, cache: Cache, sequences: int) -> int:
         """Returns its length, and marks it as this model's."""
         try:
             length = cache.get_seq_length()
@@ -134,8 +137,8 @@ class InputCheck:
             owner, filled_sequences = getattr(cache, "_filled_by", (None, None))
             if owner not in (None, self._fingerprint):
                 raise InputError("the cache was filled by another model. Start with an empty one.")
-            if filled_sequences != sequences and decoder.config.model_type in all_families():
-                _check_geometry(cache, decoder.config, sequences, is_own=owner is not None)
+            if filled_sequences != sequences and self._specs:
+                _check_geometry(cache, self._specs, sequences, is_own=owner is not None)
         cache._filled_by = self._fingerprint, sequences
         return int(length)
 
@@ -145,22 +148,19 @@ class InputCheck:
             vars(cache).setdefault("_filled_by", (self._fingerprint, None))
 
 
-def _check_geometry(cache: Cache, config: Any, sequences: int, is_own: bool) -> None:
+def _check_geometry(cache: Cache, specs: Mapping[int, CacheSpec], sequences: int, is_own: bool) -> None:
     """Of our own cache only the batch, since a user's operator may have a layout of its own."""
-    if hasattr(config, "kv_lora_rank"):
-        expected = (sequences, 1, config.kv_lora_rank)
-    else:
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        expected = (sequences, config.num_key_value_heads, width)
-    keys = next((keys for layer in cache.layers if (keys := getattr(layer, "keys", None)) is not None), None)
-    if keys is None or keys.ndim != 4:  # it keeps them elsewhere
+    index, spec = next(((index, spec.paged[0]) for index, spec in specs.items() if spec.paged), (0, None))
+    keys = getattr(cache.layers[index], "keys", None) if index < len(cache.layers) else None
+    if spec is None or keys is None or keys.ndim != 4:  # it keeps them elsewhere
         return
-    found = (*keys.shape[:2], keys.shape[-1])
-    if len(keys) != sequences if is_own else (len(cache.layers), found) != (config.num_hidden_layers, expected):
+    found = (len(cache.layers), *keys.shape[:2], keys.shape[-1])
+    expected = (len(specs), sequences, spec.kv_heads, spec.key_width)
+    if len(keys) != sequences if is_own else found != expected:
         describe = "{} layers, {} sequences and {} heads of {}".format
         raise InputError(
-            f"the cache is from another model or batch: it has {describe(len(cache.layers), *found)}, "
-            f"and this call needs {describe(config.num_hidden_layers, *expected)}."
+            f"the cache is from another model or batch: it has {describe(*found)}, "
+            f"and this call needs {describe(*expected)}."
         )
 
 
@@ -177,7 +177,7 @@ def _fingerprint(model: PreTrainedModel) -> int:
 def install_guards(model: PreTrainedModel, plan: Plan, stock_tensors: int) -> None:
     """`stock_tensors` is the length that the state dict had before."""
     model.register_forward_hook(_check_logits)
-    InputCheck(model).install(model)
+    InputCheck(model, plan.tiers.specs).install(model)
     guard_caches(model)
     model._valid_auto_compile_criteria = _never  # with a static cache on a GPU, `generate` would compile our operators
     model.get_memory_footprint = partial(_planned_bytes, sum(each.bytes for each in plan.placements.values()))

@@ -99,9 +99,13 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | Hel
     used = dict.fromkeys(each.input_device for each in placements.values() if each.tensors)
     gpus = [device for device in used if device != CPU]
     hybrids = find_hybrid_layers(model, placements, checkpoint, gpu_source, options)
-    is_chunked = not any(plan_tiers(model, placements, options.fuse).obstacles or [True])
+    tiers = plan_tiers(model, placements, options.fuse)
+    is_chunked = not any(tiers.obstacles or [True])
     check_gpu_options(model, hybrids, bool(gpus), options)
-    budgets = {gpu: VramPlanner(model, placements, hybrids, gpu, options, is_chunked).best_budget() for gpu in gpus}
+    budgets = {
+        gpu: VramPlanner(model, placements, tiers.specs, hybrids, gpu, options, is_chunked).best_budget()
+        for gpu in gpus
+    }
     for layer in hybrids:
         placements[layer.key] = layer.place(placements[layer.key], budgets[layer.gpu].experts_per_layer)
 
@@ -166,10 +170,11 @@ def _auto_device_map(model: PreTrainedModel, placements: dict[str, Placement], o
     if linears and all(placement.device == CPU for placement in linears):
         return DeviceMap(CPU)
     first, *others = devices.usable_gpus()
-    vram = VramPlanner(model, placements, [], first, options, is_chunked=True)
+    specs = plan_tiers(model, placements, options.fuse).specs
+    vram = VramPlanner(model, placements, specs, [], first, options, is_chunked=True)
     budget = vram.best_budget()
     layers = range(1 + max((layer for key in placements if (layer := layer_index(key)) is not None), default=-1))
-    sizes = [vram.layer_bytes[i] + budget.setup.cache_tokens * vram.layer_token_bytes[i] for i in layers]
+    sizes = [vram.layer_bytes[i] + vram.cache_bytes(i, budget.setup.cache_tokens) for i in layers]
     free_bytes = {gpu: devices.available_memory(gpu) - budget.working for gpu in (first, *others)}
     free_bytes[first] -= vram.layer_bytes[None]
     return split_layers(sizes, free_bytes)

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.families import family_of
+from ktransformers.families.base import Family
 from ktransformers.kernels.devices import CPU, compute_dtype
 from ktransformers.kernels.gpu.device import gpu_at
 from ktransformers.module_keys import layer_index
@@ -26,8 +27,11 @@ from ktransformers.runtime.watch import is_stock
 class Tiers:
     decoder: str  # its key
     obstacles: tuple[str | None, ...]  # for each layer; None if it runs natively
-    native_specs: dict[int, CacheSpec]  # of the layers that do
-    module_specs: list[CacheSpec]  # of the others, whose stock caches may hold every token whatever their window
+    specs: dict[int, CacheSpec]  # of each layer that keeps anything
+
+    @property
+    def native_specs(self) -> dict[int, CacheSpec]:
+        return {index: self.specs[index] for index, obstacle in enumerate(self.obstacles) if obstacle is None}
 
     @property
     def devices(self) -> dict[int, torch.device]:
@@ -36,53 +40,44 @@ class Tiers:
 
 
 def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse: bool) -> Tiers:
-    decoder = model.base_model
+    decoder, specs = model.base_model, _module_specs(model, placements)
     keys = {module: key for key, module in model.named_modules()}
-    layers = decoder.layers if isinstance(decoder._modules.get("layers"), nn.ModuleList) else ()
-    specs, native = cache_specs(model, placements), {}
-    obstacles: list[str | None] = []
     # As in the stock model, a checkpoint in fp32 gets a cache in fp32.
     projections = (each for key, each in placements.items() if key.endswith((".k_proj", ".kv_a_proj_with_mqa")))
     is_fp32 = all(each.tensors[0].stored_type in ("F32", "F64") for each in projections if each.tensors)
-    for index, layer in enumerate(layers):
-        names = {module: name for name, module in layer.named_modules()}
-        placed = {module: placements[f"{keys[layer]}.{name}".rstrip(".")] for module, name in names.items()}
+    obstacles: list[str | None] = []
+    for index, layer in enumerate(decoder.layers if isinstance(decoder._modules.get("layers"), nn.ModuleList) else ()):
         device = placements.get(f"{keys[layer]}.input_layernorm", placements[""]).device
         try:
-            _require_native(decoder, index, device, placed, fuse)
+            family = _native_family(decoder, device, fuse)
+            _dry_run(family, decoder, index, device, {module: placements[keys[module]] for module in layer.modules()})
         except Unsupported as error:
-            subject = "" if error.module is None else f"{names[error.module] or 'the layer'} "
-            obstacles.append(f"{subject}{error}")
-            continue
-        obstacles.append(None)
-        [spec] = specs.pop(index)
-        dtype = compute_dtype(device) if device != CPU or is_fp32 else torch.float16
-        native[index] = spec.to(device, dtype)
-    unbounded = [
-        replace(spec, paged=tuple(replace(each, window=0) for each in spec.paged))
-        for own in specs.values()
-        for spec in own
-    ]
-    return Tiers(keys[decoder], tuple(obstacles), native, unbounded)
+            name = keys.get(error.module, "").removeprefix(keys[layer]).lstrip(".") or "the layer"
+            obstacles.append(f"{name} {error}" if error.module is not None else str(error))
+        else:
+            obstacles.append(None)
+            dtype = torch.float16 if device == CPU and not is_fp32 else compute_dtype(device)
+            specs[index] = family.cache_spec(layer).to(device, dtype)
+    return Tiers(keys[decoder], tuple(obstacles), specs)
 
 
-def cache_specs(model: PreTrainedModel, placements: Mapping[str, Placement]) -> dict[int | None, list[CacheSpec]]:
-    """By layer, in the type that its modules compute in. A family declares its own, and those of others are guessed."""
+def _module_specs(model: PreTrainedModel, placements: Mapping[str, Placement]) -> dict[int, CacheSpec]:
+    """As the layers would need them if they ran as modules. A family declares its own, and others are guessed."""
     decoder, config = model.base_model, model.config.get_text_config()
     family, kinds = family_of(decoder), dict(enumerate(getattr(config, "layer_types", None) or ()))
-    declared: dict[int | None, list[CacheSpec]] = {}
-    guessed: dict[int | None, list[CacheSpec]] = defaultdict(list)
+    declared: dict[int, CacheSpec] = {}
+    guessed: dict[int, list[PagedSpec]] = defaultdict(list)
     for key, module in model.named_modules():
-        index, device = layer_index(key), placements[key].device
-        if family and key.endswith((".self_attn", ".linear_attn")) and index is not None and is_stock(module, decoder):
-            declared[index] = [family.cache_spec(decoder.layers[index]).to(device, compute_dtype(device))]
-        elif (
-            index is not None
-            and kinds.get(index) != "linear_attention"
-            and (width := _cached_width(key, module, config))
-        ):
-            guessed[index].append(CacheSpec((PagedSpec(1, width, 0),)).to(device, compute_dtype(device)))
-    return dict(guessed) | declared
+        if (index := layer_index(key)) is None:
+            continue
+        device = placements[key].device
+        if family and key.endswith((".self_attn", ".linear_attn")) and is_stock(module, decoder):
+            spec = family.cache_spec(decoder.layers[index]).to(device, compute_dtype(device))
+            # A stock cache may hold every token, whatever the window.
+            declared[index] = replace(spec, paged=tuple(replace(each, window=0) for each in spec.paged))
+        elif kinds.get(index) != "linear_attention" and (width := _cached_width(key, module, config)):
+            guessed[index].append(PagedSpec(1, width, 0, dtype=compute_dtype(device), device=device))
+    return {index: CacheSpec(tuple(paged)) for index, paged in guessed.items()} | declared
 
 
 def _cached_width(key: str, module: nn.Module, config: PreTrainedConfig) -> int:
@@ -95,9 +90,7 @@ def _cached_width(key: str, module: nn.Module, config: PreTrainedConfig) -> int:
     return 0
 
 
-def _require_native(
-    decoder: PreTrainedModel, index: int, device: torch.device, placed: Mapping[object, Placement], fuse: bool
-) -> None:
+def _native_family(decoder: PreTrainedModel, device: torch.device, fuse: bool) -> type[Family]:
     if not fuse:
         raise Unsupported("fuse is off")
     if (family := family_of(decoder)) is None:
@@ -106,6 +99,12 @@ def _require_native(
         raise Unsupported("the decoder has a forward of its own")
     if device != CPU and (obstacle := gpu_at(device).obstacle):
         raise Unsupported(f"our kernels cannot run on {device}: {obstacle}")
+    return family
+
+
+def _dry_run(
+    family: type[Family], decoder: PreTrainedModel, index: int, device: torch.device, placed: Mapping[object, Placement]
+) -> None:
     layer = decoder.layers[index]
     experts = [module for module in layer.modules() if isinstance(module, StockExperts)]
     in_experts = {part for module in cast(list[nn.Module], experts) for part in module.modules() if part is not module}

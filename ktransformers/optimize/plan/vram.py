@@ -12,13 +12,13 @@ from transformers import PreTrainedModel
 from ktransformers.errors import KTransformersError, OptionError, format_bytes
 from ktransformers.families.routing import active_experts
 from ktransformers.kernels import devices
-from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.gpu_experts import HybridLayer
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.runtime.gpu_resources import GpuSetup
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, CacheSpec, Capacity
 from ktransformers.runtime.rope import context_limit
 from ktransformers.weights.types import FLOAT_TYPES
 
@@ -71,6 +71,7 @@ class VramPlanner:
         self,
         model: PreTrainedModel,
         placements: Mapping[str, Placement],
+        specs: Mapping[int, CacheSpec],
         hybrids: list[HybridLayer],
         device: torch.device,
         options: Options,
@@ -79,6 +80,7 @@ class VramPlanner:
         self._is_chunked = is_chunked  # layers that run as modules take a prompt whole, and keep more of it alive
         self._options, self._available = options, devices.available_memory(device)
         self._placements = [placement for placement in placements.values() if placement.device == device]
+        self._device, self._specs = device, specs
         self._hybrids = [layer for layer in hybrids if layer.gpu == device]
         limit = context_limit(model.config)
         self._contexts = [options.max_context] if options.max_context else [int(min(c, limit)) for c in _CONTEXTS]
@@ -87,7 +89,6 @@ class VramPlanner:
 
         modules = dict(model.named_modules())
         self.layer_bytes: Counter[int | None] = Counter()  # of weights; under None, of those outside the layers
-        self.layer_token_bytes: Counter[int | None] = Counter()  # of the cache
         widths = {"hidden": 8 * self._hidden_size}  # a token's activations, which the layers share
         for placement in placements.values():
             module, layer = modules[placement.key], layer_index(placement.key)
@@ -95,7 +96,6 @@ class VramPlanner:
                 continue
             if placement.device == device:
                 self.layer_bytes[layer] += placement.bytes
-                self.layer_token_bytes[layer] += 2 * cached_width(placement.key, module, config)
             if layer is not None:
                 name = placement.key.rpartition(".")[2]
                 widths[name] = max(widths.get(name, 0), _working_width(name, module, config))
@@ -133,12 +133,15 @@ class VramPlanner:
         return VramBudget(
             weights=self.layer_bytes.total(),
             experts=sum(layer.gpu_bytes(experts_per_layer) for layer in self._hybrids),
-            cache=context * self.layer_token_bytes.total(),
+            cache=sum(self.cache_bytes(layer, context) for layer in self._specs),
             working=RESERVE + 2 * buffer + in_flight * self._token_working_bytes + whole_prompt,
             available=self._available,
             experts_per_layer=experts_per_layer,
             setup=setup,
         )
+
+    def cache_bytes(self, layer: int, context: int) -> int:
+        return Capacity(context).bytes_by_device(self._specs.get(layer, CacheSpec()).paged)[self._device]
 
     def _largest_fitting(self, experts_per_layer: int) -> VramBudget | None:
         """With the longest context that fits, and then the largest chunk."""
@@ -167,16 +170,6 @@ class VramPlanner:
 def _buffer_bytes(layer: HybridLayer) -> int:
     """Room for a whole number of experts, of the largest projection."""
     return layer.projection_bytes * min(layer.experts.count, max(1, _STREAM_BUFFER // layer.projection_bytes))
-
-
-def cached_width(key: str, module: Any, config: Any) -> int:
-    """The values of each token that go from this module into the cache."""
-    name = key.rpartition(".")[2]
-    if name in ("k_proj", "v_proj", "kv_proj", "kv_a_proj_with_mqa", "wk"):
-        return getattr(module, "out_features", 0)
-    if name in ("qkv_proj", "query_key_value", "c_attn", "Wqkv"):  # less the queries
-        return max(0, getattr(module, "out_features", 3 * config.hidden_size) - config.hidden_size)
-    return 0
 
 
 def _working_width(name: str, module: Any, config: Any) -> int:

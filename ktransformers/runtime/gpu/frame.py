@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ktransformers.kernels.gpu import steps
 from ktransformers.kernels.gpu.attention import Backend, DecodeMetadata, Decoder, GroupedShape, LatentShape, Shape
 from ktransformers.kernels.gpu.device import Gpu
-from ktransformers.runtime.experts.hybrid import Pending
+from ktransformers.runtime.experts.hybrid import PendingExperts
 from ktransformers.runtime.forward_batch import ForwardBatch
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.spec import CacheId, Group
@@ -32,7 +32,7 @@ class Frame:
     ) -> None:
         self.gpu, self._backend, self.tokens = gpu, backend, tokens
         self.is_decoding = False  # each sequence has one token
-        self.pending: Pending | None = None  # the routed experts' work
+        self.pending: PendingExperts | None = None  # the routed experts' work
         self._pools = {pool.window: pool for pool in pools.values()}
         self._registers = [self._empty(width, dtype=dtype) for width, dtype in registers]
         self.cos, self.sin = (self._empty(rope_columns, dtype=torch.float32) for _ in range(2))
