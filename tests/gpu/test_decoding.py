@@ -180,8 +180,8 @@ def test_threads_take_turns(model, qwen):
 
 class TestFallbacks:
     def test_without_signals_the_cpu_runs_between_graphs(self, qwen, captures, monkeypatch):
-        monkeypatch.setattr(handoff, "SIGNALLINGS", ("blocking",))
-        with pytest.warns(KTransformersWarning, match="will stop for the CPU"):
+        monkeypatch.setattr(handoff, "check_signalling", lambda *_: 1 / 0)
+        with pytest.warns(KTransformersWarning, match="Using the blocking hand-off"):
             model = loaded(qwen, device="cuda", gpu_experts=3)
         captures.clear()
         assert_matches(model, qwen.stock, (4, 1, 1, 1))
