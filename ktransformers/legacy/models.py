@@ -59,8 +59,8 @@ def register_modules() -> dict[str, ModuleType]:
 def _stock_member(module: str, name: str) -> Any:
     if name.startswith("__"):  # `inspect` asks every module for its file, which must not import every model
         raise AttributeError(name)
-    home, _, member = str(stock_class(f"{module}.{name}")).rpartition(".")
-    found = getattr(import_module(home), member)
+    stock_module, _, member = str(stock_class(f"{module}.{name}")).rpartition(".")
+    found = getattr(import_module(stock_module), member)
     return _taking_their_configs(found) if name.endswith("ForCausalLM") else found
 
 

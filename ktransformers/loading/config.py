@@ -86,7 +86,7 @@ def _describes(values: dict[str, Any], file: GGUFModel) -> bool:
         (values.get("vocab_size"), lambda: metadata.vocabulary),
         (experts, lambda: metadata.count("expert_count") if metadata.has_tensor("ffn_gate_inp.weight") else None),
     ):
-        with suppress(KTransformersError):  # a config.json is the way to mend metadata that lacks a key
+        with suppress(KTransformersError):  # a config.json is the way to fix metadata that lacks a key
             if ours != read_theirs():
                 return False
     return True
