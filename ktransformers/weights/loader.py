@@ -62,7 +62,7 @@ class GpuTypes:
 
 
 class WeightLoader:
-    """Operators get it as `gguf_loader`, whatever the files' format. docs/operators.md says what is public."""
+    """Operators get it as `gguf_loader`, whatever the files' format. docs/rules.md says what is public."""
 
     def __init__(
         self, checkpoint: Checkpoint, devices: Mapping[str, torch.device], exact: Collection[str] = ()

@@ -1,4 +1,4 @@
-"""The layout is what docs/packed-layout.md says: a reader written from that page gets the same weights."""
+"""The layout is what docs/kernels.md says: a reader written from that page gets the same weights."""
 
 import gguf
 import numpy as np

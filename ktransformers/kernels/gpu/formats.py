@@ -1,4 +1,4 @@
-"""Reads the packed layout (docs/packed-layout.md) on a GPU.
+"""Reads the packed layout (docs/kernels.md) on a GPU.
 
 Tensor cores want each thread to hold two neighbouring columns of every eight, but a word of codes holds a whole octet.
 A product may take its columns in any order, so blocks come out in the order that gives a thread whole groups, and the
