@@ -60,7 +60,7 @@ def test_the_planned_bytes_are_the_loaded_bytes(run, tmp_path):
         module.weight.matrix for module in model.modules() if hasattr(getattr(module, "weight", None), "matrix")
     }
     for layer in model.model.layers:
-        matrices |= {matrix for piece in layer.mlp.experts.cpu_experts.slices for matrix in (*piece.inputs, piece.down)}
+        matrices |= {part for matrix in layer.mlp.experts.cpu_experts.matrices for part in matrix.parts}
     packed = sum(memoryview(matrix.native).nbytes for matrix in matrices)
     assert planned == packed + sum(parameter.nbytes for parameter in model.parameters())
 

@@ -163,7 +163,7 @@ def test_the_kernels_run_the_result_as_it_is(run, source, out, bits):
     assert run(source, out, "--to", f"w{bits}a16")[0] == 0
     model, stock = load(out)[0], AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
     layer = model.model.layers[0]
-    for matrix in (layer.self_attn.q_proj.weight.matrix, layer.mlp.experts.cpu_experts.slices[0].down):
+    for matrix in (layer.self_attn.q_proj.weight.matrix, layer.mlp.experts.cpu_experts.matrices[-1]):
         assert matrix.type.name.startswith(f"INT{bits}_G32")
     assert tiny.relative_error(tiny.logits(model), tiny.logits(stock)) < 0.03  # the fixtures' limit
 
@@ -201,7 +201,7 @@ def assert_we_run_the_rounded_experts(out, original, bits):
     assert tiny.relative_error(tiny.logits(load(out, rules="reference")[0]), tiny.logits(original)) < 1e-4
     model = load(out)[0]
     experts = next(module for module in model.modules() if isinstance(module, KTransformersExperts))
-    assert experts.cpu_experts.slices[0].down.type.name.startswith(f"INT{bits}_G32")
+    assert experts.cpu_experts.matrices[-1].type.name.startswith(f"INT{bits}_G32")
     return model
 
 
