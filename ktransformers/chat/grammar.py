@@ -45,9 +45,7 @@ def output_grammar(
 
     openers = tool_format.openers if chat.tools else ()
     head = atoms(tool_format.calls.start + tool_format.call.start)
-    rest = (
-        _rest_of_calls(lark, tool_format, tools, chat.parallel_tool_calls and not chat.required_tool) if tools else None
-    )
+    rest = _rest_of_calls(lark, tool_format, tools, chat.max_calls is None) if tools else None
 
     def after(opener: str) -> str:
         place = 0 if opener == tool_format.alias else head.index(opener)

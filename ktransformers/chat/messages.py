@@ -44,6 +44,10 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     force_think: bool = False  # end the prompt with the reasoning's start marker, if the template does not
 
+    @property
+    def max_calls(self) -> int | None:
+        return None if self.parallel_tool_calls and not self.required_tool else 1
+
 
 @dataclass(frozen=True)
 class ContentDelta:

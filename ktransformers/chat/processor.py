@@ -57,7 +57,7 @@ class ChatProcessor:
     ) -> None:
         """`vocab_size` is the number of logits. A text that is far longer than `context` is rejected early.
 
-        `template_kwargs` are defaults, which a chat's own override.
+        `template_kwargs` are defaults for each chat's own.
         """
         self._context, self._template_kwargs = context, template_kwargs or {}
         self._vocabulary = Vocabulary(tokenizer, vocab_size)
@@ -76,9 +76,8 @@ class ChatProcessor:
         self._marker_tokens = {atom: added[atom] for marker in markers for atom in atoms(marker) if atom in added}
         self._skipped = special - {token for text, token in added.items() if any(text in each for each in markers)}
         self._skipped_without_tools = special - {added.get(text) for text in (*reasoning.texts, *reasoning.parts)}
-        self._reasoning_end = self._vocabulary.encode(
-            "<|end|><|start|>assistant" if tool_format is HARMONY else reasoning.end
-        )
+        end = "<|end|><|start|>assistant" if tool_format is HARMONY else reasoning.end
+        self._reasoning_end = self._vocabulary.encode(end)
         self._control_tokens = self._find_control_tokens(markers)
         self._compiler: GrammarCompiler | None = None
         self._lock = threading.Lock()
@@ -115,15 +114,13 @@ class ChatProcessor:
 
         is_plain = not chat.tools and chat.schema is None and tool_format is not HARMONY
         skipped = self._skipped_without_tools if is_plain else self._skipped
-        max_calls = None if chat.parallel_tool_calls and not chat.required_tool else 1
         lark = Lark(self._marker_tokens)
-        constraint = self._constraint(
-            lark, output_grammar(lark, chat, tool_format, reasoning, thinking) if needs_grammar(chat) else None
-        )
+        grammar = output_grammar(lark, chat, tool_format, reasoning, thinking) if needs_grammar(chat) else None
+        constraint = self._constraint(lark, grammar)
         self._check_length(self._control_tokens.unescaped(text))
         return Prompt(
             self._control_tokens.encode(text),  # the template has written any BOS
-            lambda: Detokenizer(self._vocabulary, skipped, parse, Output(chat.stop, max_calls)),
+            lambda: Detokenizer(self._vocabulary, skipped, parse, Output(chat.stop, chat.max_calls)),
             constraint,
             self._reasoning_end,
         )

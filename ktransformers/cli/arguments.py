@@ -2,9 +2,9 @@
 
 import inspect
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from ktransformers.errors import KTransformersError
 
 MODEL_HELP = "A GGUF file, a Hugging Face folder, a hub id, or hub/id:TAG for one GGUF set (as in :Q4_K_M)."
 
+_Command = Callable[..., None]
 Weights = Annotated[
     str | None,
     typer.Option("--gguf-path", metavar="PATH", help="Load the weights from here, and only the rest from MODEL."),
@@ -26,8 +27,6 @@ ChunkSize = Annotated[
     int | None,
     typer.Option(min=1, metavar="N", help="Tokens per prefill chunk. By default 8192 on a GPU, fewer on the CPU."),
 ]
-
-
 Revision = Annotated[
     str | None, typer.Option(metavar="NAME", help="For a model on the hub: a branch, a tag or a commit.")
 ]
@@ -96,35 +95,20 @@ def _flags(
     """Declares the flags of `Options`, whose own module imports torch. A test keeps the two in step."""
 
 
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_options(command: _Command) -> _Command:
     """Adds the flags of `_flags` to a command, which receives them as an `Options` in its keyword `options`.
 
     Building that imports torch. A command that has something to do first takes the keyword `make_options` instead.
     """
-    flags, own = inspect.signature(_flags).parameters, inspect.signature(command).parameters
 
-    @wraps(command)
-    def run(**arguments: Any) -> None:
-        values = {name: arguments.pop(name) for name in flags}
+    def build(**values: Any) -> object:
+        from ktransformers.optimize.options import Options
 
-        def make_options() -> object:
-            from ktransformers.optimize.options import Options
+        return Options(**values)
 
-            return Options(**values)
-
-        command(**arguments, **({"options": make_options()} if "options" in own else {"make_options": make_options}))
-
-    return _with_signature(run, {**own, **flags}, hidden=("options", "make_options"))
-
-
-def _with_signature(
-    command: Callable[..., None], parameters: Mapping[str, inspect.Parameter], hidden: Collection[str]
-) -> Callable[..., None]:
-    """Sets the signature from which typer makes the command's flags."""
-    shown = {name: each for name, each in parameters.items() if name not in hidden}
-    command.__signature__ = inspect.Signature(list(shown.values()))  # type: ignore[attr-defined]
-    command.__annotations__ = {name: parameter.annotation for name, parameter in shown.items()}
-    return command
+    if "options" in inspect.signature(command).parameters:
+        return _with_flags(command, _flags, "options", build)
+    return _with_flags(command, _flags, "make_options", lambda **values: partial(build, **values))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,13 +165,23 @@ class GenerationFlags:
         return options
 
 
-def with_generation_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_generation_flags(command: _Command) -> _Command:
     """Adds the fields of `GenerationFlags` as flags to a command, which receives them in its keyword `generation`."""
-    flags = inspect.signature(GenerationFlags).parameters
+    return _with_flags(command, GenerationFlags, "generation", GenerationFlags)
+
+
+def _with_flags(
+    command: _Command, declaration: Callable[..., Any], keyword: str, build: Callable[..., Any]
+) -> _Command:
+    """Shows typer the parameters of `declaration` as flags. The command gets `build(**flags)` in its `keyword`."""
+    flags = inspect.signature(declaration).parameters
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        generation = GenerationFlags(**{name: arguments.pop(name) for name in flags})
-        command(**arguments, generation=generation)
+        value = build(**{name: arguments.pop(name) for name in flags})
+        command(**arguments, **{keyword: value})
 
-    return _with_signature(run, {**inspect.signature(command).parameters, **flags}, hidden=("generation",))
+    shown = {name: each for name, each in {**inspect.signature(command).parameters, **flags}.items() if name != keyword}
+    run.__signature__ = inspect.Signature(list(shown.values()))  # type: ignore[attr-defined]
+    run.__annotations__ = {name: parameter.annotation for name, parameter in shown.items()}
+    return run
