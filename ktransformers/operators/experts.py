@@ -1,6 +1,5 @@
 """The routed experts of a MoE layer."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -15,14 +14,7 @@ from ktransformers.kernels.devices import CPU
 from ktransformers.operators._packing import PackingOperator, usable_gpu
 from ktransformers.operators.base_operator import OperatorPlan, PackedExperts, PlanRequest
 from ktransformers.runtime.experts.backend import ExpertsBackend, StockModuleExperts
-from ktransformers.runtime.experts.cpu import (
-    CpuExperts,
-    ExpertSlice,
-    FusedCpuExperts,
-    cpu_backend,
-    join_slices,
-    pack_slices,
-)
+from ktransformers.runtime.experts.cpu import CpuExperts, FusedCpuExperts, cpu_backend, pack_experts
 from ktransformers.runtime.experts.gating import identify_gating
 from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
 from ktransformers.weights import views
@@ -55,7 +47,6 @@ class KTransformersExperts(PackingOperator):
     _torch_op = "KExpertsTorch"
     _gpu_ops = ("KExpertsMarlin",)
     _prefers_cpu = True
-    _cpu_experts = property(lambda self: self.cpu_experts)  # OLD NAME
 
     def __init__(self, *args: Any, generate_op: _Op = None, prefill_op: _Op = None, **kwargs: Any) -> None:
         super().__init__(*args, generate_op=generate_op, **kwargs)
@@ -121,17 +112,14 @@ class KTransformersExperts(PackingOperator):
         return list(chain(*cls._matrices(key, module, checkpoint).values()))
 
     def _pack(self, matrices: dict[str, list[LazyTensor]]) -> None:
-        module, slices = self.orig_module, self._pack_slices(chain(*matrices.values()))
+        module, loader = self.orig_module, self.gguf_loader
+        packed = pack_experts(loader.checkpoint.cpu, chain(*matrices.values()), loader.progress)
         for name in matrices:
             delattr(module, name)
-        self.gguf_loader.fill(module, self.key, CPU)  # the biases
-        self.backend = self.cpu_experts = experts = cpu_backend(module, slices, self.generate_op != self._torch_op)
+        loader.fill(module, self.key, CPU)  # the biases
+        self.backend = self.cpu_experts = experts = cpu_backend(module, packed, self.generate_op != self._torch_op)
         if self._resources and isinstance(experts, FusedCpuExperts):
             self._share_with_gpu(self._resources, experts)
-
-    def _pack_slices(self, projections: Iterable[LazyTensor]) -> list[ExpertSlice]:
-        *inputs, down = projections
-        return pack_slices(self.gguf_loader.checkpoint.cpu, inputs, down, self.gguf_loader.progress)
 
     def _share_with_gpu(self, resources: GpuResources, experts: FusedCpuExperts) -> None:
         from ktransformers.runtime.experts.hybrid import HybridExperts  # it imports Triton
@@ -146,7 +134,8 @@ class KTransformersExperts(PackingOperator):
             return
         if planned.source:
             matrix_ids, projections = sorted(planned.ids), self._projections(self.key, self.orig_module, planned.source)
-            matrices = join_slices(self._pack_slices(_select_experts(each, matrix_ids) for each in projections))
+            selected = (_select_experts(each, matrix_ids) for each in projections)
+            matrices = pack_experts(self.gguf_loader.checkpoint.cpu, selected, self.gguf_loader.progress)
         if can_run(matrices):
             hybrid.load_gpu_experts(planned.ids, matrices, matrix_ids)
             if len(planned.ids) == experts.count:

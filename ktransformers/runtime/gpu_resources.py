@@ -38,7 +38,6 @@ class GpuExperts:
     ids: Sequence[int] = ()  # of the experts that it holds
     is_streamed: bool = False  # the others are copied to it during a long prefill
     source: Checkpoint | None = None  # of its experts, if that is not the source of those in RAM
-    residents = property(lambda self: self.ids)  # OLD NAME
 
 
 class GpuResources:

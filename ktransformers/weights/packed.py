@@ -203,7 +203,7 @@ def slice_experts(down: LazyTensor, nodes: Sequence[native.Node]) -> Slicing:
 
 
 class SlicedMatrix:
-    """One projection of a layer's experts, for a GPU to put together again."""
+    """One projection of a layer's experts, as its slices. A GPU puts them together again."""
 
     def __init__(self, parts: Sequence[PackedMatrix], by_columns: bool) -> None:
         first = parts[0]

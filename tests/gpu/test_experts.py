@@ -110,7 +110,7 @@ def test_slices_on_numa_nodes_are_kept_streamed_and_refreshed_whole(tmp_path, mo
     topologies.describe(monkeypatch, tmp_path, ["0", "1"])
     monkeypatch.setattr("ktransformers.kernels.gpu.streaming._SCATTERED_BYTES", 2 * 96 * 64 * 4)  # two experts
     model = loaded(saved, device="cuda", gpu_experts=3, gpu_prefill_threshold=9, refresh_gpu_experts=True)
-    assert len(model.model.layers[0].mlp.experts.cpu_experts.slices) == 3
+    assert len(model.model.layers[0].mlp.experts.cpu_experts.matrices[-1].parts) == 3
     assert_matches(model, saved.stock, (12, 3, 1, 1))
     assert "post_kernel" in launched and gpu_ids(model) != [[0, 1, 2]]
 

@@ -9,7 +9,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from ktransformers.kernels.cpu import native
-from ktransformers.runtime.experts.cpu import cpu_backend, pack_slices
+from ktransformers.runtime.experts.cpu import cpu_backend, pack_experts
 from ktransformers.weights.tensor import LazyTensor
 from tests.support import blocks, tiny
 from tests.support.topologies import cpu_with_nodes
@@ -55,8 +55,8 @@ class Layer:
         )
 
     def on(self, cpu, use_kernels=True):
-        pieces = pack_slices(cpu, [self.gate, self.up], self.down, lambda _: None)
-        return cpu_backend(self.stock, pieces, use_kernels)
+        matrices = pack_experts(cpu, [self.gate, self.up, self.down], lambda _: None)
+        return cpu_backend(self.stock, matrices, use_kernels)
 
 
 def batch(tokens, top_k=3):
@@ -101,8 +101,8 @@ def test_matches_stock_experts(isa, slices, kinds):
 def test_slices_are_block_aligned_in_pages_of_their_own_and_change_only_rounding(kind, width, expected):
     layer = Layer([kind] * 3, width)
     sliced = layer.ours(slices=3)
-    assert [piece.down.columns for piece in sliced.slices] == expected
-    matrices = [matrix for piece in sliced.slices for matrix in (*piece.inputs, piece.down)]
+    assert [part.columns for part in sliced.matrices[-1].parts] == expected
+    matrices = [part for matrix in sliced.matrices for part in matrix.parts]
     addresses = {np.frombuffer(matrix.native, np.uint8).ctypes.data for matrix in matrices}
     assert len(addresses) == len(matrices)
     assert all(address % mmap.PAGESIZE == 0 for address in addresses)

@@ -84,7 +84,6 @@ class Placement:
     is_off_default_device: bool = False  # the device map gives its layer another device
 
     holdings = property(lambda self: self.tensors)  # OLD NAME
-    share = property(lambda self: self.gpu_experts)  # OLD NAME
 
     @property
     def input_device(self) -> torch.device:

@@ -1,7 +1,7 @@
 """One layer's experts, packed in RAM and computed by the CPU."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from itertools import chain
 from typing import Any
 
@@ -27,41 +27,23 @@ from ktransformers.weights.packed import (
 from ktransformers.weights.tensor import LazyTensor
 
 
-@dataclass(frozen=True)
-class ExpertSlice:
-    """A range of every expert's intermediate dimension, in memory of its own."""
-
-    inputs: Sequence[PackedMatrix]  # gate and up, or up alone
-    down: PackedMatrix
-
-
-def pack_slices(
-    cpu: native.Cpu, inputs: Sequence[LazyTensor], down: LazyTensor, progress: Progress
-) -> list[ExpertSlice]:
+def pack_experts(cpu: native.Cpu, projections: Iterable[LazyTensor], progress: Progress) -> list[SlicedMatrix]:
+    """Packs gate, if there is one, up and down, each in one slice for every range of the intermediate dimension."""
+    *inputs, down = projections
     if (orders := column_orders(down)) is not None:
         # The rows that feed down take on its order, and so nothing has to be permuted between them.
         sources = (orders + np.arange(len(orders))[:, None] * down.columns).ravel()
         inputs = [views.Selected(tensor, tensor.shape, sources.take) for tensor in inputs]
     slicing = slice_experts(down, cpu.nodes)
-    projections = [pack_by_rows(cpu, tensor, slicing.bounds, progress, slicing.node_bounds) for tensor in inputs]
-    projections.append(pack_by_columns(cpu, down, slicing.bounds, progress, slicing.node_bounds))
-    _move_to_their_nodes(cpu, list(chain(*projections)), sum(map(packed_bytes, (*inputs, down))))
-    return [ExpertSlice(matrices[:-1], matrices[-1]) for matrices in zip(*projections, strict=True)]
-
-
-def _move_to_their_nodes(cpu: native.Cpu, matrices: Sequence[PackedMatrix], size: int) -> None:
-    """Reading the weights fills a node with cached files, and Linux then takes pages from others rather than evict."""
+    by_rows = [pack_by_rows(cpu, tensor, slicing.bounds, progress, slicing.node_bounds) for tensor in inputs]
+    by_columns = pack_by_columns(cpu, down, slicing.bounds, progress, slicing.node_bounds)
+    # Reading the weights fills a node with cached files, and Linux then takes pages from others rather than evict.
+    size = sum(map(packed_bytes, (*inputs, down)))
     for index, node in enumerate(cpu.nodes):
         if (machine.available_on_node(node.id) or 0) > size:  # or moving would push other weights out to swap
-            for matrix in matrices:
+            for matrix in chain(*by_rows, by_columns):
                 cpu.gather(matrix.native, index)
-
-
-def join_slices(slices: Sequence[ExpertSlice]) -> list[SlicedMatrix]:
-    """Gate, up and down."""
-    inputs = zip(*(piece.inputs for piece in slices), strict=True)
-    down = SlicedMatrix([piece.down for piece in slices], by_columns=True)
-    return [*(SlicedMatrix(parts, by_columns=False) for parts in inputs), down]
+    return [*(SlicedMatrix(parts, by_columns=False) for parts in by_rows), SlicedMatrix(by_columns, by_columns=True)]
 
 
 class CpuExperts(ExpertsBackend):
@@ -70,9 +52,9 @@ class CpuExperts(ExpertsBackend):
     `module` is the stock module, which keeps the biases and knows the activation.
     """
 
-    def __init__(self, module: Any, slices: list[ExpertSlice], use_kernels: bool) -> None:
-        super().__init__(slices[0].down.count, slices[0].down.rows)
-        self.slices, self.matrices = slices, join_slices(slices)
+    def __init__(self, module: Any, matrices: list[SlicedMatrix], use_kernels: bool) -> None:
+        super().__init__(matrices[-1].parts[0].count, matrices[-1].rows)
+        self.matrices = matrices
         self._module = module
         self._linear = PackedMatrix.linear if use_kernels else PackedMatrix.linear_in_torch
 
@@ -131,13 +113,14 @@ class FusedCpuExperts(CpuExperts):
 
     native: native.Experts
 
-    def __init__(self, module: Any, slices: list[ExpertSlice], gating: Gating) -> None:
-        super().__init__(module, slices, use_kernels=True)
+    def __init__(self, module: Any, matrices: list[SlicedMatrix], gating: Gating) -> None:
+        super().__init__(module, matrices, use_kernels=True)
         self.gating = gating
         self.biases = [*self._input_biases(), module.down_proj_bias] if module.has_bias else []
-        matrices = [(piece.inputs[0].native, piece.inputs[1].native, piece.down.native) for piece in slices]
-        self.native = native.Experts(matrices, native.Gating(**asdict(gating)), *map(as_array, self.biases))
-        self._cpu = slices[0].down.cpu
+        parts = zip(*(matrix.parts for matrix in matrices), strict=True)
+        slices = [(gate.native, up.native, down.native) for gate, up, down in parts]
+        self.native = native.Experts(slices, native.Gating(**asdict(gating)), *map(as_array, self.biases))
+        self._cpu = matrices[-1].parts[0].cpu
 
     def _compute(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         if needs_gradient(hidden, topk_weights):
@@ -146,6 +129,6 @@ class FusedCpuExperts(CpuExperts):
         return torch.from_numpy(self._cpu.experts(self.native, *arrays))
 
 
-def cpu_backend(module: Any, slices: list[ExpertSlice], use_kernels: bool) -> CpuExperts:
+def cpu_backend(module: Any, matrices: list[SlicedMatrix], use_kernels: bool) -> CpuExperts:
     gating = identify_gating(module) if use_kernels else None
-    return FusedCpuExperts(module, slices, gating) if gating else CpuExperts(module, slices, use_kernels)
+    return FusedCpuExperts(module, matrices, gating) if gating else CpuExperts(module, matrices, use_kernels)
