@@ -60,7 +60,6 @@ class PlannedTensor:
     stored_type: str
     bytes: int  # 0 if it is tied to an earlier one
     numel: int
-    weights = property(lambda self: self.numel)  # OLD NAME
 
     @classmethod
     def packed(cls, tensor: LazyTensor) -> "PlannedTensor":
@@ -82,8 +81,6 @@ class Placement:
     gpu_experts: GpuExperts = field(default_factory=GpuExperts)
     is_native: bool = False  # a native program on `input_device` can do the work of its operator
     is_off_default_device: bool = False  # the device map gives its layer another device
-
-    holdings = property(lambda self: self.tensors)  # OLD NAME
 
     @property
     def input_device(self) -> torch.device:
