@@ -66,7 +66,7 @@ def test_a_native_program_routes_once_for_two_backends(moe):
     router, x = blocks[0].gate, torch.randn(7, 64)
     program = native.Program(64)
     logits, source, out = (program.add_register(width) for width in (8, 64, 64))
-    program.drop_unwanted(out)
+    program.keep_output_rows(out)
     program.dense(program.hidden, torch.eye(64).numpy(), None, source)
     program.dense(source, router.weight.detach().numpy(), None, logits)
     program.route(logits, native.Router(router.top_k, False, router.norm_topk_prob, 1, 1, 1, 1), None)
@@ -76,7 +76,7 @@ def test_a_native_program_routes_once_for_two_backends(moe):
         program.wait_experts(out)
         program.add(out, 1)
     no_rope = x[:, :0].numpy()
-    result = program.run(native.Cpu("portable", 2), x.numpy(), no_rope, no_rope, [(7, 0, 0, 7, [])], [], 3)
+    result = program.run(native.Cpu("portable", 2), x.numpy(), no_rope, no_rope, [(7, 0, 0, [[]])], [], None, 3)
 
     _, topk_weights, topk_ids = router(x)
     expected = 3 * x + sum(block.experts(x, topk_ids, topk_weights) for block in blocks)
