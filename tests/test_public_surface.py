@@ -12,7 +12,7 @@ import typer
 
 import ktransformers
 from ktransformers.cli.main import app
-from ktransformers.legacy.loader import GGUFLoader
+from ktransformers.legacy.custom_operators import GGUFLoader
 from ktransformers.legacy.models import MODULES as MODELING_MODULES
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.rules.rule_file import DEVICE_KWARGS, load_rules, shipped_files

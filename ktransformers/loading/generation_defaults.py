@@ -6,13 +6,13 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
-from ktransformers.loading.held_weights import was_loaded
+from ktransformers.loading.in_memory import was_loaded
 from ktransformers.loading.side_files import read_beside, stop_token_mismatch, warn_not_applied
 from ktransformers.loading.tokenizer_folder import chat_template_in
 from ktransformers.loading.tokenizer_gguf import TEMPLATE, TOKENS, known_stop_tokens, stop_tokens, token_id
 from ktransformers.weights.files import ModelFile, Repository
 from ktransformers.weights.gguf_file import GGUFModel
-from ktransformers.weights.held import HeldModel
+from ktransformers.weights.in_memory import InMemoryModel
 from ktransformers.weights.sources import ModelSource, StoredModel, origin_of
 
 _FILE = "generation_config.json"
@@ -38,7 +38,9 @@ def read_generation_config(model: PreTrainedModel, stored: StoredModel) -> Gener
     from_json = _from_json(origin, stored)
     if chosen.get("eos_token_id") == from_json.get("eos_token_id"):  # `from_pretrained` has read it, and not the user
         chosen.pop("eos_token_id", None)
-    if isinstance(stored, HeldModel) and was_loaded(model):  # it has its own, and the file may be another revision's
+    if isinstance(stored, InMemoryModel) and was_loaded(
+        model
+    ):  # it has its own, and the file may be another revision's
         from_json = {}
     values = current | from_json
     if isinstance(stored, GGUFModel):

@@ -17,7 +17,7 @@ from ktransformers.operators.experts import StockExperts
 from ktransformers.weights import quantized
 from ktransformers.weights.files import Source
 from ktransformers.weights.gguf_file import GGUFModel
-from ktransformers.weights.held import HeldModel, HeldTensor
+from ktransformers.weights.in_memory import InMemoryModel, InMemoryTensor
 from ktransformers.weights.safetensors_file import ROUTED_EXPERTS
 from ktransformers.weights.sources import StoredModel, open_weights
 from ktransformers.weights.tensor import FileTensor, LazyTensor
@@ -55,7 +55,7 @@ def match_tensors(
 
 
 def match_gpu_experts(
-    model: PreTrainedModel, source: Source | HeldModel
+    model: PreTrainedModel, source: Source | InMemoryModel
 ) -> tuple[StoredModel, dict[str, LazyTensor]] | None:
     """The first source with its own experts, for the GPU to use. None if it lacks them, as it may."""
     try:
@@ -77,7 +77,7 @@ def _match(
     problems: dict[str, KTransformersError] = {}
     if isinstance(stored, GGUFModel):
         tensors, unused = _from_gguf(model, stored, shapes, problems)
-    elif isinstance(stored, HeldModel):
+    elif isinstance(stored, InMemoryModel):
         tensors, unused = dict(stored.tensors), []
         problems = {name: _without_values(name) for name in wanted if name not in tensors}
     else:
@@ -186,7 +186,7 @@ def _check_same_inputs(first: Mapping[str, LazyTensor], second: Mapping[str, Laz
             continue
         ours, theirs = first[name], second.get(name)
         are_plain = ours.type.dtype and theirs and theirs.type.dtype
-        if are_plain and isinstance(ours, FileTensor | HeldTensor) and isinstance(theirs, FileTensor):
+        if are_plain and isinstance(ours, FileTensor | InMemoryTensor) and isinstance(theirs, FileTensor):
             expected, place = ours.peek(), ours.file if isinstance(ours, FileTensor) else "the model in memory"
             if (theirs.peek() - expected).norm() > _ROUNDING * expected.norm():
                 raise KTransformersError(

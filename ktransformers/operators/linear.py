@@ -9,15 +9,14 @@ from torch import nn
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.device import gpu_at
-from ktransformers.legacy.linear_base import KLinearBase
+from ktransformers.legacy.custom_operators import KLinearBase
 from ktransformers.operators._packing import GpuWeight, PackedWeight, PackingOperator, usable_gpu
 from ktransformers.operators.base_operator import OperatorPlan, PlanRequest
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.loader import upload
 from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
-from ktransformers.weights.rounded import in_four_bits
 from ktransformers.weights.tensor import LazyTensor
-from ktransformers.weights.views import Shuffled
+from ktransformers.weights.views import Shuffled, in_four_bits
 
 __all__ = ["KLinearBase", "KTransformersLinear"]
 

@@ -20,7 +20,7 @@ from ktransformers.operators.experts import KTransformersExperts
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.runtime.experts.cpu import CpuExperts
-from ktransformers.weights.held import HeldModel, HeldTensor, RowReader
+from ktransformers.weights.in_memory import InMemoryModel, InMemoryTensor, RowReader
 from ktransformers.weights.loader import join_key, own_tensors
 from ktransformers.weights.types import FLOAT_TYPES
 
@@ -40,12 +40,12 @@ class _Original:
 class Handover:
     """An original is freed as soon as RAM has an exact copy. One that is rounded stays until all is loaded."""
 
-    def __init__(self, model: PreTrainedModel, held: HeldModel, plan: Plan) -> None:
+    def __init__(self, model: PreTrainedModel, held: InMemoryModel, plan: Plan) -> None:
         self._model = model
         self._held = held
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._exact = _copied_exactly(self._modules, held, plan)
-        self._originals: dict[HeldTensor, _Original] = {}
+        self._originals: dict[InMemoryTensor, _Original] = {}
 
     def freed_bytes(self) -> int:
         """What the system gets back before the last module is loaded."""
@@ -119,7 +119,7 @@ class Handover:
                 "loading has failed, and so has putting the model's weights back. They are lost: build it again."
             ) from error
 
-    def _exact_copy(self, key: str, name: str, held: HeldTensor) -> RowReader | None:
+    def _exact_copy(self, key: str, name: str, held: InMemoryTensor) -> RowReader | None:
         operator, module = self._model.get_submodule(key), self._modules[key]
         if isinstance(values := getattr(module, name, None), PackedWeight):
             matrix = values.matrix
@@ -131,7 +131,7 @@ class Handover:
         return None
 
 
-def _copied_exactly(modules: dict[str, nn.Module], held: HeldModel, plan: Plan) -> dict[str, list[str]]:
+def _copied_exactly(modules: dict[str, nn.Module], held: InMemoryModel, plan: Plan) -> dict[str, list[str]]:
     """By module, the floats that stay floats in RAM. A user's operator may do anything to those in its care."""
     custom = tuple(
         f"{key}." for key, each in plan.placements.items() if each.operator and not is_shipped(each.operator)

@@ -13,12 +13,12 @@ from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.families import family_of
 from ktransformers.kernels.cpu import share_threads_with_torch
 from ktransformers.kernels.gpu.device import gpu_at
-from ktransformers.legacy.loader import GGUFLoader
+from ktransformers.legacy.custom_operators import GGUFLoader
 from ktransformers.legacy.private_layouts import explaining_private_layouts
 from ktransformers.legacy.rules import load_translated_rules
 from ktransformers.loading.config import own_config_file, read_config
 from ktransformers.loading.generation_defaults import read_generation_config
-from ktransformers.loading.held_weights import held_weights, was_loaded
+from ktransformers.loading.in_memory import in_memory_weights, was_loaded
 from ktransformers.loading.tokenizer import read_tokenizer
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.optimize.handover import Handover
@@ -30,7 +30,7 @@ from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.model_runner import ModelRunner
 from ktransformers.runtime.native_layers import NativeLayers
 from ktransformers.weights.files import Source
-from ktransformers.weights.held import HeldModel
+from ktransformers.weights.in_memory import InMemoryModel
 from ktransformers.weights.sources import ModelSource, OpenSources
 
 __all__ = ["load", "load_config", "load_tokenizer", "optimize_and_load_gguf"]
@@ -79,7 +79,7 @@ def plan_model(
     sources, revision = OpenSources(model, origin), None if origin else options.revision
     if weights is None and (weights := rule_file.weights) and was_loaded(model):
         warn(f"the model holds weights, but the `weights:` of {rule_file.path} take their place.")
-    stored: ModelSource | HeldModel | None = None if weights is not None or origin else held_weights(model)
+    stored: ModelSource | InMemoryModel | None = None if weights is not None or origin else in_memory_weights(model)
     if stored is None:
         if weights is None and not (weights := model.name_or_path):
             raise KTransformersError("no weights are named. Pass gguf_path, or put `weights:` in the rule file.")
@@ -93,7 +93,7 @@ def plan_model(
 
 
 def apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> PreTrainedModel:
-    if isinstance(stored := plan.checkpoint.stored, HeldModel):
+    if isinstance(stored := plan.checkpoint.stored, InMemoryModel):
         handover = Handover(model, stored, plan)
         plan.check_memory(handover.freed_bytes())
         with handover.loading():

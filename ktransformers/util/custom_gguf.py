@@ -1,5 +1,5 @@
 """`custom_loader`, by the name that it had before KTransformers 0.3."""
 
-from ktransformers.legacy.loader import GGUFLoader
+from ktransformers.legacy.custom_operators import GGUFLoader
 
 __all__ = ["GGUFLoader"]

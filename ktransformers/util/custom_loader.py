@@ -1,5 +1,5 @@
 """Where custom operators import the class of their `gguf_loader` from."""
 
-from ktransformers.legacy.loader import GGUFLoader
+from ktransformers.legacy.custom_operators import GGUFLoader
 
 __all__ = ["GGUFLoader"]

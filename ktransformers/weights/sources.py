@@ -10,11 +10,11 @@ from transformers import PreTrainedModel
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.files import Folder, LocalFile, ModelFile, Repository, Source, looks_like_hub_id
 from ktransformers.weights.gguf_file import GGUFModel, gguf_models, read_gguf, tags, with_tag
-from ktransformers.weights.held import HeldModel
 from ktransformers.weights.hub import HubRepository, open_repository
+from ktransformers.weights.in_memory import InMemoryModel
 from ktransformers.weights.safetensors_file import SafetensorsModel, indexed_shards, read_safetensors
 
-StoredModel = GGUFModel | SafetensorsModel | HeldModel
+StoredModel = GGUFModel | SafetensorsModel | InMemoryModel
 
 _INDEX = "model.safetensors.index.json"
 
@@ -136,9 +136,9 @@ def origin_of(model: PreTrainedModel) -> ModelSource:
     return sources.open(model.name_or_path)
 
 
-def open_weights(source: Source | HeldModel, experts: bool = True) -> StoredModel:
+def open_weights(source: Source | InMemoryModel, experts: bool = True) -> StoredModel:
     """Reads the headers behind a GGUF file or shard, a safetensors file, a folder, a hub id or `hub/id:Q4_K_M`."""
-    return source if isinstance(source, HeldModel) else ModelSource.of(source).read_headers(experts)
+    return source if isinstance(source, InMemoryModel) else ModelSource.of(source).read_headers(experts)
 
 
 def hub_id_of(source: Source) -> str | None:

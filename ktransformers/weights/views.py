@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import as_array, native
 from ktransformers.weights.tensor import ColumnOrder, LazyTensor
-from ktransformers.weights.types import F32, Rows, WeightType
+from ktransformers.weights.types import F32, INTEGERS, GroupType, Rows, WeightType, group_type, pack_nibbles
 
 RowIndex = NDArray[np.int64]
 
@@ -149,6 +149,30 @@ class Quantized(LazyTensor):
         return self._cpu.quantize(self.type.name, as_array(self.source.decode(start, stop)))
 
 
+class _QuantizedGroups(LazyTensor):
+    """To the nearest of 16 even steps that span each group, and include zero."""
+
+    type: GroupType
+
+    def __init__(self, source: LazyTensor, kind: GroupType) -> None:
+        super().__init__(source.name, kind, source.shape)
+        self.source = source
+
+    @property
+    def stored_type(self) -> WeightType:
+        return self.source.stored_type
+
+    def read(self, start: int, stop: int) -> Rows:
+        groups = self.source.decode(start, stop).float().unflatten(1, (-1, self.type.block_columns))
+        low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+        scales = ((high - low) / 15).clamp(min=torch.finfo(torch.float32).tiny)
+        zeros = (-low / scales).round()
+        codes = (groups / scales).round_().add_(zeros).clamp_(0, 15).byte().flatten(1).numpy()
+        return self.type.join(
+            pack_nibbles(codes), scales[..., 0], zeros[..., 0].byte().numpy(), np.arange(scales.shape[1])
+        )
+
+
 class TakenColumns(LazyTensor):
     """The matrix `source[:, order]`. Whole blocks are moved. If the order cuts them, it becomes the column order."""
 
@@ -224,6 +248,13 @@ def split_in_two(tensor: LazyTensor, *, interleaved: bool) -> tuple[LazyTensor, 
         Selected(tensor, shape, lambda row: row + row // rows * rows),
         Selected(tensor, shape, lambda row: row + row // rows * rows + rows),
     )
+
+
+def in_four_bits(tensor: LazyTensor) -> LazyTensor:
+    """For a rule that names KLinearMarlin: floats in the largest groups that divide their width."""
+    size = next((size for size in (128, 64, 32) if tensor.columns % size == 0), None)
+    is_float = tensor.type.is_float and tensor.stored_type.is_float
+    return _QuantizedGroups(tensor, group_type(INTEGERS[4], size, torch.float32, True)) if size and is_float else tensor
 
 
 def _check_alike(parts: Sequence[LazyTensor], aspect: Callable[[tuple[int, ...]], object]) -> None:

@@ -32,7 +32,7 @@ from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.optimize.rules.rule_file import SHIPPED, RuleFile
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.files import Source
-from ktransformers.weights.held import HeldModel
+from ktransformers.weights.in_memory import InMemoryModel
 from ktransformers.weights.packed import slice_experts
 from ktransformers.weights.sources import open_weights
 from ktransformers.weights.types import FLOAT_TYPES, TYPES
@@ -88,7 +88,7 @@ class Plan:
         )
 
 
-def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | HeldModel, options: Options) -> Plan:
+def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | InMemoryModel, options: Options) -> Plan:
     """Changes neither the model nor the options, and reads no weight."""
     checkpoint, gpu_source = _open_checkpoints(model, weights, options)
     device_map, cpu_only = _device_map(model, rule_file, options), options.device == "cpu"
@@ -135,7 +135,7 @@ def _plan_node_memory(placements: Mapping[str, Placement], checkpoint: Checkpoin
 
 
 def _open_checkpoints(
-    model: PreTrainedModel, weights: Source | HeldModel, options: Options
+    model: PreTrainedModel, weights: Source | InMemoryModel, options: Options
 ) -> tuple[Checkpoint, Checkpoint | None]:
     """The model's, and that of the GPU's experts if they have another source than the CPU's."""
     stored = open_weights(weights, experts=options.expert_weights is None)

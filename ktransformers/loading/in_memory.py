@@ -11,14 +11,14 @@ from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError, warn
 from ktransformers.operators.experts import StockExperts
-from ktransformers.weights.held import HeldModel, HeldTensor
+from ktransformers.weights.in_memory import InMemoryModel, InMemoryTensor
 from ktransformers.weights.loader import join_key, own_tensors
 from ktransformers.weights.types import TYPES
 
 _DTYPES = {kind.dtype for kind in TYPES.values()}
 
 
-def held_weights(model: PreTrainedModel) -> HeldModel | None:
+def in_memory_weights(model: PreTrainedModel) -> InMemoryModel | None:
     """None if the model is waiting for the weights that its `name_or_path` names."""
     values = _values(model)
     if not any(name in values for name, _ in model.named_parameters(remove_duplicate=False)):
@@ -31,11 +31,11 @@ def held_weights(model: PreTrainedModel) -> HeldModel | None:
         return None
 
     _refuse_wrapped_weights(model)
-    tensors, distinct = {}, dict[Hashable, HeldTensor]()
+    tensors, distinct = {}, dict[Hashable, InMemoryTensor]()
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in values:
-            tensors[name] = distinct.setdefault(_identity(tensor), HeldTensor(name, tensor, values[name]))
-    return HeldModel(tensors)
+            tensors[name] = distinct.setdefault(_identity(tensor), InMemoryTensor(name, tensor, values[name]))
+    return InMemoryModel(tensors)
 
 
 def _values(model: PreTrainedModel) -> dict[str, Callable[[], torch.Tensor]]:

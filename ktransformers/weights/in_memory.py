@@ -13,7 +13,7 @@ from ktransformers.weights.types import Rows, type_of
 RowReader = Callable[[int, int], torch.Tensor]  # gives the values of rows [start, stop)
 
 
-class HeldTensor(LazyTensor):
+class InMemoryTensor(LazyTensor):
     """It reads the model's own tensor and, once that has been let go, the loaded copy if that is exact."""
 
     def __init__(self, name: str, like: torch.Tensor, fetch: Callable[[], torch.Tensor]) -> None:
@@ -40,8 +40,8 @@ class HeldTensor(LazyTensor):
 
 
 @dataclass(frozen=True)
-class HeldModel:
-    tensors: dict[str, HeldTensor]  # by state-dict name; tied weights are one object
+class InMemoryModel:
+    tensors: dict[str, InMemoryTensor]  # by state-dict name; tied weights are one object
     files: list[ModelFile] = field(default_factory=list)
 
     def __str__(self) -> str:

@@ -1,15 +1,19 @@
-"""What KTransformers' custom operators ask of `gguf_loader`, beyond what ours do."""
+"""What KTransformers' custom operators use beyond what ours do: more methods of `gguf_loader`, and `KLinearBase`."""
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import gguf
 import torch
+from torch import nn
+from transformers import PreTrainedConfig
 
 from ktransformers.errors import KTransformersError
+from ktransformers.kernels.devices import compute_dtype
 from ktransformers.weights.checkpoint import Checkpoint
-from ktransformers.weights.held import HeldModel, HeldTensor
+from ktransformers.weights.in_memory import InMemoryModel, InMemoryTensor
 from ktransformers.weights.loader import WeightLoader
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 from ktransformers.weights.types import Rows
@@ -101,13 +105,13 @@ class GGUFLoader(WeightLoader):
     @cached_property
     def _in_files(self) -> dict[str, FileTensor]:
         tensors, experts = (
-            {} if stored is None or isinstance(stored, HeldModel) else stored.tensors
+            {} if stored is None or isinstance(stored, InMemoryModel) else stored.tensors
             for stored in (self.checkpoint.stored, self.checkpoint.stored_experts)
         )
         return tensors | {name: tensor for name, tensor in experts.items() if re.search(r"_exps\.|\.experts\.", name)}
 
     def _stored(self, name: str) -> LazyTensor:
-        if isinstance(tensor := self._named(name), HeldTensor):
+        if isinstance(tensor := self._named(name), InMemoryTensor):
             return tensor
         stored = self._in_files.get(tensor.name)
         if stored is None or (stored.type, stored.nbytes) != (tensor.type, tensor.nbytes):
@@ -115,6 +119,41 @@ class GGUFLoader(WeightLoader):
                 f"the files do not hold {name} as one tensor. Use load_gguf_tensor, or a name from tensor_info."
             )
         return stored
+
+
+class KLinearBase:
+    """A second base of a linear operator, beside BaseInjectedModule. The subclass writes `load` and `forward`."""
+
+    def __init__(
+        self,
+        key: str | None = None,
+        gguf_loader: WeightLoader | None = None,
+        config: PreTrainedConfig | None = None,
+        orig_module: nn.Module | None = None,
+        device: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """What BaseInjectedModule's constructor has set may be left out."""
+        self.key: str = key or self.key
+        self.gguf_loader: WeightLoader = gguf_loader or self.gguf_loader
+        self.config = config or getattr(self, "config", None)
+        self.device: str = device or getattr(self, "device", "cpu")
+        self.dtype = compute_dtype(torch.device(self.device))
+        self.out_features, self.in_features = self.gguf_loader.shape(f"{self.key}.weight")
+        self.has_bias = self.loaded = False
+
+    def load_weight(
+        self, override_key: str | Sequence[str] | None = None, device: str | None = None
+    ) -> nn.Parameter | tuple[nn.Parameter, ...]:
+        """The weight, dequantized; or the weight and the bias, if there is one. Of several keys the first counts."""
+        key = override_key if isinstance(override_key, str) else (override_key or [self.key])[0]
+        names = ["weight", "bias"] if self.gguf_loader.has_tensor(f"{key}.bias") else ["weight"]
+        tensors = self.load_multi(key, names, device or self.device).values()
+        weight, *bias = (nn.Parameter(tensor, requires_grad=False) for tensor in tensors)
+        return (weight, *bias) if bias else weight
+
+    def load_multi(self, key: str, keys: Sequence[str], device: str = "cpu") -> dict[str, torch.Tensor]:
+        return {name: self.gguf_loader.load_gguf_tensor(f"{key}.{name}", device) for name in keys}
 
 
 def _ggml_type(tensor: LazyTensor) -> int | None:
