@@ -31,7 +31,7 @@ def profile(
     texts = [files.check_text(files.read_text(path), path) for path in text_files]
 
     from ktransformers.diagnostics import expert_usage
-    from ktransformers.engine import lengths
+    from ktransformers.engine import limits
     from ktransformers.loading.tokenizer import read_tokenizer
     from ktransformers.optimize.optimize import apply_plan, plan_pretrained
     from ktransformers.optimize.plan.expert_profile import format_expert_profile
@@ -41,8 +41,8 @@ def profile(
     empty_model, plan = plan_pretrained(source, gguf_path, rules, options)
     experts = expert_usage.routed_experts(empty_model)
     tokenizer = read_tokenizer(source, plan.checkpoint.stored)
-    size = chunk_size or lengths.default_chunk_size(empty_model.config, plan.device)
-    size = min(size, lengths.context_length(empty_model) or size)
+    size = chunk_size or limits.default_chunk_size(empty_model.config, plan.device)
+    size = min(size, limits.context_length(empty_model) or size)
     chunks = [chunk for text in texts for chunk in expert_usage.split_text(tokenizer, text, size)]
 
     counts = expert_usage.count_choices(apply_plan(empty_model, plan, empty_model.config), experts, chunks)

@@ -14,7 +14,7 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from ktransformers import machine
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.engine import lengths
+from ktransformers.engine import limits
 from ktransformers.engine.probe import can_resume
 from ktransformers.errors import KTransformersError
 from ktransformers.families.routing import ACTIVE_COUNT_NAMES
@@ -106,7 +106,7 @@ def context_needed(depth: int, prompt_tokens: int, new_tokens: int) -> int:
 
 
 def check_fits(model: PreTrainedModel, depth: int, prompt_tokens: int, new_tokens: int) -> None:
-    needed, context = context_needed(depth, prompt_tokens, new_tokens), lengths.context_length(model)
+    needed, context = context_needed(depth, prompt_tokens, new_tokens), limits.context_length(model)
     if context is not None and needed > context:
         raise KTransformersError(
             f"measuring {prompt_tokens:,} prompt tokens and {new_tokens:,} new ones at a depth of {depth:,} takes a "

@@ -6,15 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from ktransformers.engine.lengths import context_length, default_chunk_size
 from ktransformers.engine.memory import Footprint, estimate_footprint
 from ktransformers.engine.probe import check_servable
 from ktransformers.errors import KTransformersError, format_bytes
+from ktransformers.families.routing import active_experts, expert_count
+from ktransformers.kernels.devices import CPU
 from ktransformers.optimize.plan.planner import Plan
-from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_RUNNING, Capacity, blocks_for
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, GPU_STEP_TOKENS, MAX_RUNNING, Capacity, blocks_for
+from ktransformers.runtime.rope import context_limit
 
+_TOKENS_FOR_AN_EXPERT = 64  # of a chunk. With fewer, reading the weights takes longer than using them.
 _USUAL_CONTEXT = 32768  # what coding agents need. It is also the context of a model that has no limit.
 _SMALL_CACHE = 1 << 30  # bytes that are in proportion to any model
 _DEFAULT_SHARE = 0.75  # of the free memory, for the cache and working memory. The rest is for snapshots and for others.
@@ -47,6 +50,19 @@ class Limits:
             return self.chunk_tokens
         fitting = (math.isqrt(cached * cached + 4 * self.chunk_pairs) - cached) // 2  # n * (cached + n) <= pairs
         return min(self.chunk_tokens, max(fitting, _LEAST_CHUNK))
+
+
+def context_length(model: PreTrainedModel) -> int | None:
+    limit = context_limit(model.config)
+    return int(limit) if math.isfinite(limit) else None
+
+
+def default_chunk_size(config: PreTrainedConfig, device: torch.device) -> int:
+    """The tokens of a long prompt to prefill at a time. A GPU has the experts streamed to it once for each chunk."""
+    if device != CPU:
+        return GPU_STEP_TOKENS
+    tokens = _TOKENS_FOR_AN_EXPERT * (expert_count(config) or 1) // (active_experts(config) or 1)
+    return min(max(tokens, 512), 2048)
 
 
 def check_request(

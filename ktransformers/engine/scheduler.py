@@ -77,35 +77,29 @@ class Scheduler:
 
     @torch.inference_mode()
     def step(self) -> None:
-        for sequence in [
-            sequence for sequence in (*self.running, *self.waiting) if sequence.request.cancelled.is_set()
-        ]:
-            self.end(sequence, "cancelled")
+        for seq in [seq for seq in (*self.running, *self.waiting) if seq.request.cancelled.is_set()]:
+            self.end(seq, "cancelled")
         self._admit()
         scheduled = self._schedule()
         if self._probe.has_module_layers and max(scheduled.values(), default=0) >= BLOCK_SIZE:
             machine.trim_heap()  # or what modules have freed would add up from chunk to chunk
-        apart = [
-            sequence
-            for sequence in scheduled
-            if not self._runner.is_batched or len(sequence.prefix.tokens) < sequence.alone_until
-        ]
-        passes = [{sequence: scheduled.pop(sequence)} for sequence in apart]
+        apart = [seq for seq in scheduled if not self._runner.is_batched or seq.num_computed < seq.alone_until]
+        passes = [{seq: scheduled.pop(seq)} for seq in apart]
         for each in filter(None, [scheduled, *passes]):
             self._run(each)
         self._take_late_tokens([*scheduled, *apart])
 
-    def end(self, sequence: Sequence, reason: FinishReason, error: Exception | None = None) -> None:
-        if sequence in self.running:
+    def end(self, seq: Sequence, reason: FinishReason, error: Exception | None = None) -> None:
+        if seq in self.running:
             if error:
-                self._cache.drop(sequence.prefix)
+                self._cache.drop(seq.prefix)
             else:
-                self._cache.keep(sequence.prefix, sequence.is_decoding)
-            self.running.remove(sequence)
+                self._cache.keep(seq.prefix, seq.is_decoding)
+            self.running.remove(seq)
         else:
-            self.waiting.remove(sequence)
+            self.waiting.remove(seq)
         self._is_full = False
-        sequence.end(reason, error)
+        seq.end(reason, error)
 
     def _allocate(self, capacity: Capacity) -> KVCacheManager:
         return KVCacheManager(self._runner.cache_specs(), capacity, self._probe.stock, self._runner.gpu_pools())
@@ -121,159 +115,143 @@ class Scheduler:
 
     def _admit(self) -> None:
         """In order, each with room for its whole prompt. Outputs take their room as they grow."""
-        for sequence in list(self.waiting):
+        for seq in list(self.waiting):
             if len(self.running) >= self.limits.running or (self._is_full and self.running):
                 return
-            if self._should_wait(sequence):
+            if self._should_wait(seq):
                 continue
-            if self._is_chunked(sequence):
-                sequence.prefix = self._cache.open(sequence.owner, sequence.tokens)
-            else:
-                sequence.prefix = self._cache.open_empty(sequence.owner)
-            if not (
-                self._cache.would_fit(sequence.prefix, len(sequence.tokens))
-                and self._cache.make_room(sequence.prefix, len(sequence.tokens))
-            ):
-                self._cache.drop(sequence.prefix)
-                del sequence.prefix
+            cache, length = self._cache, len(seq.tokens)
+            prefix = cache.open(seq.owner, seq.tokens) if self._is_chunked(seq) else cache.open_empty(seq.owner)
+            if not (cache.would_fit(prefix, length) and cache.make_room(prefix, length)):
+                cache.drop(prefix)
                 self._is_full = True
                 return
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = len(sequence.prefix.tokens)
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
+            seq.prefix = prefix
+            if seq.cached_tokens is None:
+                seq.cached_tokens = seq.num_computed
+            self.waiting.remove(seq)
+            self.running.append(seq)
 
-    def _is_chunked(self, sequence: Sequence) -> bool:
+    def _is_chunked(self, seq: Sequence) -> bool:
         """If not, the sequence's prefill is one pass from the first token on."""
-        return sequence.prefill_length <= self._probe.longest_chunked
+        return seq.prefill_length <= self._probe.longest_chunked
 
-    def _should_wait(self, sequence: Sequence) -> bool:
+    def _should_wait(self, seq: Sequence) -> bool:
         """Whether a running sequence is about to prefill a prefix that the two share."""
-        coming = max(
-            (_will_prefill_for(other, sequence) for other in self.running if self._is_chunked(other)), default=0
-        )
-        if not coming or sequence.prefill_length > self._probe.longest_reused:
+        coming = max((_will_prefill_for(other, seq) for other in self.running if self._is_chunked(other)), default=0)
+        if not coming or seq.prefill_length > self._probe.longest_reused:
             return False
         # The other may lack a checkpoint where it diverges from a cached sequence that this one continues.
         has_gaps = self._kv_cache.needs_snapshots or self._kv_cache.has_windows
-        return not has_gaps or self._cache.reusable(sequence.owner, sequence.tokens) < coming
+        return not has_gaps or self._cache.reusable(seq.owner, seq.tokens) < coming
 
     def _schedule(self) -> Scheduled:
         """The sequences that decode come first."""
-        for sequence in list(self.running):
-            while sequence in self.running and not self._cache.make_room(sequence.prefix, len(sequence.tokens)):
+        for seq in list(self.running):
+            while seq in self.running and not self._cache.make_room(seq.prefix, len(seq.tokens)):
                 self._preempt(self.running[-1])
-        scheduled = {sequence: 1 for sequence in self.running if sequence.num_uncomputed == 1}
-        prefilling = [sequence for sequence in self.running if sequence.num_uncomputed > 1]
+        scheduled = {seq: 1 for seq in self.running if seq.num_uncomputed == 1}
+        prefilling = [seq for seq in self.running if seq.num_uncomputed > 1]
         if not prefilling:
             return scheduled
         if self._is_prefilled_whole(prefilling[0]):
             return scheduled | {prefilling[0]: prefilling[0].prefill_length}
-        most = {
-            sequence: self._max_chunk(sequence) for sequence in prefilling if not self._is_prefilled_whole(sequence)
-        }
+        most = {seq: self._max_chunk(seq) for seq in prefilling if not self._is_prefilled_whole(seq)}
 
         # The shortest go first, so that a long prompt holds nobody up. But the oldest is sure of half.
         room = -(-self.limits.chunk_tokens // (_BUSY_SHARE if scheduled else 1))
         counts = {prefilling[0]: min(most[prefilling[0]], room // 2)}
-        for sequence in sorted(most, key=most.__getitem__):
-            counts[sequence] = min(
-                most[sequence], room - sum(count for other, count in counts.items() if other is not sequence)
-            )
-        return scheduled | {sequence: self._aligned(sequence, count) for sequence, count in counts.items() if count}
+        for seq in sorted(most, key=most.__getitem__):
+            counts[seq] = min(most[seq], room - sum(count for other, count in counts.items() if other is not seq))
+        return scheduled | {seq: self._aligned(seq, count) for seq, count in counts.items() if count}
 
-    def _is_prefilled_whole(self, sequence: Sequence) -> bool:
-        return not sequence.prefix.tokens and not self._is_chunked(sequence)
+    def _is_prefilled_whole(self, seq: Sequence) -> bool:
+        return not seq.prefix.tokens and not self._is_chunked(seq)
 
-    def _max_chunk(self, sequence: Sequence) -> int:
+    def _max_chunk(self, seq: Sequence) -> int:
         """The most tokens of its next pass."""
-        start = len(sequence.prefix.tokens)
+        start = seq.num_computed
         if start >= self._probe.longest_chunked:  # a preempted output is computed again as it was decoded
             return 1
-        cuts = sequence.prefix.checkpoints if self._kv_cache.needs_snapshots else ()
-        ends = [len(sequence.tokens), self._probe.longest_chunked, start + self.limits.chunk_after(start), *cuts]
+        cuts = seq.prefix.checkpoints if self._kv_cache.needs_snapshots else ()
+        ends = [len(seq.tokens), self._probe.longest_chunked, start + self.limits.chunk_after(start), *cuts]
         return int(min(end for end in ends if end > start)) - start
 
-    def _aligned(self, sequence: Sequence, count: int) -> int:
+    def _aligned(self, seq: Sequence, count: int) -> int:
         """A chunk ends with a block where it can, since snapshots are taken only there."""
-        start = len(sequence.prefix.tokens)
-        if self._kv_cache.needs_snapshots and count < sequence.num_uncomputed and whole_blocks(start + count) > start:
+        start = seq.num_computed
+        if self._kv_cache.needs_snapshots and count < seq.num_uncomputed and whole_blocks(start + count) > start:
             return whole_blocks(start + count) - start
         return count
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, seq: Sequence) -> None:
         """It goes on later, from whatever is still cached then."""
-        self._cache.keep(sequence.prefix)
-        del sequence.prefix
-        self.running.remove(sequence)
-        self.waiting.appendleft(sequence)
+        self._cache.keep(seq.prefix)
+        del seq.prefix
+        self.running.remove(seq)
+        self.waiting.appendleft(seq)
         self._preemptions += 1
         self._is_full = True
 
     def _run(self, scheduled: Scheduled) -> None:
         entries, ids = [], array("q")
-        for sequence, count in scheduled.items():
-            cached = len(sequence.prefix.tokens)
-            self._cache.slide_windows(sequence.prefix, count)
-            entries.append(BatchEntry(sequence.prefix.cache, cached, count, outputs=[count - 1]))
-            ids += sequence.tokens[cached : cached + count]
+        for seq, count in scheduled.items():
+            self._cache.slide_windows(seq.prefix, count)
+            entries.append(BatchEntry(seq.prefix.cache, seq.num_computed, count, outputs=[count - 1]))
+            ids += seq.tokens[seq.num_computed : seq.num_computed + count]
         try:
             logits = self._runner.execute(ForwardBatch(entries, torch.frombuffer(ids, dtype=torch.int64))).cpu()
         except Exception as error:  # users' operators and GPUs raise all kinds
             return self._recover(scheduled, error)
-        for sequence, entry, scores in zip(scheduled, entries, logits, strict=True):
-            sequence.prefix.tokens += sequence.tokens[entry.num_cached : entry.length]
-            if not sequence.num_uncomputed:
+        for seq, entry, scores in zip(scheduled, entries, logits, strict=True):
+            seq.prefix.tokens += seq.tokens[entry.num_cached : entry.length]
+            if not seq.num_uncomputed:
                 try:
-                    sequence.receive(scores)
+                    seq.receive(scores)
                 except Exception as error:  # no memory, or no thread
-                    self.end(sequence, "error", error)
+                    self.end(seq, "error", error)
                     continue
-            if sequence.num_uncomputed or not sequence.next_token:
-                self._advance(sequence)
+            if seq.num_uncomputed or not seq.next_token:
+                self._advance(seq)
 
     def _take_late_tokens(self, stepped: list[Sequence]) -> None:
         """A sequence that waits for its constraint has no uncomputed token, so it is in no batch meanwhile."""
-        late = {
-            sequence: sequence.next_token
-            for sequence in self.running
-            if sequence.next_token and not sequence.num_uncomputed
-        }
+        late = {seq: seq.next_token for seq in self.running if seq.next_token and not seq.num_uncomputed}
         if not late:
             return
         if stepped:
-            wait([late[sequence] for sequence in stepped if sequence in late], _CONSTRAINT_SECONDS)
+            wait([late[seq] for seq in stepped if seq in late], _CONSTRAINT_SECONDS)
         else:
             wait(late.values(), _IDLE_SECONDS, FIRST_COMPLETED)
-        for sequence, token in late.items():
+        for seq, token in late.items():
             if token.done():
-                self._advance(sequence)
+                self._advance(seq)
 
-    def _advance(self, sequence: Sequence) -> None:
+    def _advance(self, seq: Sequence) -> None:
         """After a pass. If that has computed all its tokens, it gets the next one."""
         try:
-            reason = None if sequence.num_uncomputed else sequence.take_token()
+            reason = None if seq.num_uncomputed else seq.take_token()
         except Exception as error:
-            return self.end(sequence, "error", error)
+            return self.end(seq, "error", error)
         if reason:
-            self.end(sequence, reason)
-        elif len(sequence.tokens) == self._restart_length and sequence.prefill_length < len(sequence.tokens):
-            self._restart(sequence)
-        elif len(sequence.prefix.tokens) % BLOCK_SIZE == 0:
-            self._cache.snapshot(sequence.prefix)
+            self.end(seq, reason)
+        elif len(seq.tokens) == self._restart_length and seq.prefill_length < len(seq.tokens):
+            self._restart(seq)
+        elif seq.num_computed % BLOCK_SIZE == 0:
+            self._cache.snapshot(seq.prefix)
 
-    def _restart(self, sequence: Sequence) -> None:
+    def _restart(self, seq: Sequence) -> None:
         """Its cache holds keys with the RoPE of a short sequence, and it has just become a long one."""
-        self._cache.drop(sequence.prefix)
-        sequence.prefix, sequence.prefill_length = self._cache.open_empty(sequence.owner), len(sequence.tokens)
+        self._cache.drop(seq.prefix)
+        seq.prefix, seq.prefill_length = self._cache.open_empty(seq.owner), len(seq.tokens)
 
     def _recover(self, scheduled: Scheduled, error: Exception) -> None:
         """To see whose failure it is, each tries again alone."""
         if len(scheduled) == 1:
             return self.end(next(iter(scheduled)), "error", error)
-        for sequence, count in scheduled.items():
-            sequence.alone_until = len(sequence.prefix.tokens) + count
-            sequence.prefix = self._cache.rewind(sequence.prefix)
+        for seq, count in scheduled.items():
+            seq.alone_until = seq.num_computed + count
+            seq.prefix = self._cache.rewind(seq.prefix)
 
 
 def _will_prefill_for(running: Sequence, waiting: Sequence) -> int:
@@ -281,4 +259,4 @@ def _will_prefill_for(running: Sequence, waiting: Sequence) -> int:
     if running.num_uncomputed < BLOCK_SIZE or running.owner.salt != waiting.owner.salt:
         return 0
     common = whole_blocks(common_length(running.tokens, waiting.tokens))
-    return common if common >= len(running.prefix.tokens) + BLOCK_SIZE else 0
+    return common if common >= running.num_computed + BLOCK_SIZE else 0

@@ -36,8 +36,12 @@ class Sequence:
         self._thread = ThreadPoolExecutor(1, "constraint", cancelled.set, (self._has_ended,))
 
     @property
+    def num_computed(self) -> int:
+        """Its tokens that are in the KV cache."""
+        return len(self.prefix.tokens)
+
+    @property
     def num_uncomputed(self) -> int:
-        """Its tokens that are not in the KV cache yet."""
         return len(self.tokens) - len(self.prefix.tokens)
 
     @property

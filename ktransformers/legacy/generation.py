@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from ktransformers.cli import terminal
-from ktransformers.engine.lengths import context_length
+from ktransformers.engine.limits import context_length
 from ktransformers.engine.requests import ContextExceeded
 from ktransformers.errors import KTransformersError
 from ktransformers.loading.generation_defaults import as_list
