@@ -39,8 +39,7 @@ def bench(
     chosen_depths = _parse_depths(depths)
 
     from ktransformers.diagnostics import bench as measure
-    from ktransformers.kernels.devices import CPU
-    from ktransformers.kernels.gpu.device import gpu_at
+    from ktransformers.kernels.devices import CPU, gpu_at
     from ktransformers.optimize.optimize import apply_plan, plan_pretrained
 
     options.max_context = options.max_context or measure.context_needed(max(chosen_depths), prompt_tokens, new_tokens)

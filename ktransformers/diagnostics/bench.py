@@ -19,8 +19,7 @@ from ktransformers.engine.probe import can_resume
 from ktransformers.errors import KTransformersError
 from ktransformers.families.routing import ACTIVE_COUNT_NAMES
 from ktransformers.kernels.cpu import native, share_threads_with_torch
-from ktransformers.kernels.devices import CPU
-from ktransformers.kernels.gpu.device import gpu_at
+from ktransformers.kernels.devices import CPU, gpu_at
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.runtime.kv_cache.adapter import is_plain

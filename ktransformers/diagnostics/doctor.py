@@ -64,7 +64,7 @@ class SystemReport:
 
 
 def _gpus() -> list[Any]:
-    from ktransformers.kernels.gpu.device import all_gpus
+    from ktransformers.kernels.devices import all_gpus
 
     return all_gpus()
 

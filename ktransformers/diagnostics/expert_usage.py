@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ktransformers.errors import KTransformersError
-from ktransformers.optimize.plan.gpu_experts import expert_counts
+from ktransformers.optimize.plan.vram import expert_counts
 from ktransformers.optimize.progress import progress_bar
 
 

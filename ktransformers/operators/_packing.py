@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ktransformers.errors import InputError, KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
-from ktransformers.kernels.devices import CPU
-from ktransformers.kernels.gpu.device import gpu_at
+from ktransformers.kernels.devices import CPU, gpu_at
 from ktransformers.operators.base_operator import BaseInjectedModule, OperatorPlan, PlanRequest
 from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
 from ktransformers.weights.checkpoint import Checkpoint

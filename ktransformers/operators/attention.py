@@ -1,8 +1,14 @@
-"""Multi-head latent attention (MLA), on a cache of latents that is never expanded whole."""
+"""Multi-head latent attention (MLA), on a cache of latents that is never expanded whole.
+
+A head's key is W_k @ latent beside a rotated part that all heads share, and its value is W_v @ latent. The expanded
+form computes those. The absorbed form applies W_k to the query and W_v to the result, and attends to the latents.
+"""
 
 import sys
 from abc import ABC
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import nn
@@ -11,11 +17,17 @@ from ktransformers import compat
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
-from ktransformers.operators._mla import DenseUpProjection, LatentAttention, PackedUpProjection, split_by_head
+from ktransformers.operators._packing import ReadOnly
 from ktransformers.operators.base_operator import BaseInjectedModule, OperatorPlan, PlanRequest
 from ktransformers.runtime import masks
 from ktransformers.runtime.kv_cache.adapter import append_latents
+from ktransformers.runtime.masks import TiledMask
 from ktransformers.runtime.watch import any_hook, hooks_of
+from ktransformers.weights import views
+from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.loader import WeightLoader
+from ktransformers.weights.packed import pack_by_rows
+from ktransformers.weights.tensor import LazyTensor
 
 __all__ = ["KDeepseekV2Attention", "StockMLA"]
 
@@ -28,6 +40,12 @@ _STOCK_CLASSES = {
     "youtu": "YoutuAttention",
 }
 _STOCK_PATHS = {f"transformers.models.{model}.modeling_{model}.{name}" for model, name in _STOCK_CLASSES.items()}
+
+_TILE_QUERIES = 256
+_TILE_KEYS = 1024
+_CPU_TILE_SCORES = 1 << 21  # stays in the cache
+_GPU_TILE_SCORES = 1 << 25  # is worth a launch
+_DEQUANTIZING_COST = 32  # of the weights, as a number of tokens that could be expanded in that time
 
 
 class StockMLA(ABC):  # noqa: B024
@@ -112,7 +130,7 @@ class KDeepseekV2Attention(BaseInjectedModule):
             )
         packed = {}
         if request.device == CPU:
-            keys, values, _ = split_by_head(request.key, request.module, request.checkpoint)
+            keys, values, _ = _split_by_head(request.key, request.module, request.checkpoint)
             packed["weight"] = [keys, values]
         children = {"kv_b_proj": OperatorPlan(request.device, "absorbed", packed)}
         return OperatorPlan(request.device, children=children, is_native=True)
@@ -126,3 +144,187 @@ def _rotate(stock: Any, query: torch.Tensor, key: torch.Tensor, rotation: Any) -
     if stock.config.rope_interleave:
         return modeling.apply_rotary_pos_emb_interleave(query, key, *rotation)
     return modeling.apply_rotary_pos_emb(query, key, *rotation)
+
+
+class UpProjection(Protocol):
+    def absorb(self, query: torch.Tensor) -> torch.Tensor:
+        """query @ W_k, from [batch, heads, tokens, nope] to [batch, heads, tokens, rank]."""
+
+    def release(self, latent: torch.Tensor) -> torch.Tensor:
+        """latent @ W_v.T, from [batch, heads, tokens, rank] to [batch, heads, tokens, value]."""
+
+    def dense(self, heads: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """W_k and W_v of some heads."""
+
+
+class DenseUpProjection:
+    """Views of the stock weight."""
+
+    def __init__(self, weight: torch.Tensor, heads: int, nope: int) -> None:
+        self.keys, self.values = weight.unflatten(0, (heads, -1)).tensor_split([nope], dim=1)
+
+    def absorb(self, query: torch.Tensor) -> torch.Tensor:
+        return _by_head(lambda rows: rows @ self.keys, query)
+
+    def release(self, latent: torch.Tensor) -> torch.Tensor:
+        return _by_head(lambda rows: rows @ self.values.mT, latent)
+
+    def dense(self, heads: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.keys[heads], self.values[heads]
+
+
+class PackedUpProjection:
+    """In the file's own types, and with W_k the way round that the file has it: blocks cannot be transposed."""
+
+    def __init__(self, key: str, attention: Any, loader: WeightLoader) -> None:
+        keys, values, self.keys_are_transposed = _split_by_head(key, attention, loader.checkpoint)
+        [self.keys], [self.values] = (
+            pack_by_rows(loader.checkpoint.cpu, part, [0, part.shape[1]], loader.progress) for part in (keys, values)
+        )
+        self.heads = attention.num_heads
+        like = torch.empty(attention.kv_b_proj.weight.shape, dtype=torch.float32, device="meta")
+        self.weight = ReadOnly(like, self._stock_weight)  # for stock code
+
+    def absorb(self, query: torch.Tensor) -> torch.Tensor:
+        return _by_head(self.keys.linear_each if self.keys_are_transposed else self.keys.transposed_linear_each, query)
+
+    def release(self, latent: torch.Tensor) -> torch.Tensor:
+        return _by_head(self.values.linear_each, latent)
+
+    def dense(self, heads: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = (
+            torch.stack([matrix.dequantize(index=head) for head in range(self.heads)[heads]])
+            for matrix in (self.keys, self.values)
+        )
+        return keys.mT if self.keys_are_transposed else keys, values
+
+    def _stock_weight(self) -> torch.Tensor:
+        return torch.cat(self.dense(slice(None)), dim=1).flatten(0, 1)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedUpProjection":
+        return self  # never changed after loading
+
+
+def _split_by_head(key: str, attention: Any, checkpoint: Checkpoint) -> tuple[LazyTensor, LazyTensor, bool]:
+    """All heads' W_k and W_v as the kernels will hold them, and whether each W_k is transposed."""
+    tensor = checkpoint.tensors[f"{key}.kv_b_proj.weight"]
+    heads, nope, value = attention.num_heads, attention.qk_nope_head_dim, attention.v_head_dim
+
+    def rows_of_each_head(first: int, count: int) -> LazyTensor:
+        shape = (heads, count, tensor.columns)
+        return views.Selected(tensor, shape, lambda row: row // count * (nope + value) + first + row % count)
+
+    keys, values = rows_of_each_head(0, nope), rows_of_each_head(nope, value)
+    joined = tensor.source if isinstance(tensor, views.Reshaped) else None
+    if isinstance(joined, views.Joined) and [part.shape for part in joined.parts] == [keys.shape, values.shape]:
+        keys, values = joined.parts  # the file has them apart, each in its own type
+    transposed = isinstance(keys, views.Transposed)
+    keys = views.transpose(keys) if transposed else keys
+    return checkpoint.for_kernel(keys), checkpoint.for_kernel(values), transposed
+
+
+def _by_head(product: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """Applies a product that takes [heads, rows, _] to [batch, heads, tokens, _]."""
+    batch, _, tokens, _ = x.shape
+    return product(x.transpose(0, 1).flatten(1, 2)).unflatten(1, (batch, tokens)).transpose(0, 1)
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Both forms give [batch, queries, heads * value]."""
+
+    query: torch.Tensor  # [batch, heads, queries, nope]
+    query_rope: torch.Tensor  # [batch, heads, queries, rope]
+    latent: torch.Tensor  # [batch, 1, keys, rank]
+    key_rope: torch.Tensor  # [batch, 1, keys, rope]
+    mask: TiledMask
+    weights: UpProjection
+    scaling: float
+
+    def is_cheaper_absorbed(self, value_width: int) -> bool:
+        """Counts a head's multiplications. Absorbing projects only the queries, but makes each score wider."""
+        queries, keys = self.query.shape[2], self.mask.reach(self.query.shape[2])
+        rank, head_width = self.latent.shape[-1], self.query.shape[-1] + value_width
+        scores = queries * (keys - queries // 2)
+        absorbed = queries * rank * head_width + scores * 2 * rank
+        expanded = (keys + _DEQUANTIZING_COST) * rank * head_width + scores * head_width
+        return queries == 1 or absorbed <= expanded
+
+    def absorbed(self) -> torch.Tensor:
+        batch, heads, length, _ = self.query.shape
+        step = min(length, _TILE_QUERIES, self._fit(batch * heads * _TILE_KEYS))
+        results = []
+        for queries in _spans(length, step):
+            query = self.weights.absorb(self.query[:, :, queries])
+            average = _RunningAverage(query, self.latent.shape[-1])
+            for keys in _spans(self.mask.reach(queries.stop), self._fit(batch * heads * step)):
+                latent = self.latent[:, :, keys]
+                average.add(self._scores(query, latent, slice(None), queries, keys), latent)
+            results.append(self.weights.release(average.result().to(query.dtype)).transpose(1, 2))
+        return torch.cat(results, dim=1).flatten(2)
+
+    def expanded(self) -> torch.Tensor:
+        batch, heads, length, _ = self.query.shape
+        groups = _spans(heads, self._fit(batch * _TILE_QUERIES * _TILE_KEYS))
+        return torch.cat([self._expanded_heads(group, length).transpose(1, 2) for group in groups], dim=2).flatten(2)
+
+    def _expanded_heads(self, heads: slice, length: int) -> torch.Tensor:
+        """Each tile of latents is expanded once, and meets every query that can see it."""
+        weights = self.weights.dense(heads)
+        averages = [
+            (queries, _RunningAverage(self.query[:, heads, queries], weights[1].shape[-2]))
+            for queries in _spans(length, _TILE_QUERIES)
+        ]
+        for keys in _spans(self.mask.reach(length), _TILE_KEYS):
+            expanded = [self.latent[:, :, keys] @ weight.mT for weight in weights]
+            for queries, average in averages:
+                seen = slice(keys.start, min(keys.stop, self.mask.reach(queries.stop)))
+                if seen.start < seen.stop:
+                    key, value = (part[:, :, : seen.stop - seen.start] for part in expanded)
+                    average.add(self._scores(self.query[:, heads, queries], key, heads, queries, seen), value)
+        return torch.cat([average.result().to(self.query.dtype) for _, average in averages], dim=2)
+
+    def _scores(
+        self, query: torch.Tensor, key: torch.Tensor, heads: slice, queries: slice, keys: slice
+    ) -> torch.Tensor:
+        """A masked fp32 tile [batch, heads, queries, keys], from its query and key without their rotated parts."""
+        scores = _product(query * self.scaling, key.mT).float()
+        scores += _product(self.query_rope[:, heads, queries] * self.scaling, self.key_rope[:, :, keys].mT)
+        return self.mask.apply(scores, heads, queries, keys)
+
+    def _fit(self, scores: int) -> int:
+        """How many times that many scores fit in a tile."""
+        return max(1, (_CPU_TILE_SCORES if self.query.device == CPU else _GPU_TILE_SCORES) // scores)
+
+
+class _RunningAverage:
+    """softmax(scores) @ values, over keys that come a tile at a time."""
+
+    def __init__(self, query: torch.Tensor, width: int) -> None:
+        """All is allocated here. Sums made between tiles would each keep the heap from reusing a tile's room."""
+        self._total = query.new_zeros((*query.shape[:-1], 1), dtype=torch.float32)
+        self._weighted = self._total.new_zeros((*query.shape[:-1], width))
+        # The largest score so far, to which the sums are relative. It is finite, so a fully masked row gives no NaN.
+        self._peak = torch.full_like(self._total, torch.finfo(torch.float32).min)
+
+    def add(self, scores: torch.Tensor, values: torch.Tensor) -> None:
+        """Overwrites `scores`."""
+        peak = scores.detach().amax(-1, keepdim=True).clamp(min=self._peak)
+        weights, decay = scores.sub_(peak).exp_(), (self._peak - peak).exp()
+        self._peak.copy_(peak)
+        self._total.mul_(decay).add_(weights.sum(-1, keepdim=True))
+        self._weighted.mul_(decay).add_(_product(weights.to(values.dtype), values))
+
+    def result(self) -> torch.Tensor:
+        return self._weighted / self._total.where(self._total > 0, 1)
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """left @ right. If all heads share `right`, they become rows of one product: broadcasting would copy it."""
+    if right.shape[1] > 1:
+        return left @ right
+    return (left.flatten(1, 2) @ right[:, 0]).unflatten(1, left.shape[1:3])
+
+
+def _spans(length: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))

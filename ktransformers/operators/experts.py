@@ -13,9 +13,8 @@ from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators._packing import PackingOperator, usable_gpu
 from ktransformers.operators.base_operator import OperatorPlan, PackedExperts, PlanRequest
-from ktransformers.runtime.experts.backend import ExpertsBackend, StockModuleExperts
+from ktransformers.runtime.experts.backend import ExpertsBackend, StockModuleExperts, identify_gating
 from ktransformers.runtime.experts.cpu import CpuExperts, FusedCpuExperts, cpu_backend, pack_experts
-from ktransformers.runtime.experts.gating import identify_gating
 from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
 from ktransformers.weights import views
 from ktransformers.weights.checkpoint import Checkpoint

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from ktransformers.kernels.cpu import needs_gradient
-from ktransformers.kernels.devices import CPU
-from ktransformers.kernels.gpu.device import gpu_at
+from ktransformers.kernels.devices import CPU, gpu_at
 from ktransformers.legacy.custom_operators import KLinearBase
 from ktransformers.operators._packing import GpuWeight, PackedWeight, PackingOperator, usable_gpu
 from ktransformers.operators.base_operator import OperatorPlan, PlanRequest

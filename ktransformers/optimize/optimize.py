@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.families import family_of
 from ktransformers.kernels.cpu import share_threads_with_torch
-from ktransformers.kernels.gpu.device import gpu_at
+from ktransformers.kernels.devices import gpu_at
 from ktransformers.legacy.custom_operators import GGUFLoader
 from ktransformers.legacy.private_layouts import explaining_private_layouts
 from ktransformers.legacy.rules import load_translated_rules

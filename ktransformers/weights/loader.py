@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from ktransformers.errors import KTransformersError, unknown_name, warn
-from ktransformers.kernels.devices import CPU, compute_dtype
-from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.devices import CPU, Gpu, compute_dtype
 from ktransformers.kernels.self_check import Measure, attempt, require_close
 from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.packed import PackedMatrix, Progress, pack_by_rows

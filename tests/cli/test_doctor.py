@@ -116,7 +116,7 @@ def test_a_broken_installation_is_still_described(module, words):
 )
 def test_a_gpu_that_torch_cannot_see_is_explained(run, monkeypatch, cuda, visible, words):
     monkeypatch.setattr(machine, "has_nvidia_gpu", lambda: True)
-    monkeypatch.setattr("ktransformers.kernels.gpu.device.all_gpus", list)
+    monkeypatch.setattr("ktransformers.kernels.devices.all_gpus", list)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr("os.environ", {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
     code, report = run("--json")

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from ktransformers.kernels.gpu.device import all_gpus
+from ktransformers.kernels.devices import all_gpus
 from tests.gpu.support import rig
 
 rig.install()  # before anything imports Triton, as transformers may

@@ -17,7 +17,7 @@ def run(gpu, capsys, monkeypatch):
             main(["doctor", *arguments])
         return exit_.value.code, capsys.readouterr().out
 
-    monkeypatch.setattr("ktransformers.kernels.gpu.device.all_gpus", lambda: [gpu])
+    monkeypatch.setattr("ktransformers.kernels.devices.all_gpus", lambda: [gpu])
     monkeypatch.setattr("ktransformers.kernels.cpu.native.supported_isas", lambda: ["portable"])
     return call
 

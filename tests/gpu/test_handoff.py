@@ -311,7 +311,7 @@ FORK_AND_EXIT = """
 import os, sys
 from tests.gpu.support import rig
 rig.install()
-from ktransformers.kernels.gpu.device import all_gpus
+from ktransformers.kernels.devices import all_gpus
 from tests.gpu.test_handoff import *
 
 stack = Stack(open_handoff(all_gpus()[0], CPU, HIDDEN, TOP_K, MAX_TOKENS))

@@ -185,7 +185,7 @@ def test_out_device_is_where_a_result_goes(gpu, qwen, rules):
 class TestAnOldGpu:
     @pytest.fixture(autouse=True)
     def turing(self, gpu, monkeypatch):
-        monkeypatch.setattr("ktransformers.kernels.gpu.device._installed", lambda: [gpu])
+        monkeypatch.setattr("ktransformers.kernels.devices._installed", lambda: [gpu])
         monkeypatch.setattr(gpu, "capability", (7, 5))
 
     def test_is_left_alone_with_one_warning(self, qwen):

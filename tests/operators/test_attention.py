@@ -14,9 +14,7 @@ from transformers import AutoModel, DynamicCache, StaticCache
 import ktransformers
 from ktransformers import KTransformersError
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.operators import _mla
-from ktransformers.operators._mla import LatentAttention
-from ktransformers.operators.attention import KDeepseekV2Attention
+from ktransformers.operators.attention import KDeepseekV2Attention, LatentAttention
 from ktransformers.operators.linear import KTransformersLinear
 from ktransformers.optimize.optimize import apply_plan, plan_model
 from ktransformers.optimize.options import Options
@@ -52,7 +50,7 @@ def model(saved):
 def small_tiles(monkeypatch):
     """So that a short prompt crosses every kind of boundary."""
     for name, size in {"_TILE_QUERIES": 5, "_TILE_KEYS": 7, "_CPU_TILE_SCORES": 110}.items():
-        monkeypatch.setattr(_mla, name, size)
+        monkeypatch.setattr(f"ktransformers.operators.attention.{name}", size)
     monkeypatch.setattr(adapter, "_SPARE_TOKENS", 3)
 
 

@@ -11,12 +11,10 @@ from ktransformers import machine
 from ktransformers.errors import KTransformersError, format_bytes, warn
 from ktransformers.kernels import devices
 from ktransformers.kernels.cpu import native, select_cpu
-from ktransformers.kernels.devices import CPU
-from ktransformers.kernels.gpu.device import all_gpus, gpu_at
+from ktransformers.kernels.devices import CPU, all_gpus, gpu_at
 from ktransformers.loading.matching import match_gpu_experts, match_tensors
 from ktransformers.module_keys import layer_index
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.plan.gpu_experts import check_gpu_options, find_hybrid_layers
 from ktransformers.optimize.plan.placement import (
     DeviceMap,
     Placement,
@@ -27,7 +25,7 @@ from ktransformers.optimize.plan.placement import (
     split_layers,
 )
 from ktransformers.optimize.plan.tiers import Tiers, plan_tiers
-from ktransformers.optimize.plan.vram import VramBudget, VramPlanner
+from ktransformers.optimize.plan.vram import VramBudget, VramPlanner, check_gpu_options, find_hybrid_layers
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.optimize.rules.rule_file import SHIPPED, RuleFile
 from ktransformers.weights.checkpoint import Checkpoint

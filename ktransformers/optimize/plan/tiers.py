@@ -11,13 +11,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.families import family_of
 from ktransformers.families.base import Family
-from ktransformers.kernels.devices import CPU, compute_dtype
-from ktransformers.kernels.gpu.device import gpu_at
+from ktransformers.kernels.devices import CPU, compute_dtype, gpu_at
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.optimize.rules.classes import is_shipped
-from ktransformers.runtime.experts.gating import identify_gating
+from ktransformers.runtime.experts.backend import identify_gating
 from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec
 from ktransformers.runtime.program import Experts, LatentWeights, Linear, Program, Slice, Unsupported
 from ktransformers.runtime.watch import is_stock

@@ -11,8 +11,13 @@ import torch
 from ktransformers import machine
 from ktransformers.kernels.cpu import as_array, native, needs_gradient
 from ktransformers.kernels.devices import CPU
-from ktransformers.runtime.experts.backend import ExpertsBackend, RoutedTokens
-from ktransformers.runtime.experts.gating import Gating, apply_stock_gate, identify_gating
+from ktransformers.runtime.experts.backend import (
+    ExpertsBackend,
+    Gating,
+    RoutedTokens,
+    apply_stock_gate,
+    identify_gating,
+)
 from ktransformers.weights import views
 from ktransformers.weights.packed import (
     PackedMatrix,

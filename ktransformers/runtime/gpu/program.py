@@ -10,8 +10,7 @@ from ktransformers.kernels.gpu.attention import GroupedShape, LatentShape, Shape
 from ktransformers.kernels.gpu.experts import route
 from ktransformers.kernels.gpu.handoff import Handoff
 from ktransformers.kernels.gpu.matrix import GpuMatrix, Inputs
-from ktransformers.runtime.experts.backend import RouterConfig
-from ktransformers.runtime.experts.gating import Gating
+from ktransformers.runtime.experts.backend import Gating, RouterConfig
 from ktransformers.runtime.experts.hybrid import HybridExperts
 from ktransformers.runtime.gpu.frame import Frame
 from ktransformers.runtime.gpu_resources import GpuResources

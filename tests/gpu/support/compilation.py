@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ktransformers.kernels.gpu import device
+from ktransformers.kernels import devices
 
 # By compute capability: the shared memory that one block may have, and a typical card's multiprocessors.
 ARCHITECTURES = {80: (166_912, 108), 86: (101_376, 82), 89: (101_376, 128), 90: (232_448, 132), 120: (101_376, 170)}
@@ -45,7 +45,7 @@ class _Driver:
         return 0
 
 
-class _AbsentGpu(device.Gpu):
+class _AbsentGpu(devices.Gpu):
     """Notes launches and runs none. Its tensors are in RAM, where untouched pages cost nothing."""
 
     def __init__(self, architecture, on_launch):
@@ -78,7 +78,7 @@ class _AbsentGpu(device.Gpu):
 
 def _run(workload, architecture, on_launch):
     gpu = _AbsentGpu(architecture, on_launch)
-    device._installed = lambda: [gpu]
+    devices._installed = lambda: [gpu]
     workload(gpu)
 
 

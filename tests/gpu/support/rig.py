@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from ktransformers.kernels.gpu import device
+from ktransformers.kernels import devices
 from tests.gpu.support.streams import Streams
 
 IS_SIMULATED = not torch.cuda.is_available()
@@ -24,7 +24,7 @@ def install():
 
     interpreter.install()
     gpus = [SimulatedGpu(0), SimulatedGpu(1)]
-    device._installed = lambda: gpus
+    devices._installed = lambda: gpus
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ktransformers.kernels.devices import HOPPER
 from ktransformers.kernels.gpu.attention.base import (
     BLOCK_SIZE,
     DecodeMetadata,
@@ -23,7 +24,6 @@ from ktransformers.kernels.gpu.attention.base import (
     flashinfer_serves,
 )
 from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
-from ktransformers.kernels.gpu.device import HOPPER
 
 
 class FlashInferDecoder(Decoder):
