@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ktransformers.chat.constraint import GrammarCompiler
 from ktransformers.chat.control_tokens import ControlTokens
 from ktransformers.chat.detokenizer import Detokenizer, Vocabulary
-from ktransformers.chat.grammar import json_grammar, needs_grammar, output_grammar
+from ktransformers.chat.grammar import needs_grammar, output_grammar
 from ktransformers.chat.lark import Lark
 from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import Output, Parse, Scanner
@@ -136,7 +136,7 @@ class ChatProcessor:
 
         skipped = self._vocabulary.special if schema is None else self._skipped
         lark = Lark(self._marker_tokens)
-        constraint = self._constraint(lark, None if schema is None else json_grammar(lark, schema))
+        constraint = self._constraint(lark, None if schema is None else lark.response(schema))
         if isinstance(prompt, str):
             bos = self._vocabulary.tokenizer.bos_token
             self._check_length(prompt)

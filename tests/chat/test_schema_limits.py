@@ -19,6 +19,7 @@ import pytest
 from ktransformers import KTransformersError
 from ktransformers.chat import constraint, lark, schemas
 from ktransformers.chat.messages import Tool
+from ktransformers.chat.sandbox import TimeLimit
 from ktransformers.chat.schemas import JSON_TYPES, parameter_types
 from ktransformers.engine.cancellation import Cancelled, cancelled
 from tests.chat.support import TEMPLATES, FakeModel, fake_model, read, tokenizer_for
@@ -108,6 +109,12 @@ def test_the_limits_on_a_whole_request(monkeypatch, module, limit, value, keys, 
     schema = fields({f"key_{i}": {} for i in range(keys)}, required=False)
     with pytest.raises(KTransformersError, match=message):
         fake_model("hermes").prompt(tools=[Tool("set", "", schema)], tool_choice="required")
+
+
+def test_checking_a_tool_imports_nothing_slow():
+    """An import would take most of a second in each new worker, and count against the schema's time limit."""
+    fake_model("qwen-xml").prompt(tools=[Tool("set", "", fields({"a": TEXT}))], tool_choice="required")
+    assert not lark._SANDBOX.call(eval, "'transformers' in __import__('sys').modules", {}, limit=TimeLimit(5))
 
 
 def test_a_cancelled_request_compiles_nothing():
