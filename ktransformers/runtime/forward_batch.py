@@ -25,6 +25,10 @@ class BatchEntry:
         """After the step."""
         return self.num_cached + self.num_new
 
+    @property
+    def output_tokens(self) -> Sequence[int]:
+        return range(self.num_new) if self.outputs is None else self.outputs
+
 
 @dataclass(slots=True)
 class ForwardBatch:
@@ -42,13 +46,10 @@ class ForwardBatch:
 
     def output_rows(self) -> list[int] | None:
         """None if every row needs an output."""
-        if all(entry.outputs is None or len(entry.outputs) == entry.num_new for entry in self.entries):
+        if all(len(entry.output_tokens) == entry.num_new for entry in self.entries):
             return None
-        return [
-            rows[token]
-            for entry, rows in zip(self.entries, self.row_ranges(), strict=True)
-            for token in (range(entry.num_new) if entry.outputs is None else entry.outputs)
-        ]
+        pairs = zip(self.entries, self.row_ranges(), strict=True)
+        return [rows[token] for entry, rows in pairs for token in entry.output_tokens]
 
     def position_ids(self) -> torch.Tensor:
         if self.positions is not None:

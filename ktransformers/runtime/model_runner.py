@@ -99,18 +99,11 @@ class ModelRunner:
         if self._family is None:
             return self._execute_stock(batch.entries[0], inputs)
 
-        decoder, tables = self._model.base_model, rope.Tables()
+        decoder, survey = self._model.base_model, self._survey
         count = decoder.config.num_hidden_layers
-        layers = [
-            _skip if index in self._survey.windows else self._as_modules(batch, index, layer, index == count - 1)
-            for index, layer in enumerate(decoder.layers[:count] if len(self._survey.windows) < count else ())
-        ] or [_skip] * count
-        for span in self._survey.spans if self.native else ():
-            outputs = batch.output_rows() if span.stop == count else None
-            layers[span.start] = partial(_run_rows, self._executor(span), batch, outputs, tables)
-        is_quick = len(self._survey.windows) == count and is_stock(decoder.rotary_emb, decoder)
-        twin = twin_of(decoder, layers=layers, rotary_emb=partial(tables.record, decoder.rotary_emb, is_quick))
-        vars(twin).pop("forward", None)
+        modules = {i: self._as_modules(batch, i, i == count - 1) for i in range(count) if i not in survey.windows}
+        is_quick = not modules and is_stock(decoder.rotary_emb, decoder)
+        twin = self._twin(decoder, modules, survey.spans, partial(_run_rows, batch), is_quick)
         model = twin_of(self._model, **{self._model.base_model_prefix: twin})
         return model(**inputs, attention_mask=masks.NO_MASK, use_cache=False, return_dict=True).logits[0]
 
@@ -131,28 +124,35 @@ class ModelRunner:
         survey = self._survey_for(native, tokens, inputs)
         if survey is None or (batch := _batch_of(tokens, inputs, survey, kept)) is None:
             return type(native.decoder).forward(native.decoder, *args, **kwargs)
-        return self._forward(native, survey, batch, native.layers, inputs)
-
-    def _forward(
-        self, native: NativeLayers, survey: Survey, batch: ForwardBatch, others: Sequence[Layer], inputs: dict[str, Any]
-    ) -> Any:
-        """The decoder's result, with the survey's layers run natively on a stock cache."""
-        decoder, tables, count = native.decoder, rope.Tables(), len(others)
+        modules = {index: layer for index, layer in enumerate(native.layers) if index not in survey.windows}
         # Python is a good part of a small model's token. So where all is native, the decoder's ends take shortcuts.
-        is_quick = survey.has_stock_ends and len(survey.windows) == count
-        with_norm = is_quick and native.devices[count - 1] == decoder.norm.weight.device
-        layers: list[Layer] = [] if is_quick else [_skip if i in survey.windows else others[i] for i in range(count)]
-        for span in survey.spans:
-            is_last = span.stop == count and survey.has_stock_ends
-            run = partial(_run_on_stock_cache, self._executor(span, with_norm and is_last), batch, is_last, tables)
-            layers[span.start : span.start + 1] = [run]
-        ends: dict[str, Any] = {"rotary_emb": partial(tables.record, decoder._modules["rotary_emb"], is_quick)}
-        twin = twin_of(decoder, layers=layers, **ends, **({"norm": _skip} if with_norm else {}))
-        return type(twin).forward(twin, **(inputs | {"attention_mask": masks.NO_MASK} if is_quick else inputs))
+        is_quick = survey.has_stock_ends and not modules
+        with_norm = is_quick and native.devices[len(native.layers) - 1] == native.decoder.norm.weight.device
+        twin = self._twin(
+            native.decoder, modules, survey.spans, partial(_run_on_stock_cache, batch), is_quick, with_norm
+        )
+        return twin.forward(**(inputs | {"attention_mask": masks.NO_MASK} if is_quick else inputs))
 
-    def _executor(self, span: range, with_norm: bool = False) -> Executor:
-        assert self.native is not None
-        return self.native.executor(span, with_norm)
+    def _twin(
+        self,
+        decoder: Any,
+        modules: dict[int, Layer],
+        spans: Sequence[range],
+        run: Layer,
+        is_quick: bool = False,
+        with_norm: bool = False,
+    ) -> Any:
+        """A decoder with those layers as modules, and with a call of `run` in place of each native span."""
+        tables, count = rope.Tables(), decoder.config.num_hidden_layers
+        for span in spans:
+            assert self.native is not None
+            executor = self.native.executor(span, with_norm and span.stop == count)
+            modules = modules | {span.start: partial(run, executor, tables, span.stop == count)}
+        layers = [modules.get(index, _skip) for index in range(max(modules) + 1)]
+        twin = twin_of(decoder, layers=layers, rotary_emb=partial(tables.record, decoder.rotary_emb, is_quick))
+        vars(twin).pop("forward", None)
+        vars(twin).update({"norm": _skip} if with_norm else {})
+        return twin
 
     def _survey_for(self, native: NativeLayers, tokens: Any, inputs: dict[str, Any]) -> Survey | None:
         """None if no layer of this call can run natively."""
@@ -191,14 +191,11 @@ class ModelRunner:
     def _compare_with_modules(self, native: NativeLayers, index: int, device: torch.device) -> None:
         shape = (1, 7, native.decoder.config.hidden_size)
         small = 0.01 * torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-        inputs = dict.fromkeys([*RECORDED_OUTPUTS, "use_cache", "return_dict"], False)
-        inputs |= {"inputs_embeds": small.to(device, compute_dtype(device))}  # type: ignore[dict-item]
-        alone: list[Layer] = [layer if place == index else _skip for place, layer in enumerate(native.layers)]
-        batch = ForwardBatch([BatchEntry(SequenceCache({}), 0, shape[1])])
-        expected, actual = (
-            self._forward(native, survey, batch, alone, inputs)[0].float()
-            for survey in (Survey(), Survey({index: 0}, [range(index, index + 1)]))
-        )
+        inputs: dict[str, Any] = dict.fromkeys([*RECORDED_OUTPUTS, "use_cache", "return_dict"], False)
+        inputs["inputs_embeds"] = small.to(device, compute_dtype(device))
+        run = partial(_run_on_stock_cache, ForwardBatch([BatchEntry(SequenceCache({}), 0, shape[1])]))
+        expected = self._twin(native.decoder, {index: native.layers[index]}, [], run).forward(**inputs)[0]
+        actual = self._twin(native.decoder, {}, [range(index, index + 1)], run).forward(**inputs)[0]
         # The median, because of routing near-ties. Weights that are not finite are reported when they are used.
         if expected.isfinite().all():
             require_close("the native layer's result", actual[0], expected[0], _TOLERANCE, of="median row")
@@ -218,19 +215,19 @@ class ModelRunner:
 
     def _execute_stock(self, entry: BatchEntry, inputs: dict[str, Any]) -> torch.Tensor:
         """The model as it is, with the entry's stock cache. It makes one if the entry has none."""
-        from_end = [
-            token - entry.num_new for token in (range(entry.num_new) if entry.outputs is None else entry.outputs)
-        ]
+        from_end = [token - entry.num_new for token in entry.output_tokens]
         inputs |= {self._cache_keyword: entry.cache.stock, "logits_to_keep": -min(from_end, default=-1)}
         ids = [inputs.pop("input_ids")] if "input_ids" in inputs else []
         output = self._model(*ids, **inputs, use_cache=True, return_dict=True)
         entry.cache.stock = output.get(self._cache_keyword)
         return output.logits[0, from_end]
 
-    def _as_modules(self, batch: ForwardBatch, index: int, layer: Any, is_last: bool) -> Layer:
+    def _as_modules(self, batch: ForwardBatch, index: int, is_last: bool) -> Layer:
         """The layer on all rows, with attention taking the sequences in turn. A user's own layer does so whole."""
         assert self._family is not None
-        decoder, name = self._model.base_model, "self_attn" if hasattr(layer, "self_attn") else "linear_attn"
+        decoder = self._model.base_model
+        layer = decoder.layers[index]
+        name = "self_attn" if hasattr(layer, "self_attn") else "linear_attn"
         attention: Any = getattr(layer, name, None)
         mask = None
         if name == "self_attn" and not vars(type(attention)).get("is_causal_without_mask"):
@@ -264,20 +261,15 @@ def _skip(hidden: torch.Tensor, **kwargs: Any) -> torch.Tensor:
 
 
 def _run_rows(
-    executor: Executor,
-    batch: ForwardBatch,
-    outputs: list[int] | None,
-    tables: rope.Tables,
-    hidden: torch.Tensor,
-    **kwargs: Any,
+    batch: ForwardBatch, executor: Executor, tables: rope.Tables, is_last: bool, hidden: torch.Tensor, **kwargs: Any
 ) -> torch.Tensor:
     """A span of native layers in the scheduler's step, whose tokens are all in one row of `hidden`."""
     with executor.turn():
-        return executor.run(batch, hidden, tables, outputs)[None]
+        return executor.run(batch, hidden, tables, batch.output_rows() if is_last else None)[None]
 
 
 def _run_on_stock_cache(
-    executor: Executor, batch: ForwardBatch, is_last: bool, tables: rope.Tables, hidden: torch.Tensor, **kwargs: Any
+    batch: ForwardBatch, executor: Executor, tables: rope.Tables, is_last: bool, hidden: torch.Tensor, **kwargs: Any
 ) -> torch.Tensor:
     """A span of native layers in a stock call. Its cache gets the new tokens only if the span succeeds."""
     cache, first = cache_among(kwargs), batch.entries[0]
@@ -321,7 +313,7 @@ def _batch_of(tokens: torch.Tensor, inputs: dict[str, Any], survey: Survey, kept
     cached = 0 if cache is None else int(cache.get_seq_length(survey.spans[0].start))
     if (padding := masks.left_padding(inputs, sequences, cached + new)) is None:
         return None
-    outputs = range(new - kept, new) if 0 < kept < new else None
+    outputs = range(new - kept, new) if 0 < kept < new and survey.has_stock_ends else None
     return ForwardBatch([BatchEntry(SequenceCache({}), cached, new, outputs, each) for each in padding])
 
 

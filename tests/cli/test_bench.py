@@ -164,6 +164,6 @@ def test_an_interrupt_keeps_the_finished_rows(run, moe, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("ktransformers.runtime.model_runner.ModelRunner.__call__", interrupt)
+    monkeypatch.setattr("ktransformers.diagnostics.bench.can_resume", interrupt)  # the second depth asks
     code, out, err = run(moe.folder, *SMALL, "--depths", "0,20")
     assert (code, out.splitlines()[-1].split()[0], err.strip()) == (130, "0", "")
