@@ -12,10 +12,8 @@ from transformers import PreTrainedConfig
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import compute_dtype
-from ktransformers.weights.checkpoint import Checkpoint
-from ktransformers.weights.in_memory import InMemoryModel, InMemoryTensor
-from ktransformers.weights.loader import WeightLoader
-from ktransformers.weights.tensor import FileTensor, LazyTensor
+from ktransformers.weights.loader import Checkpoint, WeightLoader
+from ktransformers.weights.tensor import FileTensor, InMemoryModel, InMemoryTensor, LazyTensor
 from ktransformers.weights.types import Rows
 
 # They add a GGUF tensor's name to a module's: f"{self.key}.ffn_up_exps.weight".

@@ -10,8 +10,7 @@ from transformers import PreTrainedConfig
 from ktransformers.errors import KTransformersError, nearest, unknown_name
 from ktransformers.legacy.models import stock_class
 from ktransformers.optimize.rules.classes import import_class, is_shipped, path_of
-from ktransformers.optimize.rules.patterns import NamePattern
-from ktransformers.optimize.rules.rule_file import RuleFile, Translation, load_rules
+from ktransformers.optimize.rules.rule_file import NamePattern, RuleFile, Translation, load_rules
 from ktransformers.optimize.rules.yaml_lines import YamlMapping
 from ktransformers.weights.files import Source
 

@@ -12,8 +12,8 @@ from ktransformers.loading.tokenizer_folder import chat_template_in
 from ktransformers.loading.tokenizer_gguf import TEMPLATE, TOKENS, known_stop_tokens, stop_tokens, token_id
 from ktransformers.weights.files import ModelFile, Repository
 from ktransformers.weights.gguf_file import GGUFModel
-from ktransformers.weights.in_memory import InMemoryModel
 from ktransformers.weights.sources import ModelSource, StoredModel, origin_of
+from ktransformers.weights.tensor import InMemoryModel
 
 _FILE = "generation_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")

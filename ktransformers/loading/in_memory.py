@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError, warn
 from ktransformers.operators.experts import StockExperts
-from ktransformers.weights.in_memory import InMemoryModel, InMemoryTensor
 from ktransformers.weights.loader import join_key, own_tensors
+from ktransformers.weights.tensor import InMemoryModel, InMemoryTensor
 from ktransformers.weights.types import TYPES
 
 _DTYPES = {kind.dtype for kind in TYPES.values()}

@@ -17,10 +17,9 @@ from ktransformers.operators.experts import StockExperts
 from ktransformers.weights import quantized
 from ktransformers.weights.files import Source
 from ktransformers.weights.gguf_file import GGUFModel
-from ktransformers.weights.in_memory import InMemoryModel, InMemoryTensor
 from ktransformers.weights.safetensors_file import ROUTED_EXPERTS
 from ktransformers.weights.sources import StoredModel, open_weights
-from ktransformers.weights.tensor import FileTensor, LazyTensor
+from ktransformers.weights.tensor import FileTensor, InMemoryModel, InMemoryTensor, LazyTensor
 
 # Where configs count the multi-token-prediction layers that follow the model's own in a checkpoint.
 _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")

@@ -14,7 +14,7 @@ from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU, gpu_at
 from ktransformers.operators.base_operator import BaseInjectedModule, OperatorPlan, PlanRequest
 from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
-from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
 from ktransformers.weights.tensor import LazyTensor
 

@@ -24,8 +24,7 @@ from ktransformers.runtime.kv_cache.adapter import append_latents
 from ktransformers.runtime.masks import TiledMask
 from ktransformers.runtime.watch import any_hook, hooks_of
 from ktransformers.weights import views
-from ktransformers.weights.checkpoint import Checkpoint
-from ktransformers.weights.loader import WeightLoader
+from ktransformers.weights.loader import Checkpoint, WeightLoader
 from ktransformers.weights.packed import pack_by_rows
 from ktransformers.weights.tensor import LazyTensor
 

@@ -9,8 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
-from ktransformers.weights.checkpoint import Checkpoint
-from ktransformers.weights.loader import WeightLoader, join_key
+from ktransformers.weights.loader import Checkpoint, WeightLoader, join_key
 from ktransformers.weights.tensor import LazyTensor
 
 __all__ = ["BaseInjectedModule"]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from torch import nn
 
 from ktransformers.operators._packing import PackedWeight, PackingOperator
-from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.tensor import LazyTensor
 
 __all__ = ["KTransformersEmbedding"]

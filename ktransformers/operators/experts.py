@@ -17,7 +17,7 @@ from ktransformers.runtime.experts.backend import ExpertsBackend, StockModuleExp
 from ktransformers.runtime.experts.cpu import CpuExperts, FusedCpuExperts, cpu_backend, pack_experts
 from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
 from ktransformers.weights import views
-from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.packed import SlicedMatrix
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import Interleaved

@@ -11,8 +11,7 @@ from ktransformers.kernels.devices import CPU, gpu_at
 from ktransformers.legacy.custom_operators import KLinearBase
 from ktransformers.operators._packing import GpuWeight, PackedWeight, PackingOperator, usable_gpu
 from ktransformers.operators.base_operator import OperatorPlan, PlanRequest
-from ktransformers.weights.checkpoint import Checkpoint
-from ktransformers.weights.loader import upload
+from ktransformers.weights.loader import Checkpoint, upload
 from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import Shuffled, in_four_bits

@@ -20,8 +20,8 @@ from ktransformers.operators.experts import KTransformersExperts
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.runtime.experts.cpu import CpuExperts
-from ktransformers.weights.in_memory import InMemoryModel, InMemoryTensor, RowReader
 from ktransformers.weights.loader import join_key, own_tensors
+from ktransformers.weights.tensor import InMemoryModel, InMemoryTensor, RowReader
 from ktransformers.weights.types import FLOAT_TYPES
 
 _ACCELERATE_HOOK = ("_hf_hook", "_old_forward", "forward", "to", "cuda")

@@ -30,8 +30,8 @@ from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.model_runner import ModelRunner
 from ktransformers.runtime.native_layers import NativeLayers
 from ktransformers.weights.files import Source
-from ktransformers.weights.in_memory import InMemoryModel
 from ktransformers.weights.sources import ModelSource, OpenSources
+from ktransformers.weights.tensor import InMemoryModel
 
 __all__ = ["load", "load_config", "load_tokenizer", "optimize_and_load_gguf"]
 

@@ -12,7 +12,7 @@ from ktransformers.errors import warn
 from ktransformers.kernels.cpu import native
 from ktransformers.kernels.devices import Gpu
 from ktransformers.kernels.gpu.streaming import Streamer
-from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.packed import SlicedMatrix
 
 if TYPE_CHECKING:

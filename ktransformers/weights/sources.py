@@ -11,8 +11,8 @@ from ktransformers.errors import KTransformersError
 from ktransformers.weights.files import Folder, LocalFile, ModelFile, Repository, Source, looks_like_hub_id
 from ktransformers.weights.gguf_file import GGUFModel, gguf_models, read_gguf, tags, with_tag
 from ktransformers.weights.hub import HubRepository, open_repository
-from ktransformers.weights.in_memory import InMemoryModel
 from ktransformers.weights.safetensors_file import SafetensorsModel, indexed_shards, read_safetensors
+from ktransformers.weights.tensor import InMemoryModel
 
 StoredModel = GGUFModel | SafetensorsModel | InMemoryModel
 

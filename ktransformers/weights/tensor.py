@@ -1,8 +1,9 @@
-"""Tensors that know their shape and type from a header, and read their rows only when asked."""
+"""Tensors that know their shape and type, and read their rows only when asked, from a file or from a model."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.files import ModelFile
-from ktransformers.weights.types import Rows, WeightType
+from ktransformers.weights.types import Rows, WeightType, type_of
 
 ColumnOrder = NDArray[np.int32]  # column i of the rows that are read is column order[i] of the tensor
+RowReader = Callable[[int, int], torch.Tensor]  # gives the values of rows [start, stop)
 
 CHUNK_WEIGHTS = 1 << 22  # read at a time, so that loading needs little memory beyond the model's
 
@@ -124,3 +126,40 @@ class FileTensor(LazyTensor):
                 f"{self.file} is truncated: it has {file_size:,} bytes, but {self.name} ends at byte {end:,}. "
                 "Download it again."
             )
+
+
+class InMemoryTensor(LazyTensor):
+    """It reads the model's own tensor and, once that has been let go, the loaded copy if that is exact."""
+
+    def __init__(self, name: str, like: torch.Tensor, fetch: Callable[[], torch.Tensor]) -> None:
+        super().__init__(name, type_of(like.dtype), tuple(like.shape))
+        self._read_rows: RowReader | None = self.reader_of(fetch)
+
+    def reader_of(self, fetch: Callable[[], torch.Tensor]) -> RowReader:
+        shape = self.rows, self.columns
+        return lambda start, stop: fetch().detach().reshape(shape)[start:stop]
+
+    def read_from(self, read_rows: RowReader | None) -> None:
+        self._read_rows = read_rows
+
+    def read(self, start: int, stop: int) -> Rows:
+        if self._read_rows is None:
+            raise KTransformersError(
+                f"{self.name} came from the model's memory, and was freed after loading. Read it in an operator's "
+                "load(), or load the model from files."
+            )
+        return self.type.encode(self._read_rows(start, stop).cpu())
+
+    def peek(self) -> torch.Tensor:
+        return self.decode(0, 1)[0].float()
+
+
+@dataclass(frozen=True)
+class InMemoryModel:
+    """The weights that a model holds, as a source in place of files."""
+
+    tensors: dict[str, InMemoryTensor]  # by state-dict name; tied weights are one object
+    files: list[ModelFile] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return "the model in memory"

@@ -19,8 +19,7 @@ from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.optimize.rules.rule_file import Rule, RuleFile
 from ktransformers.runtime.gpu_resources import GpuExperts
-from ktransformers.weights.checkpoint import Checkpoint
-from ktransformers.weights.loader import dense_dtype, join_key, own_tensors
+from ktransformers.weights.loader import Checkpoint, dense_dtype, join_key, own_tensors
 from ktransformers.weights.packed import packed_bytes
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.types import type_of

@@ -28,11 +28,11 @@ from ktransformers.optimize.plan.tiers import Tiers, plan_tiers
 from ktransformers.optimize.plan.vram import VramBudget, VramPlanner, check_gpu_options, find_hybrid_layers
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.optimize.rules.rule_file import SHIPPED, RuleFile
-from ktransformers.weights.checkpoint import Checkpoint
 from ktransformers.weights.files import Source
-from ktransformers.weights.in_memory import InMemoryModel
+from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.packed import slice_experts
 from ktransformers.weights.sources import open_weights
+from ktransformers.weights.tensor import InMemoryModel
 from ktransformers.weights.types import FLOAT_TYPES, TYPES
 
 

@@ -23,7 +23,7 @@ from ktransformers.optimize.plan.placement import Placement, PlannedTensor
 from ktransformers.runtime.gpu_resources import GpuExperts, GpuSetup
 from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, CacheSpec, Capacity
 from ktransformers.runtime.rope import context_limit
-from ktransformers.weights.checkpoint import Checkpoint
+from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.packed import packed_bytes
 from ktransformers.weights.types import FLOAT_TYPES
 
