@@ -1,5 +1,7 @@
 """Turning a user's bytes into text."""
 
+from pathlib import Path
+
 from ktransformers.errors import KTransformersError
 
 
@@ -13,3 +15,17 @@ def decode_text(content: bytes, origin: object) -> str:
     if "\0" in text:
         raise KTransformersError(f"{origin} is not text in UTF-8: it holds a null character. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    """The text of a file that the user has named. It must not be empty."""
+    try:
+        return non_empty(decode_text(path.expanduser().read_bytes(), path), path)
+    except OSError as error:
+        raise KTransformersError(f"cannot read {path}: {error.strerror}.") from error
+
+
+def non_empty(text: str, origin: object) -> str:
+    if not text.strip():
+        raise KTransformersError(f"{origin} is empty.")
+    return text

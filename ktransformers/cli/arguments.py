@@ -1,149 +1,90 @@
-"""The arguments and flags that several commands share."""
+"""The arguments and flags that several commands share. A dataclass is a group of flags: see `with_flag_groups`."""
 
-import inspect
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial, wraps
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ktransformers.errors import KTransformersError
 
-MODEL_HELP = "A GGUF file, a Hugging Face folder, a hub id, or hub/id:TAG for one GGUF set (as in :Q4_K_M)."
+if TYPE_CHECKING:
+    from ktransformers.optimize.options import Options
 
-_Command = Callable[..., None]
-Weights = Annotated[
-    str | None,
-    typer.Option("--gguf-path", metavar="PATH", help="Load the weights from here, and only the rest from MODEL."),
-]
-Rules = Annotated[
-    str | None,
-    typer.Option("--rules", "--optimize-config-path", metavar="FILE", help="A rule file, or a built-in one's name."),
-]
+MODEL_HELP = "A GGUF file, a Hugging Face folder, a hub id, or hub/id:TAG for one GGUF set (as in :Q4_K_M)."
+REVISION_HELP = "For a model on the hub: a branch, a tag or a commit."
+
 ChunkSize = Annotated[
     int | None,
     typer.Option(min=1, metavar="N", help="Tokens per prefill chunk. By default 8192 on a GPU, fewer on the CPU."),
 ]
-Revision = Annotated[
-    str | None, typer.Option(metavar="NAME", help="For a model on the hub: a branch, a tag or a commit.")
-]
 
 
-def _flags(
-    *,
-    threads: Annotated[
-        int | None,
-        typer.Option("--threads", "--cpu-infer", metavar="N", help="CPU threads. By default, one per physical core."),
-    ] = None,
-    device: Annotated[
-        str | None,
-        typer.Option(
-            "--device", metavar="DEVICE", help="The device where no rule names one. 'cpu' overrides the rules."
-        ),
-    ] = None,
-    quantize: Annotated[
-        str | None, typer.Option(metavar="q8_0|q4_0", help="Quantize float weights while loading.")
-    ] = None,
-    expert_weights: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Load the routed experts from this checkpoint.")
-    ] = None,
-    fuse: Annotated[bool, typer.Option(help="Run decoder layers as native layers, where possible.")] = True,
-    bf16_products: Annotated[
-        bool, typer.Option(help="Multiply in bf16 with AMX or AVX-512 where that should be faster. This is lossy.")
-    ] = False,
-    numa_nodes: Annotated[
-        str | None,
-        typer.Option(metavar="0,1", help="The NUMA nodes to run on, or ranges such as 0-3. By default, all allowed."),
-    ] = None,
-    max_context: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="The context length: prompt plus output. A GPU reserves KV cache for it."),
-    ] = None,
-    attention_backend: Annotated[
-        str, typer.Option(metavar="NAME", help="GPU: flashinfer, triton or torch, or auto for the first that works.")
-    ] = "auto",
-    use_cuda_graph: Annotated[bool, typer.Option(help="GPU: replay each decode step as a CUDA graph.")] = True,
-    gpu_experts: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N",
-            help="GPU: experts per layer to keep in VRAM. By default as many as fit, unless a rule names an op.",
-        ),
-    ] = None,
-    expert_profile: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="GPU: choose the GPU experts by this file from `ktransformers profile`."),
-    ] = None,
-    refresh_gpu_experts: Annotated[
-        bool, typer.Option(help="GPU: after each prefill on the GPU, keep its most used experts in VRAM.")
-    ] = False,
-    gpu_prefill_threshold: Annotated[
-        int,
-        typer.Option(
-            metavar="N", help="GPU: stream the CPU experts to the GPU to prefill N or more tokens. 0 is never."
-        ),
-    ] = 1024,
-    deferred_experts: Annotated[
-        int,
-        typer.Option(metavar="N", help="GPU: in decode, add the output of N experts one layer late. This is lossy."),
-    ] = 0,
-    revision: Revision = None,
-) -> None:
-    """Declares the flags of `Options`, whose own module imports torch. A test keeps the two in step."""
+def _flag(metavar: str | None, help_: str, *names: str, default: object = None, **limits: Any) -> Any:
+    """A field of a group of flags. Without `names`, the flag is named after the field."""
+    return field(metadata={"flag": typer.Option(default, *names, metavar=metavar, help=help_, **limits)})
 
 
-def with_options(command: _Command) -> _Command:
-    """Adds the flags of `_flags` to a command, which receives them as an `Options` in its keyword `options`.
+def _switch(help_: str, default: bool = False) -> Any:
+    return _flag(None, help_, default=default)
 
-    Building that imports torch. A command that has something to do first takes the keyword `make_options` instead.
-    """
 
-    def build(**values: Any) -> object:
+@dataclass(frozen=True)
+class LoadFlags:
+    """The flags of every command that plans a model. They repeat `Options`, whose module imports torch."""
+
+    gguf_path: str | None = _flag("PATH", "Load the weights from here, and only the rest from MODEL.")
+    rules: str | None = _flag("FILE", "A rule file, or a built-in one's name.", "--rules", "--optimize-config-path")
+    threads: int | None = _flag("N", "CPU threads. By default, one per physical core.", "--threads", "--cpu-infer")
+    device: str | None = _flag("DEVICE", "The device where no rule names one. 'cpu' overrides the rules.", "--device")
+    quantize: str | None = _flag("q8_0|q4_0", "Quantize float weights while loading.")
+    expert_weights: str | None = _flag("PATH", "Load the routed experts from this checkpoint.")
+    fuse: bool = _switch("Run decoder layers as native layers, where possible.", default=True)
+    bf16_products: bool = _switch("Multiply in bf16 with AMX or AVX-512 where that should be faster. This is lossy.")
+    numa_nodes: str | None = _flag("0,1", "The NUMA nodes to run on, or ranges such as 0-3. By default, all allowed.")
+    max_context: int | None = _flag("N", "The context length: prompt plus output. A GPU reserves KV cache for it.")
+
+    attention_backend: str = _flag(
+        "NAME", "GPU: flashinfer, triton or torch, or auto for the first that works.", default="auto"
+    )
+    use_cuda_graph: bool = _switch("GPU: replay each decode step as a CUDA graph.", default=True)
+    gpu_experts: int | None = _flag(
+        "N", "GPU: experts per layer to keep in VRAM. By default as many as fit, unless a rule names an op."
+    )
+    expert_profile: str | None = _flag("FILE", "GPU: choose the GPU experts by this file from `ktransformers profile`.")
+    refresh_gpu_experts: bool = _switch("GPU: after each prefill on the GPU, keep its most used experts in VRAM.")
+    gpu_prefill_threshold: int = _flag(
+        "N", "GPU: stream the CPU experts to the GPU to prefill N or more tokens. 0 is never.", default=1024
+    )
+    deferred_experts: int = _flag(
+        "N", "GPU: in decode, add the output of N experts one layer late. This is lossy.", default=0
+    )
+
+    revision: str | None = _flag("NAME", REVISION_HELP)
+
+    def options(self) -> "Options":
         from ktransformers.optimize.options import Options
 
-        return Options(**values)
-
-    if "options" in inspect.signature(command).parameters:
-        return _with_flags(command, _flags, "options", build)
-    return _with_flags(command, _flags, "make_options", lambda **values: partial(build, **values))
+        return Options(**{each.name: getattr(self, each.name) for each in fields(Options)})
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class GenerationFlags:
     """The flags that `chat` and `serve` share. None takes the model's default."""
 
-    temperature: Annotated[
-        float | None, typer.Option(min=0, metavar="T", help="0 is greedy. By default, the model's own.")
-    ] = None
-    top_p: Annotated[
-        float | None,
-        typer.Option(min=0, max=1, metavar="P", help="Nucleus sampling: keep the top tokens up to probability P."),
-    ] = None
-    top_k: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Sample from the N most probable tokens. 0 is off.")
-    ] = None
-    min_p: Annotated[
-        float | None,
-        typer.Option(min=0, max=1, metavar="P", help="Drop tokens less than P times as probable as the top one."),
-    ] = None
-    repetition_penalty: Annotated[
-        float | None, typer.Option(metavar="X", help="Penalize tokens that have already occurred. 1 is off.")
-    ] = None
-    max_new_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The most tokens to generate. In `chat`, 4096 by default.")
-    ] = None
-    force_think: Annotated[bool, typer.Option(help="Make the model reason, by starting its output with <think>.")] = (
-        False
-    )
-    chat_template: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A Jinja chat template, in place of the model's.")
-    ] = None
-    chat_template_kwargs: Annotated[
-        str | None, typer.Option(metavar="JSON", help="""Template variables, as in '{"enable_thinking": false}'.""")
-    ] = None
+    temperature: float | None = _flag("T", "0 is greedy. By default, the model's own.", min=0)
+    top_p: float | None = _flag("P", "Nucleus sampling: keep the top tokens up to probability P.", min=0, max=1)
+    top_k: int | None = _flag("N", "Sample from the N most probable tokens. 0 is off.", min=0)
+    min_p: float | None = _flag("P", "Drop tokens less than P times as probable as the top one.", min=0, max=1)
+    repetition_penalty: float | None = _flag("X", "Penalize tokens that have already occurred. 1 is off.")
+    max_new_tokens: int | None = _flag("N", "The most tokens to generate. In `chat`, 4096 by default.", min=1)
+    force_think: bool = _switch("Make the model reason, by starting its output with <think>.")
+    chat_template: Path | None = _flag("FILE", "A Jinja chat template, in place of the model's.")  # noqa: RUF009
+    chat_template_kwargs: str | None = _flag("JSON", """Template variables, as in '{"enable_thinking": false}'.""")
 
     @property
     def sampling(self) -> dict[str, float]:
@@ -165,23 +106,22 @@ class GenerationFlags:
         return options
 
 
-def with_generation_flags(command: _Command) -> _Command:
-    """Adds the fields of `GenerationFlags` as flags to a command, which receives them in its keyword `generation`."""
-    return _with_flags(command, GenerationFlags, "generation", GenerationFlags)
-
-
-def _with_flags(
-    command: _Command, declaration: Callable[..., Any], keyword: str, build: Callable[..., Any]
-) -> _Command:
-    """Shows typer the parameters of `declaration` as flags. The command gets `build(**flags)` in its `keyword`."""
-    flags = inspect.signature(declaration).parameters
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass parameter as flags, and gives the command an instance of that class."""
+    own = signature(command).parameters.values()
+    groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        value = build(**{name: arguments.pop(name) for name in flags})
-        command(**arguments, **{keyword: value})
+        for name, group in groups.items():
+            arguments[name] = group(*(arguments.pop(each.name) for each in fields(group)))
+        command(**arguments)
 
-    shown = {name: each for name, each in {**inspect.signature(command).parameters, **flags}.items() if name != keyword}
-    run.__signature__ = inspect.Signature(list(shown.values()))  # type: ignore[attr-defined]
-    run.__annotations__ = {name: parameter.annotation for name, parameter in shown.items()}
+    shown = [each for each in own if each.name not in groups] + [
+        Parameter(each.name, Parameter.KEYWORD_ONLY, default=each.metadata["flag"], annotation=each.type)
+        for group in groups.values()
+        for each in fields(group)
+    ]
+    run.__signature__ = Signature(shown)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in shown}
     return run

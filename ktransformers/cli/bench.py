@@ -9,20 +9,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ktransformers.cli import arguments, terminal
-from ktransformers.cli.arguments import with_options
 from ktransformers.errors import KTransformersError, format_bytes
 
 if TYPE_CHECKING:
     import torch
 
     from ktransformers.diagnostics.bench import Benchmark
-    from ktransformers.optimize.options import Options
 
 _ROW = "{:>7}  {:>25}  {:>22}  {:>12}  {:>11}"
 _RAM_COLUMNS = "  {:>11}  {:>9}"  # with a GPU, only this part of a token is bound by the CPU's bandwidth
 
 
-@with_options
 def bench(
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
     prompt_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens to prefill.")] = 512,
@@ -30,10 +27,8 @@ def bench(
     depths: Annotated[str, typer.Option(metavar="N,N,...", help="Tokens already in the KV cache.")] = "0",
     repetitions: Annotated[int, typer.Option(min=1, metavar="N", help="Measurements at each depth.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-    gguf_path: arguments.Weights = None,
-    rules: arguments.Rules = None,
     *,
-    options: "Options",
+    flags: arguments.LoadFlags,
 ) -> None:
     """Measure prefill and decode speed through model.generate, and compare decode with the memory bandwidth."""
     chosen_depths = _parse_depths(depths)
@@ -42,8 +37,9 @@ def bench(
     from ktransformers.kernels.devices import CPU, gpu_at
     from ktransformers.optimize.optimize import apply_plan, plan_pretrained
 
+    options = flags.options()
     options.max_context = options.max_context or measure.context_needed(max(chosen_depths), prompt_tokens, new_tokens)
-    empty_model, plan = plan_pretrained(model, gguf_path, rules, options)
+    empty_model, plan = plan_pretrained(model, flags.gguf_path, flags.rules, options)
     measure.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
     plan.check_memory()
     weight_bytes = measure.weight_bytes(empty_model, plan)

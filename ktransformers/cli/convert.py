@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ktransformers.cli import terminal
-from ktransformers.cli.arguments import Revision
+from ktransformers.cli.arguments import REVISION_HELP
 from ktransformers.errors import format_bytes
 
 
@@ -20,7 +20,7 @@ def convert(
         typer.Option(metavar="N", help="Columns that share a scale. By default 128, or else 64 or 32."),
     ] = None,
     experts_only: Annotated[bool, typer.Option("--experts-only", help="Quantize only the routed experts.")] = False,
-    revision: Revision = None,
+    revision: Annotated[str | None, typer.Option(metavar="NAME", help=REVISION_HELP)] = None,
 ) -> None:
     """Quantize a model into a compressed-tensors checkpoint. Repeat an interrupted command to resume it."""
     from ktransformers.convert import conversion

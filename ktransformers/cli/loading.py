@@ -1,21 +1,23 @@
 """How `chat` and `serve` load their model. Whatever can be checked before the weights are read is checked first."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from transformers import PreTrainedModel
 
 from ktransformers.chat.messages import Chat, Message
 from ktransformers.chat.processor import ChatProcessor
 from ktransformers.chat.rendering import start_renderer
-from ktransformers.cli import files
-from ktransformers.cli.arguments import GenerationFlags
+from ktransformers.cli.arguments import GenerationFlags, LoadFlags
 from ktransformers.engine.defaults import RequestDefaults, recommended_sampling
+from ktransformers.engine.limits import check_request
 from ktransformers.engine.sampler import SamplingParams
 from ktransformers.loading.generation_defaults import gguf_sampling
 from ktransformers.loading.tokenizer import read_tokenizer
 from ktransformers.optimize.optimize import apply_plan, plan_pretrained
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.planner import Plan
+from ktransformers.text import read_text
 from ktransformers.weights.files import Source
 from ktransformers.weights.sources import ModelSource
 
@@ -30,25 +32,25 @@ class PlannedModel:
     def __init__(
         self,
         name: str,
-        weights: str | None,
-        rules: str | None,
-        options: Options,
+        flags: LoadFlags,
         generation: GenerationFlags,
+        max_total_tokens: int | None = None,
         planner: Planner | None = None,
     ) -> None:
         self._generation = generation
+        options = replace(flags.options(), max_context=max_total_tokens or flags.max_context)  # what a GPU must hold
         SamplingParams(**generation.sampling)  # type: ignore[arg-type]
-        template_kwargs, path = generation.template_kwargs, generation.chat_template
-        template = files.check_text(files.read_text(path), path) if path else None
+        template_kwargs = generation.template_kwargs
+        template = read_text(generation.chat_template) if generation.chat_template else None
 
         start_renderer()
-        self.source = ModelSource(name, options.revision)
-        self.empty_model, self.plan = (planner or plan_pretrained)(
-            self.source, self.source if weights == name else weights, rules, options
-        )
+        self.source = ModelSource(name, flags.revision)
+        weights = self.source if flags.gguf_path == name else flags.gguf_path
+        self._empty_model, self.plan = (planner or plan_pretrained)(self.source, weights, flags.rules, options)
         self.tokenizer = read_tokenizer(self.source, self.plan.checkpoint.stored, template)
         if template or (template_kwargs and self.tokenizer.chat_template):
             self.check_chat([Message("user", "Hello")])
+        check_request(self._empty_model, flags.max_context, max_total_tokens, self.plan)
 
     def check_chat(self, messages: list[Message]) -> None:
         """Raises if the chat template fails on these messages."""
@@ -56,7 +58,7 @@ class PlannedModel:
         ChatProcessor(self.tokenizer, (), len(self.tokenizer), template_kwargs=options).chat_prompt(Chat(messages))
 
     def load(self) -> tuple[PreTrainedModel, RequestDefaults]:
-        model, generation = apply_plan(self.empty_model, self.plan, self.empty_model.config), self._generation
+        model, generation = apply_plan(self._empty_model, self.plan, self._empty_model.config), self._generation
         recommended = recommended_sampling(model.config, str(self.tokenizer.chat_template))
         return model, RequestDefaults(
             model.generation_config,

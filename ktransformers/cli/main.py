@@ -14,6 +14,7 @@ import typer
 from typer.core import TyperOption
 
 from ktransformers.cli import terminal
+from ktransformers.cli.arguments import with_flag_groups
 from ktransformers.cli.bench import bench
 from ktransformers.cli.chat import chat
 from ktransformers.cli.convert import convert
@@ -53,13 +54,8 @@ def _before_a_command(
     pass
 
 
-app.command()(chat)
-app.command(epilog=_THEIR_FLAGS)(serve)
-app.command()(plan)
-app.command()(bench)
-app.command()(profile)
-app.command(epilog=_THEIR_FLAGS)(convert)
-app.command()(doctor)
+for _command in (chat, serve, plan, bench, profile, convert, doctor):
+    app.command(epilog=_THEIR_FLAGS if _command in (serve, convert) else None)(with_flag_groups(_command))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -10,21 +10,14 @@ from rich.table import Table
 from rich.text import Text
 
 from ktransformers.cli import arguments, terminal
-from ktransformers.cli.arguments import with_options
 from ktransformers.errors import format_bytes
 
-if TYPE_CHECKING:
-    from ktransformers.optimize.options import Options
 
-
-@with_options
 def plan(
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
-    gguf_path: arguments.Weights = None,
-    rules: arguments.Rules = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     *,
-    options: "Options",
+    flags: arguments.LoadFlags,
 ) -> None:
     """Show which rule matches which modules, their devices and the memory that they need. Loads no weights."""
     from ktransformers.engine.limits import Sizer, check_limits
@@ -32,9 +25,9 @@ def plan(
     from ktransformers.optimize.optimize import plan_pretrained
     from ktransformers.optimize.plan.report import report
 
-    empty_model, planned = plan_pretrained(model, gguf_path, rules, options)
+    empty_model, planned = plan_pretrained(model, flags.gguf_path, flags.rules, flags.options())
     summary: dict[str, Any] = {"model": type(empty_model).__name__} | report(planned)
-    limits = Sizer(empty_model, estimate_footprint(empty_model, planned)).limits(options.max_context, None)
+    limits = Sizer(empty_model, estimate_footprint(empty_model, planned)).limits(flags.max_context, None)
     summary["context"] = limits.context
     if in_ram := summary["memory"].get("cpu"):
         in_ram |= {"weights": in_ram["bytes"], "cache": limits.cache_bytes, "working": limits.working_bytes}
@@ -43,7 +36,7 @@ def plan(
         print(json.dumps(summary, indent=2))
     else:
         _print_table(summary)
-    check_limits(empty_model, options.max_context, None, planned)
+    check_limits(empty_model, flags.max_context, None, planned)
 
 
 def _rule_name(entry: dict[str, Any]) -> str:

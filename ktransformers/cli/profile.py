@@ -1,34 +1,33 @@
 """`ktransformers profile`."""
 
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from ktransformers.cli import arguments, files, terminal
-from ktransformers.cli.arguments import with_options
+from ktransformers.cli import arguments, terminal
 from ktransformers.errors import KTransformersError
-
-if TYPE_CHECKING:
-    from ktransformers.optimize.options import Options
+from ktransformers.text import read_text
 
 
-@with_options
 def profile(
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
     text_files: Annotated[list[Path], typer.Argument(help="Texts like your prompts and answers.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The JSON file to write.")],
     chunk_size: arguments.ChunkSize = None,
-    gguf_path: arguments.Weights = None,
-    rules: arguments.Rules = None,
     *,
-    options: "Options",
+    flags: arguments.LoadFlags,
 ) -> None:
     """Count how often your texts are routed to each expert. --expert-profile keeps the most used on the GPU."""
-    destination = files.OutputFile(output)
-    if any(destination.is_at(str(path)) for path in (*text_files, model, gguf_path, rules) if path):
+    destination = _OutputFile(output)
+    if any(destination.is_at(str(path)) for path in (*text_files, model, flags.gguf_path, flags.rules) if path):
         raise KTransformersError(f"{output} is one of the inputs. Give --output another name.")
-    texts = [files.check_text(files.read_text(path), path) for path in text_files]
+    texts = [read_text(path) for path in text_files]
 
     from ktransformers.diagnostics import expert_usage
     from ktransformers.engine import limits
@@ -37,8 +36,8 @@ def profile(
     from ktransformers.optimize.plan.expert_profile import format_expert_profile
     from ktransformers.weights.sources import ModelSource
 
-    source = ModelSource(model, options.revision)
-    empty_model, plan = plan_pretrained(source, gguf_path, rules, options)
+    source = ModelSource(model, flags.revision)
+    empty_model, plan = plan_pretrained(source, flags.gguf_path, flags.rules, flags.options())
     experts = expert_usage.routed_experts(empty_model)
     tokenizer = read_tokenizer(source, plan.checkpoint.stored)
     size = chunk_size or limits.default_chunk_size(empty_model.config, plan.device)
@@ -48,3 +47,39 @@ def profile(
     counts = expert_usage.count_choices(apply_plan(empty_model, plan, empty_model.config), experts, chunks)
     destination.write(format_expert_profile(counts))
     terminal.write(f"Wrote {output}: the experts of {len(counts)} layers, over {sum(map(len, chunks)):,} tokens.\n")
+
+
+class _OutputFile:
+    """A file that is written atomically. Create it before the work, so that a bad path fails at once."""
+
+    def __init__(self, path: Path) -> None:
+        self._name = path
+        self._path = Path(os.path.realpath(path.expanduser()))  # write through a symlink, not over it
+        with self._explaining_errors():
+            if self._path.exists():
+                if not self._path.is_file():
+                    raise KTransformersError(f"cannot write {path}: it exists, and is not a plain file.")
+                self._path.open("ab").close()
+            tempfile.TemporaryFile(dir=self._path.parent).close()
+
+    def is_at(self, path: str) -> bool:
+        return str(self._path) == os.path.realpath(os.path.expanduser(path))
+
+    def write(self, text: str) -> None:
+        part = self._path.with_name(f".{secrets.token_hex(8)}.part")
+        with self._explaining_errors():
+            try:
+                with part.open("x", encoding="utf-8") as file:
+                    file.write(text)
+                    file.flush()
+                    os.fsync(file.fileno())
+                part.replace(self._path)
+            finally:
+                part.unlink(missing_ok=True)
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise KTransformersError(f"cannot write {self._name}: {error.strerror}.") from error

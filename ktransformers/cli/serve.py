@@ -3,28 +3,23 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ktransformers.cli import arguments
-from ktransformers.cli.arguments import GenerationFlags, with_generation_flags, with_options
 from ktransformers.cli.terminal import printable
 from ktransformers.errors import warn
 from ktransformers.server import connections
 
 if TYPE_CHECKING:
-    from ktransformers.optimize.options import Options
     from ktransformers.server.service import Service
 
 _KEY_VARIABLE = "KTRANSFORMERS_API_KEY"
 
 
-@with_options
-@with_generation_flags
 def serve(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
@@ -57,12 +52,10 @@ def serve(
     max_total_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The KV cache's size, shared by all requests.")
     ] = None,
-    gguf_path: arguments.Weights = None,
-    rules: arguments.Rules = None,
     chunk_size: arguments.ChunkSize = None,
     *,
-    generation: GenerationFlags,
-    make_options: Callable[[], "Options"],
+    generation: arguments.GenerationFlags,
+    flags: arguments.LoadFlags,
 ) -> None:
     """Serve a model over OpenAI's, Anthropic's and Ollama's APIs, with a chat page."""
     from ktransformers.server.access_log import log
@@ -74,16 +67,10 @@ def serve(
         from ktransformers.chat.processor import ChatProcessor
         from ktransformers.cli.loading import TEMPLATE_ADVICE, PlannedModel
         from ktransformers.engine.engine import Engine
-        from ktransformers.engine.limits import check_request
         from ktransformers.server.service import Service, describe
 
-        options = make_options()
-        whole_cache = replace(options, max_context=max_total_tokens or options.max_context)  # what a GPU must hold
-        # The entry point may hand us another planner.
-        planned = PlannedModel(model, gguf_path, rules, whole_cache, generation, planner=context.obj)
-        plan, tokenizer = planned.plan, planned.tokenizer
-        check_request(planned.empty_model, options.max_context, max_total_tokens, plan)
-        if not tokenizer.chat_template:
+        planned = PlannedModel(model, flags, generation, max_total_tokens, context.obj)  # `main` may give a planner
+        if not planned.tokenizer.chat_template:
             warn(f"{planned.source} has no chat template, so only /v1/completions will work. {TEMPLATE_ADVICE}")
 
         name = served_model_name or _without_folders(model)
@@ -91,14 +78,14 @@ def serve(
         loaded, defaults = planned.load()
         engine = Engine(
             loaded,
-            max_context=options.max_context,
+            max_context=flags.max_context,
             max_total_tokens=max_total_tokens,
             chunk_size=chunk_size,
             max_running=max_running_requests,
         )
         sizes = engine.vocab_size, engine.limits.context
-        processor = ChatProcessor(tokenizer, defaults.stop_token_ids, *sizes, defaults.template_kwargs)
-        card = describe(loaded.config.model_type, plan)
+        processor = ChatProcessor(planned.tokenizer, defaults.stop_token_ids, *sizes, defaults.template_kwargs)
+        card = describe(loaded.config.model_type, planned.plan)
         log.info(defaults.describe())
         return Service(name, served_model_name or model, engine, processor, defaults, card)
 
