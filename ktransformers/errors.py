@@ -52,6 +52,14 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     return message
 
 
+def choose(kind: str, name: object, known: Iterable[str]) -> str:
+    """The known name that `name` is, in any letter case."""
+    by_lowercase = {candidate.lower(): candidate for candidate in known}
+    if str(name).lower() not in by_lowercase:
+        raise KTransformersError(unknown_name(kind, name, by_lowercase.values()))
+    return by_lowercase[str(name).lower()]
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to end one of our sentences."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

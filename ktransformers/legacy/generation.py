@@ -78,13 +78,8 @@ def prefill_and_generate(
 
 def _prompt(inputs: Any) -> torch.Tensor:
     ids = getattr(inputs, "input_ids", inputs)  # `apply_chat_template` gave a bare tensor before transformers 5
-    if (
-        not isinstance(ids, torch.Tensor)
-        or ids.is_floating_point()
-        or ids.ndim != 2
-        or len(ids) != 1
-        or not ids.numel()
-    ):
+    is_integers = isinstance(ids, torch.Tensor) and not ids.is_floating_point()
+    if not (is_integers and ids.ndim == 2 and len(ids) == 1 and ids.numel()):
         found = f"{ids.dtype} of the shape {list(ids.shape)}" if torch.is_tensor(ids) else f"a {type(ids).__name__}"
         raise KTransformersError(f"inputs must be one prompt's token ids, as a tensor of [1, tokens], not {found}.")
     return ids

@@ -73,7 +73,7 @@ def _taking_their_configs(stock: Any) -> type:
 
 
 def _stock_config(config: PreTrainedConfig, kind: type[PreTrainedConfig]) -> PreTrainedConfig:
-    """Their scripts read configs with the maker's code, and ask for flash attention, which has no native steps."""
+    """Their scripts read configs with the maker's code, and ask for flash attention, which native layers cannot run."""
     if not isinstance(config, kind):
         return kind.from_dict(stock_config_dict(config.to_dict()), name_or_path=config.name_or_path)
     if "flash" in str(config._attn_implementation):

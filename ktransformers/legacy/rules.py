@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from ktransformers.errors import KTransformersError, nearest, unknown_name
+from ktransformers.errors import KTransformersError, choose, nearest
 from ktransformers.legacy.models import stock_class
 from ktransformers.optimize.rules.classes import import_class, is_shipped, path_of
 from ktransformers.optimize.rules.rule_file import NamePattern, RuleFile, Translation, load_rules
@@ -48,7 +48,7 @@ _OPERATORS = {
     for name in names.split()
 }
 
-# None leaves the choice to the device and the weights' type, and so rounds nothing.
+# None leaves the choice to the device and the weights' type, and so quantizes nothing.
 _OPS = {
     "VLinearMarlin": "KLinearMarlin",
     "KLinearQ8": None,
@@ -193,13 +193,13 @@ class _RuleTranslator:
         if self._operator == _DEFAULT and not self._is_renamed:
             return None
         if name in ignored:
-            if name == "backend" and text.lower() not in map(str.lower, _BACKENDS):
-                raise KTransformersError(unknown_name("backend", text, _BACKENDS))
+            if name == "backend":
+                choose("backend", text, _BACKENDS)
             return Translation(key, text, None, ignored[name])
         if name not in ("generate_op", "prefill_op"):
             return None
         op = next((ours for theirs, ours in _OPS.items() if theirs.lower() == text.lower()), text)
-        # Our Marlin op would round floats to fewer bits than were asked for.
+        # Our Marlin op would quantize floats to fewer bits than were asked for.
         if op is None or (op.lower() == "klinearmarlin" and self._kwargs.get("num_bits", "4") != "4"):
             return Translation(key, text, None, "the weights' own type chooses the kernel")
         return None if op == text else Translation(key, text, op)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ktransformers import machine
-from ktransformers.errors import KTransformersError, unknown_name
+from ktransformers.errors import KTransformersError, choose, unknown_name
 from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.attention import BACKENDS
 from ktransformers.weights.files import Source
@@ -48,13 +48,13 @@ class Options:
                 setattr(self, name, _whole_number(name, value))
             elif isinstance(option.default, bool) and not isinstance(value, bool):
                 raise KTransformersError(f"{name} must be True or False, not {value!r}.")
-        self.attention_backend = _choice("attention backend", self.attention_backend, BACKENDS)
+        self.attention_backend = choose("attention backend", self.attention_backend, BACKENDS)
         if self.device is not None:
             self.device = devices.normalize_name(self.device)
         if self.numa_nodes is not None:
             self.numa_nodes = _node_ids(self.numa_nodes)
         if self.quantize is not None:
-            self.quantize = _choice("quantize type", self.quantize, QUANTIZE_CHOICES)
+            self.quantize = choose("quantize type", self.quantize, QUANTIZE_CHOICES)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any], default_device: object = None) -> "Options":
@@ -85,9 +85,3 @@ def _node_ids(value: object) -> tuple[int, ...]:
     if not ranges or not all(ranges):
         raise KTransformersError(f"numa_nodes must list node ids, such as [0, 1] or 0-3, not {value!r}.")
     return tuple(sorted(set().union(*ranges)))
-
-
-def _choice(kind: str, value: object, choices: Sequence[str]) -> str:
-    if str(value).lower() not in choices:
-        raise KTransformersError(unknown_name(kind, value, choices))
-    return str(value).lower()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ktransformers.legacy.launch import converters, sglang, v03
-from ktransformers.legacy.launch.flags import BOOLEANS, LaunchLine, OwnFlags, flag_name, is_flag, switch, usages_by_name
+from ktransformers.legacy.launch.flags import BOOLEANS, LaunchLine, OwnFlags, flag_name, is_flag, usages_by_name
 
 OLD_SERVER, OLD_CHAT = "server.main", "local_chat"  # as the first argument, each stands for the module of that name
 
@@ -36,7 +36,9 @@ def translate(arguments: Sequence[str], own: Mapping[str, OwnFlags]) -> LaunchLi
     if program == command and {flag_name(word) for word in words if is_flag(word)} <= {*own[command], *_HELP}:
         return None
     if _HELP.intersection(words):
-        return LaunchLine(command, ["--help"], {"--help": switch("--help")}, {}).apply()
+        line = LaunchLine(command, words=[], table={}, own={})
+        line.translated["--help"] = None
+        return line
     return translate_words(words, own[command])
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typer.core import TyperOption
 
 from ktransformers import machine
-from ktransformers.errors import KTransformersError, unknown_name
+from ktransformers.errors import KTransformersError, choose, unknown_name
 
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _NODE_LIST = re.compile(r"([0-9]{1,4}(-[0-9]{1,4})?(,|$))+")
@@ -39,11 +39,7 @@ class Flag:
         raise self.invalid(f"a number from {low:g} to {high:g}")
 
     def choice(self, choices: Iterable[str]) -> str:
-        """In any letter case."""
-        by_lowercase = {choice.lower(): choice for choice in choices}
-        if self.value.lower() not in by_lowercase:
-            raise KTransformersError(unknown_name(self.name, self.value, by_lowercase.values()))
-        return by_lowercase[self.value.lower()]
+        return choose(self.name, self.value, choices)
 
     def invalid(self, wanted: str) -> KTransformersError:
         return KTransformersError(f"{self.name} must be {wanted}, not {self.value!r:.60}.")
@@ -140,9 +136,8 @@ def use_threads(line: LaunchLine, flag: Flag) -> None:
     """Goes below the rows that choose nodes."""
     named = line.get("--numa-nodes") or ""
     nodes = machine.parse_list(named) if _NODE_LIST.fullmatch(named) else set()  # the option will name its own mistake
-    cores = machine.usable_cores(
-        {cpu for node, cpus in machine.usable_nodes().items() if node in nodes for cpu in cpus}
-    )
+    cpus = {cpu for node, own_cpus in machine.usable_nodes().items() if node in nodes for cpu in own_cpus}
+    cores = machine.usable_cores(cpus)
     if line.give(flag, "--threads", min(threads := flag.count(), cores)) and threads > cores:
         line.notes.append(f"{flag.name} {threads} is lowered to {cores}: one thread for each usable physical core.")
 

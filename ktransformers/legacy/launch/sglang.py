@@ -99,11 +99,8 @@ def _amount(flag: Flag) -> int:
 
 
 def _is_the_model(line: LaunchLine, flag: Flag) -> bool:
-    return any(_resolved(model) == _resolved(flag.value) for model in line.operands)
-
-
-def _resolved(path: str) -> str:
-    return os.path.realpath(os.path.expanduser(path))
+    named, *models = (os.path.realpath(os.path.expanduser(path)) for path in (flag.value, *line.operands))
+    return named in models
 
 
 def _take_experts(line: LaunchLine, flag: Flag) -> None:
@@ -126,10 +123,8 @@ def _set_gpu_experts_ratio(line: LaunchLine, flag: Flag) -> None:
     from ktransformers.weights.sources import ModelSource
 
     ratio = flag.number(0, 1)
-    file = (
-        ModelSource(line.operands[0], line.get("--revision")).repository.find("config.json") if line.operands else None
-    )
-    config = file.read_json() if file else {}
+    source = ModelSource(line.operands[0], line.get("--revision")) if line.operands else None
+    config = source.repository.read_json("config.json") if source else {}
     config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     if not isinstance(experts := next(filter(None, map(config.get, EXPERT_COUNT_NAMES)), None), int):
         raise KTransformersError(f"{flag.name} needs a config.json that counts the experts. Give --kt-num-gpu-experts.")

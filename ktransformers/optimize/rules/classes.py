@@ -62,21 +62,17 @@ def keywords_of(operator: type[BaseInjectedModule]) -> Keywords:
         base for base in operator.__mro__ if issubclass(base, BaseInjectedModule) and "__init__" in vars(base)
     ]
     for base in constructors:
-        constructor = vars(base)["__init__"]
-        parameters = list(inspect.signature(constructor).parameters.values())[1:]
+        parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
         for parameter in parameters:
-            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            is_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if is_keyword and parameter.name not in INJECTED_ARGUMENTS:
                 choices[parameter.name] = choices.get(parameter.name) or _literals(parameter.annotation)
                 if base is constructors[0] and parameter.default is parameter.empty:
                     required.append(parameter.name)
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             break
         is_open |= not is_shipped(base)
-    return Keywords(
-        {name: values for name, values in choices.items() if name not in INJECTED_ARGUMENTS},
-        [name for name in required if name not in INJECTED_ARGUMENTS],
-        is_open,
-    )
+    return Keywords(choices, required, is_open)
 
 
 def _literals(annotation: object) -> tuple[object, ...]:

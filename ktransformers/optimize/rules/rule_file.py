@@ -16,7 +16,7 @@ from torch import nn
 
 from ktransformers.errors import KTransformersError, nearest, unknown_name
 from ktransformers.kernels import devices
-from ktransformers.module_keys import LayerSet, layer_index
+from ktransformers.module_keys import layer_index
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.optimize.rules.classes import INJECTED_ARGUMENTS, Keywords, import_class, keywords_of
 from ktransformers.optimize.rules.yaml_lines import YamlMapping, read_yaml
@@ -27,6 +27,7 @@ _parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_pa
 SHIPPED = Path(__file__).parents[2] / "optimize_rules"
 DEVICE_KWARGS = ("generate_device", "prefill_device", "out_device", "device")
 _PLACEMENT_KWARGS = (*DEVICE_KWARGS, "transfer_map")  # any rule may have them
+_LAYER_RANGE = re.compile(r"\s*(\d{1,9})\s*(?:([-\u2013])\s*(\d{1,9})?\s*)?")
 _MAX_RULES = 2000
 _MAX_PARTS = 4096  # of a pattern
 _MAX_SECONDS = 1  # of CPU time, over all searches. A usual pattern takes microseconds for a name.
@@ -92,7 +93,7 @@ class Rule:
     where: str  # file:line
     name: NamePattern | None
     module_class: type | None
-    layers: LayerSet | None
+    layers: list[range] | None
     operator: type[BaseInjectedModule] | None  # None keeps the module
     kwargs: dict[str, Any]  # without the devices
     devices: dict[str, tuple[str, str]]  # by kwarg: the name, and file:line
@@ -101,9 +102,10 @@ class Rule:
     translations: tuple[Translation, ...]  # that led from what is written to this
 
     def matches(self, key: str, module: nn.Module) -> bool:
+        layer = layer_index(key)
         return (
             (self.name is None or self.name.is_in(key))
-            and (self.layers is None or layer_index(key) in self.layers)
+            and (self.layers is None or (layer is not None and any(layer in span for span in self.layers)))
             and (self.module_class is None or isinstance(module, self.module_class))
         )
 
@@ -193,7 +195,7 @@ def _rule(entry: object, number: int, path: Path, translate: Translator | None) 
         where=entry.where(),
         name=match.parse("name", lambda value: NamePattern("" if value == "" else _text(value), match.where("name"))),
         module_class=match.parse("class", lambda value: _module_class(_text(value), path.parent)),
-        layers=match.parse("layers", LayerSet.parse),
+        layers=match.parse("layers", _layer_ranges),
         operator=operator,
         kwargs={name: value for name, value in kwargs.items() if name not in _PLACEMENT_KWARGS},
         devices={
@@ -217,6 +219,23 @@ def _boolean(value: object) -> bool:
     if not isinstance(value, bool | str) or str(value).lower() not in ("true", "false"):
         raise KTransformersError(f"expected true or false, not {reprlib.repr(value)}.")
     return str(value).lower() == "true"
+
+
+def _layer_ranges(value: object) -> list[range]:
+    """Takes 3, "0-29", "30-", "0-3,7" or a list of such. Both ends of a range belong to it."""
+    problem = KTransformersError(f'{reprlib.repr(value)} is not a set of layers, such as 3, "0-29", "30-" or "0-3,7".')
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, int | str) for item in items):
+        raise problem
+    ranges = []
+    for text in ",".join(map(str, items)).split(","):
+        if (parts := _LAYER_RANGE.fullmatch(text)) is None:
+            raise problem
+        first, dash, last = parts.groups()
+        ranges.append(range(int(first), sys.maxsize if dash and not last else int(last or first) + 1))
+    if not all(ranges):
+        raise problem
+    return ranges
 
 
 def _transfer_map(value: object) -> dict[int, str]:
