@@ -5,25 +5,23 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 import transformers
 
-from ktransformers.convert.output_folder import OutputFolder, PlannedFile, Progress
-from ktransformers.convert.selection import Weight, WeightSelector
-from ktransformers.convert.shards import CopiedEntry, Entry, QuantizationScheme, QuantizedEntry, index_of, make_shards
-from ktransformers.errors import KTransformersError, format_bytes, unknown_name, warn
+from ktransformers.convert.output import OutputFolder, Shard, index_of, make_shards
+from ktransformers.convert.tensors import QuantizationScheme, Weight, WeightSelector
+from ktransformers.errors import KTransformersError, choose, format_bytes, warn
 from ktransformers.families import stock_config_dict
 from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.progress import progress_bar
-from ktransformers.weights.files import ModelFile, Repository
+from ktransformers.weights.files import ModelFile
 from ktransformers.weights.quantized import join_parts
 from ktransformers.weights.safetensors_file import SafetensorsModel
 from ktransformers.weights.sources import ModelSource
@@ -38,23 +36,6 @@ _STALE = ("config.json", "hf_quant_config.json", "quantization_config.json", "qu
 _ONLY_OURS = "fused experts: load with ktransformers"
 
 
-@dataclass
-class _SmallFile:
-    """Any file but a shard."""
-
-    content: bytes
-
-    def __post_init__(self) -> None:
-        self.size = len(self.content)
-
-    def write(self, stream: IO[bytes], progress: Progress) -> None:
-        progress(stream.write(self.content))
-
-    @classmethod
-    def of_json(cls, values: object) -> "_SmallFile":
-        return cls(f"{json.dumps(values, indent=2)}\n".encode())
-
-
 @dataclass(frozen=True)
 class ConversionSummary:
     scheme: QuantizationScheme
@@ -67,8 +48,7 @@ def convert(
     source_name: str, output: str, to: str, group_size: int | None, experts_only: bool, revision: str | None = None
 ) -> ConversionSummary:
     """Every mistake but a non-finite weight is found before anything is written."""
-    if to.lower() not in _BITS:
-        raise KTransformersError(unknown_name("format", to, _BITS))
+    bits = _BITS[choose("format", to, _BITS)]
     if group_size is not None and (group_size <= 0 or group_size % 32):
         raise KTransformersError(f"the group size must be a positive multiple of 32, not {group_size}.")
     source = ModelSource.of(source_name, revision)
@@ -81,26 +61,28 @@ def convert(
     selector = WeightSelector(model)
     weights = selector.weights(tensors, plan.checkpoint.tensors)
     group_size, quantized = _choose(weights, group_size, experts_only, source)
-    scheme = QuantizationScheme(_BITS[to.lower()], group_size)
-    shards = make_shards(_entries_by_file(weights, quantized, scheme, stored))
+    scheme = QuantizationScheme(bits, group_size)
+    for weight in quantized:
+        weight.scheme = scheme
+    shards = make_shards(group for _, group in groupby(weights, lambda each: stored.tensors[each.stored_name].file))
 
-    matrices = [weight.tensor.shape for weight in weights if weight.name in quantized]
+    matrices = [weight.tensor.shape for weight in quantized]
     has_fused_experts = any(len(shape) == 3 for shape in matrices)
     config = _float_config(config_file.read_json(), type(model).__name__)
-    float_modules = _float_modules(weights, quantized, selector, config)
+    float_modules = _float_modules(weights, selector, config)
     config["quantization_config"] = _quantization_config(scheme, float_modules, has_fused_experts)
-    small = _copied_files(source.repository)
+    small = {name: _copy(source.repository.file(name)) for name in source.repository.nested_names if _is_copied(name)}
     if len(shards) > 1:
-        small["model.safetensors.index.json"] = _SmallFile.of_json(index_of(shards))
-    small["config.json"] = _SmallFile.of_json(config)  # last: without it, nothing takes the folder for a model
+        small["model.safetensors.index.json"] = _as_json(index_of(shards))
+    small["config.json"] = _as_json(config)  # last: without it, nothing takes the folder for a model
 
     if has_fused_experts:
         warn(
             f"stock transformers cannot load the quantized experts of a {model.config.model_type} model, and will "
             "refuse the result. Load it with ktransformers."
         )
-    files: dict[str, PlannedFile] = {**shards, **small}
-    total = sum(file.size for file in files.values())
+    files: dict[str, Shard | bytes] = {**shards, **small}
+    total = sum(map(len, files.values()))
     with progress_bar("Converting", total) as advance:
         output_folder.fill(files, _fingerprint(stored, small), advance)
     count = sum(math.prod(shape[:-2]) for shape in matrices)
@@ -135,8 +117,8 @@ def _open(source: ModelSource) -> tuple[ModelFile, SafetensorsModel, dict[str, L
 
 def _choose(
     weights: list[Weight], group_size: int | None, experts_only: bool, source: ModelSource
-) -> tuple[int, set[str]]:
-    """The group size, and the names of the weights to quantize."""
+) -> tuple[int, list[Weight]]:
+    """The group size, and the weights to quantize."""
     wanted = [weight for weight in weights if weight.is_expert or (weight.is_linear and not experts_only)]
     if not wanted:
         raise KTransformersError(f"{source} has no {'experts' if experts_only else 'linear layers'} to quantize.")
@@ -152,24 +134,13 @@ def _choose(
             raise KTransformersError(f"{problem}.{advice}")
         size = format_bytes(sum(weight.tensor.nbytes for weight in indivisible))
         warn(f"{problem}, so {len(indivisible)} such matrices stay float ({size}).{advice}")
-    return group_size, {weight.name for weight in wanted if weight.tensor.columns % group_size == 0}
+    return group_size, [weight for weight in wanted if weight.tensor.columns % group_size == 0]
 
 
-def _entries_by_file(
-    weights: list[Weight], quantized: set[str], scheme: QuantizationScheme, stored: SafetensorsModel
-) -> Iterator[list[Entry]]:
-    for _, group in groupby(weights, lambda weight: stored.tensors[weight.stored_name].file):
-        yield [
-            QuantizedEntry(w.name, w.tensor, scheme) if w.name in quantized else CopiedEntry(w.name, w.tensor)
-            for w in group
-        ]
-
-
-def _float_modules(
-    weights: list[Weight], quantized: set[str], selector: WeightSelector, config: dict[str, Any]
-) -> set[str]:
+def _float_modules(weights: list[Weight], selector: WeightSelector, config: dict[str, Any]) -> set[str]:
     """By every name that a reader may know them by: the file's, the text model's and the multimodal model's."""
-    matrices = (weight.name for weight in weights if len(weight.tensor.shape) == 2 and weight.name not in quantized)
+    quantized = [weight.name for weight in weights if weight.scheme]
+    matrices = (weight.name for weight in weights if len(weight.tensor.shape) == 2 and not weight.scheme)
     names = {name.removesuffix(".weight") for name in matrices if name.endswith(".weight")}
     names |= selector.float_linears(quantized)
     if "text_config" in config:
@@ -179,16 +150,11 @@ def _float_modules(
     return names
 
 
-def _fingerprint(stored: SafetensorsModel, small: dict[str, _SmallFile]) -> str:
+def _fingerprint(stored: SafetensorsModel, small: dict[str, bytes]) -> str:
     """Of the source and, through the new config, the options. Hashing the weights would take as long as converting."""
-    digest = hashlib.sha256(b"".join(file.content for file in small.values()))
+    digest = hashlib.sha256(b"".join(small.values()))
     digest.update(repr([(file.name, file.version()) for file in stored.files]).encode())
     return digest.hexdigest()
-
-
-def _copied_files(repository: Repository) -> dict[str, _SmallFile]:
-    """The tokenizer, templates, generation defaults, model code and licence."""
-    return {name: _copy(repository.file(name)) for name in repository.nested_names if _is_copied(name.lower())}
 
 
 def _float_config(values: dict[str, Any], architecture: str) -> dict[str, Any]:
@@ -216,6 +182,8 @@ def _quantization_config(
 
 
 def _is_copied(name: str) -> bool:
+    """The tokenizer, templates, generation defaults, model code and licence are."""
+    name = name.lower()
     if "/" in name:
         return name.startswith("additional_chat_templates/") and name.count("/") == 1 and name.endswith(".jinja")
     if name in _STALE or name.startswith(".") or name.endswith(".index.json"):
@@ -223,11 +191,12 @@ def _is_copied(name: str) -> bool:
     return name.endswith(_COPIED_SUFFIXES) or name.startswith(_COPIED_PREFIXES)
 
 
-def _copy(file: ModelFile) -> _SmallFile:
-    if not file.stamp().size:  # such as __init__.py
-        return _SmallFile(b"")
-    with file.open() as (stream, _):  # which refuses a git-lfs pointer
-        return _SmallFile(stream.read())
+def _copy(file: ModelFile) -> bytes:
+    return file.read_bytes() if file.stamp().size else b""  # an empty one, such as __init__.py, is no fault here
+
+
+def _as_json(values: object) -> bytes:
+    return f"{json.dumps(values, indent=2)}\n".encode()
 
 
 def _without_quantization(values: dict[str, Any]) -> dict[str, Any]:

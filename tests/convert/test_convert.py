@@ -24,7 +24,7 @@ from transformers import (
 from ktransformers import KTransformersError, load
 from ktransformers.cli.main import main
 from ktransformers.convert.conversion import convert
-from ktransformers.convert.shards import Shard
+from ktransformers.convert.output import Shard
 from ktransformers.errors import KTransformersWarning
 from ktransformers.operators.experts import KTransformersExperts, StockExperts
 from tests.families.test_models import MODEL_TYPES
@@ -139,7 +139,7 @@ def test_every_stored_value_is_the_librarys(run, source, out, dtype, bits, monke
 
     rewrite(source, with_extremes)
     monkeypatch.setattr("ktransformers.weights.tensor.CHUNK_WEIGHTS", 1024)
-    monkeypatch.setattr("ktransformers.convert.shards._MAX_SHARD_BYTES", 100_000)
+    monkeypatch.setattr("ktransformers.convert.output._MAX_SHARD_BYTES", 100_000)
     assert run(source, out, "--to", f"W{bits}A16")[0] == 0
     rounded = assert_rounded_by_the_library(out, tensors_in(source), bits, 32)
     assert rounded == {name.removesuffix(".weight") for name in tensors_in(source) if "_proj" in name}

@@ -1,26 +1,87 @@
-"""The output folder. Files wait in a subfolder, under other names, until all of them are complete."""
+"""The safetensors shards, and the output folder. Files wait in a subfolder until all of them are complete."""
 
 import fcntl
+import json
+import math
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO
 
+import torch
+
+from ktransformers.convert.tensors import Weight
 from ktransformers.errors import KTransformersError, first_line, format_bytes
+from ktransformers.weights.types import type_of
 
 Progress = Callable[[int], None]  # called with each number of bytes that has been written
 
+_MAX_SHARD_BYTES = 4 * 10**9  # what an interruption can cost
 _STAGING = "unfinished"
 _LOCK = "job"  # holds the fingerprint of the source and the options, and is locked while a conversion runs
 _ALL_DONE = "all-done"  # from here on, files may have been moved out
 
 
-class PlannedFile(Protocol):
-    size: int
+class Shard:
+    def __init__(self, weights: list[Weight]) -> None:
+        self.weights = weights
+        layout = {name: form for weight in weights for name, form in weight.layout().items()}
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        self.offsets: dict[str, int] = {}
+        self.data_bytes = 0
+        for name in sorted(layout, key=lambda name: -layout[name][0].itemsize):  # so that each is aligned
+            dtype, shape = layout[name]
+            start, self.data_bytes = self.data_bytes, self.data_bytes + _bytes(dtype, shape)
+            self.offsets[name] = start
+            header[name] = {"dtype": type_of(dtype).name, "shape": shape, "data_offsets": [start, self.data_bytes]}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._header = len(text).to_bytes(8, "little") + text
 
-    def write(self, stream: IO[bytes], progress: Progress) -> None: ...
+    def __len__(self) -> int:
+        return len(self._header) + self.data_bytes
+
+    def write(self, stream: IO[bytes], progress: Progress) -> None:
+        progress(stream.write(self._header))
+        cursors = {name: len(self._header) + offset for name, offset in self.offsets.items()}
+        for weight in self.weights:
+            for name, rows in weight.pieces():
+                stream.seek(cursors[name])
+                written = stream.write(rows.contiguous().flatten().view(torch.uint8).numpy().data)
+                cursors[name] += written
+                progress(written)
+
+
+def make_shards(weights_by_file: Iterable[Iterable[Weight]]) -> dict[str, Shard]:
+    """By file name: one for each file of the source, or more if that would be too large."""
+    groups: list[list[Weight]] = []
+    for weights in weights_by_file:
+        room = 0
+        for weight in weights:
+            size = sum(_bytes(*form) for form in weight.layout().values())
+            if size >= room:
+                groups.append([])
+                room = _MAX_SHARD_BYTES
+            groups[-1].append(weight)
+            room -= size
+    if len(groups) == 1:
+        return {"model.safetensors": Shard(groups[0])}
+    return {
+        f"model-{number:05}-of-{len(groups):05}.safetensors": Shard(group) for number, group in enumerate(groups, 1)
+    }
+
+
+def index_of(shards: dict[str, Shard]) -> dict[str, object]:
+    return {
+        "metadata": {"total_size": sum(shard.data_bytes for shard in shards.values())},
+        "weight_map": dict(sorted((name, file) for file, shard in shards.items() for name in shard.offsets)),
+    }
+
+
+def _bytes(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+    return dtype.itemsize * math.prod(shape)
 
 
 class OutputFolder:
@@ -37,13 +98,13 @@ class OutputFolder:
                 if others := sorted(set(os.listdir(self.folder)) - {"lost+found", *ours}):
                     raise KTransformersError(f"{self.folder} is not empty: it holds {others[0]}. Name a new folder.")
 
-    def fill(self, files: Mapping[str, PlannedFile], fingerprint: str, progress: Progress) -> None:
+    def fill(self, files: Mapping[str, Shard | bytes], fingerprint: str, progress: Progress) -> None:
         """Writes the files that an earlier run has not. They appear in the given order."""
         with self._explaining_errors(), self._claimed(fingerprint):
             if not (self._staging / _ALL_DONE).exists():
-                missing = {name: file for name, file in files.items() if not self._has(name, file.size)}
-                progress(sum(file.size for name, file in files.items() if name not in missing))
-                self._check_space(sum(file.size for file in missing.values()))
+                missing = {name: file for name, file in files.items() if not self._has(name, len(file))}
+                progress(sum(len(file) for name, file in files.items() if name not in missing))
+                self._check_space(sum(len(file) for file in missing.values()))
                 for name, file in missing.items():
                     self._write(name, file, progress)
                 self.check_usable()
@@ -92,9 +153,12 @@ class OutputFolder:
                 f"the conversion needs {format_bytes(needed)} more in {self.folder}, and {format_bytes(free)} is free."
             )
 
-    def _write(self, name: str, file: PlannedFile, progress: Progress) -> None:
+    def _write(self, name: str, file: Shard | bytes, progress: Progress) -> None:
         with self._part.open("xb") as stream:
-            file.write(stream, progress)
+            if isinstance(file, Shard):
+                file.write(stream, progress)
+            else:
+                progress(stream.write(file))
             _flush(stream)
         self._part.rename(self._done(name))
 

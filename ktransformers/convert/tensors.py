@@ -1,9 +1,10 @@
-"""Which stored tensors are quantized, and under what names, so that stock transformers loads them if it can."""
+"""What becomes of each stored tensor: its name in the output, whether it may be quantized, and its bytes."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 from transformers.core_model_loading import rename_source_key
 
@@ -12,19 +13,72 @@ from ktransformers.loading.conversion_mapping import TEXT_PREFIX, KeyMapping
 from ktransformers.operators.experts import StockExperts
 from ktransformers.operators.linear import ROUTER_NAMES
 from ktransformers.weights import views
-from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.tensor import LazyTensor, row_chunks
 
 
 @dataclass(frozen=True)
+class QuantizationScheme:
+    """Symmetric integers, with a scale for each group of columns."""
+
+    bits: int
+    group_size: int
+
+
+@dataclass
 class Weight:
     name: str  # in the output
     tensor: LazyTensor
     stored_name: str
     is_expert: bool = False
     is_linear: bool = False  # one that may be quantized
+    scheme: QuantizationScheme | None = None  # None copies it
+
+    def layout(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """The type and shape of each tensor that it is written as."""
+        if self.scheme is None:
+            return {self.name: (_dtype(self.tensor), self.tensor.shape)}
+        *leading, columns = self.tensor.shape
+        return {
+            f"{self.name}_packed": (torch.int32, (*leading, columns * self.scheme.bits // 32)),
+            f"{self.name}_scale": (_dtype(self.tensor), (*leading, columns // self.scheme.group_size)),
+            f"{self.name}_shape": (torch.int64, (len(self.tensor.shape),)),
+        }
+
+    def pieces(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The name of one of those tensors, with its next rows."""
+        if self.scheme is None:
+            yield from ((self.name, rows) for rows in _finite_rows(self.tensor))
+            return
+        yield f"{self.name}_shape", torch.tensor(self.tensor.shape)
+        offset = 1 << (self.scheme.bits - 1)
+        # compressed-tensors' round-to-nearest, to the bit. That is why it computes in the weights' own type.
+        for rows in _finite_rows(self.tensor):
+            groups = rows.unflatten(1, (-1, self.scheme.group_size))
+            scales = groups.abs().amax(-1, keepdim=True) / (offset - 0.5)
+            scales[scales == 0] = torch.finfo(scales.dtype).eps
+            codes = (groups / scales).clamp_(-offset, offset - 1).round_().add_(offset).to(torch.uint8).flatten(1)
+            yield f"{self.name}_packed", codes[:, 0::2] | codes[:, 1::2] << 4 if self.scheme.bits == 4 else codes
+            yield f"{self.name}_scale", scales
+
+
+def _dtype(tensor: LazyTensor) -> torch.dtype:
+    """FP8 models compute in bf16."""
+    return tensor.type.dtype or torch.bfloat16
+
+
+def _finite_rows(tensor: LazyTensor) -> Iterator[torch.Tensor]:
+    for start, stop in row_chunks(tensor.rows, tensor.columns):
+        rows = tensor.decode(start, stop).to(_dtype(tensor))
+        if rows.is_floating_point() and not torch.stack(rows.aminmax()).isfinite().all():
+            raise KTransformersError(
+                f"{tensor.name} holds a NaN or an infinity. Compare the file's checksum with its source."
+            )
+        yield rows
 
 
 class WeightSelector(KeyMapping):
+    """Chooses names and layouts so that stock transformers loads the result, if it can."""
+
     def weights(self, stored: Mapping[str, LazyTensor], loaded: Mapping[str, LazyTensor]) -> list[Weight]:
         """The tensors to write, given them as the files and as the model have them."""
         weights = (weight for name, tensor in stored.items() for weight in self._weights_in(name, tensor, loaded))
