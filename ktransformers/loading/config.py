@@ -14,7 +14,7 @@ from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import EXPERT_COUNT_NAMES
 from ktransformers.weights.files import ModelFile
 from ktransformers.weights.gguf_file import GGUFModel
-from ktransformers.weights.sources import ModelSource, StoredModel
+from ktransformers.weights.sources import ModelSource
 
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
@@ -32,11 +32,10 @@ def read_config(source: ModelSource) -> PreTrainedConfig:
     return config
 
 
-def own_config_file(source: ModelSource, weights: StoredModel | None = None) -> ModelFile | None:
+def own_config_file(source: ModelSource) -> ModelFile | None:
     """A GGUF may lie among other downloads, and GGUF repositories often have a stub with only a `model_type`.
 
-    So a named folder's config.json must be complete, and one beside a named file must also agree with it. `weights` are
-    the source's, if they have been read.
+    So a named folder's config.json must be complete, and one beside a named file must also agree with it.
     """
     file = source.repository.find("config.json")
     if file is None or not source.has_gguf:
@@ -48,7 +47,7 @@ def own_config_file(source: ModelSource, weights: StoredModel | None = None) -> 
     except KTransformersError as error:
         warn_ignored(error)
         return None
-    weights = weights or source.weights
+    weights = source.weights
     return file if _is_complete(values) and isinstance(weights, GGUFModel) and _describes(values, weights) else None
 
 

@@ -38,10 +38,8 @@ def read_generation_config(model: PreTrainedModel, stored: StoredModel) -> Gener
     from_json = _from_json(origin, stored)
     if chosen.get("eos_token_id") == from_json.get("eos_token_id"):  # `from_pretrained` has read it, and not the user
         chosen.pop("eos_token_id", None)
-    if isinstance(stored, InMemoryModel) and was_loaded(
-        model
-    ):  # it has its own, and the file may be another revision's
-        from_json = {}
+    if isinstance(stored, InMemoryModel) and was_loaded(model):
+        from_json = {}  # it has its own, and the file may be another revision's
     values = current | from_json
     if isinstance(stored, GGUFModel):
         values = _for_generate(gguf_sampling(stored)) | values
@@ -84,11 +82,9 @@ def _from_json(origin: ModelSource | None, stored: StoredModel) -> dict[str, Any
         if beside and beside.read_bytes() != named.read_bytes():
             warn_not_applied(beside, stored, f"{named} comes first", "put it in that file's place")
         return _read(named)
-    if file := beside or at_origin:
-        return (
-            read_beside(stored, file, _read, lambda values: stop_token_mismatch(stored, _eos_token_ids(values))) or {}
-        )
-    return {}
+    if (file := beside or at_origin) is None:
+        return {}
+    return read_beside(stored, file, _read, lambda values: stop_token_mismatch(stored, _eos_token_ids(values))) or {}
 
 
 def _eos_token_ids(values: dict[str, Any]) -> list[Any]:
@@ -107,10 +103,8 @@ def _read(file: ModelFile) -> dict[str, Any]:
 def _gguf_end_of_turn_ids(file: GGUFModel) -> list[int]:
     """The tokens that end a turn of a chat. A fine-tune's config often names only its base model's."""
     template = str(file.metadata.get(TEMPLATE, ""))
-    texts = file.array(TOKENS, str) if TOKENS in file.metadata else None
-    return [
-        token for token in stop_tokens(file) if token == token_id(file, "eos") or (texts and texts[token] in template)
-    ]
+    eos, texts = token_id(file, "eos"), file.array(TOKENS, str) if TOKENS in file.metadata else None
+    return [token for token in stop_tokens(file) if token == eos or (texts and texts[token] in template)]
 
 
 def _folder_end_of_turn_ids(repository: Repository) -> list[int]:
@@ -124,9 +118,8 @@ def _folder_end_of_turn_ids(repository: Repository) -> list[int]:
             for entry in repository.read_json("tokenizer.json").get("added_tokens", ())
         }
         eos, template = eos["content"] if isinstance(eos, dict) else eos, chat_template_in(repository) or ""
-        return [
-            ids[text] for text in (eos, *(text for text in known_stop_tokens(ids) if text in template)) if text in ids
-        ]
+        in_template = [text for text in known_stop_tokens(ids) if text in template]
+        return [ids[text] for text in (eos, *in_template) if text in ids]
     return []
 
 

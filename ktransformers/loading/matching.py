@@ -25,6 +25,9 @@ from ktransformers.weights.tensor import FileTensor, InMemoryModel, InMemoryTens
 _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _BEFORE_EXPERTS = (".post_attention_layernorm.weight", ".gate.weight", ".router.weight")
 _ROUNDING = 0.05  # well above what a change of float type does
+_SOME_ON_META = (
+    "the model holds only some of its weights. Load the others into it, or pass gguf_path to take them all from files."
+)
 
 
 def match_tensors(
@@ -45,10 +48,8 @@ def match_tensors(
         )
     experts = [name for name in shapes if name.startswith(modules)]
     others = [name for name in shapes if not name.startswith(modules)]
-    first, second = (
-        _match(model, stored, shapes, others, ROUTED_EXPERTS),
-        _match(model, stored_experts, shapes, experts),
-    )
+    first = _match(model, stored, shapes, others, skipped=ROUTED_EXPERTS)
+    second = _match(model, stored_experts, shapes, experts)
     _check_same_inputs(first, second, experts)
     return first | {name: second[name] for name in experts}
 
@@ -66,19 +67,15 @@ def match_gpu_experts(
 
 
 def _match(
-    model: PreTrainedModel,
-    stored: StoredModel,
-    shapes: dict[str, Shape],
-    wanted: list[str],
-    skipped: str | None = None,
+    model: PreTrainedModel, stored: StoredModel, shapes: dict[str, Shape], wanted: list[str], skipped: str | None = None
 ) -> dict[str, LazyTensor]:
     """At least the `wanted` names. Safetensors with `skipped` in their name may be incomplete, or unreadable."""
-    problems: dict[str, KTransformersError] = {}
+    problems: dict[str, str] = {}  # why a name is missing
     if isinstance(stored, GGUFModel):
         tensors, unused = _from_gguf(model, stored, shapes, problems)
     elif isinstance(stored, InMemoryModel):
         tensors, unused = dict(stored.tensors), []
-        problems = {name: _without_values(name) for name in wanted if name not in tensors}
+        problems = {name: f"{_SOME_ON_META} {name} is on the meta device." for name in wanted if name not in tensors}
     else:
         parts = {name: tensor for name, tensor in stored.tensors.items() if not (skipped and skipped in name)}
         tensors, unused = _from_safetensors(model, parts, stored.quantization_config())
@@ -104,15 +101,8 @@ def _match(
     return {name: tensors[name] for name in shapes if name in tensors}
 
 
-def _without_values(name: str) -> KTransformersError:
-    return KTransformersError(
-        "the model holds only some of its weights. Load the others into it, or pass gguf_path to take them all from "
-        f"files. {name} is on the meta device."
-    )
-
-
 def _from_gguf(
-    model: PreTrainedModel, file: GGUFModel, shapes: dict[str, Shape], problems: dict[str, KTransformersError]
+    model: PreTrainedModel, file: GGUFModel, shapes: dict[str, Shape], problems: dict[str, str]
 ) -> tuple[dict[str, LazyTensor], list[str]]:
     families = all_families()
     if model.config.model_type not in families:
@@ -126,7 +116,7 @@ def _from_gguf(
         try:
             tensors[name] = family.tensor(name)
         except MissingTensor as error:
-            problems[name] = error
+            problems[name] = str(error)
     return tensors, sorted(family.unused)
 
 

@@ -22,7 +22,6 @@ from ktransformers.loading.tokenizer_gguf import (
     tokenizer_from_gguf,
     with_bos,
 )
-from ktransformers.text import decode_text
 from ktransformers.weights.files import ModelFile
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.sources import ModelSource, StoredModel
@@ -47,14 +46,10 @@ def _template_beside(source: ModelSource, gguf: GGUFModel, tokenizer: PreTrained
     if file is None or (in_source and tokenizer.name_or_path and file.read_bytes() == in_source.read_bytes()):
         return None
     if source.file is None and (own := chat_template_in(source.repository)):  # the user has named its folder
-        if own != _read_text(file):
+        if own != file.read_text():
             warn_not_applied(file, gguf, f"{source} has a template of its own", "give it with --chat-template")
         return None
-    return read_beside(gguf, file, _read_text, partial(template_mismatch, gguf))
-
-
-def _read_text(file: ModelFile) -> str:
-    return decode_text(file.read_bytes(), file)
+    return read_beside(gguf, file, ModelFile.read_text, partial(template_mismatch, gguf))
 
 
 def _read(source: ModelSource, weights: StoredModel | None) -> PreTrainedTokenizerBase:

@@ -61,7 +61,7 @@ def _is_taken_as_written(repository: Repository, config: ModelFile | None, setti
 
 def chat_template_in(repository: Repository) -> Any:
     if file := repository.find(TEMPLATE_FILE):
-        return decode_text(file.read_bytes(), file)
+        return file.read_text()
     template = repository.read_json(_SETTINGS).get("chat_template")
     return template if isinstance(template, str) else None
 
@@ -116,7 +116,7 @@ def _from_tiktoken(file: ModelFile, settings: dict[str, Any] | None) -> PreTrain
 
 def _read_ranks(file: ModelFile) -> list[str]:
     """Each line has a token in base64, and its id."""
-    words = decode_text(file.read_bytes(), file).split()
+    words = file.read_text().split()
     try:
         ranks = {int(rank): base64.b64decode(token) for token, rank in zip(words[::2], words[1::2], strict=True)}
         return [byte_level_text(ranks[rank]) for rank in range(len(ranks))]

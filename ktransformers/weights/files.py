@@ -16,6 +16,7 @@ from typing import IO, Any
 import huggingface_hub as hub
 
 from ktransformers.errors import KTransformersError, first_line
+from ktransformers.text import decode_text
 
 Source = str | os.PathLike[str]  # a path, or a hub id
 
@@ -101,6 +102,9 @@ class ModelFile(ABC):
         with self.open() as (stream, _):
             return stream.read()
 
+    def read_text(self) -> str:
+        return decode_text(self.read_bytes(), self)
+
     def read_json(self) -> dict[str, Any]:
         try:
             content = json.loads(self.read_bytes())  # from bytes, json skips a BOM
@@ -123,14 +127,10 @@ class Repository(ABC):
     commit: str | None = None  # on the hub
     is_offline = False  # if so, `names` are only those in the hub's cache
 
-    def __init__(self, location: str, stamps: dict[Path, Stamp] | None = None) -> None:
+    def __init__(self, location: str, path: Path, stamps: dict[Path, Stamp] | None = None) -> None:
         self.location = location  # a path or a hub id
+        self.path = path  # the folder that its files are fetched to
         self.stamps = {} if stamps is None else stamps  # of its files, as they were first seen
-
-    @property
-    @abstractmethod
-    def path(self) -> Path:
-        """The folder that its files are fetched to."""
 
     @property
     @abstractmethod
@@ -171,11 +171,7 @@ class Folder(Repository):
     """Listing stamps every file at once, so that the config and the tokenizer go with the weights."""
 
     def __init__(self, path: Path, stamps: dict[Path, Stamp] | None = None) -> None:
-        super().__init__(str(path), stamps)
-
-    @property
-    def path(self) -> Path:
-        return Path(self.location)
+        super().__init__(str(path), path, stamps)
 
     @cached_property
     def names(self) -> list[str]:

@@ -95,13 +95,13 @@ def read_gguf(file: ModelFile) -> GGUFModel:
     """Reads a lone file, or the whole set that a shard belongs to."""
     if _PIECE_NAME.fullmatch(file.name):
         raise KTransformersError(f"{file} is a piece of a file that was cut up. Join the pieces with `cat`.")
-    given = _read_one(file)
+    given = read_header(file)
     count = given.metadata.get("split.count", 1)
     if count in (0, 1):
         return given
 
     own_index, files = _find_shards(file, count)
-    shards = [given if index == own_index else _read_one(sibling) for index, sibling in enumerate(files)]
+    shards = [given if index == own_index else read_header(sibling) for index, sibling in enumerate(files)]
     for index, shard in enumerate(shards):
         expected = {"split.no": index} | {key: given.require(key) for key in ("split.count", "split.tensors.count")}
         for key, value in expected.items():
@@ -115,14 +115,6 @@ def read_gguf(file: ModelFile) -> GGUFModel:
             f"and should hold {given.require('split.tensors.count')}."
         )
     return GGUFModel([shard.files[0] for shard in shards], shards[0].metadata, tensors)
-
-
-def _read_one(file: ModelFile) -> GGUFModel:
-    model = GGUFModel([file], *read_header(file))
-    for key in ("split.no", "split.count", "split.tensors.count"):
-        if type(value := model.metadata.get(key, 0)) is not int or value < 0:
-            raise KTransformersError(f"{file} is corrupt: its {key} is {reprlib.repr(value)}, not a whole number.")
-    return model
 
 
 def _find_shards(file: ModelFile, count: int) -> tuple[int, list[ModelFile]]:
@@ -183,8 +175,8 @@ def model_name(name: str) -> str:
     return re.sub(r"\bi1\b|[\W_]", "", _QUANTIZATION.sub("", stem).lower())  # i1 stands for an importance matrix
 
 
-def read_header(file: ModelFile) -> tuple[dict[str, Any], dict[str, FileTensor]]:
-    """The metadata and the tensors."""
+def read_header(file: ModelFile) -> GGUFModel:
+    """Of one file, which may be a shard."""
     with file.open() as (stream, size):
         header = _Header(file, stream, size)
         header.check_version()
@@ -211,7 +203,10 @@ def read_header(file: ModelFile) -> tuple[dict[str, Any], dict[str, FileTensor]]
     for tensor, following in pairwise(listed):
         if tensor.offset + tensor.nbytes > following.offset:
             raise header.corrupt(f"{tensor.name}, as {tensor.type.name} of its shape, runs into {following.name}")
-    return metadata, tensors
+    for key in ("split.no", "split.count", "split.tensors.count"):
+        if type(value := metadata.get(key, 0)) is not int or value < 0:
+            raise KTransformersError(f"{file} is corrupt: its {key} is {reprlib.repr(value)}, not a whole number.")
+    return GGUFModel([file], metadata, tensors)
 
 
 class _Header:
@@ -267,9 +262,6 @@ class _Header:
             raise self.corrupt(f"a name has {len(name):,} bytes, and the limit is {_MAX_NAME_BYTES:,}")
         return name.decode(errors="replace")
 
-    def string(self) -> str:
-        return self.take(self.scalar("Q")).decode(errors="replace")
-
     def strings(self, count: int) -> list[str]:
         """Nearly all of a header is tokens and merges, so this loop calls no method for what is already read.
 
@@ -289,7 +281,7 @@ class _Header:
         if kind in _SCALARS:
             return self.scalar(_SCALARS[kind])
         if kind == _STRING:
-            return self.string()
+            return self.take(self.scalar("Q")).decode(errors="replace")
         if kind != _ARRAY:
             raise self.corrupt(f"a metadata value has the unknown type {kind}")
         if depth == _MAX_NESTING:

@@ -98,20 +98,16 @@ class _HubCache:
 class HubRepository(Repository):
     def __init__(self, repo_id: str, commit: str, blobs: dict[str, str], revision: str | None = None) -> None:
         """`revision` is what the hub has just resolved to the commit. Without one, only the cache is used."""
-        super().__init__(repo_id)
+        self._cache = _HubCache(repo_id)
+        super().__init__(repo_id, self._cache.snapshot(commit))
         self.commit: str = commit
         self.is_offline = revision is None
         self.blobs = blobs  # their ids, by file name
         self._revision = revision
-        self._cache = _HubCache(repo_id)
 
     @cached_property
     def names(self) -> list[str]:
         return sorted(self.blobs)
-
-    @property
-    def path(self) -> Path:
-        return self._cache.snapshot(self.commit)
 
     def file(self, name: str) -> ModelFile:
         return _HubFile(self, name)
@@ -213,9 +209,8 @@ def _list(repo_id: str, revision: str) -> _Listing:
         hub.auth_check(repo_id)
     if not info.sha or not info.sha.isalnum():
         raise ValueError("the hub named no commit")
-    files = (
-        each for each in hub.list_repo_tree(repo_id, recursive=True, revision=info.sha) if isinstance(each, RepoFile)
-    )
+    tree = hub.list_repo_tree(repo_id, recursive=True, revision=info.sha)
+    files = (entry for entry in tree if isinstance(entry, RepoFile))
     return info.sha, {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
 
 

@@ -23,28 +23,21 @@ _TRANSPOSED_KERNEL_TOKENS = 8  # that kernel decodes the weights again for each 
 _IMBALANCE = 1 / 16  # of a node's even part of the experts. So much is accepted to avoid a narrow slice.
 
 
+@dataclass(eq=False)
 class PackedMatrix:
     """`count` matrices of [rows, columns]: one for a linear layer, one an expert for a MoE projection."""
 
-    def __init__(
-        self,
-        cpu: native.Cpu,
-        kind: WeightType,
-        count: int,
-        rows: int,
-        columns: int,
-        orders: ColumnOrder | None = None,
-        node_bounds: Sequence[int] = (),
-    ) -> None:
-        """NUMA node i holds the matrices from node_bounds[i] to node_bounds[i + 1]. By default they are interleaved."""
-        self.cpu = cpu
-        self.type = kind
-        self.count = count
-        self.rows = rows
-        self.columns = columns
-        self.orders = orders
-        self.is_reordered = orders is not None
-        self.native = native.Matrix(kind.name, count, rows, columns, orders, node_bounds)
+    cpu: native.Cpu
+    type: WeightType
+    count: int
+    rows: int
+    columns: int
+    orders: ColumnOrder | None = None
+    node_bounds: Sequence[int] = ()  # NUMA node i holds the matrices from [i] to [i + 1]; by default, interleaved
+
+    def __post_init__(self) -> None:
+        self.is_reordered = self.orders is not None
+        self.native = native.Matrix(self.type.name, self.count, self.rows, self.columns, self.orders, self.node_bounds)
 
     def linear(self, x: torch.Tensor, index: int = 0) -> torch.Tensor:
         """x @ matrix.T in the kernel."""
@@ -174,9 +167,7 @@ class Slicing:
     def fraction(self, node: int) -> float:
         """The part of the layer's weights that the node holds."""
         slices = zip(pairwise(self.bounds), self.node_bounds, strict=True)
-        held = sum(
-            (stop - start) * (node_bounds[node + 1] - node_bounds[node]) for (start, stop), node_bounds in slices
-        )
+        held = sum((stop - start) * (experts[node + 1] - experts[node]) for (start, stop), experts in slices)
         return held / (self.bounds[-1] * self.node_bounds[0][-1])
 
 

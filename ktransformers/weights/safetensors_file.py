@@ -22,16 +22,13 @@ class SafetensorsModel:
     def quantization_config(self) -> dict[str, Any] | None:
         """From the config.json beside the weights, or else from the file that older quantizers wrote."""
         repository = self.files[0].repository
-        if file := repository.find("config.json"):
-            config = file.read_json()
-            for holder in (config, config.get("text_config")):
-                found = isinstance(holder, dict) and (
-                    holder.get("quantization_config") or holder.get("compression_config")
-                )
-                if found and not isinstance(found, dict):
+        config = repository.read_json("config.json")
+        for holder in (each for each in (config, config.get("text_config")) if isinstance(each, dict)):
+            if found := holder.get("quantization_config") or holder.get("compression_config"):
+                if not isinstance(found, dict):
+                    file = repository.find("config.json")
                     raise KTransformersError(f"{file}: quantization_config is not a JSON object.")
-                if found:
-                    return found
+                return found
         for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
             if file := repository.find(name):
                 return {"quant_method": method} | file.read_json()

@@ -124,7 +124,7 @@ class OpenSources:
     def open(self, source: Source, revision: str | None = None) -> ModelSource:
         if same := next((each for each in self._opened if str(each) == source), None):
             return same
-        if revision is None and self._commit and (repo_id := hub_id_of(source)) and repo_id == hub_id_of(self._name):
+        if revision is None and self._commit and (repo_id := _hub_id_of(source)) and repo_id == _hub_id_of(self._name):
             revision = self._commit
         self._opened.append(ModelSource.of(source, revision, [each.repository for each in self._opened]))
         return self._opened[-1]
@@ -141,7 +141,7 @@ def open_weights(source: Source | InMemoryModel, experts: bool = True) -> Stored
     return source if isinstance(source, InMemoryModel) else ModelSource.of(source).read_headers(experts)
 
 
-def hub_id_of(source: Source) -> str | None:
+def _hub_id_of(source: Source) -> str | None:
     """Without its tag. None if it is a path on this machine, or no hub id."""
     name, _ = _split_tag(source)
     is_hub_id = isinstance(name, str) and looks_like_hub_id(name)

@@ -27,12 +27,8 @@ class LazyTensor(ABC):
     def __init__(self, name: str, kind: WeightType, shape: tuple[int, ...]) -> None:
         self.name = name  # in the file, for messages
         self.type = kind
+        self.stored_type = kind  # in a view that widens or quantizes, its source's
         self.shape = shape
-
-    @property
-    def stored_type(self) -> WeightType:
-        """Its type before any quantization that the user asked for."""
-        return self.type
 
     @property
     def rows(self) -> int:

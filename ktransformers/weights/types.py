@@ -75,15 +75,14 @@ class Element:
     def values(self, codes: Rows) -> torch.Tensor:
         fields = torch.from_numpy(unpack_nibbles(codes) if self.bits == 4 else codes)
         if self == MXFP4:
-            return torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], device="cpu")[
-                fields.int()
-            ]
+            return torch.tensor(_MXFP4_VALUES, device="cpu")[fields.int()]
         return (fields.view(torch.float8_e4m3fn) if self == FP8 else fields).float()
 
 
 INTEGERS = {4: Element("INT4", 4), 8: Element("INT8", 8)}
 FP8 = Element("FP8", 8)
 MXFP4 = Element("MXFP4", 4)
+_MXFP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -93,10 +93,7 @@ class Widened(LazyTensor):
     def __init__(self, source: LazyTensor) -> None:
         super().__init__(source.name, F32, source.shape)
         self.source = source
-
-    @property
-    def stored_type(self) -> WeightType:
-        return self.source.type
+        self.stored_type = source.type
 
     def read(self, start: int, stop: int) -> Rows:
         return F32.encode(self.source.decode(start, stop))
@@ -140,10 +137,7 @@ class Quantized(LazyTensor):
         super().__init__(source.name, kind, source.shape)
         self.source = source
         self._cpu = cpu
-
-    @property
-    def stored_type(self) -> WeightType:
-        return self.source.type
+        self.stored_type = source.type
 
     def read(self, start: int, stop: int) -> Rows:
         return self._cpu.quantize(self.type.name, as_array(self.source.decode(start, stop)))
@@ -157,10 +151,7 @@ class _QuantizedGroups(LazyTensor):
     def __init__(self, source: LazyTensor, kind: GroupType) -> None:
         super().__init__(source.name, kind, source.shape)
         self.source = source
-
-    @property
-    def stored_type(self) -> WeightType:
-        return self.source.stored_type
+        self.stored_type = source.stored_type
 
     def read(self, start: int, stop: int) -> Rows:
         groups = self.source.decode(start, stop).float().unflatten(1, (-1, self.type.block_columns))
@@ -168,9 +159,8 @@ class _QuantizedGroups(LazyTensor):
         scales = ((high - low) / 15).clamp(min=torch.finfo(torch.float32).tiny)
         zeros = (-low / scales).round()
         codes = (groups / scales).round_().add_(zeros).clamp_(0, 15).byte().flatten(1).numpy()
-        return self.type.join(
-            pack_nibbles(codes), scales[..., 0], zeros[..., 0].byte().numpy(), np.arange(scales.shape[1])
-        )
+        zero_points = zeros[..., 0].byte().numpy()
+        return self.type.join(pack_nibbles(codes), scales[..., 0], zero_points, np.arange(scales.shape[1]))
 
 
 class TakenColumns(LazyTensor):
@@ -220,10 +210,7 @@ class Interleaved(LazyTensor):
 
     def read(self, start: int, stop: int) -> Rows:
         first, last = start // 2, (stop + 1) // 2
-        halves = [
-            part.read(first, last) if part.type == self.type else self.type.encode(part.decode(first, last))
-            for part in self.parts
-        ]
+        halves = [(part if part.type == self.type else Widened(part)).read(first, last) for part in self.parts]
         return np.stack(halves, axis=1).reshape(2 * (last - first), -1)[start - 2 * first : stop - 2 * first]
 
 

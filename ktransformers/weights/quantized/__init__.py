@@ -41,7 +41,7 @@ def _join_one(name: str, tensor: FileTensor, parts: TensorParts) -> dict[str, La
     """Nothing, unless `tensor` holds the codes of a weight."""
     module, _, attribute = name.rpartition(".")
     if attribute == "qweight":
-        return {f"{module}.weight": gptq.read(module, parts)}
+        return {f"{module}.weight": gptq.read(tensor, parts)}
     if attribute == "weight_packed":
         return {f"{module}.weight": compressed_tensors.read(tensor, parts)}
     if attribute.endswith("proj_blocks"):

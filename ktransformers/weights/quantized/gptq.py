@@ -24,14 +24,14 @@ class _Gptq(GroupedTensor):
         columns = self._check_codes(codes, rows, parts)
         parts.check(scales, FLOAT_TYPES)
         parts.check(zeros, ("I32",), (groups, rows // self._word_fields))
-        if group_index := parts.take(codes.name.removesuffix("qweight") + "g_idx"):
+        index_name = codes.name.removesuffix("qweight") + "g_idx"
+        if group_index := parts.take(index_name):
             parts.check(group_index, ("I32", "I64"), (columns,))
         elif parts.config.get("desc_act") and not parts.config.get("static_groups") and groups > 1:
-            parts.require(codes.name.removesuffix("qweight") + "g_idx", codes)
+            parts.require(index_name, codes)
 
         group_columns = _group_size(columns, scales, parts)
-        super().__init__(codes.name, INTEGERS[self._bits], (rows, columns), group_columns, scales, True, group_index)
-        self._codes = codes
+        super().__init__(codes, INTEGERS[self._bits], (rows, columns), group_columns, scales, True, group_index)
         self._zeros = zeros
         self._stores_zeros_less_one = _stores_zeros_less_one(parts)
         # GPTQModel subtracts from whole words, so that a zero point of 0 borrows from its neighbour.
@@ -83,8 +83,7 @@ class _Awq(_Gptq):
         return fields.take(_AWQ_NIBBLES, axis=1)
 
 
-def read(module: str, parts: TensorParts) -> LazyTensor:
-    codes = parts.tensors[f"{module}.qweight"]
+def read(codes: FileTensor, parts: TensorParts) -> LazyTensor:
     parts.take(codes.name)
     if parts.method not in ("gptq", "awq", "auto-round"):
         raise parts.error(codes, "is quantized, but no quantization_config in config.json says whether by GPTQ or AWQ")
@@ -94,7 +93,7 @@ def read(module: str, parts: TensorParts) -> LazyTensor:
         )
     if parts.config.get("rotation"):  # GPTQModel's
         raise parts.error(codes, "needs its activations to be rotated (rotation), which is not supported")
-    scales, zeros = (parts.require(f"{module}.{name}", codes) for name in ("scales", "qzeros"))
+    scales, zeros = (parts.require(codes.name.removesuffix("qweight") + name, codes) for name in ("scales", "qzeros"))
     is_awq = parts.method == "awq" or "awq" in _packing(parts)
     return (_Awq if is_awq else _Gptq)(codes, scales, zeros, parts)
 

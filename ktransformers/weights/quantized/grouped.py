@@ -10,7 +10,7 @@ import torch
 
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.tensor import ColumnOrder, FileTensor, LazyTensor
-from ktransformers.weights.types import Element, Rows, group_type, pack_nibbles, unpack_nibbles
+from ktransformers.weights.types import Element, GroupType, Rows, group_type, pack_nibbles, unpack_nibbles
 
 EXPONENT_TYPES = ("F8_E8M0", "U8")  # scales that are 2^(byte - 127)
 
@@ -49,9 +49,11 @@ class TensorParts:
 class GroupedTensor(LazyTensor):
     """Joins the parts into blocks as rows are read. `group_index` is act-order's group for each column."""
 
+    type: GroupType
+
     def __init__(
         self,
-        name: str,
+        codes: FileTensor,
         element: Element,
         shape: tuple[int, ...],
         group_columns: int,
@@ -60,10 +62,10 @@ class GroupedTensor(LazyTensor):
         group_index: FileTensor | None = None,
     ) -> None:
         block_columns = math.gcd(group_columns, shape[-1], 128)
-        self._blocks = group_type(element, block_columns, scales.type.dtype, has_zero_points)
-        super().__init__(name, self._blocks, shape)
+        super().__init__(codes.name, group_type(element, block_columns, scales.type.dtype, has_zero_points), shape)
         self.is_reordered = group_index is not None
         self._group_columns = group_columns
+        self._codes = codes
         self._scales = scales
         self._group_index = group_index
 
@@ -75,22 +77,22 @@ class GroupedTensor(LazyTensor):
     def _read_scales(self, start: int, stop: int) -> Rows:
         """One for each group, in their stored type."""
 
-    @abstractmethod
     def _read_zero_points(self, start: int, stop: int) -> Rows | None:
         """One for each group, or None for the middle code."""
+        return None
 
     def read(self, start: int, stop: int) -> Rows:
         codes = self._read_codes(start, stop)
         if (order := self.column_order(start)) is not None:
-            in_nibbles = self._blocks.element.bits == 4
+            in_nibbles = self.type.element.bits == 4
             codes = pack_nibbles(unpack_nibbles(codes).take(order, axis=1)) if in_nibbles else codes.take(order, axis=1)
 
-        groups = np.arange(0, self.columns, self._blocks.block_columns) // self._group_columns  # of each block
+        groups = np.arange(0, self.columns, self.type.block_columns) // self._group_columns  # of each block
         scales = torch.from_numpy(np.ascontiguousarray(self._read_scales(start, stop)))
         is_exponent = self._scales.type.name in EXPONENT_TYPES
         scales = scales.view(torch.float8_e8m0fnu if is_exponent else self._scales.type.dtype)  # type: ignore[arg-type]
         zero_points = self._read_zero_points(start, stop)
-        return self._blocks.join(codes, scales, zero_points, groups)
+        return self.type.join(codes, scales, zero_points, groups)
 
     def column_order(self, row: int) -> ColumnOrder | None:
         if self._group_index is None:

@@ -27,8 +27,7 @@ class ScaledRows(GroupedTensor):
         group_index: FileTensor | None = None,
     ) -> None:
         self._block_rows, group_columns = _block_size(shape, scales, block)
-        super().__init__(codes.name, element, shape, group_columns, scales, has_zero_points, group_index)
-        self._codes = codes
+        super().__init__(codes, element, shape, group_columns, scales, has_zero_points, group_index)
         self._grid = -(-shape[-2] // self._block_rows), -(-shape[-1] // group_columns)
 
     def _read_codes(self, start: int, stop: int) -> Rows:
@@ -36,9 +35,6 @@ class ScaledRows(GroupedTensor):
 
     def _read_scales(self, start: int, stop: int) -> Rows:
         return self._by_row(self._scales, start, stop)
-
-    def _read_zero_points(self, start: int, stop: int) -> Rows | None:
-        return None
 
     def _by_row(self, grid: FileTensor, start: int, stop: int) -> Rows:
         """For each row of weights, its row of the grid."""
@@ -57,13 +53,13 @@ def holds_codes(tensor: FileTensor, parts: TensorParts) -> bool:
 
 def read(codes: FileTensor, parts: TensorParts) -> LazyTensor:
     if codes.type.name in ("I8", "U8", "F4"):
-        return read_mxfp4(codes, take_scales(codes, parts), parts)
+        return read_mxfp4(codes, _take_scales(codes, parts), parts)
     return read_fp8(codes, parts.config.get("weight_block_size"), parts)
 
 
 def read_fp8(codes: FileTensor, block: Sequence[int] | None, parts: TensorParts) -> LazyTensor:
     parts.check(codes, ("F8_E4M3",))
-    scales = take_scales(codes, parts)
+    scales = _take_scales(codes, parts)
     parts.check(scales, FLOAT_TYPES + EXPONENT_TYPES)
     return ScaledRows(codes, FP8, codes.shape, scales, block)
 
@@ -88,7 +84,7 @@ def read_gpt_oss(codes: FileTensor, parts: TensorParts) -> LazyTensor:
     return views.transpose(ScaledRows(codes, MXFP4, shape, scales, _MICROSCALED_BLOCK))
 
 
-def take_scales(codes: FileTensor, parts: TensorParts) -> FileTensor:
+def _take_scales(codes: FileTensor, parts: TensorParts) -> FileTensor:
     return parts.require(_scales_name(codes, parts) or f"{codes.name}_scale_inv", codes)
 
 
