@@ -15,10 +15,8 @@ from ktransformers.server.auth import Access
 from ktransformers.server.errors import ApiError
 from ktransformers.server.fields import ApiRequest
 from ktransformers.server.middleware import common_middleware, error_response
-from ktransformers.server.openai.chat import ChatCompletionRequest
-from ktransformers.server.openai.common import list_models, model_entry
-from ktransformers.server.openai.completions import CompletionRequest
-from ktransformers.server.openai.responses import ResponsesRequest
+from ktransformers.server.openai import ChatCompletionRequest, CompletionRequest, list_models, model_entry
+from ktransformers.server.openai_responses import ResponsesRequest
 from ktransformers.server.preprocessing import PreprocessingMiddleware, preprocess
 from ktransformers.server.service import Service, as_api_error
 from ktransformers.server.streaming import json_response

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktransformers.server.bodies import MAX_BYTES
-from ktransformers.server.openai.chat import ChatCompletionRequest
-from ktransformers.server.openai.completions import CompletionRequest
+from ktransformers.server.openai import ChatCompletionRequest, CompletionRequest
 from tests.server.support import HELLO, assert_as_stock, assert_error, render, wait_for
 from tests.server.test_tools import TOOLS
 

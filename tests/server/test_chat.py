@@ -7,9 +7,7 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
 
-from ktransformers.server.openai.chat import ChatCompletionRequest
-from ktransformers.server.openai.common import _UNSUPPORTED
-from ktransformers.server.openai.completions import CompletionRequest
+from ktransformers.server.openai import ChatCompletionRequest, CompletionRequest
 from tests.server.support import HELLO, Server, assert_as_stock, greedy, render, text_of
 from tests.support import tiny
 
@@ -180,7 +178,9 @@ def test_every_field_of_openais_has_been_decided_on():
     without_effect = {"user", "metadata", "safety_identifier", "service_tier", "prediction"}
     without_effect |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
     for theirs, ours in ((ChatParams, ChatCompletionRequest), (CompletionParams, CompletionRequest)):
-        assert theirs.__annotations__.keys() - ours.model_fields.keys() - _UNSUPPORTED.keys() <= without_effect
+        assert (
+            theirs.__annotations__.keys() - ours.model_fields.keys() - ours.unsupported_fields.keys() <= without_effect
+        )
 
 
 def test_the_one_model_is_listed(steered):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from ktransformers.server.anthropic import MessagesRequest
 from ktransformers.server.bodies import MAX_BYTES
 from ktransformers.server.ollama import ChatRequest, GenerateRequest
-from ktransformers.server.openai.responses import ResponsesRequest
+from ktransformers.server.openai_responses import ResponsesRequest
 from tests.server import clients
 from tests.server.conftest import steered_server
 from tests.server.operators import RAISE, WAIT

@@ -9,7 +9,7 @@ import pytest
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming as Params
 from pydantic import BaseModel
 
-from ktransformers.server.openai.responses import ResponsesRequest
+from ktransformers.server.openai_responses import ResponsesRequest
 from tests.server.conftest import TEMPLATE
 from tests.server.operators import RAISE
 from tests.server.support import HELLO, assert_error, briefly, in_full, render, same_prompt_as, wait_for

@@ -35,7 +35,7 @@ from ktransformers.server.fields import (
     tool_output,
 )
 from ktransformers.server.generation import Usage
-from ktransformers.server.openai.common import StreamOptions
+from ktransformers.server.openai import StreamOptions
 from ktransformers.server.service import Service
 from ktransformers.server.streaming import (
     ErrorStream,

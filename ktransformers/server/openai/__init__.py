@@ -1,1 +1,0 @@
-"""OpenAI's protocol: chat completions, completions, responses and the list of models."""
