@@ -16,13 +16,13 @@ from ktransformers.engine.requests import ContextExceeded
 from ktransformers.server.bodies import Array, RequestModel, UnsupportedFields, by_type
 from ktransformers.server.errors import ApiError, anthropic_error, invalid, unsupported
 from ktransformers.server.fields import (
-    AS_PARTS,
     ONLY_TEXT,
     SERVER_SIDE_TOOL_USE,
     ApiRequest,
     Count,
     Name,
     NonTextPart,
+    Parts,
     SamplingFields,
     StopStrings,
     Text,
@@ -30,21 +30,14 @@ from ktransformers.server.fields import (
     join_paragraphs,
     join_parts,
     merge_consecutive,
+    reasoning_from_signature,
+    reasoning_signature,
     tool_output,
     without_empty_continuation,
 )
 from ktransformers.server.generation import Usage
 from ktransformers.server.service import Service
-from ktransformers.server.streaming import (
-    GenerationResponse,
-    ItemWriter,
-    OutputItem,
-    json_response,
-    reasoning_from_signature,
-    reasoning_signature,
-    sse_event,
-    to_json,
-)
+from ktransformers.server.streaming import GenerationResponse, ItemWriter, OutputItem, json_response, to_json
 
 # Claude Code starts its system prompt with a billing header, whose checksum would defeat the prefix cache.
 _HEADER_LINES = re.compile(r"\A(?:x-anthropic-[\w-]+:.*\n*)+", re.IGNORECASE)
@@ -57,14 +50,13 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 
-
-_Texts = Annotated[Array[Annotated[Text, by_type({"text": Text}, ONLY_TEXT)]], AS_PARTS]
+_Texts = Parts[Annotated[Text, by_type({"text": Text}, ONLY_TEXT)]]
 
 
 class _Source(RequestModel):
     type: str
     data: str = ""
-    content: Annotated[Array[Annotated[Text | NonTextPart, by_type({"text": Text}, NonTextPart)]], AS_PARTS] = Field([])
+    content: Parts[Annotated[Text | NonTextPart, by_type({"text": Text}, NonTextPart)]] = Field([])
 
 
 class _Document(RequestModel):
@@ -106,6 +98,9 @@ class _Thinking(RequestModel):
     thinking: str = ""
     signature: str = ""
 
+    def reasoning(self) -> str:
+        return self.thinking or reasoning_from_signature(self.signature)
+
 
 class _ToolUse(RequestModel):
     id: str
@@ -117,7 +112,7 @@ class _ToolResult(RequestModel):
     unsupported_fields: ClassVar[UnsupportedFields] = {"status": (("completed", "failed"), "a call has one result.")}
 
     tool_use_id: str
-    content: Annotated[Array[Annotated[_Readable | NonTextPart, by_type(_READABLE, NonTextPart)]], AS_PARTS] = Field([])
+    content: Parts[Annotated[_Readable | NonTextPart, by_type(_READABLE, NonTextPart)]] = Field([])
     is_error: bool = False
     status: str = "completed"
 
@@ -148,7 +143,7 @@ class _EffortConfig(RequestModel):
 
 class _Message(RequestModel):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Array[_ContentBlock], AS_PARTS] = Field([])
+    content: Parts[_ContentBlock] = Field([])
 
     # Only a system message has these.
     clear_at: Literal["next_user_message", "never"] = "never"
@@ -158,11 +153,7 @@ class _Message(RequestModel):
         texts = [block for block in self.content if isinstance(block, _Readable)]
         results = [block.message() for block in self.content if isinstance(block, _ToolResult)]
         calls = [encoded_call(use.id, use.name, use.input) for use in self.content if isinstance(use, _ToolUse)]
-        thoughts = [
-            each.thinking or reasoning_from_signature(each.signature)
-            for each in self.content
-            if isinstance(each, _Thinking)
-        ]
+        thoughts = [block.reasoning() for block in self.content if isinstance(block, _Thinking)]
         if "content" not in self.model_fields_set and self.role != "system":
             raise invalid(f"{path}.content", "Field required.")
         if (calls or thoughts) and self.role != "assistant":
@@ -274,10 +265,10 @@ class MessagesRequest(SamplingFields, ApiRequest):
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
             is_streamed=self.stream,
         )
-        return GenerationResponse(service, [prompt], settings, MessagesWriter(service, self))
+        return GenerationResponse(service, [prompt], settings, _MessagesWriter(service, self))
 
     def to_chat(self) -> Chat:
-        choice, answer_format = self.tool_choice, self.output_config.format or self.output_format
+        choice, output_format = self.tool_choice, self.output_config.format or self.output_format
         if choice.type == "tool" and choice.name is None:
             raise invalid("tool_choice.name", "Field required.")
         options = thinking_kwargs(self.thinking.type in ("enabled", "adaptive") if self.thinking else None)
@@ -290,7 +281,7 @@ class MessagesRequest(SamplingFields, ApiRequest):
             "auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
             required_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            schema=answer_format.definition if answer_format else None,
+            schema=output_format.definition if output_format else None,
             stop=self.stop_sequences,
             template_kwargs=options,
         )
@@ -305,7 +296,7 @@ class CountTokensRequest(MessagesRequest):
         return json_response({"input_tokens": count})
 
 
-class MessagesWriter(ItemWriter):
+class _MessagesWriter(ItemWriter):
     """A tool call's input is buffered until it is complete, because clients fail on a stream of malformed JSON."""
 
     def __init__(self, service: Service, request: MessagesRequest) -> None:
@@ -313,21 +304,17 @@ class MessagesWriter(ItemWriter):
         self._max_tokens, self._stop_sequences = service.defaults.capped(request.max_tokens), request.stop_sequences
         self._shows_thinking = request.thinking is None or request.thinking.display == "summarized"
         self._eager_tools = {tool.name for tool in request.tools if tool.eager_input_streaming}
-        self._head = {
-            "id": f"msg_{secrets.token_hex(12)}",
-            "type": "message",
-            "role": "assistant",
-            "model": service.name,
-        }
+        message_id = f"msg_{secrets.token_hex(12)}"
+        self._head = {"id": message_id, "type": "message", "role": "assistant", "model": service.name}
 
     def start(self, prompt_tokens: int) -> str:
-        message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
-        return sse_event({"type": "message_start", "message": {**message, "usage": _counts(prompt_tokens, 0, 0)}})
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _counts(prompt_tokens, 0, 0)}
+        return self.encode_event({"type": "message_start", "message": self._head | empty})
 
     def keep_alive(self) -> str:
         """Prefers an empty delta: Claude Code gives up after ten minutes of pings, and reasoning can take longer."""
         is_in_item = self.items and self.items[-1].status == "in_progress"
-        return sse_event(_text_delta(self.items[-1], "") if is_in_item else {"type": "ping"})
+        return self.encode_event(_text_delta(self.items[-1], "") if is_in_item else {"type": "ping"})
 
     def start_item(self, item: OutputItem) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": item.index, "content_block": self._content(item)}
@@ -345,10 +332,10 @@ class MessagesWriter(ItemWriter):
 
     def end(self, usage: Usage) -> str:
         ending = {"type": "message_delta", "delta": self._stop(usage), "usage": _usage(usage)}
-        return sse_event(ending) + sse_event({"type": "message_stop"})
+        return self.encode_event(ending) + self.encode_event({"type": "message_stop"})
 
     def error(self, error: ApiError) -> str:
-        return sse_event(anthropic_error(error))
+        return self.encode_event(anthropic_error(error))
 
     def response_body(self, usage: Usage) -> Json:
         content = [self._content(item) for item in self.items]
@@ -359,12 +346,8 @@ class MessagesWriter(ItemWriter):
         if item.kind == "content":
             return {"type": "text", "text": item.text}
         if item.kind == "reasoning":
-            shown = item.text if self._shows_thinking else ""
-            return {
-                "type": "thinking",
-                "thinking": shown,
-                "signature": "" if is_open else reasoning_signature(item.text),
-            }
+            signature = "" if is_open else reasoning_signature(item.text)
+            return {"type": "thinking", "thinking": item.text if self._shows_thinking else "", "signature": signature}
         arguments = {} if is_open else item.arguments()
         return {"type": "tool_use", "id": item.call_id, "name": item.name, "input": arguments}
 
@@ -395,11 +378,11 @@ def _usage(usage: Usage) -> Json:
     return {**counts, "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens}}
 
 
-def _counts(prompt: int, cached: int, new: int) -> Json:
+def _counts(prompt: int, cached: int, output: int) -> Json:
     """Clients add up the first three to get the prompt's length."""
     return {
         "input_tokens": prompt - cached,
         "cache_read_input_tokens": cached,
         "cache_creation_input_tokens": 0,
-        "output_tokens": new,
+        "output_tokens": output,
     }

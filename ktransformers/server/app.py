@@ -9,15 +9,15 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktransformers.chat.messages import Json
-from ktransformers.server import anthropic, ollama
+from ktransformers.server import anthropic, ollama, openai
 from ktransformers.server.access_log import AccessLogMiddleware
 from ktransformers.server.auth import Access
+from ktransformers.server.bodies import parse
 from ktransformers.server.errors import ApiError
 from ktransformers.server.fields import ApiRequest
 from ktransformers.server.middleware import common_middleware, error_response
-from ktransformers.server.openai import ChatCompletionRequest, CompletionRequest, list_models, model_entry
 from ktransformers.server.openai_responses import ResponsesRequest
-from ktransformers.server.preprocessing import PreprocessingMiddleware, preprocess
+from ktransformers.server.preprocessing import Preprocessing, PreprocessingMiddleware
 from ktransformers.server.service import Service, as_api_error
 from ktransformers.server.streaming import json_response
 
@@ -38,22 +38,24 @@ def make_app(service: Service, access: Access) -> FastAPI:
     def post(path: str, kind: type[ApiRequest]) -> None:
         @app.post(path)
         async def route(request: Request) -> Response:
-            return await preprocess(request, kind, lambda body: body.respond(service))
+            preprocessing = Preprocessing.of(request.scope)
+            content = await preprocessing.read(request)  # JSON whatever its Content-Type, as `curl -d` calls it a form
+            return await preprocessing.run(lambda: parse(content, kind, preprocessing.reserve).respond(service))
 
     def get(path: str, content: Callable[[Service], Json], with_head: bool = False) -> None:
         @app.api_route(path, methods=["GET", "HEAD"] if with_head else ["GET"])
         async def route() -> Response:
             return json_response(content(service))
 
-    post("/v1/chat/completions", ChatCompletionRequest)
-    post("/v1/completions", CompletionRequest)
+    post("/v1/chat/completions", openai.ChatCompletionRequest)
+    post("/v1/completions", openai.CompletionRequest)
     post("/v1/responses", ResponsesRequest)
     post("/v1/messages", anthropic.MessagesRequest)
     post("/v1/messages/count_tokens", anthropic.CountTokensRequest)
     post("/api/chat", ollama.ChatRequest)
     post("/api/generate", ollama.GenerateRequest)
     post("/api/show", ollama.ShowRequest)
-    get("/v1/models", list_models)
+    get("/v1/models", openai.list_models)
     get("/api/tags", ollama.tags, with_head=True)
     get("/api/ps", ollama.ps)
     get("/api/version", lambda _: {"version": ollama.VERSION}, with_head=True)
@@ -61,7 +63,7 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(model_entry(service, name))
+        return json_response(openai.model_entry(service, name))
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -81,8 +83,6 @@ def _raising_api_errors(app: ASGIApp) -> ASGIApp:
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await app(scope, receive, send)
-        except ApiError:
-            raise
         except Exception as error:
             raise as_api_error(error) from None
 

@@ -18,19 +18,16 @@ from starlette.types import Scope
 from ktransformers.errors import KTransformersError
 from ktransformers.server.errors import ApiError
 
+KEY_NUMBER = "ktransformers.key_number"  # in the ASGI scope: the index of the API key that the request has presented
+
 _RESOLVER = Path("/etc/resolv.conf")
-
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/*\s]+|\*")
-_KEY_NUMBER = "ktransformers.key_number"
-
 
 _PUBLIC_NAME = re.compile(r".*\.([a-z]{2,}|xn--[^.]*)")  # every public top-level domain has this form
-# Domains that are reserved, or that routers and Kubernetes use and that the public DNS does not have.
-# A pod's namespace is not one of them, as many are called like a public domain: dev, ai, app.
-_PRIVATE_ENDS = (
-    *(".localhost", ".localdomain", ".local", ".internal", ".home.arpa", ".lan", ".home", ".corp"),
-    *(".svc", ".default"),
-)
+# Domains that are reserved, or that routers use and that the public DNS does not have.
+_PRIVATE_ENDS = (".localhost", ".localdomain", ".local", ".internal", ".home.arpa", ".lan", ".home", ".corp")
+# A pod's namespace is not one of these, as many are called like a public domain: dev, ai, app.
+_KUBERNETES_ENDS = (".svc", ".default")
 
 
 class Hosts:
@@ -43,7 +40,8 @@ class Hosts:
 
     def __contains__(self, host: str) -> bool:
         name = _host_name(host)
-        return name in self._names or name.endswith(_PRIVATE_ENDS) or not _PUBLIC_NAME.fullmatch(name)
+        is_private = name.endswith(_PRIVATE_ENDS + _KUBERNETES_ENDS) or not _PUBLIC_NAME.fullmatch(name)
+        return is_private or name in self._names
 
     def add_full_name(self) -> None:
         """Allows this machine's fully qualified name too. The DNS lookup can take many seconds."""
@@ -75,15 +73,12 @@ class Access:
         if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
             raise KTransformersError("an API key must be printable ASCII without spaces, and not empty.")
         self._keys = [key.encode() for key in keys]
+        self.has_key = bool(keys)
         self.origins = [origin.lower().removesuffix("/") for origin in origins]
         for origin in self.origins:
             if not _ORIGIN.fullmatch(origin):
                 raise KTransformersError(f"{origin!r} is not an origin. Write it as in https://example.com:8080, or *.")
         self.hosts = Hosts([host, *(origin.partition("://")[2] for origin in self.origins)])
-
-    @property
-    def has_key(self) -> bool:
-        return bool(self._keys)
 
     def check_key(self, scope: Scope) -> None:
         if not self._keys or scope["path"] == "/health":
@@ -94,7 +89,7 @@ class Access:
         for given in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             for number, key in enumerate(self._keys):
                 if hmac.compare_digest(given.strip().encode(), key):
-                    scope[_KEY_NUMBER] = number
+                    scope[KEY_NUMBER] = number
                     return
         raise ApiError(401, "invalid_api_key", "the API key is missing or wrong. Send `Authorization: Bearer KEY`.")
 
@@ -109,9 +104,8 @@ class Access:
         origin, host = headers.get("origin"), headers.get("host", "")
         if origin is not None:
             if origin not in self.origins and not _is_own(origin, host):
-                raise ApiError(
-                    403, "origin_not_allowed", f"the origin {origin:.100} is not allowed. See --allow-origin."
-                )
+                message = f"the origin {origin:.100} is not allowed. See --allow-origin."
+                raise ApiError(403, "origin_not_allowed", message)
         elif not (self._keys or scope["path"] == "/health" or host in self.hosts):
             raise ApiError(
                 403,
@@ -119,11 +113,6 @@ class Access:
                 "the host name in the request is not allowed. Use the server's IP address, "
                 f"or start it with --allow-origin {scope['scheme']}://{host:.300} or with --api-key.",
             )
-
-
-def key_number(scope: Scope) -> int | None:
-    """The index of the API key that the request has presented, if any."""
-    return scope.get(_KEY_NUMBER)
 
 
 def _is_own(origin: str, host: str) -> bool:

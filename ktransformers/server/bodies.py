@@ -107,7 +107,7 @@ def check_size(size: int) -> None:
         raise ApiError(413, "body_too_large", f"the body is over the limit of {MAX_BYTES >> 20} MiB.")
 
 
-def parse(content: bytearray, kind: type[_Body], reserve: Callable[[int], None] = lambda _: None) -> _Body:
+def parse(content: bytearray, kind: type[_Body], reserve: Callable[[int], None]) -> _Body:
     """Call it off the event loop. It first tells `reserve` the values' size in bytes, up to 30 times the body's."""
     reserve(check_counts([content]))
     try:

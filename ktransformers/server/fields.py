@@ -1,10 +1,12 @@
 """The request fields that several protocols share: text parts, tools, messages and sampling parameters."""
 
+import base64
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from fastapi import Response
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
@@ -21,31 +23,15 @@ SERVER_SIDE_TOOL_USE: UnsupportedFields = {
     "defer_loading": ((False,), "the server does not search for tools."),
     "allowed_callers": ((["direct"],), "the server runs no code."),
 }
-
-Name = Annotated[str, Field(min_length=1)]
-
-OTHER_SAMPLERS: UnsupportedFields = {
-    "typical_p": ((1,), "use top_k, top_p or min_p."),
-    "mirostat": ((0,), "use top_k, top_p or min_p."),
-}
-
-Count = Annotated[int, Field(ge=1, lt=2**63)]
-TopLogprobs = Annotated[int, Field(ge=0, le=20)]
-StopStrings = Annotated[
-    Array[Annotated[str, Field(max_length=1024)]],
-    Field(max_length=64),
-    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
-    AfterValidator(lambda texts: [text for text in texts if text]),
-]
-_Fraction = Annotated[float, Field(ge=0, le=1)]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
+OTHER_SAMPLER = "use top_k, top_p or min_p."
 
 _SAMPLING = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+_SIGNATURE_PREFIX = "ktransformers:"
 
 
-def as_typed(given: Any) -> Any:
-    """Expands a string such as "auto" to {"type": "auto"}."""
-    return {"type": given} if isinstance(given, str) else given
+def if_string(expand: Callable[[str], Any]) -> BeforeValidator:
+    """For a field that also takes a string, as a shorthand for its full form."""
+    return BeforeValidator(lambda given: expand(given) if isinstance(given, str) else given)
 
 
 def _as_parts(content: Any) -> Any:
@@ -54,7 +40,25 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-AS_PARTS = BeforeValidator(_as_parts)
+def _check_finite(given: Json) -> Json:
+    to_long_json(given)  # 1e999 was parsed as infinity, which a response could not echo
+    return given
+
+
+_Item = TypeVar("_Item")
+Parts = Annotated[Array[_Item], BeforeValidator(_as_parts)]
+Schema = Annotated[Json, AfterValidator(_check_finite)]
+Name = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1, lt=2**63)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+StopStrings = Annotated[
+    Array[Annotated[str, Field(max_length=1024)]],
+    Field(max_length=64),
+    if_string(lambda text: [text]),
+    AfterValidator(lambda texts: [text for text in texts if text]),
+]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class Text(RequestModel):
@@ -84,14 +88,6 @@ def tool_output(parts: Iterable[_Part]) -> str:
     """Joins the parts with newlines. A tool that returns a list sends a part for each item: 12 and 7 are not 127."""
     *first, last = [part.text for part in parts if part.text] or [""]
     return "".join(text if text.endswith("\n") else f"{text}\n" for text in first) + last
-
-
-def _check_finite(given: Json) -> Json:
-    to_long_json(given)  # 1e999 was parsed as infinity, which a response could not echo
-    return given
-
-
-Schema = Annotated[Json, AfterValidator(_check_finite)]
 
 
 class Function(RequestModel):
@@ -146,6 +142,19 @@ def without_empty_continuation(messages: Sequence[Message]) -> Sequence[Message]
     if last.content or last.reasoning or last.tool_calls:
         raise unsupported("an assistant's message at the end", "send the text to be continued to /v1/completions.")
     return messages[:-1]
+
+
+def reasoning_signature(reasoning: str) -> str:
+    """Encodes the reasoning into a field that clients send back unchanged, so that the next turn can restore it."""
+    return _SIGNATURE_PREFIX + base64.b64encode(reasoning.encode()).decode()
+
+
+def reasoning_from_signature(signature: str) -> str:
+    """Returns "" for another server's signature, as when the conversation began there."""
+    if signature.startswith(_SIGNATURE_PREFIX):
+        with suppress(ValueError):
+            return base64.b64decode(signature.removeprefix(_SIGNATURE_PREFIX), validate=True).decode()
+    return ""
 
 
 class ApiRequest(RequestModel, ABC):

@@ -172,10 +172,8 @@ class Generation:
         settings = self.settings
         self._choices.append(choice := _Choice(self, len(self._choices), prompt))
         constraint = prompt.new_constraint()
-        if settings.reasoning_budget:
-            constraint = ReasoningBudget(
-                settings.reasoning_budget, prompt.reasoning_end, choice.detokenizer, constraint
-            )
+        if budget := settings.reasoning_budget:
+            constraint = ReasoningBudget(budget, prompt.reasoning_end, choice.detokenizer, constraint)
         return Request(
             prompt.ids,
             choice,
@@ -224,15 +222,8 @@ class _Choice:
             generation.fail(shutting_down())
         else:
             try:
-                deltas = self.detokenizer.finish()
-                generation.post(
-                    ChoiceUpdate(
-                        self._index,
-                        deltas,
-                        finish_reason=result.finish_reason,
-                        stop_string=self.detokenizer.stop_string,
-                    )
-                )
+                deltas, stop_string = self.detokenizer.finish(), self.detokenizer.stop_string
+                generation.post(ChoiceUpdate(self._index, deltas, [], result.finish_reason, stop_string))
             except Exception as error:  # the client must not be left waiting
                 generation.fail(generation_failed(error))
 

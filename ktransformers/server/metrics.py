@@ -11,11 +11,12 @@ from ktransformers.engine.engine import Engine
 _WAITS = (0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)  # seconds; a long prompt on a huge model takes minutes
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, engine: Engine) -> None:
         disable_created_metrics()
+        self._engine = engine
         self.registry = CollectorRegistry()
-        self.registry.register(_SchedulerCollector(engine))
+        self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
         self.responses = self._counter("responses", "HTTP responses.", "status")
@@ -33,12 +34,8 @@ class Metrics:
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"ktransformers_{name}", meaning, labels, registry=self.registry)
 
-
-class _SchedulerCollector(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-
     def collect(self) -> Iterator[Metric]:
+        """The scheduler's metrics, which are read only when they are scraped."""
         stats = self._engine.stats()
         for name, meaning, value in (
             ("running", "Running sequences.", stats.running),

@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Response
-from pydantic import BeforeValidator, Field, PlainValidator, field_validator
+from pydantic import Field, PlainValidator, field_validator
 
 from ktransformers.chat.messages import Chat, Json, Message, ToolCall
 from ktransformers.chat.processor import Prompt, check_item_count
@@ -19,7 +19,7 @@ from ktransformers.server.bodies import Array, RequestModel, UnsupportedFields
 from ktransformers.server.errors import ApiError, invalid, ollama_error, unsupported
 from ktransformers.server.fields import (
     ONLY_TEXT,
-    OTHER_SAMPLERS,
+    OTHER_SAMPLER,
     ApiRequest,
     CacheFields,
     FunctionTool,
@@ -29,19 +29,14 @@ from ktransformers.server.fields import (
     StopStrings,
     TopLogprobs,
     encoded_call,
+    if_string,
     logprobs_count,
     without_empty_continuation,
 )
 from ktransformers.server.generation import ChoiceUpdate, GenerationSettings, Usage
+from ktransformers.server.openai import logprob_entries
 from ktransformers.server.service import Service
-from ktransformers.server.streaming import (
-    GenerationResponse,
-    ItemWriter,
-    OutputItem,
-    json_response,
-    logprob_entries,
-    to_json,
-)
+from ktransformers.server.streaming import GenerationResponse, ItemWriter, OutputItem, json_response, to_json
 
 # Clients choose features by this Ollama version. It is the first in which Codex expects /v1/responses.
 VERSION = "0.13.4"
@@ -68,11 +63,10 @@ def _as_level(given: Any) -> Effort | bool:
 class _Options(SamplingFields):
     """Options for loading a model, such as `num_ctx`, are ignored: the server's flags have decided those."""
 
-    unsupported_fields: ClassVar[UnsupportedFields] = {
-        "typical_p": OTHER_SAMPLERS["typical_p"]
-    }  # Ollama itself skips mirostat and tfs_z
+    # Ollama itself ignores mirostat and tfs_z.
+    unsupported_fields: ClassVar[UnsupportedFields] = {"typical_p": ((1,), OTHER_SAMPLER)}
 
-    num_predict: int = Field(-1, lt=2**63)  # under 1, only the context limits the answer
+    num_predict: int = Field(-1, lt=2**63)  # under 1, only the context limits the output
     repeat_last_n: int = -1
     stop: StopStrings = Field([])
 
@@ -95,7 +89,7 @@ class _Options(SamplingFields):
         )
 
 
-class OllamaRequest(CacheFields, ApiRequest):
+class _OllamaRequest(CacheFields, ApiRequest):
     """`truncate` and `shift` are ignored: clients send them by default, and a full context is reported anyway."""
 
     unsupported_fields: ClassVar[UnsupportedFields] = {"_debug_render_only": ((False,), "prompts are not shown.")}
@@ -114,7 +108,7 @@ class OllamaRequest(CacheFields, ApiRequest):
         """Returns None if the request only asks to load or unload the model."""
 
     def respond(self, service: Service) -> Response:
-        writer = OllamaWriter(service, self)
+        writer = _OllamaWriter(service, self)
         if prompt := self.to_prompt(service):
             return GenerationResponse(service, [prompt], self._settings(service), writer)
         if _ZERO_DURATION.fullmatch(str(self.keep_alive)):  # a request to unload
@@ -142,10 +136,7 @@ class _ToolCall(RequestModel):
 
 
 class _Message(RequestModel):
-    role: Annotated[
-        Literal["system", "user", "assistant", "tool"],
-        BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given),
-    ]
+    role: Annotated[Literal["system", "user", "assistant", "tool"], if_string(str.lower)]
     content: str = ""
     images: Array[str] = Field([])
     thinking: str | None = None
@@ -162,7 +153,7 @@ class _Message(RequestModel):
         return self.tool_call_id == call.id if self.tool_call_id else self.tool_name in ("", call.name)
 
 
-class ChatRequest(OllamaRequest):
+class ChatRequest(_OllamaRequest):
     messages: Array[_Message] = Field([])
     tools: Array[FunctionTool] = Field([])
 
@@ -193,9 +184,9 @@ class ChatRequest(OllamaRequest):
             yield Message(message.role, text, message.tool_name or None, message.thinking, calls, call_id)
 
 
-class GenerateRequest(OllamaRequest):
+class GenerateRequest(_OllamaRequest):
     unsupported_fields: ClassVar[UnsupportedFields] = {
-        **OllamaRequest.unsupported_fields,
+        **_OllamaRequest.unsupported_fields,
         "images": (([],), f"{ONLY_TEXT}."),
         **dict.fromkeys(("width", "height", "steps"), ((0,), "only text output is supported.")),
         "suffix": (("",), "write the model's fill-in-the-middle tokens into a raw prompt."),
@@ -218,12 +209,12 @@ class GenerateRequest(OllamaRequest):
         return service.text_prompt(self.prompt, self.options.stop, self.format)
 
 
-class OllamaWriter(ItemWriter):
+class _OllamaWriter(ItemWriter):
     """A tool call is sent only when it is complete, because its arguments are a JSON object."""
 
     stream_type = "application/x-ndjson"
 
-    def __init__(self, service: Service, request: OllamaRequest) -> None:
+    def __init__(self, service: Service, request: _OllamaRequest) -> None:
         super().__init__()
         self._name, self._token_bytes = _tagged_name(service), service.processor.token_bytes
         self._is_chat = isinstance(request, ChatRequest)
@@ -236,15 +227,12 @@ class OllamaWriter(ItemWriter):
         """Sends an empty chunk, because clients parse every line as JSON, even a blank one."""
         return self.encode_event(self._chunk())
 
-    def events(self, update: ChoiceUpdate) -> list[Json]:
-        chunks = super().events(update)
+    def events(self, update: ChoiceUpdate) -> Iterator[Json]:
+        chunks = list(super().events(update))
         if update.tokens:
             chunks = chunks or [self._chunk()]
             chunks[-1] |= self._logprobs()
-        return chunks
-
-    def start_item(self, item: OutputItem) -> tuple[()]:
-        return ()
+        yield from chunks
 
     def extend_item(self, item: OutputItem, text: str) -> Iterator[Json]:
         if item.kind != "call":
@@ -309,12 +297,8 @@ def tags(service: Service) -> Json:
 
 
 def ps(service: Service) -> Json:
-    loaded = {
-        "expires_at": _NEVER,
-        "size_vram": service.card.gpu_bytes,
-        "context_length": service.engine.limits.context,
-    }
-    return {"models": [_tags_entry(service) | loaded]}
+    loaded = {"expires_at": _NEVER, "size_vram": service.card.gpu_bytes}
+    return {"models": [{**_tags_entry(service), **loaded, "context_length": service.engine.limits.context}]}
 
 
 class ShowRequest(ApiRequest):

@@ -5,7 +5,7 @@ import secrets
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Annotated, Any, ClassVar, Literal
@@ -27,37 +27,31 @@ from ktransformers.chat.messages import (
 )
 from ktransformers.chat.processor import Prompt
 from ktransformers.chat.reasoning import Effort, thinking_kwargs
+from ktransformers.engine.requests import Token
 from ktransformers.server.bodies import Array, Object, RequestModel, UnsupportedFields, by_type
 from ktransformers.server.errors import ApiError, invalid, openai_error, unsupported
 from ktransformers.server.fields import (
-    AS_PARTS,
     ONLY_TEXT,
-    OTHER_SAMPLERS,
+    OTHER_SAMPLER,
     ApiRequest,
     Count,
     Function,
     FunctionTool,
     Name,
+    Parts,
     SamplingFields,
     StopStrings,
     Text,
     TopLogprobs,
-    as_typed,
     filter_tools,
+    if_string,
     join_parts,
     logprobs_count,
     tool_output,
 )
 from ktransformers.server.generation import ChoiceUpdate, GenerationSettings, Usage
 from ktransformers.server.service import Service
-from ktransformers.server.streaming import (
-    GenerationResponse,
-    ResponseWriter,
-    finite_logprob,
-    logprob_entries,
-    to_json,
-    token_text,
-)
+from ktransformers.server.streaming import GenerationResponse, ResponseWriter, to_json
 
 _MAX_CHOICES = 128
 
@@ -83,16 +77,10 @@ _UNSUPPORTED: UnsupportedFields = {
     "allowed_token_ids": ((), "use logit_bias."),
     "include_stop_str_in_output": ((False,), "the stop string is never included."),
     "skip_special_tokens": ((True,), "special tokens are always skipped; logprobs shows them."),
-    **OTHER_SAMPLERS,
-    **dict.fromkeys(
-        (
-            "grammar",
-            "json_schema",
-            "structured_outputs",
-            *(f"guided_{x}" for x in ("choice", "grammar", "json", "regex")),
-        ),
-        (("",), "use response_format."),
-    ),
+    "typical_p": ((1,), OTHER_SAMPLER),
+    "mirostat": ((0,), OTHER_SAMPLER),
+    **dict.fromkeys(("grammar", "json_schema", "structured_outputs"), (("",), "use response_format.")),
+    **{f"guided_{kind}": (("",), "use response_format.") for kind in ("choice", "grammar", "json", "regex")},
 }
 
 _ROLES: dict[str, Any] = {"developer": "system", "function": "tool"}
@@ -141,11 +129,7 @@ class _GenerationRequest(SamplingFields, ApiRequest):
     logit_bias: _Biases = Field({})
     return_speed: bool = False  # KTransformers' own
 
-    @abstractmethod
-    def logprobs_count(self) -> int | None:
-        """The value for `Request.logprobs`. The two routes have different fields for it."""
-
-    def settings(self, service: Service) -> GenerationSettings:
+    def settings(self, service: Service, logprobs: int | None) -> GenerationSettings:
         if self.best_of not in (1, self.n):
             raise unsupported("best_of", "ask for n choices with logprobs, and pick among them.")
         if max(self.stop_token_ids, default=0) >= service.engine.vocab_size:
@@ -155,7 +139,7 @@ class _GenerationRequest(SamplingFields, ApiRequest):
             stop_token_ids={*self.stop_token_ids, *(() if self.ignore_eos else service.processor.stop_token_ids)},
             choices=self.n,
             max_tokens=min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None),
-            logprobs=self.logprobs_count(),
+            logprobs=logprobs,
             is_streamed=self.stream,
         )
 
@@ -171,12 +155,12 @@ class _OpenAIWriter(ResponseWriter):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, service: Service, request: _GenerationRequest) -> None:
+    def __init__(self, service: Service, request: _GenerationRequest, has_logprobs: bool) -> None:
         self._token_bytes = service.processor.token_bytes
         self._is_streamed = request.stream
         self._includes_usage = request.stream_options.include_usage or request.return_speed
         self._has_times = request.return_speed
-        self._has_logprobs = request.logprobs_count() is not None
+        self._has_logprobs = has_logprobs
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if request.stream else self.whole_object,
@@ -239,9 +223,7 @@ class _Message(RequestModel):
     unsupported_fields: ClassVar[UnsupportedFields] = {"audio": ((), f"{ONLY_TEXT}.")}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[Array[Annotated[Text, by_type({"text": Text, "refusal": Text}, ONLY_TEXT)]], AS_PARTS] | None = (
-        None
-    )
+    content: Parts[Annotated[Text, by_type({"text": Text, "refusal": Text}, ONLY_TEXT)]] | None = None
     name: str | None = None
     refusal: str = ""
     reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
@@ -272,7 +254,7 @@ class ChatCompletionRequest(_GenerationRequest):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: Array[FunctionTool] = Field([])
-    tool_choice: Annotated[_ToolChoice, BeforeValidator(as_typed)] | None = None
+    tool_choice: Annotated[_ToolChoice, if_string(lambda mode: {"type": mode})] | None = None
     parallel_tool_calls: bool = True
     functions: Array[Function] = Field([])
     function_call: Annotated[_ToolChoice, BeforeValidator(_function_call_as_tool_choice)] | None = None
@@ -280,11 +262,9 @@ class ChatCompletionRequest(_GenerationRequest):
     chat_template_kwargs: dict[str, Any] = Field({})
     echo: bool = False
 
-    def logprobs_count(self) -> int | None:
-        return logprobs_count(self.logprobs, self.top_logprobs)
-
     def respond(self, service: Service) -> Response:
-        settings, prompt = self.settings(service), service.chat_prompt(self.to_chat())
+        settings = self.settings(service, logprobs_count(self.logprobs, self.top_logprobs))
+        prompt = service.chat_prompt(self.to_chat())
         self.check_ignore_eos(prompt)
         return GenerationResponse(service, [prompt], settings, _ChatCompletionWriter(service, self))
 
@@ -337,7 +317,7 @@ class _ChatCompletionWriter(_OpenAIWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, request: ChatCompletionRequest) -> None:
-        super().__init__(service, request)
+        super().__init__(service, request, has_logprobs=request.logprobs)
         self._calls_field = "function_call" if request.functions else "tool_calls"  # also the finish reason
         self._calling: set[int] = set()  # the choices that have made a tool call
         self._unopened = range(request.n)
@@ -358,6 +338,7 @@ class _ChatCompletionWriter(_OpenAIWriter):
             self._calling.add(update.choice)
             message[self._calls_field] = self._calls(calls)
         is_calling = update.choice in self._calling
+        reason = self._calls_field if is_calling and update.finish_reason == "stop" else update.finish_reason
         if not self._is_streamed:
             message = {"role": "assistant", "content": None if is_calling else "", **message}
         logprobs = {"content": logprob_entries(update.tokens, self._token_bytes), "refusal": None}
@@ -365,9 +346,7 @@ class _ChatCompletionWriter(_OpenAIWriter):
             "index": update.choice,
             "delta" if self._is_streamed else "message": message,
             "logprobs": logprobs if self._has_logprobs else None,
-            "finish_reason": self._calls_field
-            if is_calling and update.finish_reason == "stop"
-            else update.finish_reason,
+            "finish_reason": reason,
         }
 
     def _calls(self, calls: dict[int, Json]) -> Json | list[Json]:
@@ -412,28 +391,22 @@ class CompletionRequest(_GenerationRequest):
     logprobs: TopLogprobs | None = None
     echo: bool = False
 
-    def logprobs_count(self) -> int | None:
-        return self.logprobs
-
     def respond(self, service: Service) -> Response:
-        settings, schema = self.settings(service), self.response_format.content_schema()
-        prompts = [service.text_prompt(prompt, self.stop, schema) for prompt in self.prompt]
-        self.check_ignore_eos(prompts[0])
-        return GenerationResponse(service, prompts, settings, _CompletionWriter(service, self))
-
-    def settings(self, service: Service) -> GenerationSettings:
         if (choices := len(self.prompt) * self.n) > _MAX_CHOICES:
             raise invalid("prompt", f"these prompts would have {choices} choices, and the limit is {_MAX_CHOICES}.")
         if self.echo and self.logprobs is not None:
             raise unsupported("echo", "with logprobs, it needs the prompt's logprobs, which are not computed.")
-        return super().settings(service)
+        settings, schema = self.settings(service, self.logprobs), self.response_format.content_schema()
+        prompts = [service.text_prompt(prompt, self.stop, schema) for prompt in self.prompt]
+        self.check_ignore_eos(prompts[0])
+        return GenerationResponse(service, prompts, settings, _CompletionWriter(service, self))
 
 
 class _CompletionWriter(_OpenAIWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, request: CompletionRequest) -> None:
-        super().__init__(service, request)
+        super().__init__(service, request, has_logprobs=request.logprobs is not None)
         echoed = request.prompt if request.echo else []
         texts = [prompt if isinstance(prompt, str) else service.processor.decode(prompt) for prompt in echoed]
         self._echoes = dict(enumerate(text for text in texts for _ in range(request.n)))  # until they are sent
@@ -452,10 +425,11 @@ class _CompletionWriter(_OpenAIWriter):
         contents = [self._token_bytes(token.id) for token in update.tokens]
         candidates = [(*token.top_logprobs, (token.id, token.logprob)) for token in update.tokens]
         return {
-            "tokens": [token_text(content) for content in contents],
-            "token_logprobs": [finite_logprob(token.logprob) for token in update.tokens],
+            "tokens": [_token_text(content) for content in contents],
+            "token_logprobs": [_finite_logprob(token.logprob) for token in update.tokens],
             "top_logprobs": [
-                {token_text(self._token_bytes(id_)): finite_logprob(lp) for id_, lp in each} for each in candidates
+                {_token_text(self._token_bytes(token)): _finite_logprob(logprob) for token, logprob in each}
+                for each in candidates
             ],
             "text_offset": [self._offsets[update.choice].place(content) for content in contents],
         }
@@ -472,6 +446,29 @@ class _Offsets:
         start = self._length
         self._length += len(self._decoder.decode(token))
         return start
+
+
+def logprob_entries(tokens: Sequence[Token], token_bytes: Callable[[int], bytes]) -> list[Json]:
+    """The tokens' logprobs, in the format of OpenAI's chat completions."""
+
+    def entry(token: int, logprob: float | None) -> Json:
+        content = token_bytes(token)
+        return {"token": _token_text(content), "logprob": _finite_logprob(logprob), "bytes": list(content)}
+
+    return [
+        {**entry(token.id, token.logprob), "top_logprobs": [entry(*each) for each in token.top_logprobs]}
+        for token in tokens
+    ]
+
+
+def _finite_logprob(logprob: float | None) -> float:
+    """JSON has no infinity, so OpenAI writes -9999 for an impossible token."""
+    return logprob if logprob is not None and logprob > -9999 else -9999.0
+
+
+def _token_text(token: bytes) -> str:
+    """Writes the bytes of an incomplete character as escapes, so that different tokens have different texts."""
+    return token.decode(errors="backslashreplace")
 
 
 def list_models(service: Service) -> Json:

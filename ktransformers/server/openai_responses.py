@@ -2,13 +2,13 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from fastapi import Response
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, Field
 
 from ktransformers.chat.messages import Chat, Json, Message, Tool, ToolCall
 from ktransformers.chat.reasoning import Effort, thinking_kwargs
@@ -16,7 +16,6 @@ from ktransformers.engine.requests import ContextExceeded
 from ktransformers.server.bodies import Array, Object, RequestModel, UnsupportedFields, by_type
 from ktransformers.server.errors import ApiError, PromptTooLong, invalid, openai_error, unsupported
 from ktransformers.server.fields import (
-    AS_PARTS,
     ONLY_TEXT,
     SERVER_SIDE_TOOL_USE,
     ApiRequest,
@@ -24,28 +23,23 @@ from ktransformers.server.fields import (
     Function,
     Name,
     NonTextPart,
+    Parts,
     SamplingFields,
     Schema,
     Text,
-    as_typed,
     filter_tools,
+    if_string,
     join_paragraphs,
     join_parts,
     merge_consecutive,
+    reasoning_from_signature,
+    reasoning_signature,
     tool_output,
 )
 from ktransformers.server.generation import Usage
 from ktransformers.server.openai import StreamOptions
 from ktransformers.server.service import Service
-from ktransformers.server.streaming import (
-    ErrorStream,
-    GenerationResponse,
-    ItemWriter,
-    OutputItem,
-    reasoning_from_signature,
-    reasoning_signature,
-    sse_event,
-)
+from ktransformers.server.streaming import ErrorStream, GenerationResponse, ItemWriter, OutputItem
 
 _TEXTS: dict[str | None, type[RequestModel]] = dict.fromkeys(("text", "input_text", "output_text", "refusal"), Text)
 
@@ -56,10 +50,6 @@ _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
-def _as_items(given: Any) -> Any:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given
-
-
 def _full_name(namespace: str | None, name: str) -> str:
     """The name that the model sees. Chat templates have no namespaces, so the namespace becomes a prefix."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
@@ -67,7 +57,7 @@ def _full_name(namespace: str | None, name: str) -> str:
 
 class _Message(RequestModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Array[Annotated[Text, by_type(_TEXTS, ONLY_TEXT)]], AS_PARTS]
+    content: Parts[Annotated[Text, by_type(_TEXTS, ONLY_TEXT)]]
 
     def message(self) -> Message:
         return Message("system" if self.role == "developer" else self.role, join_parts(self.content))
@@ -79,12 +69,8 @@ class _Reasoning(RequestModel):
     summary: Array[Text] = Field([])
 
     def message(self) -> Message:
-        text = (
-            join_parts(self.content)
-            or reasoning_from_signature(self.encrypted_content)
-            or join_paragraphs(p.text for p in self.summary)
-        )
-        return Message("assistant", reasoning=text)
+        text = join_parts(self.content) or reasoning_from_signature(self.encrypted_content)
+        return Message("assistant", reasoning=text or join_paragraphs(part.text for part in self.summary))
 
 
 class _Call(RequestModel):
@@ -94,16 +80,15 @@ class _Call(RequestModel):
     arguments: str = "{}"
 
     def message(self) -> Message:
-        return Message(
-            "assistant", tool_calls=[ToolCall(self.call_id, _full_name(self.namespace, self.name), self.arguments)]
-        )
+        call = ToolCall(self.call_id, _full_name(self.namespace, self.name), self.arguments)
+        return Message("assistant", tool_calls=[call])
 
 
 class _CallOutput(RequestModel):
     call_id: str | None = None
     namespace: str | None = None
     name: str | None = None
-    output: Annotated[Array[Annotated[Text | NonTextPart, by_type(_TEXTS, NonTextPart)]], AS_PARTS]
+    output: Parts[Annotated[Text | NonTextPart, by_type(_TEXTS, NonTextPart)]]
 
     def message(self) -> Message:
         name = _full_name(self.namespace, self.name) if self.name else None
@@ -130,9 +115,6 @@ class _Function(Function):
 
     type: Literal["function"]
 
-    def echo(self) -> Json:
-        return self.model_dump()
-
 
 class _OtherTool(RequestModel):
     """A built-in tool such as web search. Codex sends these with every request, so they are ignored, not rejected."""
@@ -150,14 +132,18 @@ class _Namespace(RequestModel):
         """The description, which goes into the system prompt because templates have no other place for it."""
         return f"About the tools that start with {_full_name(self.name, '')}: {self.description}"
 
-    def echo(self) -> Json:
-        tools = [tool.echo() for tool in self.tools if isinstance(tool, _Function)]
-        return {**self.model_dump(exclude={"tools"}), "tools": tools}
-
 
 _Tool = Annotated[
     _Function | _Namespace | _OtherTool, by_type({"function": _Function, "namespace": _Namespace}, _OtherTool)
 ]
+
+
+def _echo_tools(tools: Iterable[_Function | _Namespace | _OtherTool]) -> Iterator[Json]:
+    for tool in tools:
+        if isinstance(tool, _Function):
+            yield tool.model_dump()
+        elif isinstance(tool, _Namespace):
+            yield {**tool.model_dump(exclude={"tools"}), "tools": list(_echo_tools(tool.tools))}
 
 
 class _Named(RequestModel):
@@ -179,7 +165,7 @@ class _Mode(RequestModel):
 _ToolChoice = Annotated[
     _Named | _Allowed | _Mode,
     by_type({"function": _Named, "allowed_tools": _Allowed}, _Mode),
-    BeforeValidator(as_typed),
+    if_string(lambda mode: {"type": mode}),
 ]
 
 
@@ -230,7 +216,7 @@ class ResponsesRequest(SamplingFields, ApiRequest):
 
     model: str = ""
     instructions: str | None = None
-    input: Annotated[Array[_Item], BeforeValidator(_as_items)]
+    input: Annotated[Array[_Item], if_string(lambda text: [{"role": "user", "content": text}])]
     max_output_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -244,13 +230,13 @@ class ResponsesRequest(SamplingFields, ApiRequest):
     prompt_cache_options: _CacheOptions = _CacheOptions()
 
     def respond(self, service: Service) -> Response:
-        writer = ResponsesWriter(service, self)
+        writer = _ResponsesWriter(service, self)
         try:
             prompt = service.chat_prompt(self.to_chat())
         except ContextExceeded as error:
             if not self.stream:
                 raise
-            return ErrorStream(writer, PromptTooLong(str(error), error.tokens, error.context))  # as Codex expects it
+            return ErrorStream(writer, error)  # as Codex expects it
         max_tokens = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
         settings = replace(self.base_settings(service), max_tokens=max_tokens, is_streamed=self.stream)
         skipped_tools = {tool.type for _, tool in self._flat_tools() if isinstance(tool, _OtherTool)}
@@ -280,13 +266,13 @@ class ResponsesRequest(SamplingFields, ApiRequest):
 
     def echo(self) -> Json:
         """The request's fields that a response repeats. The ignored tools are left out."""
-        choice, answer_format = self.tool_choice, self.text.format
+        choice, text_format = self.tool_choice, self.text.format
         return {
             **self.model_dump(include=_ECHOED),
             "store": False,
-            "tools": [tool.echo() for tool in self.tools if not isinstance(tool, _OtherTool)],
+            "tools": list(_echo_tools(self.tools)),
             "tool_choice": choice.type if isinstance(choice, _Mode) else choice.model_dump(exclude_none=True),
-            "text": {"format": answer_format.model_dump(by_alias=True, exclude_none=True)},
+            "text": {"format": text_format.model_dump(by_alias=True, exclude_none=True)},
         }
 
     def _flat_tools(self) -> Iterator[tuple[str | None, _Function | _OtherTool]]:
@@ -317,19 +303,19 @@ class _TextLayout(NamedTuple):
     text_event: str
 
 
-_ANSWER = _TextLayout("content", "output_text", "content_part", "output_text")
+_CONTENT = _TextLayout("content", "output_text", "content_part", "output_text")
 _REASONING = _TextLayout("content", "reasoning_text", "content_part", "reasoning_text")
 _SUMMARY = _TextLayout("summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text")
 
 
-class ResponsesWriter(ItemWriter):
+class _ResponsesWriter(ItemWriter):
     def __init__(self, service: Service, request: ResponsesRequest) -> None:
         super().__init__()
         self._id = secrets.token_hex(12)
         self._numbers = count()
         self._names = request.client_names()
         self._includes_signature = "reasoning.encrypted_content" in request.include
-        self._layouts = {"content": _ANSWER, "reasoning": _SUMMARY if request.reasoning.summary else _REASONING}
+        self._layouts = {"content": _CONTENT, "reasoning": _SUMMARY if request.reasoning.summary else _REASONING}
         self._head = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -340,7 +326,7 @@ class ResponsesWriter(ItemWriter):
         }
 
     def encode_event(self, event: Json) -> str:
-        return sse_event({**event, "sequence_number": next(self._numbers)})
+        return super().encode_event({**event, "sequence_number": next(self._numbers)})
 
     def start(self, prompt_tokens: int) -> str:
         return self._announce("created", self._response("in_progress")) + self.keep_alive()
@@ -374,10 +360,7 @@ class ResponsesWriter(ItemWriter):
     def error(self, error: ApiError) -> str:
         """Sends two events: OpenAI's client raises at the first, and Codex reads the second."""
         body = openai_error(error)
-        details = {
-            "code": error.code if isinstance(error, PromptTooLong) else "server_error",
-            "message": str(error),
-        }
+        details = {"code": error.code if isinstance(error, PromptTooLong) else "server_error", "message": str(error)}
         first = self.encode_event({**body["error"], **body, "type": "error"})
         return first + self._announce("failed", self._response("failed", error=details))
 
@@ -403,7 +386,7 @@ class ResponsesWriter(ItemWriter):
         event = {"type": f"response.{kind}", "item_id": self._item_id(item), "output_index": item.index, **fields}
         if layout := self._layouts.get(item.kind):
             event[f"{layout.field}_index"] = 0
-        return {**event, "logprobs": []} if kind.startswith(_ANSWER.text_event) else event
+        return {**event, "logprobs": []} if kind.startswith(_CONTENT.text_event) else event
 
     def _item(self, item: OutputItem) -> Json:
         fields: Json = {"id": self._item_id(item), "status": item.status}
@@ -423,4 +406,4 @@ class ResponsesWriter(ItemWriter):
 
 
 def _part(layout: _TextLayout, text: str) -> Json:
-    return {"type": layout.part_type, "text": text, **({"annotations": []} if layout is _ANSWER else {})}
+    return {"type": layout.part_type, "text": text, **({"annotations": []} if layout is _CONTENT else {})}

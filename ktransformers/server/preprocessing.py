@@ -6,16 +6,15 @@ The work runs in threads, a limited number at once, and is cancelled when the cl
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktransformers.engine import cancellation
-from ktransformers.server.bodies import MAX_BYTES, RequestModel, check_size, parse
+from ktransformers.server.bodies import MAX_BYTES, check_size
 from ktransformers.server.errors import client_left, too_busy
 
 SMALL_BYTES = 2**16
@@ -28,15 +27,7 @@ _PERMITS = {SMALL_BYTES: 32, 2**20: 4, MAX_BYTES: 1}
 _KEPT_THREADS = sum(_PERMITS.values())
 
 _SCOPE_KEY = "ktransformers.preprocessing"
-_Body = TypeVar("_Body", bound=RequestModel)
 _Result = TypeVar("_Result")
-
-
-async def preprocess(request: Request, kind: type[_Body], work: Callable[[_Body], _Result]) -> _Result:
-    """Returns `work(body)`. The body is parsed as JSON whatever its Content-Type, as `curl -d` calls it a form."""
-    preprocessing = Preprocessing.of(request.scope)
-    content = await preprocessing.read(request)
-    return await preprocessing.run(lambda: work(parse(content, kind, preprocessing.reserve)))
 
 
 class PreprocessingMiddleware:
@@ -98,10 +89,8 @@ class Preprocessing:
     def reserve(self, size: int) -> None:
         """Counts `size` bytes against the limit until the request ends. Any thread may call it."""
         self.held_bytes += size
-        if (
-            self._size > SMALL_BYTES
-            and sum(each.held_bytes for each in self._shared.in_flight.copy()) > MAX_BYTES_IN_FLIGHT
-        ):
+        in_flight = self._shared.in_flight
+        if self._size > SMALL_BYTES and sum(each.held_bytes for each in in_flight.copy()) > MAX_BYTES_IN_FLIGHT:
             raise too_busy("large requests")
 
     async def run(self, work: Callable[[], _Result], times: int = 1) -> _Result:
@@ -110,9 +99,8 @@ class Preprocessing:
         Work that processes the body several `times` queues as if the body were that many times as large.
         """
         assert self._disconnect
-        permits = next(
-            permits for size, permits in self._shared.permits.items() if min(self._size * times, MAX_BYTES) <= size
-        )
+        size = min(self._size * times, MAX_BYTES)
+        permits = next(permits for limit, permits in self._shared.permits.items() if size <= limit)
         permit, context = _Permit(permits, self._disconnect), contextvars.copy_context()
         context.run(cancellation.cancelled.set, self.cancelled)
         context.run(cancellation.permit.set, permit)
@@ -132,17 +120,10 @@ class Preprocessing:
         finally:
             del result  # or an error would keep itself, and so the body, until a full garbage collection
 
-    @contextmanager
-    def on_disconnect(self, action: Callable[[], None]) -> Iterator[None]:
-        def act(_: object) -> None:
-            action()
-
+    def on_disconnect(self, action: Callable[[], None]) -> None:
+        """Calls `action` when the client disconnects, or else after the request has ended."""
         assert self._disconnect
-        self._disconnect.add_done_callback(act)
-        try:
-            yield
-        finally:
-            self._disconnect.remove_done_callback(act)
+        self._disconnect.add_done_callback(lambda _: action())
 
     def close(self) -> None:
         self.cancelled.set()

@@ -52,24 +52,20 @@ def describe(family: str, plan: Plan) -> ModelCard:
     )
 
 
+@dataclass
 class Service:
-    def __init__(
-        self,
-        name: str,
-        alias: str,
-        engine: Engine,
-        processor: ChatProcessor,
-        defaults: RequestDefaults,
-        card: ModelCard,
-    ) -> None:
-        """Clients may also name the model by its `alias`. That may be a path, so responses never show it."""
-        self.alias = alias
-        self.name, self.engine, self.processor, self.defaults, self.card = name, engine, processor, defaults, card
+    name: str
+    alias: str  # clients may name the model by this too; it may be a path, so responses never show it
+    engine: Engine
+    processor: ChatProcessor
+    defaults: RequestDefaults
+    card: ModelCard
+
+    def __post_init__(self) -> None:
         self.created = int(time.time())
-        self.metrics = Metrics(engine)
+        self.metrics = Metrics(self.engine)
         self.is_closing = False
         self._in_flight: set[Generation] = set()
-        self._idle = asyncio.Event()
 
     def check_health(self) -> None:
         if self.is_closing:
@@ -98,20 +94,17 @@ class Service:
         try:
             self.check_health()
             self._in_flight.add(generation)
-            self._idle.clear()
             await preprocessing.run(lambda: self.engine.submit(generation.make_requests()), times=settings.choices)
             yield generation
         finally:
             generation.close()
             self._in_flight.discard(generation)
-            if not self._in_flight:
-                self._idle.set()
 
     async def drain(self) -> None:
         """Refuses new requests, and waits for those in flight."""
         self.is_closing = True
-        if self._in_flight:
-            await self._idle.wait()
+        while self._in_flight:
+            await asyncio.sleep(0.05)
 
     def end_requests(self) -> None:
         self.is_closing = True

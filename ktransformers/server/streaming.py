@@ -1,12 +1,11 @@
 """Sends a generation to its client, streamed or in one response. Each protocol supplies a `ResponseWriter`."""
 
 import asyncio
-import base64
 import io
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -16,25 +15,22 @@ from fastapi import Response
 from pydantic_core import from_json
 from starlette.types import Receive, Scope, Send
 
-from ktransformers.chat.messages import ContentDelta, Delta, Json, ReasoningDelta, ToolCallStart
+from ktransformers.chat.messages import ContentDelta, Json, ReasoningDelta, ToolCallStart
 from ktransformers.chat.processor import Prompt
-from ktransformers.engine.requests import Token
+from ktransformers.engine.requests import ContextExceeded
 from ktransformers.server.access_log import RequestLog
-from ktransformers.server.auth import key_number
-from ktransformers.server.errors import ApiError, PromptTooLong, client_left
+from ktransformers.server.auth import KEY_NUMBER
+from ktransformers.server.errors import ApiError, client_left
 from ktransformers.server.generation import ChoiceUpdate, Generation, GenerationSettings, Usage
 from ktransformers.server.preprocessing import Preprocessing
 from ktransformers.server.service import Service, as_api_error
 
 KEEP_ALIVE_SECONDS = 2
 
-_STREAM_HEADERS = [
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # for nginx
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # the second is for nginx
 
-_SIGNATURE_PREFIX = "ktransformers:"
-
+_ItemKind = Literal["reasoning", "content", "call"]
+_TEXT_KINDS: dict[type, _ItemKind] = {ReasoningDelta: "reasoning", ContentDelta: "content"}
 
 # ASCII only, as some clients split a stream at Unicode's line separators too.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
@@ -50,11 +46,6 @@ def to_long_json(content: Any) -> str:
 
 def json_response(content: Any) -> Response:
     return Response(to_json(content), media_type="application/json")
-
-
-def sse_event(content: Json) -> str:
-    """A server-sent event, named after the `type` of its content."""
-    return f"event: {content['type']}\ndata: {to_json(content)}\n\n"
 
 
 class ResponseWriter(ABC):
@@ -98,16 +89,16 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_log, preprocessing = RequestLog.of(scope), Preprocessing.of(scope)
-        settings = replace(self._settings, cache_salt=(key_number(scope), self._settings.cache_salt))
+        settings = replace(self._settings, cache_salt=(scope.get(KEY_NUMBER), self._settings.cache_salt))
         async with self._service.generate(self._prompts, settings, preprocessing) as generation:
             request_log.generation, request_log.skipped_tools = generation, self._skipped_tools
-            with preprocessing.on_disconnect(lambda: generation.fail(client_left())):
-                if settings.is_streamed:
-                    await self._stream(generation, send, request_log)
-                else:
-                    choices = await generation.collect()
-                    response = await asyncio.to_thread(self._full_response, choices, generation.usage())
-                    await response(scope, receive, send)
+            preprocessing.on_disconnect(lambda: generation.fail(client_left()))
+            if settings.is_streamed:
+                await self._stream(generation, send, request_log)
+            else:
+                choices = await generation.collect()
+                response = await asyncio.to_thread(self._full_response, choices, generation.usage())
+                await response(scope, receive, send)
 
     def _full_response(self, choices: Sequence[ChoiceUpdate], usage: Usage) -> Response:
         return Response(to_long_json(self._writer.full_response(choices, usage)), media_type="application/json")
@@ -137,9 +128,9 @@ class GenerationResponse(Response):
 class ErrorStream(Response):
     """A stream that fails right after its opening events, for clients that recognize an error only as an event."""
 
-    def __init__(self, writer: ResponseWriter, error: PromptTooLong) -> None:
-        super().__init__(writer.start(error.tokens) + writer.error(error), media_type=writer.stream_type)
-        self._error = error
+    def __init__(self, writer: ResponseWriter, error: ContextExceeded) -> None:
+        self._error = as_api_error(error)
+        super().__init__(writer.start(error.tokens) + writer.error(self._error), media_type=writer.stream_type)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         RequestLog.of(scope).note(self._error)
@@ -151,7 +142,7 @@ class OutputItem:
     """A run of reasoning or of content, or one tool call. Anthropic calls it a content block."""
 
     index: int
-    kind: Literal["reasoning", "content", "call"]
+    kind: _ItemKind
     call_id: str = ""
     name: str = ""
     text: str = ""  # for a tool call, its arguments
@@ -173,8 +164,8 @@ class ItemWriter(ResponseWriter):
         self.items: list[OutputItem] = []
         self.last = ChoiceUpdate(0)
 
-    @abstractmethod
-    def start_item(self, item: OutputItem) -> Iterable[Json]: ...
+    def start_item(self, item: OutputItem) -> Iterable[Json]:
+        return ()
 
     @abstractmethod
     def extend_item(self, item: OutputItem, text: str) -> Iterable[Json]: ...
@@ -187,85 +178,37 @@ class ItemWriter(ResponseWriter):
         """The full response, after the last item has ended."""
 
     def encode_event(self, event: Json) -> str:
-        return sse_event(event)
+        """A server-sent event, named after its `type`."""
+        return f"event: {event['type']}\ndata: {to_json(event)}\n\n"
 
     def update(self, update: ChoiceUpdate) -> str:
         return "".join(map(self.encode_event, self.events(update)))
 
     def full_response(self, choices: Sequence[ChoiceUpdate], usage: Usage) -> Json:
-        self.events(choices[0])
+        list(self.events(choices[0]))  # builds the items
         return self.response_body(usage)
 
-    def events(self, update: ChoiceUpdate) -> list[Json]:
+    def events(self, update: ChoiceUpdate) -> Iterator[Json]:
         self.last = update
-        events: list[Json] = []
-        for _, group in groupby(
-            update.deltas, lambda delta: delta if isinstance(delta, ToolCallStart) else type(delta)
-        ):
+        # A call's start stands alone, and a run of text of one type becomes one event.
+        for _, group in groupby(update.deltas, lambda each: each if isinstance(each, ToolCallStart) else type(each)):
             run = list(group)
-            if item := self._new_item(run[0]):
-                events += self._close("completed")
-                self.items.append(item)
-                events += self.start_item(item)
+            if isinstance(first := run[0], ToolCallStart):
+                yield from self._open(OutputItem(len(self.items), "call", first.id, first.name))
+            elif (kind := _TEXT_KINDS.get(type(first))) and not (self.items and self.items[-1].kind == kind):
+                yield from self._open(OutputItem(len(self.items), kind))
             if text := "".join(delta.text for delta in run if not isinstance(delta, ToolCallStart)):
                 self.items[-1].text += text
-                events += self.extend_item(self.items[-1], text)
+                yield from self.extend_item(self.items[-1], text)
         if update.finish_reason:
-            events += self._close("incomplete" if update.finish_reason == "length" else "completed")
-        return events
+            yield from self._close("incomplete" if update.finish_reason == "length" else "completed")
 
-    def _new_item(self, delta: Delta) -> OutputItem | None:
-        index = len(self.items)
-        match delta:
-            case ToolCallStart(_, call_id, name):
-                return OutputItem(index, "call", call_id, name)
-            case ContentDelta() | ReasoningDelta():
-                item = OutputItem(index, "content" if isinstance(delta, ContentDelta) else "reasoning")
-                return None if self.items and self.items[-1].kind == item.kind else item
-        return None  # arguments follow their call's start
+    def _open(self, item: OutputItem) -> Iterator[Json]:
+        yield from self._close("completed")
+        self.items.append(item)
+        yield from self.start_item(item)
 
-    def _close(self, status: Literal["completed", "incomplete"]) -> Iterable[Json]:
-        if not self.items:
-            return ()
-        self.items[-1].status = status
-        return self.end_item(self.items[-1])
-
-
-def logprob_entries(tokens: Sequence[Token], token_bytes: Callable[[int], bytes]) -> list[Json]:
-    """The tokens' logprobs, in the format of OpenAI's chat completions."""
-
-    def entry(token: int, logprob: float | None) -> Json:
-        content = token_bytes(token)
-        return {"token": token_text(content), "logprob": finite_logprob(logprob), "bytes": list(content)}
-
-    return [
-        {**entry(token.id, token.logprob), "top_logprobs": [entry(*each) for each in token.top_logprobs]}
-        for token in tokens
-    ]
-
-
-def finite_logprob(logprob: float | None) -> float:
-    """JSON has no infinity, so OpenAI writes -9999 for an impossible token."""
-    return logprob if logprob is not None and logprob > -9999 else -9999.0
-
-
-def token_text(token: bytes) -> str:
-    """Writes the bytes of an incomplete character as escapes, so that different tokens have different texts."""
-    return token.decode(errors="backslashreplace")
-
-
-def reasoning_signature(reasoning: str) -> str:
-    """Encodes the reasoning into a field that clients send back unchanged, so that the next turn can restore it."""
-    return _SIGNATURE_PREFIX + base64.b64encode(reasoning.encode()).decode()
-
-
-def reasoning_from_signature(signature: str) -> str:
-    """Returns "" for another server's signature, as when the conversation began there."""
-    try:
-        return (
-            base64.b64decode(signature.removeprefix(_SIGNATURE_PREFIX), validate=True).decode()
-            if signature.startswith(_SIGNATURE_PREFIX)
-            else ""
-        )
-    except ValueError:
-        return ""
+    def _close(self, status: Literal["completed", "incomplete"]) -> Iterator[Json]:
+        if self.items:
+            self.items[-1].status = status
+            yield from self.end_item(self.items[-1])

@@ -191,9 +191,9 @@ def test_values_are_counted_before_they_are_parsed_and_only_outside_strings(item
     def body(count):
         return bytearray(f'{{"text": {text}, "items": [{",".join([item] * count)}]}}'.encode())
 
-    assert parse(body(most), RequestModel) == RequestModel()
+    assert parse(body(most), RequestModel, Mock()) == RequestModel()
     with pytest.raises(ApiError, match=words) as error:
-        parse(body(most + 1), RequestModel)
+        parse(body(most + 1), RequestModel, Mock())
     assert error.value.status == 413
 
 
