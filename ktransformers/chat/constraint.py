@@ -107,8 +107,8 @@ class GrammarCompiler:
         self._stop_token_ids = [token for token in stop_token_ids if 0 <= token < vocabulary.size]
         if not self._stop_token_ids:
             raise KTransformersError("the model has no stop token, so it could not end an answer that has a schema.")
-        self._table = _TokenTable(vocabulary, {*skipped, *stop_token_ids})
-        self._server = ForkServer(partial(Matchers, self._table.tokens))
+        table = _TokenTable(vocabulary, {*skipped, *stop_token_ids})
+        self._server = ForkServer(partial(Matchers, table.tokens), on_question=table.encode)
         self._cached: OrderedDict[str, _Grammar] = OrderedDict()  # by source, least recently used first
         self._limiter = WorkerLimiter(_MAX_COMPILING)
         self._lock = threading.Lock()
@@ -118,7 +118,7 @@ class GrammarCompiler:
             grammar = self._cached.get(source)
         if grammar is None or not grammar.is_reusable():
             with enforcing("the schema"):
-                grammar = self._limiter.run(partial(_Grammar, self._server, self._table, source))
+                grammar = self._limiter.run(partial(_Grammar, self._server, source))
         with self._lock:
             self._cached[source] = grammar
             self._cached.move_to_end(source)
@@ -131,8 +131,8 @@ class GrammarCompiler:
 class _Grammar:
     """A compiled grammar in its worker process, which all sequences that follow the grammar share."""
 
-    def __init__(self, server: ForkServer, table: "_TokenTable", source: str) -> None:
-        self._server, self._table, self._source = server, table, source
+    def __init__(self, server: ForkServer, source: str) -> None:
+        self._server, self._source = server, source
         self._lock = threading.Lock()
         self._limiter = WorkerLimiter(1)  # never full; it only lowers the priority of a slow call
         self._worker: Worker | None = None
@@ -153,7 +153,7 @@ class _Grammar:
         def call() -> Any:
             worker = self._ready_worker()
             unseen, self._seen[sequence] = tokens[self._seen.get(sequence, 0) :], len(tokens)
-            return worker.call(method, sequence, unseen, *more, limit=limit, on_question=self._table.encode)
+            return worker.call(method, sequence, unseen, *more, limit=limit)
 
         with self._lock:
             return self._limiter.run(call)
@@ -172,7 +172,7 @@ class _Grammar:
     def _start_worker(self, limit: TimeLimit) -> Mask:
         self._seen.clear()
         worker = self._server.fork()
-        mask = worker.call(Matchers.compile, self._source, limit=limit, on_question=self._table.encode)
+        mask = worker.call(Matchers.compile, self._source, limit=limit)
         self._worker = worker  # only now, since a cancelled request may leave it without the grammar
         return mask
 

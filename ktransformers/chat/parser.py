@@ -16,65 +16,54 @@ _HARMONY_RECIPIENT = re.compile(rf"to=(?:functions\.)?({NAME.pattern})")
 _HARMONY_BOILERPLATE = re.compile(r"<\|start\|>\w*|<\|channel\|>\w*|<\|constrain\|>\s*\w*")
 
 
-class OutputParser:
+def parse_output(
+    chat: Chat,
+    tool_format: ToolCallFormat,
+    reasoning: ReasoningMarkers,
+    thinking: ReasoningState,
+    scanner: Scanner,
+    output: Output,
+) -> Parse[None]:
     """For every format but gpt-oss's: optional reasoning, and then content mixed with tool calls."""
+    calls = ToolCallParser(tool_format, chat.tools, scanner, output)
+    openers = tool_format.openers if chat.tools else ()
+    dropped = reasoning.parts  # markers that are not shown. Before the first call, a tag like </parameter> is text.
 
-    def __init__(
-        self,
-        chat: Chat,
-        tool_format: ToolCallFormat,
-        reasoning: ReasoningMarkers,
-        thinking: ReasoningState,
-        scanner: Scanner,
-        output: Output,
-    ) -> None:
-        self._chat = chat
-        self._tool_format = tool_format
-        self._reasoning = reasoning
-        self._thinking = thinking
-        self._scanner = scanner
-        self._output = output
-        self._calls = ToolCallParser(tool_format, chat.tools, scanner, output)
-        self._openers = tool_format.openers if chat.tools else ()
-        self._dropped_markers = reasoning.parts  # before the first call, a tag like </parameter> is text
-
-    def read(self) -> Parse[None]:
-        scanner, output = self._scanner, self._output
-        # Reasoning tags are markers only at the start of the output, so that the content can mention them.
-        tag = yield from scanner.take(*self._reasoning.texts)
-        if tag == self._reasoning.start or (self._thinking == "open" and not tag):
-            output.is_reasoning = True
-            yield from self._read_text(Trimmer(output.reasoning, follows_marker=True), self._reasoning.end)
-            output.is_reasoning = False
-            self._dropped_markers += self._tool_format.wrappers
-
-        follows_marker = bool(tag) or self._thinking in ("open", "closed")
-        if self._chat.schema is not None and not (yield from scanner.sees(*self._openers, *self._dropped_markers)):
-            yield from scanner.span(SPACE)
-            yield from scanner.until((), output.content)  # a marker here would be inside a JSON string
-        elif self._openers or self._dropped_markers or follows_marker:
-            yield from self._read_text(Trimmer(output.content, follows_marker))
-        else:
-            yield from scanner.until((), output.content)
-
-    def _read_text(self, text: Trimmer, *ends: str) -> Parse[None]:
-        scanner = self._scanner
-        while marker := (yield from scanner.until((*ends, *self._markers()), text.write)):
+    def read_text(text: Trimmer, *ends: str) -> Parse[None]:
+        nonlocal dropped
+        while marker := (yield from scanner.until((*ends, *markers()), text.write)):
             text.mark()
             if marker == _RESULT:
-                return self._output.end()
-            if marker in self._openers:
-                self._dropped_markers = (*self._reasoning.parts, *self._tool_format.tags, *self._tool_format.wrappers)
-                if self._chat.tool_choice != "none":
-                    yield from self._calls.read()
+                return output.end()
+            if marker in openers:
+                dropped = (*reasoning.parts, *tool_format.tags, *tool_format.wrappers)
+                if chat.tool_choice != "none":
+                    yield from calls.read()
                     continue
             scanner.skip(marker)
             if marker in ends:
                 break
         text.end()
 
-    def _markers(self) -> tuple[str, ...]:
-        return (*self._openers, *self._dropped_markers, *([_RESULT] if self._output.calls else []))
+    def markers() -> tuple[str, ...]:
+        return (*openers, *dropped, *([_RESULT] if output.calls else []))
+
+    # Reasoning tags are markers only at the start of the output, so that the content can mention them.
+    tag = yield from scanner.take(*reasoning.texts)
+    if tag == reasoning.start or (thinking == "open" and not tag):
+        output.is_reasoning = True
+        yield from read_text(Trimmer(output.reasoning, follows_marker=True), reasoning.end)
+        output.is_reasoning = False
+        dropped += tool_format.wrappers
+
+    follows_marker = bool(tag) or thinking in ("open", "closed")
+    if chat.schema is not None and not (yield from scanner.sees(*openers, *dropped)):
+        yield from scanner.span(SPACE)
+        yield from scanner.until((), output.content)  # a marker here would be inside a JSON string
+    elif openers or dropped or follows_marker:
+        yield from read_text(Trimmer(output.content, follows_marker))
+    else:
+        yield from scanner.until((), output.content)
 
 
 class HarmonyParser:

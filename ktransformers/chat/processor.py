@@ -17,7 +17,7 @@ from ktransformers.chat.grammar import needs_grammar, output_grammar
 from ktransformers.chat.lark import Lark
 from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import Output, Parse, Scanner
-from ktransformers.chat.parser import HarmonyParser, OutputParser
+from ktransformers.chat.parser import HarmonyParser, parse_output
 from ktransformers.chat.reasoning import effort_levels, reasoning_markers
 from ktransformers.chat.schemas import Schema
 from ktransformers.chat.template import ANSWER, QUESTION, ChatTemplate, apply_template
@@ -29,9 +29,8 @@ from ktransformers.errors import KTransformersError, unknown_name
 _SLICE = 2**17  # characters that are tokenized at once, to estimate a length
 _MAX_CHARACTERS = 8_000_000
 _MAX_ITEMS = 10_000
-_BAR_DELIMITED = re.compile(
-    r"<[|\uff5c].+[|\uff5c]>"
-)  # as in <|im_start|>, which llama.cpp also treats as a control token
+# As in <|im_start|>, which llama.cpp also treats as a control token.
+_BAR_DELIMITED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,8 @@ class ChatProcessor:
 
         self._reasoning = reasoning = reasoning_markers(self._plain_template, self._vocabulary)
         self._efforts = effort_levels(self._plain_template)
+        self.template = self._plain_template.source  # "" if the model has none
+        self.can_reason = tool_format is HARMONY or reasoning.are_known
         self.stop_token_ids = self._with_turn_ends(stop_token_ids)
 
         # The detokenizer skips special tokens, except those that a parser needs as markers.
@@ -81,15 +82,6 @@ class ChatProcessor:
         self._control_tokens = self._find_control_tokens(markers)
         self._compiler: GrammarCompiler | None = None
         self._lock = threading.Lock()
-
-    @property
-    def template(self) -> str:
-        """The chat template's source, or "" if the model has none."""
-        return self._plain_template.source
-
-    @property
-    def can_reason(self) -> bool:
-        return self._tool_format is HARMONY or self._reasoning.are_known
 
     def chat_prompt(self, chat: Chat) -> Prompt:
         _check(chat)
@@ -110,7 +102,7 @@ class ChatProcessor:
             if tool_format is HARMONY:
                 yield from HarmonyParser(chat, scanner, output).read()
             else:
-                yield from OutputParser(chat, tool_format, reasoning, thinking, scanner, output).read()
+                yield from parse_output(chat, tool_format, reasoning, thinking, scanner, output)
 
         is_plain = not chat.tools and chat.schema is None and tool_format is not HARMONY
         skipped = self._skipped_without_tools if is_plain else self._skipped
@@ -153,19 +145,15 @@ class ChatProcessor:
 
     def _with_turn_ends(self, stop_token_ids: Collection[int]) -> frozenset[int]:
         """Adds the tokenizer's EOS and the template's end-of-turn token, which a fine-tune's config often lacks."""
-        added, tokenizer = self._vocabulary.added, self._vocabulary.tokenizer
-        stops = {
-            *stop_token_ids,
-            *(added[end] for end in (tokenizer.eos_token, *self._tool_format.turn_ends) if end in added),
-        }
+        added, turn_ends = self._vocabulary.added, (self._vocabulary.tokenizer.eos_token, *self._tool_format.turn_ends)
+        stops = {*stop_token_ids, *(added[end] for end in turn_ends if end in added)}
         if self._tool_format is HARMONY:  # there, <|end|> only ends the reasoning, though some configs list it
             return frozenset(stops - {added.get("<|end|>")})
         gap = self._plain_template.turns.partition(ANSWER["content"])[2].partition(QUESTION["content"])[0].strip()
         if stops.isdisjoint(self._vocabulary.encode(gap)):
-            ends = [
-                text for text in added if _is_tag(text) and gap.startswith(text) and text not in self._reasoning.end
-            ]
-            stops.update(added[text] for text in sorted(ends)[-1:])  # the longest
+            tags = (text for text in added if _is_tag(text) and text not in self._reasoning.end)
+            if longest := max(filter(gap.startswith, tags), default=None):
+                stops.add(added[longest])
         return frozenset(stops)
 
     def _find_control_tokens(self, markers: Collection[str]) -> ControlTokens:

@@ -45,6 +45,7 @@ from ktransformers.chat.sandbox_worker import main; main()"""
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}
 
 _Result = TypeVar("_Result")
+_OnQuestion = Callable[[Any], Any]  # answers a worker's calls of `ask_parent`
 _when_slow: ContextVar[Callable[["Worker"], None] | None] = ContextVar("when_slow", default=None)
 
 
@@ -68,20 +69,14 @@ class TimeLimit:
 class Worker:
     """A process with a copy of its fork server's state. It exits when this object is freed. Not thread-safe."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, on_question: _OnQuestion) -> None:
+        self._connection, self._on_question = connection, on_question
         self._process = psutil.Process(connection.recv())
         self._first_memory = self._process.memory_info().rss
         self._cpu_seconds = 0.0  # used up to the end of its last call
 
-    def call(
-        self,
-        function: Callable[..., _Result],
-        *arguments: Any,
-        limit: TimeLimit,
-        on_question: Callable[[Any], Any] = lambda _: None,
-    ) -> _Result:
-        """Runs `function(state, *arguments)` in the worker. Its calls of `ask_parent` go to `on_question`.
+    def call(self, function: Callable[..., _Result], *arguments: Any, limit: TimeLimit) -> _Result:
+        """Runs `function(state, *arguments)` in the worker.
 
         An exception in the function becomes a KTransformersError with the same first line. `LimitExceeded` and
         `Cancelled` also kill the worker.
@@ -95,7 +90,7 @@ class Worker:
         try:
             kind, value = self._exchange(request, limit)
             while kind == "question":
-                kind, value = self._exchange(pickle.dumps(on_question(value)), limit)
+                kind, value = self._exchange(pickle.dumps(self._on_question(value)), limit)
         except BaseException:
             self.kill()
             raise
@@ -153,8 +148,8 @@ class ForkServer:
     Its process exits when our end of its socket closes, however this process ends, and the workers die with it.
     """
 
-    def __init__(self, setup: Callable[[], object]) -> None:
-        self._setup = pickle.dumps(setup)
+    def __init__(self, setup: Callable[[], object], on_question: _OnQuestion = lambda _: None) -> None:
+        self._setup, self._on_question = pickle.dumps(setup), on_question
         self._running: _ServerProcess | None = None
         self._lock = threading.Lock()
 
@@ -174,7 +169,7 @@ class ForkServer:
             while not ours.poll(_TICK):
                 check_cancelled()
                 permit.get().release()
-            return Worker(ours)
+            return Worker(ours, self._on_question)
         except (EOFError, OSError) as error:
             raise RuntimeError(f"cannot start a worker process: {server.last_error() or error!r}") from error
 

@@ -45,12 +45,6 @@ def branches(schema: object, root: Schema) -> list[list[Schema]]:
     return found
 
 
-def _is_endless(schema: object, root: Schema) -> bool:
-    """Whether no value fits the schema because its references form a cycle."""
-    expansion = _Expansion()
-    return not expansion.of(schema, root, ()) and expansion.has_cycle
-
-
 class _Expansion:
     """Counts and limits its work: nested unions multiply, and the parser expands schemas between two tokens."""
 
@@ -208,8 +202,9 @@ def check_references(root: Schema) -> None:
         if depth > MAX_REFERENCE_DEPTH:
             raise KTransformersError(f"its chain of $ref is longer than the limit of {MAX_REFERENCE_DEPTH}.")
         for reference, target in level.items():
+            expansion = _Expansion()
             with suppress(TooManyBranches):
-                if _is_endless(target, root):  # llguidance would notice only midway through the output
+                if not expansion.of(target, root, ()) and expansion.has_cycle:  # llguidance would notice only midway
                     raise KTransformersError(f"{reference!r:.80} leads only to itself, so no value fits it.")
 
 

@@ -1,23 +1,30 @@
 """A model's chat template: what it supports, and how a chat is fitted to it so that nothing is lost.
 
 Templates differ too much to be analysed, so their capabilities are found by rendering small chats, called probes.
+A template is untrusted code, and Jinja limits neither time nor memory, so it is rendered in the sandbox.
 """
 
 import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import count, groupby
 from typing import Any, Literal
 
+from transformers import PreTrainedTokenizerBase
+
 from ktransformers.chat.detokenizer import Vocabulary
 from ktransformers.chat.messages import Chat, Json, Message, Tool, ToolCall
-from ktransformers.chat.rendering import render_chat
-from ktransformers.chat.sandbox import LimitExceeded
+from ktransformers.chat.sandbox import LimitExceeded, Sandbox, TimeLimit
 from ktransformers.chat.tool_formats import HARMONY, HERMES, ToolCallFormat, decoded_arguments, detect_formats
 from ktransformers.engine.cancellation import Cancelled
 from ktransformers.errors import KTransformersError
 
+MAX_SECONDS = 5
+MAX_CHARACTERS = 2**25  # twice the largest request
+
+_SANDBOX = Sandbox(__name__, workers=8)
 _RESERVED = {"self", "messages", "conversations", "available_tools"}
 # The double space shows whether the template has re-encoded the arguments.
 _CALL = ToolCall("functions.probe_tool:0", "probe_tool", '{"probe_key":  "probe_value"}')
@@ -52,9 +59,7 @@ class ChatTemplate:
         self.source: str = sources or ""
         self._has_hit_limit = False  # after a probe hits a time or memory limit, the rest are skipped
 
-        candidates = (
-            self._probe_capabilities(tool_format) for tool_format in detect_formats(self.source, vocabulary.added)
-        )
+        candidates = map(self._probe_capabilities, detect_formats(self.source, vocabulary.added))
         self.capabilities = next(filter(None, candidates), TemplateCapabilities())
 
         system = {"role": "system", "content": "probe_first"}
@@ -111,10 +116,7 @@ class ChatTemplate:
 
     def _probe_capabilities(self, tool_format: ToolCallFormat) -> TemplateCapabilities | None:
         """Returns None if the template writes tool calls in another format."""
-        rendered = {
-            "text": self.probe_call(_CALL.arguments),
-            "decoded": self.probe_call(_ARGUMENTS),
-        }
+        rendered = {"text": self.probe_call(_CALL.arguments), "decoded": self.probe_call(_ARGUMENTS)}
         written = _squeezed(_CALL.arguments if tool_format is HARMONY else tool_format.write([_CALL]))
         fits = {form for form, text in rendered.items() if written in _squeezed(text)}
         if not fits and "probe_value" in rendered["decoded"]:
@@ -140,6 +142,44 @@ def _squeezed(text: str) -> str:
     return "".join(text.split())
 
 
+def start_renderer() -> None:
+    """Starts the sandbox early, which saves the first render about a second of imports. This is optional."""
+    _SANDBOX.start()
+
+
+def render_chat(
+    tokenizer: PreTrainedTokenizerBase,
+    source: str,
+    messages: Sequence[Json],
+    tools: Sequence[Json] | None,
+    options: Mapping[str, Any],
+) -> str:
+    """Returns what `apply_chat_template` would, with a generation prompt. Raises `LimitExceeded` past a limit."""
+    variables = {**tokenizer.special_tokens_map, "add_generation_prompt": True, **options}
+    try:
+        text = _SANDBOX.call(_render, source, messages, tools, variables, limit=TimeLimit(MAX_SECONDS))
+        if text is None:
+            raise LimitExceeded(f"it writes more than the limit of {MAX_CHARACTERS:,} characters.")
+    except Cancelled:
+        raise
+    except KTransformersError as error:
+        kind = LimitExceeded if isinstance(error, LimitExceeded) else KTransformersError
+        raise kind(f"the model's chat template fails on this conversation: {error}") from None
+    return text
+
+
+def _render(source: str, messages: Sequence[Json], tools: Sequence[Json] | None, variables: Json) -> str | None:
+    """Runs in the worker. Returns None if the text is too long to send back."""
+    text = _blank_tokenizer().apply_chat_template(messages, tools, chat_template=source, tokenize=False, **variables)
+    return text if len(text) <= MAX_CHARACTERS else None
+
+
+@cache
+def _blank_tokenizer() -> PreTrainedTokenizerBase:
+    """A template sees nothing of a tokenizer but its special tokens, and those come with the variables."""
+    return PreTrainedTokenizerBase()
+
+
 def apply_template(chat: Chat, template: ChatTemplate) -> str:
     """Renders the chat, after rewriting whatever the template would drop or fail on."""
     capabilities = template.capabilities
@@ -159,10 +199,8 @@ def apply_template(chat: Chat, template: ChatTemplate) -> str:
     shows_tools = chat.tool_choice != "none" or any(message.tool_calls for message in messages)
     tools = [_tool_json(tool, capabilities) for tool in chat.tools if shows_tools]
     if tools and not capabilities.describes_tools:
-        messages, tools = (
-            _with_instructions(messages, _description(tools, capabilities.tool_format), template.takes_system),
-            [],
-        )
+        messages = _with_instructions(messages, _description(tools, capabilities.tool_format), template.takes_system)
+        tools = []
     return template.render(list(_messages_json(messages, capabilities)), tools, chat.template_kwargs)
 
 

@@ -128,15 +128,13 @@ class ToolCallParser:
             if delimiters.middle.endswith("\n") and (yield from scanner.peek()) == "\n":
                 scanner.skip("\n")
             if tool_format.before_string:
-                yield from self._read_value(
-                    JSON_TYPES & {"string"} if key_end != after_key else JSON_TYPES - {"string"}
-                )
+                yield from self._read_value({"string"} if key_end != after_key else JSON_TYPES - {"string"})
             else:
                 yield from self._read_value(parameter_types(schema, key))
         if (yield from scanner.sees(*end)):
             write("}")
 
-    def _read_value(self, types: frozenset[str]) -> Parse[None]:
+    def _read_value(self, types: Collection[str]) -> Parse[None]:
         scanner, ends = self._scanner, self._tool_format.value_ends
         value = _UnquotedValue(types, self._output.arguments)
         if "string" not in types and (yield from scanner.sees("[", "{")):  # a string in it may hold an end tag
@@ -248,8 +246,7 @@ def _typed(text: str, types: Collection[str]) -> str:
     try:
         value = json.loads(literal, parse_constant=_refuse)
     except (ValueError, RecursionError):
-        # Templates print True and None, and older ones whole dicts, in Python's syntax, and their models have learned
-        # it.
+        # Models learn Python's syntax from templates, which print True and None that way, and older ones whole dicts.
         if literal not in ("True", "False", "None") and not literal.startswith(("[", "{")):
             return _quoted(text)
         try:

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from ktransformers.chat.messages import Chat, Message
 from ktransformers.chat.processor import ChatProcessor
-from ktransformers.chat.rendering import start_renderer
+from ktransformers.chat.template import start_renderer
 from ktransformers.cli.arguments import GenerationFlags, LoadFlags
 from ktransformers.engine.defaults import RequestDefaults, recommended_sampling
 from ktransformers.engine.limits import check_request

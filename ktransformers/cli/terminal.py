@@ -103,9 +103,7 @@ class NonBlockingWriter(io.RawIOBase):
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._dropped_lines)
                 if not self._waiting:
-                    self._waiting += (
-                        f"warning: {self._dropped_lines} lines were dropped, as nothing read them.\n".encode()
-                    )
+                    self._waiting += b"warning: %d lines were dropped, as nothing read them.\n" % self._dropped_lines
                     self._dropped_lines = 0
                 content = self._waiting[: 2**16]
             written = self._write(content)

@@ -9,7 +9,7 @@ from ktransformers import KTransformersError
 from ktransformers.chat.messages import Chat, Message
 from ktransformers.chat.processor import ChatProcessor
 from ktransformers.chat.reasoning import EFFORTS
-from ktransformers.chat.rendering import render_chat
+from ktransformers.chat.template import render_chat
 from tests.chat.support import QUESTION, FakeModel, ParsedOutput, read, tokenizer_for
 from tests.chat.test_constraints import allows
 
@@ -155,7 +155,7 @@ def test_the_tokenizers_eos_and_the_end_of_a_turn_stop_an_answer(end, style, exp
 
 
 def test_a_template_that_never_ends_is_tried_only_once(monkeypatch):
-    monkeypatch.setattr("ktransformers.chat.rendering.MAX_SECONDS", 0.2)
+    monkeypatch.setattr("ktransformers.chat.template.MAX_SECONDS", 0.2)
     renders = []
     monkeypatch.setattr("ktransformers.chat.template.render_chat", lambda *a: renders.append(a) or render_chat(*a))
     model = model_of("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}")

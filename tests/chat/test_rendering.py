@@ -15,9 +15,9 @@ import pytest
 
 import ktransformers
 from ktransformers import KTransformersError
-from ktransformers.chat import rendering
-from ktransformers.chat.rendering import render_chat
+from ktransformers.chat import template
 from ktransformers.chat.sandbox import LifoSemaphore, LimitExceeded, Sandbox, TimeLimit
+from ktransformers.chat.template import render_chat
 from ktransformers.engine.cancellation import Cancelled, cancelled
 from tests.chat.support import TEMPLATES
 from tests.support import tiny
@@ -53,7 +53,7 @@ def render(tokenizer):
 
 def workers():
     """Those of the renderer's fork server."""
-    return psutil.Process(rendering._SANDBOX._server.start().process.pid).children()
+    return psutil.Process(template._SANDBOX._server.start().process.pid).children()
 
 
 def is_alive(process):
@@ -124,7 +124,7 @@ def test_an_error_has_the_words_of_the_template(render, source, cause):
 )
 def test_a_template_past_a_limit_fails_alone(render, monkeypatch, source, cause):
     if "seconds" in cause:
-        monkeypatch.setattr(rendering, "MAX_SECONDS", 0.2)
+        monkeypatch.setattr(template, "MAX_SECONDS", 0.2)
     with pytest.raises(LimitExceeded, match=cause):
         render(source, count=9)
     wait_for(lambda: not busy())
@@ -137,12 +137,12 @@ def test_the_longest_request_renders(render):
 
 
 def test_endless_templates_block_no_other_and_end_when_cancelled(render, monkeypatch):
-    monkeypatch.setattr(rendering, "MAX_SECONDS", 1000)
+    monkeypatch.setattr(template, "MAX_SECONDS", 1000)
     has_left = threading.Event()
     with ThreadPoolExecutor(10, initializer=cancelled.set, initargs=[has_left]) as pool:
         futures = [pool.submit(render, ENDLESS) for _ in range(10)]
         try:
-            wait_for(lambda: len(rendering._SANDBOX._limiter._slow._waiting) == 6)
+            wait_for(lambda: len(template._SANDBOX._limiter._slow._waiting) == 6)
             wait_for(lambda: busy() == [min(os.nice(0) + 10, 19)] * 4)
             assert render("fine") == "fine"
         finally:
