@@ -10,12 +10,12 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ktransformers.errors import KTransformersError
-from ktransformers.optimize.plan.vram import expert_counts
+from ktransformers.operators.experts import count_experts
 from ktransformers.optimize.progress import progress_bar
 
 
 def routed_experts(model: PreTrainedModel) -> dict[str, int]:
-    if not (experts := expert_counts(model)):
+    if not (experts := count_experts(model)):
         raise KTransformersError(f"{type(model).__name__} has no routed experts that could be kept on a GPU.")
     return experts
 

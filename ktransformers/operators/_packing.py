@@ -124,8 +124,6 @@ class GpuWeight(ReadOnly):
 class PackingOperator(BaseInjectedModule):
     """On the CPU, both ops hold the weights packed. On a GPU, the torch op is the stock module on dense weights."""
 
-    _replaces: ClassVar[type]
-    _replaces_in_words: ClassVar[str]
     _native_op: ClassVar[str]
     _torch_op: ClassVar[str]
     _gpu_ops: ClassVar[tuple[str, ...]] = ()  # on the CPU, they stand for the native op
@@ -134,19 +132,20 @@ class PackingOperator(BaseInjectedModule):
     def __init__(self, *args: Any, generate_op: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._named_op = generate_op
-        self.generate_op = generate_op or self._default_op(torch.device(self.generate_device))
-        if self.generate_device == str(CPU) and generate_op in self._gpu_ops:
+        self.generate_op = generate_op or self._torch_op
+        if self.generate_device == "cpu" and generate_op in (None, *self._gpu_ops):
             self.generate_op = self._native_op
         self._resources: GpuResources | None = None
+        self._gpu_experts = GpuExperts()
 
     def load(self) -> None:
-        if self.generate_device == str(CPU) or self.generate_op in self._gpu_ops:
+        if self.generate_device == "cpu" or self.generate_op in self._gpu_ops:
             self._pack(self._matrices(self.key, self.orig_module, self.gguf_loader.checkpoint))
         super().load()
 
     def _apply_plan(self, op: str | None, resources: GpuResources | None, gpu_experts: GpuExperts) -> None:
-        self._resources = resources
-        if self.generate_device != str(CPU) and op:
+        self._resources, self._gpu_experts = resources, gpu_experts
+        if self.generate_device != "cpu" and op:
             self.generate_op = op
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -167,25 +166,14 @@ class PackingOperator(BaseInjectedModule):
         """Packs them, and takes those parameters from the original module."""
 
     @classmethod
-    def _default_op(cls, device: torch.device) -> str:
-        return cls._native_op if device == CPU else cls._torch_op
-
-    @classmethod
     def _plan(cls, request: PlanRequest) -> OperatorPlan:
-        if not isinstance(request.module, cls._replaces):
-            raise KTransformersError(
-                f"{cls.__name__} cannot replace {request.key}, a {type(request.module).__name__}. "
-                f"It replaces {cls._replaces_in_words}."
-            )
-        device, op = request.device, request.kwargs.get("generate_op")
+        device, op = super()._plan(request).device, request.kwargs.get("generate_op")
         if request.device_is_auto and (op == cls._native_op or (op is None and cls._prefers_cpu)):
             device = CPU
         if device == CPU:
             op = cls._torch_op if op == cls._torch_op else cls._native_op
             matrices = cls._matrices(request.key, request.module, request.checkpoint)
-            if op == cls._torch_op:
-                return OperatorPlan(device, op, matrices)
-            return OperatorPlan(device, op, matrices, gpu=cls._assisting_gpu(request), is_native=True)
+            return OperatorPlan(device, op, matrices, is_native=op == cls._native_op)
         if op == cls._native_op:
             others = " or ".join((*cls._gpu_ops, cls._torch_op))
             raise KTransformersError(f"{op} runs on the CPU, not on {device}. There, use {others}.")
@@ -199,13 +187,8 @@ class PackingOperator(BaseInjectedModule):
         """None if the weights are better dense."""
         return None
 
-    @classmethod
-    def _assisting_gpu(cls, request: PlanRequest) -> torch.device | None:
-        """The GPU, if any, that shares the work of weights in RAM."""
-        return None
-
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        if self.generate_device == str(CPU):
+        if self.generate_device == "cpu":
             refuse_conversion(fn, torch.empty(0, dtype=torch.float32, device=CPU))
         return super()._apply(fn, recurse)
 

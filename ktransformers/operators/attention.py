@@ -8,13 +8,12 @@ import sys
 from abc import ABC
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from ktransformers import compat
-from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators._packing import ReadOnly
@@ -58,6 +57,8 @@ class StockMLA(ABC):  # noqa: B024
 class KDeepseekV2Attention(BaseInjectedModule):
     """Replaces any `StockMLA`. It holds `kv_b_proj` itself, by head, and leaves its other children to the rules."""
 
+    _replaces = StockMLA
+    _replaces_in_words = ", ".join(_STOCK_CLASSES.values())
     is_causal_without_mask = True
 
     def __init__(self, *args: Any, absorb_for_prefill: Literal[True, False] = False, **kwargs: Any) -> None:
@@ -66,7 +67,7 @@ class KDeepseekV2Attention(BaseInjectedModule):
         self.packed_kv_b: PackedUpProjection | None = None
 
     def load(self) -> None:
-        if self.generate_device == str(CPU) and not isinstance(self.kv_b_proj, BaseInjectedModule):
+        if self.generate_device == "cpu" and not isinstance(self.kv_b_proj, BaseInjectedModule):
             self.packed_kv_b = PackedUpProjection(self.key, self.orig_module, self.gguf_loader)
             del self.kv_b_proj.weight
             self.kv_b_proj.weight = self.packed_kv_b.weight
@@ -122,17 +123,11 @@ class KDeepseekV2Attention(BaseInjectedModule):
 
     @classmethod
     def _plan(cls, request: PlanRequest) -> OperatorPlan:
-        if not isinstance(request.module, StockMLA):
-            raise KTransformersError(
-                f"{cls.__name__} cannot replace {request.key}, a {type(request.module).__name__}. "
-                f"It replaces {', '.join(_STOCK_CLASSES.values())}."
-            )
-        packed = {}
-        if request.device == CPU:
+        device, packed = super()._plan(request).device, {}
+        if device == CPU:
             keys, values, _ = _split_by_head(request.key, request.module, request.checkpoint)
             packed["weight"] = [keys, values]
-        children = {"kv_b_proj": OperatorPlan(request.device, "absorbed", packed)}
-        return OperatorPlan(request.device, children=children, is_native=True)
+        return OperatorPlan(device, children={"kv_b_proj": OperatorPlan(device, "absorbed", packed)}, is_native=True)
 
 
 def _rotate(stock: Any, query: torch.Tensor, key: torch.Tensor, rotation: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -145,35 +140,27 @@ def _rotate(stock: Any, query: torch.Tensor, key: torch.Tensor, rotation: Any) -
     return modeling.apply_rotary_pos_emb(query, key, *rotation)
 
 
-class UpProjection(Protocol):
-    def absorb(self, query: torch.Tensor) -> torch.Tensor:
-        """query @ W_k, from [batch, heads, tokens, nope] to [batch, heads, tokens, rank]."""
-
-    def release(self, latent: torch.Tensor) -> torch.Tensor:
-        """latent @ W_v.T, from [batch, heads, tokens, rank] to [batch, heads, tokens, value]."""
-
-    def dense(self, heads: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        """W_k and W_v of some heads."""
-
-
 class DenseUpProjection:
-    """Views of the stock weight."""
+    """`kv_b_proj` as each head's W_k and W_v, in views of the stock weight."""
 
     def __init__(self, weight: torch.Tensor, heads: int, nope: int) -> None:
         self.keys, self.values = weight.unflatten(0, (heads, -1)).tensor_split([nope], dim=1)
 
     def absorb(self, query: torch.Tensor) -> torch.Tensor:
+        """query @ W_k, from [batch, heads, tokens, nope] to [batch, heads, tokens, rank]."""
         return _by_head(lambda rows: rows @ self.keys, query)
 
     def release(self, latent: torch.Tensor) -> torch.Tensor:
+        """latent @ W_v.T, from [batch, heads, tokens, rank] to [batch, heads, tokens, value]."""
         return _by_head(lambda rows: rows @ self.values.mT, latent)
 
     def dense(self, heads: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """W_k and W_v of some heads."""
         return self.keys[heads], self.values[heads]
 
 
 class PackedUpProjection:
-    """In the file's own types, and with W_k the way round that the file has it: blocks cannot be transposed."""
+    """The same in the file's types, with W_k the way round that the file has it: blocks cannot be transposed."""
 
     def __init__(self, key: str, attention: Any, loader: WeightLoader) -> None:
         keys, values, self.keys_are_transposed = _split_by_head(key, attention, loader.checkpoint)
@@ -237,7 +224,7 @@ class LatentAttention:
     latent: torch.Tensor  # [batch, 1, keys, rank]
     key_rope: torch.Tensor  # [batch, 1, keys, rope]
     mask: TiledMask
-    weights: UpProjection
+    weights: DenseUpProjection | PackedUpProjection
     scaling: float
 
     def is_cheaper_absorbed(self, value_width: int) -> bool:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ktransformers.errors import KTransformersError
 from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
 from ktransformers.weights.loader import Checkpoint, WeightLoader, join_key
 from ktransformers.weights.tensor import LazyTensor
@@ -62,6 +63,9 @@ class BaseInjectedModule(nn.Module):
     It is constructed by keyword on the meta device, with the rule's `kwargs`. `load()` is called once, after all
     operators are in place, and owns the weights of the whole subtree.
     """
+
+    _replaces: ClassVar[type] = nn.Module
+    _replaces_in_words: ClassVar[str]
 
     def __init__(
         self,
@@ -118,6 +122,11 @@ class BaseInjectedModule(nn.Module):
     @classmethod
     def _plan(cls, request: PlanRequest) -> OperatorPlan:
         """Raises KTransformersError if the operator cannot replace the module."""
+        refusal = f"{cls.__name__} cannot replace {request.key}, a {type(request.module).__name__}."
+        if isinstance(request.module, nn.ModuleList | nn.ModuleDict):
+            raise KTransformersError(f"{refusal} Match its items.")
+        if not isinstance(request.module, cls._replaces):
+            raise KTransformersError(f"{refusal} It replaces {cls._replaces_in_words}.")
         return OperatorPlan(request.device)
 
     def _apply_plan(self, op: str | None, resources: GpuResources | None, gpu_experts: GpuExperts) -> None:

@@ -15,12 +15,11 @@ from ktransformers.operators._packing import PackingOperator, usable_gpu
 from ktransformers.operators.base_operator import OperatorPlan, PackedExperts, PlanRequest
 from ktransformers.runtime.experts.backend import ExpertsBackend, StockModuleExperts, identify_gating
 from ktransformers.runtime.experts.cpu import CpuExperts, FusedCpuExperts, cpu_backend, pack_experts
-from ktransformers.runtime.gpu_resources import GpuExperts, GpuResources
+from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.weights import views
 from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.packed import SlicedMatrix
 from ktransformers.weights.tensor import LazyTensor
-from ktransformers.weights.views import Interleaved
 
 __all__ = ["KTransformersExperts", "StockExperts"]
 
@@ -37,6 +36,12 @@ class StockExperts(Protocol):
     is_concatenated: bool
 
 
+def count_experts(model: nn.Module) -> dict[str, int]:
+    """The number in each experts module, by its key. `model` is the stock one, before a plan acts."""
+    keys = [key for key, module in model.named_modules() if isinstance(module, StockExperts)]
+    return {key: len(model.get_parameter(f"{key}.down_proj")) for key in keys}
+
+
 class KTransformersExperts(PackingOperator):
     """Replaces any `StockExperts`; the router stays stock. `prefill_op` is accepted, and `generate_op` serves both."""
 
@@ -51,7 +56,6 @@ class KTransformersExperts(PackingOperator):
         super().__init__(*args, generate_op=generate_op, **kwargs)
         self.backend: ExpertsBackend = StockModuleExperts(self.orig_module)  # until the weights are packed
         self.cpu_experts: CpuExperts | None = None  # if they are packed in RAM
-        self._gpu_experts = GpuExperts()
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -62,28 +66,20 @@ class KTransformersExperts(PackingOperator):
         is_hybrid = self.cpu_experts not in (None, self.backend)
         return super().extra_repr() + (f", {len(self._gpu_experts.ids)} on the GPU" if is_hybrid else "")
 
-    def _apply_plan(self, op: str | None, resources: GpuResources | None, gpu_experts: GpuExperts) -> None:
-        super()._apply_plan(op, resources, gpu_experts)
-        self._gpu_experts = gpu_experts
-
     @classmethod
     def _plan(cls, request: PlanRequest) -> OperatorPlan:
         plan = super()._plan(request)
         if not plan.packed:
             return plan
+        if plan.op == cls._native_op and identify_gating(request.module):
+            plan = replace(plan, gpu=usable_gpu(request.prefill_device) or usable_gpu(request.caller))
         count, is_op_named = len(request.module.get_parameter("down_proj")), bool(request.kwargs.get("generate_op"))
         matrices = partial(cls._projections, request.key, request.module)
         return replace(plan, experts=PackedExperts(count, matrices, cls._gpu_ops[0], is_op_named))
 
     @classmethod
-    def _assisting_gpu(cls, request: PlanRequest) -> torch.device | None:
-        if identify_gating(request.module) is None:
-            return None
-        return usable_gpu(request.prefill_device) or usable_gpu(request.caller)
-
-    @classmethod
     def _plan_gpu_op(cls, request: PlanRequest, named: str | None) -> OperatorPlan | None:
-        if identify_gating(request.module) is not None:
+        if identify_gating(request.module):
             matrices = cls._matrices(request.key, request.module, request.checkpoint)
             return OperatorPlan(request.device, cls._gpu_ops[0], matrices, is_native=True)
         if named:
@@ -98,7 +94,7 @@ class KTransformersExperts(PackingOperator):
             tensor = views.transpose(tensor) if module.is_transposed else tensor
             fused = name == "gate_up_proj"
             parts = views.split_in_two(tensor, interleaved=not module.is_concatenated) if fused else (tensor,)
-            if isinstance(tensor, Interleaved):
+            if isinstance(tensor, views.Interleaved):
                 parts = tensor.parts  # each in its own type, and read once
             if name == "down_proj" and tensor.is_reordered and module.has_bias:
                 parts = (views.Widened(tensor),)  # the biases of gate and up would not follow its order

@@ -59,14 +59,13 @@ class KTransformersLinear(PackingOperator):
     @classmethod
     def _plan(cls, request: PlanRequest) -> OperatorPlan:
         plan = super()._plan(request)
-        # A GPU's program multiplies by dense weights too, but it does not fetch any from RAM.
-        return replace(plan, is_native=plan.device != CPU or (plan.is_native and plan.gpu is None))
-
-    @classmethod
-    def _assisting_gpu(cls, request: PlanRequest) -> torch.device | None:
+        if plan.device != CPU:
+            return replace(plan, is_native=True)  # a GPU's program multiplies by dense weights too
         is_plain = type(request.module).forward is nn.Linear.forward and not request.is_router
-        is_one_matrix = len(cls._matrices(request.key, request.module, request.checkpoint)["weight"]) == 1
-        return usable_gpu(request.prefill_device) if is_plain and is_one_matrix else None
+        gpu = usable_gpu(request.prefill_device)
+        if gpu and plan.is_native and is_plain and len(plan.packed["weight"]) == 1:
+            return replace(plan, gpu=gpu, is_native=False)  # no program fetches weights from RAM
+        return plan
 
     @classmethod
     def _plan_gpu_op(cls, request: PlanRequest, named: str | None) -> OperatorPlan | None:
@@ -84,7 +83,7 @@ class KTransformersLinear(PackingOperator):
         return {"weight": [checkpoint.for_kernel(part, exact=_is_router(key)) for part in parts]}
 
     def _pack(self, matrices: dict[str, list[LazyTensor]]) -> None:
-        on_cpu = self.generate_device == str(CPU)
+        on_cpu = self.generate_device == "cpu"
         weight = self._weight_in_ram(matrices["weight"]) if on_cpu else self._weight_on_gpu(*matrices["weight"])
         if weight is None:
             self.generate_op = self._torch_op

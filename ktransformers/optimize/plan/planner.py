@@ -19,7 +19,7 @@ from ktransformers.optimize.plan.placement import (
     DeviceMap,
     Placement,
     exact_tensors,
-    named_device,
+    is_mostly_floats,
     place_modules,
     router_tensors,
     split_layers,
@@ -33,7 +33,9 @@ from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.packed import slice_experts
 from ktransformers.weights.sources import open_weights
 from ktransformers.weights.tensor import InMemoryModel
-from ktransformers.weights.types import FLOAT_TYPES, TYPES
+from ktransformers.weights.types import TYPES
+
+_QUANTIZE = 'Most of it would be held as floats: use the default rules with quantize="q8_0" or "q4_0", or a GGUF file.'
 
 
 @dataclass(frozen=True)
@@ -71,28 +73,18 @@ class Plan:
             budget.check(device)
         needed, available = self.bytes_by_device().get(CPU, 0), devices.available_memory(CPU) + freed
         if needed > available:
-            raise KTransformersError(
-                f"the model needs {format_bytes(needed)} of memory on cpu, and {format_bytes(available)} is "
-                f"available. {self._advice()}"
-            )
-
-    def _advice(self) -> str:
-        tensors = [tensor for placement in self.placements.values() for tensor in placement.tensors]
-        floats = [tensor for tensor in tensors if tensor.type in FLOAT_TYPES]
-        if 2 * sum(tensor.bytes for tensor in floats) < sum(tensor.bytes for tensor in tensors):
-            return "Use a smaller quantization."
-        return (
-            'Most of it would be held as floats: use the default rules with quantize="q8_0" or "q4_0", or a GGUF file.'
-        )
+            advice = _QUANTIZE if is_mostly_floats(self.placements.values()) else "Use a smaller quantization."
+            sizes = f"{format_bytes(needed)} of memory on cpu, and {format_bytes(available)} is available"
+            raise KTransformersError(f"the model needs {sizes}. {advice}")
 
 
 def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | InMemoryModel, options: Options) -> Plan:
     """Changes neither the model nor the options, and reads no weight."""
     checkpoint, gpu_source = _open_checkpoints(model, weights, options)
-    device_map, cpu_only = _device_map(model, rule_file, options), options.device == "cpu"
-    placements = place_modules(model, rule_file, checkpoint, device_map, cpu_only)
+    device_map = _device_map(model, rule_file, options)
+    placements = place_modules(model, rule_file, checkpoint, device_map)
     if _leaves_devices_to_us(rule_file, options) and device_map.default != CPU:
-        placements = place_modules(model, rule_file, checkpoint, _auto_device_map(model, placements, options), cpu_only)
+        placements = place_modules(model, rule_file, checkpoint, _auto_device_map(model, placements, options))
 
     used = dict.fromkeys(each.input_device for each in placements.values() if each.tensors)
     gpus = [device for device in used if device != CPU]
@@ -108,7 +100,7 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | InM
         placements[layer.key] = layer.place(placements[layer.key], budgets[layer.gpu].experts_per_layer)
 
     tiers = plan_tiers(model, placements, options.fuse)
-    nodes = _plan_node_memory(placements, checkpoint)
+    nodes = _plan_node_memory(placements, checkpoint.cpu.nodes)
     plan = Plan(rule_file, checkpoint, placements, tiers, budgets, nodes, exact_tensors(model), router_tensors(model))
     _warn_of_unused_rules(model, plan)
     _warn_of_unused_gpus(plan, options)
@@ -116,13 +108,13 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | InM
     return plan
 
 
-def _plan_node_memory(placements: Mapping[str, Placement], checkpoint: Checkpoint) -> list[NodeMemory]:
-    if not (nodes := checkpoint.cpu.nodes):
+def _plan_node_memory(placements: Mapping[str, Placement], nodes: list[native.Node]) -> list[NodeMemory]:
+    if not nodes:
         return []
     experts, others = [0] * len(nodes), 0
     for placement in (each for each in placements.values() if each.device == CPU):
         if placement.experts:
-            slicing = slice_experts(placement.experts.matrices(checkpoint)[-1], nodes)
+            slicing = slice_experts(placement.packed["down_proj"][0], nodes)
             experts = [size + round(placement.bytes * slicing.fraction(index)) for index, size in enumerate(experts)]
         else:
             others += placement.bytes
@@ -148,13 +140,14 @@ def _open_checkpoints(
 
 
 def _device_map(model: PreTrainedModel, rule_file: RuleFile, options: Options) -> DeviceMap:
+    device_map = DeviceMap(devices.resolve(options.device or devices.AUTO), is_cpu_only=options.device == "cpu")
     starts = {
-        layer: named_device(name, rule.where, "transfer_map", options.device == "cpu")
+        layer: device_map.resolve(name, rule.where, "transfer_map")
         for rule in rule_file.rules
         if rule.transfer_map and any(key and rule.matches(key, module) for key, module in model.named_modules())
         for layer, name in rule.transfer_map.items()
     }
-    return DeviceMap(devices.resolve(options.device or devices.AUTO), starts)
+    return replace(device_map, starts=starts)
 
 
 def _leaves_devices_to_us(rule_file: RuleFile, options: Options) -> bool:
@@ -196,12 +189,11 @@ def _warn_of_unused_gpus(plan: Plan, options: Options) -> None:
     elif old := next((gpu_at(device) for device in plan.budgets if gpu_at(device).obstacle), None):
         warn(f"our kernels cannot run on {old.name}: {old.obstacle}. It runs the stock modules, in bf16.")
     if options.deferred_experts and set(plan.tiers.devices.values()) <= {CPU}:
-        warn(
-            f"deferred_experts has no effect, since all layers run as modules: {next(iter(plan.tiers.obstacles), '')}."
-        )
+        obstacle = next(iter(plan.tiers.obstacles), "")
+        warn(f"deferred_experts has no effect, since all layers run as modules: {obstacle}.")
     for each in plan.placements.values():
-        if each.operator and is_shipped(each.operator) and each.prefill_device not in (None, each.device, each.gpu):
-            assert each.rule is not None
+        is_ignored = each.prefill_device not in (None, each.device, each.gpu)
+        if is_ignored and each.rule and each.operator and is_shipped(each.operator):
             warn(f"{each.rule.where}: prefill_device has no effect on {each.key}, whose weights stay on {each.device}.")
             break
 

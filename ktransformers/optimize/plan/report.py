@@ -30,7 +30,7 @@ def report(plan: Plan) -> dict[str, Any]:
         "rules": str(plan.rule_file.path),
         "isa": plan.checkpoint.cpu.isa,
         "threads": plan.checkpoint.cpu.threads,
-        "numa_nodes": [_node(load) for load in plan.node_memory],
+        "numa_nodes": [_node(memory) for memory in plan.node_memory],
         "modules": [_entry(group) for group in ordered],
         "translations": _translations(plan),
         "tiers": _tiers(plan),
@@ -56,9 +56,9 @@ def _translations(plan: Plan) -> list[dict[str, Any]]:
     return sorted(entries, key=lambda entry: entry["rule"] or math.inf)
 
 
-def _node(load: NodeMemory) -> dict[str, Any]:
-    where = {"node": load.node.id, "threads": load.node.threads, "cpus": fold(load.node.cpus)}
-    return where | {"bytes": load.bytes, "experts": load.experts, "available": load.available}
+def _node(memory: NodeMemory) -> dict[str, Any]:
+    where = {"node": memory.node.id, "threads": memory.node.threads, "cpus": fold(memory.node.cpus)}
+    return where | {"bytes": memory.bytes, "experts": memory.experts, "available": memory.available}
 
 
 def _budget(budget: VramBudget | None) -> dict[str, int]:
@@ -71,10 +71,8 @@ def _budget(budget: VramBudget | None) -> dict[str, int]:
 def _tiers(plan: Plan) -> list[dict[str, Any]]:
     layers = defaultdict(list)
     for index, obstacle in enumerate(plan.tiers.obstacles):
-        tier = (
-            ("modules", obstacle) if obstacle else ("native", _native_reason(plan.tiers.native_specs[index].paged[0]))
-        )
-        layers[tier].append(index)
+        reason = obstacle or _native_reason(plan.tiers.specs[index].paged[0])
+        layers["modules" if obstacle else "native", reason].append(index)
     return [{"layers": fold(indices), "tier": tier, "reason": reason} for (tier, reason), indices in layers.items()]
 
 

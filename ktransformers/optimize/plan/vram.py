@@ -1,4 +1,7 @@
-"""Fills each GPU: the layers' own weights, the cache and working memory, and then as many experts as fit."""
+"""Fills each GPU: the layers' own weights, the cache and working memory, and then as many experts as fit.
+
+It also refuses the GPU options that cannot be honoured.
+"""
 
 import importlib.util
 from collections import Counter
@@ -16,16 +19,20 @@ from ktransformers.kernels import devices
 from ktransformers.kernels.devices import CPU
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.base_operator import PackedExperts
-from ktransformers.operators.experts import StockExperts
+from ktransformers.operators.experts import StockExperts, count_experts
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.expert_profile import read_expert_profile
-from ktransformers.optimize.plan.placement import Placement, PlannedTensor
+from ktransformers.optimize.plan.placement import Placement, PlannedTensor, is_mostly_floats
 from ktransformers.runtime.gpu_resources import GpuExperts, GpuSetup
 from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, CacheSpec, Capacity
 from ktransformers.runtime.rope import context_limit
 from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.packed import packed_bytes
-from ktransformers.weights.types import FLOAT_TYPES
+
+RESERVE = 1 << 30  # for the kernels' code, graphs, libraries' workspaces and the allocator's slack
+_STREAM_BUFFER = 1 << 28
+_CONTEXTS = (32768, 16384, 8192, 4096)  # by default, the first that fits
+_CHUNKS = (8192, 4096, 2048, 1024)  # likewise. Experts are streamed once for each chunk, so larger is faster.
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,10 @@ class HybridLayer:
     def is_streamed(self, requested: int) -> bool:
         return self.may_stream and self.gpu_count(requested) < self.experts.count
 
+    def stream_buffer_bytes(self) -> int:
+        """Room for a whole number of experts, of the largest projection."""
+        return self.projection_bytes * min(self.experts.count, max(1, _STREAM_BUFFER // self.projection_bytes))
+
     def place(self, placement: Placement, requested: int) -> Placement:
         ids = self.ranking[: self.gpu_count(requested)]
         placement = replace(placement, gpu_experts=GpuExperts(ids, self.is_streamed(requested), self.source))
@@ -58,12 +69,6 @@ class HybridLayer:
             return placement
         # Nothing is left for the CPU, and so nothing stays in RAM.
         return replace(placement, device=self.gpu, gpu=None, op=self.experts.gpu_op, tensors=self.gpu_tensors)
-
-
-def expert_counts(model: PreTrainedModel) -> dict[str, int]:
-    """The number in each experts module, by its key. `model` is the stock one, before a plan acts."""
-    keys = [key for key, module in model.named_modules() if isinstance(module, StockExperts)]
-    return {key: len(model.get_parameter(f"{key}.down_proj")) for key in keys}
 
 
 def find_hybrid_layers(
@@ -74,7 +79,7 @@ def find_hybrid_layers(
     options: Options,
 ) -> list[HybridLayer]:
     profile = options.expert_profile
-    rankings = {} if profile is None else read_expert_profile(profile, expert_counts(model))
+    rankings = {} if profile is None else read_expert_profile(profile, count_experts(model))
     return [
         HybridLayer(
             key=key,
@@ -90,41 +95,6 @@ def find_hybrid_layers(
         for key, placement in placements.items()
         if placement.gpu and (experts := placement.experts)
     ]
-
-
-def check_gpu_options(model: PreTrainedModel, hybrids: Sequence[HybridLayer], uses_gpu: bool, options: Options) -> None:
-    reason = "no layer has experts in RAM beside a GPU" if uses_gpu else "no GPU is used"
-    for name, off in (("gpu_experts", 0), ("deferred_experts", 0), ("refresh_gpu_experts", False)):
-        if getattr(options, name) and not hybrids:
-            raise OptionError(f"{name}={getattr(options, name)} cannot be honoured: {reason}.", name, off)
-
-    top_k = active_experts(model.config)
-    if (deferred := options.deferred_experts) and top_k and deferred >= top_k:
-        problem = f"deferred_experts={deferred} would defer all of a token's {top_k} experts. The most is {top_k - 1}."
-        raise OptionError(problem, "deferred_experts", top_k - 1)
-    if (most := min((layer.experts.count for layer in hybrids), default=None)) and (options.gpu_experts or 0) > most:
-        problem = f"gpu_experts={options.gpu_experts} is more than the {most} experts that a layer has."
-        raise OptionError(problem, "gpu_experts", most)
-
-    name = "refresh_gpu_experts"
-    if options.refresh_gpu_experts and not any(layer.may_stream for layer in hybrids):
-        raise OptionError(f"{name} learns from streamed prompts, and streaming is turned off.", name, False)
-    if options.refresh_gpu_experts and any(layer.source for layer in hybrids):
-        problem = f"{name} takes experts from RAM, but with expert_weights the GPU's are from another source."
-        raise OptionError(problem, name, False)
-
-    name, backend = "attention_backend", options.attention_backend
-    if backend in ("flashinfer", "triton") and not uses_gpu:
-        raise OptionError(f"{name}={backend!r} cannot be honoured: {reason}.", name, "auto")
-    if backend in ("flashinfer", "triton") and not importlib.util.find_spec(backend):
-        package = "flashinfer-python==0.7.8" if backend == "flashinfer" else backend
-        raise OptionError(f"{name}={backend!r} is not installed. Run `pip install {package}`.", name, "auto")
-
-
-RESERVE = 1 << 30  # for the kernels' code, graphs, libraries' workspaces and the allocator's slack
-_STREAM_BUFFER = 1 << 28
-_CONTEXTS = (32768, 16384, 8192, 4096)  # by default, the first that fits
-_CHUNKS = (8192, 4096, 2048, 1024)  # likewise. Experts are streamed once for each chunk, so larger is faster.
 
 
 @dataclass(frozen=True)
@@ -186,17 +156,13 @@ class VramPlanner:
         config = model.config.get_text_config()
         self._hidden_size = getattr(config, "hidden_size", 0)
 
-        modules = dict(model.named_modules())
         self.layer_bytes: Counter[int | None] = Counter()  # of weights; under None, of those outside the layers
+        for placement in self._placements:
+            self.layer_bytes[layer_index(placement.key)] += placement.bytes
         widths = {"hidden": 8 * self._hidden_size}  # a token's activations, which the layers share
-        for placement in placements.values():
-            module, layer = modules[placement.key], layer_index(placement.key)
-            if device not in (placement.device, placement.gpu):
-                continue
-            if placement.device == device:
-                self.layer_bytes[layer] += placement.bytes
-            if layer is not None:
-                name = placement.key.rpartition(".")[2]
+        for key, module in model.named_modules():
+            if layer_index(key) is not None and device in (placements[key].device, placements[key].gpu):
+                name = key.rpartition(".")[2]
                 widths[name] = max(widths.get(name, 0), _working_width(name, module, config))
         self._token_working_bytes = 2 * sum(widths.values())
 
@@ -215,7 +181,7 @@ class VramPlanner:
     def budget(self, context: int, chunk: int, experts_per_layer: int) -> VramBudget:
         options, context = self._options, -(-context // BLOCK_SIZE) * BLOCK_SIZE
         streamed = [layer for layer in self._hybrids if layer.is_streamed(experts_per_layer)]
-        buffer = max(map(_buffer_bytes, streamed), default=0)
+        buffer = max((layer.stream_buffer_bytes() for layer in streamed), default=0)
         chunk = max(min(chunk, max(context, _CHUNKS[-1])), options.gpu_prefill_threshold * 2 if streamed else 0)
         whole_prompt = 3 * 2 * self._hidden_size * context  # its embeddings, and the results before and after the norm
         in_flight = min(chunk, context) if self._is_chunked else context * 3 // 2
@@ -260,15 +226,8 @@ class VramPlanner:
             if context := next((each for each in contexts if self.budget(each, _CHUNKS[-1], experts).fits), None):
                 also = " and gpu_experts=0" if experts != budget.experts_per_layer else ""
                 return f"It fits with max_context={context}{also}."
-        tensors = (tensor for placement in self._placements for tensor in placement.tensors)
-        floats = sum(tensor.bytes for tensor in tensors if tensor.type in FLOAT_TYPES)
-        smaller = 'quantize="q8_0" or "q4_0"' if 2 * floats > budget.weights else "a smaller quantization"
+        smaller = 'quantize="q8_0" or "q4_0"' if is_mostly_floats(self._placements) else "a smaller quantization"
         return f'It runs with device="cpu". For the GPU, use {smaller}, or rules that place less there.'
-
-
-def _buffer_bytes(layer: HybridLayer) -> int:
-    """Room for a whole number of experts, of the largest projection."""
-    return layer.projection_bytes * min(layer.experts.count, max(1, _STREAM_BUFFER // layer.projection_bytes))
 
 
 def _working_width(name: str, module: Any, config: Any) -> int:
@@ -279,3 +238,32 @@ def _working_width(name: str, module: Any, config: Any) -> int:
     if isinstance(module, nn.Linear) and name != "kv_b_proj":
         return module.out_features + module.in_features
     return 0
+
+
+def check_gpu_options(model: PreTrainedModel, hybrids: Sequence[HybridLayer], uses_gpu: bool, options: Options) -> None:
+    reason = "no layer has experts in RAM beside a GPU" if uses_gpu else "no GPU is used"
+    for name, off in (("gpu_experts", 0), ("deferred_experts", 0), ("refresh_gpu_experts", False)):
+        if getattr(options, name) and not hybrids:
+            raise OptionError(f"{name}={getattr(options, name)} cannot be honoured: {reason}.", name, off)
+
+    top_k = active_experts(model.config)
+    if (deferred := options.deferred_experts) and top_k and deferred >= top_k:
+        problem = f"deferred_experts={deferred} would defer all of a token's {top_k} experts. The most is {top_k - 1}."
+        raise OptionError(problem, "deferred_experts", top_k - 1)
+    if (most := min((layer.experts.count for layer in hybrids), default=None)) and (options.gpu_experts or 0) > most:
+        problem = f"gpu_experts={options.gpu_experts} is more than the {most} experts that a layer has."
+        raise OptionError(problem, "gpu_experts", most)
+
+    name = "refresh_gpu_experts"
+    if options.refresh_gpu_experts and not any(layer.may_stream for layer in hybrids):
+        raise OptionError(f"{name} learns from streamed prompts, and streaming is turned off.", name, False)
+    if options.refresh_gpu_experts and any(layer.source for layer in hybrids):
+        problem = f"{name} takes experts from RAM, but with expert_weights the GPU's are from another source."
+        raise OptionError(problem, name, False)
+
+    name, backend = "attention_backend", options.attention_backend
+    if backend in ("flashinfer", "triton") and not uses_gpu:
+        raise OptionError(f"{name}={backend!r} cannot be honoured: {reason}.", name, "auto")
+    if backend in ("flashinfer", "triton") and not importlib.util.find_spec(backend):
+        package = "flashinfer-python==0.7.8" if backend == "flashinfer" else backend
+        raise OptionError(f"{name}={backend!r} is not installed. Run `pip install {package}`.", name, "auto")
