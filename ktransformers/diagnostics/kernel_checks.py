@@ -1,7 +1,7 @@
 """The checks that `doctor` runs: those of loading, and every CPU kernel against plain Python on random weights."""
 
-import math
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from functools import cache, partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from ktransformers.kernels.devices import Gpu
 from ktransformers.kernels.gpu.attention import GroupedShape, LatentShape, Shape, check_backend, has_flashinfer
 from ktransformers.kernels.isa import check_isa
 from ktransformers.kernels.self_check import require_close
+from ktransformers.runtime.experts.backend import Gating
 from ktransformers.weights import types
 from ktransformers.weights.loader import check_gpu_linear
 from ktransformers.weights.packed import PackedMatrix
@@ -26,15 +27,12 @@ _EXPERT_TOLERANCES = {"BF16": _FP32_SUMS, "Q4_K": _INT8_ACTIVATIONS, "INT4_G128"
 _EXPERTS, _EXPERT_WIDTH = 4, 256
 _ROWS = 75  # which end inside a panel
 _CPU_BATCHES = (1, 70)  # decode and prefill have kernels of their own
-# Each type and tiling takes seconds to compile, so there is one type of each kind, and only one gets every tiling.
-_GPU_BATCHES = {"INT4_G128": (1, 40, 140)} | dict.fromkeys(
-    ("BF16", "FP8_G128", "Q8_0", "Q4_K", "IQ2_XS", "MXFP4"), (1,)
-)
+# Each type and tiling takes seconds to compile, so there is one type of each kind, and only the first has all tilings.
+_GPU_TYPES = ("INT4_G128", "BF16", "FP8_G128", "Q8_0", "Q4_K", "IQ2_XS", "MXFP4")
 _SHAPES: dict[str, Shape] = {
     "latent": LatentShape(16, 512, 64, 192**-0.5),
     "grouped": GroupedShape(8, 2, 128, 128**-0.5),
 }
-_SILU = (1.0, 0.0, math.inf, math.inf, math.inf, 0.0)
 _GROUP_TYPES = [
     types.group_type(element, columns, dtype, has_zero_points)
     for element in (*types.INTEGERS.values(), types.FP8, types.MXFP4)
@@ -62,7 +60,7 @@ def _gpu_checks(gpu: Gpu) -> Checks:
 
     cpu = native.Cpu(native.supported_isas()[0], 1)
     return {
-        **{f"linear {type}": partial(_check_gpu_linear, gpu, cpu, type) for type in _GPU_BATCHES},
+        **{f"linear {type}": partial(_check_gpu_linear, gpu, cpu, type) for type in _GPU_TYPES},
         "experts INT4_G128": partial(_check_gpu_experts, gpu, cpu, "INT4_G128"),
         **{
             f"{kind} attention by {backend}": partial(check_backend, gpu, [shape], backend)
@@ -82,7 +80,7 @@ def _check_cpu_linear(cpu: native.Cpu, type: str) -> None:
 
 def _check_gpu_linear(gpu: Gpu, cpu: native.Cpu, type: str) -> None:
     matrix, _ = random_weights(cpu, type, 1, _ROWS, 1024)  # enough columns to be split
-    for tokens in _GPU_BATCHES[type]:
+    for tokens in (1, 40, 140) if type == _GPU_TYPES[0] else (1,):
         check_gpu_linear(gpu, matrix, tokens, _ROWS, _BF16_ROUNDING, "worst row")
 
 
@@ -104,9 +102,9 @@ def _check_gpu_experts(gpu: Gpu, cpu: native.Cpu, type: str) -> None:
     hidden, topk_ids, topk_weights = (x.to(gpu.device) for x in (hidden.bfloat16(), topk_ids.int(), topk_weights))
     expert_map = torch.arange(_EXPERTS, dtype=torch.int32, device=gpu.device)
     pieces = [[(matrix.bytes().to(gpu.device), Segments(topk_ids.flatten(), expert_map))] for matrix in matrices]
-    kernels = ExpertKernels([Multiplier(gpu, type, *each.shape) for each in values], [None] * 3, _SILU)
+    kernels = ExpertKernels([Multiplier(gpu, type, *each.shape) for each in values], [None] * 3, astuple(Gating()))
     results, out = hidden.new_empty((topk_ids.numel(), _EXPERT_WIDTH)), torch.empty_like(hidden)
-    kernels.apply(hidden, topk_ids.flatten(), pieces.__getitem__, results)
+    kernels.apply(hidden, topk_ids.flatten(), pieces, results)
     combine(gpu, results, topk_ids, topk_weights, expert_map, None, out)
     _require_close(out, expected, 3 * _BF16_ROUNDING)
 

@@ -8,7 +8,7 @@ import re
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -34,7 +34,6 @@ class Gpu:
         self.capability: tuple[int, int] = properties.major, properties.minor
         self.multiprocessors: int = properties.multi_processor_count
         self.total_memory: int = properties.total_memory
-        self._side_stream: torch.cuda.Stream | None = None
 
     @property
     def obstacle(self) -> str | None:
@@ -64,7 +63,7 @@ class Gpu:
         try:
             # The outer stream is restored even if the capture fails, which torch.cuda.graph does not do.
             with self.current(), torch.cuda.stream(torch.cuda.current_stream(self.device)):
-                capturing = torch.cuda.graph(graph, stream=self._side(), capture_error_mode="thread_local")
+                capturing = torch.cuda.graph(graph, stream=self._side_stream, capture_error_mode="thread_local")
                 with capturing:
                     work()
         finally:
@@ -92,7 +91,7 @@ class Gpu:
             if os.getpid() == process:  # a forked child has no context
                 with self.current():
                     try:
-                        self._side().synchronize()  # the last copy from it
+                        self._side_stream.synchronize()  # the last copy from it
                         torch.cuda.current_stream().synchronize()
                     finally:
                         driver.cuMemHostUnregister(address)
@@ -106,7 +105,7 @@ class Gpu:
 
     def on_side_stream(self) -> AbstractContextManager[Any]:
         """What is enqueued inside runs beside the current stream's work."""
-        return torch.cuda.stream(self._side())
+        return torch.cuda.stream(self._side_stream)
 
     def mark(self) -> Any:
         """The point that the current stream has been filled to."""
@@ -119,9 +118,9 @@ class Gpu:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
-    def _side(self) -> torch.cuda.Stream:
-        self._side_stream = self._side_stream or torch.cuda.Stream(self.device)
-        return self._side_stream
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
 
 
 @cache

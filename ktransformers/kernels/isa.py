@@ -28,9 +28,8 @@ def select_isa(bf16_products: bool = False) -> str:
     supported = native.supported_isas()
     first = os.environ.get("KTRANSFORMERS_ISA", "").strip().lower() or supported[0]
     if first not in supported:
-        lacking = (
-            f"this CPU lacks {first}, or the operating system has not enabled it. It runs: {', '.join(supported)}."
-        )
+        runs = ", ".join(supported)
+        lacking = f"this CPU lacks {first}, or the operating system has not enabled it. It runs: {runs}."
         problem = lacking if first in _NAMES else unknown_name("instruction set", first, supported)
         raise KTransformersError(f"KTRANSFORMERS_ISA: {problem}")
 

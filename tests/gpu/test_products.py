@@ -136,6 +136,6 @@ def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):
 
     results, out = hidden.new_empty((ids.numel(), width)), torch.empty_like(hidden)
     with no_host_sync():
-        kernels.apply(hidden, ids.flatten(), pieces, results)
+        kernels.apply(hidden, ids.flatten(), list(map(pieces, range(3))), results)
         combine(gpu, results, ids, weights, expert_map, rest, out)
     assert_close(out, expected, roundings=3)

@@ -1,6 +1,6 @@
 """Routed experts on a GPU, in any weight format. A pair is one token with one of its experts."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -106,32 +106,31 @@ def _is_among_best(
     return tl.sum(beats.to(tl.int32), 1, keep_dims=True) < TOP_GROUPS
 
 
-GATE, UP, DOWN = range(3)
-
-# For one of those three: experts' matrices on the GPU, each with the pairs that they serve.
-Pieces = Callable[[int], Iterable[tuple[torch.Tensor, Segments]]]
+# For one projection: experts' matrices on the GPU, each with the pairs that they serve.
+Pieces = Iterable[tuple[torch.Tensor, Segments]]
 
 
 @dataclass(frozen=True)
 class ExpertKernels:
-    """All about a layer's experts but their matrices."""
+    """All about a layer's experts but their matrices. Sequences are in the order gate, up, down."""
 
     multipliers: Sequence[Multiplier]
     biases: Sequence[torch.Tensor | None]
     gating: tuple[float, ...]
 
-    def apply(self, hidden: torch.Tensor, experts: torch.Tensor, pieces: Pieces, out: torch.Tensor) -> None:
+    def apply(self, hidden: torch.Tensor, experts: torch.Tensor, pieces: Sequence[Pieces], out: torch.Tensor) -> None:
         """Writes the rows of `out` [pairs, hidden] that the pieces serve. `experts` is each pair's."""
+
+        def project(projection: int, inputs: Inputs, target: torch.Tensor) -> None:
+            for matrices, segments in pieces[projection]:
+                self.multipliers[projection].multiply(matrices, inputs, self.biases[projection], target, segments)
+
         gate, up, down = self.multipliers
         gated, factors = (hidden.new_empty((len(experts), gate.rows)) for _ in range(2))
         inputs = gate.shuffle(hidden, experts=experts)
-        self._project(GATE, inputs, pieces, gated)
-        self._project(UP, inputs if up.orders is gate.orders else up.shuffle(hidden, experts=experts), pieces, factors)
-        self._project(DOWN, down.shuffle(gated, factors, self.gating), pieces, out)
-
-    def _project(self, projection: int, inputs: Inputs, pieces: Pieces, out: torch.Tensor) -> None:
-        for matrices, segments in pieces(projection):
-            self.multipliers[projection].multiply(matrices, inputs, self.biases[projection], out, segments)
+        project(0, inputs, gated)
+        project(1, inputs if up.orders is gate.orders else up.shuffle(hidden, experts=experts), factors)
+        project(2, down.shuffle(gated, factors, self.gating), out)
 
 
 def sort_pairs(experts: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:

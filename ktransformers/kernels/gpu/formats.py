@@ -33,6 +33,25 @@ class Format:
     step_columns: int  # decoded at a time
     scale_type: Any
 
+    @classmethod
+    def of(cls, name: str) -> "Format":
+        columns = native.tile_columns()[name]
+        tile = columns, native.packed_bytes(name, 1, 16, columns)
+        if name in ("F32", "F16", "BF16"):
+            return cls("FLOAT", 16, *tile, 64, {"F32": tl.float32, "F16": tl.float16, "BF16": tl.bfloat16}[name])
+        if name.startswith("FP8"):
+            return cls("FP8", 8, *tile, columns, tl.float32)
+        if name in ("INT4_G128", "INT4_G64"):
+            return cls("MARLIN", 4, *tile, columns, tl.float32)
+        if name == "INT4_G32_SYM":
+            return cls("Q_0", 4, *tile, 256, tl.bfloat16)
+        if name.startswith("INT"):
+            scale_type = {"F16": tl.float16, "BF16": tl.bfloat16}.get(name.rpartition("_")[2], tl.float32)
+            return cls("INT", int(name[3]), *tile, 256 if name[3] == "4" else 128, scale_type)
+        if name.startswith("Q"):
+            return cls(f"Q{name[2:]}", int(name[1]), *tile, 128 if name == "Q8_0" else 256, tl.float16)
+        return cls(name.removesuffix("_G32"), 4, *tile, 256, tl.float16)
+
     @property
     def step_order(self) -> NDArray[np.int64]:
         """The column at each place of a step."""
@@ -42,25 +61,6 @@ class Format:
         if self.family in ("FLOAT", "FP8"):
             return columns
         return columns.reshape(-1, 16, 2).transpose(1, 0, 2).ravel()
-
-
-def format_of(name: str) -> Format:
-    columns = native.tile_columns()[name]
-    tile = columns, native.packed_bytes(name, 1, 16, columns)
-    if name in ("F32", "F16", "BF16"):
-        return Format("FLOAT", 16, *tile, 64, {"F32": tl.float32, "F16": tl.float16, "BF16": tl.bfloat16}[name])
-    if name.startswith("FP8"):
-        return Format("FP8", 8, *tile, columns, tl.float32)
-    if name in ("INT4_G128", "INT4_G64"):
-        return Format("MARLIN", 4, *tile, columns, tl.float32)
-    if name == "INT4_G32_SYM":
-        return Format("Q_0", 4, *tile, 256, tl.bfloat16)
-    if name.startswith("INT"):
-        scale_type = {"F16": tl.float16, "BF16": tl.bfloat16}.get(name.rpartition("_")[2], tl.float32)
-        return Format("INT", int(name[3]), *tile, 256 if name[3] == "4" else 128, scale_type)
-    if name.startswith("Q"):
-        return Format(f"Q{name[2:]}", int(name[1]), *tile, 128 if name == "Q8_0" else 256, tl.float16)
-    return Format(name.removesuffix("_G32"), 4, *tile, 256, tl.float16)
 
 
 def table_of(name: str) -> NDArray[np.int32]:

@@ -112,19 +112,27 @@ class Handoff:
         token's `deferred` experts of least weight are computed after this job's result, and added to the next job's.
         """
         self._check_order()
-        self._check_inputs(experts, hidden, topk_ids, topk_weights, expert_map, deferred)
+        if not 0 < (tokens := len(hidden)) <= self.max_tokens:
+            raise ValueError(f"{tokens} tokens are submitted, and 1 to {self.max_tokens} fit")
+        if not 0 <= deferred < self.top_k:
+            raise ValueError(f"{deferred} of a token's {self.top_k} experts cannot be deferred")
+        _require("hidden", hidden, torch.bfloat16, tokens, self.hidden_size)
+        _require("topk_ids", topk_ids, torch.int32, tokens, self.top_k)
+        _require("topk_weights", topk_weights, torch.float32, tokens, self.top_k)
+        _require("expert_map", expert_map, torch.int32, experts.count)
+
         if experts not in self._layers:
             self._layers[experts] = self._mailbox.add_layer(experts)
         self.gpu.launch(
             post_kernel,
-            (len(hidden), triton.cdiv(self.hidden_size, _BLOCK)),
+            (tokens, triton.cdiv(self.hidden_size, _BLOCK)),
             *(hidden.contiguous(), topk_ids.contiguous(), topk_weights.contiguous(), expert_map),
             *(self._hidden, self._ids, self._weights, self._header, self._done),
             *(self._layers[experts], deferred, experts.count, self.top_k, self.hidden_size),
             CHOICES=max(32, triton.next_power_of_2(self.top_k)),
             BLOCK=_BLOCK,
         )
-        self._submitted_tokens = len(hidden)
+        self._submitted_tokens = tokens
         if self._worker:
             self._expect(1)
             with self.gpu.current():
@@ -218,28 +226,10 @@ class Handoff:
         if self._captured_jobs is None and self.gpu.is_capturing():
             raise RuntimeError("work that submits must be captured by Handoff.capture")
 
-    def _check_inputs(
-        self,
-        experts: native.Experts,
-        hidden: torch.Tensor,
-        topk_ids: torch.Tensor,
-        topk_weights: torch.Tensor,
-        expert_map: torch.Tensor | None,
-        deferred: int,
-    ) -> None:
-        tokens = len(hidden)
-        if not 0 < tokens <= self.max_tokens:
-            raise ValueError(f"{tokens} tokens are submitted, and 1 to {self.max_tokens} fit")
-        if not 0 <= deferred < self.top_k:
-            raise ValueError(f"{deferred} of a token's {self.top_k} experts cannot be deferred")
-        for name, tensor, dtype, shape in (
-            ("hidden", hidden, torch.bfloat16, (tokens, self.hidden_size)),
-            ("topk_ids", topk_ids, torch.int32, (tokens, self.top_k)),
-            ("topk_weights", topk_weights, torch.float32, (tokens, self.top_k)),
-            ("expert_map", expert_map, torch.int32, (experts.count,)),
-        ):
-            if tensor is not None and (tensor.dtype, tensor.shape) != (dtype, shape):
-                raise ValueError(f"{name} is {tensor.dtype} {tuple(tensor.shape)}, expected {dtype} {shape}")
+
+def _require(name: str, tensor: torch.Tensor | None, dtype: torch.dtype, *shape: int) -> None:
+    if tensor is not None and (tensor.dtype, tensor.shape) != (dtype, shape):
+        raise ValueError(f"{name} is {tensor.dtype} {tuple(tensor.shape)}, expected {dtype} {shape}")
 
 
 def open_handoff(gpu: Gpu, cpu: native.Cpu, hidden_size: int, top_k: int, max_tokens: int) -> Handoff:

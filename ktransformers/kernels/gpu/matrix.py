@@ -13,15 +13,7 @@ from triton import cdiv, next_power_of_2
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import HOPPER, Gpu
-from ktransformers.kernels.gpu.formats import (
-    Format,
-    format_of,
-    read_axes,
-    read_nibbles,
-    read_step,
-    rows_within,
-    table_of,
-)
+from ktransformers.kernels.gpu.formats import Format, read_axes, read_nibbles, read_step, rows_within, table_of
 
 _FEW_TOKENS = 16
 _FUSED_TOKENS = 128  # for more, it pays to dequantize the weights once and leave the product to cuBLAS
@@ -83,7 +75,7 @@ class Multiplier:
         self, gpu: Gpu, type: str, count: int, rows: int, columns: int, orders: NDArray[np.int32] | None = None
     ) -> None:
         self.gpu, self.count, self.rows, self.columns = gpu, count, rows, columns
-        self.format = format_of(type)
+        self.format = Format.of(type)
         self._tiles = cdiv(columns, self.format.tile_columns)
         self._steps = cdiv(columns, self.format.step_columns)
         self._table = _table(gpu, type)
@@ -127,9 +119,8 @@ class Multiplier:
         """`out` is contiguous, and has one or several rows for each of the inputs."""
         count, listed = len(out), 0 if segments is None else len(segments.experts)
         is_sorted = segments is not None and segments.bounds is not None
-        tiling = choose_tiling(
-            self.gpu.capability, self.format, count // self.count if is_sorted else 1 if segments else count
-        )
+        tokens_per_matrix = count // self.count if is_sorted else 1 if segments else count
+        tiling = choose_tiling(self.gpu.capability, self.format, tokens_per_matrix)
         # Each sorted expert may end in a block that is not full.
         blocks = listed + (0 if segments and not is_sorted else cdiv(count, tiling.tokens))
         programs = blocks, cdiv(self.rows, tiling.rows)

@@ -90,10 +90,8 @@ def _rotate_kernel(
     is_inside, row = (head < heads) & (pair < pairs), x + token * token_stride + head * head_stride
     first = tl.load(row + (pair if READS_HALVES else 2 * pair), is_inside).to(tl.float32)
     second = tl.load(row + (pair + pairs if READS_HALVES else 2 * pair + 1), is_inside).to(tl.float32)
-    cosine, sine = (
-        tl.load(cos + token * table_stride + pair, pair < pairs),
-        tl.load(sin + token * table_stride + pair, pair < pairs),
-    )
+    cosine = tl.load(cos + token * table_stride + pair, pair < pairs)
+    sine = tl.load(sin + token * table_stride + pair, pair < pairs)
     tl.debug_barrier()  # one thread writes where another reads
     tl.store(row + (pair if WRITES_HALVES else 2 * pair), first * cosine - second * sine, is_inside)
     tl.store(row + (pair + pairs if WRITES_HALVES else 2 * pair + 1), second * cosine + first * sine, is_inside)

@@ -98,7 +98,7 @@ def apply_stock_gate(experts: Any, gate: torch.Tensor, up: torch.Tensor) -> torc
 
 
 def identify_gating(experts: Any) -> Gating | None:
-    """None if the kernel cannot do all that the module does between its projections. Its flags do not tell."""
+    """The kernel's form of what a module does between its projections, if any. Its flags do not tell, so we try."""
     if not experts.has_gate or getattr(experts, "has_post_expert_norm", False):
         return None
     if any(next(child.parameters(), None) is not None for child in experts.children()):

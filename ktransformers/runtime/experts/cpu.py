@@ -18,32 +18,23 @@ from ktransformers.runtime.experts.backend import (
     apply_stock_gate,
     identify_gating,
 )
-from ktransformers.weights import views
-from ktransformers.weights.packed import (
-    PackedMatrix,
-    Progress,
-    SlicedMatrix,
-    column_orders,
-    pack_by_columns,
-    pack_by_rows,
-    packed_bytes,
-    slice_experts,
-)
+from ktransformers.weights import packed, views
+from ktransformers.weights.packed import PackedMatrix, Progress, SlicedMatrix
 from ktransformers.weights.tensor import LazyTensor
 
 
 def pack_experts(cpu: native.Cpu, projections: Iterable[LazyTensor], progress: Progress) -> list[SlicedMatrix]:
     """Packs gate, if there is one, up and down, each in one slice for every range of the intermediate dimension."""
     *inputs, down = projections
-    if (orders := column_orders(down)) is not None:
+    if (orders := packed.column_orders(down)) is not None:
         # The rows that feed down take on its order, and so nothing has to be permuted between them.
         sources = (orders + np.arange(len(orders))[:, None] * down.columns).ravel()
         inputs = [views.Selected(tensor, tensor.shape, sources.take) for tensor in inputs]
-    slicing = slice_experts(down, cpu.nodes)
-    by_rows = [pack_by_rows(cpu, tensor, slicing.bounds, progress, slicing.node_bounds) for tensor in inputs]
-    by_columns = pack_by_columns(cpu, down, slicing.bounds, progress, slicing.node_bounds)
+    slicing = packed.slice_experts(down, cpu.nodes)
+    by_rows = [packed.pack_by_rows(cpu, tensor, slicing.bounds, progress, slicing.node_bounds) for tensor in inputs]
+    by_columns = packed.pack_by_columns(cpu, down, slicing.bounds, progress, slicing.node_bounds)
     # Reading the weights fills a node with cached files, and Linux then takes pages from others rather than evict.
-    size = sum(map(packed_bytes, (*inputs, down)))
+    size = sum(map(packed.packed_bytes, (*inputs, down)))
     for index, node in enumerate(cpu.nodes):
         if (machine.available_on_node(node.id) or 0) > size:  # or moving would push other weights out to swap
             for matrix in chain(*by_rows, by_columns):

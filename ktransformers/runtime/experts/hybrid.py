@@ -1,9 +1,8 @@
 """One layer's routed experts as a GPU sees them: some live there, and the others run on the CPU or are streamed in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import astuple, dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,10 @@ import torch
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import Gpu
-from ktransformers.kernels.gpu.experts import ExpertKernels, combine, sort_pairs
+from ktransformers.kernels.gpu.experts import ExpertKernels, Pieces, combine, sort_pairs
 from ktransformers.kernels.gpu.handoff import Handoff
 from ktransformers.kernels.gpu.matrix import Multiplier, Segments
-from ktransformers.kernels.gpu.streaming import copy_rows, row_bytes
+from ktransformers.kernels.gpu.streaming import Rows, copy_rows, row_bytes
 from ktransformers.runtime.experts.backend import ExpertsBackend
 from ktransformers.runtime.experts.cpu import FusedCpuExperts
 from ktransformers.runtime.gpu_resources import GpuResources
@@ -113,9 +112,10 @@ class HybridExperts(ExpertsBackend):
             listed = self._ids_in_order[: len(self.gpu_ids)]
             segments = Segments(listed, None, *grouping) if grouping else Segments(experts, self._expert_map)
             pieces = [[(matrices, segments)] for matrices in self._gpu_matrices]
-            self._gpu_kernels.apply(hidden, experts, pieces.__getitem__, results)
+            self._gpu_kernels.apply(hidden, experts, pieces, results)
         if streams and grouping and self._streamed_kernels:
-            self._streamed_kernels.apply(hidden, experts, partial(self._stream, grouping), results)
+            streamed = [self._stream(in_ram, grouping) for in_ram in self.streamed_bytes]
+            self._streamed_kernels.apply(hidden, experts, streamed, results)
             if self._resources.setup.refreshes_experts:
                 self._usage = grouping[0].diff() + (0 if self._usage is None else self._usage)
         return PendingExperts(topk_ids, topk_weights, results, streams)
@@ -150,11 +150,9 @@ class HybridExperts(ExpertsBackend):
         finally:
             self._set_gpu_ids(gpu_ids)
 
-    def _stream(
-        self, grouping: tuple[torch.Tensor, torch.Tensor], projection: int
-    ) -> Iterator[tuple[torch.Tensor, Segments]]:
+    def _stream(self, in_ram: Rows, grouping: tuple[torch.Tensor, torch.Tensor]) -> Pieces:
         listed = self._ids_in_order[len(self.gpu_ids) :]
-        for matrices, part in self._resources.streamer.stream(self.streamed_bytes[projection], self._cpu_ids):
+        for matrices, part in self._resources.streamer.stream(in_ram, self._cpu_ids):
             yield matrices, Segments(listed[part], None, *grouping)
 
     def _set_gpu_ids(self, gpu_ids: list[int]) -> None:

@@ -26,7 +26,7 @@ def _products(gpu, kind):
     for tokens in (1, 512):
         ids = _empty(8 * tokens, dtype=torch.int32)
         segments = Segments(ids, ids) if tokens == 1 else Segments(ids[:16], None, ids, ids)
-        kernels.apply(_empty(tokens, 7168), ids, lambda _, s=segments: [(data, s)], _empty(8 * tokens, 7168))
+        kernels.apply(_empty(tokens, 7168), ids, [[(data, segments)]] * 3, _empty(8 * tokens, 7168))
 
 
 def common_types(gpu):
