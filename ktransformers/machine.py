@@ -107,8 +107,8 @@ def usable_memory_nodes() -> set[int]:
     """The nodes that have memory, within the process's cpuset and `numactl --membind`."""
     nodes = _memory_nodes()
     cpuset = re.search(r"Mems_allowed_list:\s*(\S+)", _read(ROOT / "proc/self/status"))
-    # A mapping without a policy of its own, such as the first, shows the process's.
-    binding = re.match(r"\w+ bind[^:]*:(\S+)", _read_first_line(ROOT / "proc/self/numa_maps"))
+    # A mapping without a policy of its own, such as the first, shows the process's. The rest takes long to write.
+    binding = re.match(r"\w+ bind[^:]*:(\S+)", _read(ROOT / "proc/self/numa_maps", 1024))
     return nodes.intersection(*(parse_list(limit[1]) for limit in (cpuset, binding) if limit))
 
 
@@ -175,10 +175,8 @@ def _memory_headrooms() -> Iterator[int]:
         if limit.isdigit() and usage.isdigit():
             stats = dict(line.split()[:2] for line in _read(group / "memory.stat").splitlines())
             # The page cache counts as used, but gives way.
-            cache = sum(
-                int(stats.get(f"total_{kind}", stats.get(kind, 0))) for kind in ("active_file", "inactive_file")
-            )
-            yield int(limit) - int(usage) + cache
+            cache = (stats.get(f"total_{kind}", stats.get(kind, 0)) for kind in ("active_file", "inactive_file"))
+            yield int(limit) - int(usage) + sum(map(int, cache))
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
@@ -191,17 +189,9 @@ def _control_groups(controller: str) -> Iterator[Path]:
             yield from (mount / folder for folder in (group, *group.parents))
 
 
-def _read_first_line(path: Path) -> str:
-    """For a file that takes long to write in full."""
+def _read(path: Path, size: int = -1) -> str:
     try:
         with path.open(errors="replace") as file:
-            return file.readline()
-    except OSError:
-        return ""
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
+            return file.read(size).strip()
     except OSError:
         return ""

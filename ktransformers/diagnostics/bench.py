@@ -45,11 +45,8 @@ def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
                 totals[placement.gpu] += resident
                 size -= resident
         elif module is model.get_output_embeddings() and not size:  # tied, and counted with the embedding
-            size = next(
-                plan.placements[name].bytes
-                for name, other in model.named_modules()
-                if other is model.get_input_embeddings()
-            )
+            keys = {other: name for name, other in model.named_modules()}
+            size = plan.placements[keys[model.get_input_embeddings()]].bytes
         totals[placement.device] += size
     return totals
 

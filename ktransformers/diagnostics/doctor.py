@@ -1,12 +1,10 @@
 """What `ktransformers doctor` finds. It must work on a broken installation, so it imports torch late."""
 
-import importlib.metadata
 import os
 import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from types import ModuleType
+from importlib import import_module, metadata
 from typing import Any, TypeVar
 
 from ktransformers import machine
@@ -26,8 +24,9 @@ class CheckResult:
 class SystemReport:
     def __init__(self) -> None:
         self._setup: list[CheckResult] = []
-        self._gpus = self._probe("torch and its GPUs", _gpus) or []
-        cpu = self._probe("C++ extension", _cpu_kernels)
+        gpus = self._probe("torch and its GPUs", lambda: import_module("ktransformers.kernels.devices").all_gpus())
+        self._gpus = gpus or []
+        cpu = self._probe("C++ extension", lambda: import_module("ktransformers.kernels.cpu"))
         self.facts: dict[str, Any] = {
             "cpu": self._probe("CPU", _describe_cpu),
             "memory": self._probe("memory", _describe_memory),
@@ -63,25 +62,8 @@ class SystemReport:
         }
 
 
-def _gpus() -> list[Any]:
-    from ktransformers.kernels.devices import all_gpus
-
-    return all_gpus()
-
-
-def _cpu_kernels() -> ModuleType:
-    from ktransformers.kernels import cpu
-
-    return cpu
-
-
 def _run_group(group: str, isa_or_gpu: Any) -> list[CheckResult]:
-    def list_checks() -> dict[str, Callable[[], object]]:
-        from ktransformers.diagnostics.kernel_checks import checks_for
-
-        return checks_for(isa_or_gpu)
-
-    checks, error = attempt(list_checks)
+    checks, error = attempt(lambda: import_module("ktransformers.diagnostics.kernel_checks").checks_for(isa_or_gpu))
     if checks is None:
         return [CheckResult(group, "kernels", error)]
     return [CheckResult(group, name, attempt(check)[1]) for name, check in checks.items()]
@@ -120,13 +102,13 @@ def _versions() -> dict[str, str | None]:
     """From the packages' metadata, as importing some of them takes long or fails."""
 
     def installed(distribution: str) -> str | None:
-        return attempt(partial(importlib.metadata.version, distribution))[0]
+        return attempt(lambda: metadata.version(distribution))[0]
 
     return {
         "ktransformers": installed("ktransformers"),
         "python": platform.python_version(),
         "torch": installed("torch"),
-        "cuda": attempt(lambda: importlib.import_module("torch").version.cuda)[0],
+        "cuda": attempt(lambda: import_module("torch").version.cuda)[0],
         "transformers": installed("transformers"),
         "triton": installed("triton"),
         "flashinfer": installed("flashinfer-python"),

@@ -133,21 +133,17 @@ class Handover:
 
 def _copied_exactly(modules: dict[str, nn.Module], held: InMemoryModel, plan: Plan) -> dict[str, list[str]]:
     """By module, the floats that stay floats in RAM. A user's operator may do anything to those in its care."""
-    custom = tuple(
-        f"{key}." for key, each in plan.placements.items() if each.operator and not is_shipped(each.operator)
-    )
+    operators = {key: each.operator for key, each in plan.placements.items() if each.operator}
+    custom = tuple(f"{key}." for key, operator in operators.items() if not is_shipped(operator))
+    used = {name for name, tensor in held.tensors.items() if tensor is plan.checkpoint.tensors.get(name)}
     exact = {}
     for key, module in modules.items():
         placement = plan.placements.get(key)
         if placement is None or placement.device != CPU or f"{key}.".startswith(custom):
             continue
         if all(each.type in FLOAT_TYPES and each.stored_type in FLOAT_TYPES for each in placement.tensors):
-            names = ((name, join_key(key, name)) for name, tensor in own_tensors(module).items() if not tensor.is_meta)
-            exact[key] = [
-                name
-                for name, full in names
-                if full in held.tensors and held.tensors[full] is plan.checkpoint.tensors[full]
-            ]
+            filled = {name: join_key(key, name) for name, tensor in own_tensors(module).items() if not tensor.is_meta}
+            exact[key] = [name for name, full in filled.items() if full in used]
     return exact
 
 
@@ -163,9 +159,8 @@ def _expert_rows(experts: CpuExperts, name: str, height: int) -> RowReader:
 
 
 def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    return (
-        nn.Parameter(values.detach(), original.requires_grad) if isinstance(original, nn.Parameter) else values.detach()
-    )
+    values = values.detach()
+    return nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values
 
 
 def _state_of(module: nn.Module) -> dict[str, Any]:

@@ -71,8 +71,8 @@ def _move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if not tensor.is_floating_point():
         return tensor.to(device)
     # Masks hold their type's lowest value, which must not become infinite in a narrower type.
-    limits = torch.finfo(compute_dtype(device))
-    return tensor.to(device, compute_dtype(device)).clamp(min=limits.min)
+    dtype = compute_dtype(device)
+    return tensor.to(device, dtype).clamp(min=torch.finfo(dtype).min)
 
 
 def _move_inputs(device: torch.device, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -90,7 +90,9 @@ def _move_outputs(device: torch.device, module: nn.Module, args: Any, output: An
     return tree_map_only(torch.Tensor, partial(_move, device=device), output)
 
 
-class InputCheck:
+class _InputCheck:
+    """Refuses an empty batch, too long a context, and the cache of another model or batch."""
+
     def __init__(self, model: PreTrainedModel, specs: Mapping[int, CacheSpec]) -> None:
         is_declared = all(each.value_width for spec in specs.values() for each in spec.paged)  # a guess has no shape
         is_whole = len(specs) == getattr(model.config, "num_hidden_layers", None)
@@ -100,15 +102,9 @@ class InputCheck:
         self._limit = context_limit(model.config) if has_positions else math.inf
         self._fingerprint = _fingerprint(model)
 
-    def install(self, model: PreTrainedModel) -> None:
-        model.base_model.register_forward_pre_hook(self._check, with_kwargs=True, prepend=True)
-        if model is not model.base_model:
-            model.register_forward_hook(self._mark_result)
-
-    def _check(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        tokens = next(
-            (x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None
-        )
+    def check(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        given = *args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+        tokens = next((each for each in given if each is not None), None)
         if not isinstance(tokens, torch.Tensor) or tokens.ndim < 2:
             return
         if not tokens.numel():
@@ -142,7 +138,7 @@ class InputCheck:
         cache._filled_by = self._fingerprint, sequences
         return int(length)
 
-    def _mark_result(self, model: nn.Module, args: Any, output: Any) -> None:
+    def mark_result(self, model: nn.Module, args: Any, output: Any) -> None:
         """For a cache that the model made itself."""
         if isinstance(cache := getattr(output, compat.CACHE_KEYWORD, None), Cache):
             vars(cache).setdefault("_filled_by", (self._fingerprint, None))
@@ -166,29 +162,30 @@ def _check_geometry(cache: Cache, specs: Mapping[int, CacheSpec], sequences: int
 
 def _fingerprint(model: PreTrainedModel) -> int:
     """Of the first norms, which copies and other quantizations of a model share."""
-    checksum = 0
-    for parameter in islice(
-        (each for each in model.parameters() if each.ndim == 1 and each.numel()), _FINGERPRINT_TENSORS
-    ):
-        checksum = zlib.crc32(as_array(parameter.cpu().bfloat16()).data, checksum)
-    return checksum
+    vectors = islice((each for each in model.parameters() if each.ndim == 1 and each.numel()), _FINGERPRINT_TENSORS)
+    return zlib.crc32(b"".join(as_array(each.cpu().bfloat16()).tobytes() for each in vectors))
 
 
 def install_guards(model: PreTrainedModel, plan: Plan, stock_tensors: int) -> None:
     """`stock_tensors` is the length that the state dict had before."""
     model.register_forward_hook(_check_logits)
-    InputCheck(model, plan.tiers.specs).install(model)
+    inputs = _InputCheck(model, plan.tiers.specs)
+    model.base_model.register_forward_pre_hook(inputs.check, with_kwargs=True, prepend=True)
+    if model is not model.base_model:
+        model.register_forward_hook(inputs.mark_result)
     guard_caches(model)
-    model._valid_auto_compile_criteria = _never  # with a static cache on a GPU, `generate` would compile our operators
-    model.get_memory_footprint = partial(_planned_bytes, sum(each.bytes for each in plan.placements.values()))
+    # With a static cache on a GPU, `generate` would compile our operators.
+    model._valid_auto_compile_criteria = partial(_always, False)
+    # The stock method would miss the packed weights.
+    model.get_memory_footprint = partial(_always, sum(each.bytes for each in plan.placements.values()))
     if len(model.state_dict()) < stock_tensors:
         model.register_state_dict_post_hook(_warn_of_missing_weights)
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module._apply = partial(_stay_in_place, module, plan.device)
-            module.tie_weights = _already_tied
-            module.save_pretrained = partial(_refuse, "saved: its weights are packed for the kernels")
-            module.resize_token_embeddings = partial(_refuse, "resized: its weights are packed for the kernels")
+            module.tie_weights = partial(_always, None)  # they are tied already
+            module.save_pretrained = partial(_refuse, "saved")
+            module.resize_token_embeddings = partial(_refuse, "resized")
 
 
 def _stay_in_place(
@@ -198,9 +195,9 @@ def _stay_in_place(
     return module
 
 
-def _planned_bytes(size: int, return_buffers: bool = True) -> int:
-    """The stock method would miss the packed weights."""
-    return size
+def _always(result: object, *args: Any, **kwargs: Any) -> object:
+    """Stands in for a method. Unlike a lambda, it can be pickled."""
+    return result
 
 
 def _warn_of_missing_weights(*args: Any) -> None:
@@ -210,25 +207,16 @@ def _warn_of_missing_weights(*args: Any) -> None:
     )
 
 
-def _never(*args: Any, **kwargs: Any) -> bool:
-    return False
-
-
-def _already_tied(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
-def _refuse(reason: str, *args: Any, **kwargs: Any) -> NoReturn:
-    raise KTransformersError(f"an optimized model cannot be {reason}. Work from the original files instead.")
+def _refuse(action: str, *args: Any, **kwargs: Any) -> NoReturn:
+    reason = "its weights are packed for the kernels"
+    raise KTransformersError(f"an optimized model cannot be {action}: {reason}. Work from the original files instead.")
 
 
 def _maximum(values: torch.Tensor) -> float:
     """NumPy's is several times as fast as torch's."""
-    return (
-        values.numpy(force=True).max()
-        if values.is_cpu and values.dtype is torch.float32
-        else values.detach().max().item()
-    )
+    if values.is_cpu and values.dtype is torch.float32:
+        return values.numpy(force=True).max()
+    return values.detach().max().item()
 
 
 def _check_logits(model: nn.Module, args: Any, output: Any) -> None:
