@@ -41,9 +41,9 @@ def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
             count = len(module.down_proj)  # type: ignore[attr-defined]
             size = size * _active_experts(model, key) // count
             if placement.gpu:  # as if all were chosen equally often
-                resident = size * len(placement.gpu_experts.ids) // count
-                totals[placement.gpu] += resident
-                size -= resident
+                on_gpu = size * len(placement.gpu_experts.ids) // count
+                totals[placement.gpu] += on_gpu
+                size -= on_gpu
         elif module is model.get_output_embeddings() and not size:  # tied, and counted with the embedding
             keys = {other: name for name, other in model.named_modules()}
             size = plan.placements[keys[model.get_input_embeddings()]].bytes
