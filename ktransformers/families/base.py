@@ -166,11 +166,22 @@ class Family:
 
     @classmethod
     def attention_values(cls, metadata: Metadata) -> Values:
+        """For heads that are alike in all layers, with values as wide as their keys."""
         heads = metadata.count("attention.head_count")
         if heads % (key_heads := metadata.count("attention.head_count_kv", heads)):
             raise metadata.invalid("attention.head_count_kv", f"a divisor of the {heads} heads")
         width = metadata.count("attention.key_length", metadata.count("embedding_length") // heads)
         metadata.expect("attention.value_length", width)
+        return {
+            "num_attention_heads": heads,
+            "num_key_value_heads": key_heads,
+            "head_dim": width,
+            "rope_parameters": cls.rope_values(metadata, width),
+        }
+
+    @classmethod
+    def rope_values(cls, metadata: Metadata, width: int) -> Values:
+        """The `rope_parameters` for heads of that width."""
         rotated = metadata.count("rope.dimension_count", width)
         if rotated % 2 or not 0 < rotated <= width:
             raise metadata.invalid("rope.dimension_count", f"even, and at most the head's width of {width}")
@@ -180,12 +191,7 @@ class Family:
             rope["partial_rotary_factor"] = share if int(share * width) == rotated else (rotated + 0.5) / width
         elif rotated != width:
             raise metadata.inexpressible("rope.dimension_count")
-        return {
-            "num_attention_heads": heads,
-            "num_key_value_heads": key_heads,
-            "head_dim": width,
-            "rope_parameters": rope,
-        }
+        return rope
 
     @classmethod
     def mend_config(cls, values: Values) -> Values:

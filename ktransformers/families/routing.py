@@ -33,8 +33,8 @@ def expert_counts(metadata: Metadata, count_name: str, gating: int = SOFTMAX) ->
     return {count_name: experts, "num_experts_per_tok": metadata.count("expert_used_count", most=experts)}
 
 
-def deepseek_style_experts(metadata: Metadata, gating: int) -> Values:
-    """Dense layers first, then routed experts in groups beside shared ones."""
+def grouped_experts(metadata: Metadata, gating: int, normalizes: bool) -> Values:
+    """DeepSeek's routed experts. `normalizes` is for files that do not say."""
     values = expert_counts(metadata, "n_routed_experts", gating)
     experts, chosen = values.values()
     groups = metadata.count("expert_group_count", 1)
@@ -43,14 +43,20 @@ def deepseek_style_experts(metadata: Metadata, gating: int) -> Values:
     top_groups = metadata.count("expert_group_used_count", most=groups) if groups > 1 else 1
     if top_groups * (experts // groups) < chosen:
         raise metadata.invalid("expert_group_used_count", f"enough groups to choose {chosen} experts from")
-    dense_layers = metadata.count("leading_dense_block_count", 0)
     return values | {
         "n_group": groups,
         "topk_group": top_groups,
+        "moe_intermediate_size": metadata.count("expert_feed_forward_length"),
+        "routed_scaling_factor": metadata.number("expert_weights_scale", 1.0),
+        "norm_topk_prob": metadata.flag("expert_weights_norm", normalizes),
+    }
+
+
+def deepseek_style_experts(metadata: Metadata, gating: int) -> Values:
+    """Dense layers first, then routed experts in groups beside shared ones."""
+    dense_layers = metadata.count("leading_dense_block_count", 0)
+    return grouped_experts(metadata, gating, normalizes=False) | {
         "first_k_dense_replace": dense_layers,
         "intermediate_size": metadata.count("feed_forward_length", None if dense_layers else 1),
-        "moe_intermediate_size": metadata.count("expert_feed_forward_length"),
         "n_shared_experts": metadata.count("expert_shared_count"),
-        "routed_scaling_factor": metadata.number("expert_weights_scale", 1.0),
-        "norm_topk_prob": metadata.flag("expert_weights_norm", False),
     }
