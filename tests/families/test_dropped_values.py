@@ -5,7 +5,14 @@ import json
 import pytest
 import torch
 from gguf import TokenType
-from transformers import GPTNeoXTokenizer, MistralConfig, PreTrainedTokenizerFast, Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import (
+    GPTNeoXTokenizer,
+    MiMoV2FlashConfig,
+    MistralConfig,
+    PreTrainedTokenizerFast,
+    Qwen2Tokenizer,
+    Qwen3_5Tokenizer,
+)
 
 from ktransformers import load_config, load_tokenizer
 from ktransformers.errors import KTransformersWarning
@@ -46,6 +53,16 @@ def test_kimi_k2_gets_its_betas(tmp_path):
 )
 def test_other_files_keep_their_betas(keys, beta, tmp_path):
     assert config_of("deepseek_v3", KIMI | keys, tmp_path).rope_parameters["beta_fast"] == beta
+
+
+def test_only_mimo_v2_flash_gets_a_value_scale(tmp_path):
+    flash, absent = MiMoV2FlashConfig(), {"attention.value_scale": None}
+    keys = {"embedding_length": flash.hidden_size, "attention.head_count": flash.num_attention_heads}
+    keys |= {"expert_count": flash.n_routed_experts, "expert_group_count": 1}
+    with pytest.warns(KTransformersWarning, match="MiMo-V2-Flash's"):
+        assert config_of("mimo_v2_flash", keys | absent, tmp_path).attention_value_scale == flash.attention_value_scale
+    assert config_of("mimo_v2_flash", keys, tmp_path).attention_value_scale == 0.6
+    assert config_of("mimo_v2_flash", absent, tmp_path).attention_value_scale == 1
 
 
 def test_only_the_first_mistral_gets_a_window(tmp_path):

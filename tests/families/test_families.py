@@ -11,6 +11,7 @@ from ktransformers import load, load_config, optimize_and_load_gguf
 from ktransformers.families import all_families
 from ktransformers.operators._packing import PackedWeight
 from tests.optimize.test_loading import FIXTURES
+from tests.runtime.test_model_runner import in_pieces
 from tests.support import families, gguf_writer, llama_cpp, tiny
 
 
@@ -99,6 +100,9 @@ def mtp_counted_only(contents, model):
     contents.keys["nextn_predict_layers"] = 1
     if "attention.recurrent_layers" in contents.keys:
         contents.keys["attention.recurrent_layers"].append(False)
+    if contents.architecture == "mimo2":
+        for key in ("attention.sliding_window_pattern", "attention.head_count_kv"):
+            contents.keys[key].append(contents.keys[key][-1])
 
 
 def mtp_stored_only(contents, model):
@@ -130,6 +134,8 @@ LAYOUTS = [
     ("glm4_moe_lite", mtp),
     ("llama", early_rope_scale),
     ("llama", fused_qkv),
+    ("mimo_v2_flash", fused_qkv),
+    ("mimo_v2_flash", mtp),
     ("qwen2_moe", early_qwen_moe),
     ("qwen3_5_moe_text", fused_experts),
     ("qwen3_5_moe_text", mtp),
@@ -192,6 +198,7 @@ def test_llama_cpp_reads_the_same_model(case, layout, tmp_path):
         ("deepseek_v2", {"n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy"}),
         ("deepseek_v2", {"q_lora_rank": None}),
         ("gpt_oss", {"rope_parameters": families.YARN | {"truncate": False}}),
+        ("mimo_v2_flash", {"routed_scaling_factor": 1.7, "norm_topk_prob": False, "attention_bias": True}),
         ("mistral", {"sliding_window": 5}),
         ("mixtral", {"sliding_window": 5}),
         ("olmoe", {"clip_qkv": 0.5, "norm_topk_prob": True}),
@@ -203,6 +210,13 @@ def test_llama_cpp_reads_the_same_model(case, layout, tmp_path):
 )
 def test_what_llama_cpp_leaves_out_is_followed(case, overrides, tmp_path):
     stock = tiny.stock(families.config(case, **overrides))
+    tiny.assert_same_logits(loaded(families.contents(stock).write(tmp_path / "model.gguf")), stock)
+
+
+def test_mimo_scales_the_rope_of_only_its_full_layers(tmp_path):
+    ropes = families.config("mimo_v2_flash").rope_parameters
+    ropes["full_attention"] |= families.YARN
+    stock = tiny.stock(families.config("mimo_v2_flash", rope_parameters=ropes))
     tiny.assert_same_logits(loaded(families.contents(stock).write(tmp_path / "model.gguf")), stock)
 
 
@@ -233,6 +247,13 @@ def test_lone_files_from_another_converter(name):
     expected = np.load(FIXTURES / f"{re.split('[.-]', name)[0]}.npz")
     logits = tiny.logits(loaded(FIXTURES / name), torch.tensor(expected["input_ids"]).view(1, -1))[0]
     assert tiny.relative_error(logits, torch.tensor(expected["logits"]).float()) < 0.03
+
+
+@pytest.mark.parametrize("piece", [1, 1024], ids=["decode", "prefill"])
+def test_a_mimo_file_from_llama_cpps_converter(piece):
+    expected = np.load(FIXTURES / "mimo_v2_flash.npz")
+    logits = in_pieces(loaded(FIXTURES / "mimo_v2_flash.gguf"), torch.tensor(expected["input_ids"]).view(1, -1), piece)
+    assert tiny.relative_error(logits[0], torch.tensor(expected["logits"]).float()) < 0.03
 
 
 def wide_model(case):

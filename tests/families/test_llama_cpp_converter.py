@@ -18,7 +18,14 @@ AS_RELEASED = {
     "olmoe": {"rms_norm_eps": 1e-5},
 }
 # Keys of the makers' config.json that the converter reads, and that transformers writes in another form.
-MAKERS_KEYS = {"glm4_moe_lite": {"first_k_dense_replace": 2}, "minimax_m2": {"rotary_dim": 24}}
+MAKERS_KEYS = {
+    "glm4_moe_lite": {"first_k_dense_replace": 2},
+    "mimo_v2_flash": {"hybrid_layer_pattern": [1, 0, 1], "layernorm_epsilon": 0.02, "partial_rotary_factor": 0.5}
+    | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 48, "swa_v_head_dim": 32}
+    | {"topk_method": "noaux_tc", "rope_parameters": None, "rope_theta": 300.0, "swa_rope_theta": 20.0}
+    | {"model_type": "mimo_v2"},  # V2.5's, or the converter would have transformers rewrite the config
+    "minimax_m2": {"rotary_dim": 24},
+}
 CASES = [pytest.param(case, marks=pytest.mark.full if "-" in case else ()) for case in families.CASES]
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, DeepseekV3Config
 
-from ktransformers import load_config, optimize_and_load_gguf
+from ktransformers import KTransformersError, load_config, optimize_and_load_gguf
 from tests.support import families, tiny
 
 
@@ -40,6 +40,8 @@ class Folder:
 
 def use_older_rope_keys(config):
     rope = config.pop("rope_parameters")
+    if "sliding_attention" in rope:  # as MiMo's maker writes it
+        config["swa_rope_theta"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
     config |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     kind = rope.pop("rope_type")
     config["rope_scaling"] = None if kind == "default" and not rope else rope | {"type": kind}
@@ -73,6 +75,19 @@ def test_minimax_says_rotary_dim(tmp_path):
     use_older_rope_keys(folder.config)
     folder.config["rotary_dim"] = int(folder.config.pop("partial_rotary_factor") * folder.config["head_dim"])
     folder.check()
+
+
+def test_mimo_has_names_of_its_own(tmp_path):
+    folder = Folder(families.stock("mimo_v2_flash"), tmp_path)
+    use_older_rope_keys(folder.config)
+    del folder.config["layer_types"], folder.config["mlp_layer_types"]
+    folder.config["layernorm_epsilon"] = folder.config.pop("rms_norm_eps")
+    folder.config |= {"hybrid_layer_pattern": [1, 0, 1], "moe_layer_freq": [0, 0, 1], "routed_scaling_factor": None}
+    folder.add("model.mtp.layers.0.eh_proj.weight", "model.mtp.layers.0.self_attn.attention_sink_bias")
+    folder.check()
+    folder.config["rope_scaling"] = families.YARN
+    with pytest.raises(KTransformersError, match="rope_scaling does not say which layers"):
+        load_config(folder.save())
 
 
 def kimi(path):

@@ -30,6 +30,10 @@ EXTRA = {
     "deepseek_v2-groups": ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}),
     "deepseek_v3-halves": ("deepseek_v3", {"rope_interleave": False, "attention_bias": True, "kv_lora_rank": 40}),
     "llama-dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}),
+    "mimo_v2_flash-wide": (
+        "mimo_v2_flash",
+        {"head_dim": 192, "v_head_dim": 128, "sliding_window": 129, "rope_parameters": None},
+    ),
     "llama-narrow": ("llama", {"head_dim": 24, "num_key_value_heads": 1}),
 }
 CASES = {name: (name, {}) for name in families.CASES if name != "deepseek_v2-lite"} | EXTRA
@@ -86,7 +90,7 @@ def test_every_family_matches_stock_on_prompts_and_single_tokens(case, tmp_path,
 
 
 @pytest.mark.parametrize("isa", blocks.ISAS)
-@pytest.mark.parametrize("case", ["gpt_oss", "deepseek_v3", "llama-narrow"])
+@pytest.mark.parametrize("case", ["gpt_oss", "deepseek_v3", "llama-narrow", "mimo_v2_flash-wide"])
 def test_a_16_bit_checkpoint_gets_a_16_bit_cache(case, isa, tmp_path, monkeypatch):
     monkeypatch.setenv("KTRANSFORMERS_ISA", isa)
     model, stock = pair(case, tmp_path, torch.bfloat16)

@@ -37,6 +37,7 @@ _DELTA_NET = {
     "rms_norm_eps": 2e-6,  # as above, for the norms of queries and keys
 }
 _HALF = {"partial_rotary_factor": 0.5}
+_LOW_BASE = _PLAIN | _HALF | {"rope_theta": 20.0}
 _QWEN35 = _DELTA_NET | {"rope_parameters": _PLAIN | _HALF | {"mrope_section": [3, 3, 2], "mrope_interleaved": True}}
 
 # The name is the model type, and after a hyphen the variant.
@@ -66,6 +67,11 @@ CASES = {
         "rope_parameters": _LLAMA3 | {"rope_theta": 5e4, "original_max_position_embeddings": 8192},
     },
     "llama-other-divisors": {"rope_parameters": _LLAMA3 | {"original_max_position_embeddings": 32}},
+    "mimo_v2_flash": _TOP_3
+    | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "mlp_layer_types": ["dense", "dense", "sparse"]}
+    | {"head_dim": 48, "num_key_value_heads": 1, "attention_value_scale": 0.6, "sliding_window": 5}
+    | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+    | {"rope_parameters": {"full_attention": _PLAIN | _HALF, "sliding_attention": _LOW_BASE}},
     "minimax_m2": _TOP_3 | {"head_dim": 32, "rope_parameters": _PLAIN | {"partial_rotary_factor": 0.75}},
     "mistral": {"head_dim": 32, "sliding_window": 100},
     "mixtral": _TOP_3 | {"head_dim": 32, "rope_parameters": YARN},

@@ -14,6 +14,7 @@ ARCHITECTURES = {
     "gpt_oss": "gpt-oss",
     "granitemoe": "granitemoe",
     "llama": "llama",
+    "mimo_v2_flash": "mimo2",
     "minimax_m2": "minimax-m2",
     "mistral": "llama",
     "mixtral": "llama",
@@ -43,6 +44,7 @@ KEYS = {
     "attention.q_lora_rank": ["q_lora_rank"],
     "attention.kv_lora_rank": ["kv_lora_rank"],
     "attention.scale": ["attention_multiplier"],
+    "attention.value_scale": ["attention_value_scale"],
     "attention.clamp_kqv": ["clip_qkv"],
     "embedding_scale": ["embedding_multiplier"],
     "residual_scale": ["residual_multiplier"],
@@ -130,7 +132,7 @@ def contents(model, tokenizer_keys):
     tensors = {}
     for block, name, tensor in _renamed(model, architecture):
         tensors |= {block + part: data for part, data in _laid_out(name, tensor, config, architecture).items()}
-    if config.rope_parameters["rope_type"] == "llama3":
+    if config.rope_parameters.get("rope_type") == "llama3":
         width = config.head_dim
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, width, 2) / width)
         tensors["rope_freqs.weight"] = plain / model.model.rotary_emb.inv_freq
@@ -151,7 +153,7 @@ def byte_level_keys(tokens, merges, control, pre):
 
 
 def _keys(config, architecture):
-    values, rope = config.to_dict(), config.rope_parameters
+    values, rope = config.to_dict(), config.rope_parameters.get("full_attention", config.rope_parameters)
     keys = {key: values[name] for key, names in KEYS.items() for name in names if values.get(name)}
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     keys["rope.dimension_count"] = int(width * rope.get("partial_rotary_factor", 1))
@@ -161,13 +163,21 @@ def _keys(config, architecture):
         keys |= {f"rope.scaling.{key}": rope[name] for key, name in ROPE_KEYS.items() if name in rope}
     if "norm_topk_prob" in values:
         keys["expert_weights_norm"] = config.norm_topk_prob
-    if config.model_type in ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "minimax_m2"):
+    if config.model_type in ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "mimo_v2_flash", "minimax_m2"):
         keys["expert_gating_func"] = int(gguf.ExpertGatingFuncType.SIGMOID)
 
     if architecture in ("gpt-oss", "minimax-m2"):
         keys["expert_feed_forward_length"] = config.intermediate_size
     if architecture == "gpt-oss":
         keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in config.layer_types]
+    if architecture == "mimo2":
+        pattern = [int(kind == "sliding_attention") for kind in config.layer_types]
+        keys |= {
+            "attention.sliding_window_pattern": pattern,
+            "attention.head_count_kv": [config.num_key_value_heads * (1 + slides) for slides in pattern],
+            "attention.value_length": config.v_head_dim,
+            "rope.freq_base_swa": config.rope_parameters["sliding_attention"]["rope_theta"],
+        }
     if architecture == "deepseek2":
         keys |= {
             "attention.head_count_kv": 1,
@@ -178,7 +188,7 @@ def _keys(config, architecture):
         }
         if "mscale_all_dim" in rope:
             keys["rope.scaling.yarn_log_multiplier"] = 0.1 * rope["mscale_all_dim"]
-    if "mlp_layer_types" in values:
+    if "mlp_layer_types" in values and architecture != "mimo2":
         keys["leading_dense_block_count"] = config.mlp_layer_types.count("dense")
     if "ssm.state_size" in keys:
         keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
