@@ -172,6 +172,9 @@ def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
     """Of the part in RAM, before a weight is read. A GPU's part is in the plan's budgets."""
     native = plan.tiers.native_specs
     others = [spec for index, spec in plan.tiers.specs.items() if index not in native]
+    in_stock_caches = [
+        each for spec in others for each in spec.paged if each.device == CPU
+    ]  # whose rows have no padding
     tiled = {model.get_submodule(key) for key, each in plan.placements.items() if each.operator is KDeepseekV2Attention}
     cost = pass_cost(model, plan.device, native, _is_all_latent_attention(model, tiled))
     return Footprint(
@@ -179,7 +182,9 @@ def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
         weights=sum(placement.bytes for placement in plan.placements.values()),
         free={CPU: max(0, devices.available_memory(CPU) - plan.bytes_by_device().get(CPU, 0))},
         paged=[each for spec in native.values() for each in spec.paged if each.device == CPU],
-        stock_bytes=sum(each.token_bytes for spec in others for each in spec.paged if each.device == CPU),
+        stock_bytes=sum(
+            each.kv_heads * (each.key_width + each.value_width) * each.dtype.itemsize for each in in_stock_caches
+        ),
         state_bytes=sum(each.slot_bytes for spec in others for each in spec.states if each.device == CPU),
         gpu_tokens=min((budget.setup.cache_tokens for budget in plan.budgets.values()), default=None),
         cost=cost if plan.device == CPU else PassCost(),

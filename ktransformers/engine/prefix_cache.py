@@ -47,6 +47,7 @@ class Prefix:
     checkpoints: list[int]  # lengths from which later prompts are likely to resume
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by length, in order
     thinned: dict[Group, int] = field(default_factory=dict)  # before this block, a sliding table has only checkpoints
+    has_early_checkpoints: bool = True  # besides those at the ends of its prompt and its output
     is_finished: bool = False  # it ends where its request's output did
 
     @property
@@ -98,7 +99,7 @@ class PrefixCache:
         """Gives its sliding tables blocks for its next tokens. A pool always has enough for the windows in use."""
         start = len(prefix.tokens)
         for table in prefix.cache.sliding_tables:
-            while table.num_missing(start, start + count) + table.is_shared_at(start) > len(table.pool.free):
+            while len(table.holes(start, start + count)) + table.is_shared_at(start) > len(table.pool.free):
                 self._reclaim(table.pool)
             table.allocate(start, start + count)
 
@@ -121,7 +122,7 @@ class PrefixCache:
 
     def rewind(self, prefix: Prefix) -> Prefix:
         """What is sound of it after a step that failed halfway."""
-        self._manager.truncate(prefix.cache, len(prefix.tokens))
+        self._manager.retire(prefix.cache, len(prefix.tokens))
         sound = self._fork(prefix.owner, prefix, len(prefix.tokens))
         sound.checkpoints = prefix.checkpoints
         self.drop(prefix)
@@ -209,10 +210,14 @@ class PrefixCache:
         return True
 
     def _reclaim(self, pool: BlockPool) -> None:
-        """Gives up the sliding blocks that are worth least: those between checkpoints, then old sequences, then all."""
-        if any(_thin_window(prefix, pool) for prefix in (*self._kept, *self._active)) or self._evict(
-            self._pool.num_blocks
-        ):
+        """Gives up the sliding blocks that are worth least. The caller asks again until it has enough."""
+        if any(_thin_window(prefix, pool) for prefix in (*self._kept, *self._active)):
+            return
+        for older in self._kept[: len(self._kept) * 3 // 4]:  # the newest stand in for them at a shared system prompt
+            if older.has_early_checkpoints:
+                older.has_early_checkpoints, older.thinned = False, {}
+                return
+        if self._evict(self._pool.num_blocks):
             return
         free = len(pool.free)
         for prefix in self._active:
@@ -221,7 +226,7 @@ class PrefixCache:
         assert len(pool.free) > free, "`Capacity.num_blocks` is too small"
 
     def _truncate(self, prefix: Prefix, length: int) -> None:
-        self._manager.truncate(prefix.cache, length)
+        self._manager.retire(prefix.cache, length)
         del prefix.tokens[length:]
 
 
@@ -256,8 +261,9 @@ def _thin_window(prefix: Prefix, pool: BlockPool) -> bool:
     if stop == start:
         return False
     stride = _CHECKPOINT_WINDOWS * blocks_for(pool.window) * BLOCK_SIZE
-    places = [*prefix.checkpoints, *prefix.snapshots, prefix.owner.prompt_length]
-    places += range(stride, len(prefix.tokens) + stride, stride)
+    places = [*prefix.owner.checkpoints, prefix.owner.prompt_length, *prefix.snapshots]
+    if prefix.has_early_checkpoints:
+        places += [*prefix.checkpoints, *range(stride, len(prefix.tokens) + stride, stride)]
     spans = [table.span(table.window_start(place), place) for place in places]
     table.release(set(range(start, stop)).difference(*(range(span.start, span.stop) for span in spans)))
     return True

@@ -57,7 +57,7 @@ class ForwardBatch:
         return torch.from_numpy(np.concatenate([np.arange(each.num_cached, each.length) for each in self.entries]))
 
 
-def take_rows(hidden: torch.Tensor, rows: list[int] | None) -> torch.Tensor:
+def select_rows(hidden: torch.Tensor, rows: list[int] | None) -> torch.Tensor:
     """Those of its second last dimension, or all. A tensor of indices would make the host wait for a GPU."""
     if rows is None:
         return hidden

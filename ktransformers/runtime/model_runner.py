@@ -7,7 +7,9 @@ classes stay transformers' own, and layers that run as modules mix freely with n
 
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -15,14 +17,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from ktransformers.compat import CACHE_KEYWORD, cache_among
 from ktransformers.errors import KTransformersError, warn
 from ktransformers.kernels.devices import compute_dtype
 from ktransformers.kernels.self_check import attempt, require_close
 from ktransformers.runtime import masks, rope
-from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, take_rows
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, select_rows
 from ktransformers.runtime.kv_cache import adapter
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.manager import SequenceCache
@@ -77,9 +79,13 @@ class ModelRunner:
         specs = {index: self.native.specs[index] for index in self.native_layers} if self.native else {}
         decoder = self._model.base_model
         for index, layer in enumerate(decoder.layers[: decoder.config.num_hidden_layers] if self._family else ()):
-            mixer = layer._modules.get("linear_attn")
-            if self._family and index not in specs and is_stock(layer, decoder) and is_stock(mixer, decoder):
-                specs[index] = self._family.cache_spec(layer)
+            if (
+                self._family
+                and index not in specs
+                and all(is_stock(each, decoder) for each in (layer, *layer.children()))
+            ):
+                with suppress(AttributeError):  # a user's module deeper down
+                    specs |= {index: spec} if (spec := self._family.cache_spec(layer)).states else {}
         return specs
 
     def gpu_pools(self) -> dict[Group, BlockPool]:
@@ -100,7 +106,7 @@ class ModelRunner:
             return self._execute_stock(batch.entries[0], inputs)
 
         decoder, survey = self._model.base_model, self._survey
-        count = decoder.config.num_hidden_layers
+        count = min(decoder.config.num_hidden_layers, len(decoder.layers))
         modules = {i: self._as_modules(batch, i, i == count - 1) for i in range(count) if i not in survey.windows}
         is_quick = not modules and is_stock(decoder.rotary_emb, decoder)
         twin = self._twin(decoder, modules, survey.spans, partial(_run_rows, batch), is_quick)
@@ -174,17 +180,16 @@ class ModelRunner:
         return survey if survey.windows and (cache is None or adapter.can_adapt(cache, survey.windows)) else None
 
     def _drop_layers_that_disagree(self, native: NativeLayers, device: torch.device) -> None:
-        """The self-check: the first layer of each kind runs natively and as modules, on a few tokens."""
-        problems: dict[object, str | None] = {}
-        for index, watch in list(native.watches.items()):
-            kind = (native.devices[index], native.specs[index].paged[0].window, *map(type, watch.module.modules()))
-            if kind not in problems:
-                compare = partial(self._compare_with_modules, native, index, device)
-                problems[kind] = None if any_hook(watch.hooks) else attempt(compare, fatal=(KTransformersError,))[1]
-                if problems[kind]:
-                    warn(f"decoder layer {index} and those like it will run as modules: {problems[kind]}")
-            if problems[kind]:
-                del native.watches[index]
+        """The self-check: of each kind of layer, the first without a hook runs both ways on a few tokens."""
+        kinds = defaultdict(list)
+        for index, watch in native.watches.items():
+            kinds[native.specs[index], tuple(map(type, watch.module.modules()))].append(index)
+        for indices in kinds.values():
+            index = next((each for each in indices if not any_hook(native.watches[each].hooks)), None)
+            compare = partial(self._compare_with_modules, native, index or 0, device)
+            if index is not None and (problem := attempt(compare, fatal=(KTransformersError,))[1]):
+                warn(f"decoder layer {index} and those like it will run as modules: {problem}")
+                native.watches = {each: watch for each, watch in native.watches.items() if each not in indices}
         native.executors.clear()
 
     @torch.no_grad()
@@ -235,7 +240,7 @@ class ModelRunner:
         run: Layer = partial(_in_turn, batch, layer, mask)
         if is_stock(layer, decoder):
             run = twin_of(layer, **{name: partial(_in_turn, batch, attention, mask)})
-        return (lambda hidden, **kwargs: take_rows(run(hidden, **kwargs), batch.output_rows())) if is_last else run
+        return (lambda hidden, **kwargs: select_rows(run(hidden, **kwargs), batch.output_rows())) if is_last else run
 
 
 def cache_keyword(model: PreTrainedModel) -> str | None:
@@ -273,7 +278,7 @@ def _run_on_stock_cache(
 ) -> torch.Tensor:
     """A span of native layers in a stock call. Its cache gets the new tokens only if the span succeeds."""
     cache, first = cache_among(kwargs), batch.entries[0]
-    cache = DynamicCache() if cache is None else cache  # to throw away
+    cache = adapter.scratch_cache(executor.specs_by_group) if cache is None else cache
     padding = [entry.padding for entry in batch.entries]
     with executor.turn():
         for group, specs in executor.specs_by_group.items():

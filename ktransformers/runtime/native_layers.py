@@ -82,7 +82,8 @@ class NativeLayers:
         return self.executors[span, with_norm]
 
     def gpu_pools(self) -> dict[Group, BlockPool]:
-        return {group: pool for stage in self._stages.values() for group, pool in stage.pools.items()}
+        gpus = {self.devices[index] for index in self.watches} - {CPU}
+        return {group: pool for device in gpus for group, pool in self._stage(device).pools.items()}
 
     def gpu_cache_tokens(self, device: torch.device) -> int:
         """What its blocks have room for, as planned or as they have grown since."""
@@ -108,12 +109,17 @@ class NativeLayers:
         return program
 
     def _on_gpu(self, span: range, with_norm: bool) -> Executor:
-        from ktransformers.runtime.gpu.executor import GpuExecutor, GpuStage
+        from ktransformers.runtime.gpu.executor import GpuExecutor
 
-        if (device := self.devices[span[0]]) not in self._stages:
+        return GpuExecutor(self._stage(self.devices[span[0]]), self._gpu_program(span, with_norm))
+
+    def _stage(self, device: torch.device) -> "GpuStage":
+        from ktransformers.runtime.gpu.executor import GpuStage
+
+        if device not in self._stages:
             layers = [range(index, index + 1) for index, other in self.devices.items() if other == device]
             self._stages[device] = GpuStage(self._gpus[device], [self._gpu_program(each, False) for each in layers])
-        return GpuExecutor(self._stages[device], self._gpu_program(span, with_norm))
+        return self._stages[device]
 
     def _gpu_program(self, span: range, with_norm: bool) -> "GpuProgram":
         from ktransformers.runtime.gpu.program import GpuProgram

@@ -1,5 +1,8 @@
 """Sliding-window layers keep their window and some checkpoints, in a pool much smaller than the full layers' one."""
 
+from itertools import product
+from unittest import mock
+
 import pytest
 import torch
 from transformers import GptOssConfig
@@ -23,7 +26,8 @@ def models(tmp_path_factory):
 
 
 def small(model):
-    scheduler = Scheduler(model, max_total_tokens=8192, chunk_size=128, max_running=2)
+    with mock.patch("ktransformers.runtime.kv_cache.spec._SPARE_WINDOWS", 0):
+        scheduler = Scheduler(model, max_total_tokens=8192, chunk_size=128, max_running=2)
     assert scheduler._kv_cache.pools[CPU, WINDOW].num_blocks == 17  # where the full layers have 128
     return scheduler
 
@@ -76,3 +80,13 @@ def test_checkpoints_give_way_to_the_windows_in_use(models, monkeypatch):
     answers = [start(scheduler, prompt(length, length % 7), 70) for length in (1500, 900, 60)]
     finish(scheduler)
     assert_as_stock(stock, *answers)
+
+
+@pytest.mark.parametrize(("users", "turns", "length"), [(40, 2, 300), pytest.param(10, 7, 400, marks=pytest.mark.full)])
+def test_many_chats_that_fit_the_cache_are_all_reused(users, turns, length, tmp_path):
+    saved = tiny.saved("gpt_oss", tmp_path, sliding_window=128, max_position_embeddings=32768, num_hidden_layers=2)
+    scheduler, chats = Scheduler(optimize_and_load_gguf(saved.empty())), [[] for _ in range(users)]
+    for _, (user, chat) in product(range(turns), enumerate(chats)):
+        answer = ask(scheduler, chat + prompt(length, user), 2)
+        assert answer.result.cached_tokens == max(0, len(chat) - 1)
+        chat[:] = answer.prompt + answer.ids

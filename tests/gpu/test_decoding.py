@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from itertools import product
 
 import pytest
 import torch
@@ -206,16 +207,22 @@ class TestFallbacks:
         assert torch.randn(3, device=gpu.device).isfinite().all()  # sampling still works
 
 
-def test_sliding_layers_keep_only_their_window(tmp_path, monkeypatch):
+@pytest.mark.full(but=["1"])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_sliding_layers_keep_only_their_window(batch, tmp_path, monkeypatch):
     monkeypatch.setattr("ktransformers.optimize.plan.vram._CHUNKS", (48,))
-    config = tiny.config("gpt_oss", sliding_window=12, **SMALL)
-    saved = saved_in_bf16(config, tmp_path)
-    model = loaded(saved, device="cuda", gpu_experts=0, gpu_prefill_threshold=0, max_context=512)
+    saved = saved_in_bf16(tiny.config("gpt_oss", sliding_window=12, **SMALL), tmp_path)
+    model = loaded(saved, device="cuda", gpu_experts=0, gpu_prefill_threshold=0, max_context=1024)
     sliding, full = sorted(model.model.forward.gpu_pools().values(), key=lambda pool: -pool.window)
-    ids, cache, expected = tiny.ids(259), new_cache(model), tiny.logits(saved.stock, tiny.ids(259))
-    held, sliding.free = sliding.free[:-3], sliding.free[-3:]  # fewer than the prompt has
-    prefilled = in_pieces(model, ids[:, :255], 255, cache)
-    for positions in (slice(0, 64), slice(192, 210), slice(210, 255)):
-        assert_close(prefilled[:, positions], expected[:, positions])
-    assert_close(in_pieces(model, ids[:, 255:], 1, cache), expected[:, 255:])
-    assert (len(sliding.ref_counts), len(full.ref_counts), sliding.num_blocks) == (2, 5, len(held) + 3)
+    ids, cache = tiny.ids(322, batch), new_cache(model)
+    expected, size = tiny.logits(saved.stock, ids), sliding.num_blocks
+    del sliding.free[3 + batch :]  # a ring of three, and each sequence's window. A prompt has five.
+    prefilled = in_pieces(model, ids[:, :319], 319, cache)
+    for row, positions in product(range(batch), (slice(0, 12), slice(192, 204), slice(256, 268))):
+        assert_close(prefilled[row, positions], expected[row, positions])
+    assert_close(in_pieces(model, ids[:, 319:], 1, cache), expected[:, 319:])
+    assert (len(sliding.ref_counts), len(full.ref_counts), sliding.num_blocks) == (2 * batch, 6 * batch, size)
+    if batch == 2:
+        del cache
+        model(ids[:1].to(model.device), use_cache=False, logits_to_keep=1)
+        assert sliding.num_blocks == size

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ktransformers import load_config, optimize_and_load_gguf
 from ktransformers.engine.scheduler import Scheduler
 from tests.gpu.support.models import SMALL, assert_close, loaded, saved_in_bf16
 from tests.support import tiny
@@ -89,3 +90,11 @@ def test_a_batch_takes_embeddings_and_gives_any_outputs(qwen):
     embeddings, expected = qwen.stock.get_input_embeddings()(ids).detach(), tiny.logits(qwen.stock, ids)
     logits = steps.run([(0, embeddings[0, :1].bfloat16(), None), (1, embeddings[1].bfloat16(), [0, 2, 3, 8])])
     assert_close(logits, torch.cat([expected[0, :1], expected[1, [0, 2, 3, 8]]]))
+
+
+def test_a_hook_that_was_set_on_every_layer_before_loading_and_then_removed(qwen):
+    empty = tiny.empty(load_config(qwen.folder))
+    hooks = [layer.register_forward_hook(lambda *_: None) for layer in empty.model.layers]
+    model = optimize_and_load_gguf(empty, device="cuda", gpu_experts=0, max_context=256)
+    hooks[1].remove()
+    assert_like_stock(qwen.stock, ask(Scheduler(model), prompt(5), 2))

@@ -1,5 +1,9 @@
 """The cache manager's blocks and state slots, and the memory that a stock cache holds through the adapter."""
 
+import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from transformers import DynamicCache
@@ -46,7 +50,7 @@ def test_a_fork_shares_blocks_until_it_writes_in_every_cache_of_every_layer():
     manager.allocate(branch, 70, 130)
     assert branch.full_table.blocks == [0, 2, 3]
     assert len(caches) == 3 and all(torch.equal(cache[2], cache[1]) for cache in caches.values())
-    manager.truncate(trunk, 0)
+    manager.retire(trunk, 0)
     assert manager.full_pool.ref_counts == {0: 1, 2: 1, 3: 1}
 
 
@@ -63,7 +67,7 @@ def test_a_state_slot_starts_from_zeros_or_from_a_snapshot():
     assert all((state[first.state_slot] == 2).all() and (state[second.state_slot] == 1).all() for state in states)
 
     used = first.state_slot
-    manager.truncate(first, 0)
+    manager.retire(first, 0)
     assert manager.new_sequence().state_slot == used and not any(state[used].any() for state in states)
     with pytest.raises(ValueError, match="cannot go back to 0 tokens without a snapshot"):
         manager.fork(second, 0, None)
@@ -128,3 +132,26 @@ def test_layers_that_are_swapped_between_caches_keep_their_own_tokens(moe):
         return [each(row[None, 9:], **cache).logits for row, cache in zip(ids, caches, strict=True)]
 
     assert_close(run(model), run(moe.stock))
+
+
+@torch.no_grad()
+def test_threads_copy_one_prompts_cache_at_once(moe):
+    model, interval = optimize_and_load_gguf(moe.empty()), sys.getswitchinterval()
+    expected = moe.stock(tiny.ids(), use_cache=True)[CACHE_KEYWORD].layers[-1].keys
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            for _ in range(30):
+                for twin in pool.map(copy.deepcopy, [model(tiny.ids(), use_cache=True)[CACHE_KEYWORD]] * 4):
+                    assert_close(twin.layers[-1].keys, expected)
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@torch.no_grad()
+def test_a_paged_layer_takes_a_tensor_to_crop_and_can_lose_its_keys(moe):
+    cache = optimize_and_load_gguf(moe.empty())(tiny.ids(), use_cache=True)[CACHE_KEYWORD]
+    cache.crop(-torch.tensor(3))
+    assert repr(cache.get_seq_length()) == "21"
+    del cache.layers[0].keys
+    assert not hasattr(cache.layers[0], "keys") and cache.layers[0].values.shape[2] == 21

@@ -13,6 +13,7 @@ from transformers import DynamicCache
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.cli.main import main
 from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.engine.scheduler import Scheduler
 from ktransformers.errors import KTransformersWarning
 from ktransformers.families.layers import Moe
 from ktransformers.families.qwen import Qwen3Moe
@@ -21,6 +22,7 @@ from ktransformers.runtime.cpu_program import CpuProgram
 from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.kv_cache import adapter
 from tests.support import blocks, families, tiny
+from tests.support.engine import ask, assert_as_stock, prompt
 
 EXTRA = {
     "olmoe-clipped": ("olmoe", {"clip_qkv": 0.8}),
@@ -396,3 +398,42 @@ def test_ctrl_c_ends_a_native_call_and_leaves_the_cache_as_it_was(qwen, monkeypa
     with pytest.raises(KeyboardInterrupt):
         model(tiny.ids(500_000), logits_to_keep=1, **cache)  # would take many minutes
     assert_close(model(ids[:, 20:], **cache).logits, tiny.logits(stock, ids)[:, 20:])
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda decoder: decoder.layers.__setitem__(1, Wrapped(decoder.layers[1])),
+        lambda decoder: setattr(decoder.layers[1].self_attn, "k_proj", Wrapped(decoder.layers[1].self_attn.k_proj)),
+        lambda decoder: setattr(decoder.layers[1], "mlp", torch.nn.Linear(64, 64)),
+        lambda decoder: setattr(decoder, "rotary_emb", Wrapped(decoder.rotary_emb)),
+        lambda decoder: setattr(decoder.config, "num_hidden_layers", 2),
+    ],
+    ids=["layer", "k_proj", "mlp", "rotary", "depth"],
+)
+def test_a_model_that_was_changed_before_loading(change):
+    stock = tiny.stock(families.config("llama"))
+    change(stock.model)
+    model = optimize_and_load_gguf(copy.deepcopy(stock))
+    tiny.assert_same_logits(model, stock)
+    assert_as_stock(stock, ask(Scheduler(model), prompt(70)))
+
+
+def test_a_hook_on_one_layer_does_not_spare_the_others_their_self_check(tmp_path, monkeypatch):
+    _, stock = pair("qwen3_moe", tmp_path)
+    monkeypatch.setattr(Qwen3Moe, "moe", lambda block: Moe(block.experts, block.gate, RouterConfig(1)))
+    empty = tiny.empty(stock.config)
+    hook = empty.model.layers[0].register_forward_hook(lambda *_: None)
+    with pytest.warns(KTransformersWarning, match="layer 1 and those like it"):
+        model = optimize_and_load_gguf(empty, None, tmp_path)
+    hook.remove()
+    tiny.assert_same_logits(model, stock)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -71,9 +72,10 @@ def _module_specs(model: PreTrainedModel, placements: Mapping[str, Placement]) -
             continue
         device = placements[key].device
         if family and key.endswith((".self_attn", ".linear_attn")) and is_stock(module, decoder):
-            spec = family.cache_spec(decoder.layers[index]).to(device, compute_dtype(device))
-            # A stock cache may hold every token, whatever the window.
-            declared[index] = replace(spec, paged=tuple(replace(each, window=0) for each in spec.paged))
+            with suppress(AttributeError):  # it has a user's module inside or around it
+                spec = family.cache_spec(decoder.layers[index]).to(device, compute_dtype(device))
+                # A stock cache may hold every token, whatever the window.
+                declared[index] = replace(spec, paged=tuple(replace(each, window=0) for each in spec.paged))
         elif kinds.get(index) != "linear_attention" and (width := _cached_width(key, module, config)):
             guessed[index].append(PagedSpec(1, width, 0, dtype=compute_dtype(device), device=device))
     return {index: CacheSpec(tuple(paged)) for index, paged in guessed.items()} | declared
@@ -96,6 +98,8 @@ def _native_family(decoder: PreTrainedModel, device: torch.device, fuse: bool) -
         raise Unsupported(f"there are no native steps for {type(decoder).__name__}")
     if "forward" in vars(decoder):
         raise Unsupported("the decoder has a forward of its own")
+    if len(decoder.layers) != decoder.config.num_hidden_layers:
+        raise Unsupported("the decoder's number of layers is not its config's")
     if device != CPU and (obstacle := gpu_at(device).obstacle):
         raise Unsupported(f"our kernels cannot run on {device}: {obstacle}")
     return family
@@ -110,7 +114,12 @@ def _dry_run(
     for module in layer.modules():  # what is inside the experts runs wherever they do
         _require_unchanged(module, placed[module], placed[module].device if module in in_experts else device, decoder)
     program = cast(Program, _DryRun(decoder.config.hidden_size, device, placed))
-    family.compose(program, decoder, range(index, index + 1), with_norm=False)
+    try:
+        family.compose(program, decoder, range(index, index + 1), with_norm=False)
+    except AttributeError as error:  # a stock class in the place of another
+        raise Unsupported(f"is not built as its family's layers are: {error}", layer) from error
+    if (spec := family.cache_spec(layer)).states or len(spec.paged) != 1:
+        raise Unsupported("native layers keep one paged cache each, and no state")
 
 
 def _require_unchanged(module: nn.Module, placement: Placement, device: torch.device, decoder: nn.Module) -> None:

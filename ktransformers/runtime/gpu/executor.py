@@ -13,7 +13,7 @@ from ktransformers.errors import KTransformersError
 from ktransformers.kernels.gpu.attention import LatentShape, choose_backend
 from ktransformers.kernels.self_check import first_passing, require_close
 from ktransformers.runtime import rope
-from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, take_rows
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, select_rows
 from ktransformers.runtime.gpu.frame import Frame
 from ktransformers.runtime.gpu.program import GpuProgram, Step
 from ktransformers.runtime.gpu_resources import GpuResources
@@ -89,7 +89,7 @@ class GpuExecutor(Executor):
             if count:
                 out[:count] = self._decode(batch.entries[:count], [rows[:count] for rows in inputs])
             self._prefill(list(zip(batch.entries, batch.row_ranges(), strict=True))[count:], inputs, out)
-        return take_rows(out, output_rows).to(hidden.device)
+        return select_rows(out, output_rows).to(hidden.device)
 
     def _decode(self, entries: Sequence[BatchEntry], inputs: list[torch.Tensor]) -> torch.Tensor:
         # Repeating the last entry costs little, as it has the same experts, and it keeps the graphs few.

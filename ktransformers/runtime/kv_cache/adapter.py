@@ -5,16 +5,16 @@ it back into the stock layer, with the stock contents. So beam search, copies an
 the next call takes in whatever the layer holds by then.
 """
 
-import sys
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from transformers import Cache
+from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ktransformers.compat import storage_users
@@ -25,6 +25,7 @@ from ktransformers.runtime.kv_cache.blocks import NO_BLOCK, BlockPool, BlockTabl
 from ktransformers.runtime.kv_cache.spec import Group, PagedSpec, blocks_for
 
 _SPARE_TOKENS = 256  # at least so many, in a contiguous lease
+_TURNING_BACK = threading.RLock()  # several threads may copy one prompt's cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +83,19 @@ class _PagedLease:
         return self.pool is need.pool and self._padding == need.padding
 
     def allocate(self, start: int, stop: int, chunk_tokens: int | None = None) -> None:
-        """If the tokens come a chunk at a time, blocks that leave a sliding window serve the later ones."""
-        ring = sys.maxsize
-        if chunk_tokens and self.pool.window and all(_forgets(loan.owner()) for loan in self.loans.values()):
-            ring = blocks_for(self.pool.window + chunk_tokens) + 1
-        self.pool.make_free(sum(min(table.num_missing(start, stop), ring) for table in self.tables))
+        """If the tokens come a chunk at a time, those that will leave a sliding window take turns in a ring."""
+        pool, passing = self.pool, []
+        if chunk_tokens and pool.window and all(_forgets(loan.owner()) for loan in self.loans.values()):
+            for table in self.tables:
+                kept = table.span(table.window_start(stop), stop).start
+                passing += [(table.blocks, index) for index in table.holes(start, stop) if index < kept]
+        ring = min(len(passing), blocks_for(pool.window + (chunk_tokens or 0)) + 2)
+        pool.make_free(sum(len(table.holes(start, stop)) for table in self.tables) - len(passing) + ring)
+        for number, (blocks, index) in enumerate(passing):
+            earlier, place = passing[number - ring]
+            blocks[index] = pool.take() if number < ring else pool.share(earlier[place])
         for table in self.tables:
-            table.allocate(start, stop, ring)
+            table.allocate(start, stop)
 
     def trim(self) -> None:
         """Frees the blocks that hold no layer's tokens."""
@@ -152,7 +159,6 @@ class _Loan:
 
 
 class PagedLayer(DynamicLayer):  # type: ignore[misc]
-    stock_type: ClassVar[type] = DynamicLayer
     _loan: _Loan
 
     def get_seq_length(self) -> int:
@@ -167,9 +173,8 @@ class PagedLayer(DynamicLayer):  # type: ignore[misc]
         loan = self._loan
         has_slid = self.is_sliding and loan.stop >= self.sliding_window and not self.record_past
         if has_slid or not loan.start - loan.stop < tokens_to_remove <= 0:
-            self._turn_back()
-            return self.crop(tokens_to_remove)
-        self._hold(loan.stop + tokens_to_remove, keeps_past=False)
+            return _turn_back(self).crop(tokens_to_remove)
+        self._hold(loan.stop + int(tokens_to_remove), keeps_past=False)
 
     def _hold(self, stop: int, keeps_past: bool) -> None:
         loan = self._loan
@@ -179,31 +184,23 @@ class PagedLayer(DynamicLayer):  # type: ignore[misc]
             if not keeps_past:
                 loan.start = max(loan.start, stop - self.sliding_window + 1)
 
-    def _turn_back(self) -> None:
-        loan = self._loan
-        keys, values = loan.lease.read(loan.index, loan.start, loan.stop)
-        object.__setattr__(self, "__class__", self.stock_type)
-        self.keys, self.values = keys, values
-        if isinstance(loan.lease, _PagedLease):
-            del self._loan  # those were copies
-
     def __getattr__(self, name: str) -> Any:
         if name not in ("keys", "values"):
             raise AttributeError(name)
-        self._turn_back()
-        return getattr(self, name)
+        return getattr(_turn_back(self), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._turn_back()
-        setattr(self, name, value)
+        setattr(_turn_back(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(_turn_back(self), name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self._turn_back()
-        return self.__reduce_ex__(protocol)
+        return _turn_back(self).__reduce_ex__(protocol)
 
 
 class _PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):  # type: ignore[misc]
-    stock_type = DynamicSlidingWindowLayer
+    pass
 
 
 def reserve(
@@ -220,7 +217,7 @@ def reserve(
     The layers count the new tokens only after `commit`. `pool` is a GPU's, which takes `chunk_tokens` at a time.
     """
     cache.layers.extend(DynamicLayer() for _ in range(max(specs) + 1 - len(cache.layers)))
-    loans = {index: _current_loan(cache.layers[index], index, cached) for index in specs}
+    loans = {index: _renew_loan(cache.layers[index], index, cached) for index in specs}
     start = min(
         loan.start if loan else _first_token(cache.layers[index], specs[index], len(padding), cached)
         for index, loan in loans.items()
@@ -249,6 +246,14 @@ def commit(cache: Cache, specs: Mapping[int, PagedSpec], stop: int) -> None:
         smaller = _ContiguousLease(_Need(lease.pool.group, [0] * len(lease.tables), start, stop, None))
         for index, spec in specs.items():
             _take_in(smaller, cache.layers[index], index, spec, stop)
+
+
+def scratch_cache(specs_by_group: Mapping[Group, Mapping[int, PagedSpec]]) -> Cache:
+    """For a call that keeps no cache. Its sliding layers need no more room than they do in any other."""
+    cache, windows = DynamicCache(), {i: window for (_, window), specs in specs_by_group.items() for i in specs}
+    for index in range(max(windows) + 1):
+        cache.layers.append(DynamicSlidingWindowLayer(windows[index]) if windows.get(index) else DynamicLayer())
+    return cache
 
 
 def append_latents(
@@ -325,7 +330,7 @@ def _forgets(layer: Any) -> bool:
     return layer.is_sliding and not layer.record_past
 
 
-def _current_loan(layer: Any, index: int, cached: int) -> _Loan | None:
+def _renew_loan(layer: Any, index: int, cached: int) -> _Loan | None:
     """The layer's loan, if that still has all its tokens. A layer that was only looked at becomes paged again."""
     if (length := layer.get_seq_length()) != cached:
         raise KTransformersError(
@@ -337,7 +342,7 @@ def _current_loan(layer: Any, index: int, cached: int) -> _Loan | None:
     if isinstance(layer, PagedLayer):
         return loan
     start = cached - layer.keys.shape[2] if cached else 0
-    if not loan.lease.tables[0].origin <= start < cached <= loan.written:
+    if isinstance(loan.lease, _PagedLease) or not loan.lease.tables[0].origin <= start < cached <= loan.written:
         return None
     keys, values = loan.lease.read(index, start, cached)
     if not (layer.keys.is_set_to(keys) and layer.values.is_set_to(values)):
@@ -374,7 +379,7 @@ def _lease_for(need: _Need, cache: Cache, loans: Mapping[int, _Loan | None]) -> 
 def _take_in(lease: _Lease, layer: Any, index: int, spec: PagedSpec, cached: int) -> _Loan:
     """Copies the layer's tokens into the lease. Their old memory is freed before the next layer's are copied."""
     start, stored = _first_token(layer, spec, len(lease.tables), cached), (layer.keys, layer.values)
-    if (old := vars(layer).pop("_loan", None)) and old.is_of(layer):
+    if (old := vars(layer).pop("_loan", None)) and old.is_of(layer) and isinstance(old.lease, _ContiguousLease):
         del old.lease.pool.caches[old.index, 0], old.lease.loans[old.index]
     if isinstance(lease, _ContiguousLease):
         lease.pool.add_cache((index, 0), spec)
@@ -384,6 +389,18 @@ def _take_in(lease: _Lease, layer: Any, index: int, spec: PagedSpec, cached: int
         layer.lazy_initialization(*[lease.pool.caches[index, 0]] * 2)
     _make_paged(layer, loan := _Loan(lease, layer, index, start, cached))
     return loan
+
+
+def _turn_back(layer: Any) -> Any:
+    """Makes it the stock layer again."""
+    with _TURNING_BACK:
+        if isinstance(layer, PagedLayer):
+            loan, state = layer._loan, vars(layer)
+            state["keys"], state["values"] = loan.lease.read(loan.index, loan.start, loan.stop)
+            object.__setattr__(layer, "__class__", DynamicSlidingWindowLayer if layer.is_sliding else DynamicLayer)
+            if isinstance(loan.lease, _PagedLease):
+                state["_loan"] = None  # those were copies
+    return layer
 
 
 def _make_paged(layer: Any, loan: _Loan) -> None:

@@ -3,7 +3,6 @@
 import copy
 import gc
 import math
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -150,32 +149,28 @@ class BlockTable:
         span = self.span(self.window_start(start), stop)
         return self.blocks[span], stop - self.origin - span.start * self.pool.block_size
 
-    def num_missing(self, start: int, stop: int) -> int:
-        """The blocks that those tokens lack."""
+    def holes(self, start: int, stop: int) -> list[int]:
+        """The entries of those tokens that have no block. The table is lengthened to have them all."""
         span = self.span(start, stop)
-        blocks = self.blocks[span]
-        return span.stop - span.start - len(blocks) + blocks.count(NO_BLOCK)
+        self.blocks += [NO_BLOCK] * (span.stop - len(self.blocks))
+        return [index for index, block in enumerate(self.blocks[span], span.start) if block == NO_BLOCK]
 
     def is_shared_at(self, token: int) -> bool:
         """Whether the token would go into a block that is partly filled, and that another table has too."""
         index, offset = divmod(max(token - self.origin, 0), self.pool.block_size)
         return offset > 0 and index < len(self.blocks) and self.pool.ref_counts[self.blocks[index]] > 1
 
-    def allocate(self, start: int, stop: int, ring: int = sys.maxsize) -> None:
-        """Gives those tokens blocks to write to. After `ring` new blocks, the same ones come round again."""
-        pool, span = self.pool, self.span(start, stop)
+    def allocate(self, start: int, stop: int) -> None:
+        """Gives those tokens blocks of their own to write to."""
+        pool, first = self.pool, self.span(start, stop).start
         if self.is_shared_at(start):  # copy on write
-            shared, own = self.blocks[span.start], pool.take()
+            shared, own = self.blocks[first], pool.take()
             for cache in pool.caches.values():
                 cache[own] = cache[shared]
-            self.blocks[span.start] = own
+            self.blocks[first] = own
             pool.release([shared])
-        self.blocks += [NO_BLOCK] * (span.stop - len(self.blocks))
-        new: list[int] = []
-        for index in range(span.start, span.stop):
-            if self.blocks[index] == NO_BLOCK:
-                new.append(pool.take() if len(new) < ring else pool.share(new[-ring]))
-                self.blocks[index] = new[-1]
+        for index in self.holes(start, stop):
+            self.blocks[index] = pool.take()
 
     def fork(self, length: int) -> "BlockTable":
         """A table that shares the blocks of the first tokens."""
@@ -183,14 +178,14 @@ class BlockTable:
 
     def truncate(self, length: int) -> None:
         kept = self.span(0, length).stop
-        self.pool.release(self.blocks[kept:])
+        self.release(reversed(range(kept, len(self.blocks))))
         del self.blocks[kept:]
 
     def release(self, indices: Iterable[int]) -> None:
-        """Leaves holes."""
+        """Leaves holes. A block leaves the table first, so that Ctrl-C cannot make it be released twice."""
         for index in indices:
-            self.pool.release([self.blocks[index]])
-            self.blocks[index] = NO_BLOCK
+            block, self.blocks[index] = self.blocks[index], NO_BLOCK
+            self.pool.release([block])
 
 
 class StatePool:

@@ -116,8 +116,8 @@ class KVCacheManager:
         layers = {index: _copy(sequence.stock.layers[index]) for index in self._stock.changing}
         return Snapshot(states, layers, adapter.held_bytes([states, layers]))
 
-    def truncate(self, sequence: SequenceCache, length: int) -> None:
-        """Frees the blocks past that length, and the states, which only a snapshot can bring back."""
+    def retire(self, sequence: SequenceCache, length: int) -> None:
+        """It can only be forked from now on, and keeps just the blocks up to that length. Its states are freed."""
         for table in sequence.block_tables.values():
             table.truncate(length)
         if sequence.state_slot is not None:

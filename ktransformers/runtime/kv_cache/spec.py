@@ -17,6 +17,7 @@ MAX_RUNNING = 16  # the engine's defaults, for which a GPU's cache is planned
 GPU_STEP_TOKENS = 8192
 _CPU_ROW_ALIGNMENT = 16  # values, as csrc/stack/attention.h has it
 _CHECKPOINT_SHARE = 16  # a sliding group has this fraction of the tokens to spare, for prefix reuse
+_SPARE_WINDOWS = 32  # or so many windows, since each cached chat needs one however short it is
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class StateSpec:
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """Of one layer."""
+    """Of one layer. If it runs as a stock recurrent module, its states are the convolution's and the recurrent one."""
 
     paged: tuple[PagedSpec, ...] = ()
     states: tuple[StateSpec, ...] = ()
@@ -95,7 +96,8 @@ class Capacity:
         """A sliding group needs each running sequence's window, the tokens of one step, and some checkpoints."""
         total = blocks_for(self.tokens)
         in_use = self.sequences * (blocks_for(window) + 2) + blocks_for(self.step_tokens) + 1
-        return min(total, in_use + total // _CHECKPOINT_SHARE) if window else total
+        spare = max(total // _CHECKPOINT_SHARE, min(_SPARE_WINDOWS * (blocks_for(window) + 1), total // 4))
+        return min(total, in_use + spare) if window else total
 
     def bytes_by_device(self, specs: Iterable[PagedSpec]) -> Counter[torch.device]:
         sizes: Counter[torch.device] = Counter()
