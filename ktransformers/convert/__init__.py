@@ -1,1 +1,1 @@
-"""Quantizes a float or FP8 checkpoint into a compressed-tensors one. See docs/convert.md."""
+"""Quantizes a float or FP8 checkpoint into a compressed-tensors one. See docs/quantization.md."""

@@ -1,1 +1,1 @@
-"""The classes that rules name. See docs/operators.md."""
+"""The classes that rules name. See docs/rules.md."""

@@ -302,7 +302,7 @@ def assert_same_ids_as_llama_cpp(path, texts):
 @pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_byte_level_against_llama_cpp(write, pre):
     texts = [*vocabularies.TEXTS, "a<think> b<eos>\n"]
-    # Where llama.cpp departs from these models' own tokenizers; see docs/sources.md.
+    # Where llama.cpp departs from these models' own tokenizers; see docs/models.md.
     if pre in ("deepseek-llm", "deepseek-coder"):
         texts = [text.replace("\u3000", "").replace("\xa0", "") for text in texts]
     elif pre == "kimi-k2":
