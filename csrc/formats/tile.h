@@ -1,4 +1,4 @@
-// The vocabulary of the packed layout, which is the same for every instruction set (docs/packed-layout.md).
+// The vocabulary of the packed layout, which is the same for every instruction set (docs/kernels.md).
 //
 // A matrix is a run of panels of 16 rows. A panel is a run of tiles, each holding one source block of all 16 rows.
 // Inside a tile, every field is stored row by row, so that a vector's lanes are different output rows.

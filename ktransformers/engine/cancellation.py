@@ -21,7 +21,7 @@ class Permit:
 
 # Whoever hands a request's work to a thread sets these in that thread's context.
 cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
-permit: ContextVar[Permit] = ContextVar("turn", default=Permit())  # noqa: B039 (it has no state)
+permit: ContextVar[Permit] = ContextVar("permit", default=Permit())  # noqa: B039 (it has no state)
 
 
 class Cancelled(KTransformersError):
