@@ -426,7 +426,7 @@ def test_a_run_that_stops_while_moving_its_files_overwrites_nothing(run, source,
 KILLED_IN_THE_SECOND_SHARD = """
 import os, signal, sys
 from ktransformers.cli.main import main
-from ktransformers.convert.shards import Shard
+from ktransformers.convert.output import Shard
 
 def write(shard, stream, progress, real=Shard.write, done=[]):
     done.append(real(shard, stream, lambda _: done and os.kill(os.getpid(), signal.SIGKILL)))
