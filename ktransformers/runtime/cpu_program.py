@@ -49,11 +49,11 @@ class CpuProgram(Program, Executor):
             for entry, own in zip(batch.entries, block_tables, strict=True)
         ]
         first = block_tables[0]  # all have the same pools and origins
-        caches = [(first[group].pool.caches[key].numpy(), group, first[group].origin) for key, group in self._caches]
+        caches = [(first[group].pool.arrays[key], group, first[group].origin) for key, group in self._caches]
         rows = as_array(hidden.cpu()).reshape(-1, self.hidden.width)
-        cos, sin = (as_array(table.cpu()) for table in tables.side_by_side(self._rope, len(hidden)))
+        cos, sin = tables.as_arrays(self._rope, hidden.shape[0])
         out = self._native.run(self._cpu, rows, cos, sin, sequences, caches, output_rows, CHUNK_TOKENS)
-        return torch.from_numpy(out).to(hidden)
+        return torch.from_numpy(out.reshape(hidden.shape[0], -1, self.hidden.width)).to(hidden)
 
     def add_register(self, width: int, is_exact: bool = False) -> Slice:
         return self._native.add_register(width)

@@ -45,7 +45,8 @@ class ModelRunner:
     def __init__(self, model: PreTrainedModel, family: LayerComposer | None, native: NativeLayers | None) -> None:
         """`family` is None if the model may mix its tokens elsewhere than in attention."""
         self._model, self._family, self.native = model, family, native
-        self._survey = Survey()
+        self._survey, self._device = Survey(), model.device
+        self._batch = ForwardBatch([])  # that `execute` is running
 
     @classmethod
     def for_engine(cls, model: PreTrainedModel, family: LayerComposer | None) -> "ModelRunner":
@@ -98,20 +99,18 @@ class ModelRunner:
             raise ValueError("this model takes one sequence at a time")
         for rotary in self._dynamic_rotaries:
             rope.reset_dynamic(rotary)
-        device = self._model.device
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "inputs_embeds": batch.inputs_embeds}
         inputs["position_ids"] = batch.position_ids() if self._takes_positions else None
-        inputs = {name: rows[None].to(device) for name, rows in inputs.items() if rows is not None}
+        inputs = {name: rows[None].to(self._device) for name, rows in inputs.items() if rows is not None}
         if self._family is None:
             return self._execute_stock(batch.entries[0], inputs)
-
-        decoder, survey = self._model.base_model, self._survey
-        count = min(decoder.config.num_hidden_layers, len(decoder.layers))
-        modules = {i: self._as_modules(batch, i, i == count - 1) for i in range(count) if i not in survey.windows}
-        is_quick = not modules and is_stock(decoder.rotary_emb, decoder)
-        twin = self._twin(decoder, modules, survey.spans, partial(_run_rows, batch), is_quick)
-        model = twin_of(self._model, **{self._model.base_model_prefix: twin})
-        return model(**inputs, attention_mask=masks.NO_MASK, use_cache=False, return_dict=True).logits[0]
+        self._batch = batch
+        try:
+            return self._for_batches(**inputs, attention_mask=masks.NO_MASK, use_cache=False, return_dict=True).logits[
+                0
+            ]
+        finally:
+            self._batch = ForwardBatch([])
 
     def install(self, input_device: torch.device) -> None:
         assert self.native is not None
@@ -130,13 +129,11 @@ class ModelRunner:
         survey = self._survey_for(native, tokens, inputs)
         if survey is None or (batch := _batch_of(tokens, inputs, survey, kept)) is None:
             return type(native.decoder).forward(native.decoder, *args, **kwargs)
-        modules = {index: layer for index, layer in enumerate(native.layers) if index not in survey.windows}
         # Python is a good part of a small model's token. So where all is native, the decoder's ends take shortcuts.
-        is_quick = survey.has_stock_ends and not modules
-        with_norm = is_quick and native.devices[len(native.layers) - 1] == native.decoder.norm.weight.device
-        twin = self._twin(
-            native.decoder, modules, survey.spans, partial(_run_on_stock_cache, batch), is_quick, with_norm
-        )
+        is_quick = survey.has_stock_ends and len(survey.windows) == len(native.layers)
+        modules = {} if is_quick else {i: layer for i, layer in enumerate(native.layers) if i not in survey.windows}
+        run, with_norm = partial(_run_on_stock_cache, batch), is_quick and native.can_take_norm
+        twin = self._twin(native.decoder, modules, survey.spans, run, is_quick, with_norm)
         return twin.forward(**(inputs | {"attention_mask": masks.NO_MASK} if is_quick else inputs))
 
     def _twin(
@@ -149,13 +146,13 @@ class ModelRunner:
         with_norm: bool = False,
     ) -> Any:
         """A decoder with those layers as modules, and with a call of `run` in place of each native span."""
-        tables, count = rope.Tables(), decoder.config.num_hidden_layers
+        tables, rotary = rope.Tables(), decoder._modules["rotary_emb"]
         for span in spans:
             assert self.native is not None
-            executor = self.native.executor(span, with_norm and span.stop == count)
-            modules = modules | {span.start: partial(run, executor, tables, span.stop == count)}
+            is_last = span.stop == len(self.native.layers)
+            modules[span.start] = partial(run, self.native.executor(span, with_norm and is_last), tables, is_last)
         layers = [modules.get(index, _skip) for index in range(max(modules) + 1)]
-        twin = twin_of(decoder, layers=layers, rotary_emb=partial(tables.record, decoder.rotary_emb, is_quick))
+        twin = twin_of(decoder, layers=layers, rotary_emb=partial(tables.record, rotary, is_quick))
         vars(twin).pop("forward", None)
         vars(twin).update({"norm": _skip} if with_norm else {})
         return twin
@@ -227,7 +224,23 @@ class ModelRunner:
         entry.cache.stock = output.get(self._cache_keyword)
         return output.logits[0, from_end]
 
-    def _as_modules(self, batch: ForwardBatch, index: int, is_last: bool) -> Layer:
+    @cached_property
+    def _for_batches(self) -> Callable[..., Any]:
+        """A twin of the model that takes all of a batch's tokens as one sequence."""
+        decoder, survey = self._model.base_model, self._survey
+        count = min(decoder.config.num_hidden_layers, len(decoder.layers))
+        modules = {i: self._as_modules(i, is_last=i == count - 1) for i in range(count) if i not in survey.windows}
+        is_quick = not modules and is_stock(decoder.rotary_emb, decoder)
+        twin = self._twin(decoder, modules, survey.spans, self._run_natively, is_quick)
+        return twin_of(self._model, **{self._model.base_model_prefix: twin})
+
+    def _run_natively(
+        self, executor: Executor, tables: rope.Tables, is_last: bool, hidden: torch.Tensor, **kwargs: Any
+    ) -> torch.Tensor:
+        with executor.turn():
+            return executor.run(self._batch, hidden, tables, self._batch.output_rows() if is_last else None)
+
+    def _as_modules(self, index: int, is_last: bool) -> Layer:
         """The layer on all rows, with attention taking the sequences in turn. A user's own layer does so whole."""
         assert self._family is not None
         decoder = self._model.base_model
@@ -237,10 +250,29 @@ class ModelRunner:
         mask = None
         if name == "self_attn" and not vars(type(attention)).get("is_causal_without_mask"):
             mask = partial(masks.stock_mask, decoder.config, index, self._family.window(attention))
-        run: Layer = partial(_in_turn, batch, layer, mask)
+        run: Layer = partial(self._in_turn, layer, mask)
         if is_stock(layer, decoder):
-            run = twin_of(layer, **{name: partial(_in_turn, batch, attention, mask)})
-        return (lambda hidden, **kwargs: select_rows(run(hidden, **kwargs), batch.output_rows())) if is_last else run
+            run = twin_of(layer, **{name: partial(self._in_turn, attention, mask)})
+        if not is_last:
+            return run
+        return lambda hidden, **kwargs: select_rows(run(hidden, **kwargs), self._batch.output_rows())
+
+    def _in_turn(self, module: Any, mask: Callable[..., Any] | None, hidden_states: torch.Tensor, **kwargs: Any) -> Any:
+        """Calls the module for one sequence after another, each with its stock cache."""
+        outputs = []
+        for entry, rows in zip(self._batch.entries, self._batch.row_ranges(), strict=True):
+            own, cache = partial(torch.narrow, dim=1, start=rows.start, length=len(rows)), entry.cache.stock
+            own_mask = mask and mask(cache, entry.num_cached, own(hidden_states))
+            arguments = kwargs | {CACHE_KEYWORD: cache, "attention_mask": own_mask}
+            arguments |= {"use_cache": True} if "use_cache" in kwargs else {}
+            arguments |= {"cache_params": cache} if "cache_params" in kwargs else {}  # older linear attention
+            for name in ("position_embeddings", "position_ids"):
+                if name in kwargs:
+                    arguments[name] = tree_map_only(torch.Tensor, own, kwargs[name])
+            outputs.append(module(hidden_states=own(hidden_states), **arguments))
+        if isinstance(outputs[0], tuple):  # with the attention's weights
+            return torch.cat([output[0] for output in outputs], dim=1), None
+        return torch.cat(outputs, dim=1)
 
 
 def cache_keyword(model: PreTrainedModel) -> str | None:
@@ -265,14 +297,6 @@ def _skip(hidden: torch.Tensor, **kwargs: Any) -> torch.Tensor:
     return hidden
 
 
-def _run_rows(
-    batch: ForwardBatch, executor: Executor, tables: rope.Tables, is_last: bool, hidden: torch.Tensor, **kwargs: Any
-) -> torch.Tensor:
-    """A span of native layers in the scheduler's step, whose tokens are all in one row of `hidden`."""
-    with executor.turn():
-        return executor.run(batch, hidden, tables, batch.output_rows() if is_last else None)[None]
-
-
 def _run_on_stock_cache(
     batch: ForwardBatch, executor: Executor, tables: rope.Tables, is_last: bool, hidden: torch.Tensor, **kwargs: Any
 ) -> torch.Tensor:
@@ -289,27 +313,7 @@ def _run_on_stock_cache(
         out = executor.run(batch, hidden, tables, batch.output_rows() if is_last else None)
         for specs in executor.specs_by_group.values():
             adapter.commit(cache, specs, first.length)
-    return out.view(len(hidden), -1, hidden.shape[-1])
-
-
-def _in_turn(
-    batch: ForwardBatch, module: Any, mask: Callable[..., Any] | None, hidden_states: torch.Tensor, **kwargs: Any
-) -> Any:
-    """Calls the module for one sequence after another, each with its stock cache."""
-    outputs = []
-    for entry, rows in zip(batch.entries, batch.row_ranges(), strict=True):
-        own, cache = partial(torch.narrow, dim=1, start=rows.start, length=len(rows)), entry.cache.stock
-        own_mask = mask and mask(cache, entry.num_cached, own(hidden_states))
-        arguments = kwargs | {CACHE_KEYWORD: cache, "attention_mask": own_mask}
-        arguments |= {"use_cache": True} if "use_cache" in kwargs else {}
-        arguments |= {"cache_params": cache} if "cache_params" in kwargs else {}  # older linear attention
-        for name in ("position_embeddings", "position_ids"):
-            if name in kwargs:
-                arguments[name] = tree_map_only(torch.Tensor, own, kwargs[name])
-        outputs.append(module(hidden_states=own(hidden_states), **arguments))
-    if isinstance(outputs[0], tuple):  # with the attention's weights
-        return torch.cat([output[0] for output in outputs], dim=1), None
-    return torch.cat(outputs, dim=1)
+    return out
 
 
 def _batch_of(tokens: torch.Tensor, inputs: dict[str, Any], survey: Survey, kept: int) -> ForwardBatch | None:

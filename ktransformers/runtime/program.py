@@ -127,7 +127,7 @@ class Executor(Protocol):
     def run(
         self, batch: ForwardBatch, hidden: torch.Tensor, tables: rope.Tables, output_rows: list[int] | None
     ) -> torch.Tensor:
-        """From [sequences or 1, tokens, hidden size] to [output rows, hidden size]."""
+        """From [sequences or 1, tokens, hidden size] to the same with only the output rows."""
 
 
 class LayerComposer(Protocol):

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedConfig
+
+from ktransformers.kernels.cpu import as_array
 
 _FIXED_FREQUENCIES = {"default", "linear", "yarn", "llama3"}
 _RESTARTING = {"phi3", "phi4_multimodal", "phimoe"}  # see their `prepare_inputs_for_generation`
@@ -37,6 +40,13 @@ class Tables:
             cut = ([each[..., : len(own)] for each in part] for part, own in zip(parts, columns.values(), strict=True))
             parts = [[torch.cat(tables, dim=-1) for tables in zip(*cut, strict=True)]]
         return [(each if len(each) == sequences else each.expand(sequences, -1, -1)).flatten(0, 1) for each in parts[0]]
+
+    def as_arrays(self, columns: Mapping[str | None, range], sequences: int) -> list[NDArray[np.float32]]:
+        """The same for the CPU. The usual case avoids torch, whose small operations add up for a token."""
+        first = self._by_layer_type[next(iter(columns))]
+        if len(columns) == 1 and isinstance(first[0], np.ndarray) and len(first[0]) == sequences:
+            return [each.reshape(-1, each.shape[-1]) for each in first]
+        return [as_array(each.cpu()) for each in self.side_by_side(columns, sequences)]
 
 
 def inverse_frequencies(rotary: Any, layer_type: str | None) -> torch.Tensor:
@@ -100,8 +110,10 @@ def _compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor, laye
         turns = position_ids.to(frequencies.device)[..., None] * frequencies
         return (turns.cos(), turns.sin()) if factor == 1 else (turns.cos() * factor, turns.sin() * factor)
     angles = position_ids.numpy(force=True).astype(np.float32)[..., None] * frequencies.numpy()
-    return [torch.from_numpy(function(angles) * np.float32(factor)) for function in (np.cos, np.sin)]
+    return np.cos(angles) * np.float32(factor), np.sin(angles) * np.float32(factor)
 
 
 def _cos_and_sin(tables: Any) -> list[torch.Tensor]:
-    return [tables.real, tables.imag] if isinstance(tables, torch.Tensor) else list(tables)  # DeepSeek-V2's is complex
+    if isinstance(tables, torch.Tensor):  # DeepSeek-V2's is complex
+        return [tables.real, tables.imag]
+    return [torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in tables]

@@ -89,7 +89,7 @@ class GpuExecutor(Executor):
             if count:
                 out[:count] = self._decode(batch.entries[:count], [rows[:count] for rows in inputs])
             self._prefill(list(zip(batch.entries, batch.row_ranges(), strict=True))[count:], inputs, out)
-        return select_rows(out, output_rows).to(hidden.device)
+        return select_rows(out, output_rows).unflatten(0, (len(hidden), -1)).to(hidden.device)
 
     def _decode(self, entries: Sequence[BatchEntry], inputs: list[torch.Tensor]) -> torch.Tensor:
         # Repeating the last entry costs little, as it has the same experts, and it keeps the graphs few.

@@ -8,7 +8,7 @@ the next call takes in whatever the layer holds by then.
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary
@@ -28,7 +28,7 @@ _SPARE_TOKENS = 256  # at least so many, in a contiguous lease
 _TURNING_BACK = threading.RLock()  # several threads may copy one prompt's cache
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Need:
     """What a call needs of one group: room for each sequence's tokens from `start` to `stop`."""
 
@@ -135,8 +135,8 @@ _Lease = _ContiguousLease | _PagedLease  # the blocks that one stock cache has i
 class _Loan:
     """One layer's part of a lease. The layer holds the tokens from `start` to `stop`."""
 
-    def __init__(self, lease: _Lease, layer: Any, index: int, start: int, stop: int) -> None:
-        self.lease, self.index, self.owner = lease, index, weakref.ref(layer)
+    def __init__(self, lease: _Lease, layer: Any, index: int, spec: PagedSpec, start: int, stop: int) -> None:
+        self.lease, self.index, self.spec, self.owner = lease, index, spec, weakref.ref(layer)
         self.start, self.stop = start, stop
         self.written = stop  # after a crop, somebody may still have a view of the tokens up to here
         self._users = storage_users(lease.pool.caches[index, 0])
@@ -148,11 +148,9 @@ class _Loan:
 
     def can_grow(self, spec: PagedSpec) -> bool:
         """Whether new tokens can go behind those that it holds."""
-        pool, cache_id = self.lease.pool, (self.index, 0)
-        if pool.specs[cache_id] is not spec and pool.specs[cache_id] != spec:
-            return False
         is_cropped = self.stop < self.written and isinstance(self.lease, _ContiguousLease)
-        return not is_cropped or storage_users(pool.caches[cache_id]) <= self._users
+        is_viewed = is_cropped and storage_users(self.lease.pool.caches[self.index, 0]) > self._users
+        return self.spec == spec and not is_viewed
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a copy of the layer gets its own
@@ -167,22 +165,16 @@ class PagedLayer(DynamicLayer):  # type: ignore[misc]
     @property
     def paged_bytes(self) -> int:
         loan = self._loan
-        return len(loan.lease.tables) * (loan.stop - loan.start) * loan.lease.pool.specs[loan.index, 0].token_bytes
+        return len(loan.lease.tables) * (loan.stop - loan.start) * loan.spec.token_bytes
 
     def crop(self, tokens_to_remove: int) -> None:
         loan = self._loan
         has_slid = self.is_sliding and loan.stop >= self.sliding_window and not self.record_past
         if has_slid or not loan.start - loan.stop < tokens_to_remove <= 0:
             return _turn_back(self).crop(tokens_to_remove)
-        self._hold(loan.stop + int(tokens_to_remove), keeps_past=False)
-
-    def _hold(self, stop: int, keeps_past: bool) -> None:
-        loan = self._loan
-        loan.stop = stop
+        loan.stop += int(tokens_to_remove)
         if self.is_sliding:
-            object.__setattr__(self, "cumulative_length", stop)
-            if not keeps_past:
-                loan.start = max(loan.start, stop - self.sliding_window + 1)
+            self._slide(keeps_past=False)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("keys", "values"):
@@ -200,7 +192,14 @@ class PagedLayer(DynamicLayer):  # type: ignore[misc]
 
 
 class _PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):  # type: ignore[misc]
-    pass
+    def _slide(self, keeps_past: bool) -> None:
+        loan = self._loan
+        object.__setattr__(self, "cumulative_length", loan.stop)
+        if not keeps_past:
+            loan.start = max(loan.start, loan.stop - self.sliding_window + 1)
+
+
+_PLAIN = (PagedLayer, DynamicLayer)
 
 
 def reserve(
@@ -216,17 +215,10 @@ def reserve(
 
     The layers count the new tokens only after `commit`. `pool` is a GPU's, which takes `chunk_tokens` at a time.
     """
-    cache.layers.extend(DynamicLayer() for _ in range(max(specs) + 1 - len(cache.layers)))
-    loans = {index: _renew_loan(cache.layers[index], index, cached) for index in specs}
-    start = min(
-        loan.start if loan else _first_token(cache.layers[index], specs[index], len(padding), cached)
-        for index, loan in loans.items()
-    )
-    lease = _lease_for(_Need(next(iter(specs.values())).group, padding, start, cached + new, pool), cache, loans)
-    for index, loan in loans.items():
-        if not (loan and loan.lease is lease and loan.can_grow(specs[index])):
-            loan = _take_in(lease, cache.layers[index], index, specs[index], cached)
-        loan.written = cached + new
+    need = _Need(next(iter(specs.values())).group, padding, cached, cached + new, pool)
+    lease = _untouched_lease(cache.layers, specs, cached)
+    if lease is None or not lease.fits(need):
+        lease = _gather(cache, specs, need)
     if isinstance(lease, _PagedLease):
         lease.trim()
         lease.allocate(cached, cached + new, chunk_tokens)
@@ -237,7 +229,9 @@ def commit(cache: Cache, specs: Mapping[int, PagedSpec], stop: int) -> None:
     """Makes the layers of a `reserve` hold the tokens up to `stop`, as their own `update` would have."""
     for index in specs:
         layer = cache.layers[index]
-        layer._hold(stop, keeps_past=not _forgets(layer))
+        layer._loan.stop = layer._loan.written = stop
+        if layer.is_sliding:
+            layer._slide(keeps_past=layer.record_past)
     lease = layer._loan.lease
     if isinstance(lease, _PagedLease):
         lease.trim()
@@ -288,7 +282,7 @@ def can_adapt(cache: Any, windows: Mapping[int, int]) -> bool:
     if max(windows) >= len(cache.layers) and cache.layer_class_to_replicate is not DynamicLayer:
         return False
     return all(
-        is_plain(layer) or (is_sliding(layer) and layer.sliding_window == windows[index])
+        type(layer) in _PLAIN or (is_sliding(layer) and layer.sliding_window == windows[index])
         for index, layer in enumerate(cache.layers)
         if index in windows
     )
@@ -296,7 +290,7 @@ def can_adapt(cache: Any, windows: Mapping[int, int]) -> bool:
 
 def is_plain(layer: Any) -> bool:
     """Whether a cache's layer just grows, and so can be cropped."""
-    return type(layer) in (PagedLayer, DynamicLayer)
+    return type(layer) in _PLAIN
 
 
 def is_sliding(layer: Any) -> bool:
@@ -365,6 +359,39 @@ def _first_token(layer: Any, spec: PagedSpec, sequences: int, cached: int) -> in
     return cached - layer.keys.shape[2]
 
 
+def _untouched_lease(layers: Sequence[Any], specs: Mapping[int, PagedSpec], cached: int) -> _Lease | None:
+    """The layers' lease if they are as the last `commit` left them. This runs for each token, so it is kept lean."""
+    lease = None
+    for index, spec in specs.items():
+        if index >= len(layers) or not isinstance(layer := layers[index], PagedLayer):
+            return None
+        loan = layer._loan
+        lease = lease or loan.lease
+        if not (
+            loan.lease is lease and loan.spec is spec and loan.index == index and loan.stop == loan.written == cached
+        ):
+            return None
+    return lease
+
+
+def _gather(cache: Cache, specs: Mapping[int, PagedSpec], need: _Need) -> _Lease:
+    """Brings the layers' tokens into one lease that has room, whatever has been done to them since the last call."""
+    cache.layers.extend(DynamicLayer() for _ in range(max(specs) + 1 - len(cache.layers)))
+    layers, cached = cache.layers, need.start
+    loans = {index: _renew_loan(layers[index], index, cached) for index in specs}
+    start = min(
+        loan.start if loan else _first_token(layers[index], specs[index], len(need.padding), cached)
+        for index, loan in loans.items()
+    )
+    lease = _lease_for(replace(need, start=start), cache, loans)
+    for index, loan in loans.items():
+        if loan and loan.lease is lease and loan.can_grow(specs[index]):
+            loan.spec, loan.written = specs[index], cached
+        else:
+            _take_in(lease, layers[index], index, specs[index], cached)
+    return lease
+
+
 def _lease_for(need: _Need, cache: Cache, loans: Mapping[int, _Loan | None]) -> _Lease:
     """One that these layers or others of the cache have, or else a new one."""
     others = (layer._loan for layer in cache.layers if isinstance(layer, PagedLayer))
@@ -376,19 +403,19 @@ def _lease_for(need: _Need, cache: Cache, loans: Mapping[int, _Loan | None]) -> 
     return _PagedLease(need.pool, need.padding) if need.pool else _ContiguousLease(need)
 
 
-def _take_in(lease: _Lease, layer: Any, index: int, spec: PagedSpec, cached: int) -> _Loan:
+def _take_in(lease: _Lease, layer: Any, index: int, spec: PagedSpec, cached: int) -> None:
     """Copies the layer's tokens into the lease. Their old memory is freed before the next layer's are copied."""
     start, stored = _first_token(layer, spec, len(lease.tables), cached), (layer.keys, layer.values)
     if (old := vars(layer).pop("_loan", None)) and old.is_of(layer) and isinstance(old.lease, _ContiguousLease):
-        del old.lease.pool.caches[old.index, 0], old.lease.loans[old.index]
+        old.lease.pool.drop_cache((old.index, 0))
+        del old.lease.loans[old.index]
     if isinstance(lease, _ContiguousLease):
         lease.pool.add_cache((index, 0), spec)
     if cached:
         lease.write(index, start, *stored)
     if not layer.is_initialized:
         layer.lazy_initialization(*[lease.pool.caches[index, 0]] * 2)
-    _make_paged(layer, loan := _Loan(lease, layer, index, start, cached))
-    return loan
+    _make_paged(layer, _Loan(lease, layer, index, spec, start, cached))
 
 
 def _turn_back(layer: Any) -> Any:

@@ -7,6 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,11 +44,18 @@ class BlockPool:
         self.specs: dict[CacheId, PagedSpec] = {}
         # [blocks, KV heads, tokens, row] on the CPU, which reads a head at a time. A GPU has tokens before heads.
         self.caches: dict[CacheId, torch.Tensor] = {}
+        self.arrays: dict[CacheId, NDArray[Any]] = {}  # the same memory, as the C++ extension takes it
         self.free = list(reversed(range(num_blocks)))
         self.ref_counts: Counter[int] = Counter()
 
     def add_cache(self, cache_id: CacheId, spec: PagedSpec) -> None:
         self.specs[cache_id], self.caches[cache_id] = spec, self._allocate(spec, self.num_blocks)
+        if self.device == CPU and spec.dtype != torch.bfloat16:
+            self.arrays[cache_id] = self.caches[cache_id].numpy()
+
+    def drop_cache(self, cache_id: CacheId) -> None:
+        del self.caches[cache_id]
+        self.arrays.pop(cache_id, None)
 
     def by_head(self, cache_id: CacheId) -> torch.Tensor:
         """[blocks, KV heads, tokens, row], on any device."""
@@ -72,7 +80,7 @@ class BlockPool:
         self.free, self.ref_counts = sorted({*self.free, *self.ref_counts}, reverse=True), Counter()
 
     def make_free(self, count: int) -> None:
-        """Grows until so many blocks are free. That moves the caches, so a GPU has to capture its graphs again."""
+        """Grows a GPU's pool until so many blocks are free. That moves its caches, so graphs are captured again."""
         if count > len(self.free):
             gc.collect()  # a dead cache in a reference cycle may hold some
         if (missing := count - len(self.free)) > 0:
