@@ -153,7 +153,7 @@ def write(model: Contents, path: Path, pool: Pool | None = None) -> None:
 
 def _model(architecture: str, keys: dict, layers: list[dict[str, Tensor]], hidden: int = HIDDEN) -> Contents:
     tensors = {
-        # Large embeddings keep tokens distinct through the stack, so routing stays spread out.
+        # Large embeddings keep tokens distinct through the layers, so routing stays spread out.
         "token_embd": Tensor("Q4_K", (VOCABULARY, hidden), deviation=4),
         "output": Tensor("Q6_K", (VOCABULARY, hidden)),
         "output_norm": _norm(hidden),

@@ -1,4 +1,4 @@
-// A ragged batch of tokens, its activations, and the paged cache that it attends to.
+// A batch of sequences of any lengths, its activations, and the paged cache that it attends to.
 #pragma once
 
 #include <span>

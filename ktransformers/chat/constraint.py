@@ -90,11 +90,11 @@ class GrammarConstraint:
             allowed, may_end = self._filter(candidates.tolist(), limit)
             if allowed or (may_end and np.isin(self._stop_token_ids, candidates).any()):
                 return allowed, may_end
-        raise KTransformersError("cannot enforce the schema on this answer: no token that is left fits it.")
+        raise KTransformersError("cannot enforce the schema on this response: no token that is left fits it.")
 
     def _filter(self, candidates: list[int], limit: TimeLimit) -> tuple[list[int], bool]:
         ask = partial(self._grammar.ask, Matchers.filter, self._id, self._tokens, candidates, limit=limit)
-        with enforcing("the schema on this answer"):
+        with enforcing("the schema on this response"):
             with suppress(LimitExceeded):  # retry in a new worker: older work may have used up the memory
                 return ask()
             return ask()
@@ -106,7 +106,7 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, skipped: Collection[int], stop_token_ids: Collection[int]) -> None:
         self._stop_token_ids = [token for token in stop_token_ids if 0 <= token < vocabulary.size]
         if not self._stop_token_ids:
-            raise KTransformersError("the model has no stop token, so it could not end an answer that has a schema.")
+            raise KTransformersError("the model has no stop token, so it could not end a response that has a schema.")
         table = _TokenTable(vocabulary, {*skipped, *stop_token_ids})
         self._server = ForkServer(partial(Matchers, table.tokens), on_question=table.encode)
         self._cached: OrderedDict[str, _Grammar] = OrderedDict()  # by source, least recently used first

@@ -76,9 +76,9 @@ class Conversation:
         return ChatTurn(listener.shown, result, len(prompt.ids) - result.cached_tokens, first - started, last - first)
 
     def _run(self, request: Request, listener: "_TurnListener") -> RequestResult:
-        job = self._scheduler.prepare(request)
+        sequence = self._scheduler.prepare(request)
         try:
-            self._scheduler.waiting.append(job)
+            self._scheduler.waiting.append(sequence)
             while listener.result is None:
                 self._scheduler.step()
                 self._decoding = request if listener.times else None

@@ -22,7 +22,7 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _MAX_NEW_TOKENS = 4096
 _QUOTES = '"""'
 _HELP = f"""Enter sends. Alt-Enter adds a line, and so does Enter between {_QUOTES} and {_QUOTES}.
-Ctrl-C stops an answer. /clear forgets the conversation. /exit or Ctrl-D leaves."""
+Ctrl-C stops a response. /clear forgets the conversation. /exit or Ctrl-D leaves."""
 
 
 def chat(
@@ -38,7 +38,7 @@ def chat(
     generation: arguments.GenerationFlags,
     flags: arguments.LoadFlags,
 ) -> None:
-    """Chat with a model. With --prompt, or a message piped in, print one answer."""
+    """Chat with a model. With --prompt, or a message piped in, print one response."""
     if model and model_path and model != model_path:
         raise KTransformersError("MODEL and --model_path name different models. Give one.")
     is_interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
@@ -63,7 +63,7 @@ def chat(
     if is_interactive:
         terminal.note(f"{name}\n{_HELP}")
         _converse(conversation, message)
-    elif message and not _answer(conversation, message):
+    elif message and not _respond(conversation, message):
         raise typer.Exit(130)
 
 
@@ -92,7 +92,7 @@ def _converse(conversation: "Conversation", message: str | None) -> None:
     while True:
         try:
             if message:
-                _answer(conversation, message)
+                _respond(conversation, message)
             message = _read_message(session, conversation)
         except KTransformersError as error:
             terminal.note(f"error: {error}")
@@ -103,7 +103,7 @@ def _converse(conversation: "Conversation", message: str | None) -> None:
             return
 
 
-def _answer(conversation: "Conversation", message: str) -> bool:
+def _respond(conversation: "Conversation", message: str) -> bool:
     """Prints the reply and its speed. Returns False if the user stopped it."""
 
     def interrupt(*_: object) -> None:
@@ -168,7 +168,7 @@ def _summary(turn: "ChatTurn", max_new_tokens: int | None) -> str:
     prompt = f"prompt: {turn.prompt_tokens} tokens, {turn.prompt_tokens / turn.prefill_seconds:.1f} tokens/s"
     if result.cached_tokens:
         prompt += f", {result.cached_tokens} more cached"
-    parts = [prompt, f"answer: {result.output_tokens} tokens"]
+    parts = [prompt, f"output: {result.output_tokens} tokens"]
     if turn.decode_seconds:
         parts[1] += f", {(result.output_tokens - 1) / turn.decode_seconds:.1f} tokens/s"
     if result.finish_reason == "cancelled":

@@ -172,9 +172,7 @@ def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
     """Of the part in RAM, before a weight is read. A GPU's part is in the plan's budgets."""
     native = plan.tiers.native_specs
     others = [spec for index, spec in plan.tiers.specs.items() if index not in native]
-    in_stock_caches = [
-        each for spec in others for each in spec.paged if each.device == CPU
-    ]  # whose rows have no padding
+    in_stock_caches = [each for spec in others for each in spec.paged if each.device == CPU]
     tiled = {model.get_submodule(key) for key, each in plan.placements.items() if each.operator is KDeepseekV2Attention}
     cost = pass_cost(model, plan.device, native, _is_all_latent_attention(model, tiled))
     return Footprint(

@@ -187,7 +187,7 @@ class LayerBuilder:
             program.rotate(heads.columns(0, rotated), Pairing.HALVES, attention.layer_type)
 
         results = attended.heads(values.width)
-        program.grouped_attention(queries, keys, values, (self.layer, 0), module.scaling, attention.sinks, results)
+        program.grouped_attention((queries, keys, values), (self.layer, 0), module.scaling, attention.sinks, results)
         if attention.has_output_gate:
             program.gate(results, with_gates.columns(width, width))
 

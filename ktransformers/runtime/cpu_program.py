@@ -81,16 +81,9 @@ class CpuProgram(Program, Executor):
         self._native.rotate(values, pairing, rope_columns(self._rope, layer_type, values).start)
 
     def grouped_attention(
-        self,
-        queries: Slice,
-        keys: Slice,
-        values: Slice,
-        cache: CacheId,
-        scale: float,
-        sinks: torch.Tensor | None,
-        out: Slice,
+        self, qkv: tuple[Slice, Slice, Slice], cache: CacheId, scale: float, sinks: torch.Tensor | None, out: Slice
     ) -> None:
-        self._native.grouped_attention(queries, keys, values, scale, self._use(cache), _array(sinks), out)
+        self._native.grouped_attention(*qkv, scale, self._use(cache), _array(sinks), out)
 
     def latent_attention(self, queries: Slice, latents: Slice, cache: CacheId, mla: LatentWeights, out: Slice) -> None:
         up = mla.packed_kv_b

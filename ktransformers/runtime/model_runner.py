@@ -106,11 +106,10 @@ class ModelRunner:
             return self._execute_stock(batch.entries[0], inputs)
         self._batch = batch
         try:
-            return self._for_batches(**inputs, attention_mask=masks.NO_MASK, use_cache=False, return_dict=True).logits[
-                0
-            ]
+            output = self._for_batches(**inputs, attention_mask=masks.NO_MASK, use_cache=False, return_dict=True)
         finally:
             self._batch = ForwardBatch([])
+        return output.logits[0]
 
     def install(self, input_device: torch.device) -> None:
         assert self.native is not None
@@ -182,11 +181,12 @@ class ModelRunner:
         for index, watch in native.watches.items():
             kinds[native.specs[index], tuple(map(type, watch.module.modules()))].append(index)
         for indices in kinds.values():
-            index = next((each for each in indices if not any_hook(native.watches[each].hooks)), None)
-            compare = partial(self._compare_with_modules, native, index or 0, device)
-            if index is not None and (problem := attempt(compare, fatal=(KTransformersError,))[1]):
-                warn(f"decoder layer {index} and those like it will run as modules: {problem}")
-                native.watches = {each: watch for each, watch in native.watches.items() if each not in indices}
+            unhooked = [index for index in indices if not any_hook(native.watches[index].hooks)]
+            for index in unhooked[:1]:
+                compare = partial(self._compare_with_modules, native, index, device)
+                if problem := attempt(compare, fatal=(KTransformersError,))[1]:
+                    warn(f"decoder layer {index} and those like it will run as modules: {problem}")
+                    native.watches = {each: watch for each, watch in native.watches.items() if each not in indices}
         native.executors.clear()
 
     @torch.no_grad()

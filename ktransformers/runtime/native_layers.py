@@ -49,7 +49,8 @@ class NativeLayers:
         self.devices = {index: spec.paged[0].device for index, spec in specs.items()}
         self.specs = {index: self._widened(index, spec) for index, spec in specs.items()}
         self.layers = list(decoder.layers)
-        self.can_take_norm = self.devices.get(len(self.layers) - 1) == decoder.norm.weight.device  # the final one
+        norm_devices = {each.device for each in decoder.norm.parameters()}  # a user's own norm may have none
+        self.can_take_norm = norm_devices == {self.devices.get(len(self.layers) - 1)}
         self.watches = {index: Watch(decoder.layers[index]) for index in specs}
         self._ends = {name: Watch(decoder._modules[name]) for name in ("norm", "rotary_emb")}
         self._settings = self._current_settings()

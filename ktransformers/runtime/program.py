@@ -76,14 +76,7 @@ class Program(Protocol):
         """RoPE, by the tables that the model makes for that type of layer."""
 
     def grouped_attention(
-        self,
-        queries: Slice,
-        keys: Slice,
-        values: Slice,
-        cache: CacheId,
-        scale: float,
-        sinks: torch.Tensor | None,
-        out: Slice,
+        self, qkv: tuple[Slice, Slice, Slice], cache: CacheId, scale: float, sinks: torch.Tensor | None, out: Slice
     ) -> None:
         """Adds the keys and values to the cache, and attends to it within its window."""
 

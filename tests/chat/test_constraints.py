@@ -281,7 +281,7 @@ def test_a_token_against_the_grammar_fails_the_request_and_not_its_sibling():
     prompt = model.processor.text_prompt("a", schema={"type": "object"})
     constraint = prompt.new_constraint()
     constraint.advance(model.encode("x")[0])
-    with pytest.raises(KTransformersError, match="cannot enforce the schema on this answer"):
+    with pytest.raises(KTransformersError, match="cannot enforce the schema on this response"):
         constraint.restrict(np.zeros(model.vocab_size, np.float32))
     assert allows(model, prompt, "{}")
 

@@ -119,7 +119,7 @@ def test_in_a_terminal(tmp_path):
         chat.expect_exact(b"\x1b[?2004l")  # the line editor has let go of the terminal
         chat.expect(rb"(?s).{60}")
         chat.sendintr()
-        chat.expect(rb"\[prompt: (\d+) tokens, [\d.]+ tokens/s(, \d+ more cached)? \| answer: .*? \| stopped\]")
+        chat.expect(rb"\[prompt: (\d+) tokens, [\d.]+ tokens/s(, \d+ more cached)? \| output: .*? \| stopped\]")
         return int(chat.match[1]), bool(chat.match[2])
 
     try:

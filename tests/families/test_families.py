@@ -260,7 +260,7 @@ def wide_model(case):
     """Its rows are whole K-quant blocks, which Qwen3.5's value heads are not."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
     sizes |= {"shared_expert_intermediate_size": 256, "linear_num_value_heads": 8, "v_head_dim": 64, "n_group": 1}
-    # Every expert is chosen, so that rounding cannot tip a router.
+    # Every expert is chosen, so that rounding cannot decide a routing near-tie.
     sizes |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 4)
     present = families.config(case).to_dict()
     if "kv_lora_rank" in present:

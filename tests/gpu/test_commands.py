@@ -119,4 +119,4 @@ def test_profile_counts_the_choices_wherever_the_experts_run(run, tmp_path, flag
         run("profile", tmp_path / "text.txt", "--output", tmp_path / "p.json", *placement)
         counts.append(torch.tensor(list(json.loads((tmp_path / "p.json").read_text())["counts"].values())))
     assert counts[1].sum(1).tolist() == [len(text) * TOP_K] * LAYERS
-    assert (counts[1] - counts[0]).abs().sum() <= 2  # in bf16, a near tie may tip
+    assert (counts[1] - counts[0]).abs().sum() <= 2  # in bf16, a routing near-tie may go either way

@@ -12,7 +12,7 @@ from tests.support.steps import Steps
 
 
 def assert_like_stock(stock, *answers):
-    """By the median, since bf16 may tip a router."""
+    """By the median, because of routing near-ties in bf16."""
     for answer in answers:
         assert answer.result.error is None
         expected = expected_logprobs(stock, answer)

@@ -416,9 +416,10 @@ class Wrapped(torch.nn.Module):
         lambda decoder: setattr(decoder.layers[1].self_attn, "k_proj", Wrapped(decoder.layers[1].self_attn.k_proj)),
         lambda decoder: setattr(decoder.layers[1], "mlp", torch.nn.Linear(64, 64)),
         lambda decoder: setattr(decoder, "rotary_emb", Wrapped(decoder.rotary_emb)),
+        lambda decoder: setattr(decoder, "norm", torch.nn.RMSNorm(64, elementwise_affine=False)),
         lambda decoder: setattr(decoder.config, "num_hidden_layers", 2),
     ],
-    ids=["layer", "k_proj", "mlp", "rotary", "depth"],
+    ids=["layer", "k_proj", "mlp", "rotary", "norm", "depth"],
 )
 def test_a_model_that_was_changed_before_loading(change):
     stock = tiny.stock(families.config("llama"))

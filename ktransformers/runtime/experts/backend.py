@@ -26,12 +26,6 @@ class RouterConfig:
     top_groups: int = 1
     group_votes: int = 1
 
-    @classmethod
-    def of_deepseek_v3(cls, router: Any) -> "RouterConfig":
-        votes = 2 if router.topk_group < router.num_group else 1
-        scale, groups = router.routed_scaling_factor, (router.num_group, router.topk_group, votes)
-        return cls(router.top_k, True, bool(router.norm_topk_prob), scale, *groups)
-
 
 class ExpertsBackend(ABC):
     """Computes the weighted sum of each token's experts.

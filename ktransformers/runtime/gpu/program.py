@@ -80,15 +80,9 @@ class GpuProgram(Program):
         self._add(run)
 
     def grouped_attention(
-        self,
-        queries: Slice,
-        keys: Slice,
-        values: Slice,
-        cache: CacheId,
-        scale: float,
-        sinks: torch.Tensor | None,
-        out: Slice,
+        self, qkv: tuple[Slice, Slice, Slice], cache: CacheId, scale: float, sinks: torch.Tensor | None, out: Slice
     ) -> None:
+        queries, keys, values = qkv
         sizes = queries.count, keys.count, keys.width
         shape = GroupedShape(
             *sizes, float(scale), self.caches[cache].window, sinks is not None, value_width=values.width

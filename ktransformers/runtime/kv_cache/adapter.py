@@ -420,9 +420,10 @@ def _take_in(lease: _Lease, layer: Any, index: int, spec: PagedSpec, cached: int
 
 def _turn_back(layer: Any) -> Any:
     """Makes it the stock layer again."""
+    state = vars(layer)
     with _TURNING_BACK:
         if isinstance(layer, PagedLayer):
-            loan, state = layer._loan, vars(layer)
+            loan = layer._loan
             state["keys"], state["values"] = loan.lease.read(loan.index, loan.start, loan.stop)
             object.__setattr__(layer, "__class__", DynamicSlidingWindowLayer if layer.is_sliding else DynamicLayer)
             if isinstance(loan.lease, _PagedLease):

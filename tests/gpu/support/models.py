@@ -39,7 +39,7 @@ def in_pieces(model, ids, sizes, cache=None, mask=None):
 
 
 def assert_close(actual, expected):
-    """All but a few positions, at which a router may have tipped the other way."""
+    """All but a few positions, which may have a routing near-tie."""
     errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert errors.median() < BF16_ERROR and (errors < 2 * BF16_ERROR).float().mean() > 0.6, errors
 
