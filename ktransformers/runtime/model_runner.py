@@ -181,12 +181,12 @@ class ModelRunner:
         for index, watch in native.watches.items():
             kinds[native.specs[index], tuple(map(type, watch.module.modules()))].append(index)
         for indices in kinds.values():
-            unhooked = [index for index in indices if not any_hook(native.watches[index].hooks)]
-            for index in unhooked[:1]:
-                compare = partial(self._compare_with_modules, native, index, device)
-                if problem := attempt(compare, fatal=(KTransformersError,))[1]:
-                    warn(f"decoder layer {index} and those like it will run as modules: {problem}")
-                    native.watches = {each: watch for each, watch in native.watches.items() if each not in indices}
+            if not (unhooked := [index for index in indices if not any_hook(native.watches[index].hooks)]):
+                continue
+            compare = partial(self._compare_with_modules, native, unhooked[0], device)
+            if problem := attempt(compare, fatal=(KTransformersError,))[1]:
+                warn(f"decoder layer {unhooked[0]} and those like it will run as modules: {problem}")
+                native.watches = {index: watch for index, watch in native.watches.items() if index not in indices}
         native.executors.clear()
 
     @torch.no_grad()

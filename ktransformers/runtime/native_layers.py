@@ -62,7 +62,6 @@ class NativeLayers:
         if (
             self._current_settings() != self._settings
             or list(decoder.layers) != self.layers
-            or len(self.layers) != config.num_hidden_layers
             or any(getattr(config, name, False) for name in RECORDED_OUTPUTS)
             or not masks.is_causal(config, {})
             or any_global_hook()
