@@ -211,14 +211,14 @@ class TestFallbacks:
 @pytest.mark.parametrize("batch", [1, 2])
 def test_sliding_layers_keep_only_their_window(batch, tmp_path, monkeypatch):
     monkeypatch.setattr("ktransformers.optimize.plan.vram._CHUNKS", (48,))
-    saved = saved_in_bf16(tiny.config("gpt_oss", sliding_window=12, **SMALL), tmp_path)
+    saved = saved_in_bf16(tiny.config("gpt_oss", sliding_window=40, **SMALL), tmp_path)
     model = loaded(saved, device="cuda", gpu_experts=0, gpu_prefill_threshold=0, max_context=1024)
     sliding, full = sorted(model.model.forward.gpu_pools().values(), key=lambda pool: -pool.window)
     ids, cache = tiny.ids(322, batch), new_cache(model)
     expected, size = tiny.logits(saved.stock, ids), sliding.num_blocks
-    del sliding.free[3 + batch :]  # a ring of three, and each sequence's window. A prompt has five.
+    del sliding.free[2 + batch :]  # a ring of two, and each sequence's window. A prompt has five blocks.
     prefilled = in_pieces(model, ids[:, :319], 319, cache)
-    for row, positions in product(range(batch), (slice(0, 12), slice(192, 204), slice(256, 268))):
+    for row, positions in product(range(batch), (slice(0, 12), slice(92, 104), slice(184, 196), slice(256, 268))):
         assert_close(prefilled[row, positions], expected[row, positions])
     assert_close(in_pieces(model, ids[:, 319:], 1, cache), expected[:, 319:])
     assert (len(sliding.ref_counts), len(full.ref_counts), sliding.num_blocks) == (2 * batch, 6 * batch, size)

@@ -1,7 +1,7 @@
 """The cache manager's blocks and state slots, and the memory that a stock cache holds through the adapter."""
 
 import copy
-import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +11,7 @@ from transformers import DynamicCache
 from ktransformers import optimize_and_load_gguf
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.families import family_of
+from ktransformers.runtime.kv_cache import adapter
 from ktransformers.runtime.kv_cache.blocks import NO_BLOCK
 from ktransformers.runtime.kv_cache.manager import KVCacheManager, StockLayers
 from ktransformers.runtime.kv_cache.spec import CacheSpec, Capacity, PagedSpec, StateSpec
@@ -135,17 +136,20 @@ def test_layers_that_are_swapped_between_caches_keep_their_own_tokens(moe):
 
 
 @torch.no_grad()
-def test_threads_copy_one_prompts_cache_at_once(moe):
-    model, interval = optimize_and_load_gguf(moe.empty()), sys.getswitchinterval()
-    expected = moe.stock(tiny.ids(), use_cache=True)[CACHE_KEYWORD].layers[-1].keys
-    sys.setswitchinterval(1e-6)
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            for _ in range(30):
-                for twin in pool.map(copy.deepcopy, [model(tiny.ids(), use_cache=True)[CACHE_KEYWORD]] * 4):
-                    assert_close(twin.layers[-1].keys, expected)
-    finally:
-        sys.setswitchinterval(interval)
+def test_threads_copy_one_prompts_cache_at_once(moe, monkeypatch):
+    ours, stock = (each(tiny.ids(), use_cache=True) for each in (optimize_and_load_gguf(moe.empty()), moe.stock))
+    reads, read = [], adapter._ContiguousLease.read
+
+    def slow_read(*args):  # so that all threads meet in each layer
+        reads.append(args[1])
+        time.sleep(0.02)
+        return read(*args)
+
+    monkeypatch.setattr(adapter._ContiguousLease, "read", slow_read)
+    with ThreadPoolExecutor(4) as pool:
+        for twin in pool.map(copy.deepcopy, [ours[CACHE_KEYWORD]] * 4):
+            assert_close(twin.layers[-1].keys, stock[CACHE_KEYWORD].layers[-1].keys)
+    assert reads == list(range(tiny.LAYERS))
 
 
 @torch.no_grad()

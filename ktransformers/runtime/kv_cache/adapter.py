@@ -89,7 +89,8 @@ class _PagedLease:
             for table in self.tables:
                 kept = table.span(table.window_start(stop), stop).start
                 passing += [(table.blocks, index) for index in table.holes(start, stop) if index < kept]
-        ring = min(len(passing), blocks_for(pool.window + (chunk_tokens or 0)) + 2)
+        # Those blocks are full and are written in order, so the ring needs no more than a chunk and its window.
+        ring = min(len(passing), blocks_for(pool.window + (chunk_tokens or 0)))
         pool.make_free(sum(len(table.holes(start, stop)) for table in self.tables) - len(passing) + ring)
         for number, (blocks, index) in enumerate(passing):
             earlier, place = passing[number - ring]
