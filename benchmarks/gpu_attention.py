@@ -13,10 +13,11 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ktransformers.errors import first_line
-from ktransformers.kernels.devices import Gpu, all_gpus
+from ktransformers.kernels.devices import all_gpus
 from ktransformers.kernels.gpu.attention import BLOCK_SIZE, DecodeMetadata, Decoder, GroupedShape, LatentShape, Shape
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
 from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
+from ktransformers.kernels.gpu.device import Gpu
 
 DECODE_SHAPES = {
     "mla_128_heads": LatentShape(128, 512, 64, 192**-0.5),

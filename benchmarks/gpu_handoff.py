@@ -14,7 +14,8 @@ import torch
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import select_cpu
-from ktransformers.kernels.devices import Gpu, all_gpus
+from ktransformers.kernels.devices import all_gpus
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.handoff import SIGNALLINGS, Handoff, Signalling, fetch_kernel, random_experts
 
 LAYERS, HIDDEN, TOP_K = 58, 7168, 8

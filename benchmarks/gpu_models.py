@@ -21,7 +21,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ktransformers import load_config, optimize_and_load_gguf
 from ktransformers.diagnostics.bench import Benchmark
-from ktransformers.kernels.devices import Gpu, all_gpus
+from ktransformers.kernels.devices import all_gpus
+from ktransformers.kernels.gpu.device import Gpu
 from tests.support import blocks
 
 MOE_LAYERS, EXPERTS = 3, 64

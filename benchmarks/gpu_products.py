@@ -14,7 +14,8 @@ import torch
 from gpu_attention import random, replay_seconds
 
 from ktransformers.kernels.cpu import select_cpu
-from ktransformers.kernels.devices import Gpu, all_gpus
+from ktransformers.kernels.devices import all_gpus
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier
 from tests.support import blocks
 

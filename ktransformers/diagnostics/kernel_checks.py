@@ -9,8 +9,8 @@ import torch
 
 from ktransformers import machine
 from ktransformers.kernels.cpu import native
-from ktransformers.kernels.devices import Gpu
 from ktransformers.kernels.gpu.attention import GroupedShape, LatentShape, Shape, check_backend, has_flashinfer
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.isa import check_isa
 from ktransformers.kernels.self_check import require_close
 from ktransformers.runtime.experts.backend import Gating

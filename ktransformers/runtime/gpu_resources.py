@@ -10,7 +10,7 @@ import torch
 
 from ktransformers.errors import warn
 from ktransformers.kernels.cpu import native
-from ktransformers.kernels.devices import Gpu
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.streaming import Streamer
 from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.packed import SlicedMatrix

@@ -10,7 +10,8 @@ from torch import nn
 
 from ktransformers.errors import KTransformersError, unknown_name, warn
 from ktransformers.kernels.cpu import native
-from ktransformers.kernels.devices import CPU, Gpu, compute_dtype
+from ktransformers.kernels.devices import CPU, compute_dtype
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.self_check import Measure, attempt, require_close
 from ktransformers.weights.files import ModelFile
 from ktransformers.weights.packed import TILE_COLUMNS, PackedMatrix, Progress, pack_by_rows

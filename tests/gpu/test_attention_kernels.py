@@ -9,7 +9,6 @@ import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ktransformers.errors import KTransformersError, KTransformersWarning
-from ktransformers.kernels.devices import HOPPER
 from ktransformers.kernels.gpu.attention import (
     BLOCK_SIZE,
     DecodeMetadata,
@@ -22,6 +21,7 @@ from ktransformers.kernels.gpu.attention.base import flashinfer_serves
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
 from ktransformers.kernels.gpu.attention.torch_backend import TorchBackend
 from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend, TritonDecoder, decode_tile, prefill_tile
+from ktransformers.kernels.gpu.device import HOPPER
 from tests.gpu.support import rig
 
 # The weights and the output are each rounded to bf16, by at most 2^-8 of themselves. This is of each head's norm.

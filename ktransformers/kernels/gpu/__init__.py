@@ -1,1 +1,1 @@
-"""GPU kernels, in Triton. A machine without Triton may import only `attention` and `streaming`."""
+"""GPU kernels, in Triton. A machine without Triton may import only `attention`, `device` and `streaming`."""

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton import cdiv, next_power_of_2
 
-from ktransformers.kernels.devices import Gpu
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.matrix import Inputs, Multiplier, Segments
 
 

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import as_array, native
-from ktransformers.kernels.devices import Gpu
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.self_check import first_passing, require_close
 
 Signalling = Literal["flags", "callbacks", "blocking"]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from triton import cdiv, next_power_of_2
 
 from ktransformers.errors import KTransformersError
-from ktransformers.kernels.devices import HOPPER, Gpu
+from ktransformers.kernels.gpu.device import HOPPER, Gpu
 from ktransformers.kernels.gpu.formats import Format, read_axes, read_nibbles, read_step, rows_within, table_of
 
 _FEW_TOKENS = 16

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from ktransformers.kernels.cpu import native
-from ktransformers.kernels.devices import Gpu
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.matrix import activate
 
 _BLOCK = 1024  # values for each program of an elementwise kernel

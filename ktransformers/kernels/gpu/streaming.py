@@ -5,7 +5,7 @@ from itertools import groupby
 
 import torch
 
-from ktransformers.kernels.devices import Gpu
+from ktransformers.kernels.gpu.device import Gpu
 
 # A row for each expert, in slices of [rows, bands, bytes]. A whole row has each band's slices side by side.
 Rows = Sequence[torch.Tensor]

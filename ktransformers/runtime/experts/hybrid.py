@@ -10,7 +10,7 @@ import torch
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
-from ktransformers.kernels.devices import Gpu
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.experts import ExpertKernels, Pieces, combine, sort_pairs
 from ktransformers.kernels.gpu.handoff import Handoff
 from ktransformers.kernels.gpu.matrix import Multiplier, Segments

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ktransformers.kernels.devices import Gpu
 from ktransformers.kernels.gpu import steps
 from ktransformers.kernels.gpu.attention import Backend, DecodeMetadata, Decoder, GroupedShape, LatentShape, Shape
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.runtime.experts.hybrid import PendingExperts
 from ktransformers.runtime.forward_batch import ForwardBatch
 from ktransformers.runtime.kv_cache.blocks import BlockPool

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from ktransformers.kernels import devices
+from ktransformers.kernels.gpu.device import Gpu
 
 # By compute capability: the shared memory that one block may have, and a typical card's multiprocessors.
 ARCHITECTURES = {80: (166_912, 108), 86: (101_376, 82), 89: (101_376, 128), 90: (232_448, 132), 120: (101_376, 170)}
@@ -45,7 +46,7 @@ class _Driver:
         return 0
 
 
-class _AbsentGpu(devices.Gpu):
+class _AbsentGpu(Gpu):
     """Notes launches and runs none. Its tensors are in RAM, where untouched pages cost nothing."""
 
     def __init__(self, architecture, on_launch):

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import torch
 
-from ktransformers.kernels.devices import Gpu
+from ktransformers.kernels.gpu.device import Gpu
 from tests.gpu.support import mock_driver
 from tests.gpu.support.interpreter import interpret
 from tests.gpu.support.streams import run_steps

@@ -10,7 +10,6 @@ from functools import partial
 import torch
 
 from ktransformers.errors import KTransformersError, unknown_name
-from ktransformers.kernels.devices import Gpu
 from ktransformers.kernels.gpu.attention.base import (
     BLOCK_SIZE,
     Backend,
@@ -22,6 +21,7 @@ from ktransformers.kernels.gpu.attention.base import (
     flashinfer_serves,
 )
 from ktransformers.kernels.gpu.attention.torch_backend import TorchBackend
+from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.self_check import first_passing, require_close
 
 __all__ = [

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ktransformers.kernels.devices import Gpu
+from ktransformers.kernels.gpu.device import Gpu
 
 BLOCK_SIZE = 64
 

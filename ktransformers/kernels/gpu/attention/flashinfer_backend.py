@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from ktransformers.kernels.devices import HOPPER
 from ktransformers.kernels.gpu.attention.base import (
     BLOCK_SIZE,
     DecodeMetadata,
@@ -24,6 +23,7 @@ from ktransformers.kernels.gpu.attention.base import (
     flashinfer_serves,
 )
 from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
+from ktransformers.kernels.gpu.device import HOPPER
 
 
 class FlashInferDecoder(Decoder):

@@ -2,8 +2,8 @@
 
 import torch
 
-from ktransformers.kernels.devices import Gpu
 from ktransformers.kernels.gpu.attention.base import Backend, DecodeMetadata, Decoder, Shape
+from ktransformers.kernels.gpu.device import Gpu
 
 MAX_SCORES = 1 << 24  # held at once
 

@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ktransformers.kernels.devices import HOPPER, Gpu
 from ktransformers.kernels.gpu.attention.base import BLOCK_SIZE, Backend, DecodeMetadata, Decoder, LatentShape, Shape
+from ktransformers.kernels.gpu.device import HOPPER, Gpu
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST = tl.constexpr(-1e30)  # where a running maximum starts: finite, so that a wholly masked tile gives no NaN
