@@ -21,6 +21,10 @@ class OptionError(KTransformersError):
         self.option, self.supported = option, supported
 
 
+class FatalGpuError(KTransformersError):
+    """A GPU has had a sticky CUDA error. Nothing in this process can use it again."""
+
+
 class KTransformersWarning(UserWarning):
     """The work goes on, but probably not as the user meant it."""
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from ktransformers.errors import KTransformersError, first_line, warn
+from ktransformers.kernels.gpu.faults import check_gpus, reporting_gpu_faults
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,9 +34,13 @@ def require_close(what: str, actual: "Tensor", expected: "Tensor", tolerance: fl
 
 
 def attempt(check: Callable[[], _T], fatal: tuple[type[Exception], ...] = ()) -> tuple[_T | None, str | None]:
-    """What `check` returns, or else why it failed. `fatal` errors are not its fault, and are raised."""
+    """What `check` returns, or else why it failed. `fatal` errors are not its fault, and are raised.
+
+    A caller that would fall back must count `FatalGpuError` among them.
+    """
     try:
-        return check(), None
+        with reporting_gpu_faults():
+            return check(), None
     except Exception as error:  # loaders, compilers and drivers raise all kinds
         if isinstance(error, fatal) and not isinstance(error, MismatchError):
             raise
@@ -55,6 +60,7 @@ def first_passing(
 
     All failures make one warning: `problem` and the reason for each, and then `outcome`. In those two, "{}" stands for
     the candidate that failed and for the one chosen. If the user asked for a candidate by name, its failure is raised.
+    So is one that has killed a GPU's context, since no other candidate could run then.
     """
     chosen, result, failures = fallback, None, []
     for name in candidates:
@@ -62,6 +68,7 @@ def first_passing(
             chosen, result = name, check(name)
             break
         except Exception as error:
+            check_gpus(error)
             failures.append(f"{problem.replace('{}', name)}: {_reason(error).rstrip('.')}")
             if is_required:
                 raise KTransformersError(failures[0]) from error

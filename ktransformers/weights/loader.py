@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from ktransformers.errors import KTransformersError, unknown_name, warn
+from ktransformers.errors import FatalGpuError, KTransformersError, unknown_name, warn
 from ktransformers.kernels.cpu import native
 from ktransformers.kernels.devices import CPU, compute_dtype
 from ktransformers.kernels.gpu.device import Gpu
@@ -85,7 +85,8 @@ class GpuTypes:
         """If not, it warns once; or it raises, if a rule has asked for the kernel by name."""
         key, is_first_problem = (gpu, matrix.type.name), not any(self._problems.values())
         if key not in self._problems:
-            _, self._problems[key] = attempt(partial(check_gpu_linear, gpu, matrix), fatal=(torch.OutOfMemoryError,))
+            check = partial(check_gpu_linear, gpu, matrix)
+            _, self._problems[key] = attempt(check, fatal=(torch.OutOfMemoryError, FatalGpuError))
         if (problem := self._problems[key]) is None:
             return True
         message = f"the kernel for {matrix.type.name} weights cannot be used on {gpu.name}: {problem.rstrip('.')}"
