@@ -57,11 +57,14 @@ class LoadFlags:
     )
     expert_profile: str | None = _flag("FILE", "GPU: choose the GPU experts by this file from `ktransformers profile`.")
     refresh_gpu_experts: bool = _switch("GPU: after each prefill on the GPU, keep its most used experts in VRAM.")
-    gpu_prefill_threshold: int = _flag(
-        "N", "GPU: stream the CPU experts to the GPU to prefill N or more tokens. 0 is never.", default=1024
+    gpu_prefill_threshold: int | None = _flag(
+        "N", "GPU: stream the CPU experts to the GPU to prefill N or more tokens. 0 is never. By default, measured."
     )
     deferred_experts: int = _flag(
         "N", "GPU: in decode, add the output of N experts one layer late. This is lossy.", default=0
+    )
+    handoff: str = _flag(
+        "NAME", "GPU: signal the CPU experts by callbacks, flags or blocking, or auto for the fastest.", default="auto"
     )
 
     revision: str | None = _flag("NAME", REVISION_HELP)

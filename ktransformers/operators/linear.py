@@ -51,7 +51,7 @@ class KTransformersLinear(PackingOperator):
         """With `prefill_device` a GPU, the weights are copied there for each long prefill."""
         assert self._resources is not None
         gpu, matrix, bias = self._resources.gpu, self.weight.matrix, self.bias
-        is_long = 0 < self._resources.setup.prefill_threshold <= x.shape[:-1].numel()
+        is_long = 0 < (self._resources.setup.prefill_threshold or 0) <= x.shape[:-1].numel()
         if is_long and not needs_gradient(x) and self.gguf_loader.gpu_types.can_run(gpu, matrix, is_required=False):
             return upload(gpu, matrix).linear(x, None if bias is None else bias.to(x))
         return self.weight.linear(x.to(CPU, torch.float32), bias).to(x)

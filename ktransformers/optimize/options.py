@@ -13,6 +13,7 @@ from ktransformers.kernels.gpu.attention import BACKENDS
 from ktransformers.weights.files import Source
 
 QUANTIZE_CHOICES = ("q8_0", "q4_0")
+HANDOFF_CHOICES = ("auto", "callbacks", "flags", "blocking")
 
 _LEAST = {"threads": 1, "max_context": 1, "gpu_experts": 0, "gpu_prefill_threshold": 0, "deferred_experts": 0}
 
@@ -34,8 +35,9 @@ class Options:
     gpu_experts: int | None = None  # of each layer; by default as many as fit, unless a rule names their op
     expert_profile: Source | None = None  # says which are used most
     refresh_gpu_experts: bool = False  # keeps those that the last streamed prefill used most
-    gpu_prefill_threshold: int = 1024  # a prefill this long streams the CPU experts to it; 0 for never
+    gpu_prefill_threshold: int | None = None  # a prefill this long streams the CPU experts; 0: never; None: measured
     deferred_experts: int = 0  # in decode, this many of a token's experts are added a layer late
+    handoff: str = "auto"  # how it signals the CPU experts; by default, in the way that is measured to be faster
 
     revision: str | None = None  # of a model on the hub: a branch, a tag or a commit
 
@@ -49,6 +51,7 @@ class Options:
             elif isinstance(option.default, bool) and not isinstance(value, bool):
                 raise KTransformersError(f"{name} must be True or False, not {value!r}.")
         self.attention_backend = choose("attention backend", self.attention_backend, BACKENDS)
+        self.handoff = choose("hand-off", self.handoff, HANDOFF_CHOICES)
         if self.device is not None:
             self.device = devices.normalize_name(self.device)
         if self.numa_nodes is not None:

@@ -24,11 +24,12 @@ class GpuSetup:
     chunk_tokens: int  # in flight at a time
     cache_tokens: int
     stream_buffer_bytes: int  # of each of the two
-    prefill_threshold: int
+    prefill_threshold: int | None  # None if the load is to measure it
     refreshes_experts: bool
     deferred_experts: int
     attention_backend: str
     uses_graphs: bool
+    handoff: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class GpuExperts:
     ids: Sequence[int] = ()  # of the experts that it holds
     is_streamed: bool = False  # the others are copied to it during a long prefill
     source: Checkpoint | None = None  # of its experts, if that is not the source of those in RAM
+    cpu_share: float | None = None  # of the (token, expert) pairs, that go to the others; None if all are used alike
 
 
 class GpuResources:

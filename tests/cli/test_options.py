@@ -54,9 +54,10 @@ def test_every_flag_reaches_the_planner(options_from):
     options = options_from(
         "--threads 1 --device CPU --quantize q8_0 --expert-weights e.gguf --no-fuse --max-context 99 "
         "--attention-backend torch --no-use-cuda-graph --gpu-experts 3 --expert-profile p.json "
-        "--refresh-gpu-experts --gpu-prefill-threshold 0 --deferred-experts 2 --bf16-products --numa-nodes 0,2-3"
+        "--refresh-gpu-experts --gpu-prefill-threshold 0 --deferred-experts 2 --bf16-products --numa-nodes 0,2-3 "
+        "--handoff Flags"
     )
-    for_a_gpu = 99, "torch", False, 3, "p.json", True, 0, 2
+    for_a_gpu = 99, "torch", False, 3, "p.json", True, 0, 2, "flags"
     assert options == Options(1, "cpu", "q8_0", "e.gguf", False, True, (0, 2, 3), *for_a_gpu)
     assert asdict(options).items() & asdict(Options()).items() == {("revision", None)}  # it needs a model on the hub
 

@@ -90,7 +90,7 @@ def find_hybrid_layers(
             gpu_tensors=tuple(map(PlannedTensor.packed, experts.matrices(gpu_source or checkpoint))),
             source=gpu_source,
             may_move=options.gpu_experts is not None or not experts.is_op_named,
-            may_stream=options.gpu_prefill_threshold > 0 and placement.prefill_device != CPU,
+            may_stream=options.gpu_prefill_threshold != 0 and placement.prefill_device != CPU,
         )
         for key, placement in placements.items()
         if placement.gpu and (experts := placement.experts)
@@ -182,7 +182,7 @@ class VramPlanner:
         options, context = self._options, -(-context // BLOCK_SIZE) * BLOCK_SIZE
         streamed = [layer for layer in self._hybrids if layer.is_streamed(experts_per_layer)]
         buffer = max((layer.stream_buffer_bytes() for layer in streamed), default=0)
-        chunk = max(min(chunk, max(context, _CHUNKS[-1])), options.gpu_prefill_threshold * 2 if streamed else 0)
+        chunk = max(min(chunk, max(context, _CHUNKS[-1])), (options.gpu_prefill_threshold or 0) * 2 if streamed else 0)
         whole_prompt = 3 * 2 * self._hidden_size * context  # its embeddings, and the results before and after the norm
         in_flight = min(chunk, context) if self._is_chunked else context * 3 // 2
         setup = GpuSetup(
@@ -194,6 +194,7 @@ class VramPlanner:
             deferred_experts=options.deferred_experts,
             attention_backend=options.attention_backend,
             uses_graphs=options.use_cuda_graph,
+            handoff=options.handoff,
         )
         return VramBudget(
             weights=self.layer_bytes.total(),

@@ -48,6 +48,7 @@ class HybridExperts(ExpertsBackend):
         self._ids_in_order = self._int_tensor(self._cpu_ids)  # the GPU experts, then the CPU experts
         self._usage: torch.Tensor | None = None
 
+        self.prefill_threshold = resources.setup.prefill_threshold or 0  # 0 for never
         self.streamed_bytes = [resources.pinned(matrix) for matrix in experts.matrices] if is_streamed else []
         self._streamed_kernels = self._kernels(experts.matrices, self._cpu_ids) if is_streamed else None
 
@@ -98,7 +99,7 @@ class HybridExperts(ExpertsBackend):
         may_stream: bool = True,
     ) -> PendingExperts:
         """Starts both sides. The GPU is free for other work until `wait`."""
-        streams = may_stream and bool(self.streamed_bytes) and len(hidden) >= self._resources.setup.prefill_threshold
+        streams = may_stream and 0 < self.prefill_threshold <= len(hidden) and bool(self.streamed_bytes)
         if self._on_cpu and not streams:
             handoff = self._resources.handoff(self.hidden_size, topk_ids.shape[1])
             handoff.submit(self._on_cpu.native, hidden, topk_ids, topk_weights, self._expert_map[:-1], deferred)
