@@ -15,6 +15,8 @@ import ktransformers
 from tests.gpu import workloads
 from tests.gpu.support.compilation import ARCHITECTURES, compile_kernels, compiling_process, name_kernels
 
+pytestmark = pytest.mark.simulated
+
 ALWAYS_CHECKED = (89,)
 
 

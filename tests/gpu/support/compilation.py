@@ -28,7 +28,7 @@ class Compiled:
     spilled_bytes: int
 
 
-class _Driver:
+class Driver:
     """All that Triton asks of a driver in order to compile."""
 
     def __init__(self, architecture):
@@ -97,7 +97,7 @@ def _describe(binary, constants):
 def compile_kernels(workload, architecture):
     import triton
 
-    triton.runtime.driver.set_active(_Driver(architecture))
+    triton.runtime.driver.set_active(Driver(architecture))
     compiled = {}
 
     def compile_kernel(kernel, args, constants):
@@ -109,10 +109,14 @@ def compile_kernels(workload, architecture):
     return list(compiled.values())
 
 
+def full_name(kernel):
+    return f"{kernel.fn.__module__}.{kernel.__name__}"
+
+
 def name_kernels(workload, architecture):
     """The full names of the kernels that it launches."""
     names = set()
-    _run(workload, architecture, lambda kernel, *_: names.add(f"{kernel.fn.__module__}.{kernel.__name__}"))
+    _run(workload, architecture, lambda kernel, *_: names.add(full_name(kernel)))
     return names
 
 

@@ -175,7 +175,7 @@ def _as_argument(value, spans):
     return interpreter._implicit_cvt(value)
 
 
-def interpret(kernel, grid, args, constants):
+def execute(kernel, grid, args, constants):
     """Runs the grid's programs one after another, on tensors in RAM."""
     signature, constexprs = _signature(kernel.fn)
     bound = signature.bind(*args, **{name: value for name, value in constants.items() if name not in _LAUNCH_OPTIONS})
@@ -192,3 +192,6 @@ def interpret(kernel, grid, args, constants):
                 program(*values)
             except Exception as error:
                 raise InterpreterError(f"{kernel.__name__}, program {index}: {error!r}") from error
+
+
+interpret = execute
