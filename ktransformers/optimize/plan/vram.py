@@ -5,7 +5,7 @@ It also refuses the GPU options that cannot be honoured.
 
 import importlib.util
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -205,6 +205,10 @@ class VramPlanner:
             experts_per_layer=experts_per_layer,
             setup=setup,
         )
+
+    def budgets_without_experts(self) -> Iterator[VramBudget]:
+        """The most wanted first, and the smallest last."""
+        return (self.budget(context, chunk, 0) for context in self._contexts for chunk in _CHUNKS)
 
     def cache_bytes(self, layer: int, context: int) -> int:
         return Capacity(context).bytes_by_device(self._specs.get(layer, CacheSpec()).paged)[self._device]
