@@ -1,7 +1,7 @@
 """What the plan gives a model on one GPU, and what all its operators share there."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -43,7 +43,11 @@ class GpuExperts:
 
 
 class GpuResources:
-    def __init__(self, gpu: Gpu, cpu: native.Cpu, setup: GpuSetup) -> None:
+    def __init__(
+        self, gpu: Gpu, cpu: native.Cpu, setup: GpuSetup, broken_signallings: Mapping[str, str] | None = None
+    ) -> None:
+        """`broken_signallings` are known to fail or hang on this GPU, each for the reason given."""
+        self._broken_signallings = broken_signallings or {}
         self.gpu, self.cpu, self.setup = gpu, cpu, setup
         self.turn = threading.RLock()  # buffers have fixed addresses, so threads take turns
         self._handoffs: dict[tuple[int, int], Handoff] = {}
