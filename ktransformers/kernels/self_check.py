@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from ktransformers.errors import KTransformersError, first_line, warn
-from ktransformers.kernels.gpu.faults import check_gpus, reporting_gpu_faults
+from ktransformers.kernels.gpu_faults import check_gpus, reporting_gpu_faults
 
 if TYPE_CHECKING:
     from torch import Tensor

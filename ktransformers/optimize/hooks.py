@@ -60,7 +60,7 @@ def connect_devices(model: PreTrainedModel, plan: Plan) -> dict[str, torch.devic
     if first is None or (first.device, first.dtype) != (plan.device, compute_dtype(plan.device)):
         anchor = torch.empty(0, device=plan.device, dtype=compute_dtype(plan.device))
         model.register_parameter("_device_anchor", nn.Parameter(anchor, requires_grad=False))
-    if torch.accelerator.is_available():
+    if torch.accelerator.device_count():  # `is_available` would start the driver
         model.hf_device_map = {"": plan.device}  # or `pipeline` would move the model to the first GPU
     return callers
 
