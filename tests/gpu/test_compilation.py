@@ -3,17 +3,20 @@
 import importlib
 import inspect
 import pkgutil
-import re
-from pathlib import Path
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 
-import ktransformers
 from tests.gpu import workloads
-from tests.gpu.support.compilation import ARCHITECTURES, compile_kernels, compiling_process, name_kernels
+from tests.gpu.support.compilation import (
+    ARCHITECTURES,
+    compile_kernels,
+    compiling_process,
+    name_kernels,
+    product_kernels,
+)
 
 pytestmark = pytest.mark.simulated
 
@@ -54,15 +57,8 @@ def test_kernels_fit(apart, workload, architecture):
 
 
 def test_every_kernel_has_a_workload(apart):
-    package = Path(ktransformers.__file__).parent
-    kernels = {
-        ".".join([*path.relative_to(package.parent).with_suffix("").parts, name])
-        for path in package.rglob("*.py")
-        for name in re.findall(r"^@triton\.jit\b.*?^def (\w+)", path.read_text(), re.MULTILINE | re.DOTALL)
-        if name.endswith("_kernel")
-    }
     covered = set().union(*(apart(name_kernels, workload, 89) for _, workload in all_workloads()))
-    assert kernels == covered
+    assert product_kernels() == covered
 
 
 @triton.jit

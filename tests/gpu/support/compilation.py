@@ -8,9 +8,11 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
+import ktransformers
 from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.device import Gpu
 
@@ -73,6 +75,12 @@ class _AbsentGpu(Gpu):
     def host_zeros(self, shape, dtype):
         return torch.zeros(shape, dtype=dtype)
 
+    def pin(self, memory):
+        return True
+
+    def unpin(self, memory):
+        pass
+
     def synchronize(self):
         pass
 
@@ -113,6 +121,17 @@ def full_name(kernel):
     return f"{kernel.fn.__module__}.{kernel.__name__}"
 
 
+def product_kernels():
+    """The full names of all kernels in the product's source. Other Triton functions are only called by these."""
+    package = Path(ktransformers.__file__).parent
+    return {
+        ".".join([*path.relative_to(package.parent).with_suffix("").parts, name])
+        for path in package.rglob("*.py")
+        for name in re.findall(r"^@triton\.jit\b.*?^def (\w+)", path.read_text(), re.MULTILINE | re.DOTALL)
+        if name.endswith("_kernel")
+    }
+
+
 def name_kernels(workload, architecture):
     """The full names of the kernels that it launches."""
     names = set()
@@ -125,5 +144,5 @@ def _stop_interpreting():
 
 
 def compiling_process():
-    """Where the two functions above must run. Triton is imported there only after the interpreter is turned off."""
+    """Where workloads must run. Triton is imported there only after the interpreter is turned off."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_stop_interpreting)

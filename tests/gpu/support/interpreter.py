@@ -1,6 +1,6 @@
 """Triton's interpreter, mended: bf16 and tf32 round as on a GPU, and stray addresses raise.
 
-This replaces private parts of Triton, whose version constraints.txt pins. TRITON_INTERPRET must be set already.
+This replaces private parts of Triton, as they are in 3.6 to 3.8. TRITON_INTERPRET must be set already.
 """
 
 import dataclasses
@@ -67,6 +67,16 @@ class Builder(InterpreterBuilder):
         if result.data.dtype == bool:
             return TensorHandle(result.data, tl.int1)
         return _rounded(result.data, left.dtype) if _is_bits(left.dtype) else result
+
+    def create_fneg(self, value):
+        negated = TensorHandle(-_widened(value).data, value.dtype.scalar)
+        return _rounded(negated.data, value.dtype) if _is_bits(value.dtype) else negated
+
+    def create_minnumf(self, left, right):
+        return self.binary_op(left, right, np.fmin)  # a GPU passes over a NaN
+
+    def create_maxnumf(self, left, right):
+        return self.binary_op(left, right, np.fmax)
 
     def create_fma(self, x, y, z):
         result = super().create_fma(_widened(x), _widened(y), _widened(z))

@@ -75,17 +75,28 @@ def _quotient(a, b):
     return (a - np.fmod(a, b)) // b  # towards zero
 
 
-_INTEGER_FUNCTIONS = {
-    **{"add": np.add, "sub": np.subtract, "mul.lo": np.multiply, "mad.lo": lambda a, b, c: a * b + c},
-    **{"div": _quotient, "rem": np.fmod, "neg": np.negative, "abs": np.abs, "min": np.minimum, "max": np.maximum},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
+INTEGER_FUNCTIONS = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul.lo": np.multiply,
+    "mad.lo": lambda a, b, c: a * b + c,
+    "div": _quotient,
+    "rem": np.fmod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
 }
 
 
 @decodes(f"(?P<name>add|sub|mul.lo|mad.lo|div|rem|neg|abs|min|max).(?P<type>{INTEGER})")
 @decodes(f"(?P<name>and|or|xor|not).(?P<type>{BITS}|pred)")
 def integer_arithmetic(*operands, name, type):
-    return _of_one_type(_INTEGER_FUNCTIONS[name], type, *operands)
+    return _of_one_type(INTEGER_FUNCTIONS[name], type, *operands)
 
 
 @decodes("(?:mul|mad).wide.(?P<type>[su](?:16|32))")
@@ -193,9 +204,21 @@ def _rounding(type, ftz=None):
 
 
 _FLOAT_FUNCTIONS = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "abs": np.abs},
-    **{"min": np.fmin, "max": np.fmax, "min.NaN": np.minimum, "max.NaN": np.maximum},
-    **{"ex2": np.exp2, "lg2": np.log2, "sqrt": np.sqrt, "rcp": np.reciprocal, "tanh": np.tanh},
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.fmin,
+    "max": np.fmax,
+    "min.NaN": np.minimum,
+    "max.NaN": np.maximum,
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "sqrt": np.sqrt,
+    "rcp": np.reciprocal,
+    "tanh": np.tanh,
     "rsqrt": lambda a: 1 / np.sqrt(a.astype(np.float64)),
     "fma": lambda a, b, c: a.astype(np.float64) * b + c,  # the product is exact
     "copysign": lambda sign, magnitude: np.copysign(magnitude, sign),

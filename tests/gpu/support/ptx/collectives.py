@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.gpu.support.ptx.arithmetic import INTEGER_FUNCTIONS
 from tests.gpu.support.ptx.decoding import decodes
 from tests.gpu.support.ptx.fault import Fault
 from tests.gpu.support.ptx.registers import from_bf16, reader, writer
@@ -56,12 +57,6 @@ def shuffle(target, *sources, mode):
     return run
 
 
-_REDUCTIONS = {
-    **{"add": np.add, "min": np.minimum, "max": np.maximum},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
-}
-
-
 @decodes("redux.sync.(?P<name>add|min|max).(?P<type>[su]32)")
 @decodes("redux.sync.(?P<name>and|or|xor).(?P<type>b32)")
 def reduce(target, source, members, name, type):
@@ -71,7 +66,7 @@ def reduce(target, source, members, name, type):
         require_whole_warps(mask)
         _require_all_members(read_members(programs))
         values = programs.full(read(programs)).reshape(-1, WARP)
-        results = _REDUCTIONS[name].reduce(values, 1, values.dtype)
+        results = INTEGER_FUNCTIONS[name].reduce(values, 1, values.dtype)
         write(programs, results.repeat(WARP).reshape(programs.shape), mask)
 
     return run

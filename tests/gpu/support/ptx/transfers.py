@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.gpu.support.ptx.arithmetic import INTEGER_FUNCTIONS
 from tests.gpu.support.ptx.collectives import WARP, require_whole_warps
 from tests.gpu.support.ptx.decoding import decodes
 from tests.gpu.support.ptx.fault import Fault
@@ -77,20 +78,17 @@ def load_matrices(targets, address, transposed):
     return run
 
 
-_UPDATES = {
-    **{"add": np.add, "min": np.minimum, "max": np.maximum, "exch": lambda old, new: new},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
-}
-_ATOMIC = f"(?P<order>relaxed|acquire|release|acq_rel).(?P<name>{'|'.join(_UPDATES)}).(?P<type>[sub](?:32|64)|f32)"
-
-
-@decodes(f"atom.global.(?:gpu|sys).{_ATOMIC}")
+@decodes(
+    "atom.global.(?:gpu|sys).(?P<order>relaxed|acquire|release|acq_rel)"
+    ".(?P<name>add|min|max|and|or|xor|exch).(?P<type>[sub](?:32|64)|f32)"
+)
 def atomic(target, address, source, order, name, type):
     write, locate, read = writer(target, type), _locator(address, "global"), reader(source, type)
+    function = (lambda old, new: new) if name == "exch" else INTEGER_FUNCTIONS[name]
 
     def run(programs, mask):
         memory, addresses, warps = locate(programs, mask)
-        old = memory.update(addresses, _UPDATES[name], programs.active(read(programs), mask), warps, order)
+        old = memory.update(addresses, function, programs.active(read(programs), mask), warps, order)
         write(programs, programs.spread(old, mask), mask)
 
     return run
