@@ -1,3 +1,4 @@
+import importlib.util
 import itertools
 import os
 import signal
@@ -15,6 +16,12 @@ collect_ignore = [GPU_TESTS.name]
 
 # The reason for a skip starts with these words if no installation would let the test run.
 UNAVOIDABLE_SKIP = "this machine "
+
+# Most tests run without these, as they must on a GPU machine with no network. Those that import one are skipped.
+OPTIONAL_PACKAGES = {
+    *("anthropic", "compressed_tensors", "fastapi", "jsonschema", "llguidance", "loguru", "markdown_it", "ollama"),
+    *("openai", "pexpect", "playwright", "prometheus_client", "prompt_toolkit", "pydantic", "starlette", "uvicorn"),
+}
 
 
 def pytest_addoption(parser):
@@ -44,6 +51,16 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not needs_full(item)]
 
 
+def skip_if_package_is_missing(report, call):
+    error = call.excinfo.value if report.failed and call and call.excinfo else None
+    while error and not isinstance(error, ModuleNotFoundError):
+        error = error.__cause__
+    package = error and error.name and error.name.partition(".")[0]
+    if package in OPTIONAL_PACKAGES and importlib.util.find_spec(package) is None:
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"Skipped: {package} is not installed")
+    return report
+
+
 def fail_if_skipped_avoidably(report, config):
     if report.skipped and config.getoption("--strict-skips") and not hasattr(report, "wasxfail"):
         reason = report.longrepr[-1].removeprefix("Skipped: ")
@@ -53,13 +70,14 @@ def fail_if_skipped_avoidably(report, config):
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(item):
-    return fail_if_skipped_avoidably((yield), item.config)
+def pytest_runtest_makereport(item, call):
+    return fail_if_skipped_avoidably(skip_if_package_is_missing((yield), call), item.config)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
-    return fail_if_skipped_avoidably((yield), collector.config)
+    report = yield
+    return fail_if_skipped_avoidably(skip_if_package_is_missing(report, vars(report).get("call")), collector.config)
 
 
 @pytest.fixture(autouse=True)

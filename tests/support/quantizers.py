@@ -4,11 +4,9 @@ import json
 import re
 import shutil
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import _convert_moe_packed_tensors
@@ -19,23 +17,33 @@ _QUANTIZED = re.compile(r"(_proj(_with_mqa)?|\.w[123])\.weight$")
 
 
 class CompressedTensors:
-    """By the format's own library."""
+    """By the format's own library. That is imported late, so that only the tests that use it need it."""
 
     def __init__(self, format="pack-quantized", dtype=torch.bfloat16, **arguments):
-        self.dtype = dtype
-        self.scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**arguments))
-        self.compressor = BaseCompressor.get_value_from_registry(format)
+        self.format, self.dtype, self.arguments = format, dtype, arguments
+
+    @cached_property
+    def scheme(self):
+        from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+
+        return QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**self.arguments))
+
+    @cached_property
+    def config(self):
         group = self.scheme.model_dump(mode="json")
-        self.config = {"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}}
+        return {"quant_method": "compressed-tensors", "format": self.format, "config_groups": {"group_0": group}}
 
     def __call__(self, weight):
-        arguments = self.scheme.weights
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.quantization.utils import calculate_qparams
+
+        arguments, compressor = self.scheme.weights, BaseCompressor.get_value_from_registry(self.format)
         groups = weight.to(self.dtype).unflatten(1, (-1, arguments.group_size or weight.shape[1]))
         scale, zero_point = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments)
         state = {"weight": weight.to(self.dtype), "weight_scale": scale, "weight_zero_point": zero_point}
-        parts = self.compressor.compress(state, self.scheme)
+        parts = compressor.compress(state, self.scheme)
         in_fp32 = parts | {"weight_scale": parts["weight_scale"].float()}  # or the library rounds its products
-        return parts, self.compressor.decompress(in_fp32, self.scheme)["weight"]
+        return parts, compressor.decompress(in_fp32, self.scheme)["weight"]
 
 
 @dataclass
