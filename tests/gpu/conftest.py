@@ -1,9 +1,11 @@
 from collections import Counter
 
 import pytest
+import torch
 
 from ktransformers.kernels.devices import all_gpus
 from tests.gpu.support import rig
+from tests.gpu.support.faults import FAULTS
 
 rig.install()  # before anything imports Triton, as transformers may
 
@@ -22,12 +24,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def idle_gpus():
-    """A test leaves no work, and no made-up amount of free memory, to the next."""
+    """A test leaves no work, no fault and no made-up amount of free memory to the next."""
     yield
-    for gpu in all_gpus():
-        gpu.synchronize()
-        if rig.IS_SIMULATED:
-            gpu.free_bytes = gpu.total_memory
+    rig.reset()
+
+
+@pytest.fixture
+def faults():
+    return FAULTS
 
 
 @pytest.fixture(scope="session")
@@ -79,6 +83,21 @@ def captures(monkeypatch):
 
     monkeypatch.setattr(kind, "capture", counting)
     return replays
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """A list with an entry for each graph that is captured on a simulated GPU: its nodes, with `kind` and `name`."""
+    nodes, kind = [], type(all_gpus()[0])
+    capture = kind.capture
+
+    def recording(self, work):
+        replay = capture(self, work)
+        nodes.append(torch.cuda.CUDAGraph.last_nodes)
+        return replay
+
+    monkeypatch.setattr(kind, "capture", recording)
+    return nodes
 
 
 @pytest.fixture(scope="session")

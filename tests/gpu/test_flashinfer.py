@@ -16,7 +16,6 @@ from ktransformers.kernels.gpu.attention import DecodeMetadata, GroupedShape, La
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
 from ktransformers.kernels.gpu.attention.triton_backend import TritonDecoder
 from tests.gpu.support import rig
-from tests.gpu.support.streams import Mark
 from tests.gpu.test_attention_kernels import Step, assert_close
 
 INSTALLED = importlib.util.find_spec("flashinfer")
@@ -157,7 +156,6 @@ def stand_ins(gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", library)
     monkeypatch.setattr("ktransformers.kernels.gpu.attention.has_flashinfer", lambda: True)
     monkeypatch.setattr(StandIn, "gpu", gpu)
-    monkeypatch.setattr(Mark, "synchronize", Mark.reach, raising=False)
     torch.manual_seed(0)
 
 

@@ -170,7 +170,7 @@ def test_the_host_can_run_ahead(gpu):
 def test_the_side_stream_is_late_until_it_is_waited_for(gpu):
     buffers, marks = torch.zeros(2, 4, device=gpu.device), []
     zeroed = gpu.mark()
-    with gpu.on_side_stream():
+    with gpu.on_stream(gpu.new_stream()):
         gpu.wait_for(zeroed)
         for buffer in buffers:
             buffer.copy_(torch.ones(4), non_blocking=True)
@@ -185,7 +185,7 @@ def test_the_side_stream_must_wait_before_it_overwrites(gpu):
     first, second = torch.zeros(2, 4, device=gpu.device)
     gpu.synchronize()
     first.sum()
-    with gpu.on_side_stream():
+    with gpu.on_stream(gpu.new_stream()):
         second.fill_(1)
         with pytest.raises(RuntimeError, match="without waiting"):
             first.fill_(1)

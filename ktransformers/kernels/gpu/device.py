@@ -1,23 +1,37 @@
 """One GPU: its launches, streams, graphs and pinned memory."""
 
 import ctypes
-import gc
 import importlib.util
 import os
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from ktransformers.errors import first_line
+from ktransformers.kernels.gpu.graphs import CAPTURE_LOCK, GraphPool
+from ktransformers.kernels.gpu_faults import watched_gpus
+
 OLDEST_CAPABILITY = (8, 0)  # the first with bf16 tensor cores
 HOPPER = (9, 0)
 
+_TORCH_STREAMS = 32  # it hands out the same ones in turn
+_PIN_FLAGS = 1 | 2  # CU_MEMHOSTREGISTER_PORTABLE and _DEVICEMAP: the kernels of all GPUs can address it
+
+
+@dataclass(frozen=True, eq=False)
+class SideStream:
+    """A stream that is its holder's alone, so that its work cannot end up in another thread's capture."""
+
+    stream: torch.cuda.Stream
+
 
 class Gpu:
-    """All that we ask of a GPU beyond torch's tensor operations. Tests put a simulated one in its place."""
+    """All that we ask of a GPU beyond torch's tensor operations."""
 
     driver_library = "libcuda.so.1"
 
@@ -25,9 +39,16 @@ class Gpu:
         properties = torch.cuda.get_device_properties(device)
         self.device = device
         self.name: str = properties.name
+        self.uuid = str(properties.uuid)
         self.capability: tuple[int, int] = properties.major, properties.minor
         self.multiprocessors: int = properties.multi_processor_count
         self.total_memory: int = properties.total_memory
+        # Bytes a second at the memory's peak: two transfers a cycle, and the clock is in kHz.
+        self.memory_bandwidth: int = 2 * properties.memory_clock_rate * 1000 * properties.memory_bus_width // 8
+        self._process = os.getpid()
+        self._side_streams: weakref.WeakValueDictionary[int, SideStream] = weakref.WeakValueDictionary()
+        self._pins: dict[int, weakref.finalize[..., torch.Tensor]] = {}  # by address
+        watched_gpus.add(self)
 
     @property
     def obstacle(self) -> str | None:
@@ -36,7 +57,11 @@ class Gpu:
             return "it is not an NVIDIA GPU"
         if self.capability < OLDEST_CAPABILITY:
             return "its compute capability is {}.{}, and {}.{} is needed".format(*self.capability, *OLDEST_CAPABILITY)
-        return None if importlib.util.find_spec("triton") else "Triton is not installed"
+        return None if importlib.util.find_spec("triton") else "Triton is not installed (`pip install triton`)"
+
+    def has_context(self) -> bool:
+        """Whether this process has started to use it, which takes memory there. A forked child has none."""
+        return os.getpid() == self._process and torch._C._cuda_hasPrimaryContext(self.device.index)
 
     def free_memory(self) -> int:
         idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
@@ -51,67 +76,113 @@ class Gpu:
             kernel[grid](*args, **constants)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Records what `work` enqueues, without running it. The result replays that."""
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # a finalizer that frees a graph or unlocks memory would spoil the capture
-        try:
-            # The outer stream is restored even if the capture fails, which torch.cuda.graph does not do.
-            with self.current(), torch.cuda.stream(torch.cuda.current_stream(self.device)):
-                capturing = torch.cuda.graph(graph, stream=self._side_stream, capture_error_mode="thread_local")
-                with capturing:
-                    work()
-        finally:
-            if was_collecting:
-                gc.enable()
-        return graph.replay
+        """Records what `work` enqueues, without running it. The result replays that.
+
+        The GPU's graphs share their memory, so a tensor that `work` allocates lasts only until another is replayed.
+        """
+        with CAPTURE_LOCK, self.on_stream(self._capture_stream):
+            return self._graph_pool.capture(work)
 
     def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        with self.current():
+            return torch.cuda.is_current_stream_capturing()
 
     def host_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """In RAM that kernels can read and write."""
         return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
 
+    def staging_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """In RAM, to be copied from outside graphs. If the driver pins no more, that is only slower."""
+        try:
+            return self.host_zeros(shape, dtype)
+        except torch.AcceleratorError:
+            return torch.zeros(shape, dtype=dtype, device="cpu")
+
     def pin(self, memory: torch.Tensor) -> bool:
-        """Locks RAM in place for as long as this tensor lives. False if the driver refuses."""
+        """Locks RAM in place until `unpin`, or for as long as this tensor lives. False if the driver refuses."""
         # Not through the runtime, which would blame its next call for a refusal.
-        driver, address, for_all_gpus = ctypes.CDLL(self.driver_library), ctypes.c_void_p(memory.data_ptr()), 1
+        driver, address = ctypes.CDLL(self.driver_library), memory.data_ptr()
         with self.current():
             self.synchronize()  # gives this thread the context
-            if driver.cuMemHostRegister_v2(address, ctypes.c_size_t(memory.nbytes), for_all_gpus):
+            if driver.cuMemHostRegister_v2(ctypes.c_void_p(address), ctypes.c_size_t(memory.nbytes), _PIN_FLAGS):
                 return False
 
-        def unpin(storage: torch.UntypedStorage, process: int = os.getpid()) -> None:
-            if os.getpid() == process:  # a forked child has no context
-                with self.current():
+        def unpin(storage: torch.UntypedStorage) -> None:
+            del self._pins[address]
+            if os.getpid() == self._process:  # a forked child has no context
+                with CAPTURE_LOCK, suppress(torch.AcceleratorError), self.current():  # a dead context holds no pins
                     try:
-                        self._side_stream.synchronize()  # the last copy from it
-                        torch.cuda.current_stream().synchronize()
+                        torch.cuda.synchronize(self.device)  # any stream may still be copying from it
                     finally:
-                        driver.cuMemHostUnregister(address)
+                        driver.cuMemHostUnregister(ctypes.c_void_p(address))
 
-        weakref.finalize(memory, unpin, memory.untyped_storage()).atexit = False
+        self._pins[address] = weakref.finalize(memory, unpin, memory.untyped_storage())
+        self._pins[address].atexit = False
         return True
+
+    def unpin(self, memory: torch.Tensor) -> None:
+        if unpin := self._pins.get(memory.data_ptr()):
+            unpin()
 
     def stream_handle(self) -> int:
         """The current stream, as the driver knows it."""
         return torch.cuda.current_stream(self.device).cuda_stream
 
-    def on_side_stream(self) -> AbstractContextManager[Any]:
+    def new_stream(self) -> SideStream:
+        with CAPTURE_LOCK:
+            for _ in range(_TORCH_STREAMS):
+                stream = torch.cuda.Stream(self.device)
+                if stream.cuda_stream not in self._side_streams:
+                    break
+            side = self._side_streams[stream.cuda_stream] = SideStream(stream)
+        return side
+
+    @contextmanager
+    def on_stream(self, side: SideStream) -> Iterator[None]:
         """What is enqueued inside runs beside the current stream's work."""
-        return torch.cuda.stream(self._side_stream)
+        with self.current(), torch.cuda.stream(side.stream):  # alone, the second would give GPU 0 a context
+            yield
 
-    def mark(self) -> Any:
+    def on_side_stream(self) -> AbstractContextManager[Any]:
+        return self.on_stream(self._side_stream)
+
+    def mark(self, timed: bool = False) -> torch.cuda.Event:
         """The point that the current stream has been filled to."""
-        return torch.cuda.current_stream(self.device).record_event()
+        mark = torch.cuda.Event(enable_timing=timed)
+        mark.record(torch.cuda.current_stream(self.device))
+        return mark
 
-    def wait_for(self, mark: Any) -> None:
+    def wait_for(self, mark: torch.cuda.Event) -> None:
         """Holds back the current stream, not the host."""
         torch.cuda.current_stream(self.device).wait_event(mark)
 
+    def seconds_between(self, first: torch.cuda.Event, last: torch.cuda.Event) -> float:
+        """Waits for two timed marks."""
+        first.synchronize()
+        last.synchronize()
+        return float(first.elapsed_time(last)) / 1000
+
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self.device)
+        """Waits for the current stream. Waiting for the whole GPU would invalidate another thread's capture."""
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def fatal_error(self) -> str | None:
+        """What has killed its context. After such an error every CUDA call fails until the process ends."""
+        try:
+            if self.has_context() and not self.is_capturing():
+                self.synchronize()
+        except RuntimeError as error:
+            return first_line(error)
+        return None
 
     @cached_property
-    def _side_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
+    def _side_stream(self) -> SideStream:
+        return self.new_stream()
+
+    @cached_property
+    def _capture_stream(self) -> SideStream:
+        return self.new_stream()
+
+    @cached_property
+    def _graph_pool(self) -> GraphPool:
+        return GraphPool(self.device)

@@ -1,5 +1,4 @@
-// The calls of CUDA's driver that the hand-off makes. Each becomes a step of a simulated stream, through
-// mock_driver.py.
+// The calls of CUDA's driver that we make. They reach the simulated cards through mock_driver.py.
 #include <stdint.h>
 #include <unistd.h>
 
@@ -9,6 +8,8 @@ enum { kWrite, kWait, kCall };
 
 int (*mock_enqueue)(CUstream stream, int kind, uint64_t target, uint64_t argument);
 int (*mock_query)(CUstream stream);
+int (*mock_register)(void* address, size_t size);
+int (*mock_unregister)(void* address);
 
 void mock_run(int kind, uint64_t target, uint64_t argument) {
   if (kind == kCall) ((CUhostFn)target)((void*)argument);
@@ -22,6 +23,13 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
 }
 
 CUresult cuStreamQuery(CUstream stream) { return mock_query(stream); }
+
+CUresult cuMemHostRegister(void* address, size_t size, unsigned flags) {
+  const unsigned expected = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+  return flags == expected && size ? mock_register(address, size) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemHostUnregister(void* address) { return mock_unregister(address); }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
   return mock_enqueue(stream, kCall, (uint64_t)function, (uint64_t)argument);

@@ -1,85 +1,85 @@
-"""A `Gpu` that needs no hardware. The product's own kernels, graphs and driver calls run on it."""
+"""A `Gpu` that needs no hardware. What it calls is simulated: `torch.cuda`, Triton's launcher and the driver."""
 
-from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+import gc
+import subprocess
+from functools import cached_property
 
 import torch
 
+from ktransformers.kernels import devices
 from ktransformers.kernels.gpu.device import Gpu
-from tests.gpu.support import mock_driver
-from tests.gpu.support.interpreter import interpret
-from tests.gpu.support.streams import run_steps
-from tests.gpu.support.tensors import PINNED, STREAMS, in_ram, is_pinned, map_tensors, tensors_in
+from tests.gpu.support import execution, mock_driver, torch_cuda
+from tests.gpu.support.card import CARDS, cuda_error
+from tests.gpu.support.faults import FAULTS
+from tests.gpu.support.memory import PINNED
+from tests.gpu.support.streams import Node
+from tests.gpu.support.tensors import in_ram, map_tensors, tensors_in
+
+_LAUNCHER_ERRORS = {
+    "compiler": lambda: RuntimeError(
+        "Failed to find C compiler. Please specify via CC environment variable or set triton.knobs.build.impl."
+    ),
+    "headers": lambda: subprocess.CalledProcessError(1, ["/usr/bin/gcc", "cuda_utils.c", "-O3", "-shared", "-fPIC"]),
+    "libcuda": lambda: AssertionError(
+        'libcuda.so cannot found!\nPlease make sure GPU is set up and then run "/sbin/ldconfig" (requires sudo) to '
+        "refresh the linker cache."
+    ),
+}
 
 
 class SimulatedGpu(Gpu):
-    def __init__(self, index):
-        self.device = torch.device("sim", index)
-        self.name = "Simulated GPU"
-        self.capability = (8, 9)
-        self.multiprocessors = 4  # few, since grids that are sized by it are interpreted
-        self.total_memory = 24 * 2**30
-        self.free_bytes = self.total_memory  # for tests to set; allocations leave it as it is
-        self.streams = STREAMS[index]
+    def __init__(self, device):
+        self.card = CARDS[device.index]
+        super().__init__(self.card.device)
 
     @cached_property
     def driver_library(self):
         return mock_driver.build().path
 
-    def free_memory(self):
-        return self.free_bytes
-
-    def current(self):
-        return nullcontext()
-
-    def launch(self, kernel, grid, *args, **constants):
-        for tensor in tensors_in((args, constants)):
-            if tensor.device != self.device and not (tensor.device.type == "cpu" and is_pinned(tensor)):
-                raise ValueError(f"{kernel.__name__} on {self.device} cannot access a tensor on {tensor.device}")
-        arguments = map_tensors(in_ram, (args, constants))
-        self.streams.enqueue(partial(interpret, kernel, grid, *arguments), used=tensors_in(arguments))
-
-    def capture(self, work):
-        self.synchronize()  # as torch.cuda.graph does
-        with self.streams.capturing() as graph:
-            work()
-        return partial(self.streams.enqueue, partial(run_steps, graph))
-
-    def is_capturing(self):
-        return self.streams.is_capturing
-
     def host_zeros(self, shape, dtype):
+        """torch's build for the CPU has no pinned allocator to stand in for."""
+        self.card.check()
         tensor = torch.zeros(shape, dtype=dtype, device="cpu")
-        PINNED.add(tensor.untyped_storage())
+        if not PINNED.allocate(tensor.untyped_storage()):
+            raise cuda_error("out of memory")
         return tensor
 
-    def pin(self, memory):
-        PINNED.add(memory.untyped_storage())
-        return True
+    @property
+    def free_bytes(self):
+        return self.free_memory()
 
-    def stream_handle(self):
-        return self.device.index
+    @free_bytes.setter
+    def free_bytes(self, count):
+        """Another program takes the rest."""
+        gc.collect()  # or earlier tests' tensors would add to it
+        memory = self.card.memory
+        memory.empty_cache()
+        memory.taken_by_others = memory.total - memory.allocated - count
 
-    def on_side_stream(self):
-        return self.streams.using(self.streams.side)
 
-    def mark(self):
-        return self.streams.mark()
+def _launch(kernel, grid, args, constants):
+    card, name = torch_cuda.current_card(), kernel.__name__
+    if FAULTS.launcher:
+        raise _LAUNCHER_ERRORS[FAULTS.launcher]()
+    card.require_context()
+    if card.error:
+        raise RuntimeError(f"Triton Error [CUDA]: {card.error}")
+    for tensor in tensors_in((args, constants)):
+        if tensor.device != card.device and not (tensor.device.type == "cpu" and PINNED.holds(tensor)):
+            raise ValueError(f"{name} on {card.device} cannot access a tensor on {tensor.device}")
+    arguments = map_tensors(in_ram, (args, constants))
 
-    def wait_for(self, mark):
-        self.streams.wait_for(mark)
+    def run():
+        FAULTS.hang_at("launch")
+        if FAULTS.fatal_kernel in (name, "*"):
+            card.kill()
+        else:
+            execution.execute(kernel, grid, *arguments)
 
-    def synchronize(self):
-        for stream in (self.streams.main, self.streams.side):
-            with self.streams.using(stream):
-                self.streams.sync_host("synchronize")
+    card.enqueue(Node("triton", name, run), used=tensors_in(arguments))
 
-    @contextmanager
-    def lagging(self):
-        """The host runs ahead: what it enqueues inside is not begun before it synchronizes or leaves."""
-        self.streams.main.is_late = True
-        try:
-            yield
-        finally:
-            self.streams.main.is_late = False
-            self.streams.main.drain()
+
+def install():
+    torch_cuda.install()
+    execution.redirect_launches(_launch)
+    devices.Gpu = SimulatedGpu

@@ -1,16 +1,17 @@
-"""The order in which a simulated GPU does its work.
+"""The order in which a simulated GPU does its work, chosen so that a missing dependency shows.
 
-The main stream runs each step at once. The side stream runs its steps as late as it may, so that a missing wait for
-it gives a wrong answer. The opposite mistake, overwriting from the side what the main stream may still use, raises.
+The default stream runs each step at once, and the others as late as they may. While the default stream lags, the others
+run as early as they may. A graph's replays alternate between those two orders. Overwriting, from another stream, what
+the default stream may still use raises.
 """
 
-import threading
-from collections import deque
-from contextlib import contextmanager
+from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import torch
+
+STEP_SECONDS = 5e-6  # on the simulated clock
 
 
 def span_of(tensor):
@@ -22,119 +23,81 @@ def span_of(tensor):
     return start, start + (last + 1) * tensor.element_size()
 
 
-def run_steps(steps):
-    with torch.inference_mode():  # which may write to any tensor
-        for step in steps:
-            step()
+def spoil(tensor):
+    """All bits set: NaN in every floating type. Integers are far out of range."""
+    tensor.untyped_storage().fill_(0xFF if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else 0x5B)
+    return tensor
 
 
-class Stream:
-    def __init__(self, is_late):
-        self.is_late = is_late
-        self.pending = deque()
-        self.length = 0  # of all that was ever enqueued
-
-    def enqueue(self, step):
-        self.length += 1
-        if self.is_late:
-            self.pending.append(step)
-        else:
-            step()
-
-    def run_to(self, position):
-        count = position - (self.length - len(self.pending))
-        run_steps(self.pending.popleft() for _ in range(count))
-
-    def drain(self):
-        self.run_to(self.length)
+@dataclass(frozen=True)
+class Node:
+    kind: str  # "triton", "torch", "copy" or "driver"
+    name: str
+    run: Callable[[], object]
 
 
-@dataclass
-class Mark:
-    stream: Stream
-    position: int
-
-    def reach(self):
-        self.stream.run_to(self.position)
-
-
-class Streams:
-    """One GPU's."""
-
-    forbids_syncs = False
-
-    class _Choice(threading.local):
-        stream = None
-        graph = None
+class Queue:
+    """One stream's steps. A `Counter` of queues stands for a point in time: so many steps of each are done."""
 
     def __init__(self):
-        self.main, self.side = Stream(is_late=False), Stream(is_late=True)
-        self._choice = self._Choice()
-        self._uses = WeakKeyDictionary()  # storage -> span -> the main stream's position after its last use
-        self._known_done = 0  # the position of the main stream that the side stream is sure to come after
+        self.pending = deque()  # (the point that a step waits for, the step)
+        self.after = Counter()  # what the next step waits for, on other queues
+        self.length = 0  # of all that was ever enqueued
+        self.seconds = 0.0  # when the last step ends, on the simulated clock
 
     @property
-    def current(self):
-        return self._choice.stream or self.main
+    def done(self):
+        return self.length - len(self.pending)
 
     @property
-    def is_capturing(self):
-        return self._choice.graph is not None
+    def end(self):
+        return self.after | Counter({self: self.length})
 
     @property
-    def runs_at_once(self):
-        return not (self.is_capturing or self.current.is_late)
+    def is_ready(self):
+        return bool(self.pending) and all(queue.done >= count for queue, count in self.pending[0][0].items())
 
-    def enqueue(self, step, used=(), written=()):
-        if self.is_capturing:
-            return self._choice.graph.append(step)
-        if self.current is self.side:
-            self._check_overwriting(written)
-        else:
-            for tensor in used:
-                self._uses.setdefault(tensor.untyped_storage(), {})[span_of(tensor)] = self.main.length + 1
-        return self.current.enqueue(step)
+    def append(self, step):
+        self.pending.append((self.after, step))
+        self.length += 1
 
-    def mark(self):
-        return Mark(self.current, self.current.length)
+    def wait_for(self, point):
+        self.after = self.after | point  # a new one, since pending steps hold the old
 
-    def wait_for(self, mark):
-        if mark.stream is self.current or self.is_capturing:
-            return
-        if mark.stream is self.main:
-            self._known_done = max(self._known_done, mark.position)
-        self.current.enqueue(mark.reach)
 
-    def sync_host(self, cause):
-        """The host waits for the current stream."""
-        if self.is_capturing:
-            raise RuntimeError(f"{cause} synchronizes with the host, which is not permitted during a capture")
-        if Streams.forbids_syncs:
-            raise RuntimeError(f"{cause} is a synchronizing operation")
-        self.current.drain()
-        if self.current is self.main:
-            self._known_done = self.main.length
+def steps_to(point, early=()):
+    """Takes the steps that lead to that point off their queues, and before each those of `early` that are ready."""
+    for queue, count in point.items():
+        while queue.done < count:
+            if ready := next((other for other in early if other.is_ready), queue.is_ready and queue):
+                yield ready.pending.popleft()[1]
+            else:
+                yield from steps_to(queue.pending[0][0], early)
 
-    @contextmanager
-    def using(self, stream):
-        outer, self._choice.stream = self._choice.stream, stream
-        try:
-            yield
-        finally:
-            self._choice.stream = outer
 
-    @contextmanager
-    def capturing(self):
-        assert not self.is_capturing, "captures cannot be nested"
-        self._choice.graph = []
-        try:
-            yield self._choice.graph
-        finally:
-            self._choice.graph = None
+class Capture:
+    """The nodes of one graph, on a queue for each stream that takes part."""
 
-    def _check_overwriting(self, tensors):
-        for tensor in tensors:
-            start, end = span_of(tensor)
-            for (other_start, other_end), position in self._uses.get(tensor.untyped_storage(), {}).items():
-                if position > self._known_done and start < other_end and other_start < end:
-                    raise RuntimeError("the side stream overwrites memory without waiting for the main stream's use")
+    def __init__(self, origin, pool, thread):
+        self.origin, self.pool, self.thread = origin, pool, thread
+        self.queues = {origin: Queue()}
+        self.nodes = []
+        self.tensors = []  # in RAM, that the nodes use
+        self.blocks = set()  # that they use besides
+        self.is_invalidated = False
+
+    @property
+    def is_joined(self):
+        end = self.queues[self.origin].end
+        return all(end[queue] == queue.length for queue in self.queues.values())
+
+    def orders(self):
+        """With the branches as late as they may be, and as early."""
+        queues = list(self.queues.values())
+        contents, last = [queue.pending.copy() for queue in queues], Counter({queues[0]: queues[0].length})
+        orders = []
+        for early in ((), queues[1:]):
+            for queue, pending in zip(queues, contents, strict=True):
+                queue.pending = pending.copy()
+            orders.append([*steps_to(last, early), *steps_to(queues[0].end)])
+        return orders

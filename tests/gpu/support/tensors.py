@@ -4,30 +4,30 @@ Importing this registers the devices for the life of the process.
 """
 
 from functools import cache, partial
-from weakref import WeakSet
 
 import torch
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from tests.gpu.support.streams import Streams
+from tests.gpu.support.card import CARDS
+from tests.gpu.support.memory import PINNED
+from tests.gpu.support.streams import STEP_SECONDS, Node, spoil
 
 aten = torch.ops.aten
 CPU, META = torch.device("cpu"), torch.device("meta")
-STREAMS = [Streams(), Streams()]  # by the device's index
-PINNED = WeakSet()  # storages
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
 _UNINITIALIZED = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
+_CUBLAS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_, aten.mv, aten.addmv, aten.dot}
 
 
 class DeviceTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, in_ram, device):
+    def __new__(cls, in_ram, device, lease=None):
         layout = {"strides": in_ram.stride(), "storage_offset": in_ram.storage_offset()}
         tensor = torch.Tensor._make_wrapper_subclass(cls, in_ram.shape, dtype=in_ram.dtype, device=device, **layout)
-        tensor.in_ram = in_ram
+        tensor.in_ram, tensor.lease = in_ram, lease or CARDS[device.index].lease(in_ram.untyped_storage())
         return tensor
 
     @classmethod
@@ -54,11 +54,7 @@ class DeviceTensor(torch.Tensor):
     @data.setter
     def data(self, other):
         torch.Tensor.data.__set__(self, other)
-        self.in_ram = other.in_ram
-
-
-def is_pinned(tensor):
-    return tensor.untyped_storage() in PINNED
+        self.in_ram, self.lease = other.in_ram, other.lease
 
 
 def map_tensors(function, value):
@@ -82,14 +78,14 @@ def in_ram(tensor):
     return tensor.in_ram if isinstance(tensor, DeviceTensor) else tensor
 
 
-def _spoiled(tensor):
-    """All bits set: NaN in every floating type. Integers are far out of range."""
-    tensor.untyped_storage().fill_(0xFF if tensor.is_floating_point() else 1 if tensor.dtype == torch.bool else 0x5B)
-    return tensor
-
-
 def _allocate_like(tensor):
-    return _spoiled(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU))
+    return spoil(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU))
+
+
+def _uninitialized(values, device):
+    tensor = DeviceTensor(values, device)  # which raises before any page is touched, if there is no room
+    spoil(values)
+    return tensor
 
 
 def _on_meta(tensor):
@@ -101,32 +97,38 @@ def _indexed(device):
 
 
 def _copy(target, source, non_blocking=False):
-    device = (target if isinstance(target, DeviceTensor) else source).device
-    streams = STREAMS[device.index]
-    to, values = in_ram(target), in_ram(source)
+    card = CARDS[(target if isinstance(target, DeviceTensor) else source).device.index]
+    card.check()
+    to, values, seconds = in_ram(target), in_ram(source), STEP_SECONDS
     host = next((tensor for tensor in (target, source) if not isinstance(tensor, DeviceTensor)), None)
-    if host is not None and not non_blocking:
-        streams.sync_host("a blocking copy")
-        to.copy_(values)
-        return target
-    if host is not None and not is_pinned(host):
-        if streams.is_capturing:
+    if host is not None:
+        is_pinned = PINNED.holds(host)
+        seconds = host.nbytes / card.pcie_rate * (1 if is_pinned else 2)
+        if not non_blocking:
+            card.sync_host("a blocking copy")
+            card.stream.seconds += seconds
+            to.copy_(values)
+            return target
+        if not is_pinned and card.stream.capture:
             raise RuntimeError("a copy to or from pageable memory is not permitted during a capture")
-        if host is source and not streams.runs_at_once:
+        if not is_pinned and host is source and not card.runs_at_once:
             values = values.clone()  # the driver stages it before the call returns
-    streams.enqueue(partial(to.copy_, values), used=(to, values), written=(to,))
+    elif source.device != target.device:
+        other = CARDS[source.device.index]
+        other.catch_up(other.stream.end)  # torch makes the two cards' streams wait for each other
+    card.enqueue(Node("copy", "memcpy", partial(to.copy_, values)), (to, values), (to,), seconds)
     return target
 
 
 def _move(source, device, non_blocking=False, dtype=None, memory_format=None, **_):
     target = torch.empty_like(in_ram(source), dtype=dtype, memory_format=memory_format or torch.preserve_format)
-    return _copy(DeviceTensor(_spoiled(target), device) if device.type == "sim" else target, source, non_blocking)
+    return _copy(_uninitialized(target, device) if device.type == "sim" else target, source, non_blocking)
 
 
 def _device_of(operation, args, tensors):
     devices = {tensor.device for tensor in tensors if isinstance(tensor, DeviceTensor) or tensor.dim()}
     if operation in _INDEXING and CPU in devices and isinstance(args[0], DeviceTensor):
-        STREAMS[args[0].device.index].sync_host("indexing with a list, or with a tensor in RAM,")
+        CARDS[args[0].device.index].sync_host("indexing with a list, or with a tensor in RAM,")
         devices = {args[0].device, *(values.device for values in tensors_in(args[2:]) if values.dim())}
     if len(devices) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {operation} got {devices}")
@@ -145,6 +147,11 @@ def _depends_on_values(operation):
 
 
 @cache
+def _name(operation):
+    return str(operation)
+
+
+@cache
 def _is_composite(operation):
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operation.name())
     return has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
@@ -159,21 +166,21 @@ def _written_arguments(operation):
 def _view(operation, source, *args, **kwargs):
     views = operation(source.in_ram, *args, **kwargs)
     with torch.inference_mode(source.is_inference()):  # a view is of the same kind as its base
-        return map_tensors(lambda view: DeviceTensor(view, source.device), views)
+        return map_tensors(lambda view: DeviceTensor(view, source.device, source.lease), views)
 
 
 def _reshape_in_place(operation, tensor, *args, **kwargs):
     reshaped = operation(aten.alias(tensor.in_ram), *map_tensors(in_ram, args), **kwargs)
     with torch.inference_mode(tensor.is_inference()):
-        tensor.data = DeviceTensor(reshaped, tensor.device)
+        tensor.data = DeviceTensor(reshaped, tensor.device, tensor.lease)
     return tensor
 
 
-def _compute(streams, operation, args, kwargs, used):
+def _compute(card, operation, args, kwargs, used):
     """Enqueues an operation that returns new tensors. Until it has run, they hold garbage."""
-    if streams.runs_at_once:
+    if card.runs_at_once:
         results = operation(*args, **kwargs)
-        streams.enqueue(lambda: None, used + tensors_in(results))
+        card.enqueue(Node("torch", _name(operation), lambda: None), used + tensors_in(results))
         return results
     meta_args, meta_kwargs = map_tensors(_on_meta, (args, kwargs))
     results = operation(*meta_args, **meta_kwargs | ({"device": META} if "device" in kwargs else {}))
@@ -183,8 +190,17 @@ def _compute(streams, operation, args, kwargs, used):
         for result, values in zip(tensors_in(results), tensors_in(operation(*args, **kwargs)), strict=True):
             result.copy_(values)
 
-    streams.enqueue(step, used + tensors_in(results))
+    card.enqueue(Node("torch", _name(operation), step), used + tensors_in(results))
     return results
+
+
+def _prepare(card, operation, kwargs):
+    card.check()
+    if operation.overloadpacket in _CUBLAS:
+        card.use_cublas()
+    is_claimed = card.generator_state.is_capturing and not card.stream.capture
+    if is_claimed and torch.Tag.nondeterministic_seeded in operation.tags and kwargs.get("generator") is None:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
 
 
 def _dispatch(operation, *args, **kwargs):
@@ -208,29 +224,31 @@ def _dispatch(operation, *args, **kwargs):
     if "device" in kwargs:
         ram_kwargs["device"] = CPU
 
-    streams, used = STREAMS[device.index], [in_ram(tensor) for tensor in tensors]
+    card, used = CARDS[device.index], [in_ram(tensor) for tensor in tensors]
+    _prepare(card, operation, kwargs)
     written = [args[index] if index < len(args) else kwargs[name] for index, name in _written_arguments(operation)]
     if needs_values := _needs_values_on_host(operation, args, kwargs):
-        streams.sync_host(operation)
+        card.sync_host(operation)
     if written:
-        step = partial(operation, *ram_args, **ram_kwargs)
-        streams.enqueue(step, used, [in_ram(tensor) for tensor in tensors_in(written)])
+        node = Node("torch", _name(operation), partial(operation, *ram_args, **ram_kwargs))
+        card.enqueue(node, used, [in_ram(tensor) for tensor in tensors_in(written)])
         for tensor in tensors_in(written):
             assert tensor.shape == in_ram(tensor).shape, f"{operation} resizes its output, which is not simulated"
         return None if not operation._schema.returns else written[0] if len(written) == 1 else tuple(written)
     if operation.overloadpacket in _UNINITIALIZED:
-        results = _spoiled(operation(*ram_args, **ram_kwargs))
-        streams.enqueue(lambda: None, [results])  # its memory may have served earlier work on this stream
-    elif needs_values:
+        result = _uninitialized(operation(*ram_args, **ram_kwargs), device)
+        card.note_use([result.in_ram])  # its memory may have served earlier work on this stream
+        return result
+    if needs_values:
         results = operation(*ram_args, **ram_kwargs)
     else:
-        results = _compute(streams, operation, ram_args, ram_kwargs, used)
+        results = _compute(card, operation, ram_args, ram_kwargs, used)
     return map_tensors(lambda result: DeviceTensor(result, device), results)
 
 
 class _Backend(_DummyBackendModule):
     def device_count(self):
-        return len(STREAMS)
+        return len(CARDS)
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
