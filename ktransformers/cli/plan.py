@@ -12,18 +12,31 @@ from rich.text import Text
 from ktransformers.cli import arguments, terminal
 from ktransformers.errors import format_bytes
 
+_STEP_PARTS = {
+    "ram": "reading RAM",
+    "vram": "reading VRAM",
+    "launches": "launches",
+    "handoffs": "hand-offs",
+    "python": "Python",
+}
+
 
 def plan(
     model: Annotated[str, typer.Argument(help=arguments.MODEL_HELP)],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    measure_ram: Annotated[
+        bool, typer.Option("--measure-ram", help="Time the RAM for the decode estimate, instead of assuming its speed.")
+    ] = False,
     *,
     flags: arguments.LoadFlags,
 ) -> None:
-    """Show which rule matches which modules, their devices and the memory that they need. Loads no weights."""
+    """Show which rule matches which modules, their devices, their memory and the likely speed. Loads no weights."""
+    from ktransformers.diagnostics.bench import read_bandwidth
     from ktransformers.engine.limits import Sizer, check_limits
     from ktransformers.engine.memory import estimate_footprint
     from ktransformers.optimize.optimize import plan_pretrained
-    from ktransformers.optimize.plan.report import report
+    from ktransformers.optimize.plan.estimate import estimate_decode
+    from ktransformers.optimize.plan.report import report, report_estimate
 
     empty_model, planned = plan_pretrained(model, flags.gguf_path, flags.rules, flags.options())
     summary: dict[str, Any] = {"model": type(empty_model).__name__} | report(planned)
@@ -32,6 +45,9 @@ def plan(
     if in_ram := summary["memory"].get("cpu"):
         in_ram |= {"weights": in_ram["bytes"], "cache": limits.cache_bytes, "working": limits.working_bytes}
         in_ram["cache_tokens"] = limits.total_tokens
+    measured = read_bandwidth(planned.checkpoint.cpu) if measure_ram else None
+    estimate = estimate_decode(empty_model, planned, measured)
+    summary["decode"] = estimate and report_estimate(estimate) | {"measured_ram_bandwidth": measured}
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
@@ -93,3 +109,20 @@ def _print_table(summary: dict[str, Any]) -> None:
             f"NUMA node {node['node']}: {node['threads']} threads on CPUs {node['cpus']}; "
             f"{format_bytes(node['bytes'])}{room}, with {format_bytes(node['experts'])} of experts"
         )
+    _print_estimate(summary["decode"], has_gpus=any(device != "cpu" for device in summary["memory"]))
+
+
+def _print_estimate(estimate: dict[str, Any] | None, has_gpus: bool) -> None:
+    if estimate is None:
+        print(f"Decode is not estimated: that needs native layers{' in a CUDA graph' * has_gpus}")
+        return
+    seconds, bound, layers = estimate["seconds"], _STEP_PARTS[estimate["bound"]], estimate["handoff_layers"]
+    parts = (f"{_STEP_PARTS[part]} {1e3 * time:.2f} ms" for part, time in estimate["parts"].items() if time >= 5e-6)
+    print(f"Estimated decode: {1 / seconds:.1f} tokens/s for one short sequence, bound by {bound}")
+    print(f"  {1e3 * seconds:.2f} ms a token: {', '.join(parts)}")
+    if has_gpus:
+        print(f"  Layers with a hand-off to the CPU: {layers}")
+    if measured := estimate["measured_ram_bandwidth"]:
+        print(f"  Measured: {measured / 1e9:.0f} GB/s from RAM")
+    print(f"  Assumed: {', '.join(estimate['assumptions'])}")
+    print(f"  {'No GPU has confirmed this estimate. ' * has_gpus}`ktransformers bench` measures the real speed.")

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
@@ -20,8 +19,9 @@ from ktransformers.errors import KTransformersError
 from ktransformers.families.routing import ACTIVE_COUNT_NAMES
 from ktransformers.kernels.cpu import native, share_threads_with_torch
 from ktransformers.kernels.devices import CPU, gpu_at
-from ktransformers.operators.experts import StockExperts
+from ktransformers.operators.experts import count_experts
 from ktransformers.optimize.plan.planner import Plan
+from ktransformers.optimize.plan.step_time import dense_bytes
 from ktransformers.runtime.kv_cache.adapter import is_plain
 
 _PROBE_BYTES = 1 << 30  # well past the CPU's caches
@@ -32,21 +32,14 @@ _FILL_CHUNK = 2048  # tokens
 
 def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
     """The bytes that one token reads: one row of each embedding, and the active experts. `model` is not yet loaded."""
-    totals: Counter[torch.device] = Counter()
-    for key, placement in plan.placements.items():
-        module, size = model.get_submodule(key), placement.bytes
-        if isinstance(module, nn.Embedding):
-            size //= module.num_embeddings
-        elif isinstance(module, StockExperts):
-            count = len(module.down_proj)  # type: ignore[attr-defined]
-            size = size * _active_experts(model, key) // count
-            if placement.gpu:  # as if all were chosen equally often
-                on_gpu = size * len(placement.gpu_experts.ids) // count
-                totals[placement.gpu] += on_gpu
-                size -= on_gpu
-        elif module is model.get_output_embeddings() and not size:  # tied, and counted with the embedding
-            keys = {other: name for name, other in model.named_modules()}
-            size = plan.placements[keys[model.get_input_embeddings()]].bytes
+    totals = dense_bytes(model, plan.placements)
+    for key, count in count_experts(model).items():
+        placement = plan.placements[key]
+        size = placement.bytes * _active_experts(model, key) // count
+        if placement.gpu:  # as if all were chosen equally often
+            on_gpu = size * len(placement.gpu_experts.ids) // count
+            totals[placement.gpu] += on_gpu
+            size -= on_gpu
         totals[placement.device] += size
     return totals
 

@@ -71,4 +71,4 @@ def test_a_cut_rule_file_in_utf16_is_refused(rules):
 @pytest.mark.parametrize("encoding", ["gbk", "utf-16"])
 def test_a_profiles_other_members_may_be_in_any_encoding(tmp_path, encoding):
     (tmp_path / "p.json").write_text(f'{{"note": "{CHINESE}", "version": 1, "counts": {{"a": [1, 2]}}}}', encoding)
-    assert read_expert_profile(tmp_path / "p.json", {"a": 2}) == {"a": [1, 0]}
+    assert read_expert_profile(tmp_path / "p.json", {"a": 2}) == {"a": [1, 2]}

@@ -90,7 +90,7 @@ def test_w4a16_experts_on_the_gpu_beside_int4_ones_on_the_cpu(wide, tmp_path):
 @pytest.mark.parametrize("kept", [0, 3])
 @pytest.mark.parametrize("fuse", [True, False])
 def test_short_long_and_short_prompts(gpu, qwen, kept, fuse, launched, monkeypatch):
-    monkeypatch.setattr("ktransformers.optimize.plan.vram._STREAM_BUFFER", 2 * 32 * 64 * 4)  # two experts
+    monkeypatch.setattr("ktransformers.optimize.plan.hybrid_layers._STREAM_BUFFER", 2 * 32 * 64 * 4)  # two experts
     model = loaded(qwen, device="cuda", gpu_experts=kept, gpu_prefill_threshold=20, fuse=fuse)
     for length in (19, 20, 3):
         launched.clear()

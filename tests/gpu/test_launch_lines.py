@@ -44,14 +44,14 @@ def lines_about(flag, capsys):
 def test_the_qwen_line_is_lowered_to_the_model_and_then_to_the_memory(gpu, int4, launch, capsys, monkeypatch):
     paths = {"model": int4[0].folder, "experts": int4[1].folder}
     budget = launch(launch_lines.QWEN, **paths)[1].budgets[gpu.device]
-    assert (budget.experts_per_layer, budget.setup.deferred_experts) == (8, 1)
+    assert (set(budget.gpu_experts.values()), budget.setup.deferred_experts) == ({8}, 1)
     assert ["more than the 8 experts" in line for line in lines_about("--kt-num-gpu-experts", capsys)] == [True]
 
     three = launch(launch_lines.QWEN + " --kt-num-gpu-experts 3", **paths)[1].budgets[gpu.device]
     assert not lines_about("--kt-num-gpu-experts", capsys)
     monkeypatch.setattr(type(gpu), "free_memory", lambda self: min(three.total, budget.total - 1))
     budget = launch(launch_lines.QWEN, **paths)[1].budgets[gpu.device]
-    assert (budget.experts_per_layer, budget.fits) == (3, True)
+    assert (set(budget.gpu_experts.values()), budget.fits) == ({3}, True)
     assert ["free memory" in line for line in lines_about("--kt-num-gpu-experts", capsys)] == [True]
 
 

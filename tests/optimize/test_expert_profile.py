@@ -25,7 +25,7 @@ VERSION_1 = """{
   }
 }
 """
-RANKED = {"layers.1.experts": [1, 3, 0, 2], "layers.2.experts": [2, 0, 1]}
+COUNTS = {"layers.1.experts": [5, 9, 0, 9], "layers.2.experts": [0, 0, 1]}
 
 
 @pytest.fixture
@@ -75,8 +75,7 @@ def test_the_counts_are_the_stock_routers(run, tmp_path, model_type, flags, size
     assert (code, f"over {len(''.join(TEXTS).encode())} tokens" in out) == (0, True), err
     expected = routers_choices(saved.stock, size)
     assert json.loads((tmp_path / "texts/p.json").read_text()) == {"version": 1, "counts": expected}
-    for key, ranked in read_expert_profile("p.json", routed_experts(saved.stock)).items():
-        assert ranked == torch.tensor(expected[key]).argsort(descending=True, stable=True).tolist()
+    assert read_expert_profile("p.json", routed_experts(saved.stock)) == expected
     assert sorted(os.listdir()) == ["a.txt", "b.txt", "p.json"]
 
 
@@ -128,7 +127,7 @@ def test_a_full_disk_leaves_the_old_profile(run, moe, tmp_path, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_version_1_is_read_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "p.json").write_text(VERSION_1, encoding, newline=newline)
-    assert read_expert_profile(tmp_path / "p.json", EXPERTS) == RANKED
+    assert read_expert_profile(tmp_path / "p.json", EXPERTS) == COUNTS
 
 
 def test_the_format_has_not_changed():

@@ -28,7 +28,7 @@ def format_expert_profile(counts: Mapping[str, Sequence[int]]) -> str:
 
 
 def read_expert_profile(path: str | PathLike[str], experts: Mapping[str, int]) -> dict[str, list[int]]:
-    """For each experts module, its experts' ids, the most used first and equals by id.
+    """For each experts module, how often each of its experts was chosen.
 
     `experts` has the number of experts of all such modules in the model, by key.
     """
@@ -42,7 +42,7 @@ def read_expert_profile(path: str | PathLike[str], experts: Mapping[str, int]) -
                 raise KTransformersError(f"is of another model: {sizes}. {_REMEDY}")
     except KTransformersError as error:
         raise KTransformersError(f"the expert profile {path} {error}") from None
-    return {key: sorted(range(count), key=counts[key].__getitem__, reverse=True) for key, count in experts.items()}
+    return {key: counts[key] for key in experts}
 
 
 def _read_json(path: Path) -> Any:

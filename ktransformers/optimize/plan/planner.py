@@ -15,6 +15,7 @@ from ktransformers.kernels.devices import CPU, all_gpus, gpu_at
 from ktransformers.loading.matching import match_gpu_experts, match_tensors
 from ktransformers.module_keys import layer_index
 from ktransformers.optimize.options import Options
+from ktransformers.optimize.plan.hybrid_layers import find_hybrid_layers
 from ktransformers.optimize.plan.placement import (
     DeviceMap,
     Placement,
@@ -25,7 +26,7 @@ from ktransformers.optimize.plan.placement import (
     split_layers,
 )
 from ktransformers.optimize.plan.tiers import Tiers, plan_tiers
-from ktransformers.optimize.plan.vram import VramBudget, VramPlanner, check_gpu_options, find_hybrid_layers
+from ktransformers.optimize.plan.vram import VramBudget, VramPlanner, check_gpu_options, fill_gpus
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.optimize.rules.rule_file import SHIPPED, RuleFile
 from ktransformers.weights.files import Source
@@ -92,12 +93,9 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | InM
     tiers = plan_tiers(model, placements, options.fuse)
     is_chunked = not any(tiers.obstacles or [True])
     check_gpu_options(model, hybrids, bool(gpus), options)
-    budgets = {
-        gpu: VramPlanner(model, placements, tiers.specs, hybrids, gpu, options, is_chunked).best_budget()
-        for gpu in gpus
-    }
-    for layer in hybrids:
-        placements[layer.key] = layer.place(placements[layer.key], budgets[layer.gpu].experts_per_layer)
+    budgets = fill_gpus(model, placements, tiers.specs, hybrids, gpus, options, is_chunked)
+    for budget in budgets.values():
+        placements |= {layer.key: layer.place(placements[layer.key], n) for layer, n in budget.gpu_experts.items()}
 
     tiers = plan_tiers(model, placements, options.fuse)
     nodes = _plan_node_memory(placements, checkpoint.cpu.nodes)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ktransformers.kernels import devices
 from ktransformers.module_keys import fold, layer_index, with_layers
+from ktransformers.optimize.plan.estimate import DecodeEstimate
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.optimize.plan.planner import NodeMemory, Plan
 from ktransformers.optimize.plan.vram import VramBudget
@@ -42,6 +43,10 @@ def report(plan: Plan) -> dict[str, Any]:
     }
 
 
+def report_estimate(estimate: DecodeEstimate) -> dict[str, Any]:
+    return {"seconds": estimate.seconds, "bound": next(iter(estimate.parts))} | asdict(estimate)
+
+
 def _translations(plan: Plan) -> list[dict[str, Any]]:
     """Wherever a rule does something else than it says, by rule."""
     found = [(rule, translation) for rule in plan.rule_file.rules for translation in rule.translations]
@@ -65,7 +70,7 @@ def _budget(budget: VramBudget | None) -> dict[str, int]:
     if budget is None:
         return {}
     parts = {name: getattr(budget, name) for name in ("weights", "experts", "cache", "working")}
-    return parts | {"cache_tokens": budget.setup.cache_tokens}
+    return parts | {"cache_tokens": budget.setup.cache_tokens, "chunk_tokens": budget.setup.chunk_tokens}
 
 
 def _tiers(plan: Plan) -> list[dict[str, Any]]:

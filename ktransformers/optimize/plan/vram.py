@@ -1,4 +1,4 @@
-"""Fills each GPU: the layers' own weights, the cache and working memory, and then as many experts as fit.
+"""Fills each GPU: the layers' own weights, the cache and working memory, and then the experts that save most time.
 
 It also refuses the GPU options that cannot be honoured.
 """
@@ -18,83 +18,19 @@ from ktransformers.families.routing import active_experts
 from ktransformers.kernels import devices
 from ktransformers.kernels.devices import CPU
 from ktransformers.module_keys import layer_index
-from ktransformers.operators.base_operator import PackedExperts
-from ktransformers.operators.experts import StockExperts, count_experts
+from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.plan.expert_profile import read_expert_profile
-from ktransformers.optimize.plan.placement import Placement, PlannedTensor, is_mostly_floats
-from ktransformers.runtime.gpu_resources import GpuExperts, GpuSetup
+from ktransformers.optimize.plan.hybrid_layers import USUAL_TOP_K, HybridLayer
+from ktransformers.optimize.plan.knapsack import choose_counts
+from ktransformers.optimize.plan.placement import Placement, is_mostly_floats
+from ktransformers.runtime.gpu_resources import GpuSetup
 from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, CacheSpec, Capacity
 from ktransformers.runtime.rope import context_limit
-from ktransformers.weights.loader import Checkpoint
-from ktransformers.weights.packed import packed_bytes
 
 RESERVE = 1 << 30  # for the kernels' code, graphs, libraries' workspaces and the allocator's slack
-_STREAM_BUFFER = 1 << 28
 _CONTEXTS = (32768, 16384, 8192, 4096)  # by default, the first that fits
 _CHUNKS = (8192, 4096, 2048, 1024)  # likewise. Experts are streamed once for each chunk, so larger is faster.
-
-
-@dataclass(frozen=True)
-class HybridLayer:
-    """A layer whose experts are in RAM, and whose other modules are on a GPU."""
-
-    key: str
-    gpu: torch.device
-    experts: PackedExperts
-    ranking: Sequence[int]  # the order in which its experts move to the GPU
-    projection_bytes: int  # of one expert's largest matrix in RAM
-    gpu_tensors: tuple[PlannedTensor, ...]  # if all were on the GPU
-    source: Checkpoint | None  # of the GPU's experts, if they have their own
-    may_move: bool
-    may_stream: bool
-
-    def gpu_count(self, requested: int) -> int:
-        return min(requested, self.experts.count) if self.may_move else 0
-
-    def gpu_bytes(self, requested: int) -> int:
-        return self.gpu_count(requested) * (sum(tensor.bytes for tensor in self.gpu_tensors) // self.experts.count)
-
-    def is_streamed(self, requested: int) -> bool:
-        return self.may_stream and self.gpu_count(requested) < self.experts.count
-
-    def stream_buffer_bytes(self) -> int:
-        """Room for a whole number of experts, of the largest projection."""
-        return self.projection_bytes * min(self.experts.count, max(1, _STREAM_BUFFER // self.projection_bytes))
-
-    def place(self, placement: Placement, requested: int) -> Placement:
-        ids = self.ranking[: self.gpu_count(requested)]
-        placement = replace(placement, gpu_experts=GpuExperts(ids, self.is_streamed(requested), self.source))
-        if len(ids) < self.experts.count:
-            return placement
-        # Nothing is left for the CPU, and so nothing stays in RAM.
-        return replace(placement, device=self.gpu, gpu=None, op=self.experts.gpu_op, tensors=self.gpu_tensors)
-
-
-def find_hybrid_layers(
-    model: PreTrainedModel,
-    placements: Mapping[str, Placement],
-    checkpoint: Checkpoint,
-    gpu_source: Checkpoint | None,
-    options: Options,
-) -> list[HybridLayer]:
-    profile = options.expert_profile
-    rankings = {} if profile is None else read_expert_profile(profile, count_experts(model))
-    return [
-        HybridLayer(
-            key=key,
-            gpu=placement.gpu,
-            experts=experts,
-            ranking=rankings.get(key, range(experts.count)),
-            projection_bytes=max(map(packed_bytes, experts.matrices(checkpoint))) // experts.count,
-            gpu_tensors=tuple(map(PlannedTensor.packed, experts.matrices(gpu_source or checkpoint))),
-            source=gpu_source,
-            may_move=options.gpu_experts is not None or not experts.is_op_named,
-            may_stream=options.gpu_prefill_threshold != 0 and placement.prefill_device != CPU,
-        )
-        for key, placement in placements.items()
-        if placement.gpu and (experts := placement.experts)
-    ]
+_RAM_SHARE = 0.9  # of the free RAM. If the weights would take more, whole layers leave it first.
 
 
 @dataclass(frozen=True)
@@ -106,7 +42,7 @@ class VramBudget:
     cache: int
     working: int
     available: int
-    experts_per_layer: int
+    gpu_experts: Mapping[HybridLayer, int]  # how many
     setup: GpuSetup
     advice: str = ""  # if it does not fit
     experts_that_fit: int | None = None  # of each layer, if it does not fit and fewer would help
@@ -118,6 +54,10 @@ class VramBudget:
     @property
     def fits(self) -> bool:
         return self.total <= self.available
+
+    @property
+    def ram_given_back(self) -> int:
+        return sum(layer.ram_bytes for layer, count in self.gpu_experts.items() if count == layer.experts.count)
 
     def check(self, device: torch.device) -> None:
         if self.fits:
@@ -134,7 +74,7 @@ class VramBudget:
 
 
 class VramPlanner:
-    """Chooses the context, the prefill chunk and the number of experts for one GPU, given the modules placed there."""
+    """Chooses the context, the prefill chunk and each layer's number of experts for one GPU, given its modules."""
 
     def __init__(
         self,
@@ -151,6 +91,7 @@ class VramPlanner:
         self._placements = [placement for placement in placements.values() if placement.device == device]
         self._device, self._specs = device, specs
         self._hybrids = [layer for layer in hybrids if layer.gpu == device]
+        self._most_experts = max((layer.experts.count for layer in self._hybrids), default=0)
         limit = context_limit(model.config)
         self._contexts = [options.max_context] if options.max_context else [int(min(c, limit)) for c in _CONTEXTS]
         config = model.config.get_text_config()
@@ -166,23 +107,32 @@ class VramPlanner:
                 widths[name] = max(widths.get(name, 0), _working_width(name, module, config))
         self._token_working_bytes = 2 * sum(widths.values())
 
-    def best_budget(self) -> VramBudget:
+    def best_budget(self, ram_shortage: int = 0) -> VramBudget:
         """If nothing fits, the smallest, so that a plan can show by how much it is too large."""
         requested = self._options.gpu_experts
-        if budget := self._largest_fitting(requested or 0):
-            most = max((layer.experts.count for layer in self._hybrids), default=0)
-            return budget if requested is not None else (self._with_most_experts(budget, most) or budget)
+        for context in self._contexts:
+            # Only streaming needs large chunks, so any chunk will do once nothing is left to stream.
+            whole = self._with_largest_chunk(context, self._most_experts) if requested is None else None
+            if whole and not whole.setup.stream_buffer_bytes:
+                return whole
+            if budget := self._with_largest_chunk(context, requested or 0):
+                return self._with_best_experts(budget, ram_shortage) if requested is None else budget
+
         smallest = self.budget(self._contexts[-1], _CHUNKS[-1], requested or 0)
-        without_experts = self._largest_fitting(0)
-        fitting = without_experts and self._with_most_experts(without_experts, requested or 0)
-        count = fitting.experts_per_layer if fitting else None
-        return replace(smallest, advice=self._advice(smallest), experts_that_fit=count)
+        without_experts = next((each for each in self.budgets_without_experts() if each.fits), None)
+        count = without_experts and self._most_that_fit(without_experts, requested or 0)
+        return replace(smallest, advice=self._advice(smallest, requested or 0), experts_that_fit=count)
 
     def budget(self, context: int, chunk: int, experts_per_layer: int) -> VramBudget:
+        return self._budget(context, chunk, {layer: layer.gpu_count(experts_per_layer) for layer in self._hybrids})
+
+    def _budget(self, context: int, chunk: int, gpu_experts: Mapping[HybridLayer, int]) -> VramBudget:
         options, context = self._options, -(-context // BLOCK_SIZE) * BLOCK_SIZE
-        streamed = [layer for layer in self._hybrids if layer.is_streamed(experts_per_layer)]
+        streamed = [layer for layer, count in gpu_experts.items() if layer.is_streamed(count)]
         buffer = max((layer.stream_buffer_bytes() for layer in streamed), default=0)
-        chunk = max(min(chunk, max(context, _CHUNKS[-1])), (options.gpu_prefill_threshold or 0) * 2 if streamed else 0)
+        # A prompt is cut into even chunks, so one of half the size must still be long enough to be streamed.
+        least = 2 * (options.gpu_prefill_threshold or _CHUNKS[-1]) if streamed else 0
+        chunk = max(min(chunk, max(context, _CHUNKS[-1])), least)
         whole_prompt = 3 * 2 * self._hidden_size * context  # its embeddings, and the results before and after the norm
         in_flight = min(chunk, context) if self._is_chunked else context * 3 // 2
         setup = GpuSetup(
@@ -197,12 +147,12 @@ class VramPlanner:
             handoff=options.handoff,
         )
         return VramBudget(
-            weights=self.layer_bytes.total(),
-            experts=sum(layer.gpu_bytes(experts_per_layer) for layer in self._hybrids),
+            weights=self.layer_bytes.total() + sum(layer.bias_bytes for layer in self._hybrids),
+            experts=sum(count * layer.reads.gpu_expert_bytes for layer, count in gpu_experts.items()),
             cache=sum(self.cache_bytes(layer, context) for layer in self._specs),
             working=RESERVE + 2 * buffer + in_flight * self._token_working_bytes + whole_prompt,
             available=self._available,
-            experts_per_layer=experts_per_layer,
+            gpu_experts=gpu_experts,
             setup=setup,
         )
 
@@ -213,33 +163,60 @@ class VramPlanner:
     def cache_bytes(self, layer: int, context: int) -> int:
         return Capacity(context).bytes_by_device(self._specs.get(layer, CacheSpec()).paged)[self._device]
 
-    def _largest_fitting(self, experts_per_layer: int) -> VramBudget | None:
-        """With the longest context that fits, and then the largest chunk."""
-        budgets = (self.budget(context, chunk, experts_per_layer) for context in self._contexts for chunk in _CHUNKS)
+    def _with_largest_chunk(self, context: int, experts_per_layer: int) -> VramBudget | None:
+        budgets = (self.budget(context, chunk, experts_per_layer) for chunk in _CHUNKS)
         return next((each for each in budgets if each.fits), None)
 
-    def _with_most_experts(self, budget: VramBudget, most: int) -> VramBudget | None:
-        setup = budget.setup
-        budgets = (self.budget(setup.cache_tokens, setup.chunk_tokens, count) for count in range(most, -1, -1))
-        return next((each for each in budgets if each.fits), None)
+    def _with_best_experts(self, empty: VramBudget, ram_shortage: int) -> VramBudget:
+        sizes = empty.setup.cache_tokens, empty.setup.chunk_tokens
+        # Refreshing acts only on layers that are split, and a deferred expert joins the next layer's hand-off.
+        if self._options.refresh_gpu_experts or self._options.deferred_experts:
+            return self.budget(*sizes, self._most_that_fit(empty, self._most_experts) or 0)
+        movable = [layer for layer in self._hybrids if layer.may_move]
+        counts = choose_counts([layer.costs() for layer in movable], empty.available - empty.total, ram_shortage)
+        return self._budget(*sizes, {**empty.gpu_experts, **dict(zip(movable, counts, strict=True))})
 
-    def _advice(self, budget: VramBudget) -> str:
-        if fewer := self._with_most_experts(budget, budget.experts_per_layer):
-            return f"It fits with gpu_experts={fewer.experts_per_layer}."
-        for experts in dict.fromkeys([budget.experts_per_layer, 0]):
+    def _most_that_fit(self, budget: VramBudget, limit: int) -> int | None:
+        """The number of experts of every layer, with that budget's context and chunk."""
+        sizes = budget.setup.cache_tokens, budget.setup.chunk_tokens
+        return next((count for count in range(limit, -1, -1) if self.budget(*sizes, count).fits), None)
+
+    def _advice(self, budget: VramBudget, requested: int) -> str:
+        if (fewer := self._most_that_fit(budget, requested)) is not None:
+            return f"It fits with gpu_experts={fewer}."
+        for experts in dict.fromkeys([requested, 0]):
             contexts = range((budget.setup.cache_tokens - 1) // 1024 * 1024, 0, -1024)
             if context := next((each for each in contexts if self.budget(each, _CHUNKS[-1], experts).fits), None):
-                also = " and gpu_experts=0" if experts != budget.experts_per_layer else ""
+                also = " and gpu_experts=0" if experts != requested else ""
                 return f"It fits with max_context={context}{also}."
         smaller = 'quantize="q8_0" or "q4_0"' if is_mostly_floats(self._placements) else "a smaller quantization"
         return f'It runs with device="cpu". For the GPU, use {smaller}, or rules that place less there.'
+
+
+def fill_gpus(
+    model: PreTrainedModel,
+    placements: Mapping[str, Placement],
+    specs: Mapping[int, CacheSpec],
+    hybrids: list[HybridLayer],
+    gpus: Sequence[torch.device],
+    options: Options,
+    is_chunked: bool,
+) -> dict[torch.device, VramBudget]:
+    """If RAM is short, each GPU in turn takes whole layers out of it, until enough is free."""
+    in_ram = sum(placement.bytes for placement in placements.values() if placement.device == CPU)
+    ram_shortage, budgets = in_ram - int(_RAM_SHARE * devices.available_memory(CPU)), {}
+    for gpu in gpus:
+        planner = VramPlanner(model, placements, specs, hybrids, gpu, options, is_chunked)
+        budgets[gpu] = planner.best_budget(ram_shortage)
+        ram_shortage -= budgets[gpu].ram_given_back
+    return budgets
 
 
 def _working_width(name: str, module: Any, config: Any) -> int:
     if isinstance(module, StockExperts):
         _, *sizes = module.down_proj.shape  # type: ignore[attr-defined]
         hidden, middle = reversed(sizes) if module.is_transposed else sizes
-        return (active_experts(config) or 8) * (hidden + 3 * middle)
+        return (active_experts(config) or USUAL_TOP_K) * (hidden + 3 * middle)
     if isinstance(module, nn.Linear) and name != "kv_b_proj":
         return module.out_features + module.in_features
     return 0
@@ -265,6 +242,9 @@ def check_gpu_options(model: PreTrainedModel, hybrids: Sequence[HybridLayer], us
     if options.refresh_gpu_experts and any(layer.source for layer in hybrids):
         problem = f"{name} takes experts from RAM, but with expert_weights the GPU's are from another source."
         raise OptionError(problem, name, False)
+
+    if options.handoff != "auto" and not uses_gpu:
+        raise OptionError(f"handoff={options.handoff!r} cannot be honoured: {reason}.", "handoff", "auto")
 
     name, backend = "attention_backend", options.attention_backend
     if backend in ("flashinfer", "triton") and not uses_gpu:

@@ -1,0 +1,60 @@
+"""The estimated time of a plan's decode step, in the parts of the model in step_time.py."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel
+
+from ktransformers.families.routing import active_experts
+from ktransformers.kernels.devices import CPU
+from ktransformers.operators.experts import count_experts
+from ktransformers.optimize.plan import step_time
+from ktransformers.optimize.plan.planner import Plan
+
+
+@dataclass(frozen=True)
+class DecodeEstimate:
+    parts: dict[str, float]  # the seconds of "ram", "vram", "launches", "handoffs" and "python", the largest first
+    handoff_layers: int
+    assumptions: list[str]
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+
+def estimate_decode(model: PreTrainedModel, plan: Plan, ram_bandwidth: float | None = None) -> DecodeEstimate | None:
+    """None if Python takes part in a layer, which the model does not cover. `ram_bandwidth` is a measured one."""
+    if any(plan.tiers.obstacles or [True]) or not all(budget.setup.uses_graphs for budget in plan.budgets.values()):
+        return None
+    bandwidths = {gpu: step_time.assumed_vram_bandwidth(gpu) for gpu in plan.budgets}
+    bandwidths[CPU] = ram_bandwidth or step_time.assumed_ram_bandwidth(plan.checkpoint.cpu)
+    hybrids = {layer: count for budget in plan.budgets.values() for layer, count in budget.gpu_experts.items()}
+
+    seconds = dict.fromkeys(("ram", "vram", "launches", "handoffs", "python"), 0.0)
+    for layer, count in hybrids.items():
+        for part, times in layer.reads.times(bandwidths[CPU], bandwidths[layer.gpu])._asdict().items():
+            seconds[part] += float(times[count])
+
+    sizes, hybrid_keys = step_time.dense_bytes(model, plan.placements), {layer.key for layer in hybrids}
+    for key, count in count_experts(model).items():
+        if key not in hybrid_keys:
+            placement = plan.placements[key]
+            sizes[placement.device] += placement.bytes * (active_experts(model.config) or count) // count
+    for device, size in (+sizes).items():
+        seconds["ram" if device == CPU else "vram"] += size / bandwidths[device]
+
+    caches = (spec.paged[0] for spec in plan.tiers.native_specs.values() if spec.paged[0].device != CPU)
+    launches = sum(step_time.ASSUMED_MLA_LAUNCHES if it.is_latent else step_time.ASSUMED_GQA_LAUNCHES for it in caches)
+    seconds["launches"] = launches * step_time.ASSUMED_LAUNCH_SECONDS
+    seconds["python"] = step_time.ASSUMED_PYTHON_SECONDS
+
+    assumptions = [] if ram_bandwidth else [f"{bandwidths[CPU] / 1e9:.0f} GB/s from RAM"]
+    assumptions += [f"{bandwidths[gpu] / 1e9:.0f} GB/s on {gpu}" for gpu in plan.budgets]
+    if launches:
+        assumptions.append(f"{launches:,} launches of {step_time.ASSUMED_LAUNCH_SECONDS * 1e6:g} microseconds")
+    if handoff_layers := sum(count < layer.experts.count for layer, count in hybrids.items()):
+        assumptions.append(f"{step_time.ASSUMED_HANDOFF_SECONDS * 1e6:g} microseconds for a hand-off")
+    if handoff_layers and any(budget.setup.deferred_experts for budget in plan.budgets.values()):
+        assumptions.append("no gain from deferral")
+    assumptions.append(f"{step_time.ASSUMED_PYTHON_SECONDS * 1e3:g} ms of Python")
+    return DecodeEstimate(dict(sorted(seconds.items(), key=lambda part: -part[1])), handoff_layers, assumptions)
