@@ -20,6 +20,7 @@ from ktransformers.kernels.gpu.attention.base import (
     Shape,
     flashinfer_serves,
 )
+from ktransformers.kernels.gpu.attention.flashinfer_install import flashinfer_obstacle
 from ktransformers.kernels.gpu.attention.torch_backend import TorchBackend
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.self_check import first_passing, require_close
@@ -35,6 +36,7 @@ __all__ = [
     "Shape",
     "check_backend",
     "choose_backend",
+    "flashinfer_obstacle",
     "has_flashinfer",
 ]
 
@@ -66,8 +68,8 @@ def has_flashinfer() -> bool:
 
 def check_backend(gpu: Gpu, shapes: Iterable[Shape], name: str) -> Backend:
     """Raises unless "flashinfer" or "triton" agrees with torch."""
-    if name == "flashinfer" and not has_flashinfer():
-        raise KTransformersError("FlashInfer is not installed (pip install 'ktransformers[flashinfer]')")
+    if name == "flashinfer" and (obstacle := flashinfer_obstacle()):
+        raise KTransformersError(obstacle)
     if gpu.obstacle:
         raise KTransformersError(gpu.obstacle)
     from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
@@ -84,11 +86,9 @@ def _candidates(name: str, shapes: list[Shape]) -> list[str]:
     """What to try ahead of torch."""
     if name != "auto":
         return [] if name == "torch" else [name]
-    served = [shape for shape in shapes if flashinfer_serves(shape)]
-    # For MLA it is tried even if it is missing, so that the warning says how to install it.
-    if served and (has_flashinfer() or any(isinstance(shape, LatentShape) for shape in served)):
-        return ["flashinfer", "triton"]
-    return ["triton"]
+    # No GPU has shown FlashInfer to be the faster, so it is passed over in silence if it is not ready to run.
+    is_usable = any(map(flashinfer_serves, shapes)) and not flashinfer_obstacle()
+    return ["flashinfer", "triton"] if is_usable else ["triton"]
 
 
 def _check_decode(gpu: Gpu, backend: Backend, shape: Shape) -> None:
