@@ -1,0 +1,53 @@
+"""A GPU holds no more than the plan says, once the reserve is taken out that would swamp a small model."""
+
+import gc
+
+import pytest
+import torch
+
+from ktransformers.optimize.optimize import apply_plan, plan_pretrained
+from ktransformers.optimize.options import Options
+from ktransformers.optimize.plan import vram
+from tests.gpu.support import execution
+from tests.gpu.support.models import saved_in_bf16
+from tests.support import tiny
+
+CHUNK, PROMPT = 1024, 3072
+# The widths of Qwen3-30B-A3B and of DeepSeek-V3 in their proportions, at about an eighth and a thirty-second.
+SHAPES = {
+    "qwen3_moe": {"moe_intermediate_size": 96, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 64},
+    "deepseek_v3": {"moe_intermediate_size": 64, "intermediate_size": 576, "q_lora_rank": 64, "qk_rope_head_dim": 64}
+    | {"qk_nope_head_dim": 128, "v_head_dim": 128, "num_key_value_heads": 4, "n_group": 1, "head_dim": 64},
+}
+SIZES = {"hidden_size": 256, "num_hidden_layers": 2, "num_experts_per_tok": 8, "max_position_embeddings": PROMPT}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "gpu_experts"),
+    [
+        ("qwen3_moe", 3),
+        *(pytest.param(*case, marks=pytest.mark.full) for case in (("qwen3_moe", 8), ("deepseek_v3", 3))),
+    ],
+)
+def test_a_prompt_of_the_whole_context_stays_within_the_plan(gpu, model_type, gpu_experts, tmp_path, monkeypatch):
+    monkeypatch.setattr(vram, "_CHUNKS", (CHUNK,))
+    saved = saved_in_bf16(tiny.config(model_type, **SIZES, **SHAPES[model_type]), tmp_path)
+    options = Options(device="cuda", quantize="q8_0", gpu_experts=gpu_experts, gpu_prefill_threshold=CHUNK // 2)
+    model, plan = plan_pretrained(saved.folder, None, None, options)
+    budget = plan.budgets[gpu.device]
+    assert (budget.setup.chunk_tokens, budget.setup.cache_tokens) == (CHUNK, PROMPT)
+
+    square = torch.ones(8, 8, device=gpu.device)
+    square @ square  # cuBLAS takes its workspace, which is part of the reserve
+    gc.collect()
+    before = torch.cuda.memory_allocated(gpu.device)
+    model = apply_plan(model, plan, model.config)
+    with torch.inference_mode():
+        model.base_model(tiny.ids(2).to(gpu.device))  # makes the checks that wait for the first call
+        # The simulated kernels are far too slow for this prompt, and no allocation depends on their results.
+        monkeypatch.setattr(execution, "execute", lambda *launch: None)
+        torch.cuda.reset_peak_memory_stats(gpu.device)
+        model.base_model(tiny.ids(PROMPT).to(gpu.device))
+        gpu.synchronize()
+    peak = torch.cuda.max_memory_allocated(gpu.device) - before
+    assert 0.5 < peak / (budget.total - vram.RESERVE) <= 1
