@@ -17,6 +17,8 @@ HALF = "b?f16(?:x2)?"
 ANY = f"{INTEGER}|{BITS}|f32|f64|pred"
 FTZ = "(?P<ftz>.ftz)?"
 
+_F16_NAN = np.uint16(0x7FFF).view(np.float16)  # the only one that a GPU produces
+
 
 def _computing(function, target, type, *sources):
     """Each source is an operand and its type."""
@@ -197,6 +199,8 @@ def _widening(type, ftz=None):
 def _rounding(type, ftz=None):
     if type == "bf16":
         return to_bf16
+    if type == "f16":
+        return lambda values: np.where(np.isnan(values), _F16_NAN, values.astype(np.float16))
     dtype = dtype_of(type)
     if ftz and type == "f32":
         return lambda values: _flushed(values.astype(dtype, copy=False))
