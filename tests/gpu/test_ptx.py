@@ -3,6 +3,7 @@
 import random
 import re
 import subprocess
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def real(rng):
 
 def forms(opcodes, *makers, then=""):
     operands = ", ".join(["p" if then else "d", *"abce"[: len(makers)]])
-    return [pytest.param(f"{opcode} {operands};{then}", makers, id=opcode) for opcode in opcodes.split()]
+    return [(f"{opcode} {operands}; {then}", makers) for opcode in opcodes.split()]
 
 
 FOLDED = [
@@ -78,7 +79,7 @@ FOLDED = [
     *forms("bfe.u32 bfe.s32", integer, count, count),
     *forms("bfi.b32", integer, integer, count, count),
     *forms("cvt.rzi.s32.f32 cvt.rni.s32.f32 cvt.rzi.u32.f32 cvt.rmi.f32.f32 cvt.rpi.ftz.f32.f32", real),
-    *forms("add.f32 mul.ftz.f32 min.f32 max.f32 cvt.rn.f16x2.f32", real, real),
+    *forms("mul.ftz.f32 min.f32 max.f32 cvt.rn.f16x2.f32", real, real),
     *forms("setp.lt.s32 setp.lt.u32 setp.ne.b32", integer, integer, then="selp.b32 d, 1, 2, p;"),
     *forms("setp.eq.f32 setp.ne.f32 setp.ge.f32 setp.nan.f32 setp.num.f32", real, real, then="selp.b32 d, 1, 2, p;"),
     *forms("setp.equ.f32 setp.neu.f32 setp.ltu.f32", real, real, then="selp.b32 d, 1, 2, p;"),
@@ -105,21 +106,25 @@ def constants_stored(module, folder):
     return {offset: value for offset, value in stored.items() if value is not None}
 
 
-@pytest.mark.parametrize(("code", "makers"), FOLDED)
-def test_arithmetic_is_the_assemblers(code, makers, tmp_path):
+def test_arithmetic_is_the_assemblers(tmp_path):
     """NVIDIA's assembler computes most instructions whose operands are constants, which makes it a reference."""
     rng = random.Random(0)
-    cases = {offset: [make(rng) for make in makers] for offset in range(8, 808, 8)}  # apart, or it joins the stores
+    cases = [(code, [make(rng) for make in makers]) for code, makers in FOLDED for _ in range(50)]
+    cases = {8 * index: case for index, case in enumerate(cases, 1)}  # apart, or it joins the stores
     body = "\n".join(
         "".join(f"mov.b32 {name}, {value};" for name, value in zip("abce", values, strict=False))
         + f"{code} st.global.b32 [base+{offset}], d;"
-        for offset, values in cases.items()
+        for offset, (code, values) in cases.items()
     )
-    expected, words = constants_stored(MODULE.format(threads=32, body=body), tmp_path), run(body, 32, words=202)
-    assert len(expected) >= 10
+    expected = constants_stored(MODULE.format(threads=32, body=body), tmp_path)
+    words, checked = run(body, threads=32, words=max(cases) // 4 + 1), Counter()
     for offset, value in expected.items():
-        are_nan = "f32" in code and all(bits & 0x7FFFFFFF > 0x7F800000 for bits in (value, words[offset // 4]))
-        assert words[offset // 4] == value or are_nan, cases[offset]
+        code, ours = cases[offset][0], words[offset // 4]
+        is_float = re.match(r"(mul|min|max|cvt.*f32)\S*\.f32", code)
+        are_nan = is_float and min(value % 2**31, ours % 2**31) > 0x7F800000  # their bits may differ
+        assert ours == value or are_nan, cases[offset]
+        checked[code] += 1
+    assert [code for code, _ in FOLDED if checked[code] < 5] == []
 
 
 @pytest.mark.parametrize(
@@ -128,6 +133,7 @@ def test_arithmetic_is_the_assemblers(code, makers, tmp_path):
         ("prmt.b32 d, 0x33221100, 0x77665544, 0x0527;", 0x00552277),
         ("prmt.b32 d, 0x7F008000, 0, 0x1B9B;", 0x8000FF00),
         ("copysign.f32 d, 0fBF800000, 0f40000000;", 0xC0000000),
+        ("add.f32 d, 0f3F800001, 0f33800000;", 0x3F800002),  # a tie
         ("max.NaN.f32 d, 0f7FFFFFFF, 0f40000000;", 0x7FFFFFFF),
         ("cvt.rn.bf16x2.f32 d, 0f3F808000, 0f3F818000;", 0x3F803F82),  # two ties
         ("fma.rn.f32 d, 0f3F800800, 0f3F800800, 0fBF801000;", 0x33800000),  # (1 + 2**-12)**2 - (1 + 2**-11)

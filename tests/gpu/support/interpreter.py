@@ -202,6 +202,3 @@ def execute(kernel, grid, args, constants):
                 program(*values)
             except Exception as error:
                 raise InterpreterError(f"{kernel.__name__}, program {index}: {error!r}") from error
-
-
-interpret = execute

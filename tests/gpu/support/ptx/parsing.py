@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ class Entry:
     labels: dict[str, int]
 
 
+@cache
 def bits_of(type):
     return 1 if type == "pred" else 32 if type.endswith("16x2") else int(re.search(r"\d+", type)[0])
 
