@@ -254,6 +254,12 @@ def test_the_plan_as_json_has_each_layers_experts_and_the_estimate(gpu, moe, roo
     assert plan("--no-use-cuda-graph")["decode"] is None
 
 
+def test_a_flashinfer_that_is_named_must_be_usable(moe, monkeypatch):
+    monkeypatch.setattr("ktransformers.kernels.gpu.attention.flashinfer_install._release", lambda name: "0.6.13")
+    with pytest.raises(KTransformersError, match=r"attention_backend='flashinfer' cannot be used: .*0\.6\.13"):
+        planned(moe, device="cuda", attention_backend="flashinfer")
+
+
 def test_a_handoff_that_is_named_needs_a_gpu(moe):
     with pytest.raises(KTransformersError, match="handoff='flags' cannot be honoured: no GPU is used"):
         planned(moe, device="cpu", handoff="flags")

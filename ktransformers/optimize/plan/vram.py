@@ -17,6 +17,7 @@ from ktransformers.errors import KTransformersError, OptionError, format_bytes
 from ktransformers.families.routing import active_experts
 from ktransformers.kernels import devices
 from ktransformers.kernels.devices import CPU
+from ktransformers.kernels.gpu.attention import flashinfer_obstacle
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.options import Options
@@ -120,7 +121,7 @@ class VramPlanner:
 
         smallest = self.budget(self._contexts[-1], _CHUNKS[-1], requested or 0)
         without_experts = next((each for each in self.budgets_without_experts() if each.fits), None)
-        count = without_experts and self._most_that_fit(without_experts, requested or 0)
+        count = self._most_that_fit(without_experts, requested or 0) if without_experts else None
         return replace(smallest, advice=self._advice(smallest, requested or 0), experts_that_fit=count)
 
     def budget(self, context: int, chunk: int, experts_per_layer: int) -> VramBudget:
@@ -249,6 +250,7 @@ def check_gpu_options(model: PreTrainedModel, hybrids: Sequence[HybridLayer], us
     name, backend = "attention_backend", options.attention_backend
     if backend in ("flashinfer", "triton") and not uses_gpu:
         raise OptionError(f"{name}={backend!r} cannot be honoured: {reason}.", name, "auto")
-    if backend in ("flashinfer", "triton") and not importlib.util.find_spec(backend):
-        package = "flashinfer-python==0.7.8" if backend == "flashinfer" else backend
-        raise OptionError(f"{name}={backend!r} is not installed. Run `pip install {package}`.", name, "auto")
+    if backend == "flashinfer" and (obstacle := flashinfer_obstacle()):
+        raise OptionError(f"{name}={backend!r} cannot be used: {obstacle}", name, "auto")
+    if backend == "triton" and not importlib.util.find_spec(backend):
+        raise OptionError(f"{name}={backend!r} is not installed. Run `pip install triton`.", name, "auto")
