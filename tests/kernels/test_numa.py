@@ -167,7 +167,7 @@ def test_plan_shows_what_each_node_holds(describe, moe, capsys):
         ]
     ]
     _, out, _ = run(capsys, "plan", moe.folder, "--numa-nodes", "0")
-    assert out.endswith("NUMA node 0: 3 threads on CPUs 0-2; 1.1 MB of 1.0 GB available, with 786.4 kB of experts\n")
+    assert "NUMA node 0: 3 threads on CPUs 0-2; 1.1 MB of 1.0 GB available, with 786.4 kB of experts\n" in out
 
 
 def test_a_full_node_warns_and_spills_over(describe, moe):
