@@ -44,7 +44,7 @@ class ExpertCounter(BaseInjectedModule):
 if __name__ == "__main__":
     source = sys.argv[1] if sys.argv[1:] else "ibm-granite/granite-3.1-1b-a400m-instruct"
     model, tokenizer = ktransformers.load(source, rules=Path(__file__).with_suffix(".yaml"))
-    model.generate(**tokenizer("A mixture of experts is", return_tensors="pt"), max_new_tokens=20)
+    model.generate(**tokenizer("A mixture of experts is", return_tensors="pt").to(model.device), max_new_tokens=20)
     for module in model.modules():
         if hasattr(module, "favourites"):
             print(f"{module.key} favours the experts {module.favourites()}")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ktransformers.cli import arguments, terminal
-from ktransformers.errors import KTransformersError
+from ktransformers.errors import FatalGpuError, KTransformersError
 from ktransformers.text import decode_text, non_empty, read_text
 
 if TYPE_CHECKING:
@@ -94,6 +94,8 @@ def _converse(conversation: "Conversation", message: str | None) -> None:
             if message:
                 _respond(conversation, message)
             message = _read_message(session, conversation)
+        except FatalGpuError:
+            raise
         except KTransformersError as error:
             terminal.note(f"error: {error}")
             message = None

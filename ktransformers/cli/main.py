@@ -22,7 +22,8 @@ from ktransformers.cli.doctor import doctor
 from ktransformers.cli.plan import plan
 from ktransformers.cli.profile import profile
 from ktransformers.cli.serve import serve
-from ktransformers.errors import KTransformersError, unknown_name
+from ktransformers.errors import FatalGpuError, KTransformersError, unknown_name
+from ktransformers.kernels.gpu_faults import reporting_gpu_faults
 from ktransformers.legacy import launch
 
 _HELP = ("-h", "--help")
@@ -75,9 +76,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 terminal.unblock_output()
             for note in line.notes if line else ():
                 terminal.note(f"note: {note}")
-            app(words, prog_name="ktransformers", obj=line and partial(launch.plan, line))
+            with reporting_gpu_faults():
+                app(words, prog_name="ktransformers", obj=line and partial(launch.plan, line))
         except KTransformersError as error:
             terminal.note(f"error: {error}")
+            if isinstance(error, FatalGpuError):  # freeing its memory could hang, or abort the process
+                terminal.exit_at_once(1)
             sys.exit(1)
 
 

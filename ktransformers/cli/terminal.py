@@ -9,7 +9,7 @@ import stat
 import sys
 import threading
 from contextlib import suppress
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
 MAX_BYTES = 2**20  # of output that waits for a reader
 _EXIT_SECONDS = 1
@@ -29,6 +29,16 @@ def write(text: str) -> None:
 def note(text: str) -> None:
     """Writes a line to standard error, which keeps it out of piped output."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """Writes what is waiting, and ends the process without any cleaning up."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
+        if isinstance(writer := getattr(stream, "buffer", None), NonBlockingWriter):
+            writer.wait(_EXIT_SECONDS)
+    os._exit(status)
 
 
 def unblock_output() -> None:

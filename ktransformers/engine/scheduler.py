@@ -18,6 +18,7 @@ from ktransformers.engine.requests import FinishReason, Request, SchedulerStats
 from ktransformers.engine.sequence import Sequence
 from ktransformers.errors import KTransformersError, format_bytes
 from ktransformers.families import family_of
+from ktransformers.kernels.gpu_faults import check_gpus, reporting_gpu_faults
 from ktransformers.runtime import rope
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
 from ktransformers.runtime.kv_cache.manager import KVCacheManager
@@ -32,8 +33,9 @@ Scheduled = dict[Sequence, int]  # how many of its tokens a pass computes
 
 
 class Scheduler:
-    """Only `prepare` may be called from another thread."""
+    """Only `prepare` may be called from another thread. After a `FatalGpuError`, it is of no more use."""
 
+    @reporting_gpu_faults()
     @torch.inference_mode()
     def __init__(
         self,
@@ -75,6 +77,7 @@ class Scheduler:
     def stats(self) -> SchedulerStats:
         return SchedulerStats(len(self.running), len(self.waiting), *self._cache.usage(), self._preemptions)
 
+    @reporting_gpu_faults()
     @torch.inference_mode()
     def step(self) -> None:
         for seq in [seq for seq in (*self.running, *self.waiting) if seq.request.cancelled.is_set()]:
@@ -202,6 +205,7 @@ class Scheduler:
         try:
             logits = self._runner.execute(ForwardBatch(entries, torch.frombuffer(ids, dtype=torch.int64))).cpu()
         except Exception as error:  # users' operators and GPUs raise all kinds
+            check_gpus(error)
             return self._recover(scheduled, error)
         for seq, entry, scores in zip(scheduled, entries, logits, strict=True):
             seq.prefix.tokens += seq.tokens[entry.num_cached : entry.length]

@@ -1,14 +1,14 @@
 """The hooks that a loaded model gets. Only the instance is touched, never its class.
 
-`connect_devices` moves tensors between the modules' devices. `install_guards` checks inputs, caches and logits, and
-refuses what packed weights cannot do, such as saving or casting.
+`connect_devices` moves tensors between the modules' devices. `install_guards` checks inputs, caches and logits,
+reports a dead GPU, and refuses what packed weights cannot do, such as saving or casting.
 """
 
 import math
 import re
 import zlib
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, update_wrapper
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -21,6 +21,7 @@ from ktransformers import compat
 from ktransformers.errors import InputError, KTransformersError, warn
 from ktransformers.kernels.cpu import as_array
 from ktransformers.kernels.devices import CPU, compute_dtype
+from ktransformers.kernels.gpu_faults import reporting_gpu_faults
 from ktransformers.operators._packing import refuse_conversion
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.runtime.kv_cache.guard import guard_caches
@@ -174,6 +175,8 @@ def install_guards(model: PreTrainedModel, plan: Plan, stock_tensors: int) -> No
     if model is not model.base_model:
         model.register_forward_hook(inputs.mark_result)
     guard_caches(model)
+    if any(device != CPU for device in plan.bytes_by_device()):
+        _report_gpu_faults(model)
     # With a static cache on a GPU, `generate` would compile our operators.
     model._valid_auto_compile_criteria = partial(_always, False)
     # The stock method would miss the packed weights.
@@ -186,6 +189,19 @@ def install_guards(model: PreTrainedModel, plan: Plan, stock_tensors: int) -> No
             module.tie_weights = partial(_always, None)  # they are tied already
             module.save_pretrained = partial(_refuse, "saved")
             module.resize_token_embeddings = partial(_refuse, "resized")
+
+
+def _report_gpu_faults(model: PreTrainedModel) -> None:
+    """Around `generate` too, since a kernel's error surfaces in a later call, which may be the sampler's."""
+    for module in {model, model.base_model}:
+        module._call_impl = partial(_call_reporting_faults, module._call_impl)
+    if model.can_generate():
+        model.generate = update_wrapper(partial(_call_reporting_faults, model.generate), model.generate)
+
+
+def _call_reporting_faults(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with reporting_gpu_faults():
+        return call(*args, **kwargs)
 
 
 def _stay_in_place(

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ktransformers.errors import KTransformersError, first_line
+from ktransformers.errors import FatalGpuError, KTransformersError, first_line
 
 _FOLDERS = re.compile(r"(?<![\w/])/(?:[^\s/'\"]+(?: [^\s/'\"]+){0,3}/)+")  # the folders of an absolute path
 
@@ -51,8 +51,14 @@ def shutting_down() -> ApiError:
     return ApiError(503, "shutting_down", "the server is shutting down.")
 
 
+def engine_stopped(cause: Exception) -> ApiError:
+    return ApiError(503, "engine_stopped", f"the server is stopping: {cause}")
+
+
 def generation_failed(error: Exception) -> ApiError:
     """502 is a fault of the model or an operator, while 500 is a bug in the server. Paths are hidden from clients."""
+    if isinstance(error, FatalGpuError):
+        return engine_stopped(error)
     cause = str(error) if isinstance(error, KTransformersError) else f"{type(error).__name__}: {first_line(error)}"
     return ApiError(502, "generation_failed", f"generation failed: {_FOLDERS.sub('', cause)}", cause=error)
 

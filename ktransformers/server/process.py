@@ -1,6 +1,7 @@
-"""Runs uvicorn from before the model loads until a signal stops it. This module must not import torch.
+"""Runs uvicorn from before the model loads until a signal or the engine's failure stops it.
 
 uvicorn runs on a thread of its own. The main thread loads the model, and from then on returns free heap to the system.
+This module must not import torch.
 """
 
 import asyncio
@@ -13,10 +14,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -36,6 +37,8 @@ GRACE_SECONDS = 8  # for the requests in flight to finish
 _EXIT_SECONDS = 1.5  # for their final events to be sent, and for the engine to end its step
 _LOG_SECONDS = 0.1  # for the log's last line to be written
 
+_FAILED_SECONDS = 2  # from the engine's failure to the exit, for clients and health checks to get their 503
+
 TRIM_SECONDS = 10
 _PROGRESS_SECONDS = 10
 _SWITCH_SECONDS = 0.001  # the GIL's switch interval, which the event loop waits after each system call
@@ -50,8 +53,14 @@ def run(load: Callable[[], "Service"], access: Access, listener: socket.socket, 
         try:
             service = load()
             server.open(service)
-            while not wait([serving], TRIM_SECONDS).done:
+            ends: list[Future[Any]] = [serving, failure := service.engine.failure]
+            while not wait(ends, TRIM_SECONDS, FIRST_COMPLETED).done:
                 trim_heap()
+            if failure.done():
+                _exit_after(_FAILED_SECONDS + _EXIT_SECONDS, status=1)  # even if cleaning up hangs
+                log.error(f"Stopping: {failure.result()}")
+                wait([serving], _FAILED_SECONDS)
+                raise failure.result()
             serving.result()
         finally:
             server.should_exit = server.force_exit = True
@@ -75,8 +84,8 @@ def _signal_socket() -> Iterator[socket.socket]:
                 signal.signal(number, handler)
 
 
-def _exit_after(seconds: float) -> None:
-    deadline = threading.Timer(seconds, os._exit, [0])
+def _exit_after(seconds: float, status: int = 0) -> None:
+    deadline = threading.Timer(seconds, os._exit, [status])
     deadline.daemon = True
     deadline.start()
 

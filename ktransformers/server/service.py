@@ -20,7 +20,7 @@ from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import CPU
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.server.bodies import check_counts
-from ktransformers.server.errors import ApiError, PromptTooLong, client_left, shutting_down
+from ktransformers.server.errors import ApiError, PromptTooLong, client_left, engine_stopped, shutting_down
 from ktransformers.server.generation import Generation, GenerationSettings
 from ktransformers.server.metrics import Metrics
 from ktransformers.server.preprocessing import Preprocessing
@@ -68,10 +68,10 @@ class Service:
         self._in_flight: set[Generation] = set()
 
     def check_health(self) -> None:
+        if self.engine.failure.done():
+            raise engine_stopped(self.engine.failure.result())
         if self.is_closing:
             raise shutting_down()
-        if not self.engine.is_alive:
-            raise ApiError(503, "engine_stopped", "the engine has stopped. Restart the server.")
 
     def chat_prompt(self, chat: Chat) -> Prompt:
         """Renders, tokenizes and compiles grammars. Like `text_prompt`, it must run off the event loop."""

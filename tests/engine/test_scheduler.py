@@ -199,7 +199,7 @@ def test_closing_ends_every_request(engine):
     answers = [Answer(prompt(10, seed), None) for seed in range(5)]
     engine.submit([answer.request for answer in answers])
     engine.close()
-    assert (answers[-1].result.finish_reason, engine.is_alive) == ("cancelled", False)
+    assert (answers[-1].result.finish_reason, engine.failure.done()) == ("cancelled", False)
     assert all(answer.result for answer in answers)
     with pytest.raises(EngineClosed):
         engine.submit([answers[0].request])
@@ -228,3 +228,19 @@ def test_the_engine_outlives_a_failure_between_requests(engine, models, monkeypa
     assert later.is_done.wait(60)
     assert isinstance(lost.result.error, MemoryError)
     assert_as_stock(models("paged")[1], later)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_panic_stops_the_engine_and_ends_every_request(engine, monkeypatch):
+    class Panic(BaseException):
+        """As from a library in Rust."""
+
+    def panic(token):
+        raise Panic
+
+    answers = [Answer(prompt(10, seed), None) for seed in range(5)]
+    monkeypatch.setattr(answers[0], "on_token", panic)
+    engine.submit([answer.request for answer in answers])
+    assert "internal error (Panic)" in str(failure := engine.failure.result(60))
+    engine.close()
+    assert [answer.result.error for answer in answers] == [failure] * 5
