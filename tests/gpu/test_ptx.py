@@ -199,7 +199,7 @@ FAULTS = {
     "address never set": ("ld.global.b8 d, [wide];", "out-of-bounds"),
     "misaligned vector": ("ld.global.v2.b32 {a, b}, [base+4];", "misaligned"),
     "past shared memory": ("ld.shared.b32 d, [place+4];", "out-of-bounds"),
-    "before shared memory": ("st.shared.b32 [place+-4], a;", "out-of-bounds"),
+    "before shared memory": ("st.shared.b32 [global_smem+-64], 1;", "out-of-bounds"),
     "misaligned rows": ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {d}, [place];", "misaligned"),
     "read after write": (STORE + LOAD_OTHERS, "race on shared memory: it reads"),
     "write after read": (LOAD_OTHERS + STORE, "race on shared memory: it overwrites"),
@@ -249,3 +249,13 @@ def test_races_on_global_memory(body, programs, kinds):
 
 def test_a_barrier_orders_global_memory_in_its_program():
     assert run("ld.global.b32 d, [base+252]; bar.sync 0; st.global.b32 [own], d;") == [63] * 64
+
+
+def test_what_one_warp_acquires_reaches_the_others_through_a_barrier():
+    publish = "setp.eq.b32 p, thread, 2; @p st.global.b32 [own], 5; bar.sync 0;"
+    publish += "@p atom.global.gpu.acq_rel.add.u32 d, [base], 1;"
+    last_reads = """setp.eq.b32 p, thread, 32; @p atom.global.gpu.relaxed.add.u32 d, [base+4], 1; setp.eq.b32 p, d, 2;
+        @p ld.global.b32 a, [base+8]; @p ld.global.b32 b, [base+264]; add.s32 a, a, b; @p st.global.b32 [base+12], a;"""
+    assert run(publish + BARRIER + last_reads, programs=2)[3] == 10
+    with pytest.raises(Fault, match="race on global memory"):
+        run(publish + last_reads, programs=2)
