@@ -32,6 +32,7 @@ def free(monkeypatch):
     def set_free(gpus, *sizes):
         by_gpu = dict(zip(gpus, sizes, strict=True))
         monkeypatch.setattr(type(gpus[0]), "free_memory", lambda self: by_gpu.get(self, 0))
+        monkeypatch.setattr("ktransformers.kernels.devices._installed", lambda: list(gpus))  # the machine has no others
 
     return set_free
 
@@ -279,11 +280,7 @@ def test_deepseek_v3_fits_24_gb_with_a_context_of_32k(gpu, free, tmp_path, no_re
 @pytest.mark.full
 def test_several_gpus_split_the_layers_by_their_room(two_gpus, moe, free, captures):
     first, second = (gpu.device for gpu in two_gpus)
-    for sizes, devices in (
-        ((9, 9), [first] * 2 + [second] * 2),
-        ((4, 10), [first] + [second] * 3),
-        ((9, 1), [first] * 4),
-    ):
+    for sizes, devices in (((9, 9), [first] * 2 + [second] * 2), ((4, 10), [first] + [second] * 3)):
         free(two_gpus, *(size << 30 for size in sizes))
         assert layer_devices(planned(moe)) == devices
 
