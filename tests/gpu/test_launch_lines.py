@@ -1,12 +1,12 @@
 """KTransformers' launch lines on a GPU that is not their author's."""
 
-import importlib.util
 import warnings
 
 import pytest
 
 from ktransformers.cli.main import main
 from ktransformers.errors import KTransformersWarning
+from ktransformers.kernels.gpu.attention import flashinfer_install
 from ktransformers.optimize.optimize import apply_plan
 from tests.gpu.support.models import SMALL, assert_matches
 from tests.support import launch_lines, tiny
@@ -63,12 +63,7 @@ def test_a_gpu_that_is_too_small_even_without_experts_is_refused(gpu, int4, laun
 
 @pytest.mark.parametrize("is_installed", [False, True])
 def test_flashinfer_may_be_missing_or_fail(gpu, int4, launch, capsys, monkeypatch, is_installed):
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util,
-        "find_spec",
-        lambda name, *rest: is_installed if name == "flashinfer" else find_spec(name, *rest),
-    )
+    monkeypatch.setattr(flashinfer_install, "_release", lambda _: flashinfer_install.VERSION if is_installed else None)
     setup = launch(launch_lines.KIMI, model=int4[0].folder)[1].budgets[gpu.device].setup
     assert (setup.attention_backend, setup.prefill_threshold, setup.deferred_experts) == ("auto", 400, 1)
     assert ["not installed" in line for line in lines_about("--attention-backend", capsys)] == [True] * (

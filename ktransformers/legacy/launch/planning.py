@@ -1,12 +1,12 @@
 """Plans the model of an SGLang line, whose values were chosen for another machine."""
 
-import importlib.util
 from collections import Counter
 from dataclasses import replace
 
 from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError, OptionError, warn
+from ktransformers.kernels.gpu.attention import flashinfer_obstacle
 from ktransformers.legacy.launch.flags import LaunchLine
 from ktransformers.legacy.launch.sglang import FLOATS, GPTQ_INT4, METHODS
 from ktransformers.optimize.optimize import plan_pretrained
@@ -27,7 +27,7 @@ def plan_to_fit(
     flags = line.lowerable
     changes = {}  # by option, so that one which is lowered twice is announced once
     is_flashinfer = options.attention_backend == "flashinfer" and "attention_backend" in flags
-    if tries_flashinfer := is_flashinfer and importlib.util.find_spec("flashinfer"):
+    if tries_flashinfer := is_flashinfer and not flashinfer_obstacle():
         options = replace(options, attention_backend="auto")  # which tries it first, and only warns if it fails
     while True:
         try:
