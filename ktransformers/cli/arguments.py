@@ -53,7 +53,7 @@ class LoadFlags:
     )
     use_cuda_graph: bool = _switch("GPU: replay each decode step as a CUDA graph.", default=True)
     gpu_experts: int | None = _flag(
-        "N", "GPU: experts per layer to keep in VRAM. By default as many as fit, unless a rule names an op."
+        "N", "GPU: experts to keep in VRAM in every layer. By default each layer gets its own number, to fill the VRAM."
     )
     expert_profile: str | None = _flag("FILE", "GPU: choose the GPU experts by this file from `ktransformers profile`.")
     refresh_gpu_experts: bool = _switch("GPU: after each prefill on the GPU, keep its most used experts in VRAM.")

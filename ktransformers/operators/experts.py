@@ -62,9 +62,13 @@ class KTransformersExperts(PackingOperator):
     ) -> torch.Tensor:
         return self.backend(hidden_states, top_k_index, top_k_weights)
 
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether it has experts in RAM that work for a GPU."""
+        return self.cpu_experts not in (None, self.backend)
+
     def extra_repr(self) -> str:
-        is_hybrid = self.cpu_experts not in (None, self.backend)
-        return super().extra_repr() + (f", {len(self._gpu_experts.ids)} on the GPU" if is_hybrid else "")
+        return super().extra_repr() + (f", {len(self._gpu_experts.ids)} on the GPU" if self.is_hybrid else "")
 
     @classmethod
     def _plan(cls, request: PlanRequest) -> OperatorPlan:
@@ -124,7 +128,8 @@ class KTransformersExperts(PackingOperator):
             return all(types.can_run(resources.gpu, matrix.parts[0], is_required) for matrix in matrices)
 
         planned, matrices, matrix_ids = self._gpu_experts, experts.matrices, list(range(experts.count))
-        self.backend = hybrid = HybridExperts(resources, experts, planned.is_streamed and can_run(matrices), self.key)
+        is_streamed = planned.is_streamed and can_run(matrices)
+        self.backend = hybrid = HybridExperts(resources, experts, is_streamed, self.key, planned.cpu_share)
         if not planned.ids:
             return
         if planned.source:

@@ -37,6 +37,7 @@ class KTransformersLinear(PackingOperator):
     def __init__(self, *args: Any, generate_op: _Op = None, prefill_op: _Op = None, **kwargs: Any) -> None:
         super().__init__(*args, generate_op=generate_op, **kwargs)
         self._direct_weight: PackedWeight | GpuWeight | None = None
+        self._prefill_threshold = 0  # the tokens from which its prefill_device computes it; 0 for never
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._resources and self.generate_device == "cpu":
@@ -51,7 +52,7 @@ class KTransformersLinear(PackingOperator):
         """With `prefill_device` a GPU, the weights are copied there for each long prefill."""
         assert self._resources is not None
         gpu, matrix, bias = self._resources.gpu, self.weight.matrix, self.bias
-        is_long = 0 < (self._resources.setup.prefill_threshold or 0) <= x.shape[:-1].numel()
+        is_long = 0 < self._prefill_threshold <= x.shape[:-1].numel()
         if is_long and not needs_gradient(x) and self.gguf_loader.gpu_types.can_run(gpu, matrix, is_required=False):
             return upload(gpu, matrix).linear(x, None if bias is None else bias.to(x))
         return self.weight.linear(x.to(CPU, torch.float32), bias).to(x)
@@ -92,6 +93,9 @@ class KTransformersLinear(PackingOperator):
         self.orig_module.weight = weight
         if type(self.orig_module).forward is nn.Linear.forward:  # a subclass keeps its own forward
             self._direct_weight = weight
+        if self._resources and isinstance(weight.matrix, PackedMatrix):
+            self._prefill_threshold = self._resources.linear_threshold(weight.matrix)
+            self._resources.calibration.prefill_thresholds[self.key] = self._prefill_threshold
 
     def _weight_in_ram(self, tensors: list[LazyTensor]) -> PackedWeight:
         parts = [self.gguf_loader.packed(part) for part in tensors]

@@ -9,8 +9,10 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError, first_line
+from ktransformers.families.routing import active_experts
 from ktransformers.operators.attention import KDeepseekV2Attention
 from ktransformers.operators.base_operator import BaseInjectedModule, load_subtree
+from ktransformers.operators.experts import KTransformersExperts
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.optimize.progress import progress_bar
@@ -18,6 +20,8 @@ from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.masks import defer_masks
 from ktransformers.weights.loader import WeightLoader, join_key, own_tensors
+
+_USUAL_TOP_K = 8  # for a config that does not say. If it is wrong, the first step opens another hand-off.
 
 
 def inject_and_load(
@@ -41,6 +45,8 @@ def inject_and_load(
     files = [file for source in (plan.checkpoint, *sources) if source for file in source.files]
     for file in files:
         file.stamp()  # downloads it, or finds that it has changed, while the model is still as it was
+    top_k = active_experts(model.config) or _USUAL_TOP_K
+    _open_handoffs(plan, gpus, top_k)
     for key, operator in operators.items():
         parent, _, name = key.rpartition(".")
         setattr(modules[parent], name, operator)
@@ -63,9 +69,34 @@ def inject_and_load(
         file.stamp()  # if a set is being replaced shard by shard, we may have opened it halfway
     _drop_taken_weights(modules, loader)
     _check_loaded(model, plan)
+    _calibrate(operators, plan, gpus, top_k)
     model.gguf_loader = loader
+    model.gpu_calibrations = {str(device): resources.calibration for device, resources in gpus.items()}
     for decoder in filter(_has_only_our_attention, model.modules()):
         defer_masks(model, decoder)
+
+
+def _open_handoffs(plan: Plan, gpus: Mapping[torch.device, GpuResources], top_k: int) -> None:
+    """A mailbox must be pinned, so every GPU's comes before any expert, and a refusal before any weight is read."""
+    for placement in plan.placements.values():
+        if placement.gpu and placement.experts:
+            resources, down = gpus[placement.gpu], placement.experts.matrices(plan.checkpoint)[-1]
+            resources.handoff(down.shape[1], top_k)
+
+
+def _calibrate(
+    operators: Mapping[str, BaseInjectedModule], plan: Plan, gpus: Mapping[torch.device, GpuResources], top_k: int
+) -> None:
+    hybrids: dict[GpuResources, dict[str, Any]] = {}
+    for key, operator in operators.items():
+        if isinstance(operator, KTransformersExperts) and operator.is_hybrid:
+            resources = gpus[plan.placements[key].input_device]
+            resources.handoff(operator.backend.hidden_size, top_k)  # new only if the GPU's kernel has failed
+            hybrids.setdefault(resources, {})[key] = operator.backend
+    if hybrids:
+        from ktransformers.runtime.experts.calibration import calibrate  # it imports Triton
+
+        calibrate(hybrids, top_k, progress_bar)
 
 
 def _has_only_our_attention(module: nn.Module) -> bool:

@@ -32,7 +32,7 @@ class Options:
     max_context: int | None = None  # the tokens that its KV cache is allocated for
     attention_backend: str = "auto"
     use_cuda_graph: bool = True
-    gpu_experts: int | None = None  # of each layer; by default as many as fit, unless a rule names their op
+    gpu_experts: int | None = None  # of every layer; by default the planner chooses, unless a rule names their op
     expert_profile: Source | None = None  # says which are used most
     refresh_gpu_experts: bool = False  # keeps those that the last streamed prefill used most
     gpu_prefill_threshold: int | None = None  # a prefill this long streams the CPU experts; 0: never; None: measured

@@ -9,8 +9,11 @@ from tests.gpu.support.faults import FAULTS
 
 rig.install()  # before anything imports Triton, as transformers may
 
+from tests.gpu.support import rates  # noqa: E402
 from tests.gpu.support.models import SMALL, saved_in_bf16  # noqa: E402
 from tests.support import tiny  # noqa: E402
+
+rates.install()
 
 
 def pytest_report_header():

@@ -15,11 +15,13 @@ import torch
 
 from ktransformers.errors import KTransformersError, KTransformersWarning
 from ktransformers.kernels.cpu import as_array, native
-from ktransformers.kernels.gpu.handoff import SIGNALLINGS, Handoff, fetch_kernel, open_handoff, random_experts
+from ktransformers.kernels.gpu.handoff import SIGNALLINGS, Handoff, choose_signalling, fetch_kernel, random_experts
+from tests.gpu.support import rates
 from tests.gpu.support.rig import lagging
 
 HIDDEN, EXPERTS, TOP_K, MAX_TOKENS = 1088, 6, 3, 5  # more than one block of columns
 CPU = native.Cpu(native.supported_isas()[0], 2)
+HANDOFF = "ktransformers.kernels.gpu.handoff"
 
 with_a_worker = pytest.mark.parametrize("handoff", ["flags", "callbacks"], indirect=True)
 
@@ -84,6 +86,10 @@ class Stack:
             self.check(self.handoff.capture(self.forward), times=4)
 
 
+def chosen(gpu, requested="auto", **broken):
+    return choose_signalling(gpu, CPU, requested, broken)[0]
+
+
 @pytest.fixture(params=SIGNALLINGS)
 def handoff(request, gpu):
     return Handoff(gpu, CPU, HIDDEN, TOP_K, MAX_TOKENS, request.param)
@@ -103,11 +109,22 @@ def mock_driver():
         {"has_expert_map": True},
         {"deferred": (2, 1, 0)},
         {"deferred": (1, 0, 2), "has_expert_map": True},  # what the last layer defers does not reach the next session
+        {"tokens": (MAX_TOKENS + 1, 1, 2 * MAX_TOKENS), "has_expert_map": True},
     ],
-    ids=["sizes", "GPU experts", "deferral", "GPU experts and deferral"],
+    ids=["sizes", "GPU experts", "deferral", "GPU experts and deferral", "rounds"],
 )
 def test_results_are_those_of_a_direct_call(handoff, options):
     Stack(handoff, **options).check_both_ways()
+
+
+def test_a_job_of_several_rounds_defers_nothing_and_frees_its_inputs(handoff):
+    stack = Stack(handoff, tokens=(2 * MAX_TOKENS + 1,), deferred=(0,))
+    (expected,) = stack.expected()
+    with handoff.session():
+        handoff.submit(stack.experts[0], *stack.inputs[0], deferred=2)
+        stack.inputs[0][0].zero_()
+        sums = handoff.wait()
+    assert torch.equal(sums.cpu(), expected)
 
 
 def test_the_cpu_adds_nothing_when_every_expert_is_on_the_gpu(handoff):
@@ -131,6 +148,24 @@ def test_the_host_runs_ahead_and_never_waits(gpu, handoff, no_host_sync):
             replay()
 
     stack.check(ahead)
+
+
+@pytest.mark.simulated
+@with_a_worker
+def test_only_the_callback_that_signals_leaves_the_compute_stream(gpu, handoff, mock_driver, monkeypatch):
+    stack, enqueue = Stack(handoff, tokens=(1,), deferred=(0,)), mock_driver.build().enqueue
+    compute_streams, streams = [], []
+
+    def forward():
+        compute_streams.append(gpu.stream_handle())
+        stack.forward()
+
+    monkeypatch.setattr(mock_driver.build(), "enqueue", lambda *step: streams.append(step[0]) or enqueue(*step))
+    stack.check(forward)
+    stack.check(handoff.capture(forward), times=2)
+    requests, waits = streams[0::2], streams[1::2]
+    assert waits == compute_streams
+    assert set(requests).isdisjoint(waits) if handoff.signalling == "callbacks" else requests == waits
 
 
 @with_a_worker
@@ -199,7 +234,7 @@ def test_misuse_is_refused(handoff):
         stack.submit(0)
     with handoff.session():
         for arguments, message in [
-            ((hidden.repeat(3, 1), ids, weights), "1 to 5 fit"),
+            ((hidden[:0], ids, weights), "no tokens"),
             ((hidden, ids.long(), weights), "ids is torch.int64"),
             ((hidden, ids, weights, ids[0]), "expert_map is"),
             ((hidden, ids, weights, None, TOP_K), "cannot be deferred"),
@@ -223,7 +258,7 @@ def test_threads_take_turns(handoff):
 
 
 def test_each_gpu_has_its_own(two_gpus):
-    first, second = (Stack(open_handoff(gpu, CPU, HIDDEN, TOP_K, MAX_TOKENS)) for gpu in two_gpus)
+    first, second = (Stack(Handoff(gpu, CPU, HIDDEN, TOP_K, MAX_TOKENS, "callbacks")) for gpu in two_gpus)
     first.check(around=second.handoff.session)
     second.check(around=first.handoff.session)
 
@@ -257,18 +292,56 @@ def test_ctrl_c_ends_the_sleep_and_the_stream_is_still_served(gpu, handoff, mock
     stack.check()
 
 
-def test_the_best_signalling_is_chosen(gpu):
-    assert open_handoff(gpu, CPU, HIDDEN, TOP_K, MAX_TOKENS).signalling == SIGNALLINGS[0]
+def test_every_signalling_can_be_timed(gpu):
+    seconds = rates.time_signallings(gpu, CPU, SIGNALLINGS, hidden_size=64, layers=1)
+    assert list(seconds) == list(SIGNALLINGS) and all(each > 0 for each in seconds.values())
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "flags", "expected"),
+    [
+        ([50] * 9, [10] * 9, "flags"),
+        ([10] * 9, [50] * 9, "callbacks"),
+        ([21] * 9, [20] * 9, "callbacks"),
+        ([50] * 9, [9000, 10, 10] * 3, "flags"),
+        ([50, 50, 1] * 3, [10] * 9, "flags"),
+    ],
+    ids=["flags win", "callbacks win", "a tie", "stalls", "flukes"],
+)
+def test_the_faster_signalling_is_chosen(gpu, monkeypatch, callbacks, flags, expected):
+    times = {"callbacks": callbacks, "flags": flags}
+    monkeypatch.setattr(f"{HANDOFF}.check_signalling", lambda *_: None)
+    monkeypatch.setattr(f"{HANDOFF}.time_signallings", rates.time_signallings)
+    monkeypatch.setattr(f"{HANDOFF}._trials", lambda gpu, cpu, way, *sizes: iter(times[way]))
+    assert chosen(gpu) == expected
+
+
+def test_a_busy_spell_slows_both_signallings_alike(gpu, monkeypatch):
+    slowdowns, times = iter([1] * 10 + [20] * 8), {"callbacks": 50, "flags": 10}
+    monkeypatch.setattr(f"{HANDOFF}._trials", lambda gpu, cpu, way, *sizes: (times[way] * each for each in slowdowns))
+    assert rates.time_signallings(gpu, CPU, list(times), layers=1) == times
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_signalling_that_is_known_to_hang_is_never_run(gpu, monkeypatch):
+    checked = []
+    monkeypatch.setattr(f"{HANDOFF}.check_signalling", lambda gpu, cpu, way: checked.append(way))
+    assert chosen(gpu, flags="it hangs") == "callbacks"
+    assert chosen(gpu, flags="it hangs", callbacks="it hangs") == "blocking"
+    with pytest.raises(KTransformersError, match="with flags: it hangs"):
+        chosen(gpu, "flags", flags="it hangs")
+    assert checked == ["callbacks"]
 
 
 def test_without_a_driver_it_blocks_and_warns_once(gpu, monkeypatch, tmp_path):
-    monkeypatch.setattr(gpu, "driver_library", str(tmp_path / "libcuda.so"))
+    start_worker = native.Handoff
+    monkeypatch.setattr(native, "Handoff", lambda *args: start_worker(*args[:-1], str(tmp_path / "libcuda.so")))
     with pytest.raises(KTransformersError, match="driver cannot be loaded"):
         Handoff(gpu, CPU, HIDDEN, TOP_K, MAX_TOKENS, "flags")
     with pytest.warns(KTransformersWarning, match="driver cannot be loaded") as warnings:
-        handoff = open_handoff(gpu, CPU, HIDDEN, TOP_K, MAX_TOKENS)
-    assert len(warnings) == 1 and not handoff.is_capturable
-    Stack(handoff).check()
+        assert chosen(gpu) == "blocking"
+    assert len(warnings) == 1
+    Stack(Handoff(gpu, CPU, HIDDEN, TOP_K, MAX_TOKENS, "blocking")).check()
 
 
 @pytest.mark.simulated
@@ -276,7 +349,9 @@ def test_a_driver_without_flags_uses_callbacks(gpu, mock_driver, monkeypatch):
     monkeypatch.setattr(gpu, "driver_library", mock_driver.build("WITHOUT_STREAM_MEMORY").path)
     with pytest.raises(KTransformersError, match="has no cuMemHostGetDevicePointer_v2"):
         Handoff(gpu, CPU, HIDDEN, TOP_K, MAX_TOKENS, "flags")
-    assert open_handoff(gpu, CPU, HIDDEN, TOP_K, MAX_TOKENS).signalling == "callbacks"
+    assert chosen(gpu) == "callbacks"
+    with pytest.raises(KTransformersError, match=r"with flags: .*has no cuMemHostGetDevicePointer_v2"):
+        chosen(gpu, "flags")
 
 
 @pytest.mark.simulated
@@ -290,7 +365,7 @@ def test_flags_that_fail_their_check_are_not_used(gpu, mock_driver, monkeypatch,
         return mock_driver.NOT_SUPPORTED if "refused" in flaw else mock_driver.SUCCESS
 
     monkeypatch.setattr(mock_driver.build(), "enqueue", flawed)
-    assert open_handoff(gpu, CPU, HIDDEN, TOP_K, MAX_TOKENS).signalling == "callbacks"
+    assert chosen(gpu) == "callbacks"
 
 
 @pytest.mark.simulated  # the real driver starts threads of its own
@@ -314,7 +389,7 @@ rig.install()
 from ktransformers.kernels.devices import all_gpus
 from tests.gpu.test_handoff import *
 
-stack = Stack(open_handoff(all_gpus()[0], CPU, HIDDEN, TOP_K, MAX_TOKENS))
+stack = Stack(Handoff(all_gpus()[0], CPU, HIDDEN, TOP_K, MAX_TOKENS, "callbacks"))
 stack.check()
 if os.fork() == 0:
     with pytest.raises(RuntimeError, match="forked"):

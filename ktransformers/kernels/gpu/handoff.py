@@ -2,27 +2,36 @@
 
 A kernel posts the inputs to a mailbox in pinned RAM, the stream signals a native thread, and later it waits for the
 answer. csrc/runtime/handoff.h has the protocol.
+
+A host callback holds up its stream until the driver has run it, so the one that signals goes on a branch, and the GPU's
+own experts start meanwhile. The branch is joined before the callback that waits, since the driver may run unordered
+callbacks one after the other, in any order. Flags stay on the one stream: a write does not wait for the host, and CUDA
+cannot see the order that flags impose, so across streams it could schedule the wait first and deadlock.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Literal
+from statistics import median
+from typing import Any, Literal
 
 import torch
 import triton
 import triton.language as tl
 
-from ktransformers.errors import KTransformersError
+from ktransformers.errors import FatalGpuError, KTransformersError, warn
 from ktransformers.kernels.cpu import as_array, native
 from ktransformers.kernels.gpu.device import Gpu
-from ktransformers.kernels.self_check import first_passing, require_close
+from ktransformers.kernels.gpu.pinning import PinError, mapped_zeros, pin_all
+from ktransformers.kernels.self_check import attempt, require_close
 
 Signalling = Literal["flags", "callbacks", "blocking"]
-SIGNALLINGS: tuple[Signalling, ...] = ("callbacks", "flags", "blocking")  # in the order that they are tried
+SIGNALLINGS: tuple[Signalling, ...] = ("callbacks", "flags", "blocking")  # a tie goes to the earlier
 
 _BLOCK = 1024
+_TRIALS = 9
+_TIE = 1.1  # timings within this factor
 
 # A stream may get to its last wait after the hand-off is gone, so these four bytes of each are never freed.
 _done_flags: list[torch.Tensor] = []
@@ -72,30 +81,33 @@ def post_kernel(
 
 
 class Handoff:
-    """One for each GPU of a model. It keeps all the experts that it has been given."""
+    """One for each GPU of a model. It keeps all the experts that it has been given.
+
+    Its mailbox holds `max_tokens`, or fewer if the driver will not pin so much. A larger job takes several rounds.
+    """
 
     def __init__(
         self, gpu: Gpu, cpu: native.Cpu, hidden_size: int, top_k: int, max_tokens: int, signalling: Signalling
     ) -> None:
         self.gpu, self.signalling = gpu, signalling
-        self.hidden_size, self.top_k, self.max_tokens = hidden_size, top_k, max_tokens
+        self.hidden_size, self.top_k = hidden_size, top_k
         self.is_capturable = signalling != "blocking"
 
-        self._hidden = gpu.host_zeros((max_tokens, hidden_size), torch.bfloat16)
-        self._ids = gpu.host_zeros((max_tokens, top_k), torch.int32)
-        self._weights = gpu.host_zeros((max_tokens, top_k), torch.float32)
-        self._result = gpu.host_zeros((max_tokens, hidden_size), torch.float32)
-        self._header = gpu.host_zeros((3,), torch.int32)
+        self._header, self._hidden, self._ids, self._weights, self._result = self._pin_mailbox(max_tokens)
+        self.max_tokens = len(self._hidden)
         self._done = gpu.host_zeros((1,), torch.int32)
         buffers = self._header, self._hidden.view(torch.uint16), self._ids, self._weights, self._result
         self._mailbox = native.Mailbox(cpu, *(buffer.numpy() for buffer in buffers))
         self._worker = self._start_worker() if self.is_capturable else None
+        self._branch = gpu.new_stream() if signalling == "callbacks" else None
+        self._branch_end: Any = None  # a mark, until the branch is joined
 
         self._layers: dict[native.Experts, int] = {}
         self._lock = threading.Lock()
         self._session_thread: int | None = None
         self._captured_jobs: int | None = None  # a count during a capture
-        self._submitted_tokens = 0  # of the job that has not been waited for
+        self._submitted_tokens = 0  # of the round that has not been waited for
+        self._sums: torch.Tensor | None = None  # of its whole job, if that has several rounds
 
     def submit(
         self,
@@ -110,10 +122,11 @@ class Handoff:
 
         It skips the id `experts.count`, and the GPU experts: those whose int32 `expert_map` entry is not negative. Each
         token's `deferred` experts of least weight are computed after this job's result, and added to the next job's.
+        A job of several rounds defers nothing, as the next round is not the next layer.
         """
         self._check_order()
-        if not 0 < (tokens := len(hidden)) <= self.max_tokens:
-            raise ValueError(f"{tokens} tokens are submitted, and 1 to {self.max_tokens} fit")
+        if not (tokens := len(hidden)):
+            raise ValueError("no tokens are submitted")
         if not 0 <= deferred < self.top_k:
             raise ValueError(f"{deferred} of a token's {self.top_k} experts cannot be deferred")
         _require("hidden", hidden, torch.bfloat16, tokens, self.hidden_size)
@@ -123,33 +136,28 @@ class Handoff:
 
         if experts not in self._layers:
             self._layers[experts] = self._mailbox.add_layer(experts)
-        self.gpu.launch(
-            post_kernel,
-            (tokens, triton.cdiv(self.hidden_size, _BLOCK)),
-            *(hidden.contiguous(), topk_ids.contiguous(), topk_weights.contiguous(), expert_map),
-            *(self._hidden, self._ids, self._weights, self._header, self._done),
-            *(self._layers[experts], deferred, experts.count, self.top_k, self.hidden_size),
-            CHOICES=max(32, triton.next_power_of_2(self.top_k)),
-            BLOCK=_BLOCK,
-        )
-        self._submitted_tokens = tokens
-        if self._worker:
-            self._expect(1)
-            with self.gpu.current():
-                self._worker.enqueue_request(self.gpu.stream_handle())
+        post = partial(self._post, experts, expert_map)
+        if tokens <= self.max_tokens:
+            self._sums = None
+            return post(hidden, topk_ids, topk_weights, deferred)
+        # Only the last round is left running, so the caller may overwrite the inputs as after any other job.
+        self._sums = hidden.new_empty(hidden.shape, dtype=torch.float32)
+        for start in range(0, tokens, self.max_tokens):
+            if start:
+                self._sums[start - self.max_tokens : start].copy_(self._collect(), non_blocking=True)
+            rows = slice(start, start + self.max_tokens)
+            post(hidden[rows], topk_ids[rows], topk_weights[rows], 0)
 
     def wait(self) -> torch.Tensor:
-        """The fp32 sums [tokens, hidden size] in pinned RAM, for kernels that are launched before the next `submit`."""
-        tokens, self._submitted_tokens = self._submitted_tokens, 0
-        if not tokens:
-            raise RuntimeError("nothing has been submitted")
-        if self._worker:
-            with self.gpu.current():
-                self._worker.enqueue_wait(self.gpu.stream_handle())
-        else:
-            self.gpu.synchronize()
-            self._mailbox.answer()
-        return self._result[:tokens]
+        """The fp32 sums [tokens, hidden size], for Triton kernels that are launched before the next `submit`.
+
+        They are in the mailbox or, after several rounds, on the GPU.
+        """
+        last_round, sums, self._sums = self._collect(), self._sums, None
+        if sums is None:
+            return last_round
+        sums[-len(last_round) :].copy_(last_round, non_blocking=True)
+        return sums
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -168,16 +176,24 @@ class Handoff:
             else:
                 self._finish(abandon=False)
             finally:
-                self._session_thread, self._submitted_tokens = None, 0
+                self._session_thread, self._submitted_tokens, self._sums = None, 0, None
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Like `Gpu.capture`, for work that submits. The result must be called inside a session."""
         if not self.is_capturable:
             raise RuntimeError("a blocking hand-off cannot be captured")
+
+        def joined_work() -> None:
+            try:
+                work()
+            finally:
+                self._join()  # CUDA cannot end a capture with an open branch, even to report another error
+
         with self.session():
+            self._check_order()
             try:
                 self._captured_jobs = 0
-                replay_graph = self.gpu.capture(work)
+                replay_graph = self.gpu.capture(joined_work)
                 jobs = self._captured_jobs
                 if self._submitted_tokens:
                     raise RuntimeError("a graph must wait for all that it submits")
@@ -190,6 +206,71 @@ class Handoff:
             replay_graph()
 
         return replay
+
+    def _pin_mailbox(self, tokens: int) -> list[torch.Tensor]:
+        while tokens:
+            values, choices = (tokens, self.hidden_size), (tokens, self.top_k)
+            inputs = (values, torch.bfloat16), (choices, torch.int32), (choices, torch.float32)
+            buffers = [mapped_zeros(*each) for each in (((3,), torch.int32), *inputs, (values, torch.float32))]
+            if pin_all([(self.gpu, buffer) for buffer in buffers]):
+                return buffers
+            tokens //= 2
+        raise PinError(
+            f"the driver will not pin even the few megabytes of RAM through which {self.gpu.name} reaches the CPU "
+            'experts. Free the pinned memory of other models and programs, or use device="cpu".'
+        )
+
+    def _post(
+        self,
+        experts: native.Experts,
+        expert_map: torch.Tensor | None,
+        hidden: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        deferred: int,
+    ) -> None:
+        gpu = self.gpu
+        gpu.launch(
+            post_kernel,
+            (len(hidden), triton.cdiv(self.hidden_size, _BLOCK)),
+            *(hidden.contiguous(), topk_ids.contiguous(), topk_weights.contiguous(), expert_map),
+            *(self._hidden, self._ids, self._weights, self._header, self._done),
+            *(self._layers[experts], deferred, experts.count, self.top_k, self.hidden_size),
+            CHOICES=max(32, triton.next_power_of_2(self.top_k)),
+            BLOCK=_BLOCK,
+        )
+        self._submitted_tokens = len(hidden)
+        if not self._worker:
+            return
+        self._expect(1)
+        with gpu.current():
+            if self._branch is None:
+                return self._worker.enqueue_request(gpu.stream_handle())
+            posted = gpu.mark()
+            with gpu.on_stream(self._branch):
+                gpu.wait_for(posted)
+                try:
+                    self._worker.enqueue_request(gpu.stream_handle())
+                finally:
+                    self._branch_end = gpu.mark()
+
+    def _collect(self) -> torch.Tensor:
+        tokens, self._submitted_tokens = self._submitted_tokens, 0
+        if not tokens:
+            raise RuntimeError("nothing has been submitted")
+        if self._worker:
+            self._join()
+            with self.gpu.current():
+                self._worker.enqueue_wait(self.gpu.stream_handle())
+        else:
+            self.gpu.synchronize()
+            self._mailbox.answer()
+        return self._result[:tokens]
+
+    def _join(self) -> None:
+        end, self._branch_end = self._branch_end, None
+        if end is not None:
+            self.gpu.wait_for(end)
 
     def _start_worker(self) -> native.Handoff:
         request = self.gpu.host_zeros((1,), torch.int32)
@@ -214,6 +295,7 @@ class Handoff:
             return
         if abandon:
             self._worker.abandon()
+        self._join()  # the worker takes an idle stream to mean that no request is on its way
         with self.gpu.current():
             self._worker.finish()
 
@@ -232,16 +314,69 @@ def _require(name: str, tensor: torch.Tensor | None, dtype: torch.dtype, *shape:
         raise ValueError(f"{name} is {tensor.dtype} {tuple(tensor.shape)}, expected {dtype} {shape}")
 
 
-def open_handoff(gpu: Gpu, cpu: native.Cpu, hidden_size: int, top_k: int, max_tokens: int) -> Handoff:
-    """A hand-off with the best signalling that works on this machine."""
-    signalling, _ = first_passing(
-        SIGNALLINGS[:-1],
-        partial(check_signalling, gpu, cpu),
-        fallback=SIGNALLINGS[-1],
-        problem=f"{gpu.name} cannot hand work to the CPU experts with {{}}",
-        outcome="Using the {} hand-off instead, so decoding may be slower.",
-    )
-    return Handoff(gpu, cpu, hidden_size, top_k, max_tokens, signalling)
+def choose_signalling(
+    gpu: Gpu, cpu: native.Cpu, requested: str, broken: Mapping[str, str]
+) -> tuple[Signalling, dict[Signalling, float]]:
+    """The one that is requested or, for "auto", the fastest that works; and the timings that the choice rests on.
+
+    The `broken` ones are never run. They have been reported already, each with its reason.
+    """
+    candidates = SIGNALLINGS[:-1] if requested == "auto" else [way for way in SIGNALLINGS if way == requested]
+    fatal = FatalGpuError, PinError, torch.OutOfMemoryError
+    problems = {
+        way: f"{gpu.name} cannot hand work to the CPU experts with {way}: {reason.rstrip('.')}"
+        for way in candidates
+        if (reason := broken.get(way) or attempt(partial(check_signalling, gpu, cpu, way), fatal)[1])
+    }
+    if working := [way for way in candidates if way not in problems]:
+        seconds = time_signallings(gpu, cpu, working)
+        return fastest(seconds), seconds
+    if requested != "auto":
+        raise KTransformersError(f'{problems[candidates[0]]}. handoff="auto" chooses a way that works.')
+    if unreported := [problem for way, problem in problems.items() if way not in broken]:
+        warn(f"{'; '.join(unreported)}. Using the blocking hand-off instead, so decoding may be slower.")
+    return "blocking", {}
+
+
+def fastest(seconds: Mapping[Signalling, float]) -> Signalling:
+    return next(way for way in SIGNALLINGS if way in seconds and seconds[way] <= _TIE * min(seconds.values()))
+
+
+def time_signallings(
+    gpu: Gpu, cpu: native.Cpu, ways: Sequence[Signalling], hidden_size: int = 2048, layers: int = 16
+) -> dict[Signalling, float]:
+    """The seconds that each adds to a decoded layer: posting, both signals, and a kernel that reads the result.
+
+    The ways take turns, and each gets its median, so neither a stall nor a busy spell can decide between them.
+    """
+    trials = {way: _trials(gpu, cpu, way, hidden_size, layers) for way in ways}
+    rounds = [{way: next(trials[way]) for way in ways} for _ in range(_TRIALS)]
+    return {way: median(each[way] for each in rounds) / layers for way in ways}
+
+
+def _trials(gpu: Gpu, cpu: native.Cpu, signalling: Signalling, hidden_size: int, layers: int) -> Iterator[float]:
+    """The seconds of one step after another. Their token chooses no expert, so the CPU answers at once."""
+    experts = random_experts(cpu, 1, hidden_size, 32, torch.Generator())
+    handoff = Handoff(gpu, cpu, hidden_size, 1, 1, signalling)
+    hidden = torch.zeros(1, hidden_size, dtype=torch.bfloat16, device=gpu.device)
+    ids = torch.full((1, 1), experts.count, dtype=torch.int32, device=gpu.device)
+    weights, result = (torch.zeros(1, size, dtype=torch.float32, device=gpu.device) for size in (1, hidden_size))
+
+    def work() -> None:
+        for _ in range(layers):
+            handoff.submit(experts, hidden, ids, weights)
+            grid = (triton.cdiv(hidden_size, _BLOCK),)
+            gpu.launch(fetch_kernel, grid, handoff.wait(), result, hidden_size, BLOCK=_BLOCK)
+
+    with handoff.session():
+        work()  # compiles the kernels
+    run = handoff.capture(work) if handoff.is_capturable else work
+    while True:
+        with handoff.session():
+            start = gpu.mark(timed=True)
+            run()
+            end = gpu.mark(timed=True)
+        yield gpu.seconds_between(start, end)
 
 
 def check_signalling(gpu: Gpu, cpu: native.Cpu, signalling: Signalling) -> None:

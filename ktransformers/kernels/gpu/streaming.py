@@ -6,17 +6,19 @@ from itertools import groupby
 import torch
 
 from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.gpu.pinning import PinError, mapped_zeros, pin_all
 
 # A row for each expert, in slices of [rows, bands, bytes]. A whole row has each band's slices side by side.
 Rows = Sequence[torch.Tensor]
 
 _SCATTERED_BYTES = 1 << 26  # at a time, since torch takes them through a buffer on the GPU
+_TIMED_BYTES, _TRIALS = 1 << 26, 4
 
 
 class Streamer:
     @torch.inference_mode(False)  # the buffers are written to in any mode
     def __init__(self, gpu: Gpu, buffer_bytes: int) -> None:
-        self._gpu = gpu
+        self._gpu, self._stream = gpu, gpu.new_stream()
         self._buffers = [torch.empty(buffer_bytes, dtype=torch.uint8, device=gpu.device) for _ in range(2)]
         self._freed = [gpu.mark()] * 2  # for each buffer, the end of its last use
         self._turn = 0
@@ -29,7 +31,7 @@ class Streamer:
             turn = self._turn = 1 - self._turn
             members = experts[start : start + step]
             piece = self._buffers[turn][: len(members) * size].view(-1, size)
-            with gpu.on_side_stream():
+            with gpu.on_stream(self._stream):
                 gpu.wait_for(self._freed[turn])
                 copy_rows(in_ram, members, piece)
                 arrived = gpu.mark()
@@ -53,3 +55,27 @@ def copy_rows(source: Rows, rows: Sequence[int], target: torch.Tensor) -> None:
         (first, row), *others = run
         for part, place in zip(parts, places, strict=True):
             place[first : first + len(others) + 1].copy_(part[row : row + len(others) + 1], non_blocking=True)
+
+
+def copy_rate(gpu: Gpu, source: Rows, rows: Sequence[int]) -> float:
+    """The bytes a second at which those rows reach the GPU from where they are, pinned or not. It times the first."""
+    rows = rows[: max(1, _TIMED_BYTES // row_bytes(source))]
+    target = torch.empty((len(rows), row_bytes(source)), dtype=torch.uint8, device=gpu.device)
+
+    def trial() -> float:
+        start = gpu.mark(timed=True)
+        copy_rows(source, rows, target)
+        return gpu.seconds_between(start, gpu.mark(timed=True))
+
+    return target.nbytes / min(trial() for _ in range(_TRIALS))
+
+
+def link_rate(gpu: Gpu) -> float:
+    """The bytes a second from pinned RAM to the GPU."""
+    source = mapped_zeros((1, 1, _TIMED_BYTES), torch.uint8)
+    if not pin_all([(gpu, source)]):
+        raise PinError("the driver will not pin the memory to measure with")
+    try:
+        return copy_rate(gpu, [source], [0])
+    finally:
+        gpu.unpin(source)

@@ -32,7 +32,9 @@ class PendingExperts:
 class HybridExperts(ExpertsBackend):
     """Calling it takes any input. `submit` takes at most a chunk, in bf16 with int32 ids, in its handoff's session."""
 
-    def __init__(self, resources: GpuResources, experts: FusedCpuExperts, is_streamed: bool, key: str) -> None:
+    def __init__(
+        self, resources: GpuResources, experts: FusedCpuExperts, is_streamed: bool, key: str, cpu_share: float | None
+    ) -> None:
         super().__init__(experts.count, experts.hidden_size)
         self._resources, self._gpu, self._key = resources, resources.gpu, key
         self._on_cpu: FusedCpuExperts | None = experts
@@ -48,8 +50,9 @@ class HybridExperts(ExpertsBackend):
         self._ids_in_order = self._int_tensor(self._cpu_ids)  # the GPU experts, then the CPU experts
         self._usage: torch.Tensor | None = None
 
-        self.prefill_threshold = resources.setup.prefill_threshold or 0  # 0 for never
-        self.streamed_bytes = [resources.pinned(matrix) for matrix in experts.matrices] if is_streamed else []
+        self.cpu_share = cpu_share  # of the (token, expert) pairs; None if all experts are used alike
+        self.prefill_threshold = resources.setup.prefill_threshold or 0  # 0 for never; `calibrate` may set it
+        self.streamed_bytes = [matrix.bytes() for matrix in experts.matrices] if is_streamed else []
         self._streamed_kernels = self._kernels(experts.matrices, self._cpu_ids) if is_streamed else None
 
     @torch.inference_mode(False)
@@ -170,6 +173,14 @@ class HybridExperts(ExpertsBackend):
     def _int_tensor(self, numbers: list[int]) -> torch.Tensor:
         with torch.inference_mode(False):  # they are changed in place, in any mode
             return torch.tensor(numbers, dtype=torch.int32, device=self._gpu.device)
+
+    @property
+    def cpu_experts(self) -> FusedCpuExperts | None:
+        return self._on_cpu
+
+    @property
+    def cpu_ids(self) -> Sequence[int]:
+        return self._cpu_ids
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HybridExperts":
         return self
