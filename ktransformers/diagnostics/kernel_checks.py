@@ -94,18 +94,19 @@ def _check_cpu_experts(cpu: native.Cpu, type: str) -> None:
 
 
 def _check_gpu_experts(gpu: Gpu, cpu: native.Cpu, type: str) -> None:
-    from ktransformers.kernels.gpu.experts import ExpertKernels, combine
+    from ktransformers.kernels.gpu.experts import ExpertKernels, ExpertResults, combine
+    from ktransformers.kernels.gpu.inputs import Activations
     from ktransformers.kernels.gpu.matrix import Multiplier, Segments
 
     matrices, values = _random_experts(cpu, type)
     hidden, topk_ids, topk_weights, expected = _experts_case(values, 2)
     hidden, topk_ids, topk_weights = (x.to(gpu.device) for x in (hidden.bfloat16(), topk_ids.int(), topk_weights))
     expert_map = torch.arange(_EXPERTS, dtype=torch.int32, device=gpu.device)
-    pieces = [[(matrix.bytes().to(gpu.device), Segments(topk_ids.flatten(), expert_map))] for matrix in matrices]
+    on_gpu = [matrix.bytes().to(gpu.device) for matrix in matrices]
     kernels = ExpertKernels([Multiplier(gpu, type, *each.shape) for each in values], [None] * 3, astuple(Gating()))
     results, out = hidden.new_empty((topk_ids.numel(), _EXPERT_WIDTH)), torch.empty_like(hidden)
-    kernels.apply(hidden, topk_ids.flatten(), pieces, results)
-    combine(gpu, results, topk_ids, topk_weights, expert_map, None, out)
+    kernels.apply(Activations(hidden), on_gpu, Segments(topk_ids.flatten(), expert_map), results)
+    combine(gpu, ExpertResults.of(results, topk_ids, topk_weights, expert_map, None), out)
     _require_close(out, expected, 3 * _BF16_ROUNDING)
 
 

@@ -78,7 +78,7 @@ class Program(Protocol):
     def grouped_attention(
         self, qkv: tuple[Slice, Slice, Slice], cache: CacheId, scale: float, sinks: torch.Tensor | None, out: Slice
     ) -> None:
-        """Adds the keys and values to the cache, and attends to it within its window."""
+        """Adds the keys and values to the cache, and attends to it within its window. It may spoil `qkv`."""
 
     def latent_attention(self, queries: Slice, latents: Slice, cache: CacheId, mla: LatentWeights, out: Slice) -> None:
         """Likewise for MLA. `latents` holds the latent and then the RoPE key."""
@@ -101,7 +101,7 @@ class Program(Protocol):
         """values *= sigmoid(logits), which has as many columns or one."""
 
     def add(self, values: Slice, factor: float) -> None:
-        """hidden += factor * values"""
+        """hidden += factor * values. It may spoil `values`."""
 
     def keep_output_rows(self, still_needed: Slice) -> None:
         """Later steps read only this register and `hidden`, and only for the batch's output rows."""

@@ -7,7 +7,7 @@ import pytest
 from ktransformers.cli.main import main
 from ktransformers.diagnostics.kernel_checks import checks_for
 from ktransformers.errors import KTransformersError
-from ktransformers.kernels.gpu.matrix import Multiplier
+from ktransformers.kernels.gpu.matrix import GpuMatrix
 
 
 @pytest.fixture
@@ -39,13 +39,13 @@ def test_every_kind_of_kernel_runs_and_passes(gpu, run, launched):
 
 @pytest.mark.parametrize("name", ["linear Q4_K", "experts INT4_G128"])
 def test_a_wrong_product_is_noticed(gpu, monkeypatch, name):
-    multiply = Multiplier.multiply
+    apply = GpuMatrix.apply
 
-    def too_large(self, matrices, inputs, bias, out, segments=None):
-        multiply(self, matrices, inputs, bias, out, segments)
+    def too_large(self, inputs, bias, out, segments=None):
+        apply(self, inputs, bias, out, segments)
         out *= 1.02
 
-    monkeypatch.setattr(Multiplier, "multiply", too_large)
+    monkeypatch.setattr(GpuMatrix, "apply", too_large)
     with pytest.raises(KTransformersError, match="differs from the reference"):
         checks_for(gpu)[name]()
 

@@ -6,8 +6,9 @@ import torch
 
 from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu import matrix as matrices
-from ktransformers.kernels.gpu.experts import ExpertKernels, combine, sort_pairs
-from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier, Segments
+from ktransformers.kernels.gpu.experts import ExpertKernels, ExpertResults, combine, sort_pairs
+from ktransformers.kernels.gpu.inputs import Activations
+from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier, Projection, Segments, multiply, multiply_gated
 from ktransformers.kernels.gpu.streaming import Streamer
 from tests.support import blocks
 
@@ -73,6 +74,63 @@ def test_act_order(gpu, kind):
     assert_close(matrix.dequantize(), values)
 
 
+def pretend_multiprocessors(gpu, monkeypatch, count):
+    """So many that small matrices are split into as many programs as they can be."""
+    monkeypatch.setattr(gpu, "multiprocessors", count)
+
+
+@pytest.mark.parametrize(("tokens", "multiprocessors"), [(1, 1), (3, 128), (70, 1)])
+def test_projections_of_one_type_share_a_launch(gpu, launched, monkeypatch, tokens, multiprocessors):
+    pretend_multiprocessors(gpu, monkeypatch, multiprocessors)
+    shapes = [("Q4_K", 141), ("Q6_K", 32), ("Q4_K", 64), ("Q8_0", 20), ("Q4_K", 1)]
+    linears = [random_linear(gpu, kind, rows, 512) for kind, rows in shapes]
+    x, biases = torch.randn(tokens, 512).bfloat16(), [torch.randn(rows) for _, rows in shapes]
+    outs = [torch.empty(tokens, rows, dtype=torch.bfloat16, device=gpu.device) for _, rows in shapes]
+    projections = [Projection(matrix, bias.to(gpu.device)) for (matrix, _), bias in zip(linears, biases, strict=True)]
+    multiply(Activations(x.to(gpu.device)), projections, outs)
+    expected = [x.float() @ values.T + bias for (_, values), bias in zip(linears, biases, strict=True)]
+    for members in ([0, 2, 4], [1], [3]):
+        assert_close(torch.cat([outs[i].cpu() for i in members], 1), torch.cat([expected[i] for i in members], 1))
+    assert launched == {"product_kernel": 3, "shuffle_kernel": 2}  # the K-quants have one layout
+
+
+@pytest.mark.full(but=["Q4_K-Q4_K-Q5_0-352-1-1-1", "INT4_G128-INT4_G128-INT4_G128-256-16-128-1"])
+@pytest.mark.parametrize(
+    ("gate_kind", "up_kind", "down_kind", "width", "tokens", "multiprocessors", "launches"),
+    [
+        ("Q4_K", "Q4_K", "Q5_0", 352, 1, 1, 1),  # down's inputs are padded
+        ("Q4_K", "Q4_K", "Q6_K", 256, 5, 128, 1),
+        ("Q4_K", "Q4_K", "Q6_K", 256, 17, 1, 2),
+        ("Q4_K", "Q5_K", "Q6_K", 256, 2, 1, 3),
+        ("IQ2_XXS", "IQ2_XXS", "BF16", 77, 2, 128, 1),
+        ("INT4_G128", "INT4_G128", "INT4_G128", 256, 16, 128, 1),
+        ("Q4_K", "Q4_K", "INT4_G64", 192, 2, 128, 1),
+        ("Q4_K", "Q4_K", "INT4_G128", 256, 2, 1, 2),  # a program has half of what a sum covers
+    ],
+)
+def test_gate_and_up_are_activated_into_the_inputs_of_down(
+    gpu, launched, monkeypatch, gate_kind, up_kind, down_kind, width, tokens, multiprocessors, launches
+):
+    pretend_multiprocessors(gpu, monkeypatch, multiprocessors)
+    sizes = [(gate_kind, width, 512), (up_kind, width, 512), (down_kind, 48, width)]
+    multipliers, packed, values = zip(
+        *(random_matrices(gpu, kind, 1, *size, seed=seed) for seed, (kind, *size) in enumerate(sizes)), strict=True
+    )
+    gate, up, down = (GpuMatrix(each, data.to(gpu.device)) for each, data in zip(multipliers, packed, strict=True))
+    biases = torch.randn(2, width)
+    projections = [Projection(matrix, bias.to(gpu.device)) for matrix, bias in zip((gate, up), biases, strict=True)]
+    for _ in range(2):  # the counters are ready for the next launch
+        x = torch.randn(tokens, 512).bfloat16()
+        activations, out = Activations(x.to(gpu.device)), x.new_empty((tokens, 48), device=gpu.device)
+        activations.shuffled(gate.layout)
+        launched.clear()
+        activated = multiply_gated(activations, *projections, SILU, down.layout)
+        assert launched.total() == launches
+        down.apply(activated, None, out)
+        gated, factors = (x.float() @ each[0].T + bias for each, bias in zip(values[:2], biases, strict=True))
+        assert_close(out, (torch.nn.functional.silu(gated) * factors) @ values[2][0].T, roundings=3)
+
+
 @pytest.mark.full
 def test_split_columns_give_the_same_bits_on_every_replay(gpu):
     matrix, values = random_linear(gpu, "INT4_G128", 100, 4096)
@@ -80,7 +138,7 @@ def test_split_columns_give_the_same_bits_on_every_replay(gpu):
     x, out = inputs[0].to(gpu.device), torch.empty(5, 100, dtype=torch.bfloat16, device=gpu.device)
     expected = [matrix.linear(each.to(gpu.device)).cpu() for each in inputs]
     assert_close(torch.stack(expected), inputs.float() @ values.T)
-    replay = gpu.capture(lambda: matrix.apply(matrix.multiplier.shuffle(x), None, out))
+    replay = gpu.capture(lambda: matrix.apply(matrix.layout.shuffle(x), None, out))
     for turn in range(4):
         x.copy_(inputs[turn % 2])
         replay()
@@ -95,7 +153,7 @@ def test_an_expert_past_2_to_the_31_bytes(gpu):
     resident[place:] = packed.to(gpu.device)
     x, out = torch.randn(1, 256).bfloat16(), torch.empty(1, 16, dtype=torch.bfloat16, device=gpu.device)
     segments = Segments(*(torch.tensor([number], dtype=torch.int32, device=gpu.device) for number in (0, place)))
-    multiplier.multiply(resident, multiplier.shuffle(x.to(gpu.device)), None, out, segments)
+    GpuMatrix(multiplier, resident).apply(multiplier.layout.shuffle(x.to(gpu.device)), None, out, segments)
     assert_close(out, x.float() @ values[0].T)
 
 
@@ -127,15 +185,18 @@ def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):
     in_ram = [[gpu.host_zeros(each.shape, each.dtype).copy_(each)[:, None]] for each in packed]
     streamer = Streamer(gpu, 3 * packed[0].shape[1])
 
-    def pieces(projection):
-        if way == "pairs":
-            return [(resident[projection], Segments(ids.flatten(), expert_map))]
-        grouped = sort_pairs(ids.flatten(), count)
-        found = streamer.stream(in_ram[projection], members) if way == "streamed" else [(resident[projection], ...)]
-        return ((piece, Segments(listed[part], None, *grouped)) for piece, part in found)
+    results, out, pairs = hidden.new_empty((ids.numel(), width)), torch.empty_like(hidden), ids.flatten()
 
-    results, out = hidden.new_empty((ids.numel(), width)), torch.empty_like(hidden)
+    def pieces(projection, grouped):
+        for piece, part in streamer.stream(in_ram[projection], members):
+            yield piece, Segments(pairs, None, listed[part], *grouped)
+
     with no_host_sync():
-        kernels.apply(hidden, ids.flatten(), list(map(pieces, range(3))), results)
-        combine(gpu, results, ids, weights, expert_map, rest, out)
+        x, grouped = Activations(hidden), sort_pairs(pairs, count)
+        if way == "streamed":
+            kernels.apply_in_pieces(x, [pieces(projection, grouped) for projection in range(3)], results)
+        else:
+            segments = Segments(pairs, expert_map) if way == "pairs" else Segments(pairs, None, listed, *grouped)
+            kernels.apply(x, resident, segments, results)
+        combine(gpu, ExpertResults.of(results, ids, weights, expert_map, rest), out)
     assert_close(out, expected, roundings=3)

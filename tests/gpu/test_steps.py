@@ -4,12 +4,17 @@ from dataclasses import asdict
 
 import pytest
 import torch
+from torch.nn.functional import rms_norm
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
 from ktransformers.families import all_families
 from ktransformers.kernels.cpu import native
-from ktransformers.kernels.gpu import steps
-from ktransformers.kernels.gpu.experts import route
+from ktransformers.kernels.gpu import rope
+from ktransformers.kernels.gpu.experts import ExpertResults
+from ktransformers.kernels.gpu.matrix import Multiplier
+from ktransformers.kernels.gpu.norm import Residual, RmsNorm, add_norm
+from ktransformers.kernels.gpu.routing import FUSED_TOKENS, RouterProduct, route
+from ktransformers.runtime.experts.backend import RouterConfig
 from tests.runtime.test_model_runner import CASES
 from tests.support import families, tiny
 
@@ -22,30 +27,111 @@ def part_of_wider(values, gpu):
 
 
 @pytest.mark.parametrize(("heads", "width"), [(1, 1500), (5, 24), (19, 128)])
-def test_norm(gpu, heads, width):
+def test_norm_of_each_head(gpu, heads, width):
     x, weights = torch.randn(3, heads, width), torch.randn(width)
     view, whole = part_of_wider(x, gpu)
-    steps.norm(gpu, view, weights.to(gpu.device), 0.02, 1, view)
-    torch.testing.assert_close(view.cpu(), torch.nn.functional.rms_norm(x, (width,), weights + 1, 0.02))
+    rope.transform(gpu, rope.Heads(view, RmsNorm(weights.to(gpu.device), 0.02, 1.0)), view)
+    torch.testing.assert_close(view.cpu(), rms_norm(x, (width,), weights + 1, 0.02))
     assert (whole[..., :8] == 7).all() and (whole[..., -8:] == 7).all()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("width", [48, 2880])
+def test_the_residual_and_the_experts_are_added_before_the_norm(gpu, width, in_place):
+    hidden, weights, updates = torch.randn(3, width), torch.randn(width), torch.randn(2, 3, width).bfloat16()
+    ids, topk_weights = torch.tensor([[0, 3], [1, 2], [4, 1]], dtype=torch.int32), torch.rand(3, 2)
+    expert_map, pairs = torch.tensor([1, -1, 0, 2, -1], dtype=torch.int32), torch.randn(3, 2, width).bfloat16()
+    pairs[expert_map[ids] < 0] = torch.nan  # the CPU has these
+    from_cpu = gpu.host_zeros((3, width), torch.float32).normal_()
+    total = hidden + 0.25 * (updates.float().sum(0) + from_cpu + (pairs * topk_weights[..., None]).nansum(1))
+
+    experts = ExpertResults.of(*(each.to(gpu.device) for each in (pairs, ids, topk_weights, expert_map)), from_cpu)
+    x, norm = hidden.to(gpu.device), RmsNorm(weights.to(gpu.device), 0.02, 1.0)
+    out = x if in_place else torch.empty_like(x)
+    add_norm(gpu, x, Residual(list(updates.to(gpu.device)), experts, 0.25), norm, out)
+    torch.testing.assert_close(out.cpu(), rms_norm(total, (width,), weights + 1, 0.02))
+    if not in_place:
+        torch.testing.assert_close(x.cpu(), total)
+
+
+def test_an_add_without_a_norm(gpu):
+    hidden, update = torch.randn(2, 3, 80)
+    x = hidden.to(gpu.device)
+    add_norm(gpu, x, Residual([update.to(gpu.device)]))
+    torch.testing.assert_close(x.cpu(), hidden + update)
+
+
+def assert_shuffled(layout, shuffled, rows):
+    expected = layout.shuffle(rows.contiguous())
+    assert torch.equal(shuffled.rows.cpu(), expected.rows.cpu())
+    if layout.has_sums:
+        torch.testing.assert_close(shuffled.sums.cpu(), expected.sums.cpu())
+
+
+@pytest.mark.parametrize(("kind", "width"), [("Q4_K", 768), ("Q4_0", 96), ("INT4_G64", 192), ("BF16", 80)])
+def test_the_norm_writes_what_the_shuffle_would(gpu, kind, width):
+    layout, x = Multiplier(gpu, kind, 1, 16, width).layout, torch.randn(3, width).to(gpu.device)
+    out, shuffled = torch.empty_like(x, dtype=torch.bfloat16), layout.empty(3)
+    add_norm(gpu, x, Residual(), RmsNorm(torch.randn(width).to(gpu.device), 1e-6, 0.0), out, shuffled)
+    assert_shuffled(layout, shuffled, out)
+
+
+def rotated_by_stock(x, angles, pairing):
+    if pairing == "NEIGHBOURS":
+        pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
+        return torch.view_as_real(pairs * torch.polar(torch.ones(()), angles)[:, None]).flatten(-2)
+    stock = deepseek.apply_rotary_pos_emb if pairing == "HALVES" else deepseek.apply_rotary_pos_emb_interleave
+    by_head, doubled = x.transpose(0, 1)[None], angles.repeat(1, 2)[None]
+    return stock(by_head, by_head, doubled.cos(), doubled.sin())[0][0].transpose(0, 1)
+
+
+def rope_of(gpu, angles, pairing, first=0):
+    return rope.Rope(angles.cos().to(gpu.device), angles.sin().to(gpu.device), getattr(native.Pairing, pairing), first)
 
 
 @pytest.mark.parametrize("pairing", ["HALVES", "NEIGHBOURS", "NEIGHBOURS_TO_HALVES"])
 def test_rotate(gpu, pairing):
     x, angles = torch.randn(3, 19, 24), torch.randn(3, 12)
-    if pairing == "NEIGHBOURS":
-        turned = torch.view_as_complex(x.unflatten(-1, (12, 2))) * torch.polar(torch.ones(()), angles)[:, None]
-        expected = torch.view_as_real(turned).flatten(-2)
-    else:
-        stock = deepseek.apply_rotary_pos_emb if pairing == "HALVES" else deepseek.apply_rotary_pos_emb_interleave
-        by_head, doubled = x.transpose(0, 1)[None], angles.repeat(1, 2)[None]
-        expected = stock(by_head, by_head, doubled.cos(), doubled.sin())[0][0].transpose(0, 1)
     view, _ = part_of_wider(x, gpu)
-    steps.rotate(gpu, view, angles.cos().to(gpu.device), angles.sin().to(gpu.device), getattr(native.Pairing, pairing))
-    torch.testing.assert_close(view.cpu(), expected)
+    rope.transform(gpu, rope.Heads(view, rope=rope_of(gpu, angles, pairing)), view)
+    torch.testing.assert_close(view.cpu(), rotated_by_stock(x, angles, pairing))
 
 
-def routed(gpu, case, hidden):
+@pytest.mark.parametrize(
+    ("kv_heads", "width", "normed", "first", "pairs", "value_width", "pairing"),
+    [
+        (10, 128, 128, 0, 64, 128, "HALVES"),  # Qwen3
+        (3, 24, 24, 0, 4, 40, "HALVES"),  # a part is rotated, and values are wider than keys
+        (1, 576, 512, 512, 32, 0, "NEIGHBOURS_TO_HALVES"),  # MLA
+    ],
+)
+def test_heads_are_normed_rotated_and_cached(gpu, kv_heads, width, normed, first, pairs, value_width, pairing):
+    angles, slots, values = torch.randn(3, pairs), torch.tensor([5, 0, 7]), torch.randn(3, kv_heads, value_width)
+
+    def with_expected(count):
+        x, weights = torch.randn(3, count, width), torch.randn(normed)
+        norm = RmsNorm(weights.to(gpu.device), 0.02, 0.0)
+        heads = rope.Heads(part_of_wider(x, gpu)[0], norm, rope_of(gpu, angles, pairing, first))
+        x[..., :normed] = rms_norm(x[..., :normed], (normed,), weights, 0.02)
+        x[..., first : first + 2 * pairs] = rotated_by_stock(x[..., first : first + 2 * pairs], angles, pairing)
+        return heads, x
+
+    (queries, expected_queries), (keys, expected_keys) = with_expected(2 * kv_heads), with_expected(kv_heads)
+    expected = torch.zeros(8, kv_heads, width + value_width)
+    cache = expected.unflatten(0, (2, 4)).to(gpu.device)
+    expected[slots] = torch.cat([expected_keys, values], -1)
+    on_gpu = part_of_wider(values, gpu)[0] if value_width else None
+    rope.transform_and_cache(gpu, queries, queries.source, keys, on_gpu, slots.to(gpu.device), cache)
+    torch.testing.assert_close(queries.source.cpu(), expected_queries)
+    torch.testing.assert_close(cache.cpu().flatten(0, 1), expected)
+
+
+def router_product(gpu, *tensors):
+    on_gpu = (None if tensor is None else tensor.to(gpu.device) for tensor in tensors)
+    return RouterProduct(*on_gpu, torch.zeros(FUSED_TOKENS, dtype=torch.int32, device=gpu.device))
+
+
+def routed(gpu, case, hidden, is_fused):
     """Ours, and the stock block's, as [tokens, experts] of weights."""
     name, overrides = CASES[case]
     model = tiny.stock(families.config(name, **overrides))
@@ -55,20 +141,36 @@ def routed(gpu, case, hidden):
 
     moe = all_families()[model.config.model_type].moe(block)
     routing, bias = moe.config, moe.bias
-    logits = torch.nn.functional.linear(hidden, moe.router.weight, getattr(moe.router, "bias", None))
+    router_bias = getattr(moe.router, "bias", None)
+    logits = torch.nn.functional.linear(hidden, moe.router.weight, router_bias)
     ids, weights = (
         torch.empty(len(hidden), routing.top_k, dtype=t, device=gpu.device) for t in (torch.int32, torch.float32)
     )
-    route(gpu, logits.to(gpu.device), None if bias is None else bias.to(gpu.device), ids, weights, **asdict(routing))
+    given, product = logits.to(gpu.device), None
+    if is_fused:
+        given, product = torch.empty_like(given), router_product(gpu, hidden, moe.router.weight, router_bias)
+    route(gpu, given, None if bias is None else bias.to(gpu.device), ids, weights, product, **asdict(routing))
     return [torch.zeros_like(logits).scatter(1, i.cpu().long(), w.cpu()) for i, w in ((ids, weights), seen)]
 
 
 @pytest.mark.parametrize(
     "case", ["deepseek_v2-groups", "deepseek_v3", "deepseek_v3-unnormed", "gpt_oss", "minimax_m2", "olmoe", "qwen3_moe"]
 )
+@pytest.mark.parametrize(("tokens", "is_fused"), [(12, False), (3, True)])
 @torch.no_grad()
-def test_routers(gpu, case):
-    torch.testing.assert_close(*routed(gpu, case, torch.randn(12, 64)))
+def test_routers(gpu, case, tokens, is_fused):
+    torch.testing.assert_close(*routed(gpu, case, torch.randn(tokens, 64), is_fused))
+
+
+def test_a_wide_router_serves_launch_after_launch(gpu):
+    router, logits = torch.randn(6, 2880) / 50, torch.empty(FUSED_TOKENS, 6, device=gpu.device)
+    product = router_product(gpu, torch.zeros(FUSED_TOKENS, 2880).bfloat16(), router, None)
+    ids, weights = (logits.new_empty((FUSED_TOKENS, 2), dtype=dtype) for dtype in (torch.int32, torch.float32))
+    for hidden in torch.randn(2, FUSED_TOKENS, 2880).bfloat16():
+        product.hidden.copy_(hidden)
+        route(gpu, logits, None, ids, weights, product, **asdict(RouterConfig(2, normalizes=False)))
+        expected = (hidden.float() @ router.T).softmax(1).topk(2)
+        torch.testing.assert_close((weights.cpu(), ids.cpu().long()), tuple(expected))
 
 
 @pytest.mark.parametrize("is_sigmoid", [True, False])

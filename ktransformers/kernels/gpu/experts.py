@@ -2,109 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from triton import cdiv, next_power_of_2
 
 from ktransformers.kernels.gpu.device import Gpu
-from ktransformers.kernels.gpu.matrix import Inputs, Multiplier, Segments
+from ktransformers.kernels.gpu.inputs import Activations
+from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier, Projection, Segments, multiply, multiply_gated
 
-
-def route(
-    gpu: Gpu,
-    logits: torch.Tensor,
-    bias: torch.Tensor | None,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-    *,
-    top_k: int,
-    is_sigmoid: bool,
-    normalizes: bool,
-    scale: float,
-    groups: int,
-    top_groups: int,
-    group_votes: int,
-) -> None:
-    """From fp32 logits [tokens, experts] into ids and weights [tokens, top_k]."""
-    groups = groups if top_groups < groups else 1
-    size = logits.shape[1] // groups
-    gpu.launch(
-        _route_kernel,
-        (len(logits),),
-        *(logits, bias, ids, weights, groups, size, float(scale)),
-        TOP_K=top_k,
-        IS_SIGMOID=is_sigmoid,
-        NORMALIZES=normalizes,
-        TOP_GROUPS=top_groups,
-        VOTES=group_votes,
-        GROUPS=next_power_of_2(groups),
-        SIZE=next_power_of_2(size),
-        CHOICES=next_power_of_2(top_k),
-        num_warps=1,  # so that the many reductions need no barriers
-    )
-
-
-@triton.jit
-def _route_kernel(
-    logits: tl.tensor,
-    bias: tl.tensor,
-    ids: tl.tensor,
-    weights: tl.tensor,
-    groups: tl.tensor,
-    size: tl.tensor,
-    scale: tl.tensor,
-    TOP_K: tl.constexpr,
-    IS_SIGMOID: tl.constexpr,
-    NORMALIZES: tl.constexpr,
-    TOP_GROUPS: tl.constexpr,
-    VOTES: tl.constexpr,
-    GROUPS: tl.constexpr,
-    SIZE: tl.constexpr,
-    CHOICES: tl.constexpr,
-) -> None:
-    token, group, member = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)[:, None], tl.arange(0, SIZE)[None, :]
-    expert, exists = group * size + member, (group < groups) & (member < size)
-    scores = tl.load(logits + token * groups * size + expert, exists, -float("inf"))
-    if IS_SIGMOID:
-        scores = tl.sigmoid(scores)
-    else:
-        scores = tl.exp(scores - tl.max(scores))
-        scores /= tl.sum(scores)
-    biased = scores if bias is None else scores + tl.load(bias + expert, exists, 0).to(tl.float32)
-    # A NaN comes first. Thus every id is valid, and the weights pass it on to where it is reported.
-    biased = tl.where(exists, tl.where(biased == biased, biased, float("inf")), -float("inf"))
-    if GROUPS > 1:
-        biased = tl.where(_is_among_best(biased, member, group, TOP_GROUPS, VOTES), biased, -float("inf"))
-
-    choice = tl.arange(0, CHOICES)
-    chosen, gates = tl.zeros((CHOICES,), tl.int32), tl.zeros((CHOICES,), tl.float32)
-    for rank in range(TOP_K):
-        best = tl.min(tl.where(exists & (biased == tl.max(biased)), expert, groups * size))
-        is_best = exists & (expert == best)
-        chosen = tl.where(choice == rank, best, chosen)
-        gates = tl.where(choice == rank, tl.sum(tl.where(is_best, scores, 0)), gates)
-        biased = tl.where(is_best, -float("inf"), biased)
-    gates *= scale / (tl.sum(gates) + 1e-20) if NORMALIZES else scale
-    tl.store(ids + token * TOP_K + choice, chosen, choice < TOP_K)
-    tl.store(weights + token * TOP_K + choice, gates, choice < TOP_K)
-
-
-@triton.jit
-def _is_among_best(
-    biased: tl.tensor, member: tl.tensor, group: tl.tensor, TOP_GROUPS: tl.constexpr, VOTES: tl.constexpr
-) -> tl.tensor:
-    """For each group, by the sum of its best VOTES. Ties go to the earlier one."""
-    totals = tl.zeros(group.shape, tl.float32)
-    for _ in tl.static_range(VOTES):
-        best, place = tl.max(biased, 1, return_indices=True, keep_dims=True)
-        totals += best
-        biased = tl.where(member == place, -float("inf"), biased)
-    others = tl.trans(totals)
-    beats = (others > totals) | ((others == totals) & (tl.trans(group) < group))
-    return tl.sum(beats.to(tl.int32), 1, keep_dims=True) < TOP_GROUPS
-
+_COMBINED_COLUMNS = 512  # by each program
 
 # For one projection: experts' matrices on the GPU, each with the pairs that they serve.
 Pieces = Iterable[tuple[torch.Tensor, Segments]]
@@ -118,19 +26,24 @@ class ExpertKernels:
     biases: Sequence[torch.Tensor | None]
     gating: tuple[float, ...]
 
-    def apply(self, hidden: torch.Tensor, experts: torch.Tensor, pieces: Sequence[Pieces], out: torch.Tensor) -> None:
-        """Writes the rows of `out` [pairs, hidden] that the pieces serve. `experts` is each pair's."""
+    def apply(self, x: Activations, matrices: Sequence[torch.Tensor], segments: Segments, out: torch.Tensor) -> None:
+        """Writes the rows of `out` [pairs, hidden] that those matrices serve."""
+        gate, up, down = (self._projection(index, data) for index, data in enumerate(matrices))
+        activated = multiply_gated(x, gate, up, self.gating, down.matrix.layout, segments)
+        down.matrix.apply(activated, down.bias, out, segments)
 
-        def project(projection: int, inputs: Inputs, target: torch.Tensor) -> None:
-            for matrices, segments in pieces[projection]:
-                self.multipliers[projection].multiply(matrices, inputs, self.biases[projection], target, segments)
+    def apply_in_pieces(self, x: Activations, pieces: Sequence[Pieces], out: torch.Tensor) -> None:
+        """Likewise, for matrices that arrive a piece at a time."""
+        halves = [x.rows.new_empty((len(out), self.multipliers[0].rows)) for _ in range(2)]
+        for index, half in enumerate(halves):
+            for data, segments in pieces[index]:
+                multiply(x, [self._projection(index, data)], [half], segments)
+        activated = self.multipliers[2].layout.shuffle(halves[0], halves[1], self.gating)
+        for data, segments in pieces[2]:
+            GpuMatrix(self.multipliers[2], data).apply(activated, self.biases[2], out, segments)
 
-        gate, up, down = self.multipliers
-        gated, factors = (hidden.new_empty((len(experts), gate.rows)) for _ in range(2))
-        inputs = gate.shuffle(hidden, experts=experts)
-        project(0, inputs, gated)
-        project(1, inputs if up.orders is gate.orders else up.shuffle(hidden, experts=experts), factors)
-        project(2, down.shuffle(gated, factors, self.gating), out)
+    def _projection(self, index: int, data: torch.Tensor) -> Projection:
+        return Projection(GpuMatrix(self.multipliers[index], data), self.biases[index])
 
 
 def sort_pairs(experts: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -140,42 +53,49 @@ def sort_pairs(experts: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.T
     return torch.searchsorted(ranked, all_ids, out_int32=True), order.int()
 
 
-def combine(
-    gpu: Gpu,
-    results: torch.Tensor | None,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-    expert_map: torch.Tensor,
-    from_cpu: torch.Tensor | None,
-    out: torch.Tensor,
-) -> None:
-    """out = from_cpu + the weighted `results` of the pairs whose expert has a slot. `from_cpu` may be in pinned RAM."""
-    (tokens, width), top_k, block = out.shape, ids.shape[1], 512
-    arguments = results, ids, weights, expert_map, from_cpu, out, width, top_k
-    gpu.launch(_combine_kernel, (tokens, cdiv(width, block)), *arguments, CHOICES=next_power_of_2(top_k), BLOCK=block)
+class ExpertResults(NamedTuple):
+    """All that makes up the experts' weighted sum for each token. Kernels take this whole."""
+
+    pairs: torch.Tensor | None  # [pairs, hidden], of which those count whose expert has a slot
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+    expert_map: torch.Tensor
+    from_cpu: torch.Tensor | None  # [tokens, hidden], already summed; it may be in pinned RAM
+    TOP_K: tl.constexpr
+
+    @classmethod
+    def of(
+        cls,
+        pairs: torch.Tensor | None,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        expert_map: torch.Tensor,
+        from_cpu: torch.Tensor | None,
+    ) -> "ExpertResults":
+        return cls(pairs, topk_ids, topk_weights, expert_map, from_cpu, tl.constexpr(topk_ids.shape[1]))
+
+
+def combine(gpu: Gpu, results: ExpertResults, out: torch.Tensor) -> None:
+    tokens, width = out.shape
+    grid = tokens, triton.cdiv(width, _COMBINED_COLUMNS)
+    gpu.launch(_combine_kernel, grid, results, out, width, BLOCK=_COMBINED_COLUMNS)
 
 
 @triton.jit
-def _combine_kernel(
-    results: tl.tensor,
-    ids: tl.tensor,
-    weights: tl.tensor,
-    expert_map: tl.tensor,
-    from_cpu: tl.tensor,
-    out: tl.tensor,
-    width: tl.tensor,
-    top_k: tl.tensor,
-    CHOICES: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
+def _combine_kernel(results: tl.tuple, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    if from_cpu is not None:
-        total += tl.load(from_cpu + token * width + column, column < width, 0)
-    if results is not None:
-        choice = tl.arange(0, CHOICES)[:, None]
-        pair, exists = token * top_k + choice, choice < top_k
-        is_here = tl.load(expert_map + tl.load(ids + pair, exists, 0), exists, -1) >= 0
-        rows = tl.load(results + pair * width + column[None, :], is_here & (column < width)[None, :], 0)
-        total += tl.sum(rows.to(tl.float32) * tl.load(weights + pair, is_here, 0), 0)
-    tl.store(out + token * width + column, total, column < width)
+    tl.store(out + token * width + column, weighted_sum(results, token, column, width), column < width)
+
+
+@triton.jit
+def weighted_sum(results: tl.tuple, token: tl.tensor, column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    total = tl.zeros(column.shape, tl.float32)
+    if results.from_cpu is not None:
+        total += tl.load(results.from_cpu + token * width + column, column < width, 0)
+    if results.pairs is not None:
+        for choice in tl.static_range(results.TOP_K):  # unrolled, so that the loads overlap
+            pair = token * results.TOP_K + choice
+            is_here = tl.load(results.expert_map + tl.load(results.topk_ids + pair)) >= 0
+            row = tl.load(results.pairs + pair * width + column, is_here & (column < width), 0)
+            total += row.to(tl.float32) * tl.load(results.topk_weights + pair, is_here, 0)
+    return total

@@ -1,8 +1,9 @@
 """Matrix multiplication with packed weights on a GPU, and its Triton kernels: bf16 inputs, fp32 scales and sums."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +13,17 @@ from numpy.typing import NDArray
 from triton import cdiv, next_power_of_2
 
 from ktransformers.errors import KTransformersError
+from ktransformers.kernels.gpu.activation import activate
 from ktransformers.kernels.gpu.device import HOPPER, Gpu
 from ktransformers.kernels.gpu.formats import Format, read_axes, read_nibbles, read_step, rows_within, table_of
+from ktransformers.kernels.gpu.inputs import Activations, InputLayout, Inputs, store_inputs
 
 _FEW_TOKENS = 16
 _FUSED_TOKENS = 128  # for more, it pays to dequantize the weights once and leave the product to cuBLAS
 _DEQUANTIZED_WEIGHTS = 1 << 25  # at a time
-_SHUFFLED_COLUMNS = 512  # by each program
-_MAX_SPLITS = 8
-_MIN_SPLIT_COLUMNS = 512
+_MAX_PARTIALS = 16  # that one program joins
+_MIN_SPLIT_COLUMNS = 256
+_MIN_WARPS = 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Tiling:
     stages: int
     programs: int  # for each multiprocessor; the columns are split until there are that many
     registers: int | None = None  # where the assembler would spill a few to fit more programs
+    splits: int = 1
 
 
 def choose_tiling(capability: tuple[int, int], format: Format, tokens: int) -> Tiling:
@@ -46,122 +50,49 @@ def choose_tiling(capability: tuple[int, int], format: Format, tokens: int) -> T
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """Activations in the column order that a matrix's kernel reads."""
-
-    values: torch.Tensor  # [count, padded columns]
-    sums: torch.Tensor | None  # [steps, count]
-    orders: torch.Tensor  # the column orders that they were made with
-
-
-@dataclass(frozen=True)
 class Segments:
     """Which matrix makes which outputs.
 
-    With `expert_map`, segment i is output i alone, by matrix expert_map[experts[i]], or by none if that is negative.
-    With `bounds`, it is matrix i and the outputs order[bounds[e] : bounds[e + 1]], where e = experts[i].
+    With `expert_map`, output i is made by matrix expert_map[experts[i]], or by none if that is negative.
+    With `bounds`, matrix i makes the outputs order[bounds[e] : bounds[e + 1]], where e = listed[i].
     """
 
-    experts: torch.Tensor
+    experts: torch.Tensor  # each output's
     expert_map: torch.Tensor | None = None
+    listed: torch.Tensor | None = None
     bounds: torch.Tensor | None = None
     order: torch.Tensor | None = None
 
 
 class Multiplier:
-    """Multiplies by `count` matrices of one type and shape, wherever on the GPU their bytes lie."""
+    """Describes `count` matrices of one type and shape, wherever on the GPU their bytes lie."""
 
     def __init__(
         self, gpu: Gpu, type: str, count: int, rows: int, columns: int, orders: NDArray[np.int32] | None = None
     ) -> None:
-        self.gpu, self.count, self.rows, self.columns = gpu, count, rows, columns
+        self.gpu, self.type, self.count, self.rows, self.columns = gpu, type, count, rows, columns
         self.format = Format.of(type)
-        self._tiles = cdiv(columns, self.format.tile_columns)
-        self._steps = cdiv(columns, self.format.step_columns)
-        self._table = _table(gpu, type)
-        self._arrivals = torch.zeros(count * cdiv(rows, 16), dtype=torch.int32, device=gpu.device)
-        # [1 or count + 1, padded columns]: where each input comes from. The last row serves the id "no expert".
-        self.orders = _plain_order(gpu, tuple(self.format.step_order), columns)
-        if orders is not None:
-            orders = np.pad(orders, ((0, count > 1), (0, self.orders.shape[1] - columns)), constant_values=columns)
-            self.orders = torch.from_numpy(orders[:, self.orders[0].tolist()].copy()).to(gpu.device)
-
-    def shuffle(
-        self,
-        x: torch.Tensor,
-        factors: torch.Tensor | None = None,
-        gating: tuple[float, ...] | None = None,
-        experts: torch.Tensor | None = None,
-    ) -> Inputs:
-        """From x [tokens, columns], or gating(x, factors). Experts with orders of their own get a row each."""
-        experts = experts if len(self.orders) > 1 else None
-        count, width = len(x if experts is None else experts), self.orders.shape[1]
-        values = x.new_empty((count, width), dtype=torch.bfloat16)
-        sums = x.new_empty((self._steps, count), dtype=torch.float32) if self.format.family == "MARLIN" else None
-        self.gpu.launch(
-            shuffle_kernel,
-            (count, cdiv(width, _SHUFFLED_COLUMNS)),
-            *(x, factors, gating, self.orders, experts, values, sums),
-            *(count, count // len(x), x.stride(0), self.columns, width),
-            STEP=self.format.step_columns,
-            BLOCK=_SHUFFLED_COLUMNS,
-        )
-        return Inputs(values, sums, self.orders)
-
-    def multiply(
-        self,
-        matrices: torch.Tensor,
-        inputs: Inputs,
-        bias: torch.Tensor | None,
-        out: torch.Tensor,
-        segments: Segments | None = None,
-    ) -> None:
-        """`out` is contiguous, and has one or several rows for each of the inputs."""
-        count, listed = len(out), 0 if segments is None else len(segments.experts)
-        is_sorted = segments is not None and segments.bounds is not None
-        tokens_per_matrix = count // self.count if is_sorted else 1 if segments else count
-        tiling = choose_tiling(self.gpu.capability, self.format, tokens_per_matrix)
-        # Each sorted expert may end in a block that is not full.
-        blocks = listed + (0 if segments and not is_sorted else cdiv(count, tiling.tokens))
-        programs = blocks, cdiv(self.rows, tiling.rows)
-        splits = self._splits(blocks * programs[1], tiling) if blocks <= self.count and not is_sorted else 1
-        partials = out.new_empty((splits, *out.shape), dtype=torch.float32) if splits > 1 else None
-        self.gpu.launch(
-            product_kernel,
-            (*programs, splits),
-            *(inputs.values, inputs.sums, matrices, self._table, bias, out, partials, self._arrivals),
-            *((segments.experts, segments.expert_map, segments.bounds, segments.order) if segments else [None] * 4),
-            *(count, count // len(inputs.values), listed, len(inputs.values), self.rows, self._tiles, self._steps),
-            FORMAT=self.format,
-            ROWS=tiling.rows,
-            TOKENS=tiling.tokens,
-            SPLITS=splits,
-            STAGES=tiling.stages,
-            SEGMENTS=next_power_of_2(self.count) if is_sorted else 0,
-            num_warps=tiling.warps,
-            num_stages=1,
-            maxnreg=tiling.registers,
-        )
+        self.layout = InputLayout.of(gpu, self.format, columns, orders)
+        self.tiles = cdiv(columns, self.format.tile_columns)
+        self.steps = cdiv(columns, self.format.step_columns)
+        self.table = _table(gpu, type)
+        # For each tile of the result that several programs share, how many of them are done. Zero between launches.
+        tiles = max(2 * gpu.multiprocessors, count * cdiv(rows, 32))
+        self.arrivals = torch.zeros(tiles, dtype=torch.int32, device=gpu.device)
 
     def dequantize(self, matrix: torch.Tensor, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
-        """Dequantizes rows, in the column order of `orders`. `start` is the first row of a panel."""
-        out = matrix.new_empty((stop - start, self.orders.shape[1]), dtype=dtype)
-        arguments = matrix, self._table, out, start // 16, len(out), self._tiles
-        self.gpu.launch(dequantize_kernel, (cdiv(len(out), 32), self._steps), *arguments, FORMAT=self.format, ROWS=32)
+        """Dequantizes rows, in the column order of `layout`. `start` is the first row of a panel."""
+        out = matrix.new_empty((stop - start, self.steps * self.format.step_columns), dtype=dtype)
+        arguments = matrix, self.table, out, start // 16, len(out), self.tiles
+        self.gpu.launch(dequantize_kernel, (cdiv(len(out), 32), self.steps), *arguments, FORMAT=self.format, ROWS=32)
         return out
-
-    def _splits(self, programs: int, tiling: Tiling) -> int:
-        splits, most = 1, min(_MAX_SPLITS, self.columns // _MIN_SPLIT_COLUMNS)
-        while programs * splits < tiling.programs * self.gpu.multiprocessors and 2 * splits <= most:
-            splits *= 2
-        return splits
 
 
 class GpuMatrix:
-    """A linear layer's weights."""
+    """A linear layer's weights, or one projection of some experts."""
 
     def __init__(self, multiplier: Multiplier, data: torch.Tensor) -> None:
-        self.multiplier, self.data = multiplier, data
+        self.multiplier, self.data, self.layout = multiplier, data, multiplier.layout
         self.rows, self.columns = multiplier.rows, multiplier.columns
 
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -171,26 +102,147 @@ class GpuMatrix:
             )
         out = x.new_empty((*x.shape[:-1], self.rows))
         if out.numel():
-            inputs = self.multiplier.shuffle(x.reshape(-1, self.columns).contiguous())
-            self.apply(inputs, bias, out.view(-1, self.rows))
+            self.apply(self.layout.shuffle(x.reshape(-1, self.columns).contiguous()), bias, out.view(-1, self.rows))
         return out
 
-    def apply(self, inputs: Inputs, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-        if len(out) <= _FUSED_TOKENS or out.dtype != torch.bfloat16:
-            return self.multiplier.multiply(self.data, inputs, bias, out)
-        step = cdiv(_DEQUANTIZED_WEIGHTS, 256 * self.columns) * 256
-        for start in range(0, self.rows, step):
-            weights = self.multiplier.dequantize(self.data, start, min(start + step, self.rows), out.dtype)
-            torch.mm(inputs.values, weights.T, out=out[:, start : start + step])
-        if bias is not None:
-            out += bias
+    def apply(
+        self, inputs: Inputs, bias: torch.Tensor | None, out: torch.Tensor, segments: Segments | None = None
+    ) -> None:
+        """`out` is contiguous, and has one or several rows for each of the inputs."""
+        _apply([Projection(self, bias)], inputs, [out], segments)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        positions = self.multiplier.orders[0].argsort()[: self.columns]
+        positions = self.layout.orders[0].argsort()[: self.columns]
         return self.multiplier.dequantize(self.data, 0, self.rows, dtype).index_select(1, positions)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GpuMatrix":
         return self  # never changed after loading
+
+
+class Projection(NamedTuple):
+    matrix: GpuMatrix
+    bias: torch.Tensor | None
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Projections of one kind can share a launch."""
+        return self.matrix.multiplier.type, self.matrix.layout, None if self.bias is None else self.bias.dtype
+
+
+def multiply(
+    x: Activations, projections: Sequence[Projection], outs: Sequence[torch.Tensor], segments: Segments | None = None
+) -> None:
+    """Several products of one input, in one launch for each kind."""
+    groups: dict[object, list[tuple[Projection, torch.Tensor]]] = {}
+    for projection, out in zip(projections, outs, strict=True):
+        groups.setdefault((projection.kind, out.dtype), []).append((projection, out))
+    for group in groups.values():
+        members, targets = zip(*group, strict=True)
+        _apply(members, x.shuffled(members[0].matrix.layout, segments and segments.experts), targets, segments)
+
+
+def multiply_gated(
+    x: Activations,
+    gate: Projection,
+    up: Projection,
+    gating: tuple[float, ...],
+    layout: InputLayout,
+    segments: Segments | None = None,
+) -> Inputs:
+    """gating(gate(x), up(x)) as the inputs of the down projection, which has `layout`. In decode it is one launch."""
+    count, multiplier = len(segments.experts if segments else x.rows), gate.matrix.multiplier
+    is_few = segments.bounds is None and count <= multiplier.count if segments else count <= _FEW_TOKENS
+    if is_few and gate.kind == up.kind:
+        blocks, tiling = _divide([gate, up], count, segments, layout)
+        if layout.takes_blocks_of(tiling.rows):
+            inputs, out = x.shuffled(multiplier.layout, segments and segments.experts), layout.empty(count)
+            _launch([gate, up], inputs, count, segments, blocks, tiling, gated=(gating, out))
+            return out
+    gated, factors = (x.rows.new_empty((count, multiplier.rows)) for _ in range(2))
+    multiply(x, [gate, up], [gated, factors], segments)
+    return layout.shuffle(gated, factors, gating)
+
+
+def _apply(
+    projections: Sequence[Projection], inputs: Inputs, outs: Sequence[torch.Tensor], segments: Segments | None
+) -> None:
+    count = len(outs[0])
+    if segments or count <= _FUSED_TOKENS or outs[0].dtype != torch.bfloat16:
+        return _launch(projections, inputs, count, segments, *_divide(projections, count, segments), outs=tuple(outs))
+    for (matrix, bias), out in zip(projections, outs, strict=True):
+        step = cdiv(_DEQUANTIZED_WEIGHTS, 256 * matrix.columns) * 256
+        for start in range(0, matrix.rows, step):
+            weights = matrix.multiplier.dequantize(matrix.data, start, min(start + step, matrix.rows), out.dtype)
+            torch.mm(inputs.rows, weights.T, out=out[:, start : start + step])
+        if bias is not None:
+            out += bias
+
+
+def _divide(
+    projections: Sequence[Projection], count: int, segments: Segments | None, gated_into: InputLayout | None = None
+) -> tuple[int, Tiling]:
+    """The blocks of outputs, and a tiling that fills the GPU: by splitting the columns, and then with fewer rows."""
+    multiplier = projections[0].matrix.multiplier
+    gpu, format = multiplier.gpu, multiplier.format
+    if segments and segments.listed is not None:  # each expert may end in a block that is not full
+        tiling = choose_tiling(gpu.capability, format, count // multiplier.count)
+        return len(segments.listed) + cdiv(count, tiling.tokens), tiling
+    tiling = choose_tiling(gpu.capability, format, 1 if segments else count)
+    blocks = count if segments else cdiv(count, tiling.tokens)
+    if blocks > multiplier.count:  # or each length of prompt would compile kernels of its own
+        return blocks, tiling
+
+    def programs() -> int:
+        return blocks * _row_blocks(projections, tiling) * tiling.splits
+
+    most = min(_MAX_PARTIALS // (2 if gated_into else 1), multiplier.columns // _MIN_SPLIT_COLUMNS)
+    while programs() < tiling.programs * gpu.multiprocessors and 2 * tiling.splits <= most:
+        tiling = replace(tiling, splits=2 * tiling.splits)
+    while programs() < gpu.multiprocessors and tiling.warps > _MIN_WARPS and tiling.tokens == _FEW_TOKENS:
+        if gated_into and not gated_into.takes_blocks_of(tiling.rows // 2):
+            break
+        tiling = replace(tiling, rows=tiling.rows // 2, warps=tiling.warps // 2)
+    return blocks, tiling
+
+
+def _row_blocks(projections: Sequence[Projection], tiling: Tiling) -> int:
+    return sum(cdiv(matrix.rows, tiling.rows) for matrix, _ in projections)
+
+
+def _launch(
+    projections: Sequence[Projection],
+    inputs: Inputs,
+    count: int,
+    segments: Segments | None,
+    blocks: int,
+    tiling: Tiling,
+    outs: tuple[torch.Tensor, ...] | None = None,
+    gated: tuple[tuple[float, ...], Inputs] | None = None,
+) -> None:
+    (matrices, biases), row_blocks = zip(*projections, strict=True), _row_blocks(projections, tiling)
+    multiplier, partials = matrices[0].multiplier, None
+    if gated or tiling.splits > 1:
+        partials = inputs.rows.new_empty((tiling.splits, count, row_blocks * tiling.rows), dtype=torch.float32)
+    experts = segments and (segments.experts if segments.listed is None else segments.listed)
+    multiplier.gpu.launch(
+        product_kernel,
+        (blocks, row_blocks, tiling.splits),
+        *(inputs.rows, inputs.sums, multiplier.table),
+        *(tuple(matrix.data for matrix in matrices), tuple(matrix.rows for matrix in matrices)),
+        *(None if biases[0] is None else biases, outs, *(gated or (None, None)), partials, multiplier.arrivals),
+        *((experts, segments.expert_map, segments.bounds, segments.order) if segments else [None] * 4),
+        *(count, count // len(inputs.rows), 0 if experts is None else len(experts)),
+        *(multiplier.tiles, multiplier.steps),
+        FORMAT=multiplier.format,
+        ROWS=tiling.rows,
+        TOKENS=tiling.tokens,
+        SPLITS=tiling.splits,
+        STAGES=tiling.stages,
+        SEGMENTS=next_power_of_2(multiplier.count) if segments and segments.listed is not None else 0,
+        num_warps=tiling.warps,
+        num_stages=1,
+        maxnreg=tiling.registers,
+    )
 
 
 @cache
@@ -198,65 +250,17 @@ def _table(gpu: Gpu, type: str) -> torch.Tensor:
     return torch.from_numpy(table_of(type)).to(gpu.device)
 
 
-@cache
-def _plain_order(gpu: Gpu, step_order: tuple[int, ...], columns: int) -> torch.Tensor:
-    """Matrices that get the same tensor can share their inputs."""
-    order = np.arange(0, columns, len(step_order))[:, None] + np.array(step_order)
-    return torch.from_numpy(order.astype(np.int32).reshape(1, -1)).to(gpu.device)
-
-
-@triton.jit(do_not_specialize=["count", "copies", "source_stride", "columns"])
-def shuffle_kernel(
-    source: tl.tensor,
-    factors: tl.tensor,
-    gating: tl.tuple,
-    orders: tl.tensor,
-    experts: tl.tensor,
-    out: tl.tensor,
-    sums: tl.tensor,
-    count: tl.tensor,
-    copies: tl.tensor,
-    source_stride: tl.tensor,
-    columns: tl.tensor,
-    width: tl.tensor,
-    STEP: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Writes inputs in a matrix's column order, and maybe each step's sum. With `factors`, activates them first."""
-    row, positions = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    if experts is not None:
-        orders += tl.load(experts + row).to(tl.int64) * width
-    column = tl.load(orders + positions, positions < width, columns)
-    offsets = row // copies * source_stride + column
-    values = tl.load(source + offsets, column < columns, 0).to(tl.float32)
-    if factors is not None:
-        values = activate(values, tl.load(factors + offsets, column < columns, 0).to(tl.float32), gating)
-    values = values.to(tl.bfloat16)
-    tl.store(out + row * width + positions, values, positions < width)
-    if sums is not None:
-        steps = tl.program_id(1) * (BLOCK // STEP) + tl.arange(0, BLOCK // STEP)
-        totals = tl.sum(tl.reshape(values.to(tl.float32), (BLOCK // STEP, STEP)), 1)
-        tl.store(sums + steps * count + row, totals, steps * STEP < width)
-
-
-@triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, gating: tl.tuple) -> tl.tensor:
-    """`Gating` of csrc/kernels/target.h. The comparisons let a NaN through."""
-    alpha, cubic, gate_limit, activated_limit, up_limit, up_offset = gating
-    gate = tl.where(gate > gate_limit, gate_limit, gate)
-    activated = gate / (1 + tl.exp(tl.minimum(-gate * (alpha + cubic * gate * gate), 80.0)))
-    up = tl.where(up > up_limit, up_limit, tl.where(up < -up_limit, -up_limit, up))
-    return tl.where(activated > activated_limit, activated_limit, activated) * (up + up_offset)
-
-
-@triton.jit(do_not_specialize=["count", "copies", "segments", "input_count", "tiles", "steps"])
+@triton.jit(do_not_specialize=["count", "copies", "segments", "tiles", "steps"])
 def product_kernel(
     inputs: tl.tensor,
     sums: tl.tensor,
-    matrices: tl.tensor,
     table: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
+    matrices: tl.tuple,  # this and the next three have an entry for each projection
+    heights: tl.tuple,
+    biases: tl.tuple,
+    outs: tl.tuple,
+    gating: tl.tuple,
+    activated: tl.tuple,
     partials: tl.tensor,
     arrivals: tl.tensor,
     experts: tl.tensor,
@@ -266,8 +270,6 @@ def product_kernel(
     count: tl.tensor,
     copies: tl.tensor,
     segments: tl.tensor,
-    input_count: tl.tensor,
-    height: tl.tensor,
     tiles: tl.tensor,
     steps: tl.tensor,
     FORMAT: tl.constexpr,
@@ -279,7 +281,8 @@ def product_kernel(
 ) -> None:
     """out[i] = inputs[i // copies] @ matrix.T + bias, with the matrices that `Segments` assigns.
 
-    The grid is (blocks of outputs, blocks of rows, SPLITS). Blocks of outputs that turn out to be empty leave at once.
+    With `gating`, the projections are gate and up, and only their activation is written, to `activated`. The grid is
+    (blocks of outputs, every projection's blocks of rows, SPLITS). Blocks of outputs that are empty leave at once.
     """
     block, split = tl.program_id(0), tl.program_id(2)
     if bounds is not None:
@@ -301,8 +304,10 @@ def product_kernel(
     columns = inputs + sources.to(tl.int64)[None, :] * steps * FORMAT.step_columns
     columns += tl.arange(0, FORMAT.step_columns)[:, None]
 
-    panels, first_panel = tl.cdiv(height, 16), tl.program_id(1) * (ROWS // 16)
-    matrix = matrices + (tl.cast(index, tl.int64) * panels + first_panel) * tiles * FORMAT.tile_bytes
+    projection, row_block = _find_projection(heights, ROWS)
+    height = _pick(heights, projection)
+    panels, first_panel = tl.cdiv(height, 16), row_block * (ROWS // 16)
+    matrix = _pick(matrices, projection) + (tl.cast(index, tl.int64) * panels + first_panel) * tiles * FORMAT.tile_bytes
     stored_rows, axes = rows_within(panels - first_panel, ROWS), read_axes(table, FORMAT)
 
     # The weights are the left operand, which tensor cores take from registers.
@@ -311,22 +316,52 @@ def product_kernel(
         x = tl.load(columns + step * FORMAT.step_columns, is_used[None, :], 0)
         if FORMAT.family == "MARLIN":
             codes, zero, scale = read_nibbles(matrix, table, stored_rows, step, tiles, FORMAT)
-            x_sum = tl.load(sums + step * input_count + sources[None, :], is_used[None, :], 0)
+            x_sum = tl.load(sums + sources[None, :] * steps + step, is_used[None, :], 0)
             total += (tl.dot(codes, x) - zero * x_sum) * scale
         else:
             weights = read_step(matrix, table, axes, stored_rows, step, tiles, FORMAT)
             total = tl.dot(weights.to(tl.bfloat16), x, total)
 
-    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    offsets = targets.to(tl.int64)[None, :] * height + rows[:, None]
-    is_inside = is_used[None, :] & (rows < height)[:, None]
-    if bias is not None:
-        total += tl.load(bias + expert * height + rows, (rows < height) & (split == 0), 0).to(tl.float32)[:, None]
-    if SPLITS == 1:
-        tl.store(out + offsets, total, is_inside)
+    rows, targets = row_block * ROWS + tl.arange(0, ROWS)[:, None], targets.to(tl.int64)[None, :]
+    if biases is not None:
+        bias = _pick(biases, projection) + expert * height
+        total += tl.load(bias + rows, (rows < height) & (split == 0), 0).to(tl.float32)
+
+    if partials is not None:  # [SPLITS, count, the rows of all blocks]
+        width = tl.num_programs(1) * ROWS
+        own = partials + targets * width + tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+        tl.store(own + split * count * width, total, is_used[None, :])
+        if gating is not None:
+            if is_last_to_arrive(arrivals + block * (tl.num_programs(1) // 2) + row_block, 2 * SPLITS):
+                gates = partials + targets * width + rows
+                gate = _join_splits(gates, count * width, is_used[None, :], SPLITS)
+                up = _join_splits(gates + width // 2, count * width, is_used[None, :], SPLITS)
+                values = activate(gate, up, gating)
+                store_inputs(activated, targets.T, is_used[:, None], row_block * ROWS, height, values.T)
+        elif is_last_to_arrive(arrivals + block * tl.num_programs(1) + tl.program_id(1), SPLITS):
+            joined = _join_splits(own, count * width, is_used[None, :], SPLITS)
+            tl.store(_pick(outs, projection) + targets * height + rows, joined, is_used[None, :] & (rows < height))
     else:
-        counter = arrivals + block * tl.num_programs(1) + tl.program_id(1)
-        _join_splits(total, split, partials + offsets, count * height, counter, out + offsets, is_inside, SPLITS)
+        tl.store(_pick(outs, projection) + targets * height + rows, total, is_used[None, :] & (rows < height))
+
+
+@triton.jit
+def _find_projection(heights: tl.tuple, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's, and its block of rows within that."""
+    projection, row_block = 0, tl.program_id(1)
+    for earlier in tl.static_range(len(heights) - 1):
+        blocks = (heights[earlier] + ROWS - 1) // ROWS
+        is_past = ((row_block >= blocks) & (projection == earlier)).to(tl.int32)
+        projection, row_block = projection + is_past, row_block - is_past * blocks
+    return projection, row_block
+
+
+@triton.jit
+def _pick(options: tl.tuple, index: tl.tensor) -> tl.tensor:
+    picked = options[0]
+    for other in tl.static_range(1, len(options)):
+        picked = tl.where(index == other, options[other], picked)
+    return picked
 
 
 @triton.jit
@@ -349,25 +384,21 @@ def _find_block(
 
 
 @triton.jit
-def _join_splits(
-    total: tl.tensor,
-    split: tl.tensor,
-    partials: tl.tensor,
-    stride: tl.tensor,
-    counter: tl.tensor,
-    out: tl.tensor,
-    is_inside: tl.tensor,
-    SPLITS: tl.constexpr,
-) -> None:
-    """The last program to arrive adds all parts in order, so the sum is always the same, and resets the counter."""
-    tl.store(partials + split * stride, total, is_inside)
+def is_last_to_arrive(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Of so many programs, the last sees what all have stored before this. It resets the counter."""
     tl.debug_barrier()
-    if tl.atomic_add(counter, 1) == SPLITS - 1:
-        joined = tl.load(partials, is_inside, cache_modifier=".cg")
-        for other in tl.static_range(1, SPLITS):
-            joined += tl.load(partials + other * stride, is_inside, cache_modifier=".cg")
-        tl.store(out, joined, is_inside)
-        tl.store(counter, 0)
+    is_last = tl.atomic_add(counter, 1) == programs - 1
+    tl.store(counter, 0, is_last)
+    return is_last
+
+
+@triton.jit
+def _join_splits(partials: tl.tensor, stride: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """In order, so that the sum is the same whichever program makes it."""
+    joined = tl.load(partials, mask, 0, cache_modifier=".cg")
+    for other in tl.static_range(1, SPLITS):
+        joined += tl.load(partials + other * stride, mask, 0, cache_modifier=".cg")
+    return joined
 
 
 @triton.jit(do_not_specialize=["first_panel", "height", "tiles"])

@@ -11,8 +11,9 @@ import torch
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.gpu.device import Gpu
-from ktransformers.kernels.gpu.experts import ExpertKernels, Pieces, combine, sort_pairs
+from ktransformers.kernels.gpu.experts import ExpertKernels, ExpertResults, Pieces, combine, sort_pairs
 from ktransformers.kernels.gpu.handoff import Handoff
+from ktransformers.kernels.gpu.inputs import Activations, InputLayout
 from ktransformers.kernels.gpu.matrix import Multiplier, Segments
 from ktransformers.kernels.gpu.streaming import Rows, copy_rows, row_bytes
 from ktransformers.runtime.experts.backend import ExpertsBackend
@@ -93,15 +94,24 @@ class HybridExperts(ExpertsBackend):
         """None if the CPU has no part."""
         return self._resources.handoff(self.hidden_size, top_k) if self._on_cpu else None
 
-    def submit(
+    @property
+    def input_layouts(self) -> list[InputLayout]:
+        """Those in which the GPU experts read the hidden states."""
+        return [each.layout for each in self._gpu_kernels.multipliers[:2]] if self._gpu_kernels else []
+
+    def submit(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> PendingExperts:
+        return self.start(Activations(hidden), topk_ids, topk_weights)
+
+    def start(
         self,
-        hidden: torch.Tensor,
+        x: Activations,
         topk_ids: torch.Tensor,
         topk_weights: torch.Tensor,
         deferred: int = 0,
         may_stream: bool = True,
     ) -> PendingExperts:
-        """Starts both sides. The GPU is free for other work until `wait`."""
+        """Starts both sides. The GPU is free for other work until `wait` or `results`."""
+        hidden = x.rows
         streams = may_stream and 0 < self.prefill_threshold <= len(hidden) and bool(self.streamed_bytes)
         if self._on_cpu and not streams:
             handoff = self._resources.handoff(self.hidden_size, topk_ids.shape[1])
@@ -114,25 +124,27 @@ class HybridExperts(ExpertsBackend):
         grouping = sort_pairs(experts, self.count) if streams or len(experts) > self.count else None
         if self._gpu_kernels:
             listed = self._ids_in_order[: len(self.gpu_ids)]
-            segments = Segments(listed, None, *grouping) if grouping else Segments(experts, self._expert_map)
-            pieces = [[(matrices, segments)] for matrices in self._gpu_matrices]
-            self._gpu_kernels.apply(hidden, experts, pieces, results)
+            segments = Segments(experts, None, listed, *grouping) if grouping else Segments(experts, self._expert_map)
+            self._gpu_kernels.apply(x, self._gpu_matrices, segments, results)
         if streams and grouping and self._streamed_kernels:
-            streamed = [self._stream(in_ram, grouping) for in_ram in self.streamed_bytes]
-            self._streamed_kernels.apply(hidden, experts, streamed, results)
+            streamed = [self._stream(in_ram, experts, grouping) for in_ram in self.streamed_bytes]
+            self._streamed_kernels.apply_in_pieces(x, streamed, results)
             if self._resources.setup.refreshes_experts:
                 self._usage = grouping[0].diff() + (0 if self._usage is None else self._usage)
         return PendingExperts(topk_ids, topk_weights, results, streams)
 
     def wait(self, pending: PendingExperts, out: torch.Tensor | None = None) -> torch.Tensor:
-        tokens, top_k = pending.topk_ids.shape
         if out is None:
-            out = pending.topk_weights.new_empty((tokens, self.hidden_size), dtype=torch.bfloat16)
-        handoff = None if pending.is_streamed else self.handoff(top_k)
+            out = pending.topk_weights.new_empty((len(pending.topk_ids), self.hidden_size), dtype=torch.bfloat16)
+        combine(self._gpu, self.results(pending), out)
+        return out
+
+    def results(self, pending: PendingExperts) -> ExpertResults:
+        """Waits like `wait`, but leaves the sum to the next kernel."""
+        handoff = None if pending.is_streamed else self.handoff(pending.topk_ids.shape[1])
         from_cpu = handoff.wait() if handoff else None
         expert_map = self._identity_map if pending.is_streamed else self._expert_map
-        combine(self._gpu, pending.results, pending.topk_ids, pending.topk_weights, expert_map, from_cpu, out)
-        return out
+        return ExpertResults.of(pending.results, pending.topk_ids, pending.topk_weights, expert_map, from_cpu)
 
     def refresh(self) -> None:
         """Keeps the experts that the last streamed tokens used most. All changes are in place, so graphs stay valid."""
@@ -154,10 +166,10 @@ class HybridExperts(ExpertsBackend):
         finally:
             self._set_gpu_ids(gpu_ids)
 
-    def _stream(self, in_ram: Rows, grouping: tuple[torch.Tensor, torch.Tensor]) -> Pieces:
+    def _stream(self, in_ram: Rows, experts: torch.Tensor, grouping: tuple[torch.Tensor, torch.Tensor]) -> Pieces:
         listed = self._ids_in_order[len(self.gpu_ids) :]
         for matrices, part in self._resources.streamer.stream(in_ram, self._cpu_ids):
-            yield matrices, Segments(listed[part], None, *grouping)
+            yield matrices, Segments(experts, None, listed[part], *grouping)
 
     def _set_gpu_ids(self, gpu_ids: list[int]) -> None:
         expert_map = np.full(self.count + 1, -1, np.int32)

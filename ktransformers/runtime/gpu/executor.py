@@ -15,7 +15,8 @@ from ktransformers.kernels.self_check import first_passing, require_close
 from ktransformers.runtime import rope
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, select_rows
 from ktransformers.runtime.gpu.frame import Frame
-from ktransformers.runtime.gpu.program import GpuProgram, Step
+from ktransformers.runtime.gpu.program import GpuProgram
+from ktransformers.runtime.gpu.steps import Step
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.kv_cache.blocks import MORE_ROOM, block_pools
 from ktransformers.runtime.kv_cache.spec import Capacity

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ktransformers.kernels.gpu import steps
 from ktransformers.kernels.gpu.attention import Backend, DecodeMetadata, Decoder, GroupedShape, LatentShape, Shape
+from ktransformers.kernels.gpu.attention.triton_backend import TritonDecoder
 from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.gpu.inputs import Activations, InputLayout, Inputs
+from ktransformers.kernels.gpu.rope import Heads, transform_and_cache
 from ktransformers.runtime.experts.hybrid import PendingExperts
 from ktransformers.runtime.forward_batch import ForwardBatch
 from ktransformers.runtime.kv_cache.blocks import BlockPool
@@ -37,6 +39,7 @@ class Frame:
         self._registers = [self._empty(width, dtype=dtype) for width, dtype in registers]
         self.cos, self.sin = (self._empty(rope_columns, dtype=torch.float32) for _ in range(2))
         self._views: dict[Slice, torch.Tensor] = {}
+        self._shuffled: dict[tuple[int, InputLayout], Inputs] = {}  # copies of registers
 
         self._slots = {window: self._empty(dtype=torch.int64) for window in self._pools}  # where each token goes
         self._metadata: dict[int, DecodeMetadata] = {}
@@ -62,6 +65,23 @@ class Frame:
         """[tokens, width]"""
         return self._registers[whole.register]
 
+    def shuffled(self, whole: Slice, layout: InputLayout | None) -> Inputs | None:
+        """The register's copy in that layout. The first pass allocates it, and that is never a capture."""
+        if layout is None:
+            return None
+        if (whole.register, layout) not in self._shuffled:
+            self._shuffled[whole.register, layout] = layout.empty(self.tokens)
+        return self._shuffled[whole.register, layout]
+
+    def activations(self, whole: Slice, layout: InputLayout | None) -> Activations:
+        """`layout` is that of a copy which the register's producer has written."""
+        return Activations(self.rows(whole), {layout: self._shuffled[whole.register, layout]} if layout else None)
+
+    def take_pending(self) -> PendingExperts:
+        pending, self.pending = self.pending, None
+        assert pending is not None
+        return pending
+
     def fill(self, batch: ForwardBatch) -> None:
         """Says where the batch's tokens go, and what they see. It has no padding. The host does not wait."""
         for window, pool in self._pools.items():
@@ -85,50 +105,62 @@ class Frame:
         self,
         shape: GroupedShape,
         cache_id: CacheId,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
+        queries: Heads,
+        keys: Heads,
         values: torch.Tensor,
         sinks: torch.Tensor | None,
-        out: torch.Tensor,
+        result: Slice,
+        layout: InputLayout | None,
     ) -> None:
-        cache = self._store(shape, cache_id, keys, values)
-        if self._decoders:
-            return self._decoders[shape](queries, cache, out, sinks)
-        for rows, blocks, length in self._contexts[shape.window]:
-            keys, values = _gathered(cache, blocks, length).tensor_split([shape.key_width], dim=-1)
-            self._backend.prefill(self.gpu, queries[rows], keys, values, out[rows], shape.scale, shape.window, sinks)
+        """With `layout`, the result's shuffled copy is written too."""
+        rotated, out, shuffled = queries.source, self.heads(result), self.shuffled(result, layout)
+        cache, decoder = self._store(shape, cache_id, queries, rotated, keys, values), self._decoders.get(shape)
+        if isinstance(decoder, TritonDecoder):
+            return decoder(rotated, cache, out, sinks, shuffled)
+        if decoder:
+            decoder(rotated, cache, out, sinks)
+        for rows, blocks, length in () if decoder else self._contexts[shape.window]:
+            seen, carried = _gathered(cache, blocks, length).tensor_split([shape.key_width], dim=-1)
+            self._backend.prefill(self.gpu, rotated[rows], seen, carried, out[rows], shape.scale, shape.window, sinks)
+        if layout:
+            layout.shuffle(self.rows(result), out=shuffled)
 
     def attend_latent(
         self,
         shape: LatentShape,
         cache_id: CacheId,
         queries: torch.Tensor,
-        latents: torch.Tensor,
+        rope_queries: Heads,
+        latents: Heads,
         up: torch.Tensor,
         out: torch.Tensor,
     ) -> None:
-        """`up` is [heads, nope + value, rank]: each head's W_k, then its W_v."""
-        cache = self._store(shape, cache_id, *latents.tensor_split([shape.rank], dim=-1))
-        if self._decoders:
-            return self._absorbed(shape, cache, queries, up, out)
-        for rows, blocks, length in self._contexts[shape.window]:
-            self._expanded(shape, _gathered(cache, blocks, length)[:, 0], queries[rows], up, out[rows])
-
-    def _store(self, shape: Shape, cache_id: CacheId, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        cache = self._pools[shape.window].caches[cache_id]
-        steps.store(self.gpu, keys, values, self._slots[shape.window], cache)
-        return cache
-
-    def _absorbed(
-        self, shape: LatentShape, cache: torch.Tensor, queries: torch.Tensor, up: torch.Tensor, out: torch.Tensor
-    ) -> None:
-        nope = queries.shape[-1] - shape.rope
-        absorbed = queries.new_empty((self.tokens, shape.heads, shape.row_width))
+        """`rope_queries` are the queries' last columns. `up` is [heads, nope + value, rank]: W_k, and then W_v."""
+        if not self._decoders:
+            cache = self._store(shape, cache_id, rope_queries, rope_queries.source, latents)
+            for rows, blocks, length in self._contexts[shape.window]:
+                self._expanded(shape, _gathered(cache, blocks, length)[:, 0], queries[rows], up, out[rows])
+            return
+        nope, absorbed = queries.shape[-1] - shape.rope, queries.new_empty((self.tokens, shape.heads, shape.row_width))
+        cache = self._store(shape, cache_id, rope_queries, absorbed[..., shape.rank :], latents)
         torch.bmm(queries[..., :nope].transpose(0, 1), up[:, :nope], out=absorbed[..., : shape.rank].transpose(0, 1))
-        absorbed[..., shape.rank :] = queries[..., nope:]
         attended = queries.new_empty((self.tokens, shape.heads, shape.rank))
         self._decoders[shape](absorbed, cache, attended)
         torch.bmm(attended.transpose(0, 1), up[:, nope:].mT, out=out.transpose(0, 1))
+
+    def _store(
+        self,
+        shape: Shape,
+        cache_id: CacheId,
+        queries: Heads,
+        rotated: torch.Tensor,
+        keys: Heads,
+        values: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Finishes the queries into `rotated`, and the keys into the cache, which it returns."""
+        cache = self._pools[shape.window].caches[cache_id]
+        transform_and_cache(self.gpu, queries, rotated, keys, values, self._slots[shape.window], cache)
+        return cache
 
     def _expanded(
         self, shape: LatentShape, cached: torch.Tensor, queries: torch.Tensor, up: torch.Tensor, out: torch.Tensor

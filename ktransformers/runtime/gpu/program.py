@@ -1,30 +1,26 @@
-"""A span of native layers on a GPU, as a list of closures over Triton kernels. That is cheap enough for prefill."""
+"""A span of native layers on a GPU, as a list of steps over Triton kernels. That is cheap enough for prefill.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass
+Decode is bound by the number of launches, so each new step takes over those before it that its kernel can also do.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from ktransformers.kernels.gpu import steps
+from ktransformers.kernels.gpu.activation import apply_gating
 from ktransformers.kernels.gpu.attention import GroupedShape, LatentShape, Shape
-from ktransformers.kernels.gpu.experts import route
 from ktransformers.kernels.gpu.handoff import Handoff
-from ktransformers.kernels.gpu.matrix import GpuMatrix, Inputs
-from ktransformers.runtime.experts.backend import Gating, RouterConfig
+from ktransformers.kernels.gpu.inputs import InputLayout
+from ktransformers.kernels.gpu.norm import RmsNorm
+from ktransformers.kernels.gpu.routing import FUSED_TOKENS
+from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.experts.hybrid import HybridExperts
+from ktransformers.runtime.gpu import steps
 from ktransformers.runtime.gpu.frame import Frame
+from ktransformers.runtime.gpu.steps import AttentionInput, Producer, Step, Weights
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec
 from ktransformers.runtime.program import Experts, LatentWeights, Linear, Pairing, Program, Slice, rope_columns
-
-_SILU = astuple(Gating())
-
-
-@dataclass(frozen=True)
-class Step:
-    run: Callable[[Frame], object]
-    involves_cpu: bool = False
-    attends: bool = False
 
 
 class GpuProgram(Program):
@@ -42,7 +38,8 @@ class GpuProgram(Program):
         self.hidden = self.add_register(hidden_size, is_exact=True)
         self._gpu, self._deferred = resources.gpu, resources.setup.deferred_experts
         self._topk: tuple[Slice, Slice] | None = None  # the registers of ids and weights
-        self._last_on_cpu: HybridExperts | None = None
+        self._arrivals = torch.zeros(FUSED_TOKENS, dtype=torch.int32, device=self._gpu.device)  # for the routers
+        self._producers: dict[int, Producer] = {}  # of the registers that no other step has changed since
 
     @property
     def rope_columns(self) -> int:
@@ -52,32 +49,26 @@ class GpuProgram(Program):
         return self._add_register(width, torch.float32 if is_exact else torch.bfloat16)
 
     def norm(self, source: Slice, weight: torch.Tensor, epsilon: float, offset: float, out: Slice) -> None:
-        self._add(lambda frame: steps.norm(self._gpu, frame.heads(source), weight, epsilon, offset, frame.heads(out)))
+        is_whole = all(self._is_whole(each) and each.count == 1 for each in (source, out))
+        step = steps.Norm(source, RmsNorm(weight, float(epsilon), float(offset)), out, is_whole)
+        if is_whole and source.register == self.hidden.register and isinstance(add := self._last, steps.Add):
+            step.add, step.involves_cpu = add, self.steps.pop().involves_cpu
+        self._append(step, out)
+        if is_whole:
+            self._producers[out.register] = step
 
     def linears(self, source: Slice, linears: Sequence[tuple[Linear, Slice]]) -> None:
-        parts = [(_weights(linear), _bias(linear), out) for linear, out in linears]
-
-        def run(frame: Frame) -> None:
-            x, inputs = frame.rows(source), None
-            for weights, bias, out in parts:
-                inputs = _multiply(x, inputs, weights, bias, frame.rows(out))
-
-        self._add(run)
+        weights, outs = [_weights(linear) for linear, _ in linears], [out for _, out in linears]
+        self._append(steps.Linears(source, self._shuffled(source, _layouts(weights)), weights, outs), *outs)
 
     def clamp(self, values: Slice, limit: float) -> None:
-        self._add(lambda frame: frame.rows(values).clamp_(-limit, limit))
+        self._call(lambda frame: frame.rows(values).clamp_(-limit, limit), values)
 
     def scale(self, values: Slice, factor: float) -> None:
-        self._add(lambda frame: frame.heads(values).mul_(factor))
+        self._call(lambda frame: frame.heads(values).mul_(factor), values)
 
     def rotate(self, values: Slice, pairing: Pairing, layer_type: str | None) -> None:
-        columns = rope_columns(self.rope, layer_type, values)
-
-        def run(frame: Frame) -> None:
-            cos, sin = (table[:, columns.start : columns.stop] for table in (frame.cos, frame.sin))
-            steps.rotate(self._gpu, frame.heads(values), cos, sin, pairing)
-
-        self._add(run)
+        self._append(steps.Rotate(values, pairing, rope_columns(self.rope, layer_type, values)), values)
 
     def grouped_attention(
         self, qkv: tuple[Slice, Slice, Slice], cache: CacheId, scale: float, sinks: torch.Tensor | None, out: Slice
@@ -87,115 +78,113 @@ class GpuProgram(Program):
         shape = GroupedShape(
             *sizes, float(scale), self.caches[cache].window, sinks is not None, value_width=values.width
         )
-
-        def run(frame: Frame) -> None:
-            inputs = frame.heads(queries), frame.heads(keys), frame.heads(values)
-            frame.attend_grouped(shape, cache, *inputs, None if sinks is None else sinks.float(), frame.heads(out))
-
+        step = steps.AttendGrouped(shape, cache, *self._attention_inputs(queries, keys), values, sinks, out)
         self.shapes.add(shape)
-        self.steps.append(Step(run, attends=True))
+        self._append(step, queries, keys, out)
+        if self._is_whole(out):
+            self._producers[out.register] = step
 
     def latent_attention(self, queries: Slice, latents: Slice, cache: CacheId, mla: LatentWeights, out: Slice) -> None:
         spec, up = self.caches[cache], mla.kv_b_proj.weight.unflatten(0, (queries.count, -1))
         shape = LatentShape(queries.count, spec.key_width, spec.value_width, mla.scaling)
-
-        def run(frame: Frame) -> None:
-            frame.attend_latent(shape, cache, frame.heads(queries), frame.heads(latents), up, frame.heads(out))
-
+        inputs = self._attention_inputs(queries.columns(queries.width - shape.rope, shape.rope), latents)
         self.shapes.add(shape)
-        self.steps.append(Step(run, attends=True))
+        self._append(steps.AttendLatent(shape, cache, queries, *inputs, up, out), queries, latents, out)
 
     def route(self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None) -> None:
         if self._topk is None:
             self._topk = self._add_register(config.top_k, torch.int32), self.add_register(config.top_k, True)
-        (ids, weights), settings = self._topk, asdict(config)
-        self._add(
-            lambda frame: route(self._gpu, frame.rows(logits), bias, frame.rows(ids), frame.rows(weights), **settings)
-        )
+        step = steps.Route(logits, config, bias, self._topk, self._arrivals)
+        if isinstance(last := self._last, steps.Linears) and list(last.outs) == [logits] and not last.weights[0].packed:
+            step.router = last
+            self.steps.pop()
+        self._append(step)
 
     def submit_experts(self, source: Slice, experts: Experts) -> None:
         backend = experts.backend
         assert self._topk is not None
         assert isinstance(backend, HybridExperts)  # other backends work for a GPU as its CPU side
-        ids, weights = self._topk
+        (ids, weights), layout = self._topk, self._shuffled(source, backend.input_layouts)
         self.hybrids.append(backend)
-        if handoff := backend.handoff(ids.width):
-            self.handoff, self._last_on_cpu = handoff, backend
+        handoff, following = backend.handoff(ids.width), len(self.hybrids)
+        self.handoff = handoff or self.handoff
 
         def submit(frame: Frame) -> None:
-            defers = frame.is_decoding and backend is not self._last_on_cpu  # a later layer must take the rest
-            inputs = frame.rows(source), frame.rows(ids), frame.rows(weights)
-            frame.pending = backend.submit(*inputs, self._deferred * defers, may_stream=not frame.is_decoding)
+            # The CPU adds what is deferred to its next job, which has to be the next layer's.
+            defers = frame.is_decoding and following < len(self.hybrids) and self.hybrids[following].handoff(ids.width)
+            inputs = frame.activations(source, layout), frame.rows(ids), frame.rows(weights)
+            frame.pending = backend.start(*inputs, self._deferred if defers else 0, may_stream=not frame.is_decoding)
 
-        self.steps.append(Step(submit, involves_cpu=bool(handoff)))
+        self._append(steps.Call(submit, involves_cpu=bool(handoff)))
 
     def wait_experts(self, out: Slice) -> None:
+        assert self._topk is not None
         backend = self.hybrids[-1]
-
-        def wait(frame: Frame) -> None:
-            assert frame.pending is not None
-            backend.wait(frame.pending, frame.rows(out))
-            frame.pending = None
-
-        self.steps.append(Step(wait, involves_cpu=backend is self._last_on_cpu))
+        self._append(steps.WaitExperts(backend, out, involves_cpu=bool(backend.handoff(self._topk[0].width))), out)
 
     def fused_mlp(self, source: Slice, gate: Linear, up: Linear, down: Linear, out: Slice) -> bool:
-        """Activates while it shuffles the inputs of down."""
-        matrices = _weights(gate), _weights(up), _weights(down)
-        if not isinstance(last := matrices[-1], GpuMatrix):
-            return False
-
-        def run(frame: Frame) -> None:
-            x = frame.rows(source)
-            gated, factors = (x.new_empty((len(x), last.columns)) for _ in range(2))
-            _multiply(x, _multiply(x, None, matrices[0], _bias(gate), gated), matrices[1], _bias(up), factors)
-            last.apply(last.multiplier.shuffle(gated, factors, _SILU), _bias(down), frame.rows(out))
-
-        self._add(run)
-        return True
+        first, second, last = _weights(gate), _weights(up), _weights(down).packed
+        if last:
+            layout = self._shuffled(source, _layouts([first, second]))
+            self._append(steps.Mlp(source, layout, first, second, last, out), out)
+        return last is not None
 
     def activate(self, gate: Slice, up: Slice) -> None:
-        self._add(lambda frame: steps.apply_gating(self._gpu, frame.rows(gate), frame.rows(up), _SILU))
+        self._call(lambda frame: apply_gating(self._gpu, frame.rows(gate), frame.rows(up), steps.SILU), gate)
 
     def gate(self, values: Slice, logits: Slice) -> None:
-        self._add(lambda frame: frame.heads(values).mul_(frame.heads(logits).sigmoid()))
+        self._call(lambda frame: frame.heads(values).mul_(frame.heads(logits).sigmoid()), values)
 
     def add(self, values: Slice, factor: float) -> None:
-        self._add(lambda frame: frame.rows(self.hidden).add_(frame.rows(values), alpha=factor))
+        step, last = steps.Add(self.hidden, factor, [values]), self._last
+        if isinstance(last, steps.Add) and last.factor == factor:
+            step.updates, step.experts = [*last.updates, values], last.experts
+            step.involves_cpu = self.steps.pop().involves_cpu
+        elif isinstance(last, steps.WaitExperts) and last.out is values:
+            step.updates, step.experts = [], last.backend
+            step.involves_cpu = self.steps.pop().involves_cpu
+        self._append(step, self.hidden)
 
     def keep_output_rows(self, still_needed: Slice) -> None:
         """Not worth a second set of registers here."""
 
-    def _add(self, run: Callable[[Frame], object]) -> None:
-        self.steps.append(Step(run))
+    @property
+    def _last(self) -> Step | None:
+        return self.steps[-1] if self.steps else None
+
+    def _append(self, step: Step, *changed: Slice) -> None:
+        self.steps.append(step)
+        for each in changed:
+            self._producers.pop(each.register, None)
+
+    def _call(self, work: Callable[[Frame], object], changed: Slice) -> None:
+        self._append(steps.Call(work), changed)
+
+    def _attention_inputs(self, queries: Slice, keys: Slice) -> tuple[AttentionInput, AttentionInput]:
+        inputs = AttentionInput(queries), AttentionInput(keys)
+        while (last := self._last) and any(each.absorb(last) for each in inputs):
+            self.steps.pop()
+        return inputs
+
+    def _shuffled(self, source: Slice, wanted: Iterable[InputLayout]) -> InputLayout | None:
+        """The layout in which the register's producer writes it too: the first that a reader wants and it can."""
+        producer = self._producers.get(source.register)
+        if producer and producer.layout is None:
+            possible = (each for each in wanted if each.takes_blocks_of(producer.out.width) and not each.is_identity)
+            producer.layout = next(possible, None)
+        return producer.layout if producer else None
+
+    def _is_whole(self, part: Slice) -> bool:
+        return part.count * part.width == self.registers[part.register][0]
 
     def _add_register(self, width: int, dtype: torch.dtype) -> Slice:
         self.registers.append((width, dtype))
         return Slice(len(self.registers) - 1, width)
 
 
-def _bias(linear: Linear) -> torch.Tensor | None:
-    return getattr(linear, "bias", None)
+def _weights(linear: Linear) -> Weights:
+    return Weights(getattr(linear.weight, "matrix", linear.weight), getattr(linear, "bias", None))
 
 
-def _weights(linear: Linear) -> GpuMatrix | torch.Tensor:
-    return getattr(linear.weight, "matrix", linear.weight)
-
-
-def _multiply(
-    x: torch.Tensor,
-    inputs: Inputs | None,
-    weights: GpuMatrix | torch.Tensor,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-) -> Inputs | None:
-    """`inputs` is x as the last product has shuffled it, which the next may be able to use."""
-    if isinstance(weights, GpuMatrix):
-        if inputs is None or inputs.orders is not weights.multiplier.orders:
-            inputs = weights.multiplier.shuffle(x)
-        weights.apply(inputs, bias, out)
-    elif bias is None:
-        torch.mm(x.to(out.dtype), weights.to(out.dtype).T, out=out)
-    else:
-        torch.addmm(bias.to(out.dtype), x.to(out.dtype), weights.to(out.dtype).T, out=out)
-    return inputs
+def _layouts(weights: Iterable[Weights]) -> list[InputLayout]:
+    return [each.packed.matrix.layout for each in weights if each.packed]

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from ktransformers.kernels.gpu.attention.base import BLOCK_SIZE, Backend, DecodeMetadata, Decoder, LatentShape, Shape
 from ktransformers.kernels.gpu.device import HOPPER, Gpu
+from ktransformers.kernels.gpu.inputs import Inputs, store_inputs
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST = tl.constexpr(-1e30)  # where a running maximum starts: finite, so that a wholly masked tile gives no NaN
@@ -193,10 +194,12 @@ def merge_splits_kernel(
     spans: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
+    shuffled: tl.tuple,
     out_row_stride: tl.tensor,
     out_head_stride: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
+    SHUFFLES: tl.constexpr,
     TILE_SPLITS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
@@ -222,6 +225,9 @@ def merge_splits_kernel(
         maximum = new_maximum
     target = out + row * out_row_stride + head * out_head_stride + columns
     tl.store(target, (merged / total).to(out.dtype.element_ty), mask=columns < WIDTH)
+    if SHUFFLES:
+        first = head * WIDTH + tl.program_id(0) * TILE_COLUMNS
+        store_inputs(shuffled, row, True, first, (head + 1) * WIDTH, (merged / total)[None, :])
 
 
 class TritonDecoder(Decoder):
@@ -241,10 +247,16 @@ class TritonDecoder(Decoder):
         self.spans = torch.empty(metadata.rows, 2, dtype=torch.int32, device=device)
 
     def __call__(
-        self, queries: torch.Tensor, kv_cache: torch.Tensor, out: torch.Tensor, sinks: torch.Tensor | None = None
+        self,
+        queries: torch.Tensor,
+        kv_cache: torch.Tensor,
+        out: torch.Tensor,
+        sinks: torch.Tensor | None = None,
+        shuffled: Inputs | None = None,
     ) -> None:
+        """`shuffled` gets the result too. Its layout must take blocks as wide as a head."""
         self._attend(queries, kv_cache)
-        self._merge(out, sinks)
+        self._merge(out, sinks, shuffled)
 
     def _attend(self, queries: torch.Tensor, kv_cache: torch.Tensor) -> None:
         shape, metadata, tile = self.shape, self.metadata, self.tile
@@ -275,17 +287,19 @@ class TritonDecoder(Decoder):
             num_stages=tile.stages,
         )
 
-    def _merge(self, out: torch.Tensor, sinks: torch.Tensor | None) -> None:
+    def _merge(self, out: torch.Tensor, sinks: torch.Tensor | None, shuffled: Inputs | None) -> None:
         shape, rows = self.shape, self.metadata.rows
-        splits = min(padded(self.max_splits // rows), 256)
+        least_columns = shuffled.STEP.value if shuffled and shuffled.sums is not None else 16  # a sum needs its step
+        splits = min(padded(self.max_splits // rows), MERGE_ELEMENTS // least_columns)
         columns = min(padded(shape.value_width), MERGE_ELEMENTS // splits)
         self.gpu.launch(
             merge_splits_kernel,
             (triton.cdiv(shape.value_width, columns), shape.heads, rows),
-            *(self.partials, self.lse, self.spans, sinks, out),
+            *(self.partials, self.lse, self.spans, sinks, out, shuffled),
             *out.stride()[:2],
             HEADS=shape.heads,
             WIDTH=shape.value_width,
+            SHUFFLES=shuffled is not None,
             TILE_SPLITS=splits,
             TILE_COLUMNS=columns,
             num_warps=4,

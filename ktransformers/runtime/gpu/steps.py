@@ -1,0 +1,244 @@
+"""The steps of a GPU program that can take over their neighbours' work. program.py fuses them as it adds them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, astuple, dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from ktransformers.kernels.gpu import rope
+from ktransformers.kernels.gpu.attention import GroupedShape, LatentShape
+from ktransformers.kernels.gpu.inputs import Activations, InputLayout
+from ktransformers.kernels.gpu.matrix import GpuMatrix, Projection, multiply, multiply_gated
+from ktransformers.kernels.gpu.norm import Residual, RmsNorm, add_norm
+from ktransformers.kernels.gpu.routing import FUSED_TOKENS, RouterProduct, route
+from ktransformers.runtime.experts.backend import Gating, RouterConfig
+from ktransformers.runtime.experts.hybrid import HybridExperts
+from ktransformers.runtime.gpu.frame import Frame
+from ktransformers.runtime.kv_cache.spec import CacheId
+from ktransformers.runtime.program import Pairing, Slice
+
+SILU = astuple(Gating())
+
+
+class Step(ABC):
+    involves_cpu = False
+    attends = False
+
+    @abstractmethod
+    def run(self, frame: Frame) -> None: ...
+
+
+class Producer(Step):
+    """It fills a whole register, and can write a shuffled copy for the matrices that read it next."""
+
+    out: Slice
+    layout: InputLayout | None = None  # of that copy
+
+
+@dataclass
+class Call(Step):
+    """A step that is never fused."""
+
+    work: Callable[[Frame], object]
+    involves_cpu: bool = False
+
+    def run(self, frame: Frame) -> None:
+        self.work(frame)
+
+
+@dataclass
+class WaitExperts(Step):
+    backend: HybridExperts
+    out: Slice
+    involves_cpu: bool = False
+
+    def run(self, frame: Frame) -> None:
+        self.backend.wait(frame.take_pending(), frame.rows(self.out))
+
+
+@dataclass
+class Add(Step):
+    """The routed experts are summed on the way, without a register."""
+
+    hidden: Slice
+    factor: float
+    updates: list[Slice] = field(default_factory=list)
+    experts: HybridExperts | None = None
+    involves_cpu: bool = False
+
+    def residual(self, frame: Frame) -> Residual:
+        experts = self.experts.results(frame.take_pending()) if self.experts else None
+        return Residual([frame.rows(update) for update in self.updates], experts, self.factor)
+
+    def run(self, frame: Frame) -> None:
+        add_norm(frame.gpu, frame.rows(self.hidden), self.residual(frame))
+
+
+@dataclass
+class Norm(Producer):
+    source: Slice
+    norm: RmsNorm
+    out: Slice
+    is_whole: bool  # both are whole registers
+    add: Add | None = None  # to the source, first
+    involves_cpu: bool = False
+
+    def run(self, frame: Frame) -> None:
+        if not self.is_whole:
+            return rope.transform(frame.gpu, rope.Heads(frame.heads(self.source), self.norm), frame.heads(self.out))
+        residual, shuffled = self.add.residual(frame) if self.add else Residual(), frame.shuffled(self.out, self.layout)
+        add_norm(frame.gpu, frame.rows(self.source), residual, self.norm, frame.rows(self.out), shuffled)
+
+
+@dataclass
+class Rotate(Step):
+    values: Slice
+    pairing: Pairing
+    columns: range  # of the frame's RoPE tables
+
+    def within(self, frame: Frame, heads: Slice) -> rope.Rope:
+        cos, sin = (table[:, self.columns.start : self.columns.stop] for table in (frame.cos, frame.sin))
+        return rope.Rope(cos, sin, self.pairing, self.values.first - heads.first)
+
+    def run(self, frame: Frame) -> None:
+        values = frame.heads(self.values)
+        rope.transform(frame.gpu, rope.Heads(values, rope=self.within(frame, self.values)), values)
+
+
+@dataclass
+class AttentionInput:
+    """Queries or keys, with the steps on them that attention has taken over."""
+
+    heads: Slice
+    norm: RmsNorm | None = None
+    rotate: Rotate | None = None
+
+    def absorb(self, step: Step) -> bool:
+        """Takes over the step that comes before those it has, if it can. The kernel norms first, and then rotates."""
+        if self.norm:
+            return False
+        if isinstance(step, Rotate) and not self.rotate and self._covers(step.values):
+            self.rotate = step
+            return True
+        if isinstance(step, Norm) and self._covers(step.out) and step.out.first == self.heads.first:
+            self.norm = step.norm if step.source is step.out and not step.add else None
+        return self.norm is not None
+
+    def on(self, frame: Frame) -> rope.Heads:
+        rotation = self.rotate.within(frame, self.heads) if self.rotate else None
+        return rope.Heads(frame.heads(self.heads), self.norm, rotation)
+
+    def _covers(self, part: Slice) -> bool:
+        heads = self.heads
+        is_alike = (part.register, part.count, part.stride) == (heads.register, heads.count, heads.stride)
+        return is_alike and heads.first <= part.first and part.first + part.width <= heads.first + heads.width
+
+
+@dataclass
+class AttendGrouped(Producer):
+    shape: GroupedShape
+    cache: CacheId
+    queries: AttentionInput
+    keys: AttentionInput
+    values: Slice
+    sinks: torch.Tensor | None
+    out: Slice
+    attends = True
+
+    def run(self, frame: Frame) -> None:
+        inputs = self.queries.on(frame), self.keys.on(frame), frame.heads(self.values)
+        sinks = None if self.sinks is None else self.sinks.float()
+        frame.attend_grouped(self.shape, self.cache, *inputs, sinks, self.out, self.layout)
+
+
+@dataclass
+class AttendLatent(Step):
+    shape: LatentShape
+    cache: CacheId
+    queries: Slice
+    rope_queries: AttentionInput  # their last columns
+    latents: AttentionInput
+    up: torch.Tensor
+    out: Slice
+    attends = True
+
+    def run(self, frame: Frame) -> None:
+        inputs = frame.heads(self.queries), self.rope_queries.on(frame), self.latents.on(frame)
+        frame.attend_latent(self.shape, self.cache, *inputs, self.up, frame.heads(self.out))
+
+
+class Weights(NamedTuple):
+    """A linear layer's: packed, or dense."""
+
+    matrix: GpuMatrix | torch.Tensor
+    bias: torch.Tensor | None
+
+    @property
+    def packed(self) -> Projection | None:
+        return Projection(self.matrix, self.bias) if isinstance(self.matrix, GpuMatrix) else None
+
+
+@dataclass
+class Linears(Step):
+    source: Slice
+    layout: InputLayout | None  # in which the source's producer has written it too
+    weights: Sequence[Weights]
+    outs: Sequence[Slice]
+
+    def run(self, frame: Frame) -> None:
+        _project(frame.activations(self.source, self.layout), self.weights, [frame.rows(out) for out in self.outs])
+
+
+@dataclass
+class Mlp(Step):
+    source: Slice
+    layout: InputLayout | None
+    gate: Weights
+    up: Weights
+    down: Projection
+    out: Slice
+
+    def run(self, frame: Frame) -> None:
+        x, down = frame.activations(self.source, self.layout), self.down.matrix
+        if (gate := self.gate.packed) and (up := self.up.packed):
+            activated = multiply_gated(x, gate, up, SILU, down.layout)
+        else:
+            gated, factors = (x.rows.new_empty((frame.tokens, down.columns)) for _ in range(2))
+            _project(x, [self.gate, self.up], [gated, factors])
+            activated = down.layout.shuffle(gated, factors, SILU)
+        down.apply(activated, self.down.bias, frame.rows(self.out))
+
+
+@dataclass
+class Route(Step):
+    logits: Slice
+    config: RouterConfig
+    bias: torch.Tensor | None
+    topk: tuple[Slice, Slice]  # the registers of ids and weights
+    arrivals: torch.Tensor
+    router: Linears | None = None  # with one dense matrix, which makes the logits
+
+    def run(self, frame: Frame) -> None:
+        product = None
+        if self.router and frame.tokens <= FUSED_TOKENS:
+            [(weights, bias)] = self.router.weights
+            assert isinstance(weights, torch.Tensor)
+            product = RouterProduct(frame.rows(self.router.source), weights.contiguous(), bias, self.arrivals)
+        elif self.router:
+            self.router.run(frame)
+        ids, topk_weights = map(frame.rows, self.topk)
+        route(frame.gpu, frame.rows(self.logits), self.bias, ids, topk_weights, product, **asdict(self.config))
+
+
+def _project(x: Activations, weights: Sequence[Weights], outs: Sequence[torch.Tensor]) -> None:
+    pairs = list(zip(weights, outs, strict=True))
+    multiply(x, [each.packed for each in weights if each.packed], [out for each, out in pairs if each.packed])
+    for (matrix, bias), out in pairs:
+        if isinstance(matrix, GpuMatrix):
+            continue
+        if bias is None:
+            torch.mm(x.rows.to(out.dtype), matrix.to(out.dtype).T, out=out)
+        else:
+            torch.addmm(bias.to(out.dtype), x.rows.to(out.dtype), matrix.to(out.dtype).T, out=out)
