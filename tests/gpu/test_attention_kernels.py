@@ -22,7 +22,9 @@ from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBac
 from ktransformers.kernels.gpu.attention.torch_backend import TorchBackend
 from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend, TritonDecoder, decode_tile, prefill_tile
 from ktransformers.kernels.gpu.device import HOPPER
+from ktransformers.kernels.gpu.matrix import Multiplier
 from tests.gpu.support import rig
+from tests.gpu.test_steps import assert_shuffled
 
 # The weights and the output are each rounded to bf16, by at most 2^-8 of themselves. This is of each head's norm.
 TOLERANCE = 2**-7
@@ -126,6 +128,16 @@ class Step:
         self.decoder.plan()
         (run or self)()
         assert_close(self.out, expected)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("Q4_K", "qwen3"), ("INT4_G128", "qwen3"), ("F16", "wide-values")])
+def test_the_merge_writes_what_the_shuffle_would(gpu, monkeypatch, kind, name):
+    monkeypatch.setattr(gpu, "multiprocessors", 64)  # so many splits that a program merges less than a head
+    step = Step(gpu, TritonDecoder, SHAPES[name], rows=1, max_blocks=40)
+    layout = Multiplier(gpu, kind, 1, 16, step.out[0].numel()).layout
+    shuffled = layout.empty(1)
+    step.check([70], lambda: step.decoder(step.queries, step.kv_cache, step.out, None, shuffled))
+    assert_shuffled(layout, shuffled, step.out.flatten(1))
 
 
 def backend_for(name, shape):

@@ -186,7 +186,7 @@ class TestFallbacks:
             model = loaded(qwen, device="cuda", gpu_experts=3)
         captures.clear()
         assert_matches(model, qwen.stock, (4, 1, 1, 1))
-        assert captures == [3] * 3
+        assert captures == [3] * 2
 
     def test_a_whole_graph_that_fails_gives_way_to_pieces(self, model, qwen, captures, monkeypatch):
         monkeypatch.setattr(handoff.Handoff, "capture", lambda self, work: lambda: None)  # its replay does nothing

@@ -22,7 +22,7 @@ _FEW_TOKENS = 16
 _FUSED_TOKENS = 128  # for more, it pays to dequantize the weights once and leave the product to cuBLAS
 _DEQUANTIZED_WEIGHTS = 1 << 25  # at a time
 _MAX_PARTIALS = 16  # that one program joins
-_MIN_SPLIT_COLUMNS = 256
+_MIN_SPLIT_COLUMNS = 128
 _MIN_WARPS = 2
 
 
@@ -195,7 +195,7 @@ def _divide(
     def programs() -> int:
         return blocks * _row_blocks(projections, tiling) * tiling.splits
 
-    most = min(_MAX_PARTIALS // (2 if gated_into else 1), multiplier.columns // _MIN_SPLIT_COLUMNS)
+    most = min(_MAX_PARTIALS // (2 if gated_into else 1), multiplier.steps, multiplier.columns // _MIN_SPLIT_COLUMNS)
     while programs() < tiling.programs * gpu.multiprocessors and 2 * tiling.splits <= most:
         tiling = replace(tiling, splits=2 * tiling.splits)
     while programs() < gpu.multiprocessors and tiling.warps > _MIN_WARPS and tiling.tokens == _FEW_TOKENS:

@@ -87,7 +87,7 @@ class Frame:
         for window, pool in self._pools.items():
             entries = [(entry, entry.cache.block_tables[pool.group]) for entry in batch.entries]
             slots = np.concatenate([table.slots(entry.num_cached, entry.length) for entry, table in entries])
-            self._slots[window].copy_(self._pinned(slots), non_blocking=True)
+            self._slots[window].copy_(self._staged(slots), non_blocking=True)
             if self._decoders:
                 tokens = ((table, token) for entry, table in entries for token in range(entry.num_cached, entry.length))
                 blocks, lengths = zip(*(table.context(token, token + 1) for table, token in tokens), strict=True)
@@ -96,7 +96,7 @@ class Frame:
             self._contexts[window] = []
             for (entry, table), rows in zip(entries, batch.row_ranges(), strict=True):
                 seen, length = table.context(entry.num_cached, entry.length)
-                on_gpu = self._pinned(np.array(seen)).to(self.gpu.device, non_blocking=True)
+                on_gpu = self._staged(np.array(seen)).to(self.gpu.device, non_blocking=True)
                 self._contexts[window].append((slice(rows.start, rows.stop), on_gpu, length))
         for decoder in self._decoders.values():
             decoder.plan()
@@ -177,8 +177,8 @@ class Frame:
     def _empty(self, *widths: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty((self.tokens, *widths), dtype=dtype, device=self.gpu.device)
 
-    def _pinned(self, numbers: NDArray[np.int64]) -> torch.Tensor:
-        staged = self.gpu.host_zeros(numbers.shape, torch.int64)
+    def _staged(self, numbers: NDArray[np.int64]) -> torch.Tensor:
+        staged = self.gpu.staging_zeros(numbers.shape, torch.int64)
         staged.numpy()[:] = numbers
         return staged
 

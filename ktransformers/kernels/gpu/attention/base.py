@@ -33,7 +33,7 @@ class DecodeMetadata:
         if padding < 0:
             raise ValueError(f"{len(seq_lens)} sequences do not fit a batch of {self.rows}")
         # A new buffer each time, because the GPU may not have read the last one yet.
-        staged = self.gpu.host_zeros((len(self._buffer),), torch.int32)
+        staged = self.gpu.staging_zeros((len(self._buffer),), torch.int32)
         entries = staged.numpy()
         used = []
         for row, (table, length) in enumerate(zip(block_tables, seq_lens, strict=True)):

@@ -1,0 +1,160 @@
+"""Decode is bound by launches: how many a layer takes, that fusing them changes nothing, and that they fill the GPU."""
+
+from collections import Counter
+from math import prod
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ktransformers import optimize_and_load_gguf
+from ktransformers.families.qwen import Qwen3Moe
+from ktransformers.kernels.gpu.inputs import Activations
+from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier, Projection, Segments, multiply, multiply_gated
+from ktransformers.runtime.model_runner import ModelRunner
+from ktransformers.runtime.program import Pairing
+from tests.gpu.support.models import assert_close, assert_matches, in_pieces, loaded
+from tests.gpu.workloads.layers import SILU
+from tests.support import blocks, families, tiny
+
+# As narrow as K-quants allow. The heads have their real widths.
+_WIDTHS = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 2, "num_experts_per_tok": 2}
+CONFIGS = {
+    "qwen3_moe": _WIDTHS | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128},
+    "deepseek_v3": _WIDTHS
+    | {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "first_k_dense_replace": 0,
+        "n_shared_experts": 1,
+    }
+    | {"q_lora_rank": 256, "kv_lora_rank": 256, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+}
+# A tensor's type, by a part of its name.
+MIXES = {
+    "Q4_K_M": {"attn_v.": "Q6_K", "ffn_down": "Q6_K", "": "Q4_K"},
+    "dynamic": {
+        "attn_v.": "Q6_K",
+        "attn_kv_a": "Q8_0",
+        "_shexp": "Q6_K",
+        "ffn_down": "Q3_K",
+        "_exps": "Q2_K",
+        "": "Q4_K",
+    },
+    "BF16": {"": "BF16"},
+}
+
+
+def in_types(model_type, mix, path):
+    stock = tiny.stock(families.config(model_type, **CONFIGS[model_type]))
+    contents = families.contents(stock)
+    for seed, (name, tensor) in enumerate(contents.tensors.items()):
+        if name.startswith("blk.") and tensor.ndim > 1 and tensor.shape[-1] % 256 == 0 and "gate_inp" not in name:
+            kind = next(kind for part, kind in MIXES[mix].items() if part in name)
+            rows = blocks.random_rows(kind, prod(tensor.shape[:-1]), tensor.shape[-1], seed)
+            contents.tensors[name] = kind, rows.reshape(*tensor.shape[:-1], -1)
+    contents.write(path)
+    return lambda rules=None, **options: optimize_and_load_gguf(tiny.empty(stock.config), rules, path, **options)
+
+
+def launches_of_a_layer(graph):
+    """From one layer's attention to the next one's. The two signals of the hand-off are not launches."""
+    names = [node.name for node in graph if node.kind != "driver"]
+    first, second = (index for index, name in enumerate(names) if name == "attend_splits_kernel")
+    return names[first:second]
+
+
+@pytest.mark.simulated
+@pytest.mark.full(but=["qwen3_moe-Q4_K_M-12", "deepseek_v3-Q4_K_M-18"])
+@pytest.mark.parametrize(
+    ("model_type", "mix", "count"),
+    [
+        ("qwen3_moe", "Q4_K_M", 12),
+        ("qwen3_moe", "BF16", 13),
+        ("deepseek_v3", "Q4_K_M", 18),
+        ("deepseek_v3", "dynamic", 20),
+        ("deepseek_v3", "BF16", 20),
+    ],
+)
+def test_launches_of_a_decode_layer(model_type, mix, count, tmp_path, graphs):
+    """With experts on both sides, which takes the most."""
+    load = in_types(model_type, mix, tmp_path / "model.gguf")
+    assert_matches(load(device="cuda", gpu_experts=4), load("reference", device="cpu"), (2, 1, 1, 1))
+    launches = launches_of_a_layer(graphs[-1])
+    assert len(launches) == count, Counter(launches)
+
+
+def _rotates_before_the_norm(build, layer, x, queries, keys):
+    for heads in (queries, keys):
+        build.program.rotate(heads, Pairing.HALVES, None)
+    build.norm(layer.self_attn.q_norm, queries, queries)
+
+
+def _rotates_twice(build, layer, x, queries, keys):
+    build.norm(layer.self_attn.k_norm, keys, keys)
+    for heads in (keys, queries, queries):
+        build.program.rotate(heads, Pairing.NEIGHBOURS, None)
+
+
+def _changes_what_was_shuffled(build, layer, x, queries, keys):
+    build.program.scale(x, 3.0)
+    build.program.linears(x, [(layer.self_attn.q_proj, build.register("queries", queries.count * queries.width))])
+    build.program.rotate(queries, Pairing.HALVES, None)
+
+
+@pytest.mark.parametrize("prepare", [_rotates_before_the_norm, _rotates_twice, _changes_what_was_shuffled])
+def test_steps_in_an_order_that_cannot_be_fused_give_what_the_cpu_does(qwen, prepare, monkeypatch):
+    def compose_layer(build, layer):
+        attention, x = layer.self_attn, build.norm(layer.input_layernorm)
+        projected = build.linears(x, queries=attention.q_proj, keys=attention.k_proj, values=attention.v_proj)
+        queries, keys, values = (each.heads(attention.head_dim) for each in projected)
+        prepare(build, layer, x, queries, keys)
+        attended = build.register("attended", projected[0].width)
+        build.program.grouped_attention(
+            (queries, keys, values), (build.layer, 0), 0.5, None, attended.heads(keys.width)
+        )
+        build.program.scale(attended, 2.0)
+        if build.layer == 1:
+            build.program.keep_output_rows(attended)
+        [update] = build.linears(attended, attention_update=attention.o_proj)
+        [routed] = Qwen3Moe.compose_mlp(build, layer.mlp, build.norm(layer.post_attention_layernorm))
+        build.add(update, factor=3.0)
+        build.add(routed, factor=0.5)
+
+    monkeypatch.setattr(Qwen3Moe, "compose_layer", compose_layer)
+    monkeypatch.setattr(ModelRunner, "_drop_layers_that_disagree", lambda *_: None)  # with the stock layer
+    on_gpu, on_cpu = (loaded(qwen, device=device, quantize="q8_0") for device in ("cuda", "cpu"))
+    ids = tiny.ids(5)
+    assert_close(in_pieces(on_gpu, ids, [4, 1]), in_pieces(on_cpu, ids, [4, 1]))
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "IQ2_XXS", "INT4_G128", "FP8_G128"])
+@pytest.mark.parametrize(
+    ("heights", "columns", "experts"),
+    [
+        ([512], 2048, 0),  # Qwen3-30B's v_proj, if it has a type of its own
+        ([4096, 512, 512], 2048, 0),
+        ([2048], 4096, 0),
+        ([768, 768], 2048, 8),
+        ([2048], 768, 8),
+        ([576], 7168, 0),  # DeepSeek-V3's kv_a_proj_with_mqa
+        ([2048, 2048], 7168, 0),
+    ],
+)
+def test_one_token_gives_each_multiprocessor_of_an_rtx_4090_a_program(
+    gpu, monkeypatch, kind, heights, columns, experts
+):
+    grids = SimpleNamespace()
+    monkeypatch.setattr(gpu, "multiprocessors", 128)
+    monkeypatch.setattr(type(gpu), "launch", lambda _, kernel, grid, *__, **___: setattr(grids, kernel.__name__, grid))
+    empty = torch.empty(max(1, experts), columns, dtype=torch.bfloat16, device=gpu.device)
+    x, segments = Activations(empty[:1]), Segments(empty[:, 0], empty) if experts else None
+    matrices = [
+        Projection(GpuMatrix(Multiplier(gpu, kind, experts or 1, rows, columns), empty), None) for rows in heights
+    ]
+    if len(heights) == 2:
+        multiply_gated(x, *matrices, SILU, Multiplier(gpu, kind, 1, columns, heights[0]).layout, segments)
+    else:
+        multiply(x, matrices, [empty.new_empty((len(empty), rows)) for rows in heights], segments)
+    assert prod(grids.product_kernel) >= 128
