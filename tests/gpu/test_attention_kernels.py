@@ -1,6 +1,5 @@
 """Each attention backend against torch's own attention in fp64."""
 
-import importlib.util
 import subprocess
 import sys
 
@@ -15,6 +14,7 @@ from ktransformers.kernels.gpu.attention import (
     GroupedShape,
     LatentShape,
     choose_backend,
+    flashinfer_obstacle,
     torch_backend,
 )
 from ktransformers.kernels.gpu.attention.base import flashinfer_serves
@@ -143,7 +143,7 @@ def test_the_merge_writes_what_the_shuffle_would(gpu, monkeypatch, kind, name):
 def backend_for(name, shape):
     if name != "flashinfer":
         return {"triton": TritonBackend, "torch": TorchBackend}[name]()
-    if rig.IS_SIMULATED or not importlib.util.find_spec("flashinfer") or not flashinfer_serves(shape):
+    if rig.IS_SIMULATED or flashinfer_obstacle() or not flashinfer_serves(shape):
         pytest.skip("this machine has no GPU on which FlashInfer serves this shape")
     return FlashInferBackend()
 
@@ -276,7 +276,7 @@ def test_hoppers_widest_prefill_tile(gpu):
 
 @pytest.fixture
 def without_flashinfer(monkeypatch):
-    monkeypatch.setattr("ktransformers.kernels.gpu.attention.has_flashinfer", lambda: False)
+    monkeypatch.setattr("ktransformers.kernels.gpu.attention.flashinfer_install._release", lambda name: None)
 
 
 def test_auto_is_triton_for_shapes_that_flashinfer_lacks(gpu):
@@ -290,11 +290,8 @@ def test_choosing_leaves_the_seed_alone(gpu):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_missing_flashinfer_is_mentioned_only_if_it_would_help(gpu, without_flashinfer):
-    assert choose_backend(gpu, "auto", [GroupedShape(1, 1, 64, 0.125)]).name == "triton"
-    with pytest.warns(KTransformersWarning, match="FlashInfer is not installed.*Using 'triton'") as warnings:
-        assert choose_backend(gpu, "auto", [LatentShape(1, 512, 64, 0.07)]).name == "triton"
-    assert len(warnings) == 1
+def test_a_missing_flashinfer_is_not_mentioned(gpu, without_flashinfer):
+    assert choose_backend(gpu, "auto", [LatentShape(1, 512, 64, 0.07)]).name == "triton"
 
 
 @pytest.mark.parametrize(

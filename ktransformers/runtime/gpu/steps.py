@@ -122,13 +122,16 @@ class AttentionInput:
         if isinstance(step, Rotate) and not self.rotate and self._covers(step.values):
             self.rotate = step
             return True
-        if isinstance(step, Norm) and self._covers(step.out) and step.out.first == self.heads.first:
-            self.norm = step.norm if step.source is step.out and not step.add else None
+        if isinstance(step, Norm) and not step.add and self._starts_with(step.source) and self._starts_with(step.out):
+            self.norm = step.norm
         return self.norm is not None
 
     def on(self, frame: Frame) -> rope.Heads:
         rotation = self.rotate.within(frame, self.heads) if self.rotate else None
         return rope.Heads(frame.heads(self.heads), self.norm, rotation)
+
+    def _starts_with(self, part: Slice) -> bool:
+        return self._covers(part) and part.first == self.heads.first
 
     def _covers(self, part: Slice) -> bool:
         heads = self.heads
