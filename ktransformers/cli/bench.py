@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from dataclasses import asdict
 from statistics import median
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import torch
 
     from ktransformers.diagnostics.bench import Benchmark
+    from ktransformers.runtime.gpu_resources import Calibration
 
 _ROW = "{:>7}  {:>25}  {:>22}  {:>12}  {:>11}"
 _RAM_COLUMNS = "  {:>11}  {:>9}"  # with a GPU, only this part of a token is bound by the CPU's bandwidth
@@ -36,6 +38,7 @@ def bench(
     from ktransformers.diagnostics import bench as measure
     from ktransformers.kernels.devices import CPU, gpu_at
     from ktransformers.optimize.optimize import apply_plan, plan_pretrained
+    from ktransformers.runtime.gpu_resources import calibrations
 
     options = flags.options()
     options.max_context = options.max_context or measure.context_needed(max(chosen_depths), prompt_tokens, new_tokens)
@@ -55,8 +58,9 @@ def bench(
         "results": [],
     }
     loaded = apply_plan(empty_model, plan, empty_model.config)
+    summary["calibrations"] = {device: asdict(each) for device, each in calibrations(loaded).items()}
     if not as_json:
-        _print_heading(summary, repetitions)
+        _print_heading(summary, calibrations(loaded), repetitions)
     for depth in chosen_depths:
         result = {"depth": depth} | _measure(measure.Benchmark(loaded, depth), summary, repetitions, weight_bytes)
         summary["results"].append(result)
@@ -100,7 +104,7 @@ def _statistics(speeds: list[float]) -> dict[str, float] | None:
     return {"median": median(speeds), "min": min(speeds), "max": max(speeds)} if speeds else None
 
 
-def _print_heading(summary: dict[str, Any], repetitions: int) -> None:
+def _print_heading(summary: dict[str, Any], calibrations: "dict[str, Calibration]", repetitions: int) -> None:
     terminal.write(
         f"Model:   {summary['model']}\n"
         f"Weights: {summary['weights']}\n"
@@ -108,6 +112,8 @@ def _print_heading(summary: dict[str, Any], repetitions: int) -> None:
     )
     for device, name in summary["gpus"].items():
         terminal.write(f"GPU:     {device}, {name}\n")
+        if device in calibrations:
+            terminal.write(f"         {calibrations[device]}\n")
     terminal.write(f"Speeds:  tokens/s, as the median (and range) of {repetitions}\n\n")
     prefill, decode = f"Prefill {summary['prompt_tokens']}", f"Decode {summary['new_tokens']}"
     ram = _RAM_COLUMNS.format("From RAM", "RAM GB/s") if summary["gpus"] else ""

@@ -107,6 +107,9 @@ def test_bench_tells_the_bytes_in_ram_from_those_on_the_gpu(gpu, run, saved):
 
     *heading, titles, row = run("bench", *flags).splitlines()
     assert f"GPU:     {gpu.device}, {gpu.name}" in heading
+    calibration = summary["calibrations"][str(gpu.device)]
+    assert calibration["handoff"] in calibration["handoff_microseconds"]
+    assert any(line.lstrip().startswith("hand-off by ") for line in heading)
     assert (titles.endswith("RAM GB/s"), len(row)) == (True, len(titles))
 
 
