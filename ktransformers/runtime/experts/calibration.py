@@ -48,11 +48,15 @@ def _prepare_streaming(layers: Layers, top_k: int, progress_bar: ProgressBar) ->
     """
     kinds: dict[Hashable, CpuSeconds] = {}
     costs = {layer: _costs(each.cpu, layer, top_k, kinds) for each in layers for layer in layers[each]}
-    to_measure = [resources for resources in layers if resources.setup.prefill_threshold is None]
+    to_measure = {  # each GPU's layer with the most to copy, since a short copy shows mostly its latency
+        resources: max(layers[resources], key=lambda layer: len(layer.cpu_ids))
+        for resources in layers
+        if resources.setup.prefill_threshold is None
+    }
 
     def decide(resources: GpuResources) -> None:
-        setup, first = resources.setup, layers[resources][0]
-        rate = resources.calibration.copy_rate = copy_rate(resources.gpu, first.streamed_bytes[0], first.cpu_ids)
+        setup, timed = resources.setup, to_measure[resources]
+        rate = resources.calibration.copy_rate = copy_rate(resources.gpu, timed.streamed_bytes[0], timed.cpu_ids)
         for layer in layers[resources]:
             threshold = costs[layer].threshold(rate, setup.chunk_tokens)
             if setup.refreshes_experts:  # it was asked for, and only streamed prompts can do it
@@ -60,7 +64,7 @@ def _prepare_streaming(layers: Layers, top_k: int, progress_bar: ProgressBar) ->
             layer.prefill_threshold = threshold
 
     def decide_pinned(resources: GpuResources) -> bool:
-        sample = [(resources.gpu, part) for part in layers[resources][0].streamed_bytes[0]]
+        sample = [(resources.gpu, part) for part in to_measure[resources].streamed_bytes[0]]
         if not pin_all(sample):
             return False
         try:
