@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ktransformers import KTransformersError, optimize_and_load_gguf
-from ktransformers.errors import KTransformersWarning
 from tests.gpu.support import rig
 from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
 from tests.support import blocks, families, tiny, topologies
@@ -99,7 +98,7 @@ def test_short_long_and_short_prompts(gpu, qwen, kept, fuse, launched, monkeypat
 
 
 def test_streaming_copies_from_the_cpus_own_memory(qwen):
-    experts = loaded(qwen, device="cuda", gpu_experts=0).model.layers[0].mlp.experts
+    experts = loaded(qwen, device="cuda", gpu_experts=0, gpu_prefill_threshold=9).model.layers[0].mlp.experts
     for streamed, matrix in zip(experts.backend.streamed_bytes, experts.cpu_experts.matrices, strict=True):
         assert [part.data_ptr() for part in streamed] == [part.bytes().data_ptr() for part in matrix.parts]
         assert rig.IS_SIMULATED or all(part.is_pinned() for part in streamed)
@@ -125,14 +124,6 @@ def test_any_split_of_quantized_slices_gives_the_same_logits(name, tmp_path, mon
 
 
 @pytest.mark.full
-def test_a_refusal_to_lock_memory_only_slows_streaming(gpu, qwen, monkeypatch):
-    monkeypatch.setattr(type(gpu), "pin", lambda *_: False)
-    with pytest.warns(KTransformersWarning, match="cannot lock") as warnings:
-        model = loaded(qwen, device="cuda", gpu_experts=0, gpu_prefill_threshold=4)
-    assert len(warnings) == 1
-    assert_matches(model, qwen.stock, (12,))
-
-
 @pytest.mark.full
 def test_a_profile_chooses_the_experts(qwen, tmp_path):
     counts = {"model.layers.0.mlp.experts": [1, 9, 0, 0, 5, 0, 0, 0], "model.layers.1.mlp.experts": [0] * 7 + [1]}

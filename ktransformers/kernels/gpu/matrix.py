@@ -49,8 +49,7 @@ def choose_tiling(capability: tuple[int, int], format: Format, tokens: int) -> T
     return Tiling(64, 64, warps=4, stages=2, programs=2, registers=None if capability == HOPPER else 255)
 
 
-@dataclass(frozen=True)
-class Segments:
+class Segments(NamedTuple):
     """Which matrix makes which outputs.
 
     With `expert_map`, output i is made by matrix expert_map[experts[i]], or by none if that is negative.
@@ -138,7 +137,7 @@ def multiply(
         groups.setdefault((projection.kind, out.dtype), []).append((projection, out))
     for group in groups.values():
         members, targets = zip(*group, strict=True)
-        _apply(members, x.shuffled(members[0].matrix.layout, segments and segments.experts), targets, segments)
+        _apply(members, x.shuffled(members[0].matrix.layout, segments.experts if segments else None), targets, segments)
 
 
 def multiply_gated(
@@ -155,7 +154,7 @@ def multiply_gated(
     if is_few and gate.kind == up.kind:
         blocks, tiling = _divide([gate, up], count, segments, layout)
         if layout.takes_blocks_of(tiling.rows):
-            inputs, out = x.shuffled(multiplier.layout, segments and segments.experts), layout.empty(count)
+            inputs, out = x.shuffled(multiplier.layout, segments.experts if segments else None), layout.empty(count)
             _launch([gate, up], inputs, count, segments, blocks, tiling, gated=(gating, out))
             return out
     gated, factors = (x.rows.new_empty((count, multiplier.rows)) for _ in range(2))
@@ -223,22 +222,22 @@ def _launch(
     multiplier, partials = matrices[0].multiplier, None
     if gated or tiling.splits > 1:
         partials = inputs.rows.new_empty((tiling.splits, count, row_blocks * tiling.rows), dtype=torch.float32)
-    experts = segments and (segments.experts if segments.listed is None else segments.listed)
+    listed = segments.listed if segments else None
     multiplier.gpu.launch(
         product_kernel,
         (blocks, row_blocks, tiling.splits),
         *(inputs.rows, inputs.sums, multiplier.table),
         *(tuple(matrix.data for matrix in matrices), tuple(matrix.rows for matrix in matrices)),
         *(None if biases[0] is None else biases, outs, *(gated or (None, None)), partials, multiplier.arrivals),
-        *((experts, segments.expert_map, segments.bounds, segments.order) if segments else [None] * 4),
-        *(count, count // len(inputs.rows), 0 if experts is None else len(experts)),
+        *(segments or [None] * len(Segments._fields)),
+        *(count, count // len(inputs.rows), 0 if listed is None else len(listed)),
         *(multiplier.tiles, multiplier.steps),
         FORMAT=multiplier.format,
         ROWS=tiling.rows,
         TOKENS=tiling.tokens,
         SPLITS=tiling.splits,
         STAGES=tiling.stages,
-        SEGMENTS=next_power_of_2(multiplier.count) if segments and segments.listed is not None else 0,
+        SEGMENTS=next_power_of_2(multiplier.count) if listed is not None else 0,
         num_warps=tiling.warps,
         num_stages=1,
         maxnreg=tiling.registers,
@@ -265,6 +264,7 @@ def product_kernel(
     arrivals: tl.tensor,
     experts: tl.tensor,
     expert_map: tl.tensor,
+    listed: tl.tensor,
     bounds: tl.tensor,
     order: tl.tensor,
     count: tl.tensor,
@@ -286,7 +286,7 @@ def product_kernel(
     """
     block, split = tl.program_id(0), tl.program_id(2)
     if bounds is not None:
-        expert, index, start, stop = _find_block(block, experts, bounds, segments, TOKENS, SEGMENTS)
+        expert, index, start, stop = _find_block(block, listed, bounds, segments, TOKENS, SEGMENTS)
     elif experts is not None:
         expert = tl.load(experts + block)
         index = tl.load(expert_map + expert)

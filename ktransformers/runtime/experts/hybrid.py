@@ -80,11 +80,9 @@ class HybridExperts(ExpertsBackend):
         is_valid = (topk_ids >= 0) & (topk_ids <= self.count)
         inputs = hidden.bfloat16(), topk_ids.where(is_valid, 0).int(), topk_weights.float().where(is_valid, torch.nan)
         out = torch.empty_like(hidden, memory_format=torch.contiguous_format)
-        chunks = -(-len(hidden) // self._resources.setup.chunk_tokens)
-        handoff = self.handoff(topk_ids.shape[1])
+        handoff, size = self.handoff(topk_ids.shape[1]), self._resources.setup.chunk_tokens
         with self._resources.turn, handoff.session() if handoff else nullcontext():
-            for chunk in range(chunks):
-                tokens = slice(len(hidden) * chunk // chunks, len(hidden) * (chunk + 1) // chunks)
+            for tokens in (slice(start, start + size) for start in range(0, len(hidden), size)):
                 x, ids, weights = (tensor[tokens].contiguous() for tensor in inputs)
                 self.wait(self.submit(x, ids, weights), out[tokens])
             self.refresh()
