@@ -73,6 +73,7 @@ Array<float> linear(const Cpu& cpu, const Matrix& matrix, int64_t index, const A
   check(input.ndim() >= 1, "the input must have at least one dimension");
   check(matrix.columns() > 0, "the matrix has no columns");
   check_below("matrix", index, matrix.count());
+  matrix.memory().check_present();
   std::vector<py::ssize_t> shape(input.shape(), input.shape() + input.ndim());
   check_equal("the input's width", shape.back(), matrix.columns());
   shape.back() = matrix.rows();
@@ -173,6 +174,7 @@ void bind_weights(py::module_& module) {
            }),
            "type"_a, "count"_a, "rows"_a, "columns"_a, "column_orders"_a.noconvert() = py::none(),
            "node_bounds"_a = py::tuple())
+      .def("withhold_from_forks", [](Matrix& matrix) { matrix.memory().withhold_from_forks(); })
       .def_buffer([](const Matrix& matrix) {
         const WeightMemory& memory = matrix.memory();
         return py::buffer_info(reinterpret_cast<const uint8_t*>(memory.data()),

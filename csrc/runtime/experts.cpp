@@ -251,6 +251,7 @@ void Experts::assign_parts_to_nodes() {
 }
 
 std::unique_ptr<ExpertsBackend::Pending> Experts::submit(const Cpu&, const RoutedTokens& input) const {
+  slices_.front().down->memory().check_present();  // a layer's matrices are pinned together
   for (int64_t i = 0; i < input.tokens * input.top_k; ++i) {
     if (input.topk_ids[i] != count_) check_below("expert", input.topk_ids[i], count_);
   }

@@ -110,6 +110,7 @@ void Matrix::pack(const Cpu& cpu, int64_t index, int64_t first_row, const Source
 
 void Matrix::dequantize(const Cpu& cpu, int64_t index, std::span<const int64_t> rows, float* out) const {
   check_index(index);
+  memory_.check_present();
   for (const int64_t row : rows) check_below("row", row, rows_);
   cpu.for_each_range(rows.size(), kPanelRows, [&](Range range) {
     for (int64_t i = range.begin; i < range.end;) {

@@ -54,6 +54,7 @@ class Matrix {
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
   const WeightMemory& memory() const { return memory_; }
+  WeightMemory& memory() { return memory_; }
   bool is_reordered() const { return !orders_.empty(); }
   ColumnOrder order(int64_t index) const;
   const std::vector<int64_t>& node_bounds() const { return node_bounds_; }

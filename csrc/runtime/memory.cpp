@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <new>
+#include <stdexcept>
 
 #include "runtime/system.h"
 #include "runtime/thread_pool.h"
@@ -65,8 +66,23 @@ std::span<std::byte> WeightMemory::whole_pages(size_t begin, size_t end) const {
   return {next_page(begin), next_page(end)};
 }
 
+void WeightMemory::withhold_from_forks() {
+  owner_ = getpid();
+  os::wipe_on_fork(data_, size_);
+}
+
+bool WeightMemory::is_missing() const { return owner_ && owner_ != getpid(); }
+
+void WeightMemory::check_present() const {
+  if (!is_missing()) return;
+  throw std::runtime_error(
+      "a forked process does not have the experts that are pinned for a GPU. Load the model in that process, and "
+      "start it with multiprocessing's 'spawn' method if it is to use the GPU.");
+}
+
 WeightMemory::~WeightMemory() {
-  if (data_) munmap(data_, size_);
+  // A driver may keep pinned pages out of a child altogether, and by now their addresses may be something else's.
+  if (data_ && !is_missing()) munmap(data_, size_);
 }
 
 }  // namespace kt

@@ -1,6 +1,8 @@
 // Memory for weights, and scratch memory.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstddef>
 #include <memory>
 #include <new>
@@ -26,14 +28,21 @@ class WeightMemory {
   // Brings back those of them that a full node has turned away.
   void gather(const Node& node, size_t begin, size_t end) const;
 
+  // Linux copies pinned pages when a process forks, where it would share others. After this a child gets none of them.
+  void withhold_from_forks();
+  // Throws std::runtime_error in such a child. Whatever reads the pages asks first.
+  void check_present() const;
+
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 
  private:
   std::span<std::byte> whole_pages(size_t begin, size_t end) const;
+  bool is_missing() const;
 
   std::byte* data_ = nullptr;
   size_t size_;
+  pid_t owner_ = 0;  // the only process that has the pages, once they are withheld
 };
 
 // Uninitialized memory for the length of a call, aligned to a cache line.

@@ -38,6 +38,12 @@ void prefer_huge_pages([[maybe_unused]] void* address, [[maybe_unused]] size_t s
 #endif
 }
 
+void wipe_on_fork([[maybe_unused]] void* address, [[maybe_unused]] size_t size) {
+#ifdef MADV_WIPEONFORK
+  madvise(address, size, MADV_WIPEONFORK);
+#endif
+}
+
 #ifdef __linux__
 namespace {
 

@@ -16,6 +16,9 @@ bool has_arm_dot_products();
 void prefer_huge_pages(void* address, size_t size);
 void populate(void* address, size_t size);
 
+// A forked child gets zeros there, and the fork copies nothing.
+void wipe_on_fork(void* address, size_t size);
+
 constexpr int kMaxCpus = 8192, kMaxNodes = 1024;  // the most that Linux can be built for
 
 // A container may forbid any of the following. That costs only speed, so they fail in silence.

@@ -88,8 +88,10 @@ def _pin(layers: Layers, progress_bar: ProgressBar) -> bool:
         return True
     with progress_bar("Pinning", sum(part.nbytes for _, part in memory)) as advance:
         is_pinned = pin_all(memory, advance)
-    for resources, _ in streamed:
+    for resources, layer in streamed:
         resources.calibration.are_experts_pinned = is_pinned
+        if is_pinned and layer.cpu_experts:
+            layer.cpu_experts.withhold_from_forks()
     return is_pinned
 
 

@@ -70,6 +70,11 @@ class CpuExperts(ExpertsBackend):
             values = torch.stack(halves, dim=0 if self._module.is_concatenated else 1).flatten(0, 1)
         return values.T if self._module.is_transposed else values
 
+    def withhold_from_forks(self) -> None:
+        """For pinned experts, which a fork would copy. In a forked child, using them then raises."""
+        for part in chain.from_iterable(matrix.parts for matrix in self.matrices):
+            part.native.withhold_from_forks()
+
     def _compute(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         hidden = hidden.float()
         out = torch.zeros_like(hidden)
