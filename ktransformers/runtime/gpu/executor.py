@@ -81,7 +81,7 @@ class GpuExecutor(Executor):
             *(each[:, :columns] for each in tables.side_by_side(self.program.rope, len(hidden))),
         ]
         inputs = [rows.to(self._gpu.device) for rows in inputs]
-        decoding = takewhile(lambda entry: entry.num_new == 1 and entry.padding <= entry.num_cached, batch.entries)
+        decoding = takewhile(lambda entry: entry.num_new == 1 and _unpadded(entry), batch.entries)
         count = min(len(list(decoding)), self.chunk_tokens)
         if count == len(batch.entries):
             out = self._decode(batch.entries, inputs).to(hidden.dtype, copy=True)
@@ -119,29 +119,31 @@ class GpuExecutor(Executor):
             del self._graphs[next(iter(self._graphs))]
         return graph
 
-    def _run_and_capture(self, frame: Frame) -> Replay:
+    def _run_and_capture(self, frame: Frame) -> Replay | None:
         """Runs the frame's step, and returns what runs later ones. A step gives the same result if it is repeated."""
         eager, hidden = partial(_run_steps, self.program.steps, frame), frame.rows(self.program.hidden)
         modes, inputs = self._stage.graph_modes, hidden.clone()
         eager()
-        if not modes or not hidden.isfinite().all():  # which is reported later
+        if not modes:
             return eager
+        if not hidden.isfinite().all():  # which is reported later. No replay could match it, so the next step captures.
+            return None
         expected = hidden.clone()
 
-        def check(mode: str) -> Replay:
-            replay = self._capture(frame, is_whole=mode == "whole")
+        def repeat_with(replay: Replay) -> Replay:
             hidden.copy_(inputs)
             replay()
+            return replay
+
+        def check(mode: str) -> Replay:
+            replay = repeat_with(self._capture(frame, is_whole=mode == "whole"))
             require_close("its replay", hidden, expected, _REPLAY_TOLERANCE)
             return replay
 
         words = {"problem": "a {} CUDA graph cannot be used", "outcome": "Decoding will be slower."}
-        mode, replay = first_passing(modes, check, fallback="eager", is_required=False, **words)
+        mode, replay = first_passing(modes, check, fallback="eager", **words)
         self._stage.graph_modes = modes[modes.index(mode) :] if replay else []
-        if replay is None:
-            hidden.copy_(inputs)
-            eager()
-        return replay or eager
+        return replay or repeat_with(eager)  # a wrong replay has spoiled the result and the cache
 
     def _capture(self, frame: Frame, is_whole: bool) -> Replay:
         """As one graph or, piecewise, as graphs with eager steps between them."""
@@ -166,7 +168,7 @@ class GpuExecutor(Executor):
         self, entries: Sequence[tuple[BatchEntry, range]], inputs: list[torch.Tensor], out: torch.Tensor
     ) -> None:
         """Each entry comes with its rows of the inputs and of `out`."""
-        cached = min(max(entry.num_cached, entry.padding) for entry, _ in entries)
+        cached = min(_unpadded(entry).start for entry, _ in entries)
         is_latent = any(isinstance(shape, LatentShape) for shape in self.program.shapes)
         few = max(_FEW_TOKENS, min(_FEW_LATENT_TOKENS, cached // 16) if is_latent else 0)
         for chunk in _chunks(entries, self.chunk_tokens):
@@ -199,19 +201,23 @@ def _run_steps(steps: Sequence[Step], frame: Frame) -> None:
         step.run(frame)
 
 
+def _unpadded(entry: BatchEntry) -> range:
+    """The numbers of its new tokens that are not padding."""
+    return range(max(entry.num_cached, entry.padding), entry.length)
+
+
 def _chunks(entries: Sequence[tuple[BatchEntry, range]], limit: int) -> Iterator[list[tuple[BatchEntry, slice]]]:
-    """The tokens that are not padding, in chunks of even sizes, so that the last is not too short to be streamed."""
-    total = sum(max(0, entry.length - max(entry.num_cached, entry.padding)) for entry, _ in entries)
-    room = size = total and -(-total // -(-total // limit))
+    """The tokens that are not padding, in full chunks and a remainder. Streaming costs the same for any size."""
+    room = limit
     chunk: list[tuple[BatchEntry, slice]] = []
     for entry, rows in entries:
-        start = max(entry.num_cached, entry.padding)
-        while count := min(max(0, entry.length - start), room):
-            row = rows[start - entry.num_cached]
-            chunk.append((replace(entry, num_cached=start, num_new=count), slice(row, row + count)))
-            room, start = room - count, start + count
+        tokens = _unpadded(entry)
+        while count := min(len(tokens), room):
+            row = rows[tokens.start - entry.num_cached]
+            chunk.append((replace(entry, num_cached=tokens.start, num_new=count), slice(row, row + count)))
+            room, tokens = room - count, tokens[count:]
             if not room:
                 yield chunk
-                chunk, room = [], size
+                chunk, room = [], limit
     if chunk:
         yield chunk
