@@ -61,11 +61,13 @@ class Gpu:
 
     def has_context(self) -> bool:
         """Whether this process has started to use it, which takes memory there. A forked child has none."""
-        return os.getpid() == self._process and torch._C._cuda_hasPrimaryContext(self.device.index)
+        is_ours = os.getpid() == self._process
+        return is_ours and torch._C._cuda_hasPrimaryContext(self.device.index)  # type: ignore[attr-defined]
 
     def free_memory(self) -> int:
-        idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return torch.cuda.mem_get_info(self.device)[0] + idle
+        with CAPTURE_LOCK:
+            torch.cuda.empty_cache()  # what then stays idle is in the graphs' pool, or in scraps between tensors
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def current(self) -> AbstractContextManager[Any]:
         """Makes it the thread's device."""
@@ -143,9 +145,6 @@ class Gpu:
         with self.current(), torch.cuda.stream(side.stream):  # alone, the second would give GPU 0 a context
             yield
 
-    def on_side_stream(self) -> AbstractContextManager[Any]:
-        return self.on_stream(self._side_stream)
-
     def mark(self, timed: bool = False) -> torch.cuda.Event:
         """The point that the current stream has been filled to."""
         mark = torch.cuda.Event(enable_timing=timed)
@@ -174,10 +173,6 @@ class Gpu:
         except RuntimeError as error:
             return first_line(error)
         return None
-
-    @cached_property
-    def _side_stream(self) -> SideStream:
-        return self.new_stream()
 
     @cached_property
     def _capture_stream(self) -> SideStream:

@@ -6,6 +6,7 @@ safe in any order of replays, as long as no two run at once.
 """
 
 import gc
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,10 @@ import torch
 
 # torch allows one capture at a time in a process. Waiting for a whole GPU is an error during one, so that takes it too.
 CAPTURE_LOCK = threading.RLock()
+# A child that was forked during a capture would inherit the lock held, and garbage collection turned off.
+os.register_at_fork(
+    before=CAPTURE_LOCK.acquire, after_in_parent=CAPTURE_LOCK.release, after_in_child=CAPTURE_LOCK.release
+)
 
 
 class GraphPool:

@@ -54,7 +54,7 @@ class SimulatedGpu(Gpu):
         gc.collect()  # or earlier tests' tensors would add to it
         memory = self.card.memory
         memory.empty_cache()
-        memory.taken_by_others = memory.total - memory.allocated - count
+        memory.taken_by_others = memory.total - memory.reserved - count
 
 
 def _launch(kernel, grid, args, constants):

@@ -5,6 +5,7 @@ Where torch 2.11 to 2.14 differ, this does what is worse for us. A test binds ea
 
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -294,7 +295,7 @@ class CUDAGraph:
         self._blocks = capture.blocks | set(blocks)
         self._inputs = {block: tensor for block, tensor in blocks.items() if block.pool is card.memory.default_pool}
         self._outputs = [tensor for block, tensor in blocks.items() if block.pool is self._pool and not block.is_freed]
-        self._orders, CUDAGraph.last_nodes = capture.orders(), capture.nodes
+        self._orders, CUDAGraph.last_nodes = capture.orders(), [replace(node, run=None) for node in capture.nodes]
 
     def replay(self):
         if self._orders is None:
