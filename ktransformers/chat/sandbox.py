@@ -9,7 +9,6 @@ import pickle
 import queue
 import socket
 import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -19,11 +18,11 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 
+from ktransformers.child_process import python_command
 from ktransformers.engine.cancellation import check_cancelled, permit
 from ktransformers.errors import KTransformersError
 
@@ -40,8 +39,7 @@ _SLOW_NICENESS = 10  # gives it a tenth of a core that the model is using, which
 _MAX_SLOWDOWN = 20  # a limit is on CPU time, but a stalled worker is killed after this many times as long
 # The fork server gets its own process group, so that Ctrl-C does not reach it. It gets no session of its own, because
 # Linux would then give it a separate share of the cores, whatever its niceness.
-_MAIN = """import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[1:]
-from ktransformers.chat.sandbox_worker import main; main()"""
+_MAIN = "import os; os.setpgid(0, 0); from ktransformers.chat.sandbox_worker import main; main()"
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}
 
 _Result = TypeVar("_Result")
@@ -301,7 +299,7 @@ class _ServerProcess:
         self.socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, *_import_path()],
+                python_command(_MAIN),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -325,10 +323,3 @@ def _stop(process: subprocess.Popen[bytes], ours: socket.socket) -> None:
 
 def _apply(_: object, function: Callable[[], _Result]) -> _Result:
     return function()
-
-
-def _import_path() -> list[str]:
-    """This process's `sys.path`, without relative entries such as ""."""
-    root = str(Path(__file__).parents[2])
-    paths = [entry for entry in sys.path if os.path.isabs(entry)]
-    return paths if root in paths else [root, *paths]  # it has to find this very copy of the package

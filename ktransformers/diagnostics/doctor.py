@@ -2,12 +2,14 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module, metadata
 from typing import Any, TypeVar
 
 from ktransformers import machine
+from ktransformers.errors import KTransformersError
 from ktransformers.kernels.self_check import attempt
 
 _T = TypeVar("_T")
@@ -24,7 +26,7 @@ class CheckResult:
 class SystemReport:
     def __init__(self) -> None:
         self._setup: list[CheckResult] = []
-        gpus = self._probe("torch and its GPUs", lambda: import_module("ktransformers.kernels.devices").all_gpus())
+        gpus = self._probe("torch and its GPUs", _find_gpus)
         self._gpus = gpus or []
         cpu = self._probe("C++ extension", lambda: import_module("ktransformers.kernels.cpu"))
         self.facts: dict[str, Any] = {
@@ -38,14 +40,14 @@ class SystemReport:
             "gpus": [self._describe_gpu(gpu) for gpu in self._gpus],
             "versions": _versions(),
         }
-        self.facts["notes"] = [] if self._gpus else _explain_missing_gpus(self.facts["versions"]["cuda"])
+        self.facts["notes"] = _explain_missing_gpus(self.facts["versions"]["cuda"]) if gpus == [] else []
 
     def run_checks(self) -> Iterator[list[CheckResult]]:
         """A group at a time, since a GPU's kernels have to be compiled first."""
         yield self._setup
         if supported := self.facts["kernels"]["supported"]:
-            yield from (_run_group(isa, isa) for isa in supported)
-            yield from (_run_group(str(gpu.device), gpu) for gpu in self._gpus if not gpu.obstacle)
+            yield from (_run_group(isa, isa, {}) for isa in supported)
+            yield from (_check_gpu(gpu) for gpu in self._gpus if not gpu.obstacle)
 
     def _probe(self, name: str, probe: Callable[[], _T]) -> _T | None:
         value, error = attempt(probe)
@@ -53,20 +55,38 @@ class SystemReport:
         return value
 
     def _describe_gpu(self, gpu: Any) -> dict[str, Any]:
+        available = partial(import_module("ktransformers.kernels.devices").available_memory, gpu.device)
         return {
             "device": str(gpu.device),
             "name": gpu.name,
             "capability": "{}.{}".format(*gpu.capability),
-            "memory": {"total": gpu.total_memory, "available": self._probe(f"{gpu.device}'s memory", gpu.free_memory)},
+            "memory": {"total": gpu.total_memory, "available": self._probe(f"{gpu.device}'s memory", available)},
             "obstacle": gpu.obstacle,
         }
 
 
-def _run_group(group: str, isa_or_gpu: Any) -> list[CheckResult]:
+def _find_gpus() -> list[Any]:
+    devices = import_module("ktransformers.kernels.devices")
+    if problem := devices.driver_problem():
+        raise KTransformersError(f"no GPU can be used: {problem}")
+    return list(devices.all_gpus())
+
+
+def _check_gpu(gpu: Any) -> list[CheckResult]:
+    """Starts it as a load would, but trusts no earlier proof. What hangs in the child process is not run here."""
+    group = str(gpu.device)
+    broken, error = attempt(lambda: import_module("ktransformers.kernels.startup").start(gpu, afresh=True))
+    started = CheckResult(group, "start-up", error)
+    if broken is None:
+        return [started]
+    return [started, *_run_group(group, gpu, {f"hand-off ({way})": reason for way, reason in broken.items()})]
+
+
+def _run_group(group: str, isa_or_gpu: Any, known_errors: Mapping[str, str]) -> list[CheckResult]:
     checks, error = attempt(lambda: import_module("ktransformers.diagnostics.kernel_checks").checks_for(isa_or_gpu))
     if checks is None:
         return [CheckResult(group, "kernels", error)]
-    return [CheckResult(group, name, attempt(check)[1]) for name, check in checks.items()]
+    return [CheckResult(group, name, known_errors.get(name) or attempt(check)[1]) for name, check in checks.items()]
 
 
 def _describe_cpu() -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.families import family_of
 from ktransformers.kernels.cpu import share_threads_with_torch
 from ktransformers.kernels.devices import gpu_at
+from ktransformers.kernels.gpu_faults import reporting_gpu_faults
 from ktransformers.legacy.custom_operators import GGUFLoader
 from ktransformers.legacy.private_layouts import explaining_private_layouts
 from ktransformers.legacy.rules import load_translated_rules
@@ -102,6 +103,7 @@ def apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> 
     return _load(model, plan, config, lambda key: None)
 
 
+@reporting_gpu_faults()
 def _load(
     model: PreTrainedModel, plan: Plan, config: PreTrainedConfig, on_filled: Callable[[str], None]
 ) -> PreTrainedModel:
@@ -109,7 +111,10 @@ def _load(
     share_threads_with_torch(plan.checkpoint.cpu)
     decoder = model.base_model  # before an operator may take its place
     cpu = plan.checkpoint.cpu
-    gpus = {device: GpuResources(gpu_at(device), cpu, budget.setup) for device, budget in plan.budgets.items()}
+    gpus = {
+        device: GpuResources(gpu_at(device), cpu, budget.setup, plan.broken_signallings[device])
+        for device, budget in plan.budgets.items()
+    }
     stock_tensors = len(model.state_dict())
     device_map = {key: placement.device for key, placement in plan.placements.items()}
     loader = GGUFLoader(plan.checkpoint, device_map, plan.exact_tensors)

@@ -5,8 +5,11 @@ import json
 import pytest
 
 from ktransformers.cli.main import main
+from ktransformers.diagnostics import kernel_checks
 from ktransformers.diagnostics.kernel_checks import checks_for
 from ktransformers.errors import KTransformersError
+from ktransformers.kernels import startup
+from ktransformers.kernels.gpu import handoff
 from ktransformers.kernels.gpu.matrix import GpuMatrix
 
 
@@ -57,8 +60,28 @@ def test_kernels_that_cannot_be_launched_are_each_reported(gpu, run, monkeypatch
 
     monkeypatch.setattr(type(gpu), "launch", refuse)
     code, out = run()
-    assert (code, f"{gpu.device}:     0 of " in out) == (1, True)
+    assert (code, f"{gpu.device}:     1 of " in out) == (1, True)
     assert "FAILED linear Q4_K: RuntimeError: no kernel image is available\n" in out
+
+
+@pytest.mark.simulated
+def test_a_gpu_that_does_not_start_is_reported_as_a_load_would(gpu, run, faults, launched):
+    faults.full_cards = [0]
+    code, out = run()
+    assert (code, launched) == (1, {})
+    assert "FAILED start-up: it has no memory left. End the programs" in out
+
+
+def test_a_signalling_that_hangs_in_the_child_is_not_run(gpu, run, monkeypatch):
+    tried, checks = [], kernel_checks._gpu_checks
+    monkeypatch.setattr(startup, "prove", lambda gpu, signallings, afresh: {"flags": "it hung"} if afresh else {})
+    monkeypatch.setattr(handoff, "check_signalling", lambda gpu, cpu, way: tried.append(way))
+    monkeypatch.setattr(
+        kernel_checks, "_gpu_checks", lambda gpu: {name: each for name, each in checks(gpu).items() if "hand" in name}
+    )
+    code, out = run()
+    assert (code, sorted(tried)) == (1, ["blocking", "callbacks"])
+    assert "FAILED hand-off (flags): it hung" in out
 
 
 def test_an_old_gpu_is_described_and_left_alone(gpu, run, launched, monkeypatch):

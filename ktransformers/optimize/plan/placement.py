@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import torch
 from torch import nn
@@ -32,6 +32,7 @@ class DeviceMap:
     default: torch.device
     starts: Mapping[int, torch.device] = field(default_factory=dict)  # each applies from that layer on
     is_cpu_only: bool = False  # whatever the rules name
+    failures: Mapping[torch.device, str] = field(default_factory=dict)  # why a GPU did not start
 
     def device_of(self, key: str) -> torch.device:
         if (layer := layer_index(key)) is None:
@@ -42,21 +43,31 @@ class DeviceMap:
     def resolve(self, name: str, where: str, kwarg: str) -> torch.device:
         """The device that a rule names."""
         try:
-            return devices.CPU if self.is_cpu_only else devices.resolve(name)
+            return devices.CPU if self.is_cpu_only else devices.resolve(name, self.failures)
         except KTransformersError as error:
             raise KTransformersError(f"{where}: {kwarg}: {error}") from None
 
 
-def split_layers(layer_bytes: Sequence[int], free_bytes: Mapping[torch.device, int]) -> DeviceMap:
-    """Gives each GPU consecutive layers, in proportion to its free bytes. A GPU with none free gets no layers."""
-    first = next(iter(free_bytes))
-    gpus = [gpu for gpu in free_bytes if free_bytes[gpu] > 0]
-    if not gpus or not any(layer_bytes):
-        return DeviceMap(first)
-    scale = sum(layer_bytes) / sum(free_bytes[gpu] for gpu in gpus)
-    ends = list(accumulate(free_bytes[gpu] * scale for gpu in gpus))
-    middles = (end - size / 2 for end, size in zip(accumulate(layer_bytes), layer_bytes, strict=True))
-    return DeviceMap(first, {layer: gpus[bisect_right(ends[:-1], middle)] for layer, middle in enumerate(middles)})
+def split_layers(layer_bytes: Sequence[int], rooms: Mapping[torch.device, int]) -> list[torch.device]:
+    """Each layer's device. The GPUs get consecutive layers, in proportion to their room in bytes.
+
+    If that would overfill one, each is filled in turn, and the CPU gets the rest.
+    """
+    gpus, total = list(rooms), sum(rooms.values())
+    if total and any(layer_bytes):
+        ends = list(accumulate(room * sum(layer_bytes) / total for room in rooms.values()))
+        middles = (end - size / 2 for end, size in zip(accumulate(layer_bytes), layer_bytes, strict=True))
+        chosen = [gpus[bisect_right(ends[:-1], middle)] for middle in middles]
+        if all(sum(compress(layer_bytes, (each == gpu for each in chosen))) <= rooms[gpu] for gpu in gpus):
+            return chosen
+    chosen, left = [], dict(rooms)
+    for size in layer_bytes:
+        while gpus and left[gpus[0]] < size:
+            del gpus[0]
+        if gpus:
+            left[gpus[0]] -= size
+        chosen.append(gpus[0] if gpus else devices.CPU)
+    return chosen
 
 
 @dataclass(frozen=True)

@@ -8,25 +8,17 @@ import torch
 from transformers import PreTrainedModel
 
 from ktransformers import machine
-from ktransformers.errors import KTransformersError, format_bytes, warn
+from ktransformers.errors import KTransformersError, OptionError, format_bytes, warn
 from ktransformers.kernels import devices
 from ktransformers.kernels.cpu import native, select_cpu
-from ktransformers.kernels.devices import CPU, all_gpus, gpu_at
+from ktransformers.kernels.devices import CPU
 from ktransformers.loading.matching import match_gpu_experts, match_tensors
-from ktransformers.module_keys import layer_index
 from ktransformers.optimize.options import Options
+from ktransformers.optimize.plan.device_choice import DeviceChoice
 from ktransformers.optimize.plan.hybrid_layers import find_hybrid_layers
-from ktransformers.optimize.plan.placement import (
-    DeviceMap,
-    Placement,
-    exact_tensors,
-    is_mostly_floats,
-    place_modules,
-    router_tensors,
-    split_layers,
-)
+from ktransformers.optimize.plan.placement import Placement, exact_tensors, is_mostly_floats, router_tensors
 from ktransformers.optimize.plan.tiers import Tiers, plan_tiers
-from ktransformers.optimize.plan.vram import VramBudget, VramPlanner, check_gpu_options, fill_gpus
+from ktransformers.optimize.plan.vram import VramBudget, check_gpu_options, fill_gpus
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.optimize.rules.rule_file import SHIPPED, RuleFile
 from ktransformers.weights.files import Source
@@ -57,6 +49,8 @@ class Plan:
     node_memory: list[NodeMemory]  # empty unless NUMA nodes are in use
     exact_tensors: set[str]  # fp32 on any device
     router_tensors: set[str]  # those of them whose modules get fp32 inputs
+    fallback: str | None  # why the GPUs do less than they could, and the cure
+    broken_signallings: dict[torch.device, dict[str, str]]  # on each GPU that is used, why a kind must not run
 
     @property
     def device(self) -> torch.device:
@@ -76,32 +70,39 @@ class Plan:
         if needed > available:
             advice = _QUANTIZE if is_mostly_floats(self.placements.values()) else "Use a smaller quantization."
             sizes = f"{format_bytes(needed)} of memory on cpu, and {format_bytes(available)} is available"
-            raise KTransformersError(f"the model needs {sizes}. {advice}")
+            also = f" Note that {self.fallback}" if self.fallback else ""
+            raise KTransformersError(f"the model needs {sizes}. {advice}{also}")
 
 
 def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | InMemoryModel, options: Options) -> Plan:
     """Changes neither the model nor the options, and reads no weight."""
     checkpoint, gpu_source = _open_checkpoints(model, weights, options)
-    device_map = _device_map(model, rule_file, options)
-    placements = place_modules(model, rule_file, checkpoint, device_map)
-    if _leaves_devices_to_us(rule_file, options) and device_map.default != CPU:
-        placements = place_modules(model, rule_file, checkpoint, _auto_device_map(model, placements, options))
+    choice = DeviceChoice(model, rule_file, checkpoint, options)
+    placements = dict(choice.placements)
 
     used = dict.fromkeys(each.input_device for each in placements.values() if each.tensors)
     gpus = [device for device in used if device != CPU]
     hybrids = find_hybrid_layers(model, placements, checkpoint, gpu_source, options)
     tiers = plan_tiers(model, placements, options.fuse)
     is_chunked = not any(tiers.obstacles or [True])
-    check_gpu_options(model, hybrids, bool(gpus), options)
+    try:
+        check_gpu_options(model, hybrids, bool(gpus), options)
+    except OptionError as error:
+        if hybrids or not (cause := choice.cause()):
+            raise
+        raise OptionError(f"{error} The reason is that {cause}", error.option, error.supported) from None
     budgets = fill_gpus(model, placements, tiers.specs, hybrids, gpus, options, is_chunked)
     for budget in budgets.values():
         placements |= {layer.key: layer.place(placements[layer.key], n) for layer, n in budget.gpu_experts.items()}
 
     tiers = plan_tiers(model, placements, options.fuse)
     nodes = _plan_node_memory(placements, checkpoint.cpu.nodes)
-    plan = Plan(rule_file, checkpoint, placements, tiers, budgets, nodes, exact_tensors(model), router_tensors(model))
+    tensors, fallbacks = (exact_tensors(model), router_tensors(model)), (choice.fallback(), choice.broken_signallings)
+    plan = Plan(rule_file, checkpoint, placements, tiers, budgets, nodes, *tensors, *fallbacks)
+    if plan.fallback:
+        warn(plan.fallback)
     _warn_of_unused_rules(model, plan)
-    _warn_of_unused_gpus(plan, options)
+    _warn_of_unused_gpu_settings(plan, options)
     _warn_of_full_nodes(nodes)
     return plan
 
@@ -137,38 +138,6 @@ def _open_checkpoints(
     return checkpoint, None
 
 
-def _device_map(model: PreTrainedModel, rule_file: RuleFile, options: Options) -> DeviceMap:
-    device_map = DeviceMap(devices.resolve(options.device or devices.AUTO), is_cpu_only=options.device == "cpu")
-    starts = {
-        layer: device_map.resolve(name, rule.where, "transfer_map")
-        for rule in rule_file.rules
-        if rule.transfer_map and any(key and rule.matches(key, module) for key, module in model.named_modules())
-        for layer, name in rule.transfer_map.items()
-    }
-    return replace(device_map, starts=starts)
-
-
-def _leaves_devices_to_us(rule_file: RuleFile, options: Options) -> bool:
-    named = {name for rule in rule_file.rules for name, _ in rule.devices.values()} | {options.device or devices.AUTO}
-    return named <= {devices.AUTO, "cpu"} and not any(rule.transfer_map for rule in rule_file.rules)
-
-
-def _auto_device_map(model: PreTrainedModel, placements: dict[str, Placement], options: Options) -> DeviceMap:
-    """Splits the layers over all GPUs. If the rules keep the linear layers on the CPU, the rest is not worth a GPU."""
-    linears = [placements[key] for key, module in model.named_modules() if key and isinstance(module, torch.nn.Linear)]
-    if linears and all(placement.device == CPU for placement in linears):
-        return DeviceMap(CPU)
-    first, *others = devices.usable_gpus()
-    specs = plan_tiers(model, placements, options.fuse).specs
-    vram = VramPlanner(model, placements, specs, [], first, options, is_chunked=True)
-    budget = vram.best_budget()
-    layers = range(1 + max((layer for key in placements if (layer := layer_index(key)) is not None), default=-1))
-    sizes = [vram.layer_bytes[i] + vram.cache_bytes(i, budget.setup.cache_tokens) for i in layers]
-    free_bytes = {gpu: devices.available_memory(gpu) - budget.working for gpu in (first, *others)}
-    free_bytes[first] -= vram.layer_bytes[None]
-    return split_layers(sizes, free_bytes)
-
-
 def _warn_of_full_nodes(nodes: list[NodeMemory]) -> None:
     if sum(each.bytes for each in nodes) > devices.available_memory(CPU):  # `check_memory` refuses that
         return
@@ -180,12 +149,7 @@ def _warn_of_full_nodes(nodes: list[NodeMemory]) -> None:
             )
 
 
-def _warn_of_unused_gpus(plan: Plan, options: Options) -> None:
-    """Also warns of GPU settings that have no effect."""
-    if options.device != "cpu" and all_gpus() and not devices.usable_gpus() and not plan.budgets:
-        warn(f"{all_gpus()[0].name} is not used: {all_gpus()[0].obstacle}. Everything runs on the CPU.")
-    elif old := next((gpu_at(device) for device in plan.budgets if gpu_at(device).obstacle), None):
-        warn(f"our kernels cannot run on {old.name}: {old.obstacle}. It runs the stock modules, in bf16.")
+def _warn_of_unused_gpu_settings(plan: Plan, options: Options) -> None:
     if options.deferred_experts and set(plan.tiers.devices.values()) <= {CPU}:
         obstacle = next(iter(plan.tiers.obstacles), "")
         warn(f"deferred_experts has no effect, since all layers run as modules: {obstacle}.")

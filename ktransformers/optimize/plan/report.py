@@ -34,6 +34,7 @@ def report(plan: Plan) -> dict[str, Any]:
         "numa_nodes": [_node(memory) for memory in plan.node_memory],
         "modules": [_entry(group) for group in ordered],
         "translations": _translations(plan),
+        "fallback": plan.fallback,
         "tiers": _tiers(plan),
         "memory": {
             str(device): {"bytes": size, "available": devices.available_memory(device)}

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import torch
 
+from ktransformers.kernels import startup
 from tests.gpu.support import execution
 from tests.gpu.support.card import CARDS, DRIVER
 from tests.gpu.support.faults import FAULTS
 from tests.gpu.support.memory import PINNED
 
 IS_SIMULATED = not torch.cuda.is_available()
+prove = startup.prove  # for the tests of it. The others start no child process for a simulated GPU.
 
 
 @cache
@@ -24,6 +26,7 @@ def install():
     from tests.gpu.support import simulated_gpu
 
     simulated_gpu.install()
+    startup.prove = lambda gpu, signallings, afresh: {}
 
 
 def child_environment():
