@@ -31,6 +31,9 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON inst
             results += group
             if not as_json:
                 _print_results(group)
+        if not as_json:
+            for gpu in report.facts["gpus"]:
+                _print_rates(gpu)
     is_ok = not any(result.error for result in results)
     if as_json:
         print(json.dumps(report.facts | {"checks": list(map(asdict, results)), "ok": is_ok}, indent=2))
@@ -63,6 +66,16 @@ def _print_results(group: list["CheckResult"]) -> None:
     _print(group[0].group, f"{len(group) - len(failures)} of {len(group)} checks passed")
     for result in failures:
         terminal.write(f"{'':{_INDENT}}FAILED {result.name}: {result.error}\n")
+
+
+def _print_rates(gpu: dict[str, Any]) -> None:
+    if handoff := gpu["handoff"]:
+        times = ", ".join(
+            f"{way} {seconds * 1e6:.0f} microseconds" for way, seconds in handoff["seconds_per_layer"].items()
+        )
+        _print("Hand-off", f"{gpu['device']} would use {handoff['fastest']} (for each layer: {times})")
+    if rate := gpu["link_bytes_per_second"]:
+        _print("Link", f"{format_bytes(rate)}/s from pinned RAM to {gpu['device']}")
 
 
 def _node(node: int, cpus: str, available: int | None, share: float | None) -> str:

@@ -47,7 +47,8 @@ class SystemReport:
         yield self._setup
         if supported := self.facts["kernels"]["supported"]:
             yield from (_run_group(isa, isa, {}) for isa in supported)
-            yield from (_check_gpu(gpu) for gpu in self._gpus if not gpu.obstacle)
+            described = zip(self._gpus, self.facts["gpus"], strict=True)
+            yield from (_check_gpu(gpu, facts) for gpu, facts in described if not gpu.obstacle)
 
     def _probe(self, name: str, probe: Callable[[], _T]) -> _T | None:
         value, error = attempt(probe)
@@ -62,6 +63,8 @@ class SystemReport:
             "capability": "{}.{}".format(*gpu.capability),
             "memory": {"total": gpu.total_memory, "available": self._probe(f"{gpu.device}'s memory", available)},
             "obstacle": gpu.obstacle,
+            "handoff": None,  # this and the next are measured once the GPU has been checked
+            "link_bytes_per_second": None,
         }
 
 
@@ -72,14 +75,31 @@ def _find_gpus() -> list[Any]:
     return list(devices.all_gpus())
 
 
-def _check_gpu(gpu: Any) -> list[CheckResult]:
+def _check_gpu(gpu: Any, facts: dict[str, Any]) -> list[CheckResult]:
     """Starts it as a load would, but trusts no earlier proof. What hangs in the child process is not run here."""
+    from ktransformers.kernels import startup
+    from ktransformers.kernels.gpu.streaming import link_rate
+
     group = str(gpu.device)
-    broken, error = attempt(lambda: import_module("ktransformers.kernels.startup").start(gpu, afresh=True))
+    broken, error = attempt(lambda: startup.start(gpu, afresh=True))
     started = CheckResult(group, "start-up", error)
     if broken is None:
         return [started]
-    return [started, *_run_group(group, gpu, {f"hand-off ({way})": reason for way, reason in broken.items()})]
+    results = _run_group(group, gpu, {f"hand-off ({way})": reason for way, reason in broken.items()})
+    facts["handoff"] = attempt(lambda: _time_handoff(gpu, {each.name for each in results if not each.error}))[0]
+    facts["link_bytes_per_second"] = attempt(lambda: link_rate(gpu))[0]
+    return [started, *results]
+
+
+def _time_handoff(gpu: Any, passed: set[str]) -> dict[str, Any] | None:
+    from ktransformers.kernels.cpu import select_cpu
+    from ktransformers.kernels.gpu import handoff
+
+    ways = [way for way in handoff.SIGNALLINGS if way != "blocking" and f"hand-off ({way})" in passed]
+    if not ways:
+        return None
+    seconds = handoff.time_signallings(gpu, select_cpu(), ways)
+    return {"fastest": handoff.fastest(seconds), "seconds_per_layer": seconds}
 
 
 def _run_group(group: str, isa_or_gpu: Any, known_errors: Mapping[str, str]) -> list[CheckResult]:

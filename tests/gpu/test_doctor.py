@@ -1,6 +1,7 @@
 """`ktransformers doctor` with a GPU."""
 
 import json
+import re
 
 import pytest
 
@@ -11,6 +12,7 @@ from ktransformers.errors import KTransformersError
 from ktransformers.kernels import startup
 from ktransformers.kernels.gpu import handoff
 from ktransformers.kernels.gpu.matrix import GpuMatrix
+from tests.gpu.support.fallbacks import drop_contexts
 
 
 @pytest.fixture
@@ -66,6 +68,7 @@ def test_kernels_that_cannot_be_launched_are_each_reported(gpu, run, monkeypatch
 
 @pytest.mark.simulated
 def test_a_gpu_that_does_not_start_is_reported_as_a_load_would(gpu, run, faults, launched):
+    drop_contexts()
     faults.full_cards = [0]
     code, out = run()
     assert (code, launched) == (1, {})
@@ -82,6 +85,8 @@ def test_a_signalling_that_hangs_in_the_child_is_not_run(gpu, run, monkeypatch):
     code, out = run()
     assert (code, sorted(tried)) == (1, ["blocking", "callbacks"])
     assert "FAILED hand-off (flags): it hung" in out
+    assert re.search(r"would use callbacks \(for each layer: callbacks \d+ microseconds\)", out)
+    assert re.search(r"Link: +[\d.]+ GB/s from pinned RAM", out)
 
 
 def test_an_old_gpu_is_described_and_left_alone(gpu, run, launched, monkeypatch):
