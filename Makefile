@@ -1,5 +1,7 @@
-PYTHON ?= python3
 BIN := .venv/bin
+# The one that is named, or else the project's own, or else the one on PATH.
+FOUND_PYTHON := $(or $(PYTHON),$(wildcard $(BIN)/python),python3)
+PYTHON ?= python3
 # Idle OpenMP threads would spin on the cores that the other processes need.
 # Files go in the order of their names. By their numbers of tests, the long builds would be last and alone.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
@@ -11,7 +13,7 @@ CPP := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat test test-cpu test-gpu test-full test-oldest lint format bench gpu
+.PHONY: chat test test-cpu test-gpu test-full test-oldest lint format bench gpu gpu-wheels
 
 # make chat ARGS="model.gguf --threads 8"
 chat: .venv/installed
@@ -50,8 +52,17 @@ format: .venv/installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
 
-gpu: .venv/installed-dev
-	PATH=$(abspath $(BIN)):$$PATH benchmarks/gpu.sh
+# It installs and downloads nothing. make gpu ARGS="tests handoff --minutes 30", or ARGS=--help
+gpu:
+	@$(FOUND_PYTHON) -m benchmarks.gpu $(ARGS)
+
+# On a machine with a network, for one without: make gpu-wheels FOR_PYTHON=3.12
+# The dependencies of the last three are torch, numpy and the like, which that machine has.
+DOWNLOAD = $(FOUND_PYTHON) -m pip download -q --dest wheels --only-binary :all: $(FOR_PYTHON:%=--python-version %)
+gpu-wheels:
+	rm -f wheels/*.whl
+	$(DOWNLOAD) -r benchmarks/gpu/wheels.txt
+	$(DOWNLOAD) --no-deps accelerate compressed-tensors gguf
 
 # make bench TEXT=wiki.test.raw MODELS="qwen3moe experts-Q2_K" ARGS="--llama-bench ik 'path/llama-bench -rtr 1'"
 TEXT ?= LICENSE

@@ -12,7 +12,6 @@ import numpy as np
 
 from tests.support.gguf_writer import Contents
 
-HIDDEN = 2048
 VOCABULARY = 49216  # cut down with the layers, so that the head keeps about its share of a token's bytes
 POOL_PIECES = 4096
 
@@ -26,44 +25,66 @@ class Tensor(NamedTuple):
     mean: float = 0
 
 
-def qwen3moe(layers: int, expert_type: str | None = None) -> Contents:
-    keys = {
+class Sizes(NamedTuple):
+    hidden: int
+    heads: int
+    dense_width: int
+    experts: int
+    active_experts: int
+    expert_width: int
+    shared_experts: int = 1
+    query_rank: int = 256
+    vocabulary: int = VOCABULARY
+
+    def keys(self) -> dict[str, int]:
+        return {
+            "feed_forward_length": self.dense_width,
+            "attention.head_count": self.heads,
+            "expert_count": self.experts,
+            "expert_used_count": self.active_experts,
+            "expert_feed_forward_length": self.expert_width,
+        }
+
+
+QWEN3_30B = Sizes(2048, 32, 6144, experts=128, active_experts=8, expert_width=768)
+DEEPSEEK_V2_LITE = Sizes(2048, 16, 11264, 64, active_experts=6, expert_width=1408, shared_experts=2, query_rank=768)
+DEEPSEEK_V3 = Sizes(7168, 128, 18432, experts=256, active_experts=8, expert_width=2048, query_rank=1536)
+
+
+def qwen3moe(layers: int, expert_type: str | None = None, sizes: Sizes = QWEN3_30B) -> Contents:
+    hidden, heads = sizes.hidden, sizes.heads
+    keys = sizes.keys() | {
         "context_length": 40960,
-        "feed_forward_length": 6144,
-        "attention.head_count": 32,
         "attention.head_count_kv": 4,
         "attention.key_length": 128,
         "attention.value_length": 128,
         "rope.freq_base": 1e6,
-        "expert_count": 128,
-        "expert_used_count": 8,
-        "expert_feed_forward_length": 768,
     }
 
     def layer(index: int) -> dict[str, Tensor]:
         rich = "Q4_K" if index % 2 else "Q6_K"
         return {
-            "attn_q": Tensor("Q4_K", (32 * 128, HIDDEN)),
-            "attn_k": Tensor("Q4_K", (4 * 128, HIDDEN)),
-            "attn_v": Tensor(rich, (4 * 128, HIDDEN)),
-            "attn_output": Tensor("Q4_K", (HIDDEN, 32 * 128)),
+            "attn_q": Tensor("Q4_K", (heads * 128, hidden)),
+            "attn_k": Tensor("Q4_K", (4 * 128, hidden)),
+            "attn_v": Tensor(rich, (4 * 128, hidden)),
+            "attn_output": Tensor("Q4_K", (hidden, heads * 128)),
             "attn_q_norm": _norm(128),
             "attn_k_norm": _norm(128),
-            "ffn_gate_inp": Tensor("F32", (128, HIDDEN)),
-            **_mlp("_exps", (128,), 768, expert_type or "Q4_K", expert_type or rich),
+            "ffn_gate_inp": Tensor("F32", (sizes.experts, hidden)),
+            **_mlp("_exps", (sizes.experts,), sizes.expert_width, hidden, expert_type or "Q4_K", expert_type or rich),
         }
 
-    return _model("qwen3moe", keys, [layer(index) for index in range(layers)])
+    return _model("qwen3moe", keys, [layer(index) for index in range(layers)], sizes)
 
 
-def deepseek2(layers: int) -> Contents:
-    keys = {
+def deepseek2(layers: int, sizes: Sizes = DEEPSEEK_V2_LITE) -> Contents:
+    """DeepSeek-V3's layers, of which the first is dense."""
+    hidden, heads, rank, width = sizes.hidden, sizes.heads, sizes.query_rank, sizes.expert_width
+    keys = sizes.keys() | {
         "context_length": 32768,
-        "feed_forward_length": 11264,
         "leading_dense_block_count": 1,
-        "attention.head_count": 16,
         "attention.head_count_kv": 1,
-        "attention.q_lora_rank": 768,
+        "attention.q_lora_rank": rank,
         "attention.kv_lora_rank": 512,
         "attention.key_length": 576,
         "attention.value_length": 512,
@@ -71,69 +92,35 @@ def deepseek2(layers: int) -> Contents:
         "attention.value_length_mla": 128,
         "rope.dimension_count": 64,
         "rope.freq_base": 5e4,
-        "expert_count": 64,
-        "expert_used_count": 6,
-        "expert_feed_forward_length": 1408,
-        "expert_shared_count": 2,
+        "expert_shared_count": sizes.shared_experts,
         "expert_weights_scale": 2.446,
         "expert_weights_norm": True,
         "expert_gating_func": int(gguf.ExpertGatingFuncType.SIGMOID),
     }
     attention = {
-        "attn_q_a": Tensor("Q4_K", (768, HIDDEN)),
-        "attn_q_a_norm": _norm(768),
-        "attn_q_b": Tensor("Q4_K", (16 * 192, 768)),
-        "attn_kv_a_mqa": Tensor("Q4_K", (576, HIDDEN)),
-        "attn_kv_a_norm": _norm(512),
-        "attn_k_b": Tensor("Q5_0", (16, 512, 128)),
-        "attn_v_b": Tensor("Q4_K", (16, 128, 512)),
-        "attn_output": Tensor("Q4_K", (HIDDEN, 16 * 128)),
-    }
-
-    def feed_forward(index: int) -> dict[str, Tensor]:
-        if index == 0:
-            return _mlp("", (), 11264, "Q4_K", "Q6_K")
-        return {
-            "ffn_gate_inp": Tensor("F32", (64, HIDDEN)),
-            "exp_probs_b.bias": Tensor("F32", (64,)),
-            **_mlp("_shexp", (), 2 * 1408, "Q4_K", "Q6_K"),
-            # 1408 is no multiple of 256, so llama.cpp's quantizer falls back to blocks of 32.
-            **_mlp("_exps", (64,), 1408, "Q4_K", "Q5_0" if index % 2 else "Q8_0"),
-        }
-
-    return _model("deepseek2", keys, [attention | feed_forward(index) for index in range(layers)])
-
-
-def deepseek_v3(moe_layers: int, experts: int) -> Contents:
-    """DeepSeek-V3's own widths, in the types of Q4_K_M."""
-    hidden, heads, small = 7168, 128, deepseek2(2)
-    keys = small.keys | {
-        "feed_forward_length": 18432,
-        "attention.head_count": heads,
-        "attention.q_lora_rank": 1536,
-        "expert_count": experts,
-        "expert_used_count": 8,
-        "expert_feed_forward_length": 2048,
-        "expert_shared_count": 1,
-    }
-    attention = {
-        "attn_q_a": Tensor("Q4_K", (1536, hidden)),
-        "attn_q_a_norm": _norm(1536),
-        "attn_q_b": Tensor("Q4_K", (heads * 192, 1536)),
+        "attn_q_a": Tensor("Q4_K", (rank, hidden)),
+        "attn_q_a_norm": _norm(rank),
+        "attn_q_b": Tensor("Q4_K", (heads * 192, rank)),
         "attn_kv_a_mqa": Tensor("Q4_K", (576, hidden)),
         "attn_kv_a_norm": _norm(512),
         "attn_k_b": Tensor("Q5_0", (heads, 512, 128)),
         "attn_v_b": Tensor("Q4_K", (heads, 128, 512)),
         "attn_output": Tensor("Q4_K", (hidden, heads * 128)),
     }
-    sparse = {
-        "ffn_gate_inp": Tensor("F32", (experts, hidden)),
-        "exp_probs_b.bias": Tensor("F32", (experts,)),
-        **_mlp("_shexp", (), 2048, "Q4_K", "Q6_K", hidden),
-        **_mlp("_exps", (experts,), 2048, "Q4_K", "Q6_K", hidden),
-    }
-    layers = [attention | _mlp("", (), 18432, "Q4_K", "Q6_K", hidden)] + [attention | sparse] * moe_layers
-    return _model("deepseek2", keys, layers, hidden)
+
+    def feed_forward(index: int) -> dict[str, Tensor]:
+        if index == 0:
+            return _mlp("", (), sizes.dense_width, hidden, "Q4_K", "Q6_K")
+        # V2-Lite's 1408 is no multiple of 256, so llama.cpp's quantizer falls back to blocks of 32.
+        down_type = "Q6_K" if width % 256 == 0 else "Q5_0" if index % 2 else "Q8_0"
+        return {
+            "ffn_gate_inp": Tensor("F32", (sizes.experts, hidden)),
+            "exp_probs_b.bias": Tensor("F32", (sizes.experts,)),
+            **_mlp("_shexp", (), sizes.shared_experts * width, hidden, "Q4_K", "Q6_K"),
+            **_mlp("_exps", (sizes.experts,), width, hidden, "Q4_K", down_type),
+        }
+
+    return _model("deepseek2", keys, [attention | feed_forward(index) for index in range(layers)], sizes)
 
 
 def write(model: Contents, path: Path, pool: Pool | None = None) -> None:
@@ -151,11 +138,12 @@ def write(model: Contents, path: Path, pool: Pool | None = None) -> None:
     writer.close()
 
 
-def _model(architecture: str, keys: dict, layers: list[dict[str, Tensor]], hidden: int = HIDDEN) -> Contents:
+def _model(architecture: str, keys: dict, layers: list[dict[str, Tensor]], sizes: Sizes) -> Contents:
+    hidden, vocabulary = sizes.hidden, sizes.vocabulary
     tensors = {
         # Large embeddings keep tokens distinct through the layers, so routing stays spread out.
-        "token_embd": Tensor("Q4_K", (VOCABULARY, hidden), deviation=4),
-        "output": Tensor("Q6_K", (VOCABULARY, hidden)),
+        "token_embd": Tensor("Q4_K", (vocabulary, hidden), deviation=4),
+        "output": Tensor("Q6_K", (vocabulary, hidden)),
         "output_norm": _norm(hidden),
     }
     norms = {"attn_norm": _norm(hidden), "ffn_norm": _norm(hidden)}
@@ -164,7 +152,7 @@ def _model(architecture: str, keys: dict, layers: list[dict[str, Tensor]], hidde
     common = {
         "block_count": len(layers),
         "embedding_length": hidden,
-        "vocab_size": VOCABULARY,
+        "vocab_size": vocabulary,
         "attention.layer_norm_rms_epsilon": 1e-6,
     }
     named = {name if name.endswith(".bias") else f"{name}.weight": tensor for name, tensor in tensors.items()}
@@ -176,7 +164,7 @@ def _norm(width: int) -> Tensor:
 
 
 def _mlp(
-    suffix: str, experts: tuple[int, ...], width: int, up_type: str, down_type: str, hidden: int = HIDDEN
+    suffix: str, experts: tuple[int, ...], width: int, hidden: int, up_type: str, down_type: str
 ) -> dict[str, Tensor]:
     up, down = Tensor(up_type, (*experts, width, hidden)), Tensor(down_type, (*experts, hidden, width))
     return {f"ffn_gate{suffix}": up, f"ffn_up{suffix}": up, f"ffn_down{suffix}": down}
@@ -185,7 +173,7 @@ def _mlp(
 def _draw(tensor: Tensor, random: np.random.Generator, pool: Pool) -> np.ndarray:
     """Quantizing billions of weights would take hours, so their blocks come from a pool."""
     kind = gguf.GGMLQuantizationType[tensor.type]
-    columns = max(gguf.GGML_QUANT_SIZES[kind][0], 32)
+    columns = max(gguf.GGML_QUANT_SIZES[kind][0], min(32, tensor.shape[-1]))
     picks = random.integers(POOL_PIECES, size=math.prod(tensor.shape) // columns)
     return pool(kind, columns, tensor.mean, tensor.deviation).take(picks, axis=0)
 

@@ -1,0 +1,47 @@
+"""Drops CUDA graphs while others live on, whose replays must not read memory that went with those."""
+
+import gc
+from functools import cache, partial
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+
+from benchmarks.gpu import models
+from benchmarks.gpu.context import Cases, Context
+from ktransformers.kernels.self_check import require_close
+
+# Batches are padded to eight sizes, and eight graphs are kept. So 17 drops the first graph, and 18 captures after that.
+BATCH_SIZES = [*range(1, 10), 13, 17, 18]
+TOLERANCE = 0.03
+
+
+def cases(context: Context) -> Cases:
+    model = models.DEEPSEEK.shortened().scaled(context)  # MLA's graphs call cuBLAS, which keeps a workspace
+    options = {"gpu_experts": model.sizes.experts // 2, "max_context": 4096, "threads": models.SHARING_THREADS}
+    load = partial(models.load, context, model, **options)
+    first, (sizes, again) = cache(load), context.size((BATCH_SIZES, 8), ([1], 1))
+
+    def outlive() -> None:
+        second = load()
+        check_decode(context, second, 1)
+        first.cache_clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+        check_decode(context, second, 1)
+
+    def check(size: int) -> None:
+        check_decode(context, first(), size)
+
+    return {
+        **{f"batch {size}": partial(check, size) for size in sizes},
+        f"batch {again} again": partial(check, again),
+        "a second model outlives the first": outlive,
+    }
+
+
+@torch.no_grad()
+def check_decode(context: Context, model: PreTrainedModel, batch: int) -> None:
+    """Against a prefill of the same tokens, which uses no graph."""
+    ids, kv_cache = models.random_ids(model, batch, context.size(5, 2)), DynamicCache(config=model.config)
+    decoded = [model(piece, past_key_values=kv_cache).logits for piece in ids.split(1, dim=1)]
+    require_close("the decode", torch.cat(decoded, dim=1), model(ids).logits, TOLERANCE, "median row")
