@@ -5,7 +5,10 @@ PYTHON ?= python3
 # Idle OpenMP threads would spin on the cores that the other processes need.
 # Files go in the order of their names. By their numbers of tests, the long builds would be last and alone.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-GPU_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal tests/gpu
+ONE_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
+GPU_PYTEST := $(ONE_PYTEST) -n auto --maxprocesses 8 --dist worksteal tests/gpu
+RUN_PTX := CUDA_VISIBLE_DEVICES= SIMULATE_PTX=1
+NEWEST_TRITON := PYTHONPATH=$(abspath .venv/triton-3.8)
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CPP := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.h')
 
@@ -13,7 +16,7 @@ CPP := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat test test-cpu test-gpu test-full test-oldest lint format bench gpu gpu-wheels
+.PHONY: chat test test-cpu test-gpu test-compiled test-full test-oldest lint format bench gpu gpu-wheels
 
 # make chat ARGS="model.gguf --threads 8"
 chat: .venv/installed
@@ -24,14 +27,24 @@ test: test-cpu test-gpu
 test-cpu: .venv/installed-dev .venv/llama.cpp
 	$(PYTEST) $(ARGS)
 
-# These need a process of their own. Without a GPU they simulate one.
+# `make gpu` on a simulated GPU. OFFLINE is a command to run it under.
 test-gpu: .venv/installed-dev .venv/flashinfer
-	$(GPU_PYTEST) $(GPU_ARGS)
+	$(OFFLINE) $(MAKE) --no-print-directory gpu PYTHON=$(BIN)/python \
+		ARGS='--simulate --minutes 60 --output .venv/gpu-report.md -- $(GPU_ARGS)'
 
-test-full: .venv/installed-bench .venv/flashinfer .venv/llama.cpp lint
+# Every kernel's compiled code, run on the CPU. Each is one process, whose last test checks that none was left out.
+test-compiled: .venv/installed-dev .venv/triton-3.8
+	$(RUN_PTX) $(ONE_PYTEST) @tests/gpu/compiled/selection.txt $(GPU_ARGS)
+	$(RUN_PTX) $(NEWEST_TRITON) $(ONE_PYTEST) @tests/gpu/compiled/selection.txt $(GPU_ARGS)
+	$(NEWEST_TRITON) $(ONE_PYTEST) tests/gpu/test_compilation.py tests/gpu/test_simulation.py $(GPU_ARGS)
+
+test-full: .venv/installed-bench .venv/flashinfer .venv/llama.cpp lint test-gpu test-compiled
 	$(MAKE) test-oldest OLDEST_TESTS='tests --ignore tests/kernels'
 	$(PYTEST) --full $(ARGS)
 	$(GPU_PYTEST) --full $(GPU_ARGS)
+	$(NEWEST_TRITON) $(GPU_PYTEST) --full $(GPU_ARGS)
+	$(RUN_PTX) $(GPU_PYTEST) --full --ignore tests/gpu/test_compilation.py $(GPU_ARGS)
+	$(RUN_PTX) $(NEWEST_TRITON) $(GPU_PYTEST) --full --ignore tests/gpu/test_compilation.py $(GPU_ARGS)
 
 # The oldest supported transformers, laid over the environment's own, for the code that is closest to it.
 OLDEST_TESTS ?= tests/runtime tests/engine/test_models.py tests/families/test_families.py \
@@ -107,6 +120,10 @@ $(BIN)/pip:
 	tar -xzf $@.part/*.tar.gz -C $@.part
 	mv $@.part/*/vendor/llama.cpp $@
 	rm -rf $@.part
+
+# The Triton that torch 2.14 ships, laid over the environment's own.
+.venv/triton-3.8: | $(BIN)/pip
+	$(INSTALL) --no-deps --target $@ triton==3.8.0
 
 .venv/oldest: | $(BIN)/pip
 	$(INSTALL) --target $@ 'transformers==5.17.*'

@@ -100,15 +100,8 @@ def _remaining_tests(name: str, settings: Settings) -> list[str]:
 
 def _warm_up(name: str, function: str) -> Step:
     about = f"compiles the kernels of {name} beside the tests, and runs whenever {name} does"
-    return Step(
-        f"warm-up-{name}",
-        about,
-        _cases(function, "--warm-up"),
-        90,
-        is_for_real_gpus=True,
-        may_be_cut_off=True,
-        prepares=name,
-    )
+    command = _cases(function, "--warm-up")
+    return Step(f"warm-up-{name}", about, command, 90, is_for_real_gpus=True, may_be_cut_off=True, prepares=name)
 
 
 # The steps of a stage run side by side, so whatever is timed has a stage to itself. Triton compiles one kernel at a
