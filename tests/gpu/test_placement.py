@@ -274,7 +274,7 @@ def test_deepseek_v3_fits_24_gb_with_a_context_of_32k(gpu, free, tmp_path, no_re
     assert layer_devices(plan) == [gpu.device] * 61
     assert len(counts := gpu_counts(plan)) == 58 and max(counts) - min(counts) <= 1  # no whole layer fits
     estimate = estimate_decode(model, plan)
-    assert (next(iter(estimate.parts)), estimate.parts["launches"]) == ("ram", pytest.approx(61 * 19 * 2.5e-6))
+    assert (next(iter(estimate.parts)), estimate.parts["launches"]) == ("ram", pytest.approx(61 * 18 * 2.5e-6))
 
 
 @pytest.mark.full

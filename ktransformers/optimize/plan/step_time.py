@@ -26,7 +26,7 @@ from ktransformers.optimize.plan.placement import Placement
 # No GPU has confirmed these. `plan` prints those that its estimate uses.
 ASSUMED_HANDOFF_SECONDS = 50e-6  # to the CPU and back, without the experts' own time
 ASSUMED_LAUNCH_SECONDS = 2.5e-6  # of a kernel in a CUDA graph, without its reading
-ASSUMED_GQA_LAUNCHES, ASSUMED_MLA_LAUNCHES = 12, 19  # in a layer
+ASSUMED_GQA_LAUNCHES, ASSUMED_MLA_LAUNCHES = 12, 18  # in a layer
 ASSUMED_VRAM_EFFICIENCY = 0.75  # the share of the card's peak bandwidth that our kernels reach
 _ASSUMED_VRAM_PEAK = 500e9  # of a card whose driver reports none
 ASSUMED_PYTHON_SECONDS = 1.7e-3  # of `generate`, for each token

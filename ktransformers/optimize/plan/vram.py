@@ -131,8 +131,7 @@ class VramPlanner:
         options, context = self._options, -(-context // BLOCK_SIZE) * BLOCK_SIZE
         streamed = [layer for layer, count in gpu_experts.items() if layer.is_streamed(count)]
         buffer = max((layer.stream_buffer_bytes() for layer in streamed), default=0)
-        # A prompt is cut into even chunks, so one of half the size must still be long enough to be streamed.
-        least = 2 * (options.gpu_prefill_threshold or _CHUNKS[-1]) if streamed else 0
+        least = (options.gpu_prefill_threshold or 2 * _CHUNKS[-1]) if streamed else 0  # for streaming to be worth it
         chunk = max(min(chunk, max(context, _CHUNKS[-1])), least)
         whole_prompt = 3 * 2 * self._hidden_size * context  # its embeddings, and the results before and after the norm
         in_flight = min(chunk, context) if self._is_chunked else context * 3 // 2
