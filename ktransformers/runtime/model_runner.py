@@ -287,7 +287,7 @@ def twin_of(module: nn.Module, **replacements: Any) -> Any:
     """It shares the module's hooks, and all children but those."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), **replacements)
-    vars(twin).pop("_call_impl", None)  # the cache guard, which would call the original
+    vars(twin).pop("_call_impl", None)  # our guards, which would call the original
     if vars(twin).get("forward") is vars(twin).get("_guarded_forward"):
         vars(twin).pop("forward", None)
     return twin
