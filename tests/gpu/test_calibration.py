@@ -126,9 +126,8 @@ class TestAtLoad:
         assert thresholds(load(qwen)[1]) == [first_win(8, 1, 3e-4)] * 2
         assert {*timed[0].args[2].flat} == {0, 2, 4, 7}
 
-    def test_memory_that_is_not_pinned_is_timed_as_it_is(self, qwen, machine, faults, monkeypatch):
+    def test_memory_that_is_not_pinned_is_timed_as_it_is(self, qwen, machine, faults):
         machine(1e-3)
-        monkeypatch.setattr(torch.cuda.CUDAGraph, "last_nodes", ())
         faults.pin_quota = 2**20 + 1_100_000  # for the mailbox and one layer
         with pytest.warns(KTransformersWarning, match="not pinned"):
             found = load(qwen)[1]

@@ -227,6 +227,16 @@ def test_an_exception_between_submit_and_wait_leaves_nothing_behind(gpu, handoff
     stack.check_both_ways()
 
 
+@pytest.mark.simulated
+@with_a_worker
+def test_a_job_that_is_not_waited_for_leaves_no_request_on_its_way(gpu, handoff):
+    """It would start the next job before that is posted."""
+    with pytest.raises(ZeroDivisionError), handoff.session():
+        Stack(handoff).submit(0)
+        raise ZeroDivisionError
+    assert not any(stream.pending for stream in gpu.card.streams)
+
+
 def test_misuse_is_refused(handoff):
     stack = Stack(handoff)
     hidden, ids, weights = stack.inputs[0]

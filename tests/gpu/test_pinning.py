@@ -24,12 +24,6 @@ DEEPSEEK, QWEN = (7168, 8), (2048, 8)  # the hidden size, and the experts that a
 MAILBOX, LAYER = 2048 * (6 * 64 + 8 * 2), 8 * 3 * 32 * 64 * 4
 
 
-@pytest.fixture(autouse=True)
-def quota(monkeypatch):
-    """The last test's graph must not give its mailbox back in this one."""
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "last_nodes", ())
-
-
 def load(saved, rules=None, **options):
     """The model, what each of its GPUs has chosen, and the warnings."""
     options = {"device": "cuda", "gpu_experts": 0, "max_context": 2048, "gpu_prefill_threshold": 6} | options

@@ -59,8 +59,8 @@ def _prepare_streaming(layers: Layers, top_k: int, progress_bar: ProgressBar) ->
         rate = resources.calibration.copy_rate = copy_rate(resources.gpu, timed.streamed_bytes[0], timed.cpu_ids)
         for layer in layers[resources]:
             threshold = costs[layer].threshold(rate, setup.chunk_tokens)
-            if setup.refreshes_experts:  # it was asked for, and only streamed prompts can do it
-                threshold = min(threshold or setup.chunk_tokens, setup.chunk_tokens // 2)
+            if setup.refreshes_experts and not threshold:  # it was asked for, and only streamed prompts can do it
+                threshold = min(setup.chunk_tokens, setup.cache_tokens) // 2
             layer.prefill_threshold = threshold
 
     def decide_pinned(resources: GpuResources) -> bool:
