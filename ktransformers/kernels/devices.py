@@ -96,6 +96,7 @@ def available_memory(device: torch.device) -> int:
     """Makes no context, and so only estimates it for a GPU that has none yet."""
     if device == CPU:
         return machine.available_memory()
+    torch.cuda.init()  # in a forked process, it says why nothing else will work
     if (gpu := gpu_at(device)).has_context():
         return gpu.free_memory()
     unused = driver.unused_memory(gpu)

@@ -19,14 +19,15 @@ from ktransformers.errors import OptionError
 from ktransformers.kernels import devices, startup
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu import driver
-from ktransformers.optimize.optimize import plan_model
+from ktransformers.optimize.optimize import plan_model, plan_pretrained
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.placement import split_layers
 from tests.gpu.support import rig
 from tests.gpu.support.fallbacks import assert_generates, assert_runs_on_the_cpu, drop_contexts, one_warning
 from tests.gpu.support.models import loaded
+from tests.gpu.test_fork import in_a_fork
 from tests.optimize.test_rules import rule
-from tests.support import tiny
+from tests.support import sparse, tiny
 
 GIB = 1 << 30
 OLD_DRIVER = "driver is too old for this torch: it supports only CUDA 12.8. Update the driver"
@@ -168,6 +169,11 @@ class TestContexts:
         faults.full_cards = [0, 1]
         assert_runs_on_the_cpu(qwen, r"^sim:0 \(Simulated GPU\) and sim:1 .* are not used: it has no memory left")
 
+    @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+    def test_a_forked_process_gets_the_cpu(self, gpu, qwen):
+        gpu.free_memory()
+        in_a_fork(lambda: assert_runs_on_the_cpu(qwen, "before this process was forked. Use multiprocessing's `spawn`"))
+
     def test_a_context_that_has_died_gives_the_cpu(self, one_gpu, qwen):
         one_gpu.free_memory()
         one_gpu.card.kill()
@@ -213,6 +219,18 @@ class TestACardThatIsTooFull:
             plan = planned(moe, max_context=self.CONTEXT)
         plan.check_memory()
         assert list(plan.tiers.devices.values()) == [two_gpus[0].device, *[two_gpus[1].device] * 2, CPU]
+
+    @pytest.mark.full
+    def test_holds_as_many_of_deepseek_v3s_layers_as_it_can(self, one_gpu, tmp_path, no_reads):
+        path, counts = sparse.write_deepseek_v3(tmp_path / "v3.gguf"), []
+        for gibibytes in (5, 8, 11):
+            one_gpu.free_bytes = gibibytes * GIB
+            with one_warning("of the 61 layers"):
+                plan = plan_pretrained(path, None, None, Options())[1]
+            [budget] = plan.budgets.values()
+            counts.append(list(plan.tiers.devices.values()).count(one_gpu.device))
+            assert 0 <= budget.available - budget.total < GIB / 2
+        assert 0 < counts[0] < counts[1] < counts[2] < 61
 
     @pytest.mark.parametrize("options", [{"device": "cuda"}, {"gpu_experts": 2}])
     def test_refuses_what_is_named(self, one_gpu, moe, options):
