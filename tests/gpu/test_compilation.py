@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported architecture, fits its shared memory and spills no registers."""
+"""Every kernel compiles for every supported architecture, fits its shared memory, spills nothing and launches."""
 
 import importlib
 import inspect
@@ -17,6 +17,7 @@ from tests.gpu.support.compilation import (
     name_kernels,
     product_kernels,
 )
+from tests.gpu.support.launcher import launch_kernels
 
 pytestmark = pytest.mark.simulated
 
@@ -32,13 +33,14 @@ def all_workloads():
                 yield f"{found.name}.{name}", function
 
 
-def cases():
-    for name, workload in all_workloads():
-        for architecture in ARCHITECTURES:
-            is_full = getattr(workload, "full", False) or architecture not in ALWAYS_CHECKED
-            yield pytest.param(
-                workload, architecture, id=f"{name}-sm_{architecture}", marks=[pytest.mark.full] * is_full
-            )
+WORKLOADS = [
+    pytest.param(workload, id=name, marks=[pytest.mark.full] * getattr(workload, "full", False))
+    for name, workload in all_workloads()
+]
+TARGETS = [
+    pytest.param(architecture, id=f"sm_{architecture}", marks=[pytest.mark.full] * (architecture not in ALWAYS_CHECKED))
+    for architecture in ARCHITECTURES
+]
 
 
 @pytest.fixture(scope="module")
@@ -47,13 +49,22 @@ def apart():
         yield lambda *call: process.submit(*call).result()
 
 
-@pytest.mark.parametrize(("workload", "architecture"), list(cases()))
+@pytest.mark.parametrize("architecture", TARGETS)
+@pytest.mark.parametrize("workload", WORKLOADS)
 def test_kernels_fit(apart, workload, architecture):
     kernels = apart(compile_kernels, workload, architecture)
     print(*kernels, sep="\n")
     shared_limit, _ = ARCHITECTURES[architecture]
     assert kernels
     assert [kernel for kernel in kernels if kernel.shared_bytes > shared_limit or kernel.spilled_bytes] == []
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_tritons_launcher_passes_the_arguments(apart, workload):
+    launches = apart(launch_kernels, workload)
+    assert launches
+    for name, given, expected in launches:
+        assert given == expected, name
 
 
 def test_every_kernel_has_a_workload(apart):

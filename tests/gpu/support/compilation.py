@@ -61,7 +61,7 @@ class _AbsentGpu(Gpu):
 
     def launch(self, kernel, grid, *args, **constants):
         assert all(size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=False)), f"the grid is {grid}"
-        self._on_launch(kernel, args, constants)
+        self._on_launch(kernel, grid, args, constants)
 
     def free_memory(self):
         return self.total_memory
@@ -85,7 +85,7 @@ class _AbsentGpu(Gpu):
         pass
 
 
-def _run(workload, architecture, on_launch):
+def run_workload(workload, architecture, on_launch):
     gpu = _AbsentGpu(architecture, on_launch)
     devices._installed = lambda: [gpu]
     workload(gpu)
@@ -108,12 +108,12 @@ def compile_kernels(workload, architecture):
     triton.runtime.driver.set_active(Driver(architecture))
     compiled = {}
 
-    def compile_kernel(kernel, args, constants):
-        binary = kernel.warmup(*args, grid=(1,), **constants)
+    def compile_kernel(kernel, grid, args, constants):
+        binary = kernel.warmup(*args, grid=grid, **constants)
         if binary.hash not in compiled:
             compiled[binary.hash] = _describe(binary, constants)
 
-    _run(workload, architecture, compile_kernel)
+    run_workload(workload, architecture, compile_kernel)
     return list(compiled.values())
 
 
@@ -135,7 +135,7 @@ def product_kernels():
 def name_kernels(workload, architecture):
     """The full names of the kernels that it launches."""
     names = set()
-    _run(workload, architecture, lambda kernel, *_: names.add(full_name(kernel)))
+    run_workload(workload, architecture, lambda kernel, *_: names.add(full_name(kernel)))
     return names
 
 

@@ -2,6 +2,7 @@ import torch
 
 from ktransformers.kernels.gpu.attention import BLOCK_SIZE, DecodeMetadata, GroupedShape, LatentShape
 from ktransformers.kernels.gpu.attention.triton_backend import TritonBackend
+from ktransformers.kernels.gpu.matrix import Multiplier
 
 QWEN3 = GroupedShape(32, 4, 128, 0.1)
 GPT_OSS = GroupedShape(64, 8, 64, 0.1, window=128, has_sinks=True)
@@ -19,14 +20,19 @@ def _sinks(gpu, shape):
     return _empty(gpu, shape.heads).float() if shape.has_sinks else None
 
 
-def _decode(gpu, shape, rows=1):
+def _decode(gpu, shape, rows=1, shuffled=None):
     decoder = TritonBackend().decoder(shape, DecodeMetadata(gpu, rows, max_blocks=2048))
     queries, out = _empty(gpu, rows, shape.heads, shape.key_width), _empty(gpu, rows, shape.heads, shape.value_width)
-    decoder(queries, _empty(gpu, 4, BLOCK_SIZE, shape.kv_heads, shape.row_width), out, _sinks(gpu, shape))
+    kv_cache = _empty(gpu, 4, BLOCK_SIZE, shape.kv_heads, shape.row_width)
+    decoder(queries, kv_cache, out, _sinks(gpu, shape), shuffled)
 
 
 def _grouped(gpu, shape):
     _decode(gpu, shape)
+    for kind in ("Q4_K", "INT4_G128"):  # of the output projection, whose inputs the merge writes if it can
+        layout = Multiplier(gpu, kind, 1, 16, shape.heads * shape.value_width).layout
+        if layout.takes_blocks_of(shape.value_width):
+            _decode(gpu, shape, shuffled=layout.empty(1))
     widths = [shape.key_width, shape.value_width]
     queries, out = (_empty(gpu, 512, shape.heads, width) for width in widths)
     keys, values = _empty(gpu, 999, shape.kv_heads, shape.row_width).split(widths, -1)
