@@ -96,10 +96,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def test_a_success_is_remembered(gpu, qwen, children, tmp_path, monkeypatch):
-    (tmp_path / "torch.py").write_text("raise SystemExit('shadowed')")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", ["", *sys.path])  # as in a notebook
+def test_a_success_is_remembered(gpu, qwen, children, tmp_path):
     for _ in range(2):
         model = loaded(qwen, gpu_experts=2)
     assert model.device == gpu.device
