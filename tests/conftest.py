@@ -19,8 +19,9 @@ UNAVOIDABLE_SKIP = "this machine "
 
 # Most tests run without these, as they must on a GPU machine with no network. Those that import one are skipped.
 OPTIONAL_PACKAGES = {
-    *("anthropic", "compressed_tensors", "fastapi", "jsonschema", "llguidance", "loguru", "markdown_it", "ollama"),
-    *("openai", "pexpect", "playwright", "prometheus_client", "prompt_toolkit", "pydantic", "starlette", "uvicorn"),
+    *("anthropic", "compressed_tensors", "fastapi", "httpx2", "jsonschema", "llguidance", "loguru", "markdown_it"),
+    *("ollama", "openai", "pexpect", "playwright", "prometheus_client", "prompt_toolkit", "pydantic", "starlette"),
+    "uvicorn",
 }
 
 

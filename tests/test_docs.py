@@ -14,7 +14,6 @@ from tokenizers import pre_tokenizers
 import ktransformers
 from ktransformers.kernels.cpu import native
 from ktransformers.operators.base_operator import BaseInjectedModule
-from tests.server.support import Server
 from tests.support import gguf_writer, tiny
 
 ROOT = Path(__file__).parent.parent
@@ -109,6 +108,12 @@ def test_a_rule_file_replaces_something(text, home):
     assert any(isinstance(module, BaseInjectedModule) for module in model.modules())
 
 
+def serving(*arguments, **keywords):
+    from tests.server.support import Server  # tests/gpu imports this file where the server's packages may be missing
+
+    return Server(*arguments, **keywords)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("code", examples("python"))
 def test_python_runs(code, home, tmp_path, capsys):
@@ -116,7 +121,7 @@ def test_python_runs(code, home, tmp_path, capsys):
     names = {"model_path": "DeepSeek-V3", "gguf_path": FILES["deepseek_v3"][0], "rule_path": "default"}
     names |= {"input_ids": tiny.ids(), "ktransformers": ktransformers}
     if "base_url" in code:
-        with Server(tmp_path, home / "model.gguf", "--max-context", 1024) as server:
+        with serving(tmp_path, home / "model.gguf", "--max-context", 1024) as server:
             exec(code.replace("10002", server.port), names)
     else:
         exec(code, names)
@@ -138,7 +143,7 @@ def test_commands_run(script, home, tmp_path):
         words = re.sub(r"#.*|--port \d+", "", line).split()
         if words[:2] == ["ktransformers", "serve"]:
             key = words[words.index("--api-key") + 1] if "--api-key" in words else None
-            with Server(tmp_path, *words[2:], key=key) as server:
+            with serving(tmp_path, *words[2:], key=key) as server:
                 assert server.chat(max_tokens=1).usage.completion_tokens == 1
         else:
             command = line.replace("ktransformers ", f"{sys.executable} -m ktransformers ")

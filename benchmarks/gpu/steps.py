@@ -133,7 +133,7 @@ STAGES = [
             "sanitizer",
             "graphs, under compute-sanitizer",
             _cases("graphs:cases"),
-            60,
+            80,
             is_for_real_gpus=True,
             is_sanitized=True,
         ),

@@ -12,7 +12,6 @@ import typer
 from ktransformers.cli import arguments
 from ktransformers.cli.terminal import printable
 from ktransformers.errors import warn
-from ktransformers.server import connections
 
 if TYPE_CHECKING:
     from ktransformers.server.service import Service
@@ -58,6 +57,7 @@ def serve(
     flags: arguments.LoadFlags,
 ) -> None:
     """Serve a model over OpenAI's, Anthropic's and Ollama's APIs, with a chat page."""
+    from ktransformers.server import connections
     from ktransformers.server.access_log import log
     from ktransformers.server.auth import Access
     from ktransformers.server.process import run

@@ -126,8 +126,9 @@ def test_help_is_that_of_the_command(capsys, line, usage):
     assert capsys.readouterr().out.startswith(f"Usage: ktransformers {usage}")
 
 
-def test_help_does_not_import_torch():
-    code = "import sys; sys.modules['torch'] = None; from ktransformers.cli.main import main; main(['chat', '-h'])"
+def test_help_imports_neither_torch_nor_the_packages_of_one_command():
+    hidden = dict.fromkeys(["torch", "starlette", "fastapi", "uvicorn", "llguidance", "prompt_toolkit"])
+    code = f"import sys; sys.modules.update({hidden}); from ktransformers.cli.main import main; main(['chat', '-h'])"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert (result.returncode, "--deferred-experts N" in result.stdout) == (0, True), result.stderr
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from ktransformers import load
-from ktransformers.chat.conversation import Conversation
 from ktransformers.chat.messages import Message
 from ktransformers.cli.main import main
 from ktransformers.diagnostics import bench
@@ -69,6 +68,8 @@ def test_chunks_are_longer_than_on_the_cpu(model, saved):
 
 @pytest.mark.full
 def test_a_sampled_conversation_in_chunks_keeps_its_cache(model, saved):
+    from ktransformers.chat.conversation import Conversation  # which needs llguidance, unlike the other tests here
+
     model.generation_config.update(do_sample=True, top_k=20)
     defaults = RequestDefaults(model.generation_config, max_tokens=2, temperature=0)
     chat, logits = Conversation(model, tiny.tokenizer(), defaults, chunk_size=16), []
