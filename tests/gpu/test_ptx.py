@@ -191,6 +191,11 @@ def test_warps_may_store_the_same_value():
     )
 
 
+def test_of_one_warps_stores_to_a_place_one_wins():
+    words = run("and.b32 b, place, 128; st.shared.b32 [b], thread; ld.shared.b32 d, [b]; st.global.b32 [own], d;")
+    assert words == [words[0]] * 32 + [words[32]] * 32 and words[0] < 32 <= words[32] < 64
+
+
 FAULTS = {
     "load past the end": ("ld.global.b32 d, [own+4];", "out-of-bounds"),
     "store before the start": ("st.global.b32 [own+-4], a;", "out-of-bounds"),

@@ -129,8 +129,11 @@ class SharedMemory:
         self._check(places, size)
         self._check_overwriting(places, size, warps, _gather(self._bytes, places, size) != data)
         _scatter(self._bytes, places, data)
-        if (_gather(self._bytes, places, size) != data).any():
-            raise Fault("race on shared memory: threads store different values in one place")
+        if (is_lost := _gather(self._bytes, places, size) != data).any():
+            # Triton 3.8 has all of a warp's threads store their sum, which each may have rounded in its own way.
+            stores, is_lost = places << 32 | warps, is_lost.any(1)
+            if not np.isin(stores[is_lost], stores[~is_lost]).all():
+                raise Fault("race on shared memory: warps store different values in one place")
         self._mark(self._writers, places, size, warps)
 
     def start_copy(self, places, data, warps):
