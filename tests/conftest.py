@@ -32,6 +32,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(Skips())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and some tests send it
     paths = [(config.invocation_params.dir / argument.split("::")[0]).resolve() for argument in config.args]
     are_for_gpu = [path.is_relative_to(GPU_TESTS) for path in paths]
@@ -70,15 +71,17 @@ def fail_if_skipped_avoidably(report, config):
     return report
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(item, call):
-    return fail_if_skipped_avoidably(skip_if_package_is_missing((yield), call), item.config)
+class Skips:
+    """A plugin, because this file's own hooks are not called for a folder whose conftest.py fails to import."""
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item, call):
+        return fail_if_skipped_avoidably(skip_if_package_is_missing((yield), call), item.config)
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    report = yield
-    return fail_if_skipped_avoidably(skip_if_package_is_missing(report, vars(report).get("call")), collector.config)
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector):
+        report = yield
+        return fail_if_skipped_avoidably(skip_if_package_is_missing(report, vars(report).get("call")), collector.config)
 
 
 @pytest.fixture(autouse=True)

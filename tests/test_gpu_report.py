@@ -178,12 +178,14 @@ def test_imports_late(): import llguidance
 def test_misspells(): import llguidanse
 """,
     "test_imports_early.py": "import llguidance",
+    "folder/conftest.py": "import llguidance",
     "conftest.py": "import sys; sys.modules['llguidance'] = None\nfrom tests.conftest import *",
 }
 
 
 def test_pytest_outcomes_are_reported_by_name(run, tmp_path):
-    (folder := tmp_path / "suite").mkdir()
+    folder = tmp_path / "suite"
+    (folder / "folder").mkdir(parents=True)
     for name, text in TESTS.items():
         (folder / name).write_text(text)
 
@@ -191,7 +193,10 @@ def test_pytest_outcomes_are_reported_by_name(run, tmp_path):
         return steps._pytest(name, settings, cores=0, arguments=[f"--rootdir={folder}", str(folder)])
 
     _, states, text = run(Step("tests", "", command, 1))
-    assert states == ["failed"] and "3 failed, 1 passed, 2 skipped" in text
+    assert states == ["failed"] and "3 failed, 1 passed, 3 skipped" in text
     assert "The same error ended:\n- `test_some.py::test_fails[2]`" in text
     assert "### tests: test_some.py::test_misspells" in text
-    assert "llguidance is not installed:\n- `test_imports_early.py`\n- `test_some.py::test_imports_late`" in text
+    assert (
+        "llguidance is not installed:\n- `folder`\n- `test_imports_early.py`\n- `test_some.py::test_imports_late`"
+        in text
+    )
