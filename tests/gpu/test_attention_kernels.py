@@ -310,7 +310,7 @@ def fail_to_compile(*_):
     ("owner", "method", "broken", "message"),
     [
         (TritonDecoder, "_attend", fail_to_compile, "out of resource: shared memory"),
-        (TritonDecoder, "_merge", lambda _, out, sinks: out.fill_(torch.nan), "its decode differs"),
+        (TritonDecoder, "_merge", lambda _, out, *__: out.fill_(torch.nan), "its decode differs"),
         (TritonBackend, "prefill", lambda *_: None, "its prefill differs"),
         (None, "capture", lambda _: lambda: None, "its replayed decode differs"),
     ],

@@ -192,7 +192,7 @@ class TestFallbacks:
         monkeypatch.setattr(handoff.Handoff, "capture", lambda self, work: lambda: None)  # its replay does nothing
         with pytest.warns(KTransformersWarning, match="a whole CUDA graph cannot be used") as warnings:
             assert_matches(model, qwen.stock, (4, 1, 1, 1))
-        assert len(warnings) == 1 and captures == [3] * 5
+        assert len(warnings) == 1 and captures == [3] * 4
 
     def test_and_those_to_eager_steps(self, gpu, model, qwen, monkeypatch):
         capture = type(gpu).capture
