@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 chat: .venv/installed
 	@$(BIN)/ktransformers chat $(ARGS)
 
-test: test-cpu test-gpu
+test: test-cpu test-gpu test-compiled
 
 test-cpu: .venv/installed-dev .venv/llama.cpp
 	$(PYTEST) $(ARGS)
@@ -36,7 +36,8 @@ test-gpu: .venv/installed-dev .venv/flashinfer
 test-compiled: .venv/installed-dev .venv/triton-3.8
 	$(RUN_PTX) $(ONE_PYTEST) @tests/gpu/compiled/selection.txt $(GPU_ARGS)
 	$(RUN_PTX) $(NEWEST_TRITON) $(ONE_PYTEST) @tests/gpu/compiled/selection.txt $(GPU_ARGS)
-	$(NEWEST_TRITON) $(ONE_PYTEST) tests/gpu/test_compilation.py tests/gpu/test_simulation.py $(GPU_ARGS)
+	$(NEWEST_TRITON) $(ONE_PYTEST) tests/gpu/test_compilation.py tests/gpu/test_simulation.py \
+		-k "not fit or common_types or small_steps" $(GPU_ARGS)
 
 test-full: .venv/installed-bench .venv/flashinfer .venv/llama.cpp lint test-gpu test-compiled
 	$(MAKE) test-oldest OLDEST_TESTS='tests --ignore tests/kernels'

@@ -10,6 +10,7 @@ from benchmarks.gpu.context import Cases, Context, Skip
 from benchmarks.gpu.events import Figures
 from benchmarks.gpu.models import Model
 from ktransformers import machine
+from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.diagnostics.bench import Benchmark
 from ktransformers.kernels.self_check import require_close
 from ktransformers.runtime.gpu_resources import calibrations
@@ -84,7 +85,7 @@ def logits(context: Context, model: PreTrainedModel) -> list[torch.Tensor]:
     """Of a prompt, and of the tokens that are decoded after it."""
     sizes, kv_cache = context.size([40, *[1] * 8], [2, 1]), DynamicCache(config=model.config)
     pieces = models.random_ids(model, 1, sum(sizes)).split(sizes, dim=1)
-    prompt, *decoded = [model(ids, past_key_values=kv_cache).logits[0].cpu() for ids in pieces]
+    prompt, *decoded = [model(ids, **{CACHE_KEYWORD: kv_cache}).logits[0].cpu() for ids in pieces]
     return [prompt, torch.cat(decoded)]
 
 

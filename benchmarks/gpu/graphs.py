@@ -8,6 +8,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from benchmarks.gpu import models
 from benchmarks.gpu.context import Cases, Context
+from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.kernels.self_check import require_close
 
 # Batches are padded to eight sizes, and eight graphs are kept. So 17 drops the first graph, and 18 captures after that.
@@ -43,5 +44,5 @@ def cases(context: Context) -> Cases:
 def check_decode(context: Context, model: PreTrainedModel, batch: int) -> None:
     """Against a prefill of the same tokens, which uses no graph."""
     ids, kv_cache = models.random_ids(model, batch, context.size(5, 2)), DynamicCache(config=model.config)
-    decoded = [model(piece, past_key_values=kv_cache).logits for piece in ids.split(1, dim=1)]
+    decoded = [model(piece, **{CACHE_KEYWORD: kv_cache}).logits for piece in ids.split(1, dim=1)]
     require_close("the decode", torch.cat(decoded, dim=1), model(ids).logits, TOLERANCE, "median row")
