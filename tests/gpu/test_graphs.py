@@ -99,7 +99,7 @@ def test_all_goes_on_after_a_failed_capture(gpu, failure):
 
     def fail():
         if failure == "a wait":
-            earlier.out.tolist()
+            gpu.synchronize()
         forked = gpu.mark()
         with gpu.on_stream(stream):
             gpu.wait_for(forked)

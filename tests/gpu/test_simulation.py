@@ -257,6 +257,7 @@ def test_a_side_stream_is_early_while_the_default_one_lags(gpu):
     assert target.item() == 0
 
 
+@pytest.mark.simulated
 def test_a_capture_cannot_wait_for_work_outside_it(gpu):
     mark = gpu.mark()
     with pytest.raises(RuntimeError, match="uncaptured work"):

@@ -148,11 +148,14 @@ class Card:
             stream.seconds += seconds
             if stream is not self.default_stream:
                 self._check_overwriting(stream, written)
-            stream.append(node.run)
-            if stream is self.default_stream:
+                stream.append(node.run)
+            elif self.is_lagging:
+                stream.append(node.run)
                 self.note_use(used)
-                if not self.is_lagging:
-                    self._run_to({stream: stream.length})
+            else:
+                stream.length += 1
+                self.note_use(used)
+                self._run([node.run])
 
     def note_use(self, tensors):
         """The current stream may use them until all that it has been given is done."""
@@ -181,7 +184,7 @@ class Card:
         if self.thread.is_in_step:  # a finalizer has interrupted the simulation itself
             return
         with self._running:
-            self._run_to(point)
+            self.run_to(point)
             self._seen_by_host |= point
 
     def drain(self):
@@ -192,21 +195,25 @@ class Card:
     def lag(self, is_lagging):
         """While the default stream lags, the host runs ahead: its work is not begun before the host waits for it."""
         with self._running:
-            self._run_to({self.default_stream: self.default_stream.length})
+            self.run_to(self.default_stream.end)
             self.is_lagging = is_lagging
 
+    def run_to(self, point):
+        with self._running:
+            self.run(steps_to(point, self.streams[1:] if self.is_lagging else ()))
+
+    @torch.inference_mode()  # which may write to any tensor
     def run(self, steps):
+        self._run(steps)
+
+    def _run(self, steps):
         outer, self.thread.is_in_step = self.thread.is_in_step, True
         try:
-            with torch.inference_mode():  # which may write to any tensor
-                for step in steps:
-                    if not self.error:
-                        step()
+            for step in steps:
+                if not self.error:
+                    step()
         finally:
             self.thread.is_in_step = outer
-
-    def _run_to(self, point):
-        self.run(steps_to(point, self.streams[1:] if self.is_lagging else ()))
 
     def _allocate(self, size):
         capture = self.stream.capture

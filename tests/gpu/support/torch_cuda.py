@@ -159,7 +159,8 @@ class Stream:
         elif event._point:
             stream.wait_for(event._point)
             stream.seconds = max(stream.seconds, event._seconds)
-            card.enqueue(Node("driver", "cudaStreamWaitEvent", lambda: None), seconds=0, stream=stream)
+            if stream is card.default_stream and not card.is_lagging:
+                card.run_to(event._point)
 
     def wait_stream(self, stream):
         self.wait_event(stream.record_event())
