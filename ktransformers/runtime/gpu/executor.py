@@ -140,8 +140,8 @@ class GpuExecutor(Executor):
             require_close("its replay", hidden, expected, _REPLAY_TOLERANCE)
             return replay
 
-        words = {"problem": "a {} CUDA graph cannot be used", "outcome": "Decoding will be slower."}
-        mode, replay = first_passing(modes, check, fallback="eager", **words)
+        problem, outcome = "a {} CUDA graph cannot be used", "Decoding will be slower."
+        mode, replay = first_passing(modes, check, fallback="eager", problem=problem, outcome=outcome)
         self._stage.graph_modes = modes[modes.index(mode) :] if replay else []
         return replay or repeat_with(eager)  # a wrong replay has spoiled the result and the cache
 
