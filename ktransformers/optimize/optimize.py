@@ -1,8 +1,6 @@
 """The entry points: `optimize_and_load_gguf` for a model that exists, and `load` for a name or a path."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +11,7 @@ from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.families import family_of
 from ktransformers.kernels.cpu import share_threads_with_torch
 from ktransformers.kernels.devices import gpu_at
+from ktransformers.kernels.garbage import without_collecting
 from ktransformers.kernels.gpu_faults import reporting_gpu_faults
 from ktransformers.legacy.custom_operators import GGUFLoader
 from ktransformers.legacy.private_layouts import explaining_private_layouts
@@ -130,19 +129,8 @@ def _load(
     return model
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """A vocabulary is many small objects, and each collection that they set off walks all that torch has imported."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collecting()
+# A vocabulary is many small objects, and each collection that they set off walks all that torch has imported.
+@without_collecting()
 def load(
     source: Source, *, rules: Source | None = None, **options: Any
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:

@@ -5,7 +5,6 @@ never released, that memory stays mapped, and other graphs can only reuse it for
 safe in any order of replays, as long as no two run at once.
 """
 
-import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +12,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
+
+from ktransformers.kernels.garbage import without_collecting
 
 # torch allows one capture at a time in a process. Waiting for a whole GPU is an error during one, so that takes it too.
 CAPTURE_LOCK = threading.RLock()
@@ -33,7 +34,7 @@ class GraphPool:
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """On the current stream, with CAPTURE_LOCK held."""
         torch.cuda.empty_cache()  # during a capture, the allocator cannot fall back on its idle memory
-        with _without_garbage_collection():
+        with without_collecting():  # a finalizer that frees a graph or unpins memory would invalidate the capture
             if self._handle is None:
                 handle = torch.cuda.graph_pool_handle()
                 self._kept.append(self._record(partial(torch.zeros, 1, device=self._device), handle))
@@ -72,18 +73,6 @@ class GraphPool:
                 stream.wait_stream(self._last_stream)
             self._last_stream = stream
             graph.replay()
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A finalizer that frees a graph or unpins memory would invalidate the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager
