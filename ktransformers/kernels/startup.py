@@ -23,7 +23,7 @@ from pathlib import Path
 import torch
 
 from ktransformers.child_process import python_command
-from ktransformers.errors import KTransformersError, warn
+from ktransformers.errors import FatalGpuError, KTransformersError, warn
 from ktransformers.kernels.cpu import native
 from ktransformers.kernels.fingerprint import fingerprint
 from ktransformers.kernels.gpu.device import Gpu
@@ -49,8 +49,9 @@ def start(gpu: Gpu, signallings: Sequence[str] | None = None, afresh: bool = Fal
     By default all signallings are tried. `afresh` forgets the earlier proofs. A GPU that our kernels cannot run on only
     has to run torch's.
     """
-    broken, reason = attempt(lambda: {} if gpu.obstacle else prove(gpu, signallings, afresh), fatal=(StartupError,))
-    if reason := reason or attempt(lambda: check_context(gpu))[1]:
+    fatal = StartupError, FatalGpuError
+    broken, reason = attempt(lambda: {} if gpu.obstacle else prove(gpu, signallings, afresh), fatal)
+    if reason := reason or attempt(lambda: check_context(gpu), fatal)[1]:
         raise StartupError(explain(reason))
     return broken or {}
 
@@ -90,7 +91,11 @@ def prove(gpu: Gpu, signallings: Sequence[str] | None, afresh: bool) -> dict[str
         shutil.rmtree(proofs, ignore_errors=True)
     checks = [KERNELS, *(each for each in signallings or SIGNALLINGS if each != "blocking")]
     broken = _run_checks(gpu, [each for each in checks if not os.path.exists(proofs / each)], proofs)
-    check_kernels(gpu)  # here too, since no record covers all that can change
+    try:
+        check_kernels(gpu)  # here too, since no record covers all that can change
+    except Exception:
+        shutil.rmtree(proofs, ignore_errors=True)  # so that the next start meets this in a child
+        raise
     if knobs.cache.dir != usual:
         warn(
             f"Triton cannot keep its kernels in {usual}, so every start compiles them again. "
@@ -112,7 +117,7 @@ def _run_checks(gpu: Gpu, pending: list[str], proofs: Path) -> dict[str, str]:
         if reason is None:
             break
         if checks[passed] == CONTEXT and gpu.has_context():  # as in exclusive mode, where only we can use it now
-            untried = "it was not tried, as no second process can start on this GPU while this one uses it"
+            untried = f"it was not tried, as a second process did not start on this GPU: {reason}"
             return broken | {each: untried for each in pending if each != KERNELS}
         if checks[passed] == CONTEXT:
             raise StartupError(explain(f"it did not start: {reason}", output))

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from ktransformers.kernels.devices import gpu_at, resolve
+from ktransformers.kernels.gpu.pinning import PinError
 from ktransformers.kernels.self_check import attempt
 from ktransformers.kernels.startup import CONTEXT, KERNELS, check_context, check_handoff, check_kernels
 
@@ -36,8 +37,8 @@ def _run(check: str, index: int) -> None:
             check_context(gpu)
         elif check == KERNELS:
             check_kernels(gpu)
-        else:  # a signalling that only raises is safe, and the parent's own check will find that out
-            attempt(partial(check_handoff, gpu, check))
+        else:  # a signalling that only raises is safe, unless it lacked the memory to get as far as a signal
+            attempt(partial(check_handoff, gpu, check), (torch.OutOfMemoryError, torch.AcceleratorError, PinError))
         torch.cuda.synchronize(gpu.device)  # all streams. It hangs or raises if the check has left harm behind.
     except Exception:
         traceback.print_exc()  # the parent looks for the cause in it

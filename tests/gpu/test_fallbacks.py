@@ -1,6 +1,7 @@
 """A default load on a machine whose GPUs are full or do not start. test_startup.py has what needs a child process."""
 
 import ctypes
+import gc
 import json
 import os
 import subprocess
@@ -263,3 +264,24 @@ def test_a_broken_signalling_that_is_named_raises(qwen, monkeypatch):
     monkeypatch.setattr(startup, "prove", lambda gpu, signallings, afresh: dict.fromkeys(signallings, "it hung"))
     with pytest.raises(OptionError, match=r"handoff='flags' cannot be honoured on .*: it hung"):
         planned(qwen, device="cuda", handoff="flags")
+
+
+@simulated
+def test_a_deleted_model_makes_room_for_the_next(one_gpu, qwen):
+    first = loaded(qwen)
+    gc.collect()  # which ages it, so that only a full collection finds it later
+    held = torch.cuda.memory_allocated(one_gpu.device)
+    del first
+    planned(qwen)
+    assert torch.cuda.memory_allocated(one_gpu.device) < held - 100_000
+
+
+def test_an_error_while_counting_gpus_is_the_cause(new_process, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "device_count", lambda: 1 / 0)
+        assert "ZeroDivisionError" in devices.driver_problem()
+
+
+@simulated
+def test_each_gpu_has_its_own_memory_bandwidth(two_gpus):
+    assert [round(gpu.memory_bandwidth / 1e9) for gpu in two_gpus] == [1008, 936]

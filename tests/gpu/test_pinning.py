@@ -106,9 +106,16 @@ def test_a_small_mailbox_takes_a_prompt_in_rounds(qwen, faults, fuse, handoff, l
 
 
 def test_without_pinned_memory_loading_fails_before_any_weight_is_read(qwen, faults, no_reads):
-    faults.pin_quota = MIB // 2
+    faults.pin_quota = 0
     with pytest.raises(KTransformersError, match=r'will not pin.*device="cpu"'):
         load(qwen)
+
+
+def test_a_driver_that_cannot_pin_in_place_gets_a_small_mailbox(gpu, qwen, monkeypatch):
+    monkeypatch.setattr(type(gpu), "pin", lambda *_: False)
+    model, (found,), warned = load(qwen)
+    assert found.mailbox_tokens == 16 and len(warned) == 1
+    assert_generates(model, qwen.stock, 20)
 
 
 def test_both_gpus_get_their_mailboxes_before_either_pins_an_expert(two_gpus, qwen, rules, faults):

@@ -15,6 +15,7 @@ import pytest
 import triton
 
 from ktransformers import KTransformersError
+from ktransformers.errors import FatalGpuError
 from ktransformers.kernels import devices, startup
 from tests.gpu.support import rig
 from tests.gpu.support.fallbacks import assert_generates, assert_runs_on_the_cpu, drop_contexts, one_warning
@@ -144,6 +145,15 @@ def test_doctor_trusts_no_proof_and_a_failure_ends_it(gpu, mock_children, monkey
     assert len(mock_children) == 2
 
 
+@simulated
+def test_a_gpu_that_dies_despite_its_proof_ends_the_load_and_the_proof(gpu, qwen, mock_children, faults, tmp_path):
+    startup.start(gpu)
+    faults.fatal_kernel = "post_kernel"
+    with pytest.raises(FatalGpuError):
+        loaded(qwen)
+    assert not list((tmp_path / "cache/ktransformers").glob("*/*"))
+
+
 def test_a_signalling_that_is_named_is_the_only_one_tried(qwen, mock_children):
     loaded(qwen, handoff="flags")
     assert mock_children == [["context", "kernels", "flags"]]
@@ -219,6 +229,17 @@ def test_a_signalling_that_only_raises_is_left_to_the_load(gpu, in_child, childr
 
 @full
 @simulated
+def test_a_signalling_that_ran_out_of_memory_is_not_proved(gpu, in_child, tmp_path):
+    in_child(
+        "import torch\ndef full(*_): raise torch.OutOfMemoryError\n"
+        "startup.check_kernels, startup.check_handoff = lambda gpu: None, full"
+    )
+    assert list(startup.start(gpu, ["flags"])) == ["flags"]
+    assert not list((tmp_path / "cache/ktransformers").glob("*/flags"))
+
+
+@full
+@simulated
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
@@ -277,7 +298,7 @@ class TestExclusiveMode:
 
     def test_a_card_that_we_hold_is_used_without_what_could_hang(self, gpu, qwen):
         gpu.free_memory()
-        with one_warning("was not tried.*Run `ktransformers doctor`"):
+        with one_warning("was not tried.*busy or unavailable.*Run `ktransformers doctor`"):
             model = loaded(qwen, gpu_experts=2)
         assert_generates(model, qwen.stock)
         [handoff] = model.model.layers[1].mlp.experts._resources._handoffs.values()

@@ -1,8 +1,10 @@
 """From files to a loaded model."""
 
 import copy
+import gc
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import gguf
@@ -121,3 +123,13 @@ def test_a_buffer_that_cannot_be_computed_is_an_error(moe, no_reads):
     model.model.norm.register_buffer("table", torch.empty(3, device="meta"), persistent=False)
     with pytest.raises(KTransformersError, match=r"model\.norm\.table is in no checkpoint"):
         optimize_and_load_gguf(model)
+
+
+def test_a_deleted_model_makes_room_for_the_next(tmp_path, monkeypatch):
+    saved = tiny.saved("qwen3_moe", tmp_path)
+    first = optimize_and_load_gguf(saved.empty())
+    gc.collect()  # which ages it, so that only a full collection finds it later
+    alive = weakref.ref(first)
+    del first
+    monkeypatch.setattr("ktransformers.machine.available_memory", lambda: 1000 if alive() else 1 << 34)
+    assert alive() and optimize_and_load_gguf(saved.empty()).device.type == "cpu"

@@ -19,6 +19,7 @@ from ktransformers.kernels.gpu_faults import watched_gpus
 OLDEST_CAPABILITY = (8, 0)  # the first with bf16 tensor cores
 HOPPER = (9, 0)
 
+_MEMORY_CLOCK_RATE = 36  # CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, in kHz
 _TORCH_STREAMS = 32  # it hands out the same ones in turn
 _PIN_FLAGS = 1 | 2  # CU_MEMHOSTREGISTER_PORTABLE and _DEVICEMAP: the kernels of all GPUs can address it
 
@@ -43,8 +44,7 @@ class Gpu:
         self.capability: tuple[int, int] = properties.major, properties.minor
         self.multiprocessors: int = properties.multi_processor_count
         self.total_memory: int = properties.total_memory
-        # Bytes a second at the memory's peak: two transfers a cycle, and the clock is in kHz.
-        self.memory_bandwidth: int = 2 * properties.memory_clock_rate * 1000 * properties.memory_bus_width // 8
+        self._memory_bus_bits: int = properties.memory_bus_width
         self._process = os.getpid()
         self._side_streams: weakref.WeakValueDictionary[int, SideStream] = weakref.WeakValueDictionary()
         self._pins: dict[int, weakref.finalize[..., torch.Tensor]] = {}  # by address
@@ -58,6 +58,15 @@ class Gpu:
         if self.capability < OLDEST_CAPABILITY:
             return "its compute capability is {}.{}, and {}.{} is needed".format(*self.capability, *OLDEST_CAPABILITY)
         return None if importlib.util.find_spec("triton") else "Triton is not installed (`pip install triton`)"
+
+    @cached_property
+    def memory_bandwidth(self) -> int:
+        """Bytes a second at the peak, with two transfers a cycle. 0 if the driver does not know."""
+        # torch's properties give the clock of the current device, whichever one they describe.
+        driver, handle, clock = ctypes.CDLL(self.driver_library), ctypes.c_int(), ctypes.c_int()
+        if driver.cuDeviceGet(ctypes.byref(handle), self.device.index) == 0:
+            driver.cuDeviceGetAttribute(ctypes.byref(clock), _MEMORY_CLOCK_RATE, handle)
+        return 2 * clock.value * 1000 * self._memory_bus_bits // 8
 
     def has_context(self) -> bool:
         """Whether this process has started to use it, which takes memory there. A forked child has none."""

@@ -11,6 +11,7 @@ from functools import cache
 import torch
 
 from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.self_check import attempt
 
 _NVML = "libnvidia-ml.so.1"  # it comes with the driver
 _ANSWER_SECONDS = 60  # without its persistence daemon, a driver takes several seconds for each GPU
@@ -56,24 +57,25 @@ def explain(reason: str, output: str = "", advice: str = _SEE_STATE) -> str:
 @cache
 def count_gpus() -> tuple[int, str | None]:
     """How many torch sees, and why the driver did not start, if it did not. A driver can hang, so a thread asks it."""
-    counts: list[int] = []
+    answers: list[tuple[int | None, str | None]] = []
 
-    def ask() -> None:
+    def ask() -> int:
         if count := torch.cuda.device_count():
             with suppress(OSError):  # torch would hold the GIL meanwhile. It reports a failure when it tries again.
                 ctypes.CDLL(Gpu.driver_library).cuInit(0)
-        counts.append(count)
+        return count
 
-    thread = threading.Thread(target=ask, name="ktransformers-driver", daemon=True)
+    thread = threading.Thread(target=lambda: answers.append(attempt(ask)), name="ktransformers-driver", daemon=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         thread.start()
         thread.join(_ANSWER_SECONDS)
-    if not counts:
+    if not answers:
         return 0, f"the NVIDIA driver gave no answer in {_ANSWER_SECONDS} seconds"
     # Without NVML, torch counts by starting CUDA, and only warns if that fails.
     failures = (str(each.message) for each in caught if str(each.message).startswith("CUDA initialization"))
-    return counts[0], next(failures, None)
+    count, error = answers[0]
+    return count or 0, error or next(failures, None)
 
 
 def unused_memory(gpu: Gpu) -> int | None:

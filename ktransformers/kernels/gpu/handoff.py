@@ -30,6 +30,7 @@ Signalling = Literal["flags", "callbacks", "blocking"]
 SIGNALLINGS: tuple[Signalling, ...] = ("callbacks", "flags", "blocking")  # a tie goes to the earlier
 
 _BLOCK = 1024
+_LAST_RESORT_TOKENS = 16  # of a mailbox in torch's pinned memory, which is never given back
 _TRIALS = 9
 _TIE = 1.1  # timings within this factor
 
@@ -207,18 +208,23 @@ class Handoff:
 
         return replay
 
-    def _pin_mailbox(self, tokens: int) -> list[torch.Tensor]:
-        while tokens:
+    def _pin_mailbox(self, most_tokens: int) -> list[torch.Tensor]:
+        def allocate(tokens: int, zeros: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
             values, choices = (tokens, self.hidden_size), (tokens, self.top_k)
             inputs = (values, torch.bfloat16), (choices, torch.int32), (choices, torch.float32)
-            buffers = [mapped_zeros(*each) for each in (((3,), torch.int32), *inputs, (values, torch.float32))]
+            return [zeros(*each) for each in (((3,), torch.int32), *inputs, (values, torch.float32))]
+
+        for halvings in range(most_tokens.bit_length()):
+            buffers = allocate(most_tokens >> halvings, mapped_zeros)
             if pin_all([(self.gpu, buffer) for buffer in buffers]):
                 return buffers
-            tokens //= 2
-        raise PinError(
-            f"the driver will not pin even the few megabytes of RAM through which {self.gpu.name} reaches the CPU "
-            'experts. Free the pinned memory of other models and programs, or use device="cpu".'
-        )
+        try:  # a driver that cannot pin memory in place may still allocate some
+            return allocate(min(most_tokens, _LAST_RESORT_TOKENS), self.gpu.host_zeros)
+        except torch.AcceleratorError as error:
+            raise PinError(
+                f"the driver will not pin even the little RAM through which {self.gpu.name} reaches the CPU experts. "
+                'Free the pinned memory of other models and programs, or use device="cpu".'
+            ) from error
 
     def _post(
         self,

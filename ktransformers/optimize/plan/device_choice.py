@@ -3,6 +3,7 @@
 Only a GPU that has work is started. Its free memory is exact only from then on, so each start leads to a new choice.
 """
 
+import gc
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from ktransformers.errors import OptionError, format_bytes
+from ktransformers.errors import FatalGpuError, OptionError, format_bytes
 from ktransformers.kernels import devices, startup
 from ktransformers.kernels.devices import AUTO, CPU, all_gpus, gpu_at
 from ktransformers.kernels.gpu.driver import explain
@@ -35,6 +36,8 @@ class DeviceChoice:
         self._placed: list[tuple[DeviceMap, dict[str, Placement]]] = []
         self.broken_signallings: dict[torch.device, dict[str, str]] = {}  # of each GPU that has been started
 
+        if options.device != "cpu" and any(gpu.has_context() for gpu in all_gpus()):
+            gc.collect()  # a model is a reference cycle, so a deleted one still holds its memory
         self.placements = self._choose()
         while device := next((each for each in self._gpus() if each not in self.broken_signallings), None):
             self._start(device)
@@ -97,7 +100,7 @@ class DeviceChoice:
         if linears and all(placement.device == CPU for placement in linears):  # the rest is not worth a GPU
             return self._place(DeviceMap(CPU))
         gpus = [gpu for gpu in devices.usable_gpus() if gpu not in self._failures]
-        free_bytes = {gpu: attempt(partial(devices.available_memory, gpu)) for gpu in gpus}
+        free_bytes = {gpu: attempt(partial(devices.available_memory, gpu), (FatalGpuError,)) for gpu in gpus}
         if dead := {gpu: error for gpu, (_, error) in free_bytes.items() if error}:
             self._failures |= {gpu: explain(error) for gpu, error in dead.items()}
             return self._choose()

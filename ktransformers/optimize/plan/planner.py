@@ -1,5 +1,6 @@
 """From rules and file headers to a plan: what replaces each module, where it runs and how many bytes it holds."""
 
+import gc
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -67,6 +68,8 @@ class Plan:
         for device, budget in self.budgets.items():
             budget.check(device)
         needed, available = self.bytes_by_device().get(CPU, 0), devices.available_memory(CPU) + freed
+        if needed > available and gc.collect():  # a model is a reference cycle, so a deleted one still holds its RAM
+            available = devices.available_memory(CPU) + freed
         if needed > available:
             advice = _QUANTIZE if is_mostly_floats(self.placements.values()) else "Use a smaller quantization."
             sizes = f"{format_bytes(needed)} of memory on cpu, and {format_bytes(available)} is available"

@@ -22,6 +22,18 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
   return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+CUresult cuDeviceGet(CUdevice* device, int index) {
+  *device = 100 + index;  // a handle need not be the index
+  return CUDA_SUCCESS;
+}
+
+// The first card has an RTX 4090's memory, and the second an RTX 3090's.
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  if (attribute != CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE || device < 100) return CUDA_ERROR_INVALID_VALUE;
+  *value = device == 100 ? 10501000 : 9751000;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamQuery(CUstream stream) { return mock_query(stream); }
 
 CUresult cuMemHostRegister(void* address, size_t size, unsigned flags) {

@@ -62,8 +62,7 @@ def get_device_properties(device=None):
         minor=9,
         multi_processor_count=4,  # few, since grids that are sized by it are interpreted
         total_memory=card.memory.total,
-        memory_clock_rate=10_501_000,  # this and the next are an RTX 4090's
-        memory_bus_width=384,
+        memory_bus_width=384,  # an RTX 4090's
     )
 
 
