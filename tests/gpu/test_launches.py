@@ -11,11 +11,13 @@ from ktransformers import optimize_and_load_gguf
 from ktransformers.families.qwen import Qwen3Moe
 from ktransformers.kernels.gpu.inputs import Activations
 from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier, Projection, Segments, multiply, multiply_gated
+from ktransformers.kernels.gpu.routing import FUSED_TOKENS
 from ktransformers.runtime.model_runner import ModelRunner
 from ktransformers.runtime.program import Pairing
-from tests.gpu.support.models import assert_close, assert_matches, in_pieces, loaded
+from tests.gpu.support.models import assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
 from tests.gpu.workloads.layers import SILU
 from tests.support import blocks, families, tiny
+from tests.support.quantizers import Gptq, quantized
 
 # As narrow as K-quants allow. The heads have their real widths.
 _WIDTHS = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 2, "num_experts_per_tok": 2}
@@ -83,6 +85,41 @@ def test_launches_of_a_decode_layer(model_type, mix, count, tmp_path, graphs):
     assert_matches(load(device="cuda", gpu_experts=4), load("reference", device="cpu"), (2, 1, 1, 1))
     launches = launches_of_a_layer(graphs[-1])
     assert len(launches) == count, Counter(launches)
+
+
+def matches_packed(config, folder):
+    saved = saved_in_bf16(config, folder)
+    reference = loaded(saved, "reference", device="cpu", quantize="q8_0")
+    assert_matches(loaded(saved, device="cuda", quantize="q8_0", gpu_experts=2), reference, (2, 1, 1))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", ["glm4_moe", "gpt_oss", "granitemoe", "mimo_v2_flash", "qwen2_moe", "deepseek_v2"])
+def test_families_with_packed_weights(case, tmp_path):
+    """Only these reach the shuffled copies and the gated launch. Each token takes all experts, so none can tie."""
+    counts = dict.fromkeys(["n_routed_experts", "num_local_experts", "num_experts", "num_experts_per_tok"], 4)
+    matches_packed(families.config(case, n_group=1, topk_group=1, **counts), tmp_path)
+
+
+@pytest.mark.parametrize("case", ["olmoe", pytest.param("minimax_m2", marks=pytest.mark.full)])
+def test_a_norm_of_all_heads_is_not_taken_for_one_of_each(case, tmp_path):
+    """With one head of keys, their norm is both."""
+    matches_packed(families.config(case, num_key_value_heads=1, num_hidden_layers=1), tmp_path)
+
+
+def test_the_router_is_fused_up_to_its_limit(qwen):
+    assert_matches(loaded(qwen, device="cuda", gpu_experts=0), qwen.stock, (FUSED_TOKENS, FUSED_TOKENS + 1))
+
+
+@pytest.mark.full(but=["False"])
+@pytest.mark.parametrize("act_order", [False, True])
+def test_inputs_that_their_producer_cannot_shuffle(tmp_path, act_order):
+    """A head has half the columns that one of Marlin's sums covers."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64}
+    dense = tiny.saved("qwen3", tmp_path / "dense", num_hidden_layers=1, **sizes)
+    writer = Gptq(group_size=128, act_order=act_order)
+    saved = quantized(dense, tmp_path / "quantized", lambda name: writer if "_proj" in name else None)
+    assert_matches(loaded(saved, device="cuda"), saved.stock, (2, 1, 1))
 
 
 def _rotates_before_the_norm(build, layer, x, queries, keys):

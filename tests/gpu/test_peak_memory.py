@@ -11,6 +11,8 @@ from ktransformers.optimize.plan import vram
 from tests.gpu.support import execution
 from tests.gpu.support.models import saved_in_bf16
 from tests.support import tiny
+from tests.support.quantizers import Gptq, quantized
+from tests.weights.test_quantized_models import experts_only
 
 CHUNK, PROMPT = 1024, 3072
 # The widths of Qwen3-30B-A3B and of DeepSeek-V3 in their proportions, at about an eighth and a thirty-second.
@@ -22,16 +24,18 @@ SHAPES = {
 SIZES = {"hidden_size": 256, "num_hidden_layers": 2, "num_experts_per_tok": 8, "max_position_embeddings": PROMPT}
 
 
+@pytest.mark.full(but=["qwen3_moe-3-False", "qwen3_moe-3-True"])
 @pytest.mark.parametrize(
-    ("model_type", "gpu_experts"),
-    [
-        ("qwen3_moe", 3),
-        *(pytest.param(*case, marks=pytest.mark.full) for case in (("qwen3_moe", 8), ("deepseek_v3", 3))),
-    ],
+    ("model_type", "gpu_experts", "act_order"),
+    [("qwen3_moe", 3, False), ("qwen3_moe", 3, True), ("qwen3_moe", 8, False), ("deepseek_v3", 3, False)],
 )
-def test_a_prompt_of_the_whole_context_stays_within_the_plan(gpu, model_type, gpu_experts, tmp_path, monkeypatch):
+def test_a_prompt_of_the_whole_context_stays_within_the_plan(
+    gpu, model_type, gpu_experts, act_order, tmp_path, monkeypatch
+):
     monkeypatch.setattr(vram, "_CHUNKS", (CHUNK,))
-    saved = saved_in_bf16(tiny.config(model_type, **SIZES, **SHAPES[model_type]), tmp_path)
+    saved = saved_in_bf16(tiny.config(model_type, **SIZES, **SHAPES[model_type]), tmp_path / "dense")
+    if act_order:
+        saved = quantized(saved, tmp_path / "gptq", experts_only(Gptq(group_size=32, act_order=True)))
     options = Options(device="cuda", quantize="q8_0", gpu_experts=gpu_experts, gpu_prefill_threshold=CHUNK // 2)
     model, plan = plan_pretrained(saved.folder, None, None, options)
     budget = plan.budgets[gpu.device]

@@ -94,6 +94,13 @@ def test_projections_of_one_type_share_a_launch(gpu, launched, monkeypatch, toke
     assert launched == {"product_kernel": 3, "shuffle_kernel": 2}  # the K-quants have one layout
 
 
+def test_only_some_projections_have_a_bias(gpu):
+    (matrix, values), x, bias = random_linear(gpu, "Q8_0", 32, 128), torch.randn(2, 128).bfloat16(), torch.randn(32)
+    outs = torch.empty(2, 2, 32, dtype=torch.bfloat16, device=gpu.device)
+    multiply(Activations(x.to(gpu.device)), [Projection(matrix, None), Projection(matrix, bias.to(gpu.device))], outs)
+    assert_close(outs, torch.stack([x.float() @ values.T, x.float() @ values.T + bias]))
+
+
 @pytest.mark.full(but=["Q4_K-Q4_K-Q5_0-352-1-1-1", "INT4_G128-INT4_G128-INT4_G128-256-16-128-1"])
 @pytest.mark.parametrize(
     ("gate_kind", "up_kind", "down_kind", "width", "tokens", "multiprocessors", "launches"),
@@ -194,7 +201,7 @@ def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):
     with no_host_sync():
         x, grouped = Activations(hidden), sort_pairs(pairs, count)
         if way == "streamed":
-            kernels.apply_in_pieces(x, [pieces(projection, grouped) for projection in range(3)], results)
+            kernels.apply_in_pieces(x, pairs, [pieces(projection, grouped) for projection in range(3)], results)
         else:
             segments = Segments(pairs, expert_map) if way == "pairs" else Segments(pairs, None, listed, *grouped)
             kernels.apply(x, resident, segments, results)

@@ -14,7 +14,7 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from ktransformers import KTransformersError, optimize_and_load_gguf
+from ktransformers import KTransformersError, machine, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
 from tests.support import blocks, tiny, topologies
 
@@ -132,4 +132,5 @@ def test_a_deleted_model_makes_room_for_the_next(tmp_path, monkeypatch):
     alive = weakref.ref(first)
     del first
     monkeypatch.setattr("ktransformers.machine.available_memory", lambda: 1000 if alive() else 1 << 34)
-    assert alive() and optimize_and_load_gguf(saved.empty()).device.type == "cpu"
+    assert machine.available_memory() == 1000
+    assert optimize_and_load_gguf(saved.empty()).device.type == "cpu"

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from ktransformers.kernels.gpu.device import Gpu
-from ktransformers.kernels.gpu.inputs import Activations
-from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier, Projection, Segments, multiply, multiply_gated
+from ktransformers.kernels.gpu.inputs import Activations, Inputs
+from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier, Projection, Segments, multiply_gated
 
 _COMBINED_COLUMNS = 512  # by each program
 
@@ -20,7 +20,10 @@ Pieces = Iterable[tuple[torch.Tensor, Segments]]
 
 @dataclass(frozen=True)
 class ExpertKernels:
-    """All about a layer's experts but their matrices. Sequences are in the order gate, up, down."""
+    """All about a layer's experts but their matrices. Sequences are in the order gate, up, down.
+
+    Down has no act-order: packing gives its order to the rows of gate and up.
+    """
 
     multipliers: Sequence[Multiplier]
     biases: Sequence[torch.Tensor | None]
@@ -32,15 +35,20 @@ class ExpertKernels:
         activated = multiply_gated(x, gate, up, self.gating, down.matrix.layout, segments)
         down.matrix.apply(activated, down.bias, out, segments)
 
-    def apply_in_pieces(self, x: Activations, pieces: Sequence[Pieces], out: torch.Tensor) -> None:
-        """Likewise, for matrices that arrive a piece at a time."""
-        halves = [x.rows.new_empty((len(out), self.multipliers[0].rows)) for _ in range(2)]
-        for index, half in enumerate(halves):
+    def apply_in_pieces(
+        self, x: Activations, experts: torch.Tensor, pieces: Sequence[Pieces], out: torch.Tensor
+    ) -> None:
+        """Likewise, for matrices that arrive a piece at a time. `experts` is each pair's."""
+
+        def project(index: int, inputs: Inputs, target: torch.Tensor) -> None:
             for data, segments in pieces[index]:
-                multiply(x, [self._projection(index, data)], [half], segments)
-        activated = self.multipliers[2].layout.shuffle(halves[0], halves[1], self.gating)
-        for data, segments in pieces[2]:
-            GpuMatrix(self.multipliers[2], data).apply(activated, self.biases[2], out, segments)
+                GpuMatrix(self.multipliers[index], data).apply(inputs, self.biases[index], target, segments)
+
+        gate, up, down = self.multipliers
+        gated, factors = (x.rows.new_empty((len(experts), gate.rows)) for _ in range(2))
+        project(0, x.shuffled(gate.layout, experts), gated)
+        project(1, x.shuffled(up.layout, experts), factors)
+        project(2, down.layout.shuffle(gated, factors, self.gating), out)
 
     def _projection(self, index: int, data: torch.Tensor) -> Projection:
         return Projection(GpuMatrix(self.multipliers[index], data), self.biases[index])

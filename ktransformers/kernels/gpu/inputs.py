@@ -21,7 +21,7 @@ _SHUFFLED_COLUMNS = 512  # by each program
 
 
 class Inputs(NamedTuple):
-    """Kernels take this whole."""
+    """Kernels take this whole, and a flag says if they have one: Triton 3.6 cannot test a tuple that holds a None."""
 
     rows: torch.Tensor  # [count, columns padded to whole steps]
     sums: torch.Tensor | None  # [count, steps]: each step's, for Marlin's zero points
@@ -52,6 +52,10 @@ class InputLayout:
         orders = np.pad(orders, padding, constant_values=columns)[:, plain.orders[0].tolist()]
         return replace(plain, is_identity=False, orders=torch.from_numpy(orders.copy()).to(gpu.device), positions=None)
 
+    @property
+    def is_per_expert(self) -> bool:
+        return len(self.orders) > 1
+
     def takes_blocks_of(self, columns: int) -> bool:
         """Whether `store_inputs` can write it, in programs that each hold so many neighbouring columns."""
         return self.positions is not None and not (self.has_sums and columns % self.step)
@@ -72,7 +76,7 @@ class InputLayout:
         """From x [tokens, columns], or gating(x, factors). Experts with orders of their own get a row each."""
         if self.is_identity and factors is None and out is None and x.dtype == torch.bfloat16:
             return self._holding(x, None)
-        experts = experts if len(self.orders) > 1 else None
+        experts = experts if self.is_per_expert else None
         count, width = len(x if experts is None else experts), self.orders.shape[1]
         out = out or self.empty(count)
         self.gpu.launch(
@@ -103,8 +107,11 @@ class Activations:
         self.rows, self._shuffled = rows, shuffled or {}
 
     def shuffled(self, layout: InputLayout, experts: torch.Tensor | None = None) -> Inputs:
+        """`experts` are each pair's."""
+        if layout.is_per_expert:  # a row for each pair is too much to keep
+            return layout.shuffle(self.rows, experts=experts)
         if layout not in self._shuffled:
-            self._shuffled[layout] = layout.shuffle(self.rows, experts=experts)
+            self._shuffled[layout] = layout.shuffle(self.rows)
         return self._shuffled[layout]
 
 

@@ -22,6 +22,7 @@ _FEW_TOKENS = 16
 _FUSED_TOKENS = 128  # for more, it pays to dequantize the weights once and leave the product to cuBLAS
 _DEQUANTIZED_WEIGHTS = 1 << 25  # at a time
 _MAX_PARTIALS = 16  # that one program joins
+_MAX_WIDE_PARTIALS = 4  # for tiles of more tokens, which leave few registers
 _MIN_SPLIT_COLUMNS = 128
 _MIN_WARPS = 2
 
@@ -76,7 +77,8 @@ class Multiplier:
         self.steps = cdiv(columns, self.format.step_columns)
         self.table = _table(gpu, type)
         # For each tile of the result that several programs share, how many of them are done. Zero between launches.
-        tiles = max(2 * gpu.multiprocessors, count * cdiv(rows, 32))
+        # A launch is split only if it has under two tiles a multiprocessor. Gate and up share tiles of 32 rows or more.
+        tiles = max(2 * gpu.multiprocessors, count * cdiv(rows, 16 * _MIN_WARPS))
         self.arrivals = torch.zeros(tiles, dtype=torch.int32, device=gpu.device)
 
     def dequantize(self, matrix: torch.Tensor, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
@@ -149,12 +151,14 @@ def multiply_gated(
     segments: Segments | None = None,
 ) -> Inputs:
     """gating(gate(x), up(x)) as the inputs of the down projection, which has `layout`. In decode it is one launch."""
-    count, multiplier = len(segments.experts if segments else x.rows), gate.matrix.multiplier
-    is_few = segments.bounds is None and count <= multiplier.count if segments else count <= _FEW_TOKENS
-    if is_few and gate.kind == up.kind:
+    multiplier, experts = gate.matrix.multiplier, segments.experts if segments else None
+    count = len(x.rows if experts is None else experts)
+    # The two meet in fp32 partials, with a counter for each tile, and both are sized for few outputs.
+    most = _FEW_TOKENS if segments is None else multiplier.count if segments.listed is None else 0
+    if count <= most and gate.kind == up.kind:
         blocks, tiling = _divide([gate, up], count, segments, layout)
         if layout.takes_blocks_of(tiling.rows):
-            inputs, out = x.shuffled(multiplier.layout, segments.experts if segments else None), layout.empty(count)
+            inputs, out = x.shuffled(multiplier.layout, experts), layout.empty(count)
             _launch([gate, up], inputs, count, segments, blocks, tiling, gated=(gating, out))
             return out
     gated, factors = (x.rows.new_empty((count, multiplier.rows)) for _ in range(2))
@@ -194,7 +198,8 @@ def _divide(
     def programs() -> int:
         return blocks * _row_blocks(projections, tiling) * tiling.splits
 
-    most = min(_MAX_PARTIALS // (2 if gated_into else 1), multiplier.steps, multiplier.columns // _MIN_SPLIT_COLUMNS)
+    partials = _MAX_PARTIALS if tiling.tokens == _FEW_TOKENS else _MAX_WIDE_PARTIALS
+    most = min(partials // (2 if gated_into else 1), multiplier.steps, multiplier.columns // _MIN_SPLIT_COLUMNS)
     while programs() < tiling.programs * gpu.multiprocessors and 2 * tiling.splits <= most:
         tiling = replace(tiling, splits=2 * tiling.splits)
     while programs() < gpu.multiprocessors and tiling.warps > _MIN_WARPS and tiling.tokens == _FEW_TOKENS:

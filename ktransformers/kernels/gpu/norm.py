@@ -43,11 +43,12 @@ def add_norm(
         _add_norm_kernel,
         (tokens,),
         *(x, tuple(residual.updates) or None, residual.experts, float(residual.factor), norm, out, shuffled, width),
-        HAS_EXPERTS=residual.experts is not None,  # Triton 3.6 cannot ask this of a tuple that holds a None
+        HAS_EXPERTS=residual.experts is not None,
         SHUFFLES=shuffled is not None,
         KEEPS_SUM=out is not x and bool(residual.updates or residual.experts),
         BLOCK=block,
         num_warps=min(16, max(4, block // 256)),
+        maxnreg=128,  # or the assembler would spill a few to fit a second program
     )
 
 

@@ -105,7 +105,7 @@ class VramPlanner:
         for key, module in model.named_modules():
             if layer_index(key) is not None and device in (placements[key].device, placements[key].gpu):
                 name = key.rpartition(".")[2]
-                widths[name] = max(widths.get(name, 0), _working_width(name, module, config))
+                widths[name] = max(widths.get(name, 0), _working_width(name, module, placements[key], config))
         self._token_working_bytes = 2 * sum(widths.values())
 
     def best_budget(self, ram_shortage: int = 0) -> VramBudget:
@@ -212,11 +212,13 @@ def fill_gpus(
     return budgets
 
 
-def _working_width(name: str, module: Any, config: Any) -> int:
+def _working_width(name: str, module: Any, placement: Placement, config: Any) -> int:
     if isinstance(module, StockExperts):
         _, *sizes = module.down_proj.shape  # type: ignore[attr-defined]
         hidden, middle = reversed(sizes) if module.is_transposed else sizes
-        return (active_experts(config) or USUAL_TOP_K) * (hidden + 3 * middle)
+        has_act_order = any(tensor.is_reordered for parts in placement.packed.values() for tensor in parts)
+        copies = 2 if has_act_order else 1  # of a pair's hidden states: its result, and then its own inputs too
+        return (active_experts(config) or USUAL_TOP_K) * (copies * hidden + 3 * middle)
     if isinstance(module, nn.Linear) and name != "kv_b_proj":
         return module.out_features + module.in_features
     return 0

@@ -126,7 +126,7 @@ class HybridExperts(ExpertsBackend):
             self._gpu_kernels.apply(x, self._gpu_matrices, segments, results)
         if streams and grouping and self._streamed_kernels:
             streamed = [self._stream(in_ram, experts, grouping) for in_ram in self.streamed_bytes]
-            self._streamed_kernels.apply_in_pieces(x, streamed, results)
+            self._streamed_kernels.apply_in_pieces(x, experts, streamed, results)
             if self._resources.setup.refreshes_experts:
                 self._usage = grouping[0].diff() + (0 if self._usage is None else self._usage)
         return PendingExperts(topk_ids, topk_weights, results, streams)

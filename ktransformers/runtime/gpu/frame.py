@@ -119,9 +119,12 @@ class Frame:
             return decoder(rotated, cache, out, sinks, shuffled)
         if decoder:
             decoder(rotated, cache, out, sinks)
-        for rows, blocks, length in () if decoder else self._contexts[shape.window]:
-            seen, carried = _gathered(cache, blocks, length).tensor_split([shape.key_width], dim=-1)
-            self._backend.prefill(self.gpu, rotated[rows], seen, carried, out[rows], shape.scale, shape.window, sinks)
+        else:
+            for rows, blocks, length in self._contexts[shape.window]:
+                seen, carried = _gathered(cache, blocks, length).tensor_split([shape.key_width], dim=-1)
+                self._backend.prefill(
+                    self.gpu, rotated[rows], seen, carried, out[rows], shape.scale, shape.window, sinks
+                )
         if layout:
             layout.shuffle(self.rows(result), out=shuffled)
 

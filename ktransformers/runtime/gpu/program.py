@@ -52,7 +52,8 @@ class GpuProgram(Program):
         is_whole = all(self._is_whole(each) and each.count == 1 for each in (source, out))
         step = steps.Norm(source, RmsNorm(weight, float(epsilon), float(offset)), out, is_whole)
         if is_whole and source.register == self.hidden.register and isinstance(add := self._last, steps.Add):
-            step.add, step.involves_cpu = add, self.steps.pop().involves_cpu
+            step.add = add
+            self._take_over_last(step)
         self._append(step, out)
         if is_whole:
             self._producers[out.register] = step
@@ -97,7 +98,7 @@ class GpuProgram(Program):
         step = steps.Route(logits, config, bias, self._topk, self._arrivals)
         if isinstance(last := self._last, steps.Linears) and list(last.outs) == [logits] and not last.weights[0].packed:
             step.router = last
-            self.steps.pop()
+            self._take_over_last(step)
         self._append(step)
 
     def submit_experts(self, source: Slice, experts: Experts) -> None:
@@ -139,10 +140,10 @@ class GpuProgram(Program):
         step, last = steps.Add(self.hidden, factor, [values]), self._last
         if isinstance(last, steps.Add) and last.factor == factor:
             step.updates, step.experts = [*last.updates, values], last.experts
-            step.involves_cpu = self.steps.pop().involves_cpu
+            self._take_over_last(step)
         elif isinstance(last, steps.WaitExperts) and last.out is values:
             step.updates, step.experts = [], last.backend
-            step.involves_cpu = self.steps.pop().involves_cpu
+            self._take_over_last(step)
         self._append(step, self.hidden)
 
     def keep_output_rows(self, still_needed: Slice) -> None:
@@ -151,6 +152,10 @@ class GpuProgram(Program):
     @property
     def _last(self) -> Step | None:
         return self.steps[-1] if self.steps else None
+
+    def _take_over_last(self, step: Step) -> None:
+        """Removes the last step, whose work `step` now does."""
+        step.involves_cpu = self.steps.pop().involves_cpu
 
     def _append(self, step: Step, *changed: Slice) -> None:
         self.steps.append(step)

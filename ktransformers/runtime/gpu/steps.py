@@ -66,7 +66,6 @@ class Add(Step):
     factor: float
     updates: list[Slice] = field(default_factory=list)
     experts: HybridExperts | None = None
-    involves_cpu: bool = False
 
     def residual(self, frame: Frame) -> Residual:
         experts = self.experts.results(frame.take_pending()) if self.experts else None
@@ -83,7 +82,6 @@ class Norm(Producer):
     out: Slice
     is_whole: bool  # both are whole registers
     add: Add | None = None  # to the source, first
-    involves_cpu: bool = False
 
     def run(self, frame: Frame) -> None:
         if not self.is_whole:
@@ -121,10 +119,11 @@ class AttentionInput:
             return False
         if isinstance(step, Rotate) and not self.rotate and self._covers(step.values):
             self.rotate = step
-            return True
-        if isinstance(step, Norm) and not step.add and self._starts_with(step.source) and self._starts_with(step.out):
+        elif isinstance(step, Norm) and not step.add and self._starts_with(step.source) and self._starts_with(step.out):
             self.norm = step.norm
-        return self.norm is not None
+        else:
+            return False
+        return True
 
     def on(self, frame: Frame) -> rope.Heads:
         rotation = self.rotate.within(frame, self.heads) if self.rotate else None
@@ -152,8 +151,7 @@ class AttendGrouped(Producer):
 
     def run(self, frame: Frame) -> None:
         inputs = self.queries.on(frame), self.keys.on(frame), frame.heads(self.values)
-        sinks = None if self.sinks is None else self.sinks.float()
-        frame.attend_grouped(self.shape, self.cache, *inputs, sinks, self.out, self.layout)
+        frame.attend_grouped(self.shape, self.cache, *inputs, self.sinks, self.out, self.layout)
 
 
 @dataclass

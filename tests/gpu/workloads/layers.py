@@ -25,7 +25,7 @@ def _products(gpu, kind):
         return [Projection(GpuMatrix(Multiplier(gpu, kind, 1, rows, columns), data), None) for rows in heights]
 
     (wide, _), (narrow, _) = projections(7168, 512)
-    wide.linear(_empty(64, 2048))
+    narrow.linear(_empty(30, 2048))
     wide.multiplier.dequantize(data, 0, 256, torch.bfloat16)
     narrow.linear(_empty(1, 2048))
     x = Activations(_empty(1, 2048))
@@ -59,6 +59,8 @@ def small_steps(gpu):
     for kind in COMMON_TYPES:
         shuffled = Multiplier(gpu, kind, 1, 16, 7168).layout.empty(4)
         add_norm(gpu, hidden, Residual([normed], experts), _norm(7168), normed, shuffled)
+    x, shuffled = hidden[:, :5120], Multiplier(gpu, "INT4_G128", 1, 16, 5120).layout.empty(4)
+    add_norm(gpu, x, Residual([normed]), _norm(5120), normed, shuffled)
     apply_gating(gpu, normed, normed, SILU)
 
     slots = _empty(4, dtype=torch.int64)

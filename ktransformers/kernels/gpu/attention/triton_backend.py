@@ -209,7 +209,7 @@ def merge_splits_kernel(
     # The sink is a split whose output is zeros. Without one that split weighs nothing, unless it is the row's only one.
     maximum = tl.full([], LOWEST, tl.float32)
     if sinks is not None:
-        maximum = tl.maximum(maximum, tl.load(sinks + head) * LOG2_E)
+        maximum = tl.maximum(maximum, tl.load(sinks + head).to(tl.float32) * LOG2_E)
     total = tl.full([], 1, tl.float32)
     merged = tl.zeros([TILE_COLUMNS], tl.float32)
     for start in range(begin, end, TILE_SPLITS):
@@ -362,7 +362,7 @@ def prefill_kernel(
     # The sink is a key whose value is zeros. Without one, that key weighs nothing.
     maximum = tl.full([TILE_QUERIES], LOWEST, tl.float32)
     if sinks is not None:
-        maximum = tl.maximum(maximum, tl.load(sinks + head) * LOG2_E)
+        maximum = tl.maximum(maximum, tl.load(sinks + head).to(tl.float32) * LOG2_E)
     total = tl.full([TILE_QUERIES], 1, tl.float32)
     weighted = tl.zeros([TILE_QUERIES, PADDED_VALUE], tl.float32)
     offsets = tl.arange(0, TILE_KEYS)
