@@ -61,9 +61,10 @@ def inject_and_load(
         except MemoryError as error:
             raise KTransformersError("the system refused memory for the weights. Is a `ulimit` in force?") from error
         except torch.OutOfMemoryError as error:
-            raise KTransformersError(
-                f"a GPU ran out of memory. Has another program taken it? {first_line(error)}"
-            ) from error
+            cause = "Has another program taken it?"
+            if loader.gpu_types.have_failed:
+                cause = 'Layers whose kernel has failed are held in bf16, beyond the plan. Use device="cpu".'
+            raise KTransformersError(f"a GPU ran out of memory. {cause} {first_line(error)}") from error
     loader.progress, loader.on_filled = lambda weights: None, lambda key: None
     for file in files:
         file.stamp()  # if a set is being replaced shard by shard, we may have opened it halfway

@@ -81,9 +81,13 @@ class GpuTypes:
     def __init__(self) -> None:
         self._problems: dict[tuple[Gpu, str], str | None] = {}
 
+    @property
+    def have_failed(self) -> bool:
+        return any(self._problems.values())
+
     def can_run(self, gpu: Gpu, matrix: PackedMatrix, is_required: bool) -> bool:
         """If not, it warns once; or it raises, if a rule has asked for the kernel by name."""
-        key, is_first_problem = (gpu, matrix.type.name), not any(self._problems.values())
+        key, is_first_problem = (gpu, matrix.type.name), not self.have_failed
         if key not in self._problems:
             check = partial(check_gpu_linear, gpu, matrix)
             _, self._problems[key] = attempt(check, fatal=(torch.OutOfMemoryError, FatalGpuError))

@@ -16,7 +16,7 @@ import torch
 
 from ktransformers import KTransformersError, load_config
 from ktransformers.cli.main import main
-from ktransformers.errors import OptionError
+from ktransformers.errors import FatalGpuError, OptionError
 from ktransformers.kernels import devices, startup
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu import driver
@@ -175,10 +175,12 @@ class TestContexts:
         gpu.free_memory()
         in_a_fork(lambda: assert_runs_on_the_cpu(qwen, "before this process was forked. Use multiprocessing's `spawn`"))
 
-    def test_a_context_that_has_died_gives_the_cpu(self, one_gpu, qwen):
+    def test_a_context_that_has_died_ends_the_load(self, one_gpu, qwen):
         one_gpu.free_memory()
         one_gpu.card.kill()
-        assert_runs_on_the_cpu(qwen, "illegal memory access.*must be restarted")
+        with pytest.raises(FatalGpuError, match=r"illegal memory access.*must be restarted"):
+            loaded(qwen)
+        assert_generates(loaded(qwen, device="cpu"), qwen.stock)  # as the error advises
 
 
 @pytest.mark.skipif(rig.IS_SIMULATED, reason="this machine has no real GPU")

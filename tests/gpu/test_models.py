@@ -13,6 +13,7 @@ from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
 from ktransformers.kernels.gpu.matrix import GpuMatrix
 from ktransformers.runtime.gpu.executor import GpuExecutor
+from ktransformers.weights.loader import WeightLoader
 from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
 from tests.optimize.test_rules import rule
 from tests.runtime.test_model_runner import CASES
@@ -203,6 +204,20 @@ class TestFailingKernels:
             model = loaded(qwen, device="cuda", quantize="q8_0")
         assert len(warnings) == 1
         assert_matches(model, qwen.stock)
+
+    @pytest.mark.simulated
+    @pytest.mark.filterwarnings("ignore:the kernel for Q8_0")
+    def test_are_named_as_the_cause_if_bf16_does_not_fit(self, qwen, monkeypatch):
+        fill = WeightLoader.fill
+
+        def on_a_full_gpu(loader, *arguments):
+            if loader.gpu_types.have_failed:
+                raise torch.OutOfMemoryError
+            fill(loader, *arguments)
+
+        monkeypatch.setattr(WeightLoader, "fill", on_a_full_gpu)
+        with pytest.raises(KTransformersError, match=r'kernel has failed are held in bf16.*device="cpu"'):
+            loaded(qwen, device="cuda", quantize="q8_0")
 
     def test_raise_if_they_were_named(self, qwen, rules):
         with pytest.raises(KTransformersError, match="INT4_G64 weights cannot be used"):
