@@ -45,7 +45,8 @@ def choose_tiling(capability: tuple[int, int], format: Format, tokens: int) -> T
     if tokens <= _FEW_TOKENS:
         rows, stages = (128, 4) if format.family == "MARLIN" else (64, 3)
         return Tiling(rows, 16, warps=4, stages=stages, programs=2)
-    if format.step_columns == 256 and (capability != HOPPER or format.bits == 3):
+    is_split_fp8 = format.family == "FP8" and tokens <= 64  # split-K takes a few registers more
+    if (format.step_columns == 256 or is_split_fp8) and (capability != HOPPER or format.bits == 3):
         return Tiling(64, 32, warps=8, stages=2, programs=1, registers=255)
     return Tiling(64, 64, warps=4, stages=2, programs=2, registers=None if capability == HOPPER else 255)
 
