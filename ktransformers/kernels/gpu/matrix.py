@@ -203,7 +203,8 @@ def _divide(
     most = min(partials // (2 if gated_into else 1), multiplier.steps, multiplier.columns // _MIN_SPLIT_COLUMNS)
     while programs() < tiling.programs * gpu.multiprocessors and 2 * tiling.splits <= most:
         tiling = replace(tiling, splits=2 * tiling.splits)
-    while programs() < gpu.multiprocessors and tiling.warps > _MIN_WARPS and tiling.tokens == _FEW_TOKENS:
+    least_warps = 4 if gpu.capability == HOPPER and tiling.registers else _MIN_WARPS  # without wgmma, these spill
+    while programs() < gpu.multiprocessors and tiling.warps > least_warps and tiling.tokens == _FEW_TOKENS:
         if gated_into and not gated_into.takes_blocks_of(tiling.rows // 2):
             break
         tiling = replace(tiling, rows=tiling.rows // 2, warps=tiling.warps // 2)
