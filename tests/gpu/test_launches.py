@@ -1,6 +1,7 @@
 """Decode is bound by launches: how many a layer takes, that fusing them changes nothing, and that they fill the GPU."""
 
 from collections import Counter
+from dataclasses import replace
 from math import prod
 from types import SimpleNamespace
 
@@ -122,6 +123,14 @@ def test_inputs_that_their_producer_cannot_shuffle(tmp_path, act_order):
     assert_matches(loaded(saved, device="cuda"), saved.stock, (2, 1, 1))
 
 
+def assert_both_devices_agree(saved, compose_layer, monkeypatch):
+    monkeypatch.setattr(Qwen3Moe, "compose_layer", compose_layer)
+    monkeypatch.setattr(ModelRunner, "_drop_layers_that_disagree", lambda *_: None)  # with the stock layer
+    on_gpu, on_cpu = (loaded(saved, device=device, quantize="q8_0") for device in ("cuda", "cpu"))
+    ids = tiny.ids(5)
+    assert_close(in_pieces(on_gpu, ids, [4, 1]), in_pieces(on_cpu, ids, [4, 1]))
+
+
 def _rotates_before_the_norm(build, layer, x, queries, keys):
     for heads in (queries, keys):
         build.program.rotate(heads, Pairing.HALVES, None)
@@ -134,13 +143,20 @@ def _rotates_twice(build, layer, x, queries, keys):
         build.program.rotate(heads, Pairing.NEIGHBOURS, None)
 
 
+def _rotates_only_the_first_head(build, layer, x, queries, keys):
+    whole = build.register("queries", queries.count * queries.width)
+    build.program.rotate(whole.columns(0, queries.width), Pairing.HALVES, None)
+
+
 def _changes_what_was_shuffled(build, layer, x, queries, keys):
     build.program.scale(x, 3.0)
     build.program.linears(x, [(layer.self_attn.q_proj, build.register("queries", queries.count * queries.width))])
     build.program.rotate(queries, Pairing.HALVES, None)
 
 
-@pytest.mark.parametrize("prepare", [_rotates_before_the_norm, _rotates_twice, _changes_what_was_shuffled])
+@pytest.mark.parametrize(
+    "prepare", [_rotates_before_the_norm, _rotates_twice, _rotates_only_the_first_head, _changes_what_was_shuffled]
+)
 def test_steps_in_an_order_that_cannot_be_fused_give_what_the_cpu_does(qwen, prepare, monkeypatch):
     def compose_layer(build, layer):
         attention, x = layer.self_attn, build.norm(layer.input_layernorm)
@@ -159,11 +175,20 @@ def test_steps_in_an_order_that_cannot_be_fused_give_what_the_cpu_does(qwen, pre
         build.add(update, factor=3.0)
         build.add(routed, factor=0.5)
 
-    monkeypatch.setattr(Qwen3Moe, "compose_layer", compose_layer)
-    monkeypatch.setattr(ModelRunner, "_drop_layers_that_disagree", lambda *_: None)  # with the stock layer
-    on_gpu, on_cpu = (loaded(qwen, device=device, quantize="q8_0") for device in ("cuda", "cpu"))
-    ids = tiny.ids(5)
-    assert_close(in_pieces(on_gpu, ids, [4, 1]), in_pieces(on_cpu, ids, [4, 1]))
+    assert_both_devices_agree(qwen, compose_layer, monkeypatch)
+
+
+def test_a_packed_router_keeps_its_own_launch(tmp_path, monkeypatch):
+    """The planner packs no router, so the keys' projection stands in. Each token takes all experts, so none can tie."""
+    counts = dict.fromkeys(["num_local_experts", "num_experts", "num_experts_per_tok"], 16)
+    config = tiny.config("qwen3_moe", num_hidden_layers=1, num_key_value_heads=1, **counts)
+
+    def compose_layer(build, layer):
+        moe = replace(Qwen3Moe.moe(layer.mlp), router=layer.self_attn.k_proj)
+        build.add(build.attention(Qwen3Moe.attention(layer), build.norm(layer.input_layernorm)))
+        build.add(*build.moe(moe, build.norm(layer.post_attention_layernorm)))
+
+    assert_both_devices_agree(saved_in_bf16(config, tmp_path), compose_layer, monkeypatch)
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "IQ2_XXS", "INT4_G128", "FP8_G128"])
