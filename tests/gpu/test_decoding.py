@@ -11,8 +11,8 @@ from transformers import DynamicCache
 from ktransformers import KTransformersError
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.errors import KTransformersWarning
-from ktransformers.kernels.gpu import handoff
-from ktransformers.runtime.gpu import executor
+from ktransformers.kernels.gpu import handoff, rope
+from ktransformers.runtime.gpu import executor, frame
 from tests.gpu.support.models import SMALL, assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
 from tests.support import tiny
 
@@ -42,6 +42,18 @@ def test_one_graph_serves_every_block_and_every_call(name, request, captures):
     assert_matches(model, saved.stock, (62, 1, 1, 1, 1, 61, 1, 1, 1))
     assert_matches(model, saved.stock, (3, 1, 1, 1))
     assert captures == [10]
+
+
+def test_a_padded_batch_writes_each_slot_once(qwen, monkeypatch):
+    model, steps = loaded(qwen, device="cuda", gpu_experts=0, use_cuda_graph=False), []
+
+    def record(*arguments):
+        steps.append(arguments[-2].tolist())
+        rope.transform_and_cache(*arguments)
+
+    monkeypatch.setattr(frame, "transform_and_cache", record)
+    assert_matches(model, qwen.stock, (1,), batch=5)
+    assert steps and all(len(set(slots[:5])) == 5 and slots[5:] == [rope.PAD_SLOT_ID] for slots in steps)
 
 
 def test_replays_equal_eager_steps(model, qwen, captures):

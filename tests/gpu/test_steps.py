@@ -106,10 +106,11 @@ def test_rotate(gpu, pairing):
     ],
 )
 def test_heads_are_normed_rotated_and_cached(gpu, kv_heads, width, normed, first, pairs, value_width, pairing):
-    angles, slots, values = torch.randn(3, pairs), torch.tensor([5, 0, 7]), torch.randn(3, kv_heads, value_width)
+    slots = torch.tensor([5, 0, 7, rope.PAD_SLOT_ID])
+    angles, values = torch.randn(4, pairs), torch.randn(4, kv_heads, value_width)
 
     def with_expected(count):
-        x, weights = torch.randn(3, count, width), torch.randn(normed)
+        x, weights = torch.randn(4, count, width), torch.randn(normed)
         norm = RmsNorm(weights.to(gpu.device), 0.02, 0.0)
         heads = rope.Heads(part_of_wider(x, gpu)[0], norm, rope_of(gpu, angles, pairing, first))
         x[..., :normed] = rms_norm(x[..., :normed], (normed,), weights, 0.02)
@@ -117,13 +118,13 @@ def test_heads_are_normed_rotated_and_cached(gpu, kv_heads, width, normed, first
         return heads, x
 
     (queries, expected_queries), (keys, expected_keys) = with_expected(2 * kv_heads), with_expected(kv_heads)
-    expected = torch.zeros(8, kv_heads, width + value_width)
-    cache = expected.unflatten(0, (2, 4)).to(gpu.device)
-    expected[slots] = torch.cat([expected_keys, values], -1)
+    expected = torch.zeros(12, kv_heads, width + value_width)
+    blocks = expected.unflatten(0, (3, 4)).to(gpu.device)  # the first lies before the cache, where slot -1 would be
+    expected[4 + slots[:3]] = torch.cat([expected_keys, values], -1)[:3]
     on_gpu = part_of_wider(values, gpu)[0] if value_width else None
-    rope.transform_and_cache(gpu, queries, queries.source, keys, on_gpu, slots.to(gpu.device), cache)
+    rope.transform_and_cache(gpu, queries, queries.source, keys, on_gpu, slots.to(gpu.device), blocks[1:])
     torch.testing.assert_close(queries.source.cpu(), expected_queries)
-    torch.testing.assert_close(cache.cpu().flatten(0, 1), expected)
+    torch.testing.assert_close(blocks.cpu().flatten(0, 1), expected)
 
 
 def router_product(gpu, *tensors):

@@ -14,6 +14,7 @@ from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.norm import RmsNorm
 
+PAD_SLOT_ID = -1  # of a token that is not written to the cache
 _BLOCK = 1024  # values for each program, or one head
 
 
@@ -110,7 +111,9 @@ def _rope_kernel(
     if tile < QUERY_TILES:
         _transform(queries, token, tile, None, out, token)
     elif slots is not None:
-        _transform(keys, token, tile - QUERY_TILES, values, kv_cache, tl.load(slots + token).to(tl.int64))
+        slot = tl.load(slots + token).to(tl.int64)
+        if slot >= 0:
+            _transform(keys, token, tile - QUERY_TILES, values, kv_cache, slot)
 
 
 @triton.jit

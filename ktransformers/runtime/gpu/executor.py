@@ -93,11 +93,11 @@ class GpuExecutor(Executor):
         return select_rows(out, output_rows).unflatten(0, (len(hidden), -1)).to(hidden.device)
 
     def _decode(self, entries: Sequence[BatchEntry], inputs: list[torch.Tensor]) -> torch.Tensor:
-        # Repeating the last entry costs little, as it has the same experts, and it keeps the graphs few.
+        # Padding keeps the graphs few. It repeats the last token, which costs little, as that has the same experts.
         count = len(entries)
         size = next((size for size in _GRAPH_SIZES if size >= count), count)
         graph = self._graph(size)
-        graph.frame.fill(ForwardBatch([*entries, *[entries[-1]] * (size - count)]))
+        graph.frame.fill(ForwardBatch(entries))
         for target, rows in zip(self._inputs_of(graph.frame), inputs, strict=True):
             target.copy_(rows if size == count else torch.cat([rows, rows[-1].expand(size - count, -1)]))
         if graph.replay is None:

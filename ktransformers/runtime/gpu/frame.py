@@ -10,7 +10,7 @@ from ktransformers.kernels.gpu.attention import Backend, DecodeMetadata, Decoder
 from ktransformers.kernels.gpu.attention.triton_backend import TritonDecoder
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.inputs import Activations, InputLayout, Inputs
-from ktransformers.kernels.gpu.rope import Heads, transform_and_cache
+from ktransformers.kernels.gpu.rope import PAD_SLOT_ID, Heads, transform_and_cache
 from ktransformers.runtime.experts.hybrid import PendingExperts
 from ktransformers.runtime.forward_batch import ForwardBatch
 from ktransformers.runtime.kv_cache.blocks import BlockPool
@@ -83,14 +83,20 @@ class Frame:
         return pending
 
     def fill(self, batch: ForwardBatch) -> None:
-        """Says where the batch's tokens go, and what they see. It has no padding. The host does not wait."""
+        """Says where the batch's tokens go, and what they see. No entry has padding. The host does not wait.
+
+        A graph's spare rows see what the last token sees, but write no cache: they may round differently from it.
+        """
         for window, pool in self._pools.items():
             entries = [(entry, entry.cache.block_tables[pool.group]) for entry in batch.entries]
             slots = np.concatenate([table.slots(entry.num_cached, entry.length) for entry, table in entries])
+            spare = self.tokens - len(slots)
+            slots = np.append(slots, np.full(spare, PAD_SLOT_ID))
             self._slots[window].copy_(self._staged(slots), non_blocking=True)
             if self._decoders:
                 tokens = ((table, token) for entry, table in entries for token in range(entry.num_cached, entry.length))
-                blocks, lengths = zip(*(table.context(token, token + 1) for table, token in tokens), strict=True)
+                contexts = [table.context(token, token + 1) for table, token in tokens]
+                blocks, lengths = zip(*contexts, *contexts[-1:] * spare, strict=True)
                 self._metadata[window].fill(blocks, lengths)
                 continue
             self._contexts[window] = []
