@@ -17,6 +17,7 @@ from ktransformers.kernels.gpu.graphs import CAPTURE_LOCK, GraphPool
 from ktransformers.kernels.gpu_faults import watched_gpus
 
 OLDEST_CAPABILITY = (8, 0)  # the first with bf16 tensor cores
+A100 = (8, 0)  # has 163 kB of shared memory, where the rest of Ampere has 99
 HOPPER = (9, 0)
 
 _MEMORY_CLOCK_RATE = 36  # CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, in kHz

@@ -14,7 +14,7 @@ from triton import cdiv, next_power_of_2
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.gpu.activation import activate
-from ktransformers.kernels.gpu.device import HOPPER, Gpu
+from ktransformers.kernels.gpu.device import A100, HOPPER, Gpu
 from ktransformers.kernels.gpu.formats import Format, read_axes, read_nibbles, read_step, rows_within, table_of
 from ktransformers.kernels.gpu.inputs import Activations, InputLayout, Inputs, store_inputs
 
@@ -41,13 +41,13 @@ class Tiling:
 def choose_tiling(capability: tuple[int, int], format: Format, tokens: int) -> Tiling:
     """Registers set the limits: the more a type needs for decoding, the fewer are left for tokens."""
     if format.family.startswith(("IQ1", "IQ2", "IQ3")):
-        return Tiling(128, 16, warps=8, stages=2 if capability == HOPPER else 1, programs=1, registers=255)
+        return Tiling(128, 16, warps=8, stages={A100: 3, HOPPER: 2}.get(capability, 1), programs=1, registers=255)
     if tokens <= _FEW_TOKENS:
         rows, stages = (128, 4) if format.family == "MARLIN" else (64, 3)
         return Tiling(rows, 16, warps=4, stages=stages, programs=2)
     is_split_fp8 = format.family == "FP8" and tokens <= 64  # split-K takes a few registers more
     if (format.step_columns == 256 or is_split_fp8) and (capability != HOPPER or format.bits == 3):
-        return Tiling(64, 32, warps=8, stages=2, programs=1, registers=255)
+        return Tiling(64, 32, warps=8, stages=1 if format.family.startswith("IQ4") else 2, programs=1, registers=255)
     return Tiling(64, 64, warps=4, stages=2, programs=2, registers=None if capability == HOPPER else 255)
 
 
@@ -203,11 +203,12 @@ def _divide(
     most = min(partials // (2 if gated_into else 1), multiplier.steps, multiplier.columns // _MIN_SPLIT_COLUMNS)
     while programs() < tiling.programs * gpu.multiprocessors and 2 * tiling.splits <= most:
         tiling = replace(tiling, splits=2 * tiling.splits)
-    least_warps = 4 if gpu.capability == HOPPER and tiling.registers else _MIN_WARPS  # without wgmma, these spill
+    least_warps = 4 if gpu.capability in (A100, HOPPER) and tiling.registers else _MIN_WARPS  # or these would spill
+    registers = 255 if format.family == "Q_K" else tiling.registers  # with two warps, these stop at 128 and spill
     while programs() < gpu.multiprocessors and tiling.warps > least_warps and tiling.tokens == _FEW_TOKENS:
         if gated_into and not gated_into.takes_blocks_of(tiling.rows // 2):
             break
-        tiling = replace(tiling, rows=tiling.rows // 2, warps=tiling.warps // 2)
+        tiling = replace(tiling, rows=tiling.rows // 2, warps=tiling.warps // 2, registers=registers)
     return blocks, tiling
 
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ktransformers.kernels.gpu.attention.base import BLOCK_SIZE, Backend, DecodeMetadata, Decoder, LatentShape, Shape
-from ktransformers.kernels.gpu.device import HOPPER, Gpu
+from ktransformers.kernels.gpu.device import A100, HOPPER, Gpu
 from ktransformers.kernels.gpu.inputs import Inputs, store_inputs
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -61,7 +61,7 @@ def prefill_tile(capability: tuple[int, int], key_width: int, value_width: int) 
         return PrefillTile(128, 64 if widest <= 128 else 32, warps=8, stages=3)
     if widest <= 128:
         return PrefillTile(128, 64 if widest <= 64 else 32, warps=8, stages=3)
-    return PrefillTile(64, 32, warps=8, stages=2)
+    return PrefillTile(64, 32, warps=8, stages=3 if capability == A100 else 2)
 
 
 @triton.jit
@@ -83,6 +83,15 @@ def store_rows(starts: tl.tensor, is_wanted: tl.tensor, rows: tl.tensor, WIDTH: 
 @triton.jit
 def _product(a: tl.tensor, b: tl.tensor, addend: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     return tl.dot(b.T, a.T, addend.T).T if TRANSPOSED else tl.dot(a, b, addend)
+
+
+@triton.jit
+def _uniform(value: tl.tensor) -> tl.tensor:
+    """The same value, by a reduction within each warp. The assembler then knows that all its threads agree.
+
+    It does not know that of a reduction across warps, and a loop that might diverge takes more registers.
+    """
+    return tl.max(value + tl.zeros([32], tl.int32))
 
 
 @triton.jit
@@ -137,15 +146,15 @@ def attend_splits_kernel(
     if head_tile + split == 0:
         tl.store(spans + 2 * every_row, ends - splits, mask=every_row < rows)
         tl.store(spans + 2 * every_row + 1, ends, mask=every_row < rows)
-    row = tl.sum((ends <= split).to(tl.int32))
+    row = _uniform(tl.sum((ends <= split).to(tl.int32)))
     if row >= rows:
         return
 
     split_in_row = split - tl.sum(tl.where(ends <= split, splits, 0))
-    length = tl.sum(tl.where(every_row == row, every_length, 0))
+    length = _uniform(tl.sum(tl.where(every_row == row, every_length, 0)))
     first = tl.maximum(length - window, 0)
-    begin = (first // TILE_TOKENS + split_in_row * share) * TILE_TOKENS
-    end = tl.minimum(begin + share * TILE_TOKENS, length)
+    begin = _uniform((first // TILE_TOKENS + split_in_row * share) * TILE_TOKENS)
+    end = _uniform(tl.minimum(begin + share * TILE_TOKENS, length))
 
     kv_head = head_tile // tl.cdiv(GROUP, TILE_HEADS)
     members = head_tile % tl.cdiv(GROUP, TILE_HEADS) * TILE_HEADS + tl.arange(0, TILE_HEADS)
@@ -285,6 +294,7 @@ class TritonDecoder(Decoder):
             TRANSPOSED=tile.is_transposed,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=255,  # or the assembler would spill a few to fit more programs than `tile.resident`
         )
 
     def _merge(self, out: torch.Tensor, sinks: torch.Tensor | None, shuffled: Inputs | None) -> None:
