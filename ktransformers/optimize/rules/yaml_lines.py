@@ -72,7 +72,7 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()
-        target = self.anchors.get(event.anchor) if isinstance(event, yaml.AliasEvent) else None
+        target = self.anchors.get(event.anchor) if isinstance(event, yaml.AliasEvent) and event.anchor else None
         if target and target.end_mark is None:
             raise self._error(event, f"the alias *{event.anchor} lies inside what it names.")
         self._depth += 1
