@@ -33,14 +33,6 @@ _SHAPES: dict[str, Shape] = {
     "latent": LatentShape(16, 512, 64, 192**-0.5),
     "grouped": GroupedShape(8, 2, 128, 128**-0.5),
 }
-_GROUP_TYPES = [
-    types.group_type(element, columns, dtype, has_zero_points)
-    for element in (*types.INTEGERS.values(), types.FP8, types.MXFP4)
-    for columns in (32, 64, 128)
-    for dtype in (torch.float32, torch.float16, torch.bfloat16)
-    for has_zero_points in (False, True)
-]
-_TYPES = types.TYPES | {kind.name: kind for kind in _GROUP_TYPES}
 
 
 def checks_for(target: str | Gpu) -> Checks:
@@ -141,9 +133,9 @@ def random_weights(
     cpu: native.Cpu, type: str, count: int, rows: int, columns: int, seed: int = 0
 ) -> tuple[PackedMatrix, torch.Tensor]:
     """Packed, and as Python dequantizes them: fp64 [count, rows, columns]."""
-    blocks, values = _ordinary_blocks(_TYPES[type])
+    blocks, values = _ordinary_blocks(types.BY_NAME[type])
     chosen = np.random.default_rng(seed).integers(len(blocks), size=(count, rows, columns // values.shape[1]))
-    matrix = PackedMatrix(cpu, _TYPES[type], count, rows, columns)
+    matrix = PackedMatrix(cpu, types.BY_NAME[type], count, rows, columns)
     for index in range(count):
         cpu.pack(matrix.native, index, 0, blocks[chosen[index]].reshape(rows, -1))
     return matrix, values[torch.from_numpy(chosen)].flatten(2)

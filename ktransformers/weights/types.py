@@ -135,6 +135,16 @@ def group_type(element: Element, columns: int, scale_dtype: torch.dtype | None, 
     return GroupType(name, columns, size, element=element, scale_dtype=scale_dtype, has_zero_point=has_zero_point)
 
 
+_GROUP_TYPES = [
+    group_type(element, columns, dtype, has_zero_points)
+    for element in (*INTEGERS.values(), FP8, MXFP4)
+    for columns in (32, 64, 128)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16)
+    for has_zero_points in (False, True)
+]
+BY_NAME = TYPES | {kind.name: kind for kind in _GROUP_TYPES}  # the files' types, and those that we repack into
+
+
 def unpack_nibbles(packed: Rows) -> Rows:
     """Two bytes for each one, its low half first."""
     wide = packed.astype(np.uint16, order="C")

@@ -6,22 +6,13 @@ import pytest
 import torch
 
 from ktransformers.kernels.cpu import native
-from ktransformers.weights import types
-from ktransformers.weights import types as group_types
+from ktransformers.weights.types import BY_NAME, GroupType
 
 ISAS = native.supported_isas()
 TYPES = list(native.tile_columns())
 FLOAT_TYPES = ["F32", "F16", "BF16"]
 INTEGER_TYPES = [kind for kind in TYPES if kind not in FLOAT_TYPES and not kind.startswith("FP8")]
 
-_GROUP_TYPES = [
-    group_types.group_type(element, columns, dtype, has_zero_points)
-    for element in (*group_types.INTEGERS.values(), group_types.FP8, group_types.MXFP4)
-    for columns in (32, 64, 128)
-    for dtype in (torch.float32, torch.float16, torch.bfloat16)
-    for has_zero_points in (False, True)
-]
-BY_NAME = types.TYPES | {kind.name: kind for kind in _GROUP_TYPES}
 
 # The offsets of a block's scales. Random bytes there could be infinite.
 _SCALES = {
@@ -44,7 +35,7 @@ def columns_of(rows, kind):
 
 
 def dequantize(rows, kind):
-    if isinstance(BY_NAME[kind], group_types.GroupType):
+    if isinstance(BY_NAME[kind], GroupType):
         return BY_NAME[kind].decode(rows).numpy()
     return gguf.dequantize(np.ascontiguousarray(rows), gguf.GGMLQuantizationType[kind])
 
