@@ -41,7 +41,9 @@ class Tiling:
 def choose_tiling(capability: tuple[int, int], format: Format, tokens: int) -> Tiling:
     """Registers set the limits: the more a type needs for decoding, the fewer are left for tokens."""
     if format.family.startswith(("IQ1", "IQ2", "IQ3")):
-        return Tiling(128, 16, warps=8, stages={A100: 3, HOPPER: 2}.get(capability, 1), programs=1, registers=255)
+        stages = 3 if capability == A100 else 2 if capability >= HOPPER else 1
+        warps = 4 if capability > HOPPER else 8  # two stages of more rows overflow Blackwell's shared memory
+        return Tiling(16 * warps, 16, warps=warps, stages=stages, programs=1, registers=255)
     if tokens <= _FEW_TOKENS:
         rows, stages = (128, 4) if format.family == "MARLIN" else (64, 3)
         return Tiling(rows, 16, warps=4, stages=stages, programs=2)
@@ -203,7 +205,7 @@ def _divide(
     most = min(partials // (2 if gated_into else 1), multiplier.steps, multiplier.columns // _MIN_SPLIT_COLUMNS)
     while programs() < tiling.programs * gpu.multiprocessors and 2 * tiling.splits <= most:
         tiling = replace(tiling, splits=2 * tiling.splits)
-    least_warps = 4 if gpu.capability in (A100, HOPPER) and tiling.registers else _MIN_WARPS  # or these would spill
+    least_warps = 4 if tiling.registers and tiling.stages > 1 else _MIN_WARPS  # or the pipeline would spill
     registers = 255 if format.family == "Q_K" else tiling.registers  # with two warps, these stop at 128 and spill
     while programs() < gpu.multiprocessors and tiling.warps > least_warps and tiling.tokens == _FEW_TOKENS:
         if gated_into and not gated_into.takes_blocks_of(tiling.rows // 2):
