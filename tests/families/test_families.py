@@ -12,7 +12,7 @@ from ktransformers.families import all_families
 from ktransformers.operators._packing import PackedWeight
 from tests.optimize.test_loading import FIXTURES
 from tests.runtime.test_model_runner import in_pieces
-from tests.support import families, gguf_writer, llama_cpp, tiny
+from tests.support import families, llama_cpp, tiny
 
 
 def loaded(path, rules=None, **options):
@@ -162,7 +162,7 @@ def written(case, layout, folder):
 
 
 def test_every_family_has_a_case():
-    assert {case.partition("-")[0] for case in families.CASES} == set(all_families()) == set(gguf_writer.ARCHITECTURES)
+    assert {case.partition("-")[0] for case in families.CASES} == set(all_families())
 
 
 @pytest.mark.parametrize(("case", "layout"), LAYOUTS + FOREIGN_LAYOUTS)
@@ -171,7 +171,7 @@ def test_a_lone_gguf_matches_stock(case, layout, tmp_path):
     assert type(model) is type(stock)
     tiny.assert_same_logits(model, stock)
     for name in ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings", "rms_norm_eps"):
-        assert getattr(model.config, name) == getattr(stock.config, name)
+        assert getattr(model.config, name, None) == getattr(stock.config, name, None)
 
 
 @pytest.mark.parametrize("case", families.cases(default=("gpt_oss", "qwen3_5_moe_text")))
@@ -186,7 +186,8 @@ def test_load_generates_as_stock_does(case, tmp_path):
 @pytest.mark.parametrize(("case", "layout"), LAYOUTS)
 def test_llama_cpp_reads_the_same_model(case, layout, tmp_path):
     stock = families.stock(case)
-    rope = stock.config.rope_parameters  # llama.cpp takes YaRN's betas from its options, not from the file
+    # llama.cpp takes YaRN's betas from its options, not from the file.
+    rope = getattr(stock.config, "rope_parameters", None) or {}
     betas = {f"yarn_{name}": rope[name] for name in ("beta_fast", "beta_slow") if name in rope}
     logits = llama_cpp.logits(written(case, layout, tmp_path), tiny.ids(), **betas)
     torch.testing.assert_close(logits, tiny.logits(stock), atol=1e-4, rtol=1e-4)
@@ -250,9 +251,11 @@ def test_lone_files_from_another_converter(name):
 
 
 @pytest.mark.parametrize("piece", [1, 1024], ids=["decode", "prefill"])
-def test_a_mimo_file_from_llama_cpps_converter(piece):
-    expected = np.load(FIXTURES / "mimo_v2_flash.npz")
-    logits = in_pieces(loaded(FIXTURES / "mimo_v2_flash.gguf"), torch.tensor(expected["input_ids"]).view(1, -1), piece)
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("families/*.gguf")), ids=lambda path: path.stem)
+def test_files_from_llama_cpps_converter_run_natively(path, piece):
+    expected, model = np.load(path.with_suffix(".npz")), loaded(path)
+    logits = in_pieces(model, torch.tensor(expected["input_ids"]).view(1, -1), piece)
+    assert model.base_model.forward.native_layers == list(range(model.config.num_hidden_layers))
     assert tiny.relative_error(logits[0], torch.tensor(expected["logits"]).float()) < 0.03
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ktransformers import load_config, optimize_and_load_gguf
-from tests.support import families, llama_cpp, tiny
+from tests.support import families, family_cases, llama_cpp, tiny
 
 pytestmark = llama_cpp.needs_source
 
@@ -16,7 +16,7 @@ AS_RELEASED = {
         "rope_parameters": families.YARN | {"truncate": False},
     },
     "olmoe": {"rms_norm_eps": 1e-5},
-}
+} | family_cases.joined("AS_RELEASED")
 # Keys of the makers' config.json that the converter reads, and that transformers writes in another form.
 MAKERS_KEYS = {
     "glm4_moe_lite": {"first_k_dense_replace": 2},
@@ -25,7 +25,7 @@ MAKERS_KEYS = {
     | {"topk_method": "noaux_tc", "rope_parameters": None, "rope_theta": 300.0, "swa_rope_theta": 20.0}
     | {"model_type": "mimo_v2"},  # V2.5's, or the converter would have transformers rewrite the config
     "minimax_m2": {"rotary_dim": 24},
-}
+} | family_cases.joined("MAKERS_KEYS")
 CASES = [pytest.param(case, marks=pytest.mark.full if "-" in case else ()) for case in families.CASES]
 
 

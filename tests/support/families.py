@@ -6,17 +6,17 @@ from functools import cache
 import pytest
 from tokenizers import pre_tokenizers
 
-from tests.support import gguf_writer, tiny
+from tests.support import family_cases, gguf_writer, tiny
 
 _COMMON = {
     "num_hidden_layers": 3,
-    "rms_norm_eps": 0.02,  # large enough to show in the logits
     "max_position_embeddings": 256,
     "bos_token_id": 5,
     "eos_token_id": 7,
     "pad_token_id": 3,
 }
 _PLAIN = {"rope_type": "default", "rope_theta": 300.0}
+_LLAMA_STYLE = {"rms_norm_eps": 0.02, "rope_parameters": _PLAIN}  # that epsilon is large enough to show in the logits
 _LINEAR = _PLAIN | {"rope_type": "linear", "factor": 2.5}
 YARN = _PLAIN | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 YARN |= {"beta_fast": 6.0, "beta_slow": 2.0}
@@ -83,7 +83,7 @@ CASES = {
     "qwen3_5_text": _QWEN35 | {"tie_word_embeddings": True},
     "qwen3_moe": _TOP_3 | {"head_dim": 32, "norm_topk_prob": True, "rope_parameters": YARN},
     "qwen3_next": _DELTA_NET | _TOP_3 | {"rope_parameters": _PLAIN | _HALF},
-}
+} | family_cases.joined("CASES")
 
 
 def cases(default=()):
@@ -92,8 +92,9 @@ def cases(default=()):
 
 
 def config(case, **overrides):
-    values = _COMMON | {"rope_parameters": _PLAIN} | CASES[case] | overrides
-    return tiny.config(case.partition("-")[0], **copy.deepcopy(values))
+    model_type = case.partition("-")[0]
+    values = _COMMON | ({} if model_type in family_cases.OWN else _LLAMA_STYLE) | CASES[case] | overrides
+    return tiny.config(model_type, **copy.deepcopy(values))
 
 
 @cache
@@ -106,4 +107,5 @@ def contents(model):
     tokens = [f"<|{number}|>" for number in range(8)] + sorted(pre_tokenizers.ByteLevel.alphabet()) + ["ab"]
     tokens += [f"<{number}>" for number in range(len(tokens), tiny.VOCABULARY)]
     pre = "glm4" if model.config.model_type.startswith("glm") else "qwen2"
-    return gguf_writer.contents(model, gguf_writer.byte_level_keys(tokens, ["a b"], range(8), pre))
+    writer = family_cases.OWN.get(model.config.model_type, gguf_writer)
+    return writer.contents(model, gguf_writer.byte_level_keys(tokens, ["a b"], range(8), pre))

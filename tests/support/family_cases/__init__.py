@@ -1,0 +1,18 @@
+"""Families that share little with gguf_writer.py's have a file here, which is named after their `model_type`.
+
+It defines:
+
+- `CASES`, as in families.py. They get its depth, context length and token ids, but no epsilon or RoPE.
+- `contents(model, tokenizer_keys)`, as in gguf_writer.py.
+- Perhaps `AS_RELEASED` and `MAKERS_KEYS`, as in tests/families/test_llama_cpp_converter.py.
+"""
+
+import pkgutil
+from importlib import import_module
+
+OWN = {module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)}
+
+
+def joined(name):
+    """All the files' tables of that name."""
+    return {case: values for module in OWN.values() for case, values in getattr(module, name, {}).items()}
