@@ -14,6 +14,7 @@ from tests.support.gguf_writer import Contents
 
 VOCABULARY = 49216  # cut down with the layers, so that the head keeps about its share of a token's bytes
 POOL_PIECES = 4096
+_WHOLE_NAMES = (".bias", ".scale", "ssm_a")  # other tensors' names get ".weight"
 
 Pool = Callable[[gguf.GGMLQuantizationType, int, float, float], np.ndarray]  # as `_pool`
 
@@ -23,6 +24,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     deviation: float = 0.02
     mean: float = 0
+    values: Callable[[np.random.Generator], np.ndarray] | None = None  # of an F32 tensor, if they are not normal
 
 
 class Sizes(NamedTuple):
@@ -47,6 +49,8 @@ class Sizes(NamedTuple):
 
 
 QWEN3_30B = Sizes(2048, 32, 6144, experts=128, active_experts=8, expert_width=768)
+QWEN35_35B = Sizes(2048, 16, 4096, experts=256, active_experts=8, expert_width=512)
+GEMMA4_26B = Sizes(2816, 16, 2112, experts=128, active_experts=8, expert_width=704)
 DEEPSEEK_V2_LITE = Sizes(2048, 16, 11264, 64, active_experts=6, expert_width=1408, shared_experts=2, query_rank=768)
 DEEPSEEK_V3 = Sizes(7168, 128, 18432, experts=256, active_experts=8, expert_width=2048, query_rank=1536)
 
@@ -64,6 +68,7 @@ def qwen3moe(layers: int, expert_type: str | None = None, sizes: Sizes = QWEN3_3
     def layer(index: int) -> dict[str, Tensor]:
         rich = "Q4_K" if index % 2 else "Q6_K"
         return {
+            **_norms(hidden, "attn_norm", "ffn_norm"),
             "attn_q": Tensor("Q4_K", (heads * 128, hidden)),
             "attn_k": Tensor("Q4_K", (4 * 128, hidden)),
             "attn_v": Tensor(rich, (4 * 128, hidden)),
@@ -98,6 +103,7 @@ def deepseek2(layers: int, sizes: Sizes = DEEPSEEK_V2_LITE) -> Contents:
         "expert_gating_func": int(gguf.ExpertGatingFuncType.SIGMOID),
     }
     attention = {
+        **_norms(hidden, "attn_norm", "ffn_norm"),
         "attn_q_a": Tensor("Q4_K", (rank, hidden)),
         "attn_q_a_norm": _norm(rank),
         "attn_q_b": Tensor("Q4_K", (heads * 192, rank)),
@@ -123,6 +129,108 @@ def deepseek2(layers: int, sizes: Sizes = DEEPSEEK_V2_LITE) -> Contents:
     return _model("deepseek2", keys, [attention | feed_forward(index) for index in range(layers)], sizes)
 
 
+def qwen35moe(layers: int, sizes: Sizes = QWEN35_35B) -> Contents:
+    """Three gated delta nets to one attention layer."""
+    hidden, heads, width = sizes.hidden, sizes.heads, sizes.expert_width
+    keys = sizes.keys() | {
+        "context_length": 262144,
+        "full_attention_interval": 4,
+        "attention.head_count_kv": 2,
+        "attention.key_length": 256,
+        "attention.value_length": 256,
+        "rope.freq_base": 1e7,
+        "rope.dimension_count": 64,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "expert_shared_feed_forward_length": width,
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": 128,
+        "ssm.group_count": 16,
+        "ssm.time_step_rank": 32,
+        "ssm.inner_size": 4096,
+    }
+    attention = {
+        "attn_q": Tensor("Q4_K", (2 * heads * 256, hidden)),  # with the output gate
+        "attn_k": Tensor("Q4_K", (2 * 256, hidden)),
+        "attn_v": Tensor("Q6_K", (2 * 256, hidden)),
+        "attn_output": Tensor("Q4_K", (hidden, heads * 256)),
+        **_norms(256, "attn_q_norm", "attn_k_norm"),
+    }
+    delta_net = {
+        "attn_gate": Tensor("Q4_K", (4096, hidden)),
+        "ssm_alpha": Tensor("Q4_K", (32, hidden)),
+        "ssm_beta": Tensor("Q4_K", (32, hidden)),
+        "ssm_out": Tensor("Q4_K", (hidden, 4096)),
+        "ssm_norm": _norm(128),
+        "ssm_dt.bias": Tensor("F32", (32,)),
+        "ssm_conv1d": Tensor("F32", (8192, 4), deviation=0.4),
+        "ssm_a": Tensor("F32", (32,), values=lambda random: -np.exp(random.uniform(-4, 1, 32))),
+    }
+
+    def layer(index: int) -> dict[str, Tensor]:
+        rich = "Q4_K" if index % 2 else "Q6_K"
+        return {
+            **_norms(hidden, "attn_norm", "post_attention_norm"),
+            **(attention if index % 4 == 3 else {"attn_qkv": Tensor(rich, (8192, hidden))} | delta_net),
+            "ffn_gate_inp": Tensor("F32", (sizes.experts, hidden)),
+            "ffn_gate_inp_shexp": Tensor("F32", (hidden,)),
+            **_mlp("_exps", (sizes.experts,), width, hidden, "Q4_K", rich),
+            **_mlp("_shexp", (), width, hidden, "Q4_K", rich),
+        }
+
+    return _model("qwen35moe", keys, [layer(index) for index in range(layers)], sizes)
+
+
+def gemma4(layers: int, sizes: Sizes = GEMMA4_26B) -> Contents:
+    """Five sliding layers to a global one, whose values come from its keys."""
+    hidden, heads, experts, width = sizes.hidden, sizes.heads, sizes.experts, sizes.expert_width
+    slides = [index % 6 != 5 for index in range(layers)]
+    keys = sizes.keys() | {
+        "context_length": 262144,
+        "embedding_length_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "attention.shared_kv_layers": 0,
+        "attention.sliding_window": 1024,
+        "attention.sliding_window_pattern": slides,
+        "attention.head_count_kv": [8 if each else 2 for each in slides],
+        "rope.freq_base": 1e6,
+        "rope.freq_base_swa": 1e4,
+    }
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        keys |= {key: 512, f"{key}_swa": 256}
+
+    def layer(index: int) -> dict[str, Tensor]:
+        kv_heads, head = (8, 256) if slides[index] else (2, 512)
+        # Neither MLP's width is a multiple of 256, so llama.cpp's quantizer falls back to blocks of 32.
+        value_type, down_type = ("Q4_K", "Q5_0") if index % 2 else ("Q6_K", "Q8_0")
+        return {
+            **_norms(hidden, "attn_norm", "post_attention_norm", "ffn_norm", "pre_ffw_norm_2"),
+            **_norms(hidden, "post_ffw_norm", "post_ffw_norm_1", "post_ffw_norm_2"),
+            "attn_q": Tensor("Q4_K", (heads * head, hidden)),
+            "attn_k": Tensor("Q4_K", (kv_heads * head, hidden)),
+            **({"attn_v": Tensor(value_type, (kv_heads * head, hidden))} if slides[index] else {}),
+            "attn_output": Tensor("Q4_K", (hidden, heads * head)),
+            "attn_q_norm": _norm(head),
+            "attn_k_norm": _norm(head, head**-0.5),  # the model has no other scale for its scores
+            **_mlp("", (), sizes.dense_width, hidden, "Q4_K", down_type),
+            "ffn_gate_inp": Tensor("F32", (experts, hidden)),
+            "ffn_gate_inp.scale": _norm(hidden, hidden**0.5),  # which the router divides by
+            "ffn_gate_up_exps": Tensor("Q4_K", (experts, 2 * width, hidden)),
+            "ffn_down_exps": Tensor(down_type, (experts, hidden, width)),
+            "ffn_down_exps.scale": Tensor("F32", (experts,), mean=1),
+            "layer_output_scale": _norm(1),
+        }
+
+    model = _model("gemma4", keys, [layer(index) for index in range(layers)], sizes)
+    del model.tensors["output.weight"]
+    model.tensors |= {
+        "token_embd.weight": Tensor("Q6_K", (sizes.vocabulary, hidden), deviation=4 / hidden**0.5),
+        # With positive weights here, the tied head would repeat its input token, and so choose the same experts.
+        "output_norm.weight": Tensor("F32", (hidden,), deviation=0.25),
+        "rope_freqs.weight": Tensor("F32", (256,), values=lambda _: np.repeat([1, 1e30], [64, 192])),
+    }
+    return model
+
+
 def write(model: Contents, path: Path, pool: Pool | None = None) -> None:
     """With one tensor in memory at a time. By default, ggml makes the blocks."""
     writer, random = model.writer_with_keys(path), np.random.default_rng(0)
@@ -146,21 +254,24 @@ def _model(architecture: str, keys: dict, layers: list[dict[str, Tensor]], sizes
         "output": Tensor("Q6_K", (vocabulary, hidden)),
         "output_norm": _norm(hidden),
     }
-    norms = {"attn_norm": _norm(hidden), "ffn_norm": _norm(hidden)}
     for index, layer in enumerate(layers):
-        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in (norms | layer).items()}
+        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in layer.items()}
     common = {
         "block_count": len(layers),
         "embedding_length": hidden,
         "vocab_size": vocabulary,
         "attention.layer_norm_rms_epsilon": 1e-6,
     }
-    named = {name if name.endswith(".bias") else f"{name}.weight": tensor for name, tensor in tensors.items()}
+    named = {name if name.endswith(_WHOLE_NAMES) else f"{name}.weight": tensor for name, tensor in tensors.items()}
     return Contents(architecture, keys | common, named)
 
 
-def _norm(width: int) -> Tensor:
-    return Tensor("F32", (width,), deviation=0, mean=1)
+def _norm(width: int, weight: float = 1) -> Tensor:
+    return Tensor("F32", (width,), deviation=0, mean=weight)
+
+
+def _norms(width: int, *names: str) -> dict[str, Tensor]:
+    return dict.fromkeys(names, _norm(width))
 
 
 def _mlp(
@@ -172,6 +283,8 @@ def _mlp(
 
 def _draw(tensor: Tensor, random: np.random.Generator, pool: Pool) -> np.ndarray:
     """Quantizing billions of weights would take hours, so their blocks come from a pool."""
+    if tensor.values:
+        return tensor.values(random).astype(np.float32)
     kind = gguf.GGMLQuantizationType[tensor.type]
     columns = max(gguf.GGML_QUANT_SIZES[kind][0], min(32, tensor.shape[-1]))
     picks = random.integers(POOL_PIECES, size=math.prod(tensor.shape) // columns)

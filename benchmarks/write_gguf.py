@@ -5,6 +5,8 @@ python benchmarks/write_gguf.py models/NAME.gguf...
 granite-Q4_K_M  the real granite, through llama.cpp's quantizer; or any other file type
 qwen3moe        12 layers of Qwen3-30B-A3B's geometry, with random weights in the types of Q4_K_M
 deepseek2       8 of DeepSeek-V3's layers at V2-Lite's widths, likewise
+qwen35moe       8 layers of Qwen3.5-35B-A3B's geometry, likewise
+gemma4          6 layers of gemma-4-26B-A4B's geometry, of which the last is global, likewise
 experts-IQ2_XS  4 layers of qwen3moe, whose experts have this or any other tensor type
 """
 
@@ -54,6 +56,10 @@ def write(path: Path) -> None:
             model = random_models.qwen3moe(layers=12)
         case ["deepseek2"]:
             model = random_models.deepseek2(layers=8)
+        case ["qwen35moe"]:
+            model = random_models.qwen35moe(layers=8)
+        case ["gemma4"]:
+            model = random_models.gemma4(layers=6)
         case ["experts", kind] if kind in gguf.GGMLQuantizationType.__members__:
             model = random_models.qwen3moe(layers=4, expert_type=kind)
         case _:
