@@ -17,6 +17,8 @@ void check_shape(const std::shared_ptr<const Matrix>& matrix, int64_t count, int
   check_equal("a projection's number of columns", matrix->columns(), columns);
 }
 
+const Matrix& first_read(const ExpertSlice& slice) { return slice.gate ? *slice.gate : *slice.up; }
+
 void add_bias(float* values, const std::vector<float>& bias, int64_t start, int64_t count) {
   if (bias.empty()) return;
   for (int64_t i = 0; i < count; ++i) values[i] += bias[start + i];
@@ -95,10 +97,12 @@ class Experts::Pass {
 
   void encode_inputs() {
     const ExpertSlice& first = layer_.slices_.front();
-    const Format &gate = first.gate->format(), &up = first.up->format();
-    gate_inputs_.emplace(cpu_.kernels(gate), input_.tokens, layer_.hidden_size_).encode_all(cpu_, input_.hidden);
-    if (cpu_.kernels(up).encode != cpu_.kernels(gate).encode) {
-      up_inputs_.emplace(cpu_.kernels(up), input_.tokens, layer_.hidden_size_).encode_all(cpu_, input_.hidden);
+    const auto encode = [&](std::optional<Inputs>& inputs, const Matrix& matrix) {
+      inputs.emplace(cpu_.kernels(matrix.format()), input_.tokens, layer_.hidden_size_).encode_all(cpu_, input_.hidden);
+    };
+    encode(up_inputs_, *first.up);
+    if (first.gate && cpu_.kernels(first.gate->format()).encode != cpu_.kernels(first.up->format()).encode) {
+      encode(gate_inputs_, *first.gate);
     }
   }
 
@@ -138,22 +142,26 @@ class Experts::Pass {
     const ExpertBatch& batch = *task.batch;
     const size_t count = batch.slots.size();
     const ExpertSlice& matrices = slice_of(task.part);
-    const BatchInputs gate_inputs = inputs_of(batch, *matrices.gate, *gate_inputs_);
-    const BatchInputs up_inputs = inputs_of(batch, *matrices.up, up_inputs_ ? *up_inputs_ : *gate_inputs_);
+    const BatchInputs up_inputs = inputs_of(batch, *matrices.up, *up_inputs_);
+    const BatchInputs gate_inputs =
+        matrices.gate ? inputs_of(batch, *matrices.gate, gate_inputs_ ? *gate_inputs_ : *up_inputs_) : BatchInputs{};
 
     ProductBlock gate, up;
+    ProductBlock& activated = matrices.gate ? gate : up;
     const int64_t first_bias = batch.expert * layer_.intermediate_size_ + layer_.slice_starts_[parts_[task.part].slice];
-    const std::byte* next_task = slice_of(next.part).gate->panel(next.batch->expert, next.rows.begin);
+    const std::byte* next_task = first_read(slice_of(next.part)).panel(next.batch->expert, next.rows.begin);
     for_each_piece(task.rows, ProductBlock::kRows, [&](Range rows) {
-      const std::byte* next_gate = rows.end < task.rows.end ? matrices.gate->panel(batch.expert, rows.end) : next_task;
-      matrices.gate->multiply(cpu_, batch.expert, rows, {gate_inputs.rows, count}, gate,
-                              matrices.up->panel(batch.expert, rows.begin));
-      matrices.up->multiply(cpu_, batch.expert, rows, {up_inputs.rows, count}, up, next_gate);
+      if (matrices.gate) {
+        matrices.gate->multiply(cpu_, batch.expert, rows, {gate_inputs.rows, count}, gate,
+                                matrices.up->panel(batch.expert, rows.begin));
+      }
+      matrices.up->multiply(cpu_, batch.expert, rows, {up_inputs.rows, count}, up,
+                            rows.end < task.rows.end ? first_read(matrices).panel(batch.expert, rows.end) : next_task);
       for (size_t i = 0; i < count; ++i) {
         add_bias(gate.values[i], layer_.biases_.gate, first_bias + rows.begin, rows.size());
         add_bias(up.values[i], layer_.biases_.up, first_bias + rows.begin, rows.size());
-        cpu_.target.apply_gating(layer_.gating_, gate.values[i], up.values[i], static_cast<int>(rows.size()));
-        activations_[task.part].encode(batch.slots.begin + i, rows, gate.values[i]);
+        cpu_.target.apply_gating(layer_.gating_, activated.values[i], up.values[i], static_cast<int>(rows.size()));
+        activations_[task.part].encode(batch.slots.begin + i, rows, activated.values[i]);
       }
     });
   }
@@ -208,17 +216,20 @@ class Experts::Pass {
 Experts::Experts(std::vector<ExpertSlice> slices, ExpertBiases biases, Gating gating)
     : biases_(std::move(biases)), gating_(gating) {
   check(!slices.empty(), "experts need at least one slice");
-  for (const ExpertSlice& slice : slices) check(slice.gate && slice.up && slice.down, "a projection is missing");
   const ExpertSlice& first = slices.front();
-  count_ = first.gate->count();
-  hidden_size_ = first.gate->columns();
+  for (const ExpertSlice& slice : slices) {
+    check(slice.up && slice.down && !slice.gate == !first.gate, "a projection is missing");
+  }
+  check(first.gate || biases_.gate.empty(), "experts without a gate cannot have a gate bias");
+  count_ = first.up->count();
+  hidden_size_ = first.up->columns();
 
   for (const ExpertSlice& slice : slices) {
-    const int64_t width = slice.gate->rows();
-    check_shape(slice.gate, count_, width, hidden_size_);
+    const int64_t width = slice.up->rows();
+    if (slice.gate) check_shape(slice.gate, count_, width, hidden_size_);
     check_shape(slice.up, count_, width, hidden_size_);
     check_shape(slice.down, count_, hidden_size_, width);
-    check(&slice.gate->format() == &first.gate->format() && &slice.up->format() == &first.up->format(),
+    check(&first_read(slice).format() == &first_read(first).format() && &slice.up->format() == &first.up->format(),
           "a projection must have one format in all slices");
     check(!slice.down->is_reordered(), "down's column order must be folded into the rows of gate and up");
     check_equal("a slice's number of node bounds", slice.down->node_bounds().size(), first.down->node_bounds().size());

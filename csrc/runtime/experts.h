@@ -10,7 +10,7 @@ namespace kt {
 
 // A range of every expert's intermediate dimension: those rows of gate and up, and those columns of down.
 // Slices share nothing but the input and the output, so an expert's slice runs on the NUMA node that holds it, as
-// the node bounds of down say. A slice may be empty.
+// the node bounds of down say. A slice may be empty. Ungated experts have no gate in any slice.
 struct ExpertSlice {
   std::shared_ptr<const Matrix> gate, up, down;
 };
@@ -27,7 +27,8 @@ class Experts final : public ExpertsBackend {
   int64_t count() const override { return count_; }
   int64_t hidden_size() const override { return hidden_size_; }
 
-  // An expert is down(gating(gate(x), up(x))). That takes the caller's threads, so `submit` only checks the ids.
+  // An expert is down(gating(gate(x), up(x))), or without a gate down(gating(up(x), up(x))).
+  // That takes the caller's threads, so `submit` only checks the ids.
   std::unique_ptr<Pending> submit(const Cpu& cpu, const RoutedTokens& input) const override;
   void wait(const Cpu& cpu, const RoutedTokens& input, std::unique_ptr<Pending> pending, float* out) const override;
 

@@ -12,15 +12,15 @@ _BLOCK = 1024
 @triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, gating: tl.tuple) -> tl.tensor:
     """The comparisons let a NaN through."""
-    alpha, cubic, gate_limit, activated_limit, up_limit, up_offset = gating
-    gate = tl.where(gate > gate_limit, gate_limit, gate)
+    alpha, cubic, gate_limit, activated_limit, up_limit, up_offset, gate_floor = gating
+    gate = tl.where(gate > gate_limit, gate_limit, tl.where(gate < gate_floor, gate_floor, gate))
     activated = gate / (1 + tl.exp(tl.minimum(-gate * (alpha + cubic * gate * gate), 80.0)))
     up = tl.where(up > up_limit, up_limit, tl.where(up < -up_limit, -up_limit, up))
     return tl.where(activated > activated_limit, activated_limit, activated) * (up + up_offset)
 
 
 def apply_gating(gpu: Gpu, gate: torch.Tensor, up: torch.Tensor, gating: tuple[float, ...]) -> None:
-    """Into `gate`. Both are contiguous."""
+    """Into `gate`. Both are contiguous, and may be the same tensor."""
     gpu.launch(_gating_kernel, (triton.cdiv(gate.numel(), _BLOCK),), gate, up, gating, gate.numel(), BLOCK=_BLOCK)
 
 

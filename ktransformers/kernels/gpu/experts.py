@@ -20,7 +20,7 @@ Pieces = Iterable[tuple[torch.Tensor, Segments]]
 
 @dataclass(frozen=True)
 class ExpertKernels:
-    """All about a layer's experts but their matrices. Sequences are in the order gate, up, down.
+    """All about a layer's experts but their matrices. Sequences are in the order gate (if any), up, down.
 
     Down has no act-order: packing gives its order to the rows of gate and up.
     """
@@ -31,8 +31,8 @@ class ExpertKernels:
 
     def apply(self, x: Activations, matrices: Sequence[torch.Tensor], segments: Segments, out: torch.Tensor) -> None:
         """Writes the rows of `out` [pairs, hidden] that those matrices serve."""
-        gate, up, down = (self._projection(index, data) for index, data in enumerate(matrices))
-        activated = multiply_gated(x, gate, up, self.gating, down.matrix.layout, segments)
+        *gate, up, down = (self._projection(index, data) for index, data in enumerate(matrices))
+        activated = multiply_gated(x, gate[0] if gate else None, up, self.gating, down.matrix.layout, segments)
         down.matrix.apply(activated, down.bias, out, segments)
 
     def apply_in_pieces(
@@ -44,11 +44,11 @@ class ExpertKernels:
             for data, segments in pieces[index]:
                 GpuMatrix(self.multipliers[index], data).apply(inputs, self.biases[index], target, segments)
 
-        gate, up, down = self.multipliers
-        gated, factors = (x.rows.new_empty((len(experts), gate.rows)) for _ in range(2))
-        project(0, x.shuffled(gate.layout, experts), gated)
-        project(1, x.shuffled(up.layout, experts), factors)
-        project(2, down.layout.shuffle(gated, factors, self.gating), out)
+        *gate_up, down = self.multipliers
+        products = [x.rows.new_empty((len(experts), multiplier.rows)) for multiplier in gate_up]
+        for index, multiplier in enumerate(gate_up):
+            project(index, x.shuffled(multiplier.layout, experts), products[index])
+        project(-1, down.layout.shuffle(products[0], products[-1], self.gating), out)
 
     def _projection(self, index: int, data: torch.Tensor) -> Projection:
         return Projection(GpuMatrix(self.multipliers[index], data), self.biases[index])

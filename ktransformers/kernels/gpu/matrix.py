@@ -147,26 +147,30 @@ def multiply(
 
 def multiply_gated(
     x: Activations,
-    gate: Projection,
+    gate: Projection | None,
     up: Projection,
     gating: tuple[float, ...],
     layout: InputLayout,
     segments: Segments | None = None,
 ) -> Inputs:
-    """gating(gate(x), up(x)) as the inputs of the down projection, which has `layout`. In decode it is one launch."""
-    multiplier, experts = gate.matrix.multiplier, segments.experts if segments else None
+    """gating(gate(x), up(x)) as the inputs of the down projection, which has `layout`. In decode it is one launch.
+
+    Without a gate, up(x) is both arguments.
+    """
+    projections = [gate, up] if gate else [up]
+    multiplier, experts = up.matrix.multiplier, segments.experts if segments else None
     count = len(x.rows if experts is None else experts)
     # The two meet in fp32 partials, with a counter for each tile, and both are sized for few outputs.
     most = _FEW_TOKENS if segments is None else multiplier.count if segments.listed is None else 0
-    if count <= most and gate.kind == up.kind:
-        blocks, tiling = _divide([gate, up], count, segments, layout)
+    if count <= most and projections[0].kind == up.kind:
+        blocks, tiling = _divide(projections, count, segments, layout)
         if layout.takes_blocks_of(tiling.rows):
             inputs, out = x.shuffled(multiplier.layout, experts), layout.empty(count)
-            _launch([gate, up], inputs, count, segments, blocks, tiling, gated=(gating, out))
+            _launch(projections, inputs, count, segments, blocks, tiling, gated=(gating, out))
             return out
-    gated, factors = (x.rows.new_empty((count, multiplier.rows)) for _ in range(2))
-    multiply(x, [gate, up], [gated, factors], segments)
-    return layout.shuffle(gated, factors, gating)
+    products = [x.rows.new_empty((count, multiplier.rows)) for _ in projections]
+    multiply(x, projections, products, segments)
+    return layout.shuffle(products[0], products[-1], gating)
 
 
 def _apply(
@@ -202,7 +206,8 @@ def _divide(
         return blocks * _row_blocks(projections, tiling) * tiling.splits
 
     partials = _MAX_PARTIALS if tiling.tokens == _FEW_TOKENS else _MAX_WIDE_PARTIALS
-    most = min(partials // (2 if gated_into else 1), multiplier.steps, multiplier.columns // _MIN_SPLIT_COLUMNS)
+    joined = len(projections) if gated_into else 1
+    most = min(partials // joined, multiplier.steps, multiplier.columns // _MIN_SPLIT_COLUMNS)
     while programs() < tiling.programs * gpu.multiprocessors and 2 * tiling.splits <= most:
         tiling = replace(tiling, splits=2 * tiling.splits)
     least_warps = 4 if tiling.registers and tiling.stages > 1 else _MIN_WARPS  # or the pipeline would spill
@@ -291,8 +296,8 @@ def product_kernel(
 ) -> None:
     """out[i] = inputs[i // copies] @ matrix.T + bias, with the matrices that `Segments` assigns.
 
-    With `gating`, the projections are gate and up, and only their activation is written, to `activated`. The grid is
-    (blocks of outputs, every projection's blocks of rows, SPLITS). Blocks of outputs that are empty leave at once.
+    With `gating`, the projections are gate and up, or up alone, and only their activation is written, to `activated`.
+    The grid is (blocks of outputs, every projection's blocks of rows, SPLITS). Empty blocks of outputs leave at once.
     """
     block, split = tl.program_id(0), tl.program_id(2)
     if bounds is not None:
@@ -342,10 +347,13 @@ def product_kernel(
         own = partials + targets * width + tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
         tl.store(own + split * count * width, total, is_used[None, :])
         if gating is not None:
-            if is_last_to_arrive(arrivals + block * (tl.num_programs(1) // 2) + row_block, 2 * SPLITS):
+            counter = arrivals + block * (tl.num_programs(1) // len(heights)) + row_block
+            if is_last_to_arrive(counter, len(heights) * SPLITS):
                 gates = partials + targets * width + rows
                 gate = _join_splits(gates, count * width, is_used[None, :], SPLITS)
-                up = _join_splits(gates + width // 2, count * width, is_used[None, :], SPLITS)
+                up = gate
+                if len(heights) == 2:
+                    up = _join_splits(gates + width // 2, count * width, is_used[None, :], SPLITS)
                 values = activate(gate, up, gating)
                 store_inputs(activated, targets.T, is_used[:, None], row_block * ROWS, height, values.T)
         elif is_last_to_arrive(arrivals + block * tl.num_programs(1) + tl.program_id(1), SPLITS):

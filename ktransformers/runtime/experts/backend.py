@@ -2,12 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 import torch
+from torch import nn
 
 from ktransformers.kernels import cpu
 
@@ -68,7 +69,10 @@ class StockModuleExperts(ExpertsBackend):
 
 @dataclass(frozen=True)
 class Gating:
-    """The parameters of `Gating` in csrc/kernels/target.h. The defaults give SiLU(gate) * up."""
+    """The parameters of `Gating` in csrc/kernels/target.h. The defaults give SiLU(gate) * up.
+
+    An MLP without a gate passes the result of its up projection as both arguments.
+    """
 
     alpha: float = 1.0
     cubic: float = 0.0
@@ -76,14 +80,17 @@ class Gating:
     activated_limit: float = math.inf
     up_limit: float = math.inf
     up_offset: float = 0.0
+    gate_floor: float = -math.inf
 
     def __call__(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-        gate = gate.clamp(max=self.gate_limit)
+        gate = gate.clamp(self.gate_floor, self.gate_limit)
         activated = gate * torch.sigmoid(self.alpha * gate + self.cubic * gate**3)
         return activated.clamp(max=self.activated_limit) * (up.clamp(-self.up_limit, self.up_limit) + self.up_offset)
 
 
 _GELU_TANH = Gating(alpha=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+_RELU = Gating(alpha=1e30, gate_floor=0.0)  # so steep that the sigmoid is 1 above the floor
+_ACTIVATIONS = (Gating(), _GELU_TANH, _RELU)
 
 
 def apply_stock_gate(experts: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -92,23 +99,49 @@ def apply_stock_gate(experts: Any, gate: torch.Tensor, up: torch.Tensor) -> torc
 
 
 def identify_gating(experts: Any) -> Gating | None:
-    """The kernel's form of what a module does between its projections, if any. Its flags do not tell, so we try."""
-    if not experts.has_gate or getattr(experts, "has_post_expert_norm", False):
+    """The kernels' form of what a module does between its projections, if any. Its flags do not tell, so we try."""
+    if getattr(experts, "has_post_expert_norm", False) or any(map(_is_learned, experts.children())):
         return None
-    if any(next(child.parameters(), None) is not None for child in experts.children()):
-        return None  # a learned activation
+    if not experts.has_gate:
+        return mlp_gating(experts.act_fn, has_gate=False)
+    gate, up = _sample_inputs()
+    return _first_match(_candidates(experts), gate, up, apply_stock_gate(experts, gate, up))
+
+
+def mlp_gating(act_fn: Callable[[torch.Tensor], torch.Tensor], has_gate: bool) -> Gating | None:
+    """The kernels' form of `act_fn(gate) * up`, or without a gate of `act_fn(up)`, if they have one."""
+    if _is_learned(act_fn):
+        return None
+    gate, up = _sample_inputs()
+    activated = act_fn(gate.clone())  # it may work in place
+    if has_gate:
+        return _first_match(_ACTIVATIONS, gate, up, activated * up)
+    # ReLU squared is ReLU(x) * x. For a plain activation, the second factor is clamped to 1.
+    plain = (replace(activation, up_limit=0.0, up_offset=1.0) for activation in _ACTIVATIONS)
+    return _first_match([_RELU, *plain], gate, gate, activated)
+
+
+def _is_learned(activation: object) -> bool:
+    return isinstance(activation, nn.Module) and next(activation.parameters(), None) is not None
+
+
+def _sample_inputs() -> tuple[torch.Tensor, ...]:
+    """Gate and up, in every pair of signs and magnitudes."""
     magnitudes = torch.logspace(-2, 4, 25, device="cpu", dtype=torch.float32)
     values = torch.cat([-magnitudes, magnitudes])
-    gate, up = torch.meshgrid(values, values, indexing="ij")
-    expected = apply_stock_gate(experts, gate, up)
+    return torch.meshgrid(values, values, indexing="ij")
+
+
+def _first_match(
+    candidates: Iterable[Gating], gate: torch.Tensor, up: torch.Tensor, expected: torch.Tensor
+) -> Gating | None:
     tolerance = 1e-5 * expected.abs() + 1e-6 * (up.abs() + 1)  # the second term: fp32's tanh cancels in the left tail
-    matches = (gating for gating in _candidates(experts) if ((gating(gate, up) - expected).abs() <= tolerance).all())
-    return next(matches, None)
+    return next((gating for gating in candidates if ((gating(gate, up) - expected).abs() <= tolerance).all()), None)
 
 
 def _candidates(experts: Any) -> Iterator[Gating]:
     numbers = {name: float(value) for name, value in vars(experts).items() if type(value) in (int, float)}
-    activations = [Gating(), _GELU_TANH, *(Gating(alpha=value) for name, value in numbers.items() if "alpha" in name)]
+    activations = [*_ACTIVATIONS, *(Gating(alpha=value) for name, value in numbers.items() if "alpha" in name)]
     limits = [math.inf, *(value for name, value in numbers.items() if "limit" in name)]
     for activation, limit, offset in product(activations, limits, (0.0, 1.0)):
         yield replace(activation, gate_limit=limit, up_limit=limit, up_offset=offset)

@@ -119,8 +119,9 @@ class FusedCpuExperts(CpuExperts):
         self.gating = gating
         self.biases = [*self._input_biases(), module.down_proj_bias] if module.has_bias else []
         parts = zip(*(matrix.parts for matrix in matrices), strict=True)
-        slices = [(gate.native, up.native, down.native) for gate, up, down in parts]
-        self.native = native.Experts(slices, native.Gating(**asdict(gating)), *map(as_array, self.biases))
+        slices = [(gate[0].native if gate else None, up.native, down.native) for *gate, up, down in parts]
+        biases = dict(zip(("down_bias", "up_bias", "gate_bias"), map(as_array, self.biases[::-1]), strict=False))
+        self.native = native.Experts(slices, native.Gating(**asdict(gating)), **biases)
         self._cpu = matrices[-1].parts[0].cpu
 
     def _compute(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:

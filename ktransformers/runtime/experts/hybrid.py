@@ -40,7 +40,8 @@ class HybridExperts(ExpertsBackend):
         self._resources, self._gpu, self._key = resources, resources.gpu, key
         self._on_cpu: FusedCpuExperts | None = experts
         self._gating = astuple(experts.gating)
-        self._biases = [bias.float().contiguous().to(self._gpu.device) for bias in experts.biases] or [None] * 3
+        biases = [bias.float().contiguous().to(self._gpu.device) for bias in experts.biases]
+        self._biases = biases or [None] * len(experts.matrices)
 
         self.gpu_ids: list[int] = []  # the GPU experts, by slot
         self._gpu_kernels: ExpertKernels | None = None
@@ -95,7 +96,7 @@ class HybridExperts(ExpertsBackend):
     @property
     def input_layouts(self) -> list[InputLayout]:
         """Those in which the GPU experts read the hidden states."""
-        return [each.layout for each in self._gpu_kernels.multipliers[:2]] if self._gpu_kernels else []
+        return [each.layout for each in self._gpu_kernels.multipliers[:-1]] if self._gpu_kernels else []
 
     def submit(self, hidden: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> PendingExperts:
         return self.start(Activations(hidden), topk_ids, topk_weights)
