@@ -14,7 +14,7 @@ from tests.support.gguf_writer import Contents
 
 VOCABULARY = 49216  # cut down with the layers, so that the head keeps about its share of a token's bytes
 POOL_PIECES = 4096
-_WHOLE_NAMES = (".bias", ".scale", "ssm_a")  # other tensors' names get ".weight"
+_WHOLE_NAMES = (".bias", ".scale", "ssm_a", "ssm_d")  # other tensors' names get ".weight"
 
 Pool = Callable[[gguf.GGMLQuantizationType, int, float, float], np.ndarray]  # as `_pool`
 
@@ -51,6 +51,7 @@ class Sizes(NamedTuple):
 QWEN3_30B = Sizes(2048, 32, 6144, experts=128, active_experts=8, expert_width=768)
 QWEN35_35B = Sizes(2048, 16, 4096, experts=256, active_experts=8, expert_width=512)
 GEMMA4_26B = Sizes(2816, 16, 2112, experts=128, active_experts=8, expert_width=704)
+NEMOTRON3_NANO = Sizes(2688, 32, 1856, experts=128, active_experts=6, expert_width=1856)
 DEEPSEEK_V2_LITE = Sizes(2048, 16, 11264, 64, active_experts=6, expert_width=1408, shared_experts=2, query_rank=768)
 DEEPSEEK_V3 = Sizes(7168, 128, 18432, experts=256, active_experts=8, expert_width=2048, query_rank=1536)
 
@@ -228,6 +229,63 @@ def gemma4(layers: int, sizes: Sizes = GEMMA4_26B) -> Contents:
         "output_norm.weight": Tensor("F32", (hidden,), deviation=0.25),
         "rope_freqs.weight": Tensor("F32", (256,), values=lambda _: np.repeat([1, 1e30], [64, 192])),
     }
+    return model
+
+
+def nemotron_h_moe(layers: int, sizes: Sizes = NEMOTRON3_NANO) -> Contents:
+    """Each layer is Mamba-2 (M), experts without a gate (E) or attention (*)."""
+    hidden, heads, experts, width = sizes.hidden, sizes.heads, sizes.experts, sizes.expert_width
+    pattern = ("MEMEM*E" * layers)[:layers]
+    keys = sizes.keys() | {
+        "context_length": 262144,
+        "feed_forward_length": [width if kind == "E" else 0 for kind in pattern],
+        "attention.head_count_kv": [2 if kind == "*" else 0 for kind in pattern],
+        "attention.key_length": 128,
+        "attention.value_length": 128,
+        "attention.layer_norm_epsilon": 1e-6,
+        "expert_shared_feed_forward_length": 2 * width,
+        "expert_shared_count": 1,
+        "expert_weights_norm": True,
+        "expert_weights_scale": 2.5,
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": 128,
+        "ssm.group_count": 8,
+        "ssm.time_step_rank": 64,
+        "ssm.inner_size": 4096,
+    }
+    # Only the mixers' inner width is a multiple of 256. Elsewhere llama.cpp's quantizer falls back to blocks of 32.
+    mamba = {
+        "ssm_in": Tensor("Q5_0", (4096 + 6144 + 64, hidden)),
+        "ssm_conv1d": Tensor("F32", (6144, 4), deviation=0.4),
+        "ssm_conv1d.bias": Tensor("F32", (6144,)),
+        "ssm_dt.bias": Tensor("F32", (64,), deviation=1, mean=-4),
+        "ssm_a": Tensor("F32", (64, 1), values=lambda random: -random.uniform(1, 16, (64, 1))),
+        "ssm_d": Tensor("F32", (64, 1), mean=1),
+        "ssm_norm": Tensor("F32", (8, 512), deviation=0, mean=1),
+        "ssm_out": Tensor("Q4_K", (hidden, 4096)),
+    }
+    attention = {
+        "attn_q": Tensor("Q5_0", (heads * 128, hidden)),
+        "attn_k": Tensor("Q5_0", (2 * 128, hidden)),
+        "attn_v": Tensor("Q8_0", (2 * 128, hidden)),
+        "attn_output": Tensor("Q4_K", (hidden, heads * 128)),
+    }
+
+    def moe(index: int) -> dict[str, Tensor]:
+        down_type = "Q5_0" if index % 2 else "Q8_0"
+        return {
+            "ffn_gate_inp": Tensor("F32", (experts, hidden)),
+            "exp_probs_b.bias": Tensor("F32", (experts,), deviation=0.002),
+            "ffn_up_exps": Tensor("Q5_0", (experts, width, hidden)),
+            "ffn_down_exps": Tensor(down_type, (experts, hidden, width)),
+            "ffn_up_shexp": Tensor("Q5_0", (2 * width, hidden)),
+            "ffn_down_shexp": Tensor(down_type, (hidden, 2 * width)),
+        }
+
+    mixers = [{"M": mamba, "*": attention, "E": moe(index)}[kind] for index, kind in enumerate(pattern)]
+    model = _model("nemotron_h_moe", keys, [_norms(hidden, "attn_norm") | mixer for mixer in mixers], sizes)
+    for name, kind in (("token_embd.weight", "Q5_0"), ("output.weight", "Q8_0")):
+        model.tensors[name] = model.tensors[name]._replace(type=kind)
     return model
 
 

@@ -7,6 +7,7 @@ qwen3moe        12 layers of Qwen3-30B-A3B's geometry, with random weights in th
 deepseek2       8 of DeepSeek-V3's layers at V2-Lite's widths, likewise
 qwen35moe       8 layers of Qwen3.5-35B-A3B's geometry, likewise
 gemma4          6 layers of gemma-4-26B-A4B's geometry, of which the last is global, likewise
+nemotron_h_moe  the first 9 layers of Nemotron-3-Nano-30B-A3B's geometry, likewise
 experts-IQ2_XS  4 layers of qwen3moe, whose experts have this or any other tensor type
 """
 
@@ -60,6 +61,8 @@ def write(path: Path) -> None:
             model = random_models.qwen35moe(layers=8)
         case ["gemma4"]:
             model = random_models.gemma4(layers=6)
+        case ["nemotron_h_moe"]:
+            model = random_models.nemotron_h_moe(layers=9)
         case ["experts", kind] if kind in gguf.GGMLQuantizationType.__members__:
             model = random_models.qwen3moe(layers=4, expert_type=kind)
         case _:
