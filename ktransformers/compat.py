@@ -5,12 +5,32 @@ from typing import Any
 import torch
 import transformers
 
+from ktransformers.errors import KTransformersError
+
 _VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 
 # The name of the cache among the arguments and outputs of `forward` and `generate`.
 CACHE_KEYWORD = "cache" if _VERSION >= (5, 24) else "past_key_values"
 # Whether Mamba-2's scan is known to contract with `einsum`. Older ones form each product in full, and then sum it.
 CONTRACTS_MAMBA_SCANS = _VERSION >= (5, 27)
+
+
+# The MoE models that the oldest supported version lacks, and a version that has them all.
+NEWER_MODELS_VERSION = "5.27"
+NEWER_MODELS = {
+    *("bailing_hybrid", "beam", "dots3_note", "ergo", "flint", "hy_v4_vl", "inkling2", "inkling2_loop", "kolibri1"),
+    *("kolibri1_1", "lara_mini", "minicpm5_moe", "mistral_large4", "muse_spark", "nemo_speechlm", "nemotron_h_omni"),
+    *("qwen4_moe", "unlimited_ocr"),
+}
+
+
+def require_model_type(model_type: str, source: object) -> None:
+    """Raises if only a newer transformers has it."""
+    if model_type not in transformers.CONFIG_MAPPING and model_type.removesuffix("_text") in NEWER_MODELS:
+        raise KTransformersError(
+            f"{source} is a {model_type} model, which transformers {transformers.__version__} lacks. Upgrade it with: "
+            f'pip install "transformers=={NEWER_MODELS_VERSION}.*"'
+        )
 
 
 def cache_among(kwargs: dict[str, Any]) -> Any:

@@ -7,10 +7,15 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
+from ktransformers.compat import require_model_type
 from ktransformers.errors import KTransformersError, unknown_name
 from ktransformers.families.base import Family
 from ktransformers.families.metadata import Metadata
 from ktransformers.weights.gguf_file import GGUFModel
+
+_TIED = "tie_word_embeddings"
+# What a multimodal config may say once, for all of its parts.
+SHARED_WITH_TEXT = ("quantization_config", _TIED, "dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @cache
@@ -31,10 +36,15 @@ def family_of(decoder: PreTrainedModel) -> type[Family] | None:
     )
 
 
+def architectures_of(family: type[Family]) -> tuple[str, ...]:
+    return family.architecture, *getattr(family, "other_architectures", ())
+
+
 def config_from_gguf(file: GGUFModel) -> PreTrainedConfig:
     """The stock config of the model that the file holds."""
     metadata = Metadata(file)
     family = _family_in(metadata)
+    require_model_type(family.model_type, file)
     values = family.config_values(metadata)
     metadata.refuse_unread_features()
     try:
@@ -50,7 +60,10 @@ def stock_config_dict(values: dict[str, Any]) -> dict[str, Any]:
         if kind in vars(family).get("aliases", ()):
             text = values.get("text_config")
             if isinstance(text, dict):
-                values = {key: value for key, value in values.items() if key in _SHARED_WITH_TEXT} | text
+                shared = {key: value for key, value in values.items() if key in SHARED_WITH_TEXT}
+                tied = {_TIED: True} if values.get(_TIED) else {}  # makers say it in either place
+                values = shared | {key: value for key, value in text.items() if value is not None or key not in shared}
+                values |= tied
             values = {key: value for key, value in values.items() if key not in ("architectures", "auto_map")}
             return family.mend_config(values | {"model_type": family.model_type})
         if kind == family.model_type:
@@ -58,16 +71,12 @@ def stock_config_dict(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-# What a multimodal config may say once, for all of its parts.
-_SHARED_WITH_TEXT = {"quantization_config", "tie_word_embeddings", "dtype", "bos_token_id", "eos_token_id"}
-
-
 def _family_in(metadata: Metadata) -> type[Family]:
     families, architecture = all_families().values(), metadata.file.architecture
     for family in families:
-        if family.architecture == architecture and family.describes(metadata):
+        if architecture in architectures_of(family) and family.describes(metadata):
             return family
-    known = sorted({family.architecture for family in families})
+    known = sorted({name for family in families for name in architectures_of(family)})
     raise KTransformersError(
         f"{metadata.file}: {unknown_name('architecture', architecture, known)} "
         f"GGUF files load for {', '.join(known)}. Other models load from safetensors."

@@ -8,8 +8,9 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
+from ktransformers.compat import require_model_type
 from ktransformers.errors import KTransformersError, unknown_name, warn_ignored
-from ktransformers.families import all_families, config_from_gguf, stock_config_dict
+from ktransformers.families import all_families, architectures_of, config_from_gguf, stock_config_dict
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import EXPERT_COUNT_NAMES
 from ktransformers.weights.files import ModelFile
@@ -67,14 +68,18 @@ def _values(file: ModelFile) -> dict[str, Any]:
         raise KTransformersError(f"{file} is not a valid config: {type(error).__name__}: {error}") from error
 
 
+def _text_part(values: dict[str, Any]) -> dict[str, Any]:
+    return values["text_config"] if isinstance(values.get("text_config"), dict) else values
+
+
 def _is_complete(values: dict[str, Any]) -> bool:
-    text = values["text_config"] if isinstance(values.get("text_config"), dict) else values
-    return "model_type" in values and all(name in text for name in _SIZES)
+    return "model_type" in values and all(name in _text_part(values) for name in _SIZES)
 
 
 def _describes(values: dict[str, Any], file: GGUFModel) -> bool:
-    family = all_families().get(str(values["model_type"]))
-    if family is None or family.architecture != file.architecture:
+    values = _text_part(values)
+    family = all_families().get(str(values.get("model_type")))
+    if family is None or file.architecture not in architectures_of(family):
         return False
     metadata = Metadata(file)
     experts = next((values[name] for name in EXPERT_COUNT_NAMES if values.get(name)), None)
@@ -93,6 +98,8 @@ def _describes(values: dict[str, Any], file: GGUFModel) -> bool:
 
 def _from_json(file: ModelFile) -> PreTrainedConfig:
     values = _values(file)
+    for part in (values, _text_part(values)):
+        require_model_type(str(part.get("model_type")), file)
     if not isinstance(kind := values.get("model_type"), str) or kind not in CONFIG_MAPPING:
         raise KTransformersError(f"{file}: for this transformers, {unknown_name('model_type', kind, CONFIG_MAPPING)}")
     try:

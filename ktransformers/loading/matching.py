@@ -4,26 +4,29 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError, KTransformersWarning, warn
-from ktransformers.families import all_families
+from ktransformers.families import all_families, architectures_of
 from ktransformers.families.base import MissingTensor, Shape
-from ktransformers.loading.conversion_mapping import TEXT_PREFIX, convert_names
+from ktransformers.families.routing import active_experts
+from ktransformers.loading.conversion_mapping import TEXT_PREFIX, KeyMapping, convert_names, published_model
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
 from ktransformers.weights import quantized
 from ktransformers.weights.files import Source
 from ktransformers.weights.gguf_file import GGUFModel
-from ktransformers.weights.safetensors_file import ROUTED_EXPERTS
+from ktransformers.weights.safetensors_file import ROUTED_EXPERTS, SafetensorsModel
 from ktransformers.weights.sources import StoredModel, open_weights
 from ktransformers.weights.tensor import FileTensor, InMemoryModel, InMemoryTensor, LazyTensor
 
 # Where configs count the multi-token-prediction layers that follow the model's own in a checkpoint.
 _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _BEFORE_EXPERTS = (".post_attention_layernorm.weight", ".gate.weight", ".router.weight")
+_LAYER = re.compile(r"(blk|((model|language_model)\.)+layers)\.")
+# Of multimodal checkpoints that transformers has no class for.
+_TOWERS = r"^(model\.)?(visual|(vision|audio|speech)_\w+|embed_(vision|audio)|\w+_projector)\."
 _ROUNDING = 0.05  # well above what a change of float type does
 _SOME_ON_META = (
     "the model holds only some of its weights. Load the others into it, or pass gguf_path to take them all from files."
@@ -77,8 +80,7 @@ def _match(
         tensors, unused = dict(stored.tensors), []
         problems = {name: f"{_SOME_ON_META} {name} is on the meta device." for name in wanted if name not in tensors}
     else:
-        parts = {name: tensor for name, tensor in stored.tensors.items() if not (skipped and skipped in name)}
-        tensors, unused = _from_safetensors(model, parts, stored.quantization_config())
+        tensors, unused = _from_safetensors(model, stored, skipped)
 
     for target, source in model.all_tied_weights_keys.items():
         if shared := tensors.get(source) or tensors.get(target):
@@ -121,12 +123,14 @@ def _from_gguf(
 
 
 def _from_safetensors(
-    model: PreTrainedModel, stored: Mapping[str, FileTensor], quantization: Mapping[str, Any] | None
+    model: PreTrainedModel, files: SafetensorsModel, skipped: str | None
 ) -> tuple[dict[str, LazyTensor], list[str]]:
+    stored = {name: tensor for name, tensor in files.tensors.items() if not (skipped and skipped in name)}
+    quantization, mapping = files.quantization_config(), KeyMapping(model, published_model(model, files))
     if quantization is None and (declared := getattr(model.config, "quantization_config", None)):
         quantization = declared if isinstance(declared, Mapping) else declared.to_dict()
-    weights = _text_part(quantized.join_parts(stored, quantization), model)
-    tensors, unused = convert_names(weights, model)
+    weights = quantized.join_parts(stored, quantization)
+    tensors, unused = convert_names(_text_part(weights, model) if mapping.whole is model else weights, mapping)
     for name, parameter in model.named_parameters():
         if (tensor := tensors.get(name)) and parameter.is_floating_point() and tensor.type.is_integer:
             raise KTransformersError(f"{tensor.name} holds {tensor.type.name} codes, and their scales are missing.")
@@ -136,7 +140,7 @@ def _from_safetensors(
 
 
 def _text_part(tensors: Mapping[str, LazyTensor], model: PreTrainedModel) -> Mapping[str, LazyTensor]:
-    """Some multimodal checkpoints hold a whole text model under one prefix, beside their other parts."""
+    """For a multimodal checkpoint without its config: some hold a whole text model under one prefix."""
     if "text_config" in model.config.sub_configs:
         return tensors
     text = {name.removeprefix(TEXT_PREFIX): tensor for name, tensor in tensors.items() if name.startswith(TEXT_PREFIX)}
@@ -144,22 +148,23 @@ def _text_part(tensors: Mapping[str, LazyTensor], model: PreTrainedModel) -> Map
 
 
 def _check_architecture(model: PreTrainedModel, file: GGUFModel) -> None:
-    expected = all_families()[model.config.model_type].architecture
-    if file.architecture != expected:
+    family = all_families()[model.config.model_type]
+    if file.architecture not in architectures_of(family):
         raise KTransformersError(
             f"{file} holds weights for another model: its architecture is {file.architecture!r}, "
-            f"and a {type(model).__name__} needs {expected!r}."
+            f"and a {type(model).__name__} needs {family.architecture!r}."
         )
 
     # Shapes cannot show these. A user may mean to change the last two, but never the first.
     config = model.config
     rope = getattr(config, "rope_parameters", None) or {}
+    first_layer = config.per_layer_config[0] if config.is_heterogeneous else config
     for key, ours in (
-        ("attention.head_count", config.num_attention_heads),
-        ("expert_used_count", getattr(config, "num_experts_per_tok", None)),
+        ("attention.head_count", first_layer.num_attention_heads),
+        ("expert_used_count", active_experts(config)),
         ("rope.freq_base", rope.get("rope_theta")),
     ):
-        theirs = file.metadata.get(f"{expected}.{key}")
+        theirs = file.metadata.get(f"{file.architecture}.{key}")
         if isinstance(theirs, int | float) and theirs and ours and not math.isclose(theirs, ours, rel_tol=1e-6):
             difference = f"its {key} is {theirs:g}, and the model's is {ours:g}"
             if key == "attention.head_count":
@@ -198,13 +203,13 @@ def _check_unused(model: PreTrainedModel, stored: StoredModel, unused: list[str]
     extra_layers = 0  # a GGUF's family has left them out
     if not isinstance(stored, GGUFModel):
         extra_layers = max(getattr(config, key, None) or 0 for key in _EXTRA_LAYER_KEYS)
-    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$", r"^mtp\."]
+    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$", r"(^|\.)mtp\.", _TOWERS]
     if model.get_output_embeddings() is None:
         ignored.append(r"^(lm_head|output)\.")
 
     leftovers = []
     for name in unused:
-        layer = layer_index(name) if re.match(r"(blk|model\.layers)\.", name) else None
+        layer = layer_index(name) if _LAYER.match(name) else None
         if any(re.search(pattern, name) for pattern in ignored) or layer in range(layers, layers + extra_layers):
             continue
         if layer is not None and layer >= layers > 0:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.families import family_of
@@ -19,6 +19,7 @@ from ktransformers.legacy.rules import load_translated_rules
 from ktransformers.loading.config import own_config_file, read_config
 from ktransformers.loading.generation_defaults import read_generation_config
 from ktransformers.loading.in_memory import in_memory_weights, was_loaded
+from ktransformers.loading.text_model import causal_lm
 from ktransformers.loading.tokenizer import read_tokenizer
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.optimize.handover import Handover
@@ -161,7 +162,9 @@ def plan_pretrained(
         config = read_config(source)
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            model = causal_lm(config)
+    except KTransformersError as error:
+        raise KTransformersError(f"{source}: {error}") from None
     except Exception as error:  # a wrong value in the config can raise anything
         raise KTransformersError(
             f"cannot build a causal language model from the config of {source}: "

@@ -6,10 +6,17 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForMultimodalLM, PreTrainedTokenizerFast
+
+from ktransformers.loading.text_model import causal_lm, config_around
 
 VOCABULARY = 300
 LAYERS = 4
+
+
+def _mrope(*sections):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "mrope_section": list(sections)}}
+
 
 # A config takes those that it has.
 SIZES = {
@@ -52,9 +59,14 @@ _QWEN4 = _INDEXER | {"indexer_compress_ratio": 4, "hc_lowrank": 16}
 _INKLING = {"unpadded_vocab_size": VOCABULARY - 4, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2}
 SPECIAL_SIZES = {
     "bailing_hybrid": _HYBRID | _LINEAR_HEADS,
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] + ["sparse"] * 3},
     "dots3_note_text": {"layer_types": ["indexed_attention"] * LAYERS, "shared_experts_intermediate_size": 32},
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [64, 32], "moe_k": 2} | _mrope(3, 3, 2),
     "gemma4_text": {"vocab_size_per_layer_input": VOCABULARY, "enable_moe_block": True, "top_k_experts": 2},
+    "glm4v_moe_text": _mrope(2, 1, 1),
+    "glm5_next_text": _LINEAR_HEADS | {"qk_rope_head_dim": 0, "index_kpool": 2},
     "granitemoehybrid": _HYBRID | {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16},
+    "hy_v4_vl_text": _mrope(3, 3, 2),
     "inkling2_loop_text": _INKLING
     | {"loop_layer_index_start": 2, "loop_layer_index_end": 4, "n_layers_per_attn_res_block": 2},
     "inkling2_text": _INKLING,
@@ -73,6 +85,8 @@ SPECIAL_SIZES = {
         "zero_expert_num": 2,
         "expert_ffn_hidden_size": 32,
     },
+    "mistral4": {"head_dim": 48, "max_position_embeddings": 128 * 8192},
+    "muse_spark_text": {"moe_hidden_size": 32},
     "qwen4_exp_text": _QWEN4,
     "qwen4_moe_text": _QWEN4,
     "zaya": {"num_experts_per_tok": 1},
@@ -123,7 +137,7 @@ def config(model_type, **overrides):
     sizes = {name: value for name, value in SIZES.items() if name in defaults}
     if "kv_lora_rank" in sizes:
         sizes["num_key_value_heads"] = sizes["num_attention_heads"]
-    return kind(**sizes | SPECIAL_SIZES.get(model_type, {}) | overrides)
+    return kind(**sizes | copy.deepcopy(SPECIAL_SIZES.get(model_type, {})) | overrides)
 
 
 def sparse_config(model_type, **overrides):
@@ -135,11 +149,11 @@ def sparse_config(model_type, **overrides):
     return config(model_type, **copy.deepcopy(spans | _SPARSE_LAYERS.get(model_type, {})) | overrides)
 
 
-def stock(model_config):
+def stock(model_config, build=causal_lm):
     """Every weight is random, so that none can be dropped or swapped unnoticed."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(copy.deepcopy(model_config), dtype=torch.float32).eval()
-    constants = {name for name, _ in model.named_buffers() if not name.endswith("bias")}
+    model = build(copy.deepcopy(model_config), dtype=torch.float32).eval()
+    constants = {name for name, _ in model.named_buffers() if not name.endswith(("bias", "layer_scalar"))}
     for name, tensor in model.state_dict().items():
         if name in constants or not tensor.is_floating_point():
             continue
@@ -150,9 +164,34 @@ def stock(model_config):
     return model
 
 
+def multimodal(model_type, text_config, **overrides):
+    """The stock multimodal model around that text model. Of its towers, only the norms' weights exist."""
+    model_config = config_around(text_config, model_type)
+    for tower in filter(None, (getattr(model_config, name) for name in model_config.sub_configs)):
+        for name in vars(tower).keys() & {"text_hidden_size", "out_hidden_size", "adapter_out_dim"}:
+            setattr(tower, name, text_config.hidden_size)
+    model_config.update({"tie_word_embeddings": getattr(text_config, "tie_word_embeddings", False)} | overrides)
+    return stock(model_config, _without_towers)
+
+
+def _without_towers(model_config, **options):
+    with torch.device("meta"):
+        model = AutoModelForMultimodalLM.from_config(model_config, **options)
+    text = model.config.get_text_config()
+    key, part = next(each for each in model.named_modules() if vars(each[1]).get("config") is text)
+    model.set_submodule(key, type(part)(text))
+    for key, module in model.named_modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if tensor.is_meta:
+                is_kept = (tensor.ndim == 1 and "norm" in key) or key.endswith("lm_head")
+                setattr(module, name, torch.nn.Parameter(torch.ones(tensor.shape)) if is_kept else None)
+    model.tie_weights()
+    return model
+
+
 def empty(model_config, **options):
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(model_config), **options)
+        return causal_lm(copy.deepcopy(model_config), **options)
 
 
 def tokenizer():
