@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +14,12 @@ from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.types import F32
 
 ATTENTION_BIASES: tuple[str, ...] = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_output.bias")
+FULL, SLIDING = "full_attention", "sliding_attention"  # transformers' types of layers
 
 _LARGEST_COUNT = 1 << 24
 _MOST_MTP = 64
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
+_Value = TypeVar("_Value")
 
 # Keys that change what a model computes, with the values that leave it as it is. Only some families can follow them.
 _FEATURES: dict[str, tuple[object, ...]] = {
@@ -63,10 +65,9 @@ class Metadata:
 
     def number(self, key: str, default: float | None = None) -> float:
         def is_valid(value: Any) -> bool:
-            return type(value) in (int, float) and 0 <= value < math.inf and (value > 0 or default is not None)
+            return _is_magnitude(value) and (value > 0 or default is not None)
 
-        # The shortest decimal that rounds to the stored fp32 is what the maker wrote.
-        return float(str(np.float32(self._get(key, default, "a positive number", is_valid) or default)))
+        return _as_written(self._get(key, default, "a positive number", is_valid) or default)
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, default, "true or false", lambda value: value in (True, False)))
@@ -81,6 +82,33 @@ class Metadata:
         if len(values) < least or not all(isinstance(value, int) and value >= 0 for value in values):
             raise self.invalid(key, f"at least {least} whole numbers")
         return values
+
+    def counts(self, key: str) -> list[int]:
+        """One for each layer, from a list or from one number. A list may go on through the MTP blocks."""
+        return (self.listed(key, self.layers) or [self.count(key)] * self.layers)[: self.layers]
+
+    def numbers(self, key: str, default: float) -> list[float]:
+        """Likewise."""
+        if not isinstance(values := self.file.metadata.get(self._full(key)), list):
+            return [self.number(key, default)] * self.layers
+        self._read.add(key)
+        if len(values) < self.layers or not all(map(_is_magnitude, values)):
+            raise self.invalid(key, f"at least {self.layers} numbers that are not negative")
+        return [_as_written(value) for value in values[: self.layers]]
+
+    @cached_property
+    def layer_types(self) -> list[str]:
+        """Of a model whose files list the layers that have a sliding window."""
+        if (slides := self.listed(key := "attention.sliding_window_pattern", self.layers)) is None:
+            raise self.invalid(key, "a list with a number for each layer")
+        return [SLIDING if each else FULL for each in slides[: self.layers]]
+
+    def by_layer_type(self, key: str, values: list[_Value]) -> dict[str, _Value]:
+        """`values` are the key's, for each layer. The stock model has only one for each type of layer."""
+        found = dict(zip(self.layer_types, values, strict=True))
+        if [found[kind] for kind in self.layer_types] != values:
+            raise self.inexpressible(key)
+        return found
 
     def token_id(self, kind: str) -> int | None:
         token = self.file.metadata.get(key := f"tokenizer.ggml.{kind}_token_id")
@@ -171,15 +199,23 @@ class Metadata:
         return value
 
 
+def _is_magnitude(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
+
+
+def _as_written(value: Any) -> float:
+    """The shortest decimal that rounds to the stored fp32 is what the maker wrote."""
+    return float(str(np.float32(value)))
+
+
 FREQUENCY_DIVISORS = "rope_freqs.weight"
 
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 
-def rope_parameters(metadata: Metadata, rotated: int) -> dict[str, Any]:
-    """`rotated` is how many of a head's dimensions turn."""
-    if (theta := metadata.number("rope.freq_base", 10000.0)) <= 1:
-        raise metadata.invalid("rope.freq_base", "more than 1")
+def rope_parameters(metadata: Metadata, rotated: int, padded_to: int | None = None) -> dict[str, Any]:
+    """`rotated` is how many of a head's dimensions turn. Some files have divisors for more, of which they use those."""
+    theta = rope_theta(metadata)
     kind = metadata.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
     factor = metadata.number("rope.scaling.factor", metadata.number("rope.scale_linear", 1.0))
     is_scaled = kind != "none" and factor != 1
@@ -188,10 +224,23 @@ def rope_parameters(metadata: Metadata, rotated: int) -> dict[str, Any]:
     if metadata.has_tensor(FREQUENCY_DIVISORS):
         if is_scaled:
             raise metadata.invalid("rope.scaling.factor", f"1 in a file with {FREQUENCY_DIVISORS}")
-        scaling = _from_divisors(_read_divisors(metadata, rotated // 2), theta, context_length(metadata))
+        divisors = frequency_divisors(metadata, (padded_to or rotated) // 2)[: rotated // 2]
+        scaling = _from_divisors(divisors, theta, context_length(metadata))
     elif is_scaled:
         scaling = {"rope_type": kind, "factor": factor} | (_yarn(metadata, factor) if kind == "yarn" else {})
     return scaling | {"rope_theta": theta}
+
+
+def rope_theta(metadata: Metadata, key: str = "rope.freq_base") -> float:
+    if (theta := metadata.number(key, 10000.0)) <= 1:
+        raise metadata.invalid(key, "more than 1")
+    return theta
+
+
+def rotary_factor(rotated: int, width: int) -> float:
+    """The `partial_rotary_factor`, which transformers multiplies by the head's width, and rounds down."""
+    share = rotated / width
+    return share if int(share * width) == rotated else (rotated + 0.5) / width
 
 
 def context_length(metadata: Metadata) -> int:
@@ -214,7 +263,7 @@ def _yarn(metadata: Metadata, factor: float) -> dict[str, Any]:
     return values
 
 
-def _read_divisors(metadata: Metadata, count: int) -> NDArray[np.float32]:
+def frequency_divisors(metadata: Metadata, count: int) -> NDArray[np.float32]:
     tensor = metadata.file.tensors.get(FREQUENCY_DIVISORS)
     if tensor is not None and tensor.type == F32 and tensor.shape == (count,):
         divisors = tensor.peek().numpy()
@@ -227,10 +276,11 @@ def _from_divisors(divisors: NDArray[np.float32], theta: float, context: int) ->
     """Files keep only the result of Llama 3's formula: what each frequency is divided by."""
     factor = float(divisors.max())
     frequencies = theta ** -(np.arange(len(divisors)) / len(divisors))
-    low, high, original = _LLAMA3.values()
-    kept = np.clip((original * frequencies / (2 * math.pi) - low) / (high - low), 0, 1)
-    if np.allclose(divisors, 1 / ((1 - kept) / factor + kept), rtol=1e-4):
-        return {"rope_type": "llama3", "factor": factor, **_LLAMA3}
+    for ramp in (_LLAMA3, _fitted_ramp(divisors, frequencies, context)):
+        low, high, original = ramp.values()
+        kept = np.clip((original * frequencies / (2 * math.pi) - low) / (high - low), 0, 1)
+        if np.allclose(divisors, 1 / ((1 - kept) / factor + kept), rtol=1e-4):
+            return {"rope_type": "llama3", "factor": factor, **ramp}
     # LongRoPE is the stock type that takes any divisors.
     return {
         "rope_type": "longrope",
@@ -240,3 +290,20 @@ def _from_divisors(divisors: NDArray[np.float32], theta: float, context: int) ->
         "attention_factor": 1.0,
         "original_max_position_embeddings": context,
     }
+
+
+def _fitted_ramp(divisors: NDArray[np.float32], frequencies: NDArray[np.float64], context: int) -> dict[str, float]:
+    """Llama 3's formula keeps a share of each frequency, which rises from 0 to 1 along a line. This finds the line."""
+    factor = float(divisors.max())
+    if factor <= 1 or len(divisors) < 2:
+        return _LLAMA3
+    original = max(1, int(context / factor))  # any length would do, since the ramp's ends are given in its terms
+    turns = original * frequencies / (2 * math.pi)
+    kept = (factor / divisors.astype(np.float64) - 1) / (factor - 1)
+    on_ramp, steepest = np.flatnonzero(abs(kept - 0.5) < 0.4999), np.argmax(np.diff(kept) / np.diff(turns))
+    first, last = on_ramp[[0, -1]] if len(on_ramp) > 1 else (steepest, steepest + 1)
+    if kept[first] <= kept[last]:
+        return _LLAMA3
+    length = (turns[first] - turns[last]) / (kept[first] - kept[last])
+    low = turns[last] - kept[last] * length
+    return dict(zip(_LLAMA3, (float(low), float(low + length), original), strict=True))

@@ -112,8 +112,9 @@ def test_a_wrong_value_is_named(case, changes, words, edited):
         ("llama", "attention.causal", False),
         ("llama", "attention.value_length", 16),
         ("llama", "feed_forward_length", [96, 96, 32]),
-        ("mimo_v2_flash", "attention.head_count_kv", [2, 2, 2]),
-        ("mimo_v2_flash", "attention.head_count_kv", 2),
+        ("mimo_v2_flash", "attention.head_count_kv", [4, 1, 4]),
+        ("mimo_v2_flash", "attention.head_count_kv", [2, 1, 1]),
+        ("mimo_v2_flash", "attention.head_count_kv", 4),
         ("minimax_m2", "expert_gating_func", 1),
         ("mixtral", "expert_weights_norm", False),
         ("qwen3", "rope.dimension_count", 16),
@@ -178,6 +179,25 @@ def test_gpt_oss_as_it_was_first_published(edited):
 
 def test_llama_3_gets_its_own_rope_parameters_back(edited):
     assert load_config(edited("llama-3", {})).rope_parameters == families.stock("llama-3").config.rope_parameters
+
+
+# Ramps over several, one or none of the frequencies, and ramps that reach past the fastest.
+@pytest.mark.parametrize(("original", "high"), [(32, 4.0), (64, 1.5), (100, 1.01), (128, 32.0), (255, 9.0)])
+def test_other_ramps_of_llama_3s_formula_are_found(original, high, tmp_path):
+    rope = families.CASES["llama-other-divisors"]["rope_parameters"]
+    rope = rope | {"original_max_position_embeddings": original, "high_freq_factor": high}
+    stock = tiny.stock(families.config("llama", rope_parameters=rope))
+    config = load_config(families.contents(stock).write(tmp_path / "model.gguf"))
+    assert config.rope_parameters["rope_type"] == "llama3"  # whose tables, unlike LongRoPE's, are known to be fixed
+    frequencies = type(stock.model.rotary_emb)(config).inv_freq
+    torch.testing.assert_close(frequencies, stock.model.rotary_emb.inv_freq, rtol=1e-5, atol=0)
+
+
+def test_any_other_divisors_are_followed(edited):
+    divisors = torch.tensor([1, 3, 2, 5, 1, 1, 9, 2.0])
+    config = load_config(edited("llama-3", {"rope_freqs.weight": divisors}))
+    frequencies = type(families.stock("llama-3").model.rotary_emb)(config).inv_freq
+    torch.testing.assert_close(frequencies, 5e4 ** -(torch.arange(8) / 8) / divisors)
 
 
 def test_a_multiplier_that_cancels_yarns_magnitude(edited):
