@@ -13,6 +13,7 @@ import triton.language as tl
 from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.norm import RmsNorm
+from ktransformers.kernels.gpu.views import View, head_starts, view_of
 
 PAD_SLOT_ID = -1  # of a token that is not written to the cache
 _BLOCK = 1024  # values for each program, or one head
@@ -35,13 +36,6 @@ class Heads:
     rope: Rope | None = None
 
 
-class _View(NamedTuple):
-    start: torch.Tensor
-    token_stride: int
-    head_stride: int
-    WIDTH: tl.constexpr
-
-
 class _Rotation(NamedTuple):
     cos: torch.Tensor
     sin: torch.Tensor
@@ -53,7 +47,7 @@ class _Rotation(NamedTuple):
 
 
 class _Job(NamedTuple):
-    source: _View
+    source: View
     norm: RmsNorm | None
     rotation: _Rotation | None
     NORMED: tl.constexpr
@@ -65,7 +59,7 @@ class _Job(NamedTuple):
 def transform(gpu: Gpu, heads: Heads, out: torch.Tensor) -> None:
     """`out` may be the source."""
     job, programs = _job(heads)
-    gpu.launch(_rope_kernel, (len(out), programs), job, _view(out), None, None, None, None)
+    gpu.launch(_rope_kernel, (len(out), programs), job, view_of(out), None, None, None, None)
 
 
 def transform_and_cache(
@@ -79,12 +73,8 @@ def transform_and_cache(
 ) -> None:
     """The queries go to `out`. A token's keys and values go side by side, to row `slots[token]` of all blocks' rows."""
     (query_job, query_programs), (key_job, key_programs) = _job(queries), _job(keys, values)
-    cached = key_job, None if values is None else _view(values), slots, _view(kv_cache.flatten(0, 1))
-    gpu.launch(_rope_kernel, (len(out), query_programs + key_programs), query_job, _view(out), *cached)
-
-
-def _view(tensor: torch.Tensor) -> _View:
-    return _View(tensor, tensor.stride(0), tensor.stride(1), tl.constexpr(tensor.shape[2]))
+    cached = key_job, None if values is None else view_of(values), slots, view_of(kv_cache.flatten(0, 1))
+    gpu.launch(_rope_kernel, (len(out), query_programs + key_programs), query_job, view_of(out), *cached)
 
 
 def _job(heads: Heads, values: torch.Tensor | None = None) -> tuple[_Job, int]:
@@ -98,7 +88,7 @@ def _job(heads: Heads, values: torch.Tensor | None = None) -> tuple[_Job, int]:
         constants = map(tl.constexpr, (rope.first, rope.cos.shape[1], *halves))
         rotation = _Rotation(rope.cos, rope.sin, rope.cos.stride(0), *constants)
     sizes = map(tl.constexpr, (len(heads.norm.weights) if heads.norm else 0, count, tile_heads, columns))
-    return _Job(_view(heads.source), heads.norm, rotation, *sizes), triton.cdiv(count, tile_heads)
+    return _Job(view_of(heads.source), heads.norm, rotation, *sizes), triton.cdiv(count, tile_heads)
 
 
 @triton.jit
@@ -122,7 +112,8 @@ def _transform(
 ) -> None:
     head = tile * job.TILE_HEADS + tl.arange(0, job.TILE_HEADS)[:, None]
     column = tl.arange(0, job.TILE_COLUMNS)[None, :]
-    source, target, is_head = _starts(job.source, token, head), _starts(out, out_row, head), head < job.HEADS
+    source, target = head_starts(job.source, token, head), head_starts(out, out_row, head)
+    is_head = head < job.HEADS
     is_inside = is_head & (column < job.source.WIDTH)
     scale = 1.0
     if job.norm is not None:
@@ -148,12 +139,8 @@ def _transform(
     tl.store(target + column, result, is_inside)
     if values is not None:
         is_value = is_head & (column < values.WIDTH)
-        tl.store(target + job.source.WIDTH + column, tl.load(_starts(values, token, head) + column, is_value), is_value)
-
-
-@triton.jit
-def _starts(view: tl.tuple, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return view.start + row * view.token_stride + head * view.head_stride
+        carried = tl.load(head_starts(values, token, head) + column, is_value)
+        tl.store(target + job.source.WIDTH + column, carried, is_value)
 
 
 @triton.jit

@@ -28,6 +28,7 @@ def route(
     ids: torch.Tensor,
     weights: torch.Tensor,
     product: RouterProduct | None = None,
+    expert_scales: torch.Tensor | None = None,
     *,
     top_k: int,
     is_sigmoid: bool,
@@ -43,7 +44,8 @@ def route(
     gpu.launch(
         _route_kernel,
         (len(logits), logits.shape[1] if product else 1),
-        *(product, logits, bias, ids, weights, product.hidden.shape[1] if product else 0, groups, size, float(scale)),
+        *(product, logits, bias, expert_scales, ids, weights),
+        *(product.hidden.shape[1] if product else 0, groups, size, float(scale)),
         HAS_PRODUCT=product is not None,
         TOP_K=top_k,
         IS_SIGMOID=is_sigmoid,
@@ -63,6 +65,7 @@ def _route_kernel(
     product: tl.tuple,
     logits: tl.tensor,
     bias: tl.tensor,
+    expert_scales: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     width: tl.tensor,
@@ -108,6 +111,8 @@ def _route_kernel(
         gates = tl.where(choice == rank, tl.sum(tl.where(is_best, scores, 0)), gates)
         biased = tl.where(is_best, -float("inf"), biased)
     gates *= scale / (tl.sum(gates) + 1e-20) if NORMALIZES else scale
+    if expert_scales is not None:
+        gates *= tl.load(expert_scales + chosen).to(tl.float32)
     tl.store(ids + token * TOP_K + choice, chosen, choice < TOP_K)
     tl.store(weights + token * TOP_K + choice, gates, choice < TOP_K)
 

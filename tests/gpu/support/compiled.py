@@ -51,12 +51,12 @@ def parameters_of(kernel, binary, args, constants):
     return parameters, spans
 
 
-def execute(kernel, grid, args, constants, edit=str, seed=0):
+def execute(kernel, grid, args, constants, edit=str, seed=0, reachable=()):
     """`edit` may change the PTX, and `seed` chooses the order of the programs."""
     with _turn:
         binary = kernel.warmup(*args, grid=grid, **constants)
     if binary.metadata.shared > (limit := ARCHITECTURES[ARCHITECTURE][0]):
         raise triton.OutOfResources(binary.metadata.shared, limit, "shared memory")
     parameters, spans = parameters_of(kernel, binary, args, constants)
-    _load(edit(binary.asm["ptx"]), binary.metadata.shared).launch(grid, parameters, spans, seed)
+    _load(edit(binary.asm["ptx"]), binary.metadata.shared).launch(grid, parameters, [*spans, *reachable], seed)
     executed.add(full_name(kernel))

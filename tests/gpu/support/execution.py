@@ -20,9 +20,9 @@ def install():
     _executor().install()
 
 
-def execute(kernel, grid, args, constants):
-    """Runs a launch at once, on tensors in RAM."""
-    _executor().execute(kernel, grid, args, constants)
+def execute(kernel, grid, args, constants, reachable):
+    """Runs a launch at once, on tensors in RAM. Besides those, it may use the spans of addresses in `reachable`."""
+    _executor().execute(kernel, grid, args, constants, reachable=reachable)
 
 
 def redirect_launches(launch):

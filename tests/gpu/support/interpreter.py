@@ -185,12 +185,12 @@ def _as_argument(value, spans):
     return interpreter._implicit_cvt(value)
 
 
-def execute(kernel, grid, args, constants):
+def execute(kernel, grid, args, constants, reachable=()):
     """Runs the grid's programs one after another, on tensors in RAM."""
     signature, constexprs = _signature(kernel.fn)
     bound = signature.bind(*args, **{name: value for name, value in constants.items() if name not in _LAUNCH_OPTIONS})
     bound.apply_defaults()
-    spans = []
+    spans = list(reachable)
     values = [value if name in constexprs else _as_argument(value, spans) for name, value in bound.arguments.items()]
     program, builder, grid = kernel.rewrite(), interpreter.interpreter_builder, (*grid, 1, 1)[:3]
     with _turn, np.errstate(all="ignore"):

@@ -43,6 +43,7 @@ class Lease:
 
     def __init__(self, block):
         self.block, block.lease = block, weakref.ref(self)
+        self.ends = {}  # of the views whose addresses have been asked for, by those
         block.pool.allocated += block.size
 
     def __del__(self):

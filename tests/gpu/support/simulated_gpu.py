@@ -13,7 +13,7 @@ from tests.gpu.support.card import CARDS, cuda_error
 from tests.gpu.support.faults import FAULTS
 from tests.gpu.support.memory import PINNED
 from tests.gpu.support.streams import Node
-from tests.gpu.support.tensors import in_ram, map_tensors, tensors_in
+from tests.gpu.support.tensors import in_ram, map_tensors, spans_by_address, tensors_in
 
 _LAUNCHER_ERRORS = {
     "compiler": lambda: RuntimeError(
@@ -74,7 +74,7 @@ def _launch(kernel, grid, args, constants):
         if FAULTS.fatal_kernel in (name, "*"):
             card.kill()
         else:
-            execution.execute(kernel, grid, *arguments)
+            execution.execute(kernel, grid, *arguments, spans_by_address(arguments))
 
     card.enqueue(Node("triton", name, run), used=tensors_in(arguments))
 

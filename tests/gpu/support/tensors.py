@@ -3,6 +3,7 @@
 Importing this registers the devices for the life of the process.
 """
 
+import weakref
 from functools import cache, partial
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 from tests.gpu.support.card import CARDS
 from tests.gpu.support.memory import PINNED
-from tests.gpu.support.streams import STEP_SECONDS, Node, spoil
+from tests.gpu.support.streams import STEP_SECONDS, Node, span_of, spoil
 
 aten = torch.ops.aten
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -19,6 +20,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
 _UNINITIALIZED = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
 _CUBLAS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_, aten.mv, aten.addmv, aten.dot}
+_EXPOSED = weakref.WeakValueDictionary()  # by an address that `data_ptr` has given out, the lease of its tensor
 
 
 class DeviceTensor(torch.Tensor):
@@ -45,7 +47,9 @@ class DeviceTensor(torch.Tensor):
         return self.cpu().tolist()
 
     def data_ptr(self):
-        return self.in_ram.data_ptr()
+        start, end = span_of(self.in_ram)
+        _EXPOSED[start], self.lease.ends[start] = self.lease, max(end, self.lease.ends.get(start, end))
+        return start
 
     @property
     def data(self):
@@ -76,6 +80,13 @@ def tensors_in(value):
 
 def in_ram(tensor):
     return tensor.in_ram if isinstance(tensor, DeviceTensor) else tensor
+
+
+def spans_by_address(arguments):
+    """Of the live tensors whose addresses are in a kernel's int64 arguments. It may use those too."""
+    tables = (tensor for tensor in tensors_in(arguments) if tensor.dtype == torch.int64)
+    numbers = {number for table in tables for number in table.flatten().tolist()}
+    return [(number, lease.ends[number]) for number in numbers if (lease := _EXPOSED.get(number))]
 
 
 def _allocate_like(tensor):
