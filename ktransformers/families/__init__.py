@@ -1,6 +1,7 @@
 """One small file for each model family, holding all that is special about it. A file here registers itself."""
 
 import pkgutil
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -13,9 +14,8 @@ from ktransformers.families.base import Family
 from ktransformers.families.metadata import Metadata
 from ktransformers.weights.gguf_file import GGUFModel
 
-_TIED = "tie_word_embeddings"
 # What a multimodal config may say once, for all of its parts.
-SHARED_WITH_TEXT = ("quantization_config", _TIED, "dtype", "bos_token_id", "eos_token_id", "pad_token_id")
+_SHARED_WITH_TEXT = ("quantization_config", "dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @cache
@@ -60,15 +60,18 @@ def stock_config_dict(values: dict[str, Any]) -> dict[str, Any]:
         if kind in vars(family).get("aliases", ()):
             text = values.get("text_config")
             if isinstance(text, dict):
-                shared = {key: value for key, value in values.items() if key in SHARED_WITH_TEXT}
-                tied = {_TIED: True} if values.get(_TIED) else {}  # makers say it in either place
-                values = shared | {key: value for key, value in text.items() if value is not None or key not in shared}
-                values |= tied
+                values = text | shared_with_text(values, text)
             values = {key: value for key, value in values.items() if key not in ("architectures", "auto_map")}
             return family.mend_config(values | {"model_type": family.model_type})
         if kind == family.model_type:
             return family.mend_config(values)
     return values
+
+
+def shared_with_text(whole: Mapping[str, Any], text: Mapping[str, Any]) -> dict[str, Any]:
+    """What a text config takes from the multimodal one. That one decides on tying, since the head belongs to it."""
+    names = ["tie_word_embeddings", *(name for name in _SHARED_WITH_TEXT if text.get(name) is None)]
+    return {name: whole[name] for name in names if whole.get(name) is not None}
 
 
 def _family_in(metadata: Metadata) -> type[Family]:

@@ -203,7 +203,12 @@ def _check_unused(model: PreTrainedModel, stored: StoredModel, unused: list[str]
     extra_layers = 0  # a GGUF's family has left them out
     if not isinstance(stored, GGUFModel):
         extra_layers = max(getattr(config, key, None) or 0 for key in _EXTRA_LAYER_KEYS)
-    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$", r"(^|\.)mtp\.", _TOWERS]
+    ignored = [
+        *(model._keys_to_ignore_on_load_unexpected or ()),
+        r"(inv_freq|_activation_scale)$",
+        r"(^|\.)mtp\.",
+        _TOWERS,
+    ]
     if model.get_output_embeddings() is None:
         ignored.append(r"^(lm_head|output)\.")
 

@@ -23,7 +23,7 @@ from transformers.utils import can_return_tuple
 
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.errors import KTransformersError
-from ktransformers.families import SHARED_WITH_TEXT, all_families
+from ktransformers.families import all_families, shared_with_text
 from ktransformers.families.routing import expert_count
 
 
@@ -134,14 +134,9 @@ def _enclosing_type(config: PreTrainedConfig) -> str:
 
 
 def _text_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    """With what the multimodal config says for all of its parts."""
     text = copy.deepcopy(config.get_text_config())
-    text.name_or_path = config.name_or_path
-    for name in (*SHARED_WITH_TEXT, "_commit_hash"):
-        if getattr(text, name, None) is None and (value := getattr(config, name, None)) is not None:
-            setattr(text, name, value)
-    # Makers say it in either place. A head that the checkpoint holds is used in any case.
-    text.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
+    text.update(shared_with_text(vars(config), vars(text)))
+    text.name_or_path, text._commit_hash = config.name_or_path, getattr(config, "_commit_hash", None)
     return text
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from transformers import PreTrainedModel
 
 from ktransformers import load_config, optimize_and_load_gguf
 from tests.support import families, family_cases, llama_cpp, tiny
@@ -36,7 +37,8 @@ def converted(request, tmp_path_factory):
     tokenizer.unk_token = tokenizer.pad_token  # or Qwen's tokenizer class would add one
     for case in {item.callspec.params["case"] for item in request.session.items if item.module is request.module}:
         models[case] = tiny.stock(families.config(case, **AS_RELEASED.get(case, {})))
-        models[case].save_pretrained(root / case)
+        own = family_cases.OWN.get(models[case].config.model_type)
+        getattr(own, "save_as_published", PreTrainedModel.save_pretrained)(models[case], root / case)
         tokenizer.save_pretrained(root / case)
         config = root / case / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | MAKERS_KEYS.get(case, {})))

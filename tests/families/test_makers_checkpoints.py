@@ -47,7 +47,14 @@ def use_older_rope_keys(config):
     config["rope_scaling"] = None if kind == "default" and not rope else rope | {"type": kind}
 
 
-@pytest.mark.parametrize("case", families.cases(default=("deepseek_v2", "glm4_moe", "gpt_oss")))
+@pytest.mark.parametrize(
+    "case",
+    [
+        case
+        for case in families.cases(default=("deepseek_v2", "glm4_moe", "gpt_oss"))
+        if case.values[0] not in ("gemma4_text", "step3p5")  # Gemma came later, and Step has a form of its own
+    ],
+)
 def test_a_config_from_transformers_4(case, tmp_path):
     folder = Folder(families.stock(case), tmp_path)
     use_older_rope_keys(folder.config)

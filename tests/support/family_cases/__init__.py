@@ -5,6 +5,7 @@ It defines:
 - `CASES`, as in families.py. They get its depth, context length and token ids, but no epsilon or RoPE.
 - `contents(model, tokenizer_keys)`, as in gguf_writer.py.
 - Perhaps `AS_RELEASED` and `MAKERS_KEYS`, as in tests/families/test_llama_cpp_converter.py.
+- `save_as_published(model, folder)`, if the converter cannot read what `save_pretrained` writes.
 """
 
 import pkgutil
