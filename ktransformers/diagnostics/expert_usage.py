@@ -51,5 +51,6 @@ def count_choices(
 
 def _add_choices(tally: torch.Tensor, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     # Models differ in their name for `topk_ids`, which are the only integers. Those past the last expert mean none.
-    ids = next(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor) and not x.is_floating_point())
-    tally += ids.cpu().flatten().bincount(minlength=len(tally))[: len(tally)]
+    for ids in (*args, *kwargs.values()):
+        if isinstance(ids, torch.Tensor) and not ids.is_floating_point():
+            tally += ids.cpu().flatten().bincount(minlength=len(tally))[: len(tally)]

@@ -24,16 +24,52 @@ from ktransformers.weights.tensor import LazyTensor
 __all__ = ["KTransformersExperts", "StockExperts"]
 
 _Op = Literal["KExpertsCPU", "KExpertsMarlin", "KExpertsTorch"] | None
+_LLAMA4_EXPERTS = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
 
 
 @runtime_checkable
-class StockExperts(Protocol):
-    """As a rule's `match.class`, this matches any module on transformers' common experts interface."""
+class CommonExperts(Protocol):
+    """transformers' common experts interface."""
 
     has_gate: bool
     has_bias: bool
     is_transposed: bool
     is_concatenated: bool
+
+
+class _Llama4Experts:
+    """Llama 4's module, which is older than that interface, with its flags."""
+
+    has_gate, has_bias, is_transposed, is_concatenated = True, False, True, True
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_module"), name)
+
+    def _apply_gate(self, gate_up: torch.Tensor) -> torch.Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return self.act_fn(gate) * up
+
+
+def common_interface(module: Any) -> Any:
+    """What tells the layout and the activation of a `StockExperts`."""
+    return _Llama4Experts(module) if class_path(type(module)) == _LLAMA4_EXPERTS else module
+
+
+def class_path(kind: type) -> str:
+    """Stock classes are known by name, so that no model has to be imported."""
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+class _MatchesExperts(type):
+    def __instancecheck__(cls, module: object) -> bool:
+        return isinstance(common_interface(module), CommonExperts)
+
+
+class StockExperts(metaclass=_MatchesExperts):
+    """As a rule's `match.class`, this matches any module on transformers' common experts interface, and Llama 4's."""
 
 
 def count_experts(model: nn.Module) -> dict[str, int]:
@@ -46,7 +82,7 @@ class KTransformersExperts(PackingOperator):
     """Replaces any `StockExperts`; the router stays stock. `prefill_op` is accepted, and `generate_op` serves both."""
 
     _replaces = StockExperts
-    _replaces_in_words = "modules on transformers' common experts interface, such as `mlp.experts`"
+    _replaces_in_words = "modules on transformers' common experts interface, such as `mlp.experts`, and Llama 4's"
     _native_op = "KExpertsCPU"
     _torch_op = "KExpertsTorch"
     _gpu_ops = ("KExpertsMarlin",)
@@ -54,13 +90,28 @@ class KTransformersExperts(PackingOperator):
 
     def __init__(self, *args: Any, generate_op: _Op = None, prefill_op: _Op = None, **kwargs: Any) -> None:
         super().__init__(*args, generate_op=generate_op, **kwargs)
-        self.backend: ExpertsBackend = StockModuleExperts(self.orig_module)  # until the weights are packed
+        self.backend: ExpertsBackend = StockModuleExperts(common_interface(self.orig_module))  # until they are packed
         self.cpu_experts: CpuExperts | None = None  # if they are packed in RAM
 
     def forward(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor | None = None,
+        top_k_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return self.backend(hidden_states, top_k_index, top_k_weights)
+        if top_k_index is not None and top_k_weights is not None:
+            return self.backend(hidden_states, top_k_index, top_k_weights)
+        # Llama 4's stock block passes every token for each expert in turn, as zeros if it has not chosen that one.
+        if not self.is_packed:
+            return self.orig_module(hidden_states)
+        rows = hidden_states.any(-1).nonzero()[:, 0]
+        ids = rows[:, None] * self.backend.count // len(hidden_states)
+        results = self(hidden_states[rows], ids, torch.ones_like(ids, dtype=torch.float32))
+        return torch.zeros_like(hidden_states).index_copy(0, rows, results)
+
+    @property
+    def is_packed(self) -> bool:
+        return not isinstance(self.backend, StockModuleExperts)
 
     @property
     def is_hybrid(self) -> bool:
@@ -75,7 +126,7 @@ class KTransformersExperts(PackingOperator):
         plan = super()._plan(request)
         if not plan.packed:
             return plan
-        if plan.op == cls._native_op and identify_gating(request.module):
+        if plan.op == cls._native_op and identify_gating(common_interface(request.module)):
             plan = replace(plan, gpu=usable_gpu(request.prefill_device) or usable_gpu(request.caller))
         count, is_op_named = len(request.module.get_parameter("down_proj")), bool(request.kwargs.get("generate_op"))
         matrices = partial(cls._projections, request.key, request.module)
@@ -83,7 +134,7 @@ class KTransformersExperts(PackingOperator):
 
     @classmethod
     def _plan_gpu_op(cls, request: PlanRequest, named: str | None) -> OperatorPlan | None:
-        if identify_gating(request.module):
+        if identify_gating(common_interface(request.module)):
             matrices = cls._matrices(request.key, request.module, request.checkpoint)
             return OperatorPlan(request.device, cls._gpu_ops[0], matrices, is_native=True)
         if named:
@@ -92,7 +143,7 @@ class KTransformersExperts(PackingOperator):
 
     @classmethod
     def _matrices(cls, key: str, module: Any, checkpoint: Checkpoint) -> dict[str, list[LazyTensor]]:
-        matrices = {}
+        matrices, module = {}, common_interface(module)
         for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
             tensor = checkpoint.tensors[f"{key}.{name}"]
             tensor = views.transpose(tensor) if module.is_transposed else tensor
@@ -116,7 +167,8 @@ class KTransformersExperts(PackingOperator):
         for name in matrices:
             delattr(module, name)
         loader.fill(module, self.key, CPU)  # the biases
-        self.backend = self.cpu_experts = experts = cpu_backend(module, packed, self.generate_op != self._torch_op)
+        experts = cpu_backend(common_interface(module), packed, self.generate_op != self._torch_op)
+        self.backend = self.cpu_experts = experts
         if self._resources and isinstance(experts, FusedCpuExperts):
             self._share_with_gpu(self._resources, experts)
 

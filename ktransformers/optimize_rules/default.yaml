@@ -9,6 +9,11 @@
   recursive: false
 
 - match:
+    class: ktransformers.operators.llama4.StockLlama4Moe
+  replace:
+    class: ktransformers.operators.llama4.KLlama4Moe
+
+- match:
     class: ktransformers.operators.attention.StockMLA
   replace:
     class: ktransformers.operators.attention.KDeepseekV2Attention
