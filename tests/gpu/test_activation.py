@@ -1,7 +1,11 @@
+from dataclasses import astuple
+
 import pytest
 import torch
+from transformers.activations import ACT2FN
 
 from ktransformers.kernels.gpu.activation import apply_gating
+from ktransformers.runtime.experts.backend import mlp_gating
 from ktransformers.runtime.gpu.steps import SILU
 
 
@@ -11,3 +15,11 @@ def test_gating_overwrites_the_gate(gpu, width):
     result = gate.to(gpu.device, copy=True)
     apply_gating(gpu, result, up.to(gpu.device), SILU)
     torch.testing.assert_close(result.cpu(), (torch.nn.functional.silu(gate.float()) * up).bfloat16())
+
+
+@pytest.mark.parametrize("name", ["relu2", "gelu_pytorch_tanh"])
+def test_without_a_gate_up_is_both_arguments(gpu, name):
+    up = (torch.randn(4, 300) * torch.logspace(-3, 3, 300)).bfloat16()
+    result = up.to(gpu.device, copy=True)
+    apply_gating(gpu, result, result, astuple(mlp_gating(ACT2FN[name], has_gate=False)))
+    torch.testing.assert_close(result.cpu(), ACT2FN[name](up.float()).bfloat16())
