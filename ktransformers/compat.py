@@ -1,5 +1,8 @@
 """What differs between the supported versions of transformers, and what torch keeps private."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,6 +40,21 @@ def cache_among(kwargs: dict[str, Any]) -> Any:
     """The cache among the keyword arguments of a `forward`, or None. Newer versions still take the old name."""
     cache = kwargs.get(CACHE_KEYWORD)
     return kwargs.get("past_key_values") if cache is None else cache
+
+
+@contextmanager
+def without_fallback_warnings() -> Iterator[None]:
+    """For a trial of a stock recurrent module, which advises packages that a native layer has no use for."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "falling back to its reference PyTorch implementation" not in record.getMessage()
+
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 def storage_users(tensor: torch.Tensor) -> int:

@@ -33,24 +33,34 @@ KVCache cache_of(py::array& array, int64_t group, int64_t origin) {
   return {data, type == 'e', array.shape(0), array.shape(1), array.shape(2), array.shape(3), group, origin};
 }
 
-// Its new tokens, its cached ones, its padding, and its block tables.
-using SequenceArgument = std::tuple<int32_t, int32_t, int32_t, std::vector<std::vector<int32_t>>>;
+States states_of(Array<float>& array) {
+  check(array.ndim() >= 2 && array.shape(0) > 0, "states must have slots");
+  aligned_data(array);
+  return {array.mutable_data(), array.shape(0), array.size() / array.shape(0)};
+}
+
+// Its new tokens, its cached ones, its padding, its block tables, its state slot and its past slots.
+using SequenceArgument =
+    std::tuple<int32_t, int32_t, int32_t, std::vector<std::vector<int32_t>>, int32_t, std::vector<int32_t>>;
 // Its array, its group and its origin.
 using CacheArgument = std::tuple<py::array, int64_t, int64_t>;
 
 Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>& hidden, const Array<float>& cos,
                  const Array<float>& sin, const std::vector<SequenceArgument>& sequence_arguments,
-                 std::vector<CacheArgument> cache_arguments, std::optional<std::vector<int64_t>> output_rows,
-                 int64_t chunk) {
+                 std::vector<CacheArgument> cache_arguments, std::vector<Array<float>> state_arguments,
+                 std::optional<std::vector<int64_t>> output_rows, int64_t chunk) {
   std::vector<Sequence> sequences;
   int64_t tokens = 0;
-  for (const auto& [count, cached, padding, block_tables] : sequence_arguments) {
+  for (const auto& [count, cached, padding, block_tables, state_slot, past_slots] : sequence_arguments) {
     check(count > 0 && cached >= 0 && padding >= 0, "a sequence's counts do not fit");
-    sequences.push_back({{tokens, tokens + count}, cached, padding, block_tables});
+    const int64_t first_past = int64_t{cached} + count - std::ssize(past_slots);
+    sequences.push_back({{tokens, tokens + count}, cached, padding, block_tables, state_slot, past_slots, first_past});
     tokens += count;
   }
   std::vector<KVCache> caches;
   for (auto& [array, group, origin] : cache_arguments) caches.push_back(cache_of(array, group, origin));
+  std::vector<States> states;
+  for (Array<float>& array : state_arguments) states.push_back(states_of(array));
 
   const int64_t width = program.hidden().width;
   for (const Array<float>* array : {&hidden, &cos, &sin}) {
@@ -68,8 +78,8 @@ Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>
         "the output rows must ascend");
 
   Array<float> out({static_cast<int64_t>(output_rows->size()), width});
-  const ForwardBatch batch{sequences, aligned_data(hidden), aligned_data(cos), aligned_data(sin), cos.shape(1),
-                           caches,    *output_rows,         out.mutable_data()};
+  const ForwardBatch batch{sequences, aligned_data(hidden), aligned_data(cos), aligned_data(sin), cos.shape(1), caches,
+                           states,    *output_rows,         out.mutable_data()};
   without_gil([&] { program.run(cpu, batch, chunk); });
   return out;
 }
@@ -77,6 +87,8 @@ Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>
 }  // namespace
 
 void bind_program(py::module_& module) {
+  module.attr("MAX_KERNEL_SIZE") = kMaxKernelSize;
+
   py::class_<Slice>(module, "Slice")
       .def(py::init([](int32_t index, int32_t width) { return Slice{index, 0, width, 1, width}; }), "register"_a,
            "width"_a)
@@ -108,7 +120,7 @@ void bind_program(py::module_& module) {
   py::class_<Router>(module, "Router")
       .def(py::init([](int32_t top_k, bool is_sigmoid, bool normalizes, float scale, int32_t groups, int32_t top_groups,
                        int32_t group_votes) {
-             return Router{top_k, is_sigmoid, normalizes, scale, groups, top_groups, group_votes, nullptr};
+             return Router{top_k, is_sigmoid, normalizes, scale, groups, top_groups, group_votes, nullptr, nullptr};
            }),
            "top_k"_a, "is_sigmoid"_a, "normalizes"_a, "scale"_a, "groups"_a, "top_groups"_a, "group_votes"_a);
 
@@ -124,6 +136,13 @@ void bind_program(py::module_& module) {
           },
           "source"_a, "weights"_a.noconvert(), "epsilon"_a, "offset"_a, "out"_a)
       .def(
+          "gated_norm",
+          [](Self& self, Slice values, Slice gate, const Floats& weights, float epsilon, bool is_sigmoid,
+             bool norm_before_gate) {
+            self.gated_norm(values, gate, self.hold(weights), epsilon, is_sigmoid, norm_before_gate);
+          },
+          "values"_a, "gate"_a, "weights"_a.noconvert(), "epsilon"_a, "is_sigmoid"_a, "norm_before_gate"_a)
+      .def(
           "linear",
           [](Self& self, Slice in, const std::vector<std::tuple<std::shared_ptr<Matrix>, Floats, Slice>>& arguments) {
             std::vector<Program::Linear> linears;
@@ -138,7 +157,10 @@ void bind_program(py::module_& module) {
           },
           "source"_a, "weights"_a.noconvert(), "bias"_a.noconvert(), "out"_a)
       .def("clamp", &Self::clamp, "values"_a, "limit"_a)
-      .def("scale", &Self::scale, "values"_a, "factor"_a)
+      .def(
+          "scale", [](Self& self, Slice values, const Floats& factor) { self.scale(values, self.hold(factor)); },
+          "values"_a, "factor"_a.noconvert())
+      .def("multiply", &Self::multiply, "left"_a, "right"_a, "out"_a)
       .def("rotate", &Self::rotate, "values"_a, "pairing"_a, "first_column"_a)
       .def(
           "grouped_attention",
@@ -154,20 +176,41 @@ void bind_program(py::module_& module) {
           "queries"_a, "latents"_a, "keys"_a, "values"_a, "keys_are_transposed"_a, "scale"_a, "always_absorbs"_a,
           "out"_a)
       .def(
-          "route",
-          [](Self& self, Slice logits, Router router, const Floats& bias) {
-            self.route(logits, router, self.hold(bias));
+          "causal_conv",
+          [](Self& self, std::vector<Slice> parts, const Floats& weights, const Floats& bias, bool has_silu) {
+            self.causal_conv(std::move(parts), self.hold(weights), self.hold(bias), has_silu);
           },
-          "logits"_a, "router"_a, "bias"_a.noconvert())
+          "parts"_a, "weights"_a.noconvert(), "bias"_a.noconvert(), "has_silu"_a)
+      .def(
+          "delta_rule",
+          [](Self& self, Slice queries, Slice keys, Slice values, Slice dt, Slice beta, const Floats& a_log,
+             const Floats& dt_bias, Slice out) {
+            self.delta_rule(queries, keys, values, dt, beta, self.hold(a_log), self.hold(dt_bias), out);
+          },
+          "queries"_a, "keys"_a, "values"_a, "dt"_a, "beta"_a, "a_log"_a.noconvert(), "dt_bias"_a.noconvert(), "out"_a)
+      .def(
+          "selective_scan",
+          [](Self& self, Slice x, Slice b, Slice c, Slice dt, const Floats& a_log, const Floats& dt_bias,
+             const Floats& skip, std::pair<float, float> dt_limit, Slice out) {
+            self.selective_scan(x, b, c, dt, self.hold(a_log), self.hold(dt_bias), self.hold(skip), dt_limit, out);
+          },
+          "x"_a, "b"_a, "c"_a, "dt"_a, "a_log"_a.noconvert(), "dt_bias"_a.noconvert(), "skip"_a.noconvert(),
+          "dt_limit"_a, "out"_a)
+      .def(
+          "route",
+          [](Self& self, Slice logits, Router router, const Floats& bias, const Floats& expert_scales) {
+            self.route(logits, router, self.hold(bias), self.hold(expert_scales));
+          },
+          "logits"_a, "router"_a, "bias"_a.noconvert(), "expert_scales"_a.noconvert())
       .def("submit_experts", &Self::submit_experts, "source"_a, "backend"_a)
       .def("wait_experts", &Self::wait_experts, "out"_a)
       .def("mlp", &Self::mlp, "source"_a, "only_expert"_a, "out"_a)
-      .def("activate", &Self::activate, "gate"_a, "up"_a)
+      .def("activate", &Self::activate, "gate"_a, "up"_a, "gating"_a)
       .def("gate", &Self::gate, "values"_a, "logits"_a)
-      .def("add", &Self::add, "values"_a, "factor"_a)
+      .def("add", &Self::add, "values"_a, "factor"_a, "sums"_a)
       .def("keep_output_rows", &Self::keep_output_rows, "still_needed"_a)
       .def("run", run, "cpu"_a, "hidden"_a.noconvert(), "cos"_a.noconvert(), "sin"_a.noconvert(), "sequences"_a,
-           "caches"_a.noconvert(), "output_rows"_a, "chunk"_a);
+           "caches"_a.noconvert(), "states"_a.noconvert(), "output_rows"_a, "chunk"_a);
 }
 
 }  // namespace kt

@@ -9,6 +9,7 @@
 #include "formats/all.h"
 #include "kernels/attention.h"
 #include "kernels/panel.h"
+#include "kernels/recurrent.h"
 #include "kernels/rows.h"
 #include "kernels/targets/all.h"
 
@@ -23,6 +24,7 @@ constexpr Target make_target(FormatList<Formats...>) {
           std::lcm(Isa::kIntegerTokens, Isa::kFloatTokens),
           kFormatKernels<Isa, Formats...>,
           apply_gating<Isa>,
+          multiply_by_gate<Isa>,
           add_scaled_rows<Isa>,
           add_scaled<Isa>,
           normalize<Isa>,
@@ -31,6 +33,9 @@ constexpr Target make_target(FormatList<Formats...>) {
           convert<Isa, Half, float>,
           multiply_dense<Isa>,
           attend<Isa>,
+          convolve<Isa>,
+          DeltaKernel<Isa>::run,
+          selective_scan<Isa>,
           sum_words<Isa>};
 }
 

@@ -6,6 +6,31 @@
 
 namespace kt {
 
+// Calls body(first, count) for each vector of `size` floats. `count` is a constant for all but a last, short one.
+template <class Isa, class Body>
+KT_INLINE void for_each_vector(int size, const Body& body) {
+  int i = 0;
+  for (; i + Isa::kLanes <= size; i += Isa::kLanes) body(i, Isa::kLanes);
+  if (i < size) body(i, size - i);
+}
+
+// Lanes from `count` on are zero.
+template <class Isa>
+KT_INLINE typename Isa::Floats load_some(const float* source, int count) {
+  if (count >= Isa::kLanes) return Isa::load_floats(source);
+  float lanes[Isa::kLanes] = {};
+  std::memcpy(lanes, source, count * sizeof(float));
+  return Isa::load_floats(lanes);
+}
+
+template <class Isa>
+KT_INLINE void store_some(float* target, typename Isa::Floats values, int count) {
+  if (count >= Isa::kLanes) return Isa::store_floats(target, values);
+  float lanes[Isa::kLanes];
+  Isa::store_floats(lanes, values);
+  std::memcpy(target, lanes, count * sizeof(float));
+}
+
 // 2^x = 2^n * 2^r with |r| <= 1/2, where a polynomial of degree 6 is exact to fp32. For |x| <= 126, or a NaN.
 template <class Isa>
 KT_INLINE typename Isa::Floats power_of_two(typename Isa::Floats x) {
@@ -19,11 +44,24 @@ KT_INLINE typename Isa::Floats power_of_two(typename Isa::Floats x) {
 }
 
 template <class Isa>
+KT_INLINE typename Isa::Floats sigmoid(typename Isa::Floats x) {
+  return 1.0f / (1.0f + power_of_two<Isa>(Isa::at_least(Isa::at_most(x * -kLog2E, 125), -125)));
+}
+
+template <class Isa>
+void multiply_by_gate(float* values, const float* logits, int size, bool is_sigmoid) {
+  for_each_vector<Isa>(size, [&](int i, int count) __attribute__((always_inline)) {
+    const auto x = load_some<Isa>(logits + i, count), factor = is_sigmoid ? sigmoid<Isa>(x) : x * sigmoid<Isa>(x);
+    store_some<Isa>(values + i, load_some<Isa>(values + i, count) * factor, count);
+  });
+}
+
+template <class Isa>
 void apply_gating(const Gating& shared_gating, float* gate, const float* up, int count) {
   const Gating gating = shared_gating;  // a copy cannot alias `gate`
   const float alpha = -gating.alpha * kLog2E, cubic = -gating.cubic * kLog2E;
   for (int i = 0; i < count; i += Isa::kLanes) {
-    const auto g = Isa::at_most(Isa::load_floats(gate + i), gating.gate_limit);
+    const auto g = Isa::at_least(Isa::at_most(Isa::load_floats(gate + i), gating.gate_limit), gating.gate_floor);
     const auto u = Isa::at_least(Isa::at_most(Isa::load_floats(up + i), gating.up_limit), -gating.up_limit);
     const auto exponent = Isa::at_least(Isa::at_most(g * (alpha + cubic * g * g), 125), -125);
     const auto activated = g / (1.0f + power_of_two<Isa>(exponent));

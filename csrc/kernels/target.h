@@ -44,8 +44,8 @@ struct FormatKernels {
   void (*widen)(const std::byte* panel, int64_t group, WideGroup& out);
 };
 
-// An expert's gated activation, which covers SiLU, tanh-GELU and their clamped variants:
-//   g = min(gate, gate_limit)
+// An expert's gated activation, which covers SiLU, tanh-GELU, ReLU and their clamped variants:
+//   g = clamp(gate, gate_floor, gate_limit)
 //   min(g * sigmoid(alpha * g + cubic * g^3), activated_limit) * (clamp(up, -up_limit, up_limit) + up_offset)
 struct Gating {
   float alpha = 1;
@@ -54,6 +54,7 @@ struct Gating {
   float activated_limit = std::numeric_limits<float>::infinity();
   float up_limit = std::numeric_limits<float>::infinity();
   float up_offset = 0;
+  float gate_floor = -std::numeric_limits<float>::infinity();
 };
 
 constexpr float kLog2E = 1.44269504f;
@@ -98,12 +99,58 @@ struct QueryBlock {
   float* scratch;        // [key_width][kTileKeys]
 };
 
+// Some floats of each of a run of tokens.
+struct TokenRows {
+  float* data;
+  int64_t stride;
+
+  KT_INLINE float* at(int64_t token) const { return data + token * stride; }
+};
+
+constexpr int kBandChannels = 256, kMaxKernelSize = 8;
+
+// Up to kBandChannels channels of a causal depthwise convolution, which overwrites the values.
+struct ConvBand {
+  TokenRows values;
+  const float *weights, *bias;  // [channels][kernel_size], and [channels] or null
+  float* state;                 // [channels][kernel_size]: the last inputs, the oldest first
+  int64_t tokens;
+  int channels, kernel_size;
+  bool has_silu;
+};
+
+constexpr int kDeltaTokens = 32, kDeltaColumns = 32;
+
+// Some columns of one head of the delta rule.
+struct DeltaHead {
+  TokenRows queries, keys, values, dt, beta, out;
+  float* state;  // [key_width][columns]
+  int64_t state_stride;
+  const float* next_state;  // as much memory, which this thread reads next and which is only prefetched; or null
+  const float* dt_bias;     // as many as a token's dt
+  float* scratch;           // [key_width][the columns rounded up to kDeltaColumns, + 4 * kDeltaTokens]
+  int64_t tokens;
+  int key_width, columns;
+  float rate;  // exp(A_log)
+  bool has_dt_for_each_row;
+};
+
+// Some rows of one head of Mamba-2's scan.
+struct ScanHead {
+  TokenRows x, b, c, dt, out;
+  float* state;  // [rows][state_size]
+  int64_t tokens;
+  int rows, state_size;
+  float dt_bias, least_dt, most_dt, rate, skip;
+};
+
 struct Target {
   const char* name;
   int token_multiple;            // products of so many tokens have no remainder. It divides kMaxProductTokens.
   const FormatKernels* formats;  // in the order of AllFormats
-  // Overwrites `gate` with the result. Works in whole panels, so both arrays must reach a multiple of 16.
+  // Overwrites `gate`, which may be `up`. Works in whole panels, so both arrays must reach a multiple of 16.
   void (*apply_gating)(const Gating& gating, float* gate, const float* up, int count);
+  void (*multiply_by_gate)(float* values, const float* logits, int count, bool is_sigmoid);  // or else SiLU
   void (*add_scaled_rows)(const WideGroup& weights, const float* factors, WideGroup& sums);
   void (*add_scaled)(const float* values, float factor, int64_t count, float* sums);
   void (*normalize)(const float* values, const Norm& norm, int count, float* out);
@@ -112,6 +159,9 @@ struct Target {
   void (*from_halves)(const Half* values, int count, float* out);
   void (*multiply_dense)(const DenseProduct& product);
   void (*attend)(const QueryBlock& block, const KeyTile& tile);
+  void (*convolve)(const ConvBand& band);
+  void (*apply_delta_rule)(const DeltaHead& head);
+  void (*selective_scan)(const ScanHead& head);
   uint32_t (*sum_words)(const uint32_t* words, int64_t count);
 };
 

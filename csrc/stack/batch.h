@@ -1,4 +1,4 @@
-// A batch of sequences of any lengths, its activations, and the paged cache that it attends to.
+// A batch of sequences of any lengths, its activations, and the caches and states that it goes on from.
 #pragma once
 
 #include <span>
@@ -15,6 +15,7 @@ struct Heads {
   int64_t count, stride, width;
 
   float* at(int64_t row, int64_t head = 0) const { return data + row * row_stride + head * stride; }
+  float* column(int64_t row, int64_t number) const { return at(row, number / width) + number % width; }  // of all heads
   Heads from_row(int64_t row) const { return {at(row), row_stride, count, stride, width}; }
 };
 
@@ -24,6 +25,9 @@ struct Sequence {
   int64_t cached;                                      // the number of its first new token
   int64_t padding;                                     // tokens before this one are never attended to
   std::span<const std::vector<int32_t>> block_tables;  // one for each group of caches
+  int64_t state_slot;
+  std::span<const int32_t> past_slots;  // they get the states from before the tokens from `first_past` on
+  int64_t first_past;
 
   int64_t token(int64_t row) const { return cached + row - rows.begin; }
   int64_t end() const { return token(rows.end); }
@@ -63,6 +67,14 @@ struct KVCache {
     const int64_t block = sequence.block_tables[group][(token - origin) / block_size];
     return data + ((block * heads + head) * block_size + (token - origin) % block_size) * width * element_bytes();
   }
+};
+
+// One of a layer's states, as [slots][size].
+struct States {
+  float* data;
+  int64_t slots, size;
+
+  float* slot(int64_t number) const { return data + number * size; }
 };
 
 }  // namespace kt

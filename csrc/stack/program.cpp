@@ -9,8 +9,18 @@ namespace kt {
 namespace {
 
 const float* data_or_null(std::span<const float> values, int64_t size) {
-  if (!values.empty()) check_equal("the size of a bias", values.size(), size);
+  if (!values.empty()) check_equal("the size of a bias or of scales", values.size(), size);
   return values.empty() ? nullptr : values.data();
+}
+
+const float* data_of(const char* what, std::span<const float> values, int64_t size) {
+  check_equal(what, values.size(), size);
+  return values.data();
+}
+
+// Whether it has a column for each of so many heads' columns, with no such head lying in two of its own.
+bool holds_heads(Slice slice, int64_t count, int64_t width) {
+  return slice.size() == count * width && slice.width % width == 0;
 }
 
 void rotate_neighbours(float* values, const float* cos, const float* sin, int64_t pairs, bool to_halves) {
@@ -82,6 +92,12 @@ size_t Program::add_cache(CacheShape shape) {
   return cache_shapes_.size() - 1;
 }
 
+size_t Program::add_state(int64_t size) {
+  check(!has_dropped_, "a recurrent step needs every token");
+  state_sizes_.push_back(size);
+  return state_sizes_.size() - 1;
+}
+
 void Program::norm(Slice in, std::span<const float> weights, float epsilon, float offset, Slice out) {
   check_slices({in, out});
   check(in.count == out.count && in.width == out.width, "a norm keeps its input's shape");
@@ -89,6 +105,23 @@ void Program::norm(Slice in, std::span<const float> weights, float epsilon, floa
   steps_.push_back([=, norm = Norm{weights.data(), epsilon, offset}](Pass& pass) {
     pass.for_each_head(in, [&](int64_t row, int64_t head) {
       pass.cpu.target.normalize(pass[in].at(row, head), norm, in.width, pass[out].at(row, head));
+    });
+  });
+}
+
+void Program::gated_norm(Slice values, Slice gate, std::span<const float> weights, float epsilon, bool is_sigmoid,
+                         bool norm_before_gate) {
+  check_slices({values, gate});
+  check(holds_heads(gate, values.count, values.width), "the gate does not fit");
+  const int64_t weights_stride = std::ssize(weights) == values.width ? 0 : values.width;
+  if (weights_stride) check_equal("the size of a norm's weights", weights.size(), values.size());
+  steps_.push_back([=](Pass& pass) {
+    const Target& target = pass.cpu.target;
+    pass.for_each_head(values, [&](int64_t row, int64_t head) {
+      float *own = pass[values].at(row, head), *logits = pass[gate].column(row, head * values.width);
+      if (!norm_before_gate) target.multiply_by_gate(own, logits, values.width, is_sigmoid);
+      target.normalize(own, {&weights[head * weights_stride], epsilon, 0}, values.width, own);
+      if (norm_before_gate) target.multiply_by_gate(own, logits, values.width, is_sigmoid);
     });
   });
 }
@@ -140,11 +173,23 @@ void Program::clamp(Slice values, float limit) {
   });
 }
 
-void Program::scale(Slice values, float factor) {
+void Program::scale(Slice values, std::span<const float> factor) {
   check_slices({values});
-  steps_.push_back([=](Pass& pass) {
-    pass.for_each_head(values, [&](int64_t row, int64_t head) {
+  steps_.push_back([=, stored = data_of("the size of a factor", factor, 1)](Pass& pass) {
+    pass.for_each_head(values, [&, factor = *stored](int64_t row, int64_t head) {
       for (float& value : std::span(pass[values].at(row, head), values.width)) value *= factor;
+    });
+  });
+}
+
+void Program::multiply(Slice left, Slice right, Slice out) {
+  check_slices({left, right, out});
+  for (const Slice& factors : {left, right})
+    check(factors.count == out.count && factors.width == out.width, "the factors do not fit");
+  steps_.push_back([=](Pass& pass) {
+    pass.for_each_head(out, [&](int64_t row, int64_t head) {
+      const float* first = pass[left].at(row, head);
+      std::transform(first, first + out.width, pass[right].at(row, head), pass[out].at(row, head), std::multiplies{});
     });
   });
 }
@@ -197,7 +242,57 @@ void Program::latent_attention(Slice queries, Slice latents, LatentAttention att
   });
 }
 
-void Program::route(Slice logits, Router router, std::span<const float> bias) {
+void Program::causal_conv(std::vector<Slice> parts, std::span<const float> weights, std::span<const float> bias,
+                          bool has_silu) {
+  int64_t channels = 0;
+  for (const Slice& part : parts) {
+    check_slices({part});
+    channels += part.size();
+  }
+  check(channels > 0 && weights.size() % channels == 0, "a convolution's weights do not fit its channels");
+  const int64_t kernel_size = weights.size() / channels;
+  check(kernel_size >= 1 && kernel_size <= kMaxKernelSize, "a convolution's kernel size must be between 1 and 8");
+  const CausalConv conv{weights.data(), data_or_null(bias, channels), kernel_size, has_silu};
+  steps_.push_back([=, state = add_state(weights.size())](Pass& pass) {
+    std::vector<Heads> heads;
+    for (const Slice& part : parts) heads.push_back(pass[part]);
+    conv.run(pass.cpu, pass.sequences, pass.batch.states[state], heads);
+  });
+}
+
+void Program::delta_rule(Slice queries, Slice keys, Slice values, Slice dt, Slice beta, std::span<const float> a_log,
+                         std::span<const float> dt_bias, Slice out) {
+  check_slices({queries, keys, values, dt, beta, out});
+  const int64_t heads = out.count;
+  check(queries.count == keys.count && queries.width == keys.width && heads % keys.count == 0 &&
+            holds_heads(values, heads, out.width) && holds_heads(beta, heads, 1) &&
+            (holds_heads(dt, heads, 1) || holds_heads(dt, heads, keys.width)),
+        "the heads of the delta rule's inputs and results do not fit");
+  const DeltaRule rule{
+      {data_of("the size of A_log", a_log, heads), data_of("the size of dt_bias", dt_bias, dt.size())}};
+  steps_.push_back([=, state = add_state(out.size() * keys.width)](Pass& pass) {
+    rule.run(pass.cpu, pass.sequences, pass.batch.states[state],
+             {pass[queries], pass[keys], pass[values], pass[dt], pass[beta]}, pass[out]);
+  });
+}
+
+void Program::selective_scan(Slice x, Slice b, Slice c, Slice dt, std::span<const float> a_log,
+                             std::span<const float> dt_bias, std::span<const float> skip,
+                             std::pair<float, float> dt_limit, Slice out) {
+  check_slices({x, b, c, dt, out});
+  const int64_t heads = out.count;
+  check(b.count == c.count && b.width == c.width && heads % b.count == 0 && holds_heads(x, heads, out.width) &&
+            holds_heads(dt, heads, 1),
+        "the heads of the scan's inputs and results do not fit");
+  check(dt_limit.first <= dt_limit.second && dt_limit.second >= 0, "the limits of dt leave no positive value");
+  const Decay decay{data_of("the size of A_log", a_log, heads), data_of("the size of dt_bias", dt_bias, heads)};
+  const SelectiveScan scan{decay, data_of("the size of D", skip, heads), dt_limit.first, dt_limit.second};
+  steps_.push_back([=, state = add_state(out.size() * b.width)](Pass& pass) {
+    scan.run(pass.cpu, pass.sequences, pass.batch.states[state], {pass[x], pass[b], pass[c], pass[dt]}, pass[out]);
+  });
+}
+
+void Program::route(Slice logits, Router router, std::span<const float> bias, std::span<const float> expert_scales) {
   const int64_t count = logits.width, top_k = router.top_k;
   check_whole(logits, count);
   check(!submitted_, "submitted experts still need the last routing");
@@ -208,6 +303,7 @@ void Program::route(Slice logits, Router router, std::span<const float> bias) {
             router.group_votes <= group_size,
         "the router's groups are too small");
   router.bias = data_or_null(bias, count);
+  router.expert_scales = data_or_null(expert_scales, count);
   routed_experts_ = count;
   max_top_k_ = std::max(max_top_k_, top_k);
   steps_.push_back([=](Pass& pass) {
@@ -248,13 +344,13 @@ void Program::mlp(Slice in, std::shared_ptr<const ExpertsBackend> only_expert, S
   });
 }
 
-void Program::activate(Slice gate, Slice up) {
+void Program::activate(Slice gate, Slice up, Gating gating) {
   check_whole(gate, up.width);
   check_whole(up, gate.width);
   check(gate.width % kPanelRows == 0, "the activation takes a multiple of 16 columns");
   steps_.push_back([=](Pass& pass) {
     pass.for_each_head(gate, [&](int64_t row, int64_t) {
-      pass.cpu.target.apply_gating({}, pass[gate].at(row), pass[up].at(row), gate.width);
+      pass.cpu.target.apply_gating(gating, pass[gate].at(row), pass[up].at(row), gate.width);
     });
   });
 }
@@ -264,36 +360,41 @@ void Program::gate(Slice values, Slice logits) {
   check(logits.count == values.count && (logits.width == values.width || logits.width == 1), "the gate does not fit");
   steps_.push_back([=](Pass& pass) {
     pass.for_each_head(values, [&](int64_t row, int64_t head) {
-      float *gated = pass[values].at(row, head), factor = 0;
-      for (int64_t i = 0; i < values.width; ++i) {
-        if (i < logits.width) factor = 1 / (1 + std::exp(-pass[logits].at(row, head)[i]));
-        gated[i] *= factor;
-      }
+      float *gated = pass[values].at(row, head), *own = pass[logits].at(row, head);
+      if (logits.width > 1) return pass.cpu.target.multiply_by_gate(gated, own, values.width, true);
+      const float factor = 1 / (1 + std::exp(-*own));
+      for (float& value : std::span(gated, values.width)) value *= factor;
     });
   });
 }
 
-void Program::add(Slice values, float factor) {
-  check_whole(values, widths_[0]);
-  steps_.push_back([=, hidden = hidden()](Pass& pass) {
+void Program::add(Slice values, float factor, Slice sums) {
+  check_whole(sums, sums.width);
+  check_whole(values, sums.width);
+  steps_.push_back([=](Pass& pass) {
     pass.for_each_head(values, [&](int64_t row, int64_t) {
-      pass.cpu.target.add_scaled(pass[values].at(row), factor, values.width, pass[hidden].at(row));
+      pass.cpu.target.add_scaled(pass[values].at(row), factor, values.width, pass[sums].at(row));
     });
   });
 }
 
-void Program::keep_output_rows(Slice still_needed) {
-  check_whole(still_needed, still_needed.width);
-  check(!has_dropped_ && still_needed.index != 0, "tokens are dropped once, from two registers");
+void Program::keep_output_rows(std::optional<Slice> still_needed) {
+  std::vector<Slice> registers{hidden()};
+  if (still_needed) {
+    check_whole(*still_needed, still_needed->width);
+    registers.push_back(*still_needed);
+  }
+  check(!has_dropped_ && !(still_needed && still_needed->index == 0), "tokens are dropped once from each register");
   check(!submitted_, "submitted experts need every token");
   routed_experts_ = 0;
   has_dropped_ = true;
-  steps_.push_back([=, hidden = hidden()](Pass& pass) {
+  steps_.push_back([=](Pass& pass) {
     const auto outputs = pass.batch.output_rows;
     const auto first = std::ranges::lower_bound(outputs, pass.first_row);
     const std::span kept(first, std::ranges::lower_bound(outputs, pass.first_row + pass.rows));
     pass.rows = kept.size();
-    for (const Heads& values : {pass[hidden], pass[still_needed]}) {
+    for (const Slice& whole : registers) {
+      const Heads values = pass[whole];
       for (int64_t row = 0; row < pass.rows; ++row) {
         const int64_t source = kept[row] - pass.first_row;
         if (source != row) std::copy_n(values.at(source), values.width, values.at(row));
@@ -323,11 +424,29 @@ void Program::check_caches(const ForwardBatch& batch) const {
   }
 }
 
+void Program::check_states(const ForwardBatch& batch) const {
+  check_equal("the number of states", batch.states.size(), state_sizes_.size());
+  if (state_sizes_.empty()) return;
+  std::vector<int64_t> slots;
+  for (const Sequence& sequence : batch.sequences) {
+    check(sequence.first_past >= sequence.cached, "a sequence has more past slots than new tokens");
+    slots.push_back(sequence.state_slot);
+    slots.insert(slots.end(), sequence.past_slots.begin(), sequence.past_slots.end());
+  }
+  std::ranges::sort(slots);
+  check(std::ranges::adjacent_find(slots) == slots.end(), "a state slot is used twice");
+  for (size_t i = 0; i < state_sizes_.size(); ++i) {
+    check_equal("a state's size", batch.states[i].size, state_sizes_[i]);
+    for (const int64_t slot : slots) check_below("state slot", slot, batch.states[i].slots);
+  }
+}
+
 void Program::run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) const {
   check(has_dropped_, "the program does not say from which step on only the output rows are needed");
   check(!submitted_, "the program does not wait for the experts that it submits");
   check(chunk > 0, "a chunk must hold a token");
   check_caches(batch);
+  check_states(batch);
   if (batch.sequences.empty()) return;
 
   const int64_t tokens = batch.sequences.back().rows.end, rows = ceil_div(tokens, ceil_div(tokens, chunk));

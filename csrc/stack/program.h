@@ -2,9 +2,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "runtime/experts_backend.h"
 #include "stack/attention.h"
+#include "stack/recurrent.h"
 #include "stack/router.h"
 
 namespace kt {
@@ -27,6 +29,7 @@ struct ForwardBatch {
   const float *cos, *sin;  // [tokens][rope_stride]
   int64_t rope_stride;
   std::span<const KVCache> caches;       // one for each step of attention
+  std::span<const States> states;        // one for each recurrent step
   std::span<const int64_t> output_rows;  // ascending
   float* out;                            // [output rows][hidden size]
 };
@@ -47,29 +50,39 @@ class Program {
   Slice add_register(int64_t width);
 
   void norm(Slice in, std::span<const float> weights, float epsilon, float offset, Slice out);
+  void gated_norm(Slice values, Slice gate, std::span<const float> weights, float epsilon, bool is_sigmoid,
+                  bool norm_before_gate);
   void linear(Slice in, std::vector<Linear> linears);
   void dense(Slice in, std::span<const float> weights, std::span<const float> bias, Slice out);
   void clamp(Slice values, float limit);
-  void scale(Slice values, float factor);
+  void scale(Slice values, std::span<const float> factor);  // one number
+  void multiply(Slice left, Slice right, Slice out);
   void rotate(Slice values, Pairing pairing, int64_t first_column);  // of the RoPE tables
   void grouped_attention(Slice queries, Slice keys, Slice values, float scale, int64_t window,
                          std::span<const float> sinks, Slice out);
   void latent_attention(Slice queries, Slice latents, LatentAttention attention, Slice out);
+  void causal_conv(std::vector<Slice> parts, std::span<const float> weights, std::span<const float> bias,
+                   bool has_silu);
+  void delta_rule(Slice queries, Slice keys, Slice values, Slice dt, Slice beta, std::span<const float> a_log,
+                  std::span<const float> dt_bias, Slice out);
+  void selective_scan(Slice x, Slice b, Slice c, Slice dt, std::span<const float> a_log, std::span<const float> dt_bias,
+                      std::span<const float> skip, std::pair<float, float> dt_limit, Slice out);
 
   // These three come in this order. Other steps may run between the last two, if they leave `in` unchanged.
-  void route(Slice logits, Router router, std::span<const float> bias);
+  void route(Slice logits, Router router, std::span<const float> bias, std::span<const float> expert_scales);
   void submit_experts(Slice in, std::shared_ptr<const ExpertsBackend> backend);
   void wait_experts(Slice out);
 
   void mlp(Slice in, std::shared_ptr<const ExpertsBackend> only_expert, Slice out);
-  void activate(Slice gate, Slice up);        // gate = SiLU(gate) * up
-  void gate(Slice values, Slice logits);      // values *= sigmoid(logits), which has one column or as many
-  void add(Slice values, float factor);       // to the hidden states
-  void keep_output_rows(Slice still_needed);  // of it and of the hidden states. No attention or RoPE may follow.
+  void activate(Slice gate, Slice up, Gating gating);  // into `gate`
+  void gate(Slice values, Slice logits);               // values *= sigmoid(logits), which has one column or as many
+  void add(Slice values, float factor, Slice sums);
+  // Of that register and of the hidden states. No step that needs every token may follow.
+  void keep_output_rows(std::optional<Slice> still_needed);
 
   int64_t rope_columns() const { return rope_columns_; }
 
-  // Throws before anything is written if the caches do not fit. `chunk` bounds the tokens that are in flight.
+  // Throws before anything is written if the caches or states do not fit. `chunk` bounds the tokens that are in flight.
   void run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) const;
 
  private:
@@ -83,10 +96,13 @@ class Program {
   void check_slices(std::initializer_list<Slice> slices) const;
   void check_whole(Slice slice, int64_t width) const;
   size_t add_cache(CacheShape shape);
+  size_t add_state(int64_t size);
   void check_caches(const ForwardBatch& batch) const;
+  void check_states(const ForwardBatch& batch) const;
 
   std::vector<int64_t> widths_;
   std::vector<CacheShape> cache_shapes_;
+  std::vector<int64_t> state_sizes_;
   std::vector<std::function<void(Pass&)>> steps_;
   int64_t rope_columns_ = 0;
   bool has_dropped_ = false;

@@ -48,7 +48,7 @@ void Router::route(float* logits, int64_t experts, int64_t* ids, float* weights)
 
   for (int64_t i = 0; i < top_k; ++i) weights[i] = scores[ids[i]] * unit;
   const float factor = normalizes ? scale / (std::reduce(weights, weights + top_k) + 1e-20f) : scale;
-  for (int64_t i = 0; i < top_k; ++i) weights[i] *= factor;
+  for (int64_t i = 0; i < top_k; ++i) weights[i] *= factor * (expert_scales ? expert_scales[ids[i]] : 1);
 }
 
 }  // namespace kt

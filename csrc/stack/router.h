@@ -12,7 +12,8 @@ struct Router {
   float scale;      // of the weights
   // Only experts of the best `top_groups` may be chosen. A group is ranked by the sum of its best `group_votes` scores.
   int64_t groups, top_groups, group_votes;
-  const float* bias;  // counts for the choice, but not for the weights; may be null
+  const float* bias;           // counts for the choice, but not for the weights; may be null
+  const float* expert_scales;  // of each expert's weight, after all else; may be null
 
   // Overwrites the logits. The ids are valid whatever those are, and a NaN reaches the weights.
   void route(float* logits, int64_t experts, int64_t* ids, float* weights) const;

@@ -21,7 +21,7 @@ from ktransformers.operators.attention import KDeepseekV2Attention, StockMLA
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.planner import Plan
-from ktransformers.runtime.kv_cache.spec import Capacity, PagedSpec
+from ktransformers.runtime.kv_cache.spec import Capacity, PagedSpec, has_keys
 from ktransformers.runtime.model_runner import ModelRunner
 
 _FLOAT = 4  # bytes. Stock code takes softmaxes and scans in fp32 on any device.
@@ -52,7 +52,7 @@ def pass_cost(model: PreTrainedModel, device: torch.device, native: Collection[i
     """`native` are the layers that do not run as modules. `tiled` says that attention is all KDeepseekV2Attention."""
     config = model.config.get_text_config()
     activations = _FLOAT * _widest_layer(model, config)
-    modules = [model.base_model.layers[i] for i in range(config.num_hidden_layers) if i not in native] if native else []
+    modules = [index for index in range(config.num_hidden_layers) if index not in native] if native else []
     if native and not modules:
         return PassCost(activations if device == CPU else 0)  # the plan has counted a GPU's
 
@@ -62,8 +62,9 @@ def pass_cost(model: PreTrainedModel, device: torch.device, native: Collection[i
         per_token += 3 * _FLOAT * config.vocab_size
     heads = _most(config, "num_attention_heads", "swa_num_attention_heads", "decoder_attention_heads")
     if tiled:  # it expands the latents of a few heads at a time
-        return PassCost(per_token, per_key=_FLOAT * heads * (config.qk_nope_head_dim + config.v_head_dim) // 4)
-    if not heads or (native and not any(hasattr(layer, "self_attn") for layer in modules)):
+        per_key = _FLOAT * heads * (config.qk_nope_head_dim + config.v_head_dim) // 4
+        return PassCost(per_token, per_key, padding=padding)
+    if not heads or (native and not any(has_keys(config, index) for index in modules)):
         return PassCost(per_token, padding=padding)
 
     key_width = _most(config, "head_dim", "qk_head_dim", "global_head_dim") or config.hidden_size // heads
@@ -183,7 +184,9 @@ def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
         stock_bytes=sum(
             each.kv_heads * (each.key_width + each.value_width) * each.dtype.itemsize for each in in_stock_caches
         ),
-        state_bytes=sum(each.slot_bytes for spec in others for each in spec.states if each.device == CPU),
+        state_bytes=sum(
+            each.slot_bytes for spec in plan.tiers.specs.values() for each in spec.states if each.device == CPU
+        ),
         gpu_tokens=min((budget.setup.cache_tokens for budget in plan.budgets.values()), default=None),
         cost=cost if plan.device == CPU else PassCost(),
         longest_chunked=longest_chunked(model),

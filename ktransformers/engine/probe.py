@@ -83,7 +83,8 @@ def probe(model: PreTrainedModel, runner: ModelRunner) -> Probe:
         used = {index: layer for index, layer in enumerate(cache.layers) if index not in specs and held_bytes(layer)}
         growing = [index for index, layer in used.items() if is_plain(layer) and layer.get_seq_length() == 3]
         stock = StockLayers(config, growing, [index for index in used if index not in growing])
-    state_bytes = max(0, before - len(_PROMPT) * token_bytes)
+    declared = sum(each.slot_bytes for spec in specs.values() for each in spec.states)  # a stock cache has these too
+    state_bytes = max(declared, before - len(_PROMPT) * token_bytes)
     return Probe(logits.shape[-1], has_modules, stock, token_bytes, state_bytes, chunked, reused)
 
 

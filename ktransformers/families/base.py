@@ -10,14 +10,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError
 from ktransformers.families.cache_range import fits_fp16
-from ktransformers.families.layers import Attention, GroupedAttention, LayerBuilder, Moe
+from ktransformers.families.layers import Attention, GroupedAttention, LatentAttention, LayerBuilder, Moe
 from ktransformers.families.metadata import FREQUENCY_DIVISORS, Metadata, context_length, rope_parameters
 from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.kv_cache.spec import CacheSpec
 from ktransformers.runtime.program import Program, Slice
-from ktransformers.weights import views
+from ktransformers.weights import quantized, views
 from ktransformers.weights.gguf_file import GGUFModel
-from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.tensor import FileTensor, LazyTensor
 from ktransformers.weights.types import F32
 from ktransformers.weights.views import RowIndex
 
@@ -65,6 +65,12 @@ class Family:
     rotates_part_of_head: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0  # what its norms add to their weights
 
+    # The stock modules' names.
+    attention_names: ClassVar[tuple[str, ...]] = ("self_attn",)  # a layer has one of them
+    input_norm: ClassVar[str] = "input_layernorm"
+    final_norm: ClassVar[str] = "norm"
+    rotary: ClassVar[str] = "rotary_emb"  # a decoder without RoPE lacks it
+
     # The model's names to GGUF's, without the layer. A final ".weight" or ".bias" in the model's is carried over.
     names: ClassVar[dict[str, str]] = {
         "embed_tokens": "token_embd",
@@ -105,6 +111,16 @@ class Family:
         return getattr(attention, "sliding_window", None) or 0
 
     @classmethod
+    def can_batch(cls, config: PreTrainedConfig) -> bool:
+        """False if its layers pass each other more than the hidden states."""
+        return True
+
+    @classmethod
+    def attention_name(cls, layer: StockModule) -> str | None:
+        """Of the module that mixes the layer's tokens, in whatever way. None if it takes each token by itself."""
+        return next((name for name in cls.attention_names if hasattr(layer, name)), None)
+
+    @classmethod
     def attention(cls, layer: StockModule) -> Attention:
         module = layer.self_attn
         q_norm, k_norm = getattr(module, "q_norm", None), getattr(module, "k_norm", None)
@@ -118,7 +134,7 @@ class Family:
 
     @classmethod
     def cache_spec(cls, layer: StockModule) -> CacheSpec:
-        return cls.attention(layer).cache_spec()
+        return cls.attention(layer).cache_spec() if cls.attention_name(layer) else CacheSpec()
 
     @classmethod
     def compose_layer(cls, build: LayerBuilder, layer: StockModule) -> None:
@@ -133,17 +149,20 @@ class Family:
     @classmethod
     def compose(cls, program: Program, decoder: PreTrainedModel, span: range, with_norm: bool) -> None:
         """Adds some consecutive layers to the program, and then perhaps the decoder's final norm."""
-        build = LayerBuilder(program, decoder.rotary_emb, cls.norm_offset, last_layer=span[-1])
+        last_attending = max((index for index in span if cls.attention_name(decoder.layers[index])), default=None)
+        build = LayerBuilder(program, getattr(decoder, cls.rotary, None), cls.norm_offset, last_attending)
         for index in span:
-            build.layer = index
+            build.start_layer(index)
             cls.compose_layer(build, decoder.layers[index])
         if with_norm:
-            build.norm(decoder.norm, out=program.hidden)
+            build.norm(getattr(decoder, cls.final_norm), out=program.hidden)
 
     @classmethod
     def fits_fp16(cls, layer: StockModule) -> bool:
         """Whether the loaded layer's keys and values stay within fp16's range for any input."""
-        return fits_fp16(cls.attention(layer), layer.input_layernorm, cls.norm_offset)
+        attention = cls.attention(layer)
+        assert isinstance(attention, GroupedAttention | LatentAttention)
+        return fits_fp16(attention, getattr(layer, cls.input_norm), cls.norm_offset)
 
     @classmethod
     def describes(cls, metadata: Metadata) -> bool:
@@ -197,6 +216,13 @@ class Family:
     def mend_config(cls, values: Values) -> Values:
         """Rewrites what a maker's config.json says in a way that stock transformers would misread."""
         return values
+
+    @classmethod
+    def read_safetensors(
+        cls, stored: Mapping[str, FileTensor], quantization: Mapping[str, Any] | None, config: PreTrainedConfig
+    ) -> Mapping[str, LazyTensor]:
+        """A maker's tensors, with names and layouts that transformers' conversion rules know."""
+        return quantized.join_parts(stored, quantization)
 
     def __init__(self, file: GGUFModel, config: PreTrainedConfig, shapes: Mapping[str, Shape]) -> None:
         """`shapes` are those of the model's state dict."""

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ktransformers.families.layers import Attention, LatentAttention, Norm
+from ktransformers.families.layers import GroupedAttention, LatentAttention, Norm
 from ktransformers.runtime.program import Linear
+
+Attention = GroupedAttention | LatentAttention
 
 _FP16 = torch.finfo(torch.float16)
 _HEADROOM = 4  # RoPE adds two channels and may scale them, and the kernels round their inputs
@@ -55,7 +57,8 @@ class _Bounds:
             second = _Channels(whole.typical[rank:], whole.greatest[rank:])
         else:
             first = self._normed(self._projected(attention.module.k_proj, self._input_norm), attention.k_norm)
-            values, scale = self._projected(attention.module.v_proj, self._input_norm), abs(attention.value_scale)
+            values, scale = self._projected(attention.value_proj, self._input_norm), abs(attention.value_scale)
+            values = self._normed(values, attention.v_norm, attention.cache_spec().paged[0].value_width)
             second = _Channels(values.typical * scale, values.greatest * scale)
         return _Channels(torch.cat([first.typical, second.typical]), torch.cat([first.greatest, second.greatest]))
 
@@ -67,7 +70,7 @@ class _Bounds:
             source = (mla.q_proj, self._input_norm) if mla.q_lora_rank is None else (mla.q_b_proj, mla.q_a_layernorm)
             rotated = self._projected(*source).typical.view(mla.num_heads, -1)[:, mla.qk_nope_head_dim :]
             return torch.cat([_column_norms(mla.kv_b_proj), rotated.norm(dim=0)])
-        [spec], outputs = attention.cache_spec().paged, _column_norms(attention.module.o_proj)
+        [spec], outputs = attention.cache_spec().paged, _column_norms(attention.out_proj)
         queries = self._projected(attention.module.q_proj, self._input_norm).typical
         queries = queries.view(len(outputs) // spec.value_width, -1)[:, : spec.key_width].flatten()  # without the gates
         queries = self._normed(_Channels(queries, queries), attention.q_norm).typical
@@ -82,11 +85,11 @@ class _Bounds:
         bias = 0 if (stored := getattr(linear, "bias", None)) is None else stored.double().abs()
         return _Channels(lengths + bias, lengths * len(weights) ** 0.5 + bias)
 
-    def _normed(self, channels: _Channels, norm: Norm | None) -> _Channels:
-        """The norm, if there is one, takes all the channels or each head's."""
+    def _normed(self, channels: _Channels, norm: Norm | None, width: int = 0) -> _Channels:
+        """The norm, if there is one, takes all the channels or each head's. One without weights takes `width`."""
         if norm is None:
             return channels
-        weights = self._weights(norm)
+        weights = self._weights(norm) if hasattr(norm, "weight") else channels.typical.new_ones(width)
         groups = channels.typical.view(-1, len(weights))
         typical = groups * (groups.square().mean(1, keepdim=True) + torch.finfo(torch.float64).tiny).rsqrt() * weights
         return _Channels(typical.flatten(), weights.repeat(len(groups)) * len(weights) ** 0.5)

@@ -4,26 +4,29 @@ The modules are stock ones, or our operators, which pass attributes on to what t
 no weights yet, so only their shapes and settings may be read here.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from ktransformers.runtime import rope
-from ktransformers.runtime.experts.backend import RouterConfig
+from ktransformers.runtime.experts.backend import Gating, RouterConfig, mlp_gating
 from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec
 from ktransformers.runtime.program import Experts, LatentWeights, Linear, Pairing, Program, Slice, Unsupported
 
 _LANES = 16  # of the CPU's steps on whole rows
 
-
-class Norm(Protocol):
-    weight: torch.Tensor
+_RegisterKind = tuple[int, bool]  # its width, and whether it is exact
 
 
-class GatedMLP(Protocol):
-    gate_proj: Linear
+Norm = Any  # a stock RMS norm, which may have no `weight`
+
+
+class MLP(Protocol):
+    """It has a `gate_proj` too, unless it is ungated."""
+
     up_proj: Linear
     down_proj: Linear
     act_fn: nn.Module
@@ -32,7 +35,7 @@ class GatedMLP(Protocol):
 class GroupedModule(Protocol):
     q_proj: Linear
     k_proj: Linear
-    v_proj: Linear
+    v_proj: Linear | None  # without it, the values are `v_norm` of the keys as they are projected
     o_proj: Linear
     head_dim: int
     scaling: float
@@ -60,6 +63,8 @@ class GroupedAttention:
 
     module: GroupedModule
     has_output_gate: bool = False  # each head's query is followed by a gate for its result
+    gate_proj: Linear | None = None  # or this gives the gates: one for each head, or for each of its columns
+    v_norm: Norm | None = None  # of each head
     q_norm: Norm | None = None  # of each head or of all together, as its size tells
     k_norm: Norm | None = None
     clip_qkv: float | None = None
@@ -67,10 +72,19 @@ class GroupedAttention:
     layer_type: str | None = None  # if the model has RoPE tables for each
     window: int = 0
     sinks: torch.Tensor | None = None
+    o_proj: Linear | None = None  # if the module has another name for it
+
+    @property
+    def value_proj(self) -> Linear:
+        return self.module.k_proj if self.module.v_proj is None else self.module.v_proj
+
+    @property
+    def out_proj(self) -> Linear:
+        return self.module.o_proj if self.o_proj is None else self.o_proj
 
     def cache_spec(self) -> CacheSpec:
         kv_heads = _out_width(self.module.k_proj) // self.module.head_dim
-        value_width = _out_width(self.module.v_proj) // kv_heads
+        value_width = _out_width(self.value_proj) // kv_heads
         return CacheSpec((PagedSpec(kv_heads, self.module.head_dim, value_width, self.window),))
 
 
@@ -79,13 +93,29 @@ class LatentAttention:
     """DeepSeek's multi-head latent attention (MLA)."""
 
     module: LatentModule
-    pairing: Pairing
+    pairing: Pairing | None  # None if it has no RoPE
+
+    @property
+    def out_proj(self) -> Linear:
+        return self.module.o_proj
 
     def cache_spec(self) -> CacheSpec:
         return CacheSpec((PagedSpec(1, self.module.kv_lora_rank, self.module.qk_rope_head_dim, is_latent=True),))
 
 
-Attention = GroupedAttention | LatentAttention
+class LinearAttention(Protocol):
+    """One of those in linear_attention.py."""
+
+    @property
+    def out_proj(self) -> Linear: ...
+
+    def cache_spec(self) -> CacheSpec: ...
+
+    def compose(self, build: "LayerBuilder", x: Slice, attended: Slice) -> None:
+        """All the steps before `out_proj`."""
+
+
+Attention = GroupedAttention | LatentAttention | LinearAttention
 
 
 @dataclass(frozen=True)
@@ -94,66 +124,113 @@ class Moe:
     router: Linear
     config: RouterConfig
     bias: torch.Tensor | None = None  # for the choice of experts, and not for their weights
-    shared_expert: GatedMLP | None = None
+    shared_expert: MLP | None = None
     shared_gate: Linear | None = None
+    shared_gating: Gating | None = None  # if the shared expert does more than its `act_fn` says
+    expert_scales: torch.Tensor | None = None  # of each one's weight
+    latent_projections: tuple[Linear, Linear] | None = None  # to the routed experts' own width, and back
 
 
 class LayerBuilder:
     """Adds the parts' steps to a program. Each returns a register that all layers share, so use it before the next."""
 
-    def __init__(self, program: Program, rotary: nn.Module, norm_offset: float, last_layer: int) -> None:
+    def __init__(
+        self, program: Program, rotary: nn.Module | None, norm_offset: float, last_attending: int | None
+    ) -> None:
+        """After the attention of layer `last_attending`, only the output rows are computed."""
         if program.hidden.width % _LANES:
             raise Unsupported(f"the hidden size is no multiple of {_LANES}")
-        self.program, self._rotary, self._norm_offset, self._last_layer = program, rotary, norm_offset, last_layer
-        self.layer = 0  # the index of the one that is being composed
-        self._registers: dict[tuple[str, int], Slice] = {}
+        self.program, self._rotary, self._norm_offset = program, rotary, norm_offset
+        self._last_attending = last_attending
+        self._registers: dict[_RegisterKind, list[Slice]] = defaultdict(list)
+        self.start_layer(0)
+        if last_attending is None:
+            program.keep_output_rows(None)
+
+    def start_layer(self, index: int) -> None:
+        """Its registers may be those that another kind of layer has under other names."""
+        self.layer = index
+        self._names: dict[_RegisterKind, list[str]] = defaultdict(list)
 
     def norm(self, norm: Norm, source: Slice | None = None, out: Slice | None = None) -> Slice:
         """By default from the hidden states, and into a register of its own."""
         source = source or self.program.hidden
         out = out or self.register("normed", source.width)
-        epsilon = vars(norm)["variance_epsilon" if "variance_epsilon" in vars(norm) else "eps"]
-        self.program.norm(source, norm.weight, epsilon, self._norm_offset, out)
+        self.program.norm(source, getattr(norm, "weight", None), epsilon_of(norm), self._norm_offset, out)
         return out
 
-    def add(self, *updates: Slice, factor: float = 1.0) -> None:
-        """To the hidden states."""
+    def add(self, *updates: Slice, factor: float = 1.0, to: Slice | None = None) -> None:
+        """By default to the hidden states."""
         for update in updates:
-            self.program.add(update, factor)
+            self.program.add(update, factor, to or self.program.hidden)
 
     def attention(self, attention: Attention, x: Slice) -> Slice:
-        attended = self.register("attended", attention.module.o_proj.weight.shape[1])
+        attended = self.register("attended", attention.out_proj.weight.shape[1])
         if isinstance(attention, LatentAttention):
             self._latent(attention, x, attended)
-        else:
+        elif isinstance(attention, GroupedAttention):
             self._grouped(attention, x, attended)
-        if self.layer == self._last_layer:  # the cache has all that it needs
+        else:
+            attention.compose(self, x, attended)
+        if self.layer == self._last_attending:  # the cache has all that it needs
             self.program.keep_output_rows(attended)
-        return self.linears(attended, update=attention.module.o_proj)[0]
+        return self.linears(attended, update=attention.out_proj)[0]
 
-    def mlp(self, mlp: GatedMLP, x: Slice, name: str = "update") -> Slice:
-        if not type(mlp.act_fn).__name__.startswith("SiLU"):
-            raise Unsupported("has another activation than SiLU", mlp)
-        if _out_width(mlp.up_proj) % _LANES:
-            raise Unsupported(f"is no multiple of {_LANES} wide", mlp)
+    def mlp(self, mlp: MLP, x: Slice, name: str = "update", gating: Gating | None = None) -> Slice:
+        """Pass the `gating` if it is more than the MLP's `act_fn` says."""
+        gate_proj = getattr(mlp, "gate_proj", None)
+        if (gating := gating or mlp_gating(mlp.act_fn, has_gate=gate_proj is not None)) is None:
+            raise Unsupported("has an activation without a kernel", mlp)
+        return self.feed_forward(x, gate_proj, mlp.up_proj, mlp.down_proj, gating, name)
+
+    def feed_forward(
+        self,
+        x: Slice,
+        gate_proj: Linear | None,
+        up_proj: Linear,
+        down_proj: Linear,
+        gating: Gating,
+        name: str = "update",
+    ) -> Slice:
+        """An MLP from its parts."""
+        if _out_width(up_proj) % _LANES:
+            raise Unsupported(f"is no multiple of {_LANES} wide", up_proj)
         out = self.register(name, x.width)
-        if not self.program.fused_mlp(x, mlp.gate_proj, mlp.up_proj, mlp.down_proj, out):
-            gate, up = self.linears(x, gate=mlp.gate_proj, up=mlp.up_proj)
-            self.program.activate(gate, up)
-            self.program.linears(gate, [(mlp.down_proj, out)])
+        if not self.program.fused_mlp(x, gate_proj, up_proj, down_proj, gating, out):
+            if gate_proj is None:
+                gate = up = self.linears(x, up=up_proj)[0]
+            else:
+                gate, up = self.linears(x, gate=gate_proj, up=up_proj)
+            self.program.activate(gate, up, gating)
+            self.program.linears(gate, [(down_proj, out)])
         return out
 
     def moe(self, moe: Moe, x: Slice) -> list[Slice]:
         """The routed experts' result, and then the shared one's."""
-        program, updates = self.program, [self.register("update", x.width)]
-        program.route(self.linears(x, logits=moe.router)[0], moe.config, moe.bias)
-        program.submit_experts(x, moe.experts)
+        self.submit_experts(moe, x)
+        shared = []
         if moe.shared_expert is not None:  # a GPU computes this meanwhile
-            updates.append(self.mlp(moe.shared_expert, x, "shared"))
+            shared.append(self.mlp(moe.shared_expert, x, "shared", moe.shared_gating))
             if moe.shared_gate is not None:
-                program.gate(updates[-1], *self.linears(x, shared_gate=moe.shared_gate))
-        program.wait_experts(updates[0])
-        return updates
+                self.program.gate(*shared, *self.linears(x, shared_gate=moe.shared_gate))
+        return [self.wait_experts(moe), *shared]
+
+    def submit_experts(self, moe: Moe, x: Slice, router_input: Slice | None = None) -> None:
+        """The routed ones. Steps up to `wait_experts` may overlap with them, and must leave `x` alone."""
+        [logits] = self.linears(router_input or x, logits=moe.router)
+        self.program.route(logits, moe.config, moe.bias, moe.expert_scales)
+        if moe.latent_projections:
+            [x] = self.linears(x, latent=moe.latent_projections[0])
+        self.program.submit_experts(x, moe.experts)
+
+    def wait_experts(self, moe: Moe) -> Slice:
+        update = self.register("update", self.program.hidden.width)
+        if moe.latent_projections is None:
+            self.program.wait_experts(update)
+        else:
+            self.program.wait_experts(routed := self.register("routed", _out_width(moe.latent_projections[0])))
+            self.program.linears(routed, [(moe.latent_projections[1], update)])
+        return update
 
     def linears(self, x: Slice, **linears: Linear) -> list[Slice]:
         """Each one's result, in a register of that name."""
@@ -162,17 +239,31 @@ class LayerBuilder:
         return results
 
     def register(self, name: str, width: int) -> Slice:
-        if (name, width) not in self._registers:
-            self._registers[name, width] = self.program.add_register(width, is_exact=name == "logits")
-        return self._registers[name, width]
+        kind = width, name == "logits"
+        names, registers = self._names[kind], self._registers[kind]
+        if name not in names:
+            names.append(name)
+        if len(registers) < len(names):
+            registers.append(self.program.add_register(*kind))
+        return registers[names.index(name)]
 
     def _grouped(self, attention: GroupedAttention, x: Slice, attended: Slice) -> None:
         program, module, width = self.program, attention.module, attention.module.head_dim
-        projected = self.linears(x, queries=module.q_proj, keys=module.k_proj, values=module.v_proj)
+        linears = {
+            "queries": module.q_proj,
+            "keys": module.k_proj,
+            "values": module.v_proj,
+            "gates": attention.gate_proj,
+        }
+        present = {name: linear for name, linear in linears.items() if linear is not None}
+        found = dict(zip(present, self.linears(x, **present), strict=True))
+        projected = found["queries"], found["keys"], self.register("values", _out_width(attention.value_proj))
         with_gates = projected[0].heads(2 * width if attention.has_output_gate else width)
         queries, keys = with_gates.columns(0, width), projected[1].heads(width)
         values = projected[2].heads(projected[2].width // keys.count)
 
+        if attention.v_norm is not None:
+            self.norm(attention.v_norm, keys if module.v_proj is None else values, values)
         for norm, whole, heads in ((attention.q_norm, projected[0], queries), (attention.k_norm, projected[1], keys)):
             if norm is not None:
                 part = heads if len(norm.weight) == width else whole
@@ -182,14 +273,17 @@ class LayerBuilder:
                 program.clamp(whole, attention.clip_qkv)
         if attention.value_scale != 1:
             program.scale(values, attention.value_scale)
-        rotated = 2 * len(rope.inverse_frequencies(self._rotary, attention.layer_type))
-        for heads in (queries, keys):
-            program.rotate(heads.columns(0, rotated), Pairing.HALVES, attention.layer_type)
+        if self._rotary is not None:
+            rotated = 2 * len(rope.inverse_frequencies(self._rotary, attention.layer_type))
+            for heads in (queries, keys):
+                program.rotate(heads.columns(0, rotated), Pairing.HALVES, attention.layer_type)
 
         results = attended.heads(values.width)
         program.grouped_attention((queries, keys, values), (self.layer, 0), module.scaling, attention.sinks, results)
         if attention.has_output_gate:
             program.gate(results, with_gates.columns(width, width))
+        if gates := found.get("gates"):
+            program.gate(results, gates.heads(gates.width // results.count))
 
     def _latent(self, attention: LatentAttention, x: Slice, attended: Slice) -> None:
         module = attention.module
@@ -201,9 +295,14 @@ class LayerBuilder:
             [queries] = self.linears(self.norm(module.q_a_layernorm, narrow, narrow), queries=module.q_b_proj)
         queries = queries.heads(nope + rotated)
         self.norm(module.kv_a_layernorm, latents.columns(0, rank), latents.columns(0, rank))
-        for part in (queries.columns(nope, rotated), latents.columns(rank, rotated)):
-            self.program.rotate(part, attention.pairing, None)
+        if attention.pairing is not None:
+            for part in (queries.columns(nope, rotated), latents.columns(rank, rotated)):
+                self.program.rotate(part, attention.pairing, None)
         self.program.latent_attention(queries, latents, (self.layer, 0), module, attended.heads(module.v_head_dim))
+
+
+def epsilon_of(norm: Norm) -> float:
+    return vars(norm)["variance_epsilon" if "variance_epsilon" in vars(norm) else "eps"]
 
 
 def _out_width(linear: Linear) -> int:

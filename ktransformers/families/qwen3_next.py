@@ -1,13 +1,15 @@
 """Qwen3-Next, where most layers have a gated delta net in place of attention."""
 
+from functools import partial
+
 import numpy as np
 
 from ktransformers.families.base import StockModule, Values, mapped
-from ktransformers.families.layers import GroupedAttention
+from ktransformers.families.layers import Attention, GroupedAttention, LayerBuilder
+from ktransformers.families.linear_attention import DeltaInputs, DeltaNet, split
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import Qwen, dense_layers, routed_experts, shared_expert
-from ktransformers.runtime.kv_cache.spec import CacheSpec, StateSpec
-from ktransformers.runtime.program import Unsupported
+from ktransformers.runtime.program import Decay, Slice
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import Shuffled
@@ -18,6 +20,7 @@ class GatedDeltaNet(Qwen):
 
     rotates_part_of_head = True
     norm_offset = 1
+    attention_names = ("self_attn", "linear_attn")
     names = Qwen.names | {
         "post_attention_layernorm": "post_attention_norm",
         "linear_attn.A_log": "ssm_a",
@@ -28,20 +31,30 @@ class GatedDeltaNet(Qwen):
     }
 
     @classmethod
-    def attention(cls, layer: StockModule) -> GroupedAttention:
-        if not hasattr(layer, "self_attn"):
-            raise Unsupported("there are no native steps for linear attention")
-        module = layer.self_attn
-        return GroupedAttention(module, has_output_gate=True, q_norm=module.q_norm, k_norm=module.k_norm)
+    def attention(cls, layer: StockModule) -> Attention:
+        if hasattr(layer, "self_attn"):
+            module = layer.self_attn
+            return GroupedAttention(module, has_output_gate=True, q_norm=module.q_norm, k_norm=module.k_norm)
+        net = layer.linear_attn
+        return DeltaNet(
+            partial(cls.project, net),
+            net.conv1d,
+            net.activation,
+            Decay(net.A_log, net.dt_bias),
+            (net.num_v_heads, net.head_k_dim, net.head_v_dim),
+            net.norm,
+            net.out_proj,
+        )
 
     @classmethod
-    def cache_spec(cls, layer: StockModule) -> CacheSpec:
-        if hasattr(layer, "self_attn"):
-            return super().cache_spec(layer)
-        net, weight = layer.linear_attn, layer.linear_attn.conv1d.weight
-        conv = StateSpec((net.conv_dim, net.conv_kernel_size), weight.dtype, weight.device)
-        recurrent = StateSpec((net.num_v_heads, net.head_k_dim, net.head_v_dim), device=weight.device)
-        return CacheSpec(states=(conv, recurrent))
+    def project(cls, net: StockModule, build: LayerBuilder, x: Slice) -> DeltaInputs:
+        """Qwen3-Next's two projections give all that belongs to one key head, and then the next one's."""
+        qkvz, ba = build.linears(x, qkvz=net.in_proj_qkvz, ba=net.in_proj_ba)
+        value_heads = net.num_v_heads // net.num_k_heads
+        widths = *[net.head_k_dim] * 2, *[value_heads * net.head_v_dim] * 2
+        queries, keys, values, gate = split(qkvz.heads(sum(widths)), *widths)
+        beta, dt = split(ba.heads(2 * value_heads), value_heads, value_heads)
+        return DeltaInputs(queries, keys, values, dt, beta, gate)
 
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:

@@ -66,6 +66,7 @@ def _results(isa: str, bf16_products: bool) -> dict[str, Floats]:
             results[f"a product of {tokens} x {type}"] = cpu.linear(matrix, 0, inputs[:tokens])
     for tokens in (1, 67):
         results[f"attention over {tokens} tokens"] = _attend(cpu, inputs[:tokens, : 3 * _HEAD].copy())
+        results[f"a recurrence over {tokens} tokens"] = _recur(cpu, inputs[:tokens])
     return results
 
 
@@ -90,9 +91,27 @@ def _attend(cpu: native.Cpu, hidden: Floats) -> Floats:
     queries, keys, values = (normalized.columns(first, _HEAD) for first in range(0, width, _HEAD))
     attended = program.add_register(_HEAD)
     program.grouped_attention(queries, keys, values, 0.2, 0, None, attended)
-    program.activate(attended, attended)
+    program.activate(attended, attended, native.Gating())
     program.dense(attended, np.eye(width, _HEAD, dtype=np.float32), None, normalized)
-    program.add(normalized, 100)
+    program.add(normalized, 100, program.hidden)
     program.keep_output_rows(attended)
     no_rope, cache = np.empty((tokens, 0), np.float32), np.empty((1, 1, tokens, 2 * _HEAD), np.float32)
-    return program.run(cpu, hidden, no_rope, no_rope, [(tokens, 0, 0, [[0]])], [(cache, 0, 0)], None, tokens)
+    return program.run(cpu, hidden, no_rope, no_rope, [(tokens, 0, 0, [[0]], 0, [])], [(cache, 0, 0)], [], None, tokens)
+
+
+def _recur(cpu: native.Cpu, hidden: Floats) -> Floats:
+    """A convolution, one head each of the delta rule and of Mamba-2's scan, and a gated norm."""
+    tokens, width = hidden.shape
+    program, weights = native.Program(width), np.linspace(-1, 1, 4 * width, dtype=np.float32)
+    whole, one = program.hidden, weights[:1]
+    recalled, narrow, first = program.add_register(width), whole.columns(0, _HEAD), whole.columns(0, 1)
+    program.causal_conv([whole], weights, None, True)
+    program.delta_rule(narrow, narrow, whole, narrow, first, one, weights[:_HEAD], recalled)
+    program.selective_scan(
+        recalled, narrow, narrow, first, one, one, one, (0, np.inf), scanned := program.add_register(width)
+    )
+    program.gated_norm(scanned, whole, weights[:width], 0, False, True)
+    program.add(scanned, 100, whole)
+    program.keep_output_rows(None)
+    states = [np.ones((1, size * width), np.float32) for size in (4, _HEAD, _HEAD)]
+    return program.run(cpu, hidden, hidden, hidden, [(tokens, 0, 0, [], 0, [])], [], states, None, tokens)

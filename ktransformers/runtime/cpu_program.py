@@ -10,16 +10,20 @@ from numpy.typing import NDArray
 
 from ktransformers.kernels.cpu import as_array, native
 from ktransformers.runtime import rope
-from ktransformers.runtime.experts.backend import RouterConfig
-from ktransformers.runtime.forward_batch import ForwardBatch
+from ktransformers.runtime.experts.backend import Gating, RouterConfig
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
 from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec
 from ktransformers.runtime.program import (
+    Conv,
+    Decay,
     Executor,
     Experts,
+    GatedNorm,
     LatentWeights,
     Linear,
     Pairing,
     Program,
+    ScanWeights,
     Slice,
     rope_columns,
     specs_by_group,
@@ -35,6 +39,7 @@ class CpuProgram(Program, Executor):
         self.hidden = self._native.hidden
         self.specs_by_group, self.gpu_pools, self.chunk_tokens = specs_by_group(specs), {}, CHUNK_TOKENS
         self._caches: list[tuple[CacheId, int]] = []  # of each attention step, with the number of its group
+        self._states: list[CacheId] = []  # of each recurrent step
         self._rope: dict[str | None, range] = {}
 
     def turn(self) -> AbstractContextManager[None]:
@@ -45,21 +50,28 @@ class CpuProgram(Program, Executor):
     ) -> torch.Tensor:
         block_tables = [[entry.cache.block_tables[group] for group in self.specs_by_group] for entry in batch.entries]
         sequences = [
-            (entry.num_new, entry.num_cached, entry.padding, [table.blocks for table in own])
+            (entry.num_new, entry.num_cached, entry.padding, [table.blocks for table in own], *_slots(entry))
             for entry, own in zip(batch.entries, block_tables, strict=True)
         ]
         first = block_tables[0]  # all have the same pools and origins
         caches = [(first[group].pool.arrays[key], group, first[group].origin) for key, group in self._caches]
+        states = [batch.entries[0].cache.states[key].detach().numpy() for key in self._states]
         rows = as_array(hidden.cpu()).reshape(-1, self.hidden.width)
-        cos, sin = tables.as_arrays(self._rope, hidden.shape[0])
-        out = self._native.run(self._cpu, rows, cos, sin, sequences, caches, output_rows, CHUNK_TOKENS)
+        cos, sin = tables.as_arrays(self._rope, hidden.shape[0]) if self._rope else [rows[:, :0]] * 2
+        out = self._native.run(self._cpu, rows, cos, sin, sequences, caches, states, output_rows, CHUNK_TOKENS)
         return torch.from_numpy(out.reshape(hidden.shape[0], -1, self.hidden.width)).to(hidden)
 
     def add_register(self, width: int, is_exact: bool = False) -> Slice:
         return self._native.add_register(width)
 
-    def norm(self, source: Slice, weight: torch.Tensor, epsilon: float, offset: float, out: Slice) -> None:
-        self._native.norm(source, as_array(weight), epsilon, offset, out)
+    def norm(self, source: Slice, weight: torch.Tensor | None, epsilon: float, offset: float, out: Slice) -> None:
+        if weight is None:
+            self._native.norm(source, np.ones(source.width, np.float32), epsilon, 0, out)
+        else:
+            self._native.norm(source, as_array(weight), epsilon, offset, out)
+
+    def gated_norm(self, values: Slice, gate: Slice, norm: GatedNorm) -> None:
+        self._native.gated_norm(values, gate, as_array(norm.weight), *norm[1:])
 
     def linears(self, source: Slice, linears: Sequence[tuple[Linear, Slice]]) -> None:
         packed = []
@@ -74,8 +86,11 @@ class CpuProgram(Program, Executor):
     def clamp(self, values: Slice, limit: float) -> None:
         self._native.clamp(values, limit)
 
-    def scale(self, values: Slice, factor: float) -> None:
-        self._native.scale(values, factor)
+    def scale(self, values: Slice, factor: float | torch.Tensor) -> None:
+        self._native.scale(values, as_array(torch.as_tensor(factor, dtype=torch.float32, device="cpu")))
+
+    def multiply(self, left: Slice, right: Slice, out: Slice) -> None:
+        self._native.multiply(left, right, out)
 
     def rotate(self, values: Slice, pairing: Pairing, layer_type: str | None) -> None:
         self._native.rotate(values, pairing, rope_columns(self._rope, layer_type, values).start)
@@ -92,8 +107,27 @@ class CpuProgram(Program, Executor):
         weights = up.keys.native, up.values.native, up.keys_are_transposed
         self._native.latent_attention(queries, latents, *weights, mla.scaling, mla.absorb_for_prefill, out)
 
-    def route(self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None) -> None:
-        self._native.route(logits, native.Router(**asdict(config)), _array(bias))
+    def causal_conv(self, parts: Sequence[Slice], conv: Conv, has_silu: bool, state: CacheId) -> None:
+        self._states.append(state)
+        self._native.causal_conv(list(parts), as_array(conv.weight), _array(conv.bias), has_silu)
+
+    def delta_rule(
+        self, qkv: tuple[Slice, Slice, Slice], dt: Slice, beta: Slice, decay: Decay, state: CacheId, out: Slice
+    ) -> None:
+        self._states.append(state)
+        self._native.delta_rule(*qkv, dt, beta, as_array(decay.A_log), as_array(decay.dt_bias), out)
+
+    def selective_scan(
+        self, xbc: tuple[Slice, Slice, Slice], dt: Slice, weights: ScanWeights, state: CacheId, out: Slice
+    ) -> None:
+        self._states.append(state)
+        a_log, dt_bias, skip = map(as_array, (*weights.decay, weights.D))
+        self._native.selective_scan(*xbc, dt, a_log, dt_bias, skip, weights.dt_limit, out)
+
+    def route(
+        self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None, expert_scales: torch.Tensor | None
+    ) -> None:
+        self._native.route(logits, native.Router(**asdict(config)), _array(bias), _array(expert_scales))
 
     def submit_experts(self, source: Slice, experts: Experts) -> None:
         assert experts.backend.native is not None
@@ -102,24 +136,28 @@ class CpuProgram(Program, Executor):
     def wait_experts(self, out: Slice) -> None:
         self._native.wait_experts(out)
 
-    def fused_mlp(self, source: Slice, gate: Linear, up: Linear, down: Linear, out: Slice) -> bool:
+    def fused_mlp(
+        self, source: Slice, gate: Linear | None, up: Linear, down: Linear, gating: Gating, out: Slice
+    ) -> bool:
         """As one expert, the wide middle is never stored in fp32. But that would copy the biases."""
-        first, second, last = _matrix(gate), _matrix(up), _matrix(down)
-        if not (first and second and last) or last.is_reordered or any(_bias(x) is not None for x in (gate, up, down)):
+        linears = (up if gate is None else gate), up, down
+        first, second, last = map(_matrix, linears)
+        if not (first and second and last) or last.is_reordered or any(_bias(each) is not None for each in linears):
             return False
-        self._native.mlp(source, native.Experts([(first.native, second.native, last.native)], native.Gating()), out)
+        matrices = None if gate is None else first.native, second.native, last.native
+        self._native.mlp(source, native.Experts([matrices], native.Gating(**asdict(gating))), out)
         return True
 
-    def activate(self, gate: Slice, up: Slice) -> None:
-        self._native.activate(gate, up)
+    def activate(self, gate: Slice, up: Slice, gating: Gating) -> None:
+        self._native.activate(gate, up, native.Gating(**asdict(gating)))
 
     def gate(self, values: Slice, logits: Slice) -> None:
         self._native.gate(values, logits)
 
-    def add(self, values: Slice, factor: float) -> None:
-        self._native.add(values, factor)
+    def add(self, values: Slice, factor: float, sums: Slice) -> None:
+        self._native.add(values, factor, sums)
 
-    def keep_output_rows(self, still_needed: Slice) -> None:
+    def keep_output_rows(self, still_needed: Slice | None) -> None:
         self._native.keep_output_rows(still_needed)
 
     def _use(self, cache: CacheId) -> int:
@@ -127,6 +165,11 @@ class CpuProgram(Program, Executor):
         spec = self.specs[cache[0]].paged[cache[1]]
         self._caches.append((cache, list(self.specs_by_group).index(spec.group)))
         return spec.window
+
+
+def _slots(entry: BatchEntry) -> tuple[int, Sequence[int]]:
+    """A sequence has no slot if no layer has a state."""
+    return (-1 if entry.cache.state_slot is None else entry.cache.state_slot), entry.past_slots
 
 
 def _matrix(linear: Linear) -> PackedMatrix | None:

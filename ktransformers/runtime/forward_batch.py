@@ -19,6 +19,7 @@ class BatchEntry:
     num_new: int
     outputs: Sequence[int] | None = None  # which of the new tokens, from 0 and ascending, need an output; None for all
     padding: int = 0  # tokens before this one are never attended to
+    past_slots: Sequence[int] = ()  # these get the states from before each of as many last tokens, for a rollback
 
     @property
     def length(self) -> int:

@@ -12,31 +12,53 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 from transformers import Cache, PreTrainedModel
 
-from ktransformers.compat import CACHE_KEYWORD, cache_among
+from ktransformers.compat import CACHE_KEYWORD, cache_among, without_fallback_warnings
 from ktransformers.errors import KTransformersError, warn
 from ktransformers.kernels.devices import compute_dtype
 from ktransformers.kernels.self_check import attempt, require_close
 from ktransformers.runtime import masks, rope
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, select_rows
-from ktransformers.runtime.kv_cache import adapter
+from ktransformers.runtime.kv_cache import adapter, states
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.manager import SequenceCache
-from ktransformers.runtime.kv_cache.spec import CacheSpec, Group
+from ktransformers.runtime.kv_cache.spec import CacheSpec, Group, has_keys
 from ktransformers.runtime.native_layers import RECORDED_OUTPUTS, NativeLayers, Survey
-from ktransformers.runtime.program import Executor, LayerComposer
+from ktransformers.runtime.program import Executor, LayerComposer, Unsupported
 from ktransformers.runtime.watch import any_hook, hook_count, hooks_of, is_stock
 
 _LOGITS_TO_KEEP = "_logits_to_keep"  # as the decoder gets it
 _TOLERANCE = 0.05  # of the self-check. Rounding activations to 8 bits gives about 0.01.
 
 Layer = Callable[..., torch.Tensor]
+
+
+class _Span(NamedTuple):
+    """Neighbouring native layers, in one pass."""
+
+    executor: Executor
+    states: states.LayerStates
+    tables: rope.Tables
+    is_last: bool
+
+
+class _StandIn:
+    """What a twin calls in place of a layer. A stock loop may read the layer's attributes too."""
+
+    def __init__(self, run: Layer, layer: nn.Module) -> None:
+        self._run, self._layer = run, layer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._run(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_layer"), name)
 
 
 class ModelRunner:
@@ -55,6 +77,7 @@ class ModelRunner:
         installed = vars(decoder).get("forward")
         if (
             family is None
+            or not family.can_batch(decoder.config)
             or decoder is model
             or vars(model).get("forward") is not vars(model).get("_guarded_forward")  # somebody has replaced it
             or not isinstance(installed, ModelRunner | None)
@@ -68,7 +91,7 @@ class ModelRunner:
 
     @property
     def native_layers(self) -> list[int]:
-        return list(self._survey.windows)
+        return list(self._survey.specs)
 
     @cached_property
     def is_batched(self) -> bool:
@@ -85,7 +108,7 @@ class ModelRunner:
                 and index not in specs
                 and all(is_stock(each, decoder) for each in (layer, *layer.children()))
             ):
-                with suppress(AttributeError):  # a user's module deeper down
+                with suppress(AttributeError, Unsupported):  # a user's module deeper down
                     specs |= {index: spec} if (spec := self._family.cache_spec(layer)).states else {}
         return specs
 
@@ -129,8 +152,8 @@ class ModelRunner:
         if survey is None or (batch := _batch_of(tokens, inputs, survey, kept)) is None:
             return type(native.decoder).forward(native.decoder, *args, **kwargs)
         # Python is a good part of a small model's token. So where all is native, the decoder's ends take shortcuts.
-        is_quick = survey.has_stock_ends and len(survey.windows) == len(native.layers)
-        modules = {} if is_quick else {i: layer for i, layer in enumerate(native.layers) if i not in survey.windows}
+        is_quick = survey.has_stock_ends and len(survey.specs) == len(native.layers)
+        modules = {} if is_quick else {i: layer for i, layer in enumerate(native.layers) if i not in survey.specs}
         run, with_norm = partial(_run_on_stock_cache, batch), is_quick and native.can_take_norm
         twin = self._twin(native.decoder, modules, survey.spans, run, is_quick, with_norm)
         return twin.forward(**(inputs | {"attention_mask": masks.NO_MASK} if is_quick else inputs))
@@ -145,15 +168,19 @@ class ModelRunner:
         with_norm: bool = False,
     ) -> Any:
         """A decoder with those layers as modules, and with a call of `run` in place of each native span."""
-        tables, rotary = rope.Tables(), decoder._modules["rotary_emb"]
+        assert self._family is not None
+        tables, originals = rope.Tables(), list(decoder.layers)
         for span in spans:
             assert self.native is not None
-            is_last = span.stop == len(self.native.layers)
-            modules[span.start] = partial(run, self.native.executor(span, with_norm and is_last), tables, is_last)
-        layers = [modules.get(index, _skip) for index in range(max(modules) + 1)]
-        twin = twin_of(decoder, layers=layers, rotary_emb=partial(tables.record, rotary, is_quick))
+            is_last = span.stop == len(originals)
+            executor = self.native.executor(span, with_norm and is_last)
+            modules[span.start] = partial(run, _Span(executor, self.native.states(span), tables, is_last))
+        layers = [_StandIn(modules.get(index, _skip), originals[index]) for index in range(max(modules) + 1)]
+        ends: dict[str, Layer] = {self._family.final_norm: _skip} if with_norm else {}
+        if (rotary := decoder._modules.get(self._family.rotary)) is not None:
+            ends[self._family.rotary] = partial(tables.record, rotary, is_quick)
+        twin = twin_of(decoder, layers=layers, **ends)
         vars(twin).pop("forward", None)
-        vars(twin).update({"norm": _skip} if with_norm else {})
         return twin
 
     def _survey_for(self, native: NativeLayers, tokens: Any, inputs: dict[str, Any]) -> Survey | None:
@@ -163,6 +190,7 @@ class ModelRunner:
             not isinstance(tokens, torch.Tensor)
             or tokens.ndim != 2 + tokens.is_floating_point()
             or any(map(inputs.get, RECORDED_OUTPUTS))
+            or inputs.get("return_shared_kv_states")  # Gemma-4's modules collect those for its drafter
             or inputs.get("is_causal") is False
             or (cache is not None and not isinstance(cache, Cache))
             or (torch.is_grad_enabled() and _may_need_gradients(native.decoder, tokens, cache))
@@ -173,7 +201,7 @@ class ModelRunner:
         survey = self._survey
         if survey.hook_count != hook_count() or tokens.shape[1] > 1 or cache is None or not cache.get_seq_length():
             survey = self._survey = native.survey()
-        return survey if survey.windows and (cache is None or adapter.can_adapt(cache, survey.windows)) else None
+        return survey if survey.specs and (cache is None or adapter.can_adapt(cache, survey.specs)) else None
 
     def _drop_layers_that_disagree(self, native: NativeLayers, device: torch.device) -> None:
         """The self-check: of each kind of layer, the first without a hook runs both ways on a few tokens."""
@@ -196,7 +224,8 @@ class ModelRunner:
         inputs: dict[str, Any] = dict.fromkeys([*RECORDED_OUTPUTS, "use_cache", "return_dict"], False)
         inputs["inputs_embeds"] = small.to(device, compute_dtype(device))
         run = partial(_run_on_stock_cache, ForwardBatch([BatchEntry(SequenceCache({}), 0, shape[1])]))
-        expected = self._twin(native.decoder, {index: native.layers[index]}, [], run).forward(**inputs)[0]
+        with without_fallback_warnings():
+            expected = self._twin(native.decoder, {index: native.layers[index]}, [], run).forward(**inputs)[0]
         actual = self._twin(native.decoder, {}, [range(index, index + 1)], run).forward(**inputs)[0]
         # The median, because of routing near-ties. Weights that are not finite are reported when they are used.
         if expected.isfinite().all():
@@ -227,37 +256,41 @@ class ModelRunner:
     @cached_property
     def _for_batches(self) -> Callable[..., Any]:
         """A twin of the model that takes all of a batch's tokens as one sequence."""
+        assert self._family is not None
         decoder, survey = self._model.base_model, self._survey
         count = min(decoder.config.num_hidden_layers, len(decoder.layers))
-        modules = {i: self._as_modules(i, is_last=i == count - 1) for i in range(count) if i not in survey.windows}
-        is_quick = not modules and is_stock(decoder.rotary_emb, decoder)
+        modules = {i: self._as_modules(i, is_last=i == count - 1) for i in range(count) if i not in survey.specs}
+        rotary = decoder._modules.get(self._family.rotary)
+        is_quick = not modules and (rotary is None or is_stock(rotary, decoder))
         twin = self._twin(decoder, modules, survey.spans, self._run_natively, is_quick)
         return twin_of(self._model, **{self._model.base_model_prefix: twin})
 
-    def _run_natively(
-        self, executor: Executor, tables: rope.Tables, is_last: bool, hidden: torch.Tensor, **kwargs: Any
-    ) -> torch.Tensor:
-        with executor.turn():
-            return executor.run(self._batch, hidden, tables, self._batch.output_rows() if is_last else None)
+    def _run_natively(self, span: _Span, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with span.executor.turn():
+            return span.executor.run(
+                self._batch, hidden, span.tables, self._batch.output_rows() if span.is_last else None
+            )
 
     def _as_modules(self, index: int, is_last: bool) -> Layer:
         """The layer on all rows, with attention taking the sequences in turn. A user's own layer does so whole."""
         assert self._family is not None
         decoder = self._model.base_model
         layer = decoder.layers[index]
-        name = "self_attn" if hasattr(layer, "self_attn") else "linear_attn"
-        attention: Any = getattr(layer, name, None)
+        name = self._family.attention_name(layer)
+        attention: Any = name and getattr(layer, name)
         mask = None
-        if name == "self_attn" and not vars(type(attention)).get("is_causal_without_mask"):
+        if has_keys(decoder.config, index) and not vars(type(attention)).get("is_causal_without_mask"):
             mask = partial(masks.stock_mask, decoder.config, index, self._family.window(attention))
         run: Layer = partial(self._in_turn, layer, mask)
         if is_stock(layer, decoder):
-            run = twin_of(layer, **{name: partial(self._in_turn, attention, mask)})
+            run = twin_of(layer, **{name: partial(self._in_turn, attention, mask)}) if name else layer
         if not is_last:
             return run
-        return lambda hidden, **kwargs: select_rows(run(hidden, **kwargs), self._batch.output_rows())
+        return lambda *args, **kwargs: select_rows(run(*args, **kwargs), self._batch.output_rows())
 
-    def _in_turn(self, module: Any, mask: Callable[..., Any] | None, hidden_states: torch.Tensor, **kwargs: Any) -> Any:
+    def _in_turn(
+        self, module: Any, mask: Callable[..., Any] | None, hidden_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         """Calls the module for one sequence after another, each with its stock cache."""
         outputs = []
         for entry, rows in zip(self._batch.entries, self._batch.row_ranges(), strict=True):
@@ -269,7 +302,11 @@ class ModelRunner:
             for name in ("position_embeddings", "position_ids"):
                 if name in kwargs:
                     arguments[name] = tree_map_only(torch.Tensor, own, kwargs[name])
-            outputs.append(module(hidden_states=own(hidden_states), **arguments))
+            outputs.append(
+                module(own(hidden_states), *args, **arguments)
+                if args
+                else module(hidden_states=own(hidden_states), **arguments)
+            )
         if isinstance(outputs[0], tuple):  # with the attention's weights
             return torch.cat([output[0] for output in outputs], dim=1), None
         return torch.cat(outputs, dim=1)
@@ -293,16 +330,16 @@ def twin_of(module: nn.Module, **replacements: Any) -> Any:
     return twin
 
 
-def _skip(hidden: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+def _skip(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return hidden
 
 
 def _run_on_stock_cache(
-    batch: ForwardBatch, executor: Executor, tables: rope.Tables, is_last: bool, hidden: torch.Tensor, **kwargs: Any
+    batch: ForwardBatch, span: _Span, hidden: torch.Tensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
-    """A span of native layers in a stock call. Its cache gets the new tokens only if the span succeeds."""
-    cache, first = cache_among(kwargs), batch.entries[0]
-    cache = adapter.scratch_cache(executor.specs_by_group) if cache is None else cache
+    """A span of native layers in a stock call. Its cache counts the new tokens only if the span succeeds."""
+    given, first, executor = cache_among(kwargs), batch.entries[0], span.executor
+    cache = adapter.scratch_cache(executor.specs_by_group) if given is None else given
     padding = [entry.padding for entry in batch.entries]
     with executor.turn():
         for group, specs in executor.specs_by_group.items():
@@ -310,7 +347,11 @@ def _run_on_stock_cache(
             found = adapter.reserve(cache, specs, padding, first.num_cached, first.num_new, *on_gpu)
             for entry, table in zip(batch.entries, found, strict=True):
                 entry.cache.block_tables[group] = table
-        out = executor.run(batch, hidden, tables, batch.output_rows() if is_last else None)
+        slots = states.Slots(given, span.states, len(padding), first.num_cached, first.num_new)
+        for row, entry in enumerate(batch.entries):
+            entry.cache.states, entry.cache.state_slot, entry.past_slots = slots.states, row, slots.past_slots(row)
+        out = executor.run(batch, hidden, span.tables, batch.output_rows() if span.is_last else None)
+        slots.commit()
         for specs in executor.specs_by_group.values():
             adapter.commit(cache, specs, first.length)
     return out
@@ -319,7 +360,8 @@ def _run_on_stock_cache(
 def _batch_of(tokens: torch.Tensor, inputs: dict[str, Any], survey: Survey, kept: int) -> ForwardBatch | None:
     """Of a stock call, whose cache has yet to give the block tables. None if its mask is more than left padding."""
     cache, (sequences, new) = cache_among(inputs), tokens.shape[:2]
-    cached = 0 if cache is None else int(cache.get_seq_length(survey.spans[0].start))
+    counting = next((index for index, spec in survey.specs.items() if spec.paged), 0)
+    cached = 0 if cache is None else int(cache.get_seq_length(counting))
     if (padding := masks.left_padding(inputs, sequences, cached + new)) is None:
         return None
     outputs = range(new - kept, new) if 0 < kept < new and survey.has_stock_ends else None
@@ -330,7 +372,8 @@ def _may_need_gradients(decoder: nn.Module, tokens: torch.Tensor, cache: Any) ->
     """A hook may bring them in too."""
     layers = [layer for layer in getattr(cache, "layers", ()) if not isinstance(layer, adapter.PagedLayer)]
     cached = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
-    tensors = chain([tokens], decoder.parameters(), cached)
+    kept = (getattr(layer, name, {}).values() for layer in layers for name in ("conv_states", "recurrent_states"))
+    tensors = chain([tokens], decoder.parameters(), cached, *kept)
     return any(tensor is not None and tensor.requires_grad for tensor in tensors) or any(
         any_hook(hooks_of(module)) for module in decoder.modules() if module is not decoder
     )

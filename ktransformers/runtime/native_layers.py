@@ -14,6 +14,7 @@ from ktransformers.runtime.cpu_program import CpuProgram
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.spec import CacheSpec, Group
+from ktransformers.runtime.kv_cache.states import LayerStates
 from ktransformers.runtime.program import Executor, LayerComposer
 from ktransformers.runtime.watch import Watch, any_global_hook, hook_count, is_stock
 
@@ -29,7 +30,7 @@ _READ_ON_EACH_CALL = ("num_hidden_layers", "sliding_window", "clip_qkv", "rope_i
 class Survey:
     """The parts of the decoder that are as they were loaded."""
 
-    windows: dict[int, int] = field(default_factory=dict)  # of those layers, in order
+    specs: dict[int, CacheSpec] = field(default_factory=dict)  # of those layers, in order
     spans: list[range] = field(default_factory=list)  # of neighbours among them on one device
     has_stock_ends: bool = False  # the rotary module and the final norm, and nobody looks at the decoder's output
     hook_count: int | None = None  # when it was made; None if it is to be made again at once
@@ -44,15 +45,19 @@ class NativeLayers:
         cpu: native.Cpu,
         gpus: Mapping[torch.device, GpuResources],
     ) -> None:
-        """`specs` are those that the plan gives the native layers. A layer runs where its cache lies."""
+        """`specs` are those that the plan gives the native layers."""
         self.decoder, self._family, self._cpu, self._gpus = decoder, family, cpu, gpus
-        self.devices = {index: spec.paged[0].device for index, spec in specs.items()}
+        self.devices = {index: spec.device for index, spec in specs.items()}
         self.specs = {index: self._widened(index, spec) for index, spec in specs.items()}
         self.layers = list(decoder.layers)
-        norm_devices = {each.device for each in decoder.norm.parameters()}  # a user's own norm may have none
+        norm_devices = {
+            each.device for each in decoder._modules[family.final_norm].parameters()
+        }  # a user's own may have none
         self.can_take_norm = norm_devices == {self.devices.get(len(self.layers) - 1)}
         self.watches = {index: Watch(decoder.layers[index]) for index in specs}
-        self._ends = {name: Watch(decoder._modules[name]) for name in ("norm", "rotary_emb")}
+        self._ends = {
+            name: Watch(end) for name, end in decoder.named_children() if name in (family.final_norm, family.rotary)
+        }
         self._settings = self._current_settings()
         self._stages: dict[torch.device, GpuStage] = {}
         self.executors: dict[tuple[range, bool], Executor] = {}
@@ -67,13 +72,13 @@ class NativeLayers:
             or any_global_hook()
         ):
             return Survey()
-        windows = {i: self.specs[i].paged[0].window for i, watch in self.watches.items() if watch.is_as_it_was()}
+        specs = {i: self.specs[i] for i, watch in self.watches.items() if watch.is_as_it_was()}
         has_stock_ends = not decoder._forward_hooks and all(
             decoder._modules[name] is watch.module and is_stock(watch.module, decoder) and watch.is_as_it_was()
             for name, watch in self._ends.items()
         )
-        is_settled = has_stock_ends and len(windows) == len(self.watches)  # removing a hook leaves no trace
-        return Survey(windows, self._spans(windows), has_stock_ends, hook_count() if is_settled else None)
+        is_settled = has_stock_ends and len(specs) == len(self.watches)  # removing a hook leaves no trace
+        return Survey(specs, self._spans(specs), has_stock_ends, hook_count() if is_settled else None)
 
     def executor(self, span: range, with_norm: bool = False) -> Executor:
         """What runs those layers, and then perhaps the decoder's final norm."""
@@ -81,6 +86,9 @@ class NativeLayers:
             build = self._on_cpu if self.devices[span[0]] == CPU else self._on_gpu
             self.executors[span, with_norm] = build(span, with_norm)
         return self.executors[span, with_norm]
+
+    def states(self, span: range) -> LayerStates:
+        return {index: self.specs[index].states for index in span if self.specs[index].states}
 
     def gpu_pools(self) -> dict[Group, BlockPool]:
         gpus = {self.devices[index] for index in self.watches} - {CPU}
@@ -93,7 +101,8 @@ class NativeLayers:
 
     def _widened(self, index: int, spec: CacheSpec) -> CacheSpec:
         """The plan has read no weights, so it could not know whether they keep the cache within fp16's range."""
-        if spec.paged[0].dtype == torch.float16 and not self._family.fits_fp16(self.decoder.layers[index]):
+        is_half = any(each.dtype == torch.float16 for each in spec.paged)
+        if is_half and not self._family.fits_fp16(self.decoder.layers[index]):
             return spec.to(CPU, torch.float32)
         return spec
 

@@ -2,18 +2,21 @@
 
 A register holds a row of activations for each token, and a `Slice` is some of a register's columns, perhaps split into
 heads. A step that has no `out` works in place. Weights are read where the modules hold them.
+
+A step with a `state` goes on from what the sequence's slot holds, and leaves there the state after its last token. It
+also fills the sequence's `past_slots`, and skips its padding. States have the layout of the stock cache's.
 """
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
 from ktransformers.kernels.cpu import native
 from ktransformers.runtime import rope
-from ktransformers.runtime.experts.backend import ExpertsBackend, RouterConfig
+from ktransformers.runtime.experts.backend import ExpertsBackend, Gating, RouterConfig
 from ktransformers.runtime.forward_batch import ForwardBatch
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, Group, PagedSpec
@@ -41,6 +44,33 @@ class Experts(Protocol):
     backend: ExpertsBackend
 
 
+class Conv(Protocol):
+    """A depthwise `nn.Conv1d`."""
+
+    weight: torch.Tensor  # [channels, 1, kernel size]
+    bias: torch.Tensor | None
+
+
+class Decay(NamedTuple):
+    """A token multiplies a state by exp(-exp(A_log) * softplus(dt + dt_bias)), where dt is the token's own."""
+
+    A_log: torch.Tensor  # one for each head, in any shape
+    dt_bias: torch.Tensor  # as many as a token's dt
+
+
+class ScanWeights(NamedTuple):
+    decay: Decay
+    D: torch.Tensor  # one for each head
+    dt_limit: tuple[float, float]  # softplus(dt + dt_bias) is clamped to this, for the decay too
+
+
+class GatedNorm(NamedTuple):
+    weight: torch.Tensor  # for one head's columns, or for those of all heads
+    epsilon: float
+    is_sigmoid: bool = False  # or SiLU, of the gate
+    norm_before_gate: bool = True
+
+
 class PackedHeads(Protocol):
     """MLA's `kv_b_proj` as a matrix for each head's keys, and one for its values."""
 
@@ -62,15 +92,22 @@ class Program(Protocol):
     def add_register(self, width: int, is_exact: bool = False) -> Slice:
         """An exact one is fp32 on any device."""
 
-    def norm(self, source: Slice, weight: torch.Tensor, epsilon: float, offset: float, out: Slice) -> None:
-        """RMSNorm of each head, times `weight + offset`."""
+    def norm(self, source: Slice, weight: torch.Tensor | None, epsilon: float, offset: float, out: Slice) -> None:
+        """RMSNorm of each head, times `weight + offset` if there is a weight."""
+
+    def gated_norm(self, values: Slice, gate: Slice, norm: GatedNorm) -> None:
+        """RMSNorm of each head, and the gate's factor. A head of `gate` may span several of `values`."""
 
     def linears(self, source: Slice, linears: Sequence[tuple[Linear, Slice]]) -> None:
         """Several products of one input, each with its `out`."""
 
     def clamp(self, values: Slice, limit: float) -> None: ...
 
-    def scale(self, values: Slice, factor: float) -> None: ...
+    def scale(self, values: Slice, factor: float | torch.Tensor) -> None:
+        """A tensor holds one number."""
+
+    def multiply(self, left: Slice, right: Slice, out: Slice) -> None:
+        """`out` may be one of them."""
 
     def rotate(self, values: Slice, pairing: Pairing, layer_type: str | None) -> None:
         """RoPE, by the tables that the model makes for that type of layer."""
@@ -83,27 +120,58 @@ class Program(Protocol):
     def latent_attention(self, queries: Slice, latents: Slice, cache: CacheId, mla: LatentWeights, out: Slice) -> None:
         """Likewise for MLA. `latents` holds the latent and then the RoPE key."""
 
-    def route(self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None) -> None:
-        """Chooses the experts for the next `submit_experts`."""
+    def causal_conv(self, parts: Sequence[Slice], conv: Conv, has_silu: bool, state: CacheId) -> None:
+        """The channels are the columns of up to three slices. The state is the last inputs: [channels, kernel size]."""
+
+    def delta_rule(
+        self, qkv: tuple[Slice, Slice, Slice], dt: Slice, beta: Slice, decay: Decay, state: CacheId, out: Slice
+    ) -> None:
+        """With a state S of [heads, key width, value width], for each head of `out`:
+
+            S *= decay;  S += outer(k, sigmoid(beta) * (v - k @ S));  out = q @ S / sqrt(key width)
+
+        q and k are first scaled to unit length, and neighbouring heads may share them. `dt` has a column for each head
+        (gated delta net) or for each row of S (KDA). A head of v, `dt` or `beta` may span several of `out`.
+        """
+
+    def selective_scan(
+        self, xbc: tuple[Slice, Slice, Slice], dt: Slice, weights: ScanWeights, state: CacheId, out: Slice
+    ) -> None:
+        """Mamba-2. With a state S of [heads, head width, state size], for each head of x:
+
+            S = S * decay + outer(softplus(dt + dt_bias) * x, B);  out = S @ C + D * x
+
+        Neighbouring heads may share B and C. `dt` has a column for each head.
+        """
+
+    def route(
+        self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None, expert_scales: torch.Tensor | None
+    ) -> None:
+        """Chooses the experts for the next `submit_experts`. Last, each weight is multiplied by its expert's scale."""
 
     def submit_experts(self, source: Slice, experts: Experts) -> None:
         """The steps up to `wait_experts` may overlap with them, and must leave `source` alone."""
 
     def wait_experts(self, out: Slice) -> None: ...
 
-    def fused_mlp(self, source: Slice, gate: Linear, up: Linear, down: Linear, out: Slice) -> bool:
-        """down(SiLU(gate(x)) * up(x)) in one step. False if these weights need separate steps."""
+    def fused_mlp(
+        self, source: Slice, gate: Linear | None, up: Linear, down: Linear, gating: Gating, out: Slice
+    ) -> bool:
+        """down(gating(gate(x), up(x))) in one step, where `up` stands in for a missing gate.
 
-    def activate(self, gate: Slice, up: Slice) -> None:
-        """gate = SiLU(gate) * up"""
+        False if these weights need separate steps.
+        """
+
+    def activate(self, gate: Slice, up: Slice, gating: Gating) -> None:
+        """gate = gating(gate, up). They may be the same slice."""
 
     def gate(self, values: Slice, logits: Slice) -> None:
         """values *= sigmoid(logits), which has as many columns or one."""
 
-    def add(self, values: Slice, factor: float) -> None:
-        """hidden += factor * values. It may spoil `values`."""
+    def add(self, values: Slice, factor: float, sums: Slice) -> None:
+        """sums += factor * values, for whole registers. It may spoil `values`."""
 
-    def keep_output_rows(self, still_needed: Slice) -> None:
+    def keep_output_rows(self, still_needed: Slice | None) -> None:
         """Later steps read only this register and `hidden`, and only for the batch's output rows."""
 
 
@@ -126,6 +194,12 @@ class Executor(Protocol):
 class LayerComposer(Protocol):
     """What the runtime asks of a family. `families.base.Family` explains each."""
 
+    @property
+    def final_norm(self) -> str: ...
+
+    @property
+    def rotary(self) -> str: ...
+
     def compose(self, program: Program, decoder: nn.Module, span: range, with_norm: bool) -> None: ...
 
     def cache_spec(self, layer: nn.Module) -> CacheSpec: ...
@@ -134,9 +208,13 @@ class LayerComposer(Protocol):
 
     def window(self, attention: nn.Module) -> int: ...
 
+    def attention_name(self, layer: nn.Module) -> str | None: ...
+
+    def can_batch(self, config: Any) -> bool: ...
+
 
 def specs_by_group(specs: Mapping[int, CacheSpec]) -> dict[Group, dict[int, PagedSpec]]:
-    first = {index: spec.paged[0] for index, spec in specs.items()}
+    first = {index: spec.paged[0] for index, spec in specs.items() if spec.paged}
     groups = dict.fromkeys(spec.group for spec in first.values())
     return {group: {index: spec for index, spec in first.items() if spec.group == group} for group in groups}
 

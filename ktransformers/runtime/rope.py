@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from ktransformers.kernels.cpu import as_array
 
-_FIXED_FREQUENCIES = {"default", "linear", "yarn", "llama3"}
+_FIXED_FREQUENCIES = {"default", "linear", "yarn", "llama3", "proportional"}
 _RESTARTING = {"phi3", "phi4_multimodal", "phimoe"}  # see their `prepare_inputs_for_generation`
 
 
@@ -74,7 +74,8 @@ def fixed_length(config: PreTrainedConfig) -> float:
         kind = rope.get("rope_type", "default")
         if kind == "dynamic":
             lengths.append(config.max_position_embeddings)
-        if kind == "longrope" or (kind != "default" and "long_mscale" in rope):  # PhiMoE's scale switches with any type
+        switches = kind == "longrope" and rope.get("short_factor") != rope.get("long_factor")
+        if switches or (kind != "default" and "long_mscale" in rope):  # PhiMoE's scale switches with any type
             lengths.append(rope["original_max_position_embeddings"])
     return min(lengths)
 
@@ -102,8 +103,10 @@ def is_dynamic(module: torch.nn.Module) -> bool:
 def _compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None) -> Any:
     """What the stock module would give, in fp32. For one token, its many small operations cost more than a layer."""
     rope_type = rotary.rope_type[layer_type] if layer_type else rotary.rope_type
-    if position_ids.ndim != 2 or rope_type not in _FIXED_FREQUENCIES:
+    is_text = position_ids.ndim == 3 and position_ids.stride(0) == 0  # M-RoPE's time, height and width are then one
+    if not (position_ids.ndim == 2 or is_text) or rope_type not in _FIXED_FREQUENCIES:
         return rotary(hidden[..., :0].float(), position_ids, *filter(None, [layer_type]))
+    position_ids = position_ids[0] if is_text else position_ids
     frequencies = inverse_frequencies(rotary, layer_type)
     factor = getattr(rotary, f"{layer_type}_attention_scaling" if layer_type else "attention_scaling")
     if not frequencies.is_cpu:

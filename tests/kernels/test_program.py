@@ -21,9 +21,9 @@ def steps(width):
 def finish(program, result):
     """The result's columns replace the first ones of the hidden states."""
     out = program.add_register(program.hidden.width)
-    program.add(program.hidden, -1)
+    program.add(program.hidden, -1, program.hidden)
     program.dense(result, np.eye(out.width, result.width, dtype=np.float32), None, out)
-    program.add(out, 1)
+    program.add(out, 1, program.hidden)
     program.keep_output_rows(result)
 
 
@@ -35,9 +35,9 @@ def run_in_two_calls(program, cpu, inputs, heads, width, dtype, chunk):
 
     def run(pieces):
         hidden = torch.cat([rows for rows, *_ in pieces]).numpy()
-        sequences = [(len(rows), cached, padding, [table]) for rows, cached, padding, table in pieces]
+        sequences = [(len(rows), cached, padding, [table], 0, []) for rows, cached, padding, table in pieces]
         no_rope = np.empty((len(hidden), 0), np.float32)
-        return torch.from_numpy(program.run(cpu, hidden, no_rope, no_rope, sequences, [(cache, 0, 0)], None, chunk))
+        return torch.from_numpy(program.run(cpu, hidden, no_rope, no_rope, sequences, [(cache, 0, 0)], [], None, chunk))
 
     parts = list(zip(inputs, SEQUENCES, tables, strict=True))
     run([(rows[:cached], 0, padding, table) for rows, (_, cached, padding), table in parts if cached])
@@ -125,6 +125,10 @@ def test_reading_through_memory_reads_every_word(isa):
     assert native.Cpu(isa, 3).read_through(words.view(np.uint8)) == words.sum(dtype=np.uint32)
 
 
+def ones(count):
+    return np.ones(count, np.float32)
+
+
 def attention_program():
     program, hidden = steps(16)
     result = program.add_register(16)
@@ -137,14 +141,14 @@ def attention_program():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"sequences": [(4, 0, 0, [[2]])]}, "block 2 is outside"),
-        ({"sequences": [(4, 6, 0, [[0]])]}, "too few blocks"),
-        ({"sequences": [(4, -1, 0, [[0]])]}, "counts do not fit"),
+        ({"sequences": [(4, 0, 0, [[2]], 0, [])]}, "block 2 is outside"),
+        ({"sequences": [(4, 6, 0, [[0]], 0, [])]}, "too few blocks"),
+        ({"sequences": [(4, -1, 0, [[0]], 0, [])]}, "counts do not fit"),
         ({"output_rows": [4]}, "output row 4 is outside"),
         ({"output_rows": [1, 1]}, "must ascend"),
-        ({"sequences": [(4, 0, 0, [[-1]])]}, "block -1 is outside"),
-        ({"sequences": [(4, 0, 0, [])]}, "group 0 is outside"),
-        ({"sequences": [(3, 0, 0, [[0]])]}, "number of rows"),
+        ({"sequences": [(4, 0, 0, [[-1]], 0, [])]}, "block -1 is outside"),
+        ({"sequences": [(4, 0, 0, [], 0, [])]}, "group 0 is outside"),
+        ({"sequences": [(3, 0, 0, [[0]], 0, [])]}, "number of rows"),
         ({"caches": []}, "number of caches"),
         ({"caches": [(np.zeros((2, 1, 8, 32), np.float16), 0, 1)]}, "lacks tokens"),
         ({"caches": [(np.zeros((2, 1, 8, 16), np.float16), 0, 0)]}, "cache's width"),
@@ -158,8 +162,12 @@ def attention_program():
 )
 def test_a_batch_that_does_not_fit_is_refused(change, words):
     arguments = dict.fromkeys(["hidden", "cos", "sin"], np.ones((4, 16), np.float32))
-    arguments |= {"sequences": [(4, 0, 0, [[1]])], "caches": [(np.zeros((2, 1, 8, 32), np.float16), 0, 0)], "chunk": 8}
-    arguments["output_rows"] = None
+    arguments |= {
+        "sequences": [(4, 0, 0, [[1]], 0, [])],
+        "caches": [(np.zeros((2, 1, 8, 32), np.float16), 0, 0)],
+        "chunk": 8,
+    }
+    arguments |= {"states": [], "output_rows": None}
     program, cpu = attention_program(), native.Cpu("portable", 1)
     assert program.run(cpu, **arguments).shape == (4, 16)
     with pytest.raises((ValueError, IndexError), match=words):
@@ -169,8 +177,8 @@ def test_a_batch_that_does_not_fit_is_refused(change, words):
 @pytest.mark.parametrize(
     "add_step",
     [
-        lambda program, hidden: program.add(native.Program(64).hidden, 1),
-        lambda program, hidden: program.add(native.Program(32).add_register(32), 1),
+        lambda program, hidden: program.add(native.Program(64).hidden, 1, hidden),
+        lambda program, hidden: program.add(native.Program(32).add_register(32), 1, hidden),
         lambda program, hidden: program.norm(hidden, np.ones(16, np.float32), 1e-6, 0, hidden),
         lambda program, hidden: program.linear(hidden, [(native.Matrix("F32", 1, 33, 32), None, hidden)]),
         lambda program, hidden: program.dense(hidden, np.ones((32, 32), np.float32), np.ones(3, np.float32), hidden),
@@ -178,6 +186,16 @@ def test_a_batch_that_does_not_fit_is_refused(change, words):
         lambda program, hidden: program.rotate(hidden.columns(30, 4), native.Pairing.HALVES, 0),
         lambda program, hidden: program.grouped_attention(hidden, hidden.heads(16), hidden, 1, 0, None, hidden),
         lambda program, hidden: program.gate(hidden, hidden.columns(0, 2)),
+        lambda program, hidden: program.multiply(hidden, hidden.columns(0, 2), hidden),
+        lambda program, hidden: program.scale(hidden, ones(2)),
+        lambda program, hidden: program.gated_norm(hidden.heads(16), hidden.heads(8), ones(16), 0, False, True),
+        lambda program, hidden: program.gated_norm(hidden.heads(16), hidden, ones(24), 0, False, True),
+        lambda program, hidden: program.causal_conv([hidden], ones(32 * 9), None, False),
+        lambda program, hidden: program.causal_conv([hidden], ones(65), None, False),
+        lambda program, hidden: program.causal_conv([hidden], ones(64), ones(31), False),
+        lambda program, hidden: program.delta_rule(*[hidden] * 5, ones(1), ones(32), hidden),
+        lambda program, hidden: program.delta_rule(*[hidden] * 4, hidden.columns(0, 1), ones(1), ones(1), hidden),
+        lambda program, hidden: program.selective_scan(*[hidden] * 4, *[ones(1)] * 3, (0, 1), hidden),
     ],
 )
 def test_a_step_that_does_not_fit_is_refused(add_step):
@@ -203,12 +221,12 @@ def test_the_steps_of_experts_must_come_in_order(order, words):
     experts = native.Experts([(native.Matrix("F32", 2, 32, 32),) * 3], native.Gating())
     router, x = native.Router(1, False, True, 1, 1, 1, 1), np.zeros((1, 32), np.float32)
     calls = {
-        "route": lambda: program.route(program.add_register(2), router, None),
-        "route_among_3": lambda: program.route(program.add_register(3), router, None),
+        "route": lambda: program.route(program.add_register(2), router, None, None),
+        "route_among_3": lambda: program.route(program.add_register(3), router, None, None),
         "submit": lambda: program.submit_experts(hidden, experts),
         "wait": lambda: program.wait_experts(hidden),
         "drop": lambda: program.keep_output_rows(program.add_register(1)),
-        "run": lambda: program.run(native.Cpu("portable", 1), x, x, x, [(1, 0, 0, [[]])], [], None, 1),
+        "run": lambda: program.run(native.Cpu("portable", 1), x, x, x, [(1, 0, 0, [[]], 0, [])], [], [], None, 1),
     }
     *accepted, refused = order.split()
     for name in accepted:

@@ -69,14 +69,16 @@ def test_a_native_program_routes_once_for_two_backends(moe):
     program.keep_output_rows(out)
     program.dense(program.hidden, torch.eye(64).numpy(), None, source)
     program.dense(source, router.weight.detach().numpy(), None, logits)
-    program.route(logits, native.Router(router.top_k, False, router.norm_topk_prob, 1, 1, 1, 1), None)
+    program.route(logits, native.Router(router.top_k, False, router.norm_topk_prob, 1, 1, 1, 1), None, None)
     for experts in all_experts(loaded(moe))[:2]:
         program.submit_experts(source, experts.backend.native)
-        program.add(source, 1)  # other steps run meanwhile
+        program.add(source, 1, program.hidden)  # other steps run meanwhile
         program.wait_experts(out)
-        program.add(out, 1)
+        program.add(out, 1, program.hidden)
     no_rope = x[:, :0].numpy()
-    result = program.run(native.Cpu("portable", 2), x.numpy(), no_rope, no_rope, [(7, 0, 0, [[]])], [], None, 3)
+    result = program.run(
+        native.Cpu("portable", 2), x.numpy(), no_rope, no_rope, [(7, 0, 0, [[]], 0, [])], [], [], None, 3
+    )
 
     _, topk_weights, topk_ids = router(x)
     expected = 3 * x + sum(block.experts(x, topk_ids, topk_weights) for block in blocks)

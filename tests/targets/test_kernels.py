@@ -171,3 +171,33 @@ def test_attention(emulated, target, rows, size, spread):
     parts = (torch.tensor(part).double() for part in (queries, keys, values))
     expected = functional.scaled_dot_product_attention(*parts, mask, scale=np.log(2))
     np.testing.assert_allclose(out.reshape(rows, -1), expected, atol=1e-5 * spread**2)
+
+
+@every_foreign_base
+@pytest.mark.parametrize(("tokens", "width"), [(1, 128), (35, 38)])
+def test_the_recurrent_kernels(emulated, target, tokens, width):
+    """One input stands for all of a step's, and its first column for those that are one number."""
+    x, initial, weights = normal(tokens, width), normal(width, width, seed=1), normal(width, 4, seed=2)
+    rows, tail = torch.tensor(x).double(), initial[:, :4].copy()
+
+    def check(call, outs, state):
+        expected = torch.cat([*outs, state.flatten()])
+        np.testing.assert_allclose(emulated(target).call(*call), expected, atol=1e-5 * expected.abs().max())
+
+    inputs = torch.cat([torch.tensor(tail), rows.T], dim=1)
+    convolved = functional.conv1d(inputs[:, 1:], torch.tensor(weights).double()[:, None], groups=width)
+    check(("convolve", width, x, weights, tail), functional.silu(convolved).T, inputs[:, -4:])
+
+    state, outs = torch.tensor(initial).double(), []
+    for row in rows:
+        state, key = state * (-0.1 * functional.softplus(row)).exp()[:, None], row / row.norm()
+        state = state + torch.outer(key, row[0].sigmoid() * (row - key @ state))
+        outs.append(key @ state / width**0.5)
+    check(("apply_delta_rule", width, x, initial), outs, state)
+
+    state, outs = torch.tensor(initial).double(), []
+    for row in rows:
+        dt = functional.softplus(row[0])
+        state = state * (-0.1 * dt).exp() + torch.outer(dt * row, row)
+        outs.append(state @ row + 2 * row)
+    check(("selective_scan", width, x, initial), outs, state)

@@ -13,7 +13,7 @@ from ktransformers.optimize.plan.planner import NodeMemory, Plan
 from ktransformers.optimize.plan.vram import VramBudget
 from ktransformers.optimize.rules.classes import path_of
 from ktransformers.optimize.rules.rule_file import Translation
-from ktransformers.runtime.kv_cache.spec import PagedSpec
+from ktransformers.runtime.kv_cache.spec import CacheSpec
 
 
 def report(plan: Plan) -> dict[str, Any]:
@@ -77,15 +77,17 @@ def _budget(budget: VramBudget | None) -> dict[str, int]:
 def _tiers(plan: Plan) -> list[dict[str, Any]]:
     layers = defaultdict(list)
     for index, obstacle in enumerate(plan.tiers.obstacles):
-        reason = obstacle or _native_reason(plan.tiers.specs[index].paged[0])
+        reason = obstacle or _native_reason(plan.tiers.specs[index])
         layers["modules" if obstacle else "native", reason].append(index)
     return [{"layers": fold(indices), "tier": tier, "reason": reason} for (tier, reason), indices in layers.items()]
 
 
-def _native_reason(spec: PagedSpec) -> str:
-    if spec.device == devices.CPU:
-        return f"every module has a native step; the cache is fp{8 * spec.dtype.itemsize}"
-    return f"every module has a step on {spec.device}; the cache is bf16"
+def _native_reason(spec: CacheSpec) -> str:
+    is_on_cpu = spec.device == devices.CPU
+    reason = "every module has a native step" if is_on_cpu else f"every module has a step on {spec.device}"
+    if spec.paged:
+        return f"{reason}; the cache is " + (f"fp{8 * spec.paged[0].dtype.itemsize}" if is_on_cpu else "bf16")
+    return f"{reason}; it keeps a state of fixed size" if spec.states else reason
 
 
 def _traits(placement: Placement) -> dict[str, Any]:

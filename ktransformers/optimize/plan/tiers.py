@@ -22,12 +22,14 @@ from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec
 from ktransformers.runtime.program import Experts, LatentWeights, Linear, Program, Slice, Unsupported
 from ktransformers.runtime.watch import is_stock
 
+_TORCH_MODULES = (nn.Linear, nn.Conv1d, nn.Identity)  # that stock layers are made of
+
 
 @dataclass(frozen=True)
 class Tiers:
     decoder: str  # its key
     obstacles: tuple[str | None, ...]  # for each layer; None if it runs natively
-    specs: dict[int, CacheSpec]  # of each layer that keeps anything
+    specs: dict[int, CacheSpec]  # of each layer that is native or keeps anything
 
     @property
     def native_specs(self) -> dict[int, CacheSpec]:
@@ -36,7 +38,7 @@ class Tiers:
     @property
     def devices(self) -> dict[int, torch.device]:
         """Of the native layers."""
-        return {index: spec.paged[0].device for index, spec in self.native_specs.items()}
+        return {index: spec.device for index, spec in self.native_specs.items()}
 
 
 def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse: bool) -> Tiers:
@@ -47,7 +49,7 @@ def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse
     is_fp32 = all(each.tensors[0].stored_type in ("F32", "F64") for each in projections if each.tensors)
     obstacles: list[str | None] = []
     for index, layer in enumerate(decoder.layers if isinstance(decoder._modules.get("layers"), nn.ModuleList) else ()):
-        device = placements.get(f"{keys[layer]}.input_layernorm", placements[""]).device
+        device = placements.get(f"{keys[layer]}.{(family_of(decoder) or Family).input_norm}", placements[""]).device
         try:
             family = _native_family(decoder, device, fuse)
             _dry_run(family, decoder, index, device, {module: placements[keys[module]] for module in layer.modules()})
@@ -65,14 +67,17 @@ def _module_specs(model: PreTrainedModel, placements: Mapping[str, Placement]) -
     """As the layers would need them if they ran as modules. A family declares its own, and others are guessed."""
     decoder, config = model.base_model, model.config.get_text_config()
     family, kinds = family_of(decoder), dict(enumerate(getattr(config, "layer_types", None) or ()))
+    attentions = (
+        {getattr(layer, name) for layer in decoder.layers if (name := family.attention_name(layer))} if family else ()
+    )
     declared: dict[int, CacheSpec] = {}
     guessed: dict[int, list[PagedSpec]] = defaultdict(list)
     for key, module in model.named_modules():
         if (index := layer_index(key)) is None:
             continue
         device = placements[key].device
-        if family and key.endswith((".self_attn", ".linear_attn")) and is_stock(module, decoder):
-            with suppress(AttributeError):  # it has a user's module inside or around it
+        if family and module in attentions and is_stock(module, decoder):
+            with suppress(AttributeError, Unsupported):  # it has a user's module inside or around it
                 spec = family.cache_spec(decoder.layers[index]).to(device, compute_dtype(device))
                 # A stock cache may hold every token, whatever the window.
                 declared[index] = replace(spec, paged=tuple(replace(each, window=0) for each in spec.paged))
@@ -118,8 +123,8 @@ def _dry_run(
         family.compose(program, decoder, range(index, index + 1), with_norm=False)
     except AttributeError as error:  # a stock class in the place of another
         raise Unsupported(f"is not built as its family's layers are: {error}", layer) from error
-    if (spec := family.cache_spec(layer)).states or len(spec.paged) != 1:
-        raise Unsupported("native layers keep one paged cache each, and no state")
+    if len((spec := family.cache_spec(layer)).paged) + bool(spec.states) > 1:
+        raise Unsupported("a native layer keeps either one paged cache or states")
 
 
 def _require_unchanged(module: nn.Module, placement: Placement, device: torch.device, decoder: nn.Module) -> None:
@@ -134,7 +139,7 @@ def _require_unchanged(module: nn.Module, placement: Placement, device: torch.de
         raise Unsupported(f"runs as {placement.op}" if placement.op else f"is a {operator.__name__}", module)
     if "forward" in vars(module):
         raise Unsupported("has a forward of its own", module)
-    if not (type(module) is nn.Linear or is_stock(module, decoder) or placement.key.endswith(".act_fn")):
+    if not (type(module) in _TORCH_MODULES or is_stock(module, decoder) or placement.key.endswith((".act_fn", ".act"))):
         raise Unsupported(f"is a {type(module).__name__}", module)
 
 

@@ -21,8 +21,9 @@ from ktransformers.compat import storage_users
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
+from ktransformers.runtime.kv_cache import states
 from ktransformers.runtime.kv_cache.blocks import NO_BLOCK, BlockPool, BlockTable
-from ktransformers.runtime.kv_cache.spec import Group, PagedSpec, blocks_for
+from ktransformers.runtime.kv_cache.spec import CacheSpec, Group, PagedSpec, blocks_for
 
 _SPARE_TOKENS = 256  # at least so many, in a contiguous lease
 _TURNING_BACK = threading.RLock()  # several threads may copy one prompt's cache
@@ -246,7 +247,7 @@ def commit(cache: Cache, specs: Mapping[int, PagedSpec], stop: int) -> None:
 def scratch_cache(specs_by_group: Mapping[Group, Mapping[int, PagedSpec]]) -> Cache:
     """For a call that keeps no cache. Its sliding layers need no more room than they do in any other."""
     cache, windows = DynamicCache(), {i: window for (_, window), specs in specs_by_group.items() for i in specs}
-    for index in range(max(windows) + 1):
+    for index in range(max(windows, default=-1) + 1):
         cache.layers.append(DynamicSlidingWindowLayer(windows[index]) if windows.get(index) else DynamicLayer())
     return cache
 
@@ -267,26 +268,21 @@ def append_latents(
     return layer._loan.lease.read(index, 0, stop)
 
 
-def bind_states(layer: Any, conv_state: torch.Tensor, recurrent_state: torch.Tensor, length: int) -> None:
-    """Makes a stock linear-attention layer, which updates its states in place, keep them in these tensors."""
-    layer.lazy_initialization(conv_states=conv_state, recurrent_states=recurrent_state)
-    layer.conv_states[0], layer.recurrent_states[0] = conv_state, recurrent_state
-    layer.has_previous_state[0] = length > 0
-    if hasattr(layer, "cumulative_length_linear"):  # older versions of transformers do not count
-        layer.cumulative_length_linear.fill_(length)
-
-
-def can_adapt(cache: Any, windows: Mapping[int, int]) -> bool:
+def can_adapt(cache: Any, specs: Mapping[int, CacheSpec]) -> bool:
     """Whether updating those layers of the cache would do no more than `reserve` and `commit` do."""
     if not _only_appends(cache):
         return False
-    if max(windows) >= len(cache.layers) and cache.layer_class_to_replicate is not DynamicLayer:
-        return False
-    return all(
-        type(layer) in _PLAIN or (is_sliding(layer) and layer.sliding_window == windows[index])
-        for index, layer in enumerate(cache.layers)
-        if index in windows
-    )
+    layers = cache.layers
+    for index, spec in specs.items():
+        if index >= len(layers):
+            fits = not spec.states and cache.layer_class_to_replicate is DynamicLayer
+        elif spec.states:
+            fits = states.can_adapt(layers[index])
+        else:
+            fits = all(_holds_window(layers[index], each.window) for each in spec.paged)
+        if not fits:
+            return False
+    return True
 
 
 def is_plain(layer: Any) -> bool:
@@ -318,6 +314,10 @@ def held_bytes(holder: Any) -> int:
 
 def _only_appends(cache: Any) -> bool:
     return isinstance(cache, Cache) and type(cache).update is Cache.update and not cache.offloading
+
+
+def _holds_window(layer: Any, window: int) -> bool:
+    return type(layer) in _PLAIN or (is_sliding(layer) and layer.sliding_window == window)
 
 
 def _forgets(layer: Any) -> bool:

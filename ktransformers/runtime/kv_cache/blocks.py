@@ -212,7 +212,8 @@ class StatePool:
         return slot
 
     def save(self, slot: int) -> dict[CacheId, torch.Tensor]:
-        return {key: state[slot].clone() for key, state in self.states.items()}
+        """In RAM, since no plan has counted snapshots on a GPU."""
+        return {key: state[slot].to(CPU, copy=True) for key, state in self.states.items()}
 
     def release_all(self) -> None:
         self.free = list(reversed(range(self._num_slots)))

@@ -13,7 +13,7 @@ import torch
 from transformers import DynamicCache, PreTrainedConfig
 
 from ktransformers.kernels.devices import CPU
-from ktransformers.runtime.kv_cache import adapter
+from ktransformers.runtime.kv_cache import adapter, states
 from ktransformers.runtime.kv_cache.blocks import NO_BLOCK, BlockPool, BlockTable, StatePool, block_pools
 from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, Capacity, Group
 
@@ -25,6 +25,8 @@ class SequenceCache:
     block_tables: dict[Group, BlockTable]
     state_slot: int | None = None
     stock: Any = None  # for the layers that run as modules
+    states: Mapping[CacheId, torch.Tensor] = field(default_factory=dict)  # of all slots
+    past_slots: list[int] = field(default_factory=list)  # its states from before each of its last tokens
 
     @property
     def full_table(self) -> BlockTable:
@@ -70,16 +72,16 @@ class KVCacheManager:
     ) -> None:
         """A GPU's blocks come from `gpu_pools`, which the model has allocated already."""
         paged = {(layer, n): each for layer, spec in specs.items() for n, each in enumerate(spec.paged)}
-        states = {(layer, n): each for layer, spec in specs.items() for n, each in enumerate(spec.states)}
+        fixed = {(layer, n): each for layer, spec in specs.items() for n, each in enumerate(spec.states)}
         in_ram = {key: spec for key, spec in paged.items() if spec.device == CPU}
         self.pools = {_FULL: BlockPool(_FULL, capacity.num_blocks(0))} | block_pools(in_ram, capacity)
         for group in {spec.group for spec in paged.values()} - self.pools.keys():
             self.pools[group] = gpu_pools[group].lend(capacity.num_blocks(gpu_pools[group].window))
         self.full_pool = self.pools[_FULL]
-        self.state_pool = StatePool(states, capacity.sequences)
+        self.state_pool = StatePool(fixed, capacity.sequences * (1 + capacity.past_states))
         self.has_windows = any(pool.window for pool in self.pools.values())
-        self.needs_snapshots = bool(states or stock.changing)
-        self._stock = stock
+        self.needs_snapshots = bool(fixed or stock.changing)
+        self._stock, self._specs, self._most_past = stock, specs, capacity.past_states
 
     def reset(self) -> None:
         """Takes everything back, whatever state the sequences are in."""
@@ -111,29 +113,48 @@ class KVCacheManager:
             if not table.pool.window:
                 table.allocate(start, stop)
 
+    def keep_past(self, sequence: SequenceCache, tokens: int) -> list[int]:
+        """The `past_slots` of its next batch entry, so that as many of that one's last tokens can be rolled back."""
+        if tokens > self._most_past:
+            raise ValueError(f"the cache has room for {self._most_past} past states of a sequence, and not {tokens}")
+        if tokens and self._stock.config is not None:
+            raise ValueError("only a model whose layers are all native can be rolled back")
+        self.state_pool.free += sequence.past_slots
+        sequence.past_slots = [self.state_pool.free.pop() for _ in range(tokens if sequence.states else 0)]
+        return sequence.past_slots
+
+    def roll_back(self, sequence: SequenceCache, tokens: int) -> None:
+        """Ends a step for which `keep_past` was called, and undoes its last tokens, if any. Nothing is copied."""
+        past = sequence.past_slots
+        if sequence.state_slot is not None and tokens:
+            if not 0 < tokens <= len(past):
+                raise ValueError(f"a recurrent state cannot go back {tokens} tokens, since {len(past)} were kept")
+            sequence.state_slot, past[-tokens] = past[-tokens], sequence.state_slot
+        self.keep_past(sequence, 0)
+
     def snapshot(self, sequence: SequenceCache) -> Snapshot:
-        states = {} if sequence.state_slot is None else self.state_pool.save(sequence.state_slot)
+        saved = {} if sequence.state_slot is None else self.state_pool.save(sequence.state_slot)
         layers = {index: _copy(sequence.stock.layers[index]) for index in self._stock.changing}
-        return Snapshot(states, layers, adapter.held_bytes([states, layers]))
+        return Snapshot(saved, layers, adapter.held_bytes([saved, layers]))
 
     def retire(self, sequence: SequenceCache, length: int) -> None:
         """It can only be forked from now on, and keeps just the blocks up to that length. Its states are freed."""
         for table in sequence.block_tables.values():
             table.truncate(length)
         if sequence.state_slot is not None:
-            self.state_pool.free.append(sequence.state_slot)
-            sequence.state_slot = None
+            self.state_pool.free += [sequence.state_slot, *sequence.past_slots]
+            sequence.state_slot, sequence.past_slots = None, []
         for index in self._stock.changing:
             sequence.stock.layers[index] = None
 
     def _open(self, tables: dict[Group, BlockTable], length: int, snapshot: Snapshot | None) -> SequenceCache:
-        config, states = self._stock.config, self.state_pool.states
-        sequence = SequenceCache(tables, stock=None if config is None else DynamicCache(config=config))
-        if states:
+        config, pooled = self._stock.config, self.state_pool.states
+        sequence = SequenceCache(tables, stock=None if config is None else DynamicCache(config=config), states=pooled)
+        if pooled:
             slot = sequence.state_slot = self.state_pool.take(snapshot.states if snapshot else {})
-            for layer in {layer for layer, _ in states} if sequence.stock is not None else ():
-                conv, recurrent = (states[layer, number][slot : slot + 1] for number in range(2))
-                adapter.bind_states(sequence.stock.layers[layer], conv, recurrent, length)
+            for layer in {layer for layer, _ in pooled} if sequence.stock is not None else ():
+                own = [pooled[layer, number][slot : slot + 1] for number in range(len(self._specs[layer].states))]
+                states.bind(sequence.stock.layers[layer], own, length)
         return sequence
 
 

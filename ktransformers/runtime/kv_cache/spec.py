@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
+from transformers import PreTrainedConfig
 
-from ktransformers.kernels.devices import CPU
+from ktransformers.kernels.devices import CPU, compute_dtype
 from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 
 CacheId = tuple[int, int]  # a layer's index, and the number of a cache or a state in its spec
@@ -71,16 +72,19 @@ class StateSpec:
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """Of one layer. If it runs as a stock recurrent module, its states are the convolution's and the recurrent one."""
+    """Of one layer, which may keep nothing. Its states are its convolution's, and then perhaps a recurrent one."""
 
     paged: tuple[PagedSpec, ...] = ()
     states: tuple[StateSpec, ...] = ()
+    device: torch.device = CPU  # where the layer runs
 
     def to(self, device: torch.device, kv_dtype: torch.dtype) -> "CacheSpec":
         """A family declares the shapes. The plan decides where they lie, and how precise the keys and values are."""
+        state_dtypes = compute_dtype(device), torch.float32  # a recurrent state would pile up its rounding
         return CacheSpec(
             tuple(replace(each, device=device, dtype=kv_dtype) for each in self.paged),
-            tuple(replace(each, device=device) for each in self.states),
+            tuple(StateSpec(each.shape, dtype, device) for each, dtype in zip(self.states, state_dtypes, strict=False)),
+            device,
         )
 
 
@@ -91,6 +95,7 @@ class Capacity:
     tokens: int  # of all sequences together
     sequences: int = MAX_RUNNING  # that run at once
     step_tokens: int = GPU_STEP_TOKENS  # that one step may prefill
+    past_states: int = 0  # the tokens that each running sequence can roll back
 
     def num_blocks(self, window: int) -> int:
         """A sliding group needs each running sequence's window, the tokens of one step, and some checkpoints."""
@@ -104,6 +109,12 @@ class Capacity:
         for spec in specs:
             sizes[spec.device] += self.num_blocks(spec.window) * BLOCK_SIZE * spec.token_bytes
         return sizes
+
+
+def has_keys(config: PreTrainedConfig, layer: int) -> bool:
+    """Whether the layer has attention with keys and values, whoever's module runs it."""
+    kinds = getattr(config, "layer_types", None)
+    return not kinds or kinds[layer] not in ("linear_attention", "conv", "moe", "mlp")
 
 
 def blocks_for(tokens: int) -> int:

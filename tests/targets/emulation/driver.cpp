@@ -145,6 +145,57 @@ Floats attend(const Target& target) {
   return sums;
 }
 
+// Each of these three takes one head, and returns its results followed by its state.
+Floats convolve(const Target& target) {
+  const int channels = scalar();
+  Floats values = array<float>(), weights = array<float>(), state = array<float>();
+  target.convolve({{values.data(), channels},
+                   weights.data(),
+                   nullptr,
+                   state.data(),
+                   std::ssize(values) / channels,
+                   channels,
+                   static_cast<int>(weights.size() / channels),
+                   true});
+  values.insert(values.end(), state.begin(), state.end());
+  return values;
+}
+
+Floats apply_delta_rule(const Target& target) {
+  const int width = scalar();
+  Floats x = array<float>(), state = array<float>(), out(x.size()), zeros(width);
+  Floats scratch(width * (width + kDeltaColumns + 4 * kDeltaTokens));
+  const TokenRows in{x.data(), width};
+  target.apply_delta_rule({in,
+                           in,
+                           in,
+                           in,
+                           in,
+                           {out.data(), width},
+                           state.data(),
+                           width,
+                           nullptr,
+                           zeros.data(),
+                           scratch.data(),
+                           std::ssize(x) / width,
+                           width,
+                           width,
+                           0.1f,
+                           true});
+  out.insert(out.end(), state.begin(), state.end());
+  return out;
+}
+
+Floats selective_scan(const Target& target) {
+  const int width = scalar();
+  Floats x = array<float>(), state = array<float>(), out(x.size());
+  const TokenRows in{x.data(), width};
+  target.selective_scan(
+      {in, in, in, in, {out.data(), width}, state.data(), std::ssize(x) / width, width, width, 0, 0, 1e9f, 0.1f, 2});
+  out.insert(out.end(), state.begin(), state.end());
+  return out;
+}
+
 const std::map<std::string, Floats (*)(const Target&)> kCalls = {
     {"install_codebook", install_codebook},
     {"multiply", multiply},
@@ -154,6 +205,9 @@ const std::map<std::string, Floats (*)(const Target&)> kCalls = {
     {"through_halves", through_halves},
     {"multiply_dense", multiply_dense},
     {"attend", attend},
+    {"convolve", convolve},
+    {"apply_delta_rule", apply_delta_rule},
+    {"selective_scan", selective_scan},
 };
 
 }  // namespace

@@ -1,0 +1,141 @@
+"""Recurrent states inside a stock `DynamicCache`.
+
+Native steps work in the stock layer's own tensors, with each row of the batch as a slot. So beam search, copies and
+layers that run as modules need no support here.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+from transformers import Cache
+from transformers.cache_utils import LinearAttentionLayer
+
+from ktransformers.errors import InputError, KTransformersError
+from ktransformers.runtime.kv_cache.spec import CacheId, StateSpec
+
+LayerStates = Mapping[int, Sequence[StateSpec]]  # the convolution's, and perhaps a recurrent one
+
+
+class RecordingLayer(LinearAttentionLayer):  # type: ignore[misc]
+    """One that records its past. The stock `crop` would go back further than that, and leave a wrong state."""
+
+    def crop(self, tokens_to_remove: int) -> None:
+        kept = max(0, self.conv_states[0].shape[-1] - self.conv_kernel_size[0])
+        if self.is_recurrent_states_initialized[0]:
+            kept = min(kept, len(_history(self)))
+        if self.record_past and -tokens_to_remove > kept:
+            raise InputError(
+                f"the cache cannot go back {-int(tokens_to_remove)} tokens, since its recurrent layers have kept their "
+                f"states for {kept}. Ask for more with activate_past_recording(recurrent_states_to_keep=...), which "
+                "needs a recent transformers, before the call that adds the tokens."
+            )
+        super().crop(tokens_to_remove)
+
+
+class Slots:
+    """The states of some layers, for one call that adds `new` tokens to each sequence of a cache, or of none."""
+
+    def __init__(self, cache: Cache | None, specs: LayerStates, sequences: int, cached: int, new: int) -> None:
+        self._layers = {index: LinearAttentionLayer() if cache is None else cache.layers[index] for index in specs}
+        self._sequences, self._new = sequences, new
+        self._num_past = max((_states_to_keep(layer, specs[i], new) for i, layer in self._layers.items()), default=0)
+        self.states: dict[CacheId, torch.Tensor] = {}
+        for index, layer in self._layers.items():
+            _check_length(layer, cached)
+            for number, spec in enumerate(specs[index]):
+                self.states[index, number] = self._slots_of(layer, number, spec)
+
+    def past_slots(self, sequence: int) -> range:
+        """The sequence's own slot is its row of the batch."""
+        return range(self._sequences + sequence, self._sequences * (1 + self._num_past), self._sequences)
+
+    def commit(self) -> None:
+        """Leaves the layers as their stock modules would have."""
+        for index, layer in self._layers.items():
+            if self._num_past:
+                self._record(layer, self.states[index, 0], self.states.get((index, 1)))
+            layer.has_previous_state[0] = True
+            if (length := _length(layer)) is not None:
+                length.add_(self._new)
+
+    def _slots_of(self, layer: Any, number: int, spec: StateSpec) -> torch.Tensor:
+        held, shape = layer.recurrent_states if number else layer.conv_states, (self._sequences, *spec.shape)
+        if held[0] is None or not layer.has_previous_state[0]:
+            _initialize(layer, number, torch.zeros(shape, dtype=spec.dtype, device=spec.device))
+        state = held[0]
+        if number == 0 and state.ndim == 3 and layer.conv_kernel_size[0] == shape[-1] != state.shape[-1]:
+            state = functional.pad(state, (shape[-1] - state.shape[-1], 0))  # a recording has any number of inputs
+        if state.shape != shape:
+            raise InputError(
+                f"the cache is from another model or batch: it holds a state of {list(state.shape)}, "
+                f"where {list(shape)} would fit."
+            )
+        if self._num_past:
+            slots = torch.zeros((len(state) * (1 + self._num_past), *spec.shape), dtype=spec.dtype, device=spec.device)
+            slots[: len(state)] = state
+            return slots
+        held[0] = state.to(spec.device, spec.dtype).contiguous()
+        return held[0]
+
+    def _record(self, layer: Any, conv: torch.Tensor, recurrent: torch.Tensor | None) -> None:
+        """A stock recording is all the convolution's inputs, and the recurrent state from before each token."""
+        now, *past = conv.split(self._sequences)
+        is_unbroken = self._num_past == self._new
+        before = past[0]
+        if is_unbroken and layer.conv_states[0].shape[-1] > before.shape[-1]:
+            before = layer.conv_states[0].to(before)
+        layer.conv_states[0] = torch.cat([before, *(each[..., -1:] for each in (*past[1:], now))], dim=-1)
+        if recurrent is not None:
+            layer.recurrent_states[0], *past = recurrent.split(self._sequences)
+            history = _history(layer)
+            history[:] = [*history, *past] if is_unbroken else past
+        if layer.record_past:
+            layer.__class__ = RecordingLayer
+
+
+def can_adapt(layer: Any) -> bool:
+    return type(layer) in (LinearAttentionLayer, RecordingLayer) and layer.number_of_states == 1
+
+
+def bind(layer: Any, states: Sequence[torch.Tensor], length: int) -> None:
+    """Makes a stock layer keep its states in these tensors. Its module updates them in place."""
+    for number, state in enumerate(states):
+        _initialize(layer, number, state)
+    layer.has_previous_state[0] = length > 0
+    if (counted := _length(layer)) is not None:
+        counted.fill_(length)
+
+
+def _initialize(layer: Any, number: int, state: torch.Tensor) -> None:
+    name, length = "recurrent_states" if number else "conv_states", _length(layer)
+    layer.lazy_initialization(**{name: state})
+    getattr(layer, name)[0] = state
+    if length is not None:
+        layer.cumulative_length_linear = length  # that has moved it to the GPU, where each reading would wait
+
+
+def _check_length(layer: Any, cached: int) -> None:
+    length = _length(layer)
+    if layer.has_previous_state[0] != (cached > 0) or (length is not None and length.is_cpu and int(length) != cached):
+        raise KTransformersError(
+            f"the cache holds {cached} tokens, but its recurrent states are of another number. "
+            "It is another model's, or a call with it failed."
+        )
+
+
+def _states_to_keep(layer: Any, specs: Sequence[StateSpec], new: int) -> int:
+    """Unless it is told how many, a stock layer can undo one token, or all if it has only a convolution."""
+    if not layer.record_past:
+        return 0
+    return min(new, getattr(layer, "recurrent_states_to_keep", 0) or (new if len(specs) == 1 else 1))
+
+
+# Older versions of transformers have neither of these.
+def _length(layer: Any) -> torch.Tensor | None:
+    return getattr(layer, "cumulative_length_linear", None)
+
+
+def _history(layer: Any) -> list[torch.Tensor]:
+    return getattr(layer, "recurrent_states_history", {0: []})[0]
