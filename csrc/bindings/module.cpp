@@ -146,14 +146,6 @@ Array<float> run_experts(const Cpu& cpu, const ExpertsBackend& experts, const Ar
   return out;
 }
 
-template <class G>
-G make_gating(float alpha, float cubic, float gate_limit, float activated_limit, float up_limit, float up_offset,
-              float gate_floor) {
-  G gating{alpha, cubic, gate_limit, activated_limit, up_limit, up_offset};
-  if constexpr (requires { gating.gate_floor; }) gating.gate_floor = gate_floor;
-  return gating;
-}
-
 void bind_weights(py::module_& module) {
   module.def("tile_columns", [] {
     py::dict columns;
@@ -191,9 +183,9 @@ void bind_weights(py::module_& module) {
 
   constexpr Gating kSilu;
   py::class_<Gating>(module, "Gating")
-      .def(py::init(&make_gating<Gating>), "alpha"_a = kSilu.alpha, "cubic"_a = kSilu.cubic,
-           "gate_limit"_a = kSilu.gate_limit, "activated_limit"_a = kSilu.activated_limit,
-           "up_limit"_a = kSilu.up_limit, "up_offset"_a = kSilu.up_offset, "gate_floor"_a = -kSilu.gate_limit);
+      .def(py::init<float, float, float, float, float, float, float>(), "alpha"_a = kSilu.alpha,
+           "cubic"_a = kSilu.cubic, "gate_limit"_a = kSilu.gate_limit, "activated_limit"_a = kSilu.activated_limit,
+           "up_limit"_a = kSilu.up_limit, "up_offset"_a = kSilu.up_offset, "gate_floor"_a = kSilu.gate_floor);
 
   py::class_<ExpertsBackend, std::shared_ptr<ExpertsBackend>>(module, "ExpertsBackend")
       .def_property_readonly("count", &ExpertsBackend::count);

@@ -3,15 +3,18 @@
 import json
 import shutil
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from ktransformers import KTransformersError, optimize_and_load_gguf
+from ktransformers.operators.experts import KTransformersExperts
 from tests.gpu.support import rig
 from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
-from tests.support import blocks, families, tiny, topologies
+from tests.support import blocks, families, llama4, tiny, topologies
 from tests.support.deferral import deferring
+from tests.support.family_cases import nemotron_h
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, Mxfp4, quantized
 from tests.weights.test_quantized_models import KIMI, WIDER, experts_only
 
@@ -27,7 +30,7 @@ GGUF_TYPES = [kind for kind in blocks.TYPES if not kind.startswith(("INT", "FP8"
 
 
 def gpu_ids(model):
-    return [layer.mlp.experts.backend.gpu_ids for layer in model.model.layers]
+    return [module.backend.gpu_ids for module in model.modules() if isinstance(module, KTransformersExperts)]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +42,7 @@ def check_every_share(load, reference, count, launched):
     """None, one, some and all on the GPU, below and above the threshold for streaming."""
     for kept in (0, 1, count // 2, count):
         model = load(device="cuda", gpu_experts=kept, gpu_prefill_threshold=9)
-        assert gpu_ids(model) == [list(range(kept))] * len(model.model.layers)
+        assert {tuple(ids) for ids in gpu_ids(model)} == {tuple(range(kept))}
         launched.clear()
         assert_matches(model, reference, (9, 5, 1, 1, 1))
         assert ("post_kernel" in launched) == (kept < count)
@@ -71,6 +74,29 @@ def test_any_split_of_a_gguf_files_experts_gives_the_same_logits(kind, tmp_path,
 @pytest.mark.full
 def test_biases_and_clamped_activations(tmp_path, launched):
     saved = quantized(tiny.saved("gpt_oss", tmp_path / "float", **SMALL), tmp_path / "mxfp4", experts_only(Mxfp4()))
+    check_every_share(lambda **options: loaded(saved, **options), saved.stock, 8, launched)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("latent", [None, 160])
+def test_experts_without_a_gate_at_odd_widths(latent, tmp_path, launched):
+    """From 256 columns on, a decode step splits them among several programs."""
+    sizes = {"hidden_size": 288, "moe_latent_size": latent, "moe_intermediate_size": 96, "n_routed_experts": 4}
+    stock = tiny.stock(families.config("nemotron_h", **sizes | nemotron_h.layers("*E")))
+    contents = families.contents(stock)
+    for name, kind in {"blk.1.ffn_up_exps.weight": "Q5_0", "blk.1.ffn_down_exps.weight": "Q8_0"}.items():
+        contents.tensors[name] = (kind, gguf.quantize(contents.tensors[name].numpy(), gguf.GGMLQuantizationType[kind]))
+    path = contents.write(tmp_path / "model.gguf")
+
+    def load(rules=None, **options):
+        return optimize_and_load_gguf(tiny.empty(stock.config), rules, path, **options)
+
+    check_every_share(load, load("reference", device="cpu"), 4, launched)
+
+
+@pytest.mark.full
+def test_llama4s_experts(tmp_path, launched):
+    saved = llama4.quantized_by_expert(llama4.saved(tmp_path / "float"), tmp_path / "fp8", llama4.FP8)
     check_every_share(lambda **options: loaded(saved, **options), saved.stock, 8, launched)
 
 
@@ -123,7 +149,6 @@ def test_any_split_of_quantized_slices_gives_the_same_logits(name, tmp_path, mon
     check_every_share(lambda **options: loaded(saved, **options), saved.stock, 8, launched)
 
 
-@pytest.mark.full
 @pytest.mark.full
 def test_a_profile_chooses_the_experts(qwen, tmp_path):
     counts = {"model.layers.0.mlp.experts": [1, 9, 0, 0, 5, 0, 0, 0], "model.layers.1.mlp.experts": [0] * 7 + [1]}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from ktransformers.kernels.cpu import native
@@ -28,7 +29,7 @@ class Stored(LazyTensor):
 
 
 class Layer:
-    def __init__(self, kinds, width=512, activation="silu", gpt_oss=False):
+    def __init__(self, kinds, width=512, activation="silu", gpt_oss=False, has_gate=True):
         self.gate, self.up = Stored(kinds[0], width, HIDDEN, 1), Stored(kinds[1], width, HIDDEN, 2)
         self.down = Stored(kinds[2], HIDDEN, width, 3)
         sizes = {"hidden_size": HIDDEN, "experts_implementation": "eager"}
@@ -41,6 +42,10 @@ class Layer:
             self.stock.down_proj.data = self.down.values.mT
             self.stock.gate_up_proj_bias.data.normal_(std=0.3)
             self.stock.down_proj_bias.data.normal_(std=0.3)
+        elif not has_gate:
+            sizes |= {"n_routed_experts": EXPERTS, "moe_intermediate_size": width, "mlp_hidden_act": activation}
+            self.stock = NemotronHExperts(tiny.config("nemotron_h", **sizes))
+            self.stock.up_proj.data, self.stock.down_proj.data = self.up.values, self.down.values
         else:
             sizes |= {"num_local_experts": EXPERTS, "moe_intermediate_size": width, "hidden_act": activation}
             self.stock = Qwen3MoeExperts(tiny.config("qwen3_moe", **sizes))
@@ -55,7 +60,8 @@ class Layer:
         )
 
     def on(self, cpu, use_kernels=True):
-        matrices = pack_experts(cpu, [self.gate, self.up, self.down], lambda _: None)
+        projections = [self.gate, self.up, self.down] if self.stock.has_gate else [self.up, self.down]
+        matrices = pack_experts(cpu, projections, lambda _: None)
         return cpu_backend(self.stock, matrices, use_kernels)
 
 
@@ -118,7 +124,11 @@ def test_slices_are_block_aligned_in_pages_of_their_own_and_change_only_rounding
         ({"gpt_oss": True}, True),
         ({"activation": "gelu_pytorch_tanh"}, True),
         ({"activation": "gelu"}, False),
-        ({"activation": "relu"}, False),
+        ({"activation": "relu"}, True),
+        ({"activation": "relu2"}, False),
+        ({"activation": "relu2", "has_gate": False}, True),
+        ({"activation": "silu", "has_gate": False}, True),
+        ({"activation": "gelu", "has_gate": False}, False),
     ],
 )
 def test_activations_and_biases(isa, slices, options, is_fused):
@@ -128,6 +138,30 @@ def test_activations_and_biases(isa, slices, options, is_fused):
     hidden, ids, weights = batch(30)
     hidden *= torch.logspace(-2, 3, 30)[:, None]
     assert worst_error(ours(hidden, ids, weights), layer.stock(hidden, ids, weights)) < 1e-4
+
+
+@pytest.mark.parametrize("isa", blocks.ISAS)
+@pytest.mark.parametrize("slices", [1, 3])
+def test_quantized_experts_without_a_gate(isa, slices):
+    layer = Layer(["F32", "Q5_0", "Q8_0"], width=160, activation="relu2", has_gate=False)
+    ours, inputs = layer.ours(isa, slices=slices), batch(150)
+    assert worst_error(whole := ours(*inputs), layer.stock(*inputs)) < 0.025
+    assert torch.equal(layer.ours(isa, 3, slices)(*(tensor[:1] for tensor in inputs)), whole[:1])
+
+
+def test_the_biases_of_experts_without_a_gate():
+    layer, inputs = Layer(["F32"] * 3, width=100, activation="relu2", has_gate=False), batch(9)
+    layer.stock.has_bias = True  # no stock module has both, so the torch op is the reference
+    layer.stock.up_proj_bias, layer.stock.down_proj_bias = torch.randn(EXPERTS, 100), torch.randn(EXPERTS, HIDDEN)
+    assert worst_error(layer.ours(slices=3)(*inputs), layer.ours(use_kernels=False)(*inputs)) < 1e-5
+
+
+def test_all_slices_or_none_have_a_gate():
+    square = native.Matrix("F32", 2, 32, 32)
+    with pytest.raises(ValueError, match="a projection is missing"):
+        native.Experts([(square, square, square), (None, square, square)], native.Gating())
+    with pytest.raises(ValueError, match="cannot have a gate bias"):
+        native.Experts([(None, square, square)], native.Gating(), gate_bias=np.zeros(64, np.float32))
 
 
 @pytest.mark.parametrize("gpt_oss", [False, True])
