@@ -205,7 +205,7 @@ def test_gated_norm(gpu, stock, activation, norm_before_gate):
         RmsNorm(stock.weight.normal_().to(gpu.device), 0.02, 0),
     )
     view, whole = part_of_wider(x, gpu)
-    apply_gate(gpu, view, part_of_wider(gate, gpu)[0], activation, norm, norm_before_gate)
+    apply_gate(gpu, view, part_of_wider(gate, gpu)[0], view, activation, norm, norm_before_gate)
     expected = stock(x.view(-1, len(stock.weight)), gate.view(-1, len(stock.weight)))
     torch.testing.assert_close(view.cpu(), expected.view_as(x))
     assert (whole[..., :8] == 7).all() and (whole[..., -8:] == 7).all()
@@ -215,14 +215,14 @@ def test_gated_norm(gpu, stock, activation, norm_before_gate):
 @pytest.mark.parametrize("activation", ["identity", "sigmoid"])
 def test_a_gate_for_each_value_or_head_or_token(gpu, shape, activation):
     x, gate = torch.randn(3, 4, 24), torch.randn(3, *shape)
-    view, _ = part_of_wider(x, gpu)
-    apply_gate(gpu, view, part_of_wider(gate, gpu)[0], activation)
-    torch.testing.assert_close(view.cpu(), x * (gate.sigmoid() if activation == "sigmoid" else gate))
+    out = torch.empty(3, 4, 24, device=gpu.device)
+    apply_gate(gpu, part_of_wider(x, gpu)[0], part_of_wider(gate, gpu)[0], out, activation)
+    torch.testing.assert_close(out.cpu(), x * (gate.sigmoid() if activation == "sigmoid" else gate))
 
 
 @pytest.mark.parametrize(("kind", "heads", "width"), [("Q4_K", 4, 128), ("Q4_0", 4, 24), ("INT4_G64", 2, 192)])
 def test_the_gate_writes_what_the_shuffle_would(gpu, kind, heads, width):
     layout = Multiplier(gpu, kind, 1, 16, heads * width).layout
     (x, gate), shuffled = torch.randn(2, 3, heads, width).bfloat16().to(gpu.device), layout.empty(3)
-    apply_gate(gpu, x, gate, "silu", RmsNorm(torch.randn(width).to(gpu.device), 1e-6, 0.0), True, shuffled)
+    apply_gate(gpu, x, gate, x, "silu", RmsNorm(torch.randn(width).to(gpu.device), 1e-6, 0.0), True, shuffled)
     assert_shuffled(layout, shuffled, x.flatten(1))

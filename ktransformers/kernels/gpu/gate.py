@@ -1,4 +1,4 @@
-"""Multiplies values by a gate, in place. In the gated norm of recurrent layers, each head gets an RMSNorm too."""
+"""Multiplies values by a gate. In the gated norm of recurrent layers, each head gets an RMSNorm too."""
 
 from typing import Literal
 
@@ -18,12 +18,13 @@ def apply_gate(
     gpu: Gpu,
     values: torch.Tensor,
     gate: torch.Tensor,
+    out: torch.Tensor,
     activation: GateActivation,
     norm: RmsNorm | None = None,
     norm_before_gate: bool = True,
     shuffled: Inputs | None = None,
 ) -> None:
-    """Both are [tokens, heads, width], each with heads of its own. Neighbouring values may share a column of `gate`.
+    """All are [tokens, heads, width], and `out` may be an input. Neighbouring values may share a column of `gate`.
 
     The norm has weights for one head or for all. `shuffled` gets the result too, and must take blocks of a head.
     """
@@ -32,7 +33,7 @@ def apply_gate(
     gpu.launch(
         _gate_kernel,
         (tokens, heads),
-        *(view_of(values), view_of(gate), norm, shuffled),
+        *(view_of(values), view_of(gate), view_of(out), norm, shuffled),
         ACTIVATION=activation,
         WEIGHTS=norm.weights.numel() if norm else 0,
         NORM_BEFORE_GATE=norm_before_gate,
@@ -46,6 +47,7 @@ def apply_gate(
 def _gate_kernel(
     source: tl.tuple,
     gate: tl.tuple,
+    out: tl.tuple,
     norm: tl.tuple,
     shuffled: tl.tuple,
     ACTIVATION: tl.constexpr,
@@ -67,7 +69,7 @@ def _gate_kernel(
         normed = values if NORM_BEFORE_GATE else result
         result *= tl.rsqrt(tl.sum(normed * normed) / source.WIDTH + norm.epsilon)
         result *= norm.offset + load_floats(norm.weights + column % WEIGHTS, is_inside)
-    tl.debug_barrier()  # in a narrow head, several threads read the value that one of them writes
-    tl.store(places(source, token, column), result, is_inside)
+    tl.debug_barrier()  # in place and in a narrow head, several threads read the value that one of them writes
+    tl.store(places(out, token, column), result, is_inside)
     if SHUFFLES:
         store_inputs(shuffled, token, True, first, first + source.WIDTH, result[None, :])

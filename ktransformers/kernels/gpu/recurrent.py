@@ -57,8 +57,8 @@ def selective_scan(
     state: State,
     out: torch.Tensor,
 ) -> None:
-    """A slot is [heads, head width, state size]."""
-    (_, heads, width), (_, groups, size) = xbc[0].shape, xbc[1].shape
+    """A slot is [heads, head width, state size]. Only B, C and `out` must be split into their own heads."""
+    (_, heads, width), (_, groups, size) = out.shape, xbc[1].shape
     whole, part = _tile(size, width)
     gpu.launch(
         _selective_scan_kernel,
@@ -138,7 +138,7 @@ def _selective_scan_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """The grid is (blocks of a head's columns of x, heads, sequences)."""
-    WIDTH: tl.constexpr = inputs[0].WIDTH
+    WIDTH: tl.constexpr = out.WIDTH
     SIZE: tl.constexpr = inputs[1].WIDTH
     start, first_past, stop, spare_stop, slot = span_of(state, tl.program_id(2))
     if start >= stop:

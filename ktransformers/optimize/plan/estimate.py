@@ -6,9 +6,12 @@ from transformers import PreTrainedModel
 
 from ktransformers.families.routing import active_experts
 from ktransformers.kernels.devices import CPU
+from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import count_experts
 from ktransformers.optimize.plan import step_time
 from ktransformers.optimize.plan.planner import Plan
+
+_MLP_NAMES = (".mlp", ".feed_forward", ".experts", ".down_proj")  # a layer of Nemotron-H may have none of them
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,14 @@ def estimate_decode(model: PreTrainedModel, plan: Plan, ram_bandwidth: float | N
         if key not in hybrid_keys:
             placement = plan.placements[key]
             sizes[placement.device] += placement.bytes * (active_experts(model.config) or count) // count
+    for state in (state for spec in plan.tiers.specs.values() for state in spec.states):
+        sizes[state.device] += 2 * state.slot_bytes  # it is read and written
     for device, size in (+sizes).items():
         seconds["ram" if device == CPU else "vram"] += size / bandwidths[device]
 
-    caches = (spec.paged[0] for spec in plan.tiers.native_specs.values() if spec.paged[0].device != CPU)
-    launches = sum(step_time.ASSUMED_MLA_LAUNCHES if it.is_latent else step_time.ASSUMED_GQA_LAUNCHES for it in caches)
+    with_mlp = {layer_index(key) for key in plan.placements if key.endswith(_MLP_NAMES)}
+    on_gpus = {index: spec for index, spec in plan.tiers.native_specs.items() if spec.device != CPU}
+    launches = sum(step_time.assumed_launches(spec, index in with_mlp) for index, spec in on_gpus.items())
     seconds["launches"] = launches * step_time.ASSUMED_LAUNCH_SECONDS
     seconds["python"] = step_time.ASSUMED_PYTHON_SECONDS
 

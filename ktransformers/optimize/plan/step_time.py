@@ -22,11 +22,12 @@ from ktransformers.kernels.cpu import native
 from ktransformers.kernels.devices import gpu_at
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.placement import Placement
+from ktransformers.runtime.kv_cache.spec import CacheSpec
 
 # No GPU has confirmed these. `plan` prints those that its estimate uses.
 ASSUMED_HANDOFF_SECONDS = 50e-6  # to the CPU and back, without the experts' own time
 ASSUMED_LAUNCH_SECONDS = 2.5e-6  # of a kernel in a CUDA graph, without its reading
-ASSUMED_GQA_LAUNCHES, ASSUMED_MLA_LAUNCHES = 12, 18  # in a layer
+_GQA_LAUNCHES, _MLA_LAUNCHES, _RECURRENT_LAUNCHES, _MLP_LAUNCHES = 7, 13, 8, 5  # of the parts of a layer
 ASSUMED_VRAM_EFFICIENCY = 0.75  # the share of the card's peak bandwidth that our kernels reach
 _ASSUMED_VRAM_PEAK = 500e9  # of a card whose driver reports none
 ASSUMED_PYTHON_SECONDS = 1.7e-3  # of `generate`, for each token
@@ -43,6 +44,12 @@ def assumed_ram_bandwidth(cpu: native.Cpu) -> float:
 
 def assumed_vram_bandwidth(device: torch.device) -> float:
     return ASSUMED_VRAM_EFFICIENCY * (gpu_at(device).memory_bandwidth or _ASSUMED_VRAM_PEAK)
+
+
+def assumed_launches(spec: CacheSpec, has_mlp: bool) -> int:
+    """Of a native layer on a GPU."""
+    attention = sum(_MLA_LAUNCHES if each.is_latent else _GQA_LAUNCHES for each in spec.paged)
+    return attention + bool(spec.states) * _RECURRENT_LAUNCHES + has_mlp * _MLP_LAUNCHES
 
 
 def dense_bytes(model: PreTrainedModel, placements: Mapping[str, Placement]) -> Counter[torch.device]:

@@ -25,7 +25,7 @@ from ktransformers.optimize.plan.hybrid_layers import USUAL_TOP_K, HybridLayer
 from ktransformers.optimize.plan.knapsack import choose_counts
 from ktransformers.optimize.plan.placement import Placement, is_mostly_floats
 from ktransformers.runtime.gpu_resources import GpuSetup
-from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, CacheSpec, Capacity
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_RUNNING, CacheSpec, Capacity
 from ktransformers.runtime.rope import context_limit
 
 RESERVE = 1 << 30  # for the kernels' code, graphs, libraries' workspaces and the allocator's slack
@@ -101,11 +101,13 @@ class VramPlanner:
         self.layer_bytes: Counter[int | None] = Counter()  # of weights; under None, of those outside the layers
         for placement in self._placements:
             self.layer_bytes[layer_index(placement.key)] += placement.bytes
-        widths = {"hidden": 8 * self._hidden_size}  # a token's activations, which the layers share
+        widths = {("hidden", 0): 8 * self._hidden_size}  # a token's activations, which the layers share
         for key, module in model.named_modules():
             if layer_index(key) is not None and device in (placements[key].device, placements[key].gpu):
                 name = key.rpartition(".")[2]
-                widths[name] = max(widths.get(name, 0), _working_width(name, module, placements[key], config))
+                width = _working_width(name, module, placements[key], config)
+                kind = name, width if ".self_attn." in key else 0  # heads that differ by layer have their own registers
+                widths[kind] = max(widths.get(kind, 0), width)
         self._token_working_bytes = 2 * sum(widths.values())
 
     def best_budget(self, ram_shortage: int = 0) -> VramBudget:
@@ -161,7 +163,10 @@ class VramPlanner:
         return (self.budget(context, chunk, 0) for context in self._contexts for chunk in _CHUNKS)
 
     def cache_bytes(self, layer: int, context: int) -> int:
-        return Capacity(context).bytes_by_device(self._specs.get(layer, CacheSpec()).paged)[self._device]
+        """With the states of as many sequences as the engine runs by default."""
+        spec = self._specs.get(layer, CacheSpec())
+        slot_bytes = sum(state.slot_bytes for state in spec.states if state.device == self._device)
+        return Capacity(context).bytes_by_device(spec.paged)[self._device] + MAX_RUNNING * slot_bytes
 
     def _with_largest_chunk(self, context: int, experts_per_layer: int) -> VramBudget | None:
         budgets = (self.budget(context, chunk, experts_per_layer) for chunk in _CHUNKS)

@@ -1,6 +1,6 @@
 """Runs a GPU program: prefill a chunk at a time, and decode as a CUDA graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -75,11 +75,9 @@ class GpuExecutor(Executor):
         self, batch: ForwardBatch, hidden: torch.Tensor, tables: rope.Tables, output_rows: list[int] | None
     ) -> torch.Tensor:
         """The entries of one token at the start of the batch go through a graph."""
-        columns = self.program.rope_columns
-        inputs = [
-            hidden.flatten(0, 1),
-            *(each[:, :columns] for each in tables.side_by_side(self.program.rope, len(hidden))),
-        ]
+        inputs = [hidden.flatten(0, 1)]
+        if columns := self.program.rope_columns:
+            inputs += [each[:, :columns] for each in tables.side_by_side(self.program.rope, len(hidden))]
         inputs = [rows.to(self._gpu.device) for rows in inputs]
         decoding = takewhile(lambda entry: entry.num_new == 1 and _unpadded(entry), batch.entries)
         count = min(len(list(decoding)), self.chunk_tokens)
@@ -101,7 +99,7 @@ class GpuExecutor(Executor):
         for target, rows in zip(self._inputs_of(graph.frame), inputs, strict=True):
             target.copy_(rows if size == count else torch.cat([rows, rows[-1].expand(size - count, -1)]))
         if graph.replay is None:
-            graph.replay = self._run_and_capture(graph.frame)
+            graph.replay = self._run_and_capture(graph.frame, entries)
         else:
             graph.replay()
         return graph.frame.rows(self.program.hidden)[:count]
@@ -112,17 +110,21 @@ class GpuExecutor(Executor):
         graph = self._graphs.pop(size, None)
         if graph is None or graph.addresses != addresses:
             with torch.inference_mode(False):  # it is written to again, in any mode
-                graph = _Graph(self._frame(size, has_decoders=True), addresses)
+                graph = _Graph(self._frame(size, size, has_decoders=True), addresses)
             graph.frame.is_decoding = True
         self._graphs[size] = graph
         if len(self._graphs) > _KEPT_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         return graph
 
-    def _run_and_capture(self, frame: Frame) -> Replay | None:
-        """Runs the frame's step, and returns what runs later ones. A step gives the same result if it is repeated."""
+    def _run_and_capture(self, frame: Frame, entries: Sequence[BatchEntry]) -> Replay | None:
+        """Runs the frame's step, and returns what runs later ones. The check repeats it from the same states."""
         eager, hidden = partial(_run_steps, self.program.steps, frame), frame.rows(self.program.hidden)
         modes, inputs = self._stage.graph_modes, hidden.clone()
+        # In RAM, because the plan has no room for a second copy of every running sequence's states.
+        slots = [
+            (slot, slot.cpu()) for entry in entries if modes for slot in self._slots(entry, entry.cache.state_slot)
+        ]
         eager()
         if not modes:
             return eager
@@ -132,6 +134,7 @@ class GpuExecutor(Executor):
 
         def repeat_with(replay: Replay) -> Replay:
             hidden.copy_(inputs)
+            _copy_slots(slots)
             replay()
             return replay
 
@@ -143,7 +146,7 @@ class GpuExecutor(Executor):
         problem, outcome = "a {} CUDA graph cannot be used", "Decoding will be slower."
         mode, replay = first_passing(modes, check, fallback="eager", problem=problem, outcome=outcome)
         self._stage.graph_modes = modes[modes.index(mode) :] if replay else []
-        return replay or repeat_with(eager)  # a wrong replay has spoiled the result and the cache
+        return replay or repeat_with(eager)  # a wrong replay has spoiled the result, the cache and the states
 
     def _capture(self, frame: Frame, is_whole: bool) -> Replay:
         """As one graph or, piecewise, as graphs with eager steps between them."""
@@ -171,9 +174,12 @@ class GpuExecutor(Executor):
         cached = min(_unpadded(entry).start for entry, _ in entries)
         is_latent = any(isinstance(shape, LatentShape) for shape in self.program.shapes)
         few = max(_FEW_TOKENS, min(_FEW_LATENT_TOKENS, cached // 16) if is_latent else 0)
+        for entry, _ in entries:  # padding leaves a state as it was
+            for slot in _past_slots(entry, range(entry.num_cached, _unpadded(entry).start)):
+                _copy_slots(zip(self._slots(entry, slot), self._slots(entry, entry.cache.state_slot), strict=True))
         for chunk in _chunks(entries, self.chunk_tokens):
             sizes = [entry.num_new for entry, _ in chunk]
-            frame = self._frame(sum(sizes), has_decoders=sum(sizes) <= few)
+            frame = self._frame(sum(sizes), len(sizes), has_decoders=sum(sizes) <= few)
             frame.fill(ForwardBatch([entry for entry, _ in chunk]))
             for target, source in zip(self._inputs_of(frame), inputs, strict=True):
                 for rows, (_, place) in zip(target.split(sizes), chunk, strict=True):
@@ -185,15 +191,27 @@ class GpuExecutor(Executor):
         for backend in self.program.hybrids:
             backend.refresh()
 
-    def _frame(self, tokens: int, has_decoders: bool) -> Frame:
+    def _frame(self, tokens: int, sequences: int, has_decoders: bool) -> Frame:
         program = self.program
         frame = Frame(self._gpu, self._stage.backend, self.gpu_pools, program.registers, program.rope_columns, tokens)
         if has_decoders:
             frame.use_decoders(program.shapes)
+        if program.states:
+            frame.use_states(program.states, sequences)
         return frame
 
     def _inputs_of(self, frame: Frame) -> list[torch.Tensor]:
-        return [frame.rows(self.program.hidden), frame.cos, frame.sin]
+        return [frame.rows(self.program.hidden), *([frame.cos, frame.sin] if self.program.rope else [])]
+
+    def _slots(self, entry: BatchEntry, slot: int) -> list[torch.Tensor]:
+        """That slot of each of the program's states."""
+        return [entry.cache.states[key][slot] for key in self.program.states]
+
+
+@torch.inference_mode()  # which may write to the tensors of any mode
+def _copy_slots(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    for target, source in pairs:
+        target.copy_(source)
 
 
 def _run_steps(steps: Sequence[Step], frame: Frame) -> None:
@@ -206,6 +224,12 @@ def _unpadded(entry: BatchEntry) -> range:
     return range(max(entry.num_cached, entry.padding), entry.length)
 
 
+def _past_slots(entry: BatchEntry, tokens: range) -> Sequence[int]:
+    """Those of its past slots that get the state before one of these tokens."""
+    first = entry.length - len(entry.past_slots)
+    return entry.past_slots[max(0, tokens.start - first) : max(0, tokens.stop - first)]
+
+
 def _chunks(entries: Sequence[tuple[BatchEntry, range]], limit: int) -> Iterator[list[tuple[BatchEntry, slice]]]:
     """The tokens that are not padding, in full chunks and a remainder. Streaming costs the same for any size."""
     room = limit
@@ -214,7 +238,8 @@ def _chunks(entries: Sequence[tuple[BatchEntry, range]], limit: int) -> Iterator
         tokens = _unpadded(entry)
         while count := min(len(tokens), room):
             row = rows[tokens.start - entry.num_cached]
-            chunk.append((replace(entry, num_cached=tokens.start, num_new=count), slice(row, row + count)))
+            part = replace(entry, num_cached=tokens.start, num_new=count, past_slots=_past_slots(entry, tokens[:count]))
+            chunk.append((part, slice(row, row + count)))
             room, tokens = room - count, tokens[count:]
             if not room:
                 yield chunk

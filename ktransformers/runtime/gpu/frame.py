@@ -1,6 +1,6 @@
-"""The memory of one pass through a GPU program, and attention, which is the step that looks beyond it."""
+"""The memory of one pass through a GPU program, and what its steps reach beyond it: KV caches and states."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from ktransformers.kernels.gpu.attention.triton_backend import TritonDecoder
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.inputs import Activations, InputLayout, Inputs
 from ktransformers.kernels.gpu.rope import PAD_SLOT_ID, Heads, transform_and_cache
+from ktransformers.kernels.gpu.states import SequenceSlots, State, StateTable
 from ktransformers.runtime.experts.hybrid import PendingExperts
 from ktransformers.runtime.forward_batch import ForwardBatch
 from ktransformers.runtime.kv_cache.blocks import BlockPool
@@ -47,6 +48,13 @@ class Frame:
         # For prefill: each sequence's rows, the blocks that they see, and the number of tokens in those.
         self._contexts: dict[int, list[tuple[slice, torch.Tensor, int]]] = {}
 
+        self._state_table: StateTable | None = None
+        self._states: dict[CacheId, State] = {}
+
+    def use_states(self, keys: Collection[CacheId], sequences: int) -> None:
+        table = self._state_table = StateTable(self.gpu, len(keys), sequences, self.tokens)
+        self._states = {key: table[index] for index, key in enumerate(keys)}
+
     def use_decoders(self, shapes: set[Shape]) -> None:
         """Each token then attends by itself, as in decoding."""
         for window, pool in self._pools.items():
@@ -77,6 +85,9 @@ class Frame:
         """`layout` is that of a copy which the register's producer has written."""
         return Activations(self.rows(whole), {layout: self._shuffled[whole.register, layout]} if layout else None)
 
+    def state(self, key: CacheId) -> State:
+        return self._states[key]
+
     def take_pending(self) -> PendingExperts:
         pending, self.pending = self.pending, None
         assert pending is not None
@@ -87,6 +98,10 @@ class Frame:
 
         A graph's spare rows see what the last token sees, but write no cache: they may round differently from it.
         """
+        if self._state_table:
+            states = [batch.entries[0].cache.states[key] for key in self._states]
+            sequences = [SequenceSlots(it.num_new, it.cache.state_slot, it.past_slots) for it in batch.entries]
+            self._state_table.fill(states, sequences)
         for window, pool in self._pools.items():
             entries = [(entry, entry.cache.block_tables[pool.group]) for entry in batch.entries]
             slots = np.concatenate([table.slots(entry.num_cached, entry.length) for entry, table in entries])

@@ -2,24 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from ktransformers.kernels.gpu import rope
 from ktransformers.kernels.gpu.attention import GroupedShape, LatentShape
+from ktransformers.kernels.gpu.gate import GateActivation, apply_gate
 from ktransformers.kernels.gpu.inputs import Activations, InputLayout
 from ktransformers.kernels.gpu.matrix import GpuMatrix, Projection, multiply, multiply_gated
 from ktransformers.kernels.gpu.norm import Residual, RmsNorm, add_norm
 from ktransformers.kernels.gpu.routing import FUSED_TOKENS, RouterProduct, route
-from ktransformers.runtime.experts.backend import Gating, RouterConfig
+from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.experts.hybrid import HybridExperts
 from ktransformers.runtime.gpu.frame import Frame
 from ktransformers.runtime.kv_cache.spec import CacheId
 from ktransformers.runtime.program import Pairing, Slice
-
-SILU = astuple(Gating())
 
 
 class Step(ABC):
@@ -62,7 +61,7 @@ class WaitExperts(Step):
 class Add(Step):
     """The routed experts are summed on the way, without a register."""
 
-    hidden: Slice
+    sums: Slice
     factor: float
     updates: list[Slice] = field(default_factory=list)
     experts: HybridExperts | None = None
@@ -72,7 +71,7 @@ class Add(Step):
         return Residual([frame.rows(update) for update in self.updates], experts, self.factor)
 
     def run(self, frame: Frame) -> None:
-        add_norm(frame.gpu, frame.rows(self.hidden), self.residual(frame))
+        add_norm(frame.gpu, frame.rows(self.sums), self.residual(frame))
 
 
 @dataclass
@@ -88,6 +87,21 @@ class Norm(Producer):
             return rope.transform(frame.gpu, rope.Heads(frame.heads(self.source), self.norm), frame.heads(self.out))
         residual, shuffled = self.add.residual(frame) if self.add else Residual(), frame.shuffled(self.out, self.layout)
         add_norm(frame.gpu, frame.rows(self.source), residual, self.norm, frame.rows(self.out), shuffled)
+
+
+@dataclass
+class Gate(Producer):
+    values: Slice
+    gate: Slice
+    out: Slice
+    activation: GateActivation
+    norm: RmsNorm | None = None
+    norm_before_gate: bool = True
+
+    def run(self, frame: Frame) -> None:
+        values, gate, out = map(frame.heads, (self.values, self.gate, self.out))
+        shuffled = frame.shuffled(self.out, self.layout)
+        apply_gate(frame.gpu, values, gate, out, self.activation, self.norm, self.norm_before_gate, shuffled)
 
 
 @dataclass
@@ -196,19 +210,20 @@ class Linears(Step):
 class Mlp(Step):
     source: Slice
     layout: InputLayout | None
-    gate: Weights
-    up: Weights
+    gate_up: Sequence[Weights]  # or up alone
+    gating: tuple[float, ...]
     down: Projection
     out: Slice
 
     def run(self, frame: Frame) -> None:
         x, down = frame.activations(self.source, self.layout), self.down.matrix
-        if (gate := self.gate.packed) and (up := self.up.packed):
-            activated = multiply_gated(x, gate, up, SILU, down.layout)
+        *gate, up = (each.packed for each in self.gate_up)
+        if up and all(gate):
+            activated = multiply_gated(x, gate[0] if gate else None, up, self.gating, down.layout)
         else:
-            gated, factors = (x.rows.new_empty((frame.tokens, down.columns)) for _ in range(2))
-            _project(x, [self.gate, self.up], [gated, factors])
-            activated = down.layout.shuffle(gated, factors, SILU)
+            products = [x.rows.new_empty((frame.tokens, down.columns)) for _ in self.gate_up]
+            _project(x, self.gate_up, products)
+            activated = down.layout.shuffle(products[0], products[-1], self.gating)
         down.apply(activated, self.down.bias, frame.rows(self.out))
 
 
@@ -217,6 +232,7 @@ class Route(Step):
     logits: Slice
     config: RouterConfig
     bias: torch.Tensor | None
+    expert_scales: torch.Tensor | None
     topk: tuple[Slice, Slice]  # the registers of ids and weights
     arrivals: torch.Tensor
     router: Linears | None = None  # with one dense matrix, which makes the logits
@@ -229,8 +245,8 @@ class Route(Step):
             product = RouterProduct(frame.rows(self.router.source), weights.contiguous(), bias, self.arrivals)
         elif self.router:
             self.router.run(frame)
-        ids, topk_weights = map(frame.rows, self.topk)
-        route(frame.gpu, frame.rows(self.logits), self.bias, ids, topk_weights, product, **asdict(self.config))
+        logits, ids, topk_weights = map(frame.rows, (self.logits, *self.topk))
+        route(frame.gpu, logits, self.bias, ids, topk_weights, product, self.expert_scales, **asdict(self.config))
 
 
 def _project(x: Activations, weights: Sequence[Weights], outs: Sequence[torch.Tensor]) -> None:

@@ -9,6 +9,7 @@ GPT_OSS = GroupedShape(64, 8, 64, 0.1, window=128, has_sinks=True)
 MIMO = GroupedShape(64, 8, 192, 0.1, window=128, has_sinks=True, value_width=128)
 UNEQUAL = [GroupedShape(64, 4, 192, 0.1, value_width=128), GroupedShape(32, 4, 64, 0.1, value_width=256)]
 OTHERS = [GroupedShape(32, 32, 80, 0.1), GroupedShape(48, 4, 96, 0.1), GroupedShape(16, 1, 256, 0.1)]
+GEMMA4_GLOBAL = GroupedShape(16, 2, 512, 1.0)
 WINDOWED = [GroupedShape(32, 8, 128, 0.1, window=4096), GroupedShape(16, 8, 256, 0.1, window=1024)]
 
 
@@ -58,6 +59,10 @@ def mimo(gpu):
     _grouped(gpu, MIMO)
 
 
+def gemma4(gpu):
+    _grouped(gpu, GEMMA4_GLOBAL)
+
+
 def unequal_widths(gpu):
     for shape in UNEQUAL:
         _grouped(gpu, shape)
@@ -77,4 +82,4 @@ def batches(gpu):
         _decode(gpu, QWEN3, rows)
 
 
-unequal_widths.full = other_models.full = batches.full = True
+gemma4.full = unequal_widths.full = other_models.full = batches.full = True

@@ -77,6 +77,7 @@ def small_steps(gpu):
         bias = logits[0] if is_sigmoid else None
         for product in (None, RouterProduct(normed, router, None, ids)):
             route(gpu, logits, bias, ids, weights, product, is_sigmoid=is_sigmoid, groups=groups, **settings)
+    route(gpu, logits, None, ids, weights, None, _empty(512), is_sigmoid=False, groups=1, **settings)
 
 
 def _norm(width):

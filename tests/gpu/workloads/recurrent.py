@@ -28,7 +28,7 @@ def _gate(gpu, values, gate, activation, weights=0, norm_before_gate=True):
     norm = RmsNorm(_empty(weights), 1e-6, 0.0) if weights else None
     for kind in ("Q4_K", "INT4_G128"):
         shuffled = Multiplier(gpu, kind, 1, 16, values[0].numel()).layout.empty(2)
-        apply_gate(gpu, values, gate, activation, norm, norm_before_gate, shuffled)
+        apply_gate(gpu, values, gate, values, activation, norm, norm_before_gate, shuffled)
 
 
 def qwen3_5(gpu):
@@ -68,7 +68,7 @@ def nemotron_h(gpu):
 
 def lfm2(gpu):
     B, _, x = _empty(2, 1, 3 * 2048).split(2048, 2)
-    apply_gate(gpu, x, B, "identity")
+    apply_gate(gpu, x, B, _empty(2, 1, 2048), "identity")
     _conv(gpu, [x], size=3, has_silu=False)
 
 

@@ -45,7 +45,8 @@ def decode_tile(capability: tuple[int, int], shape: Shape) -> DecodeTile:
     """Hopper has 227 kB of shared memory and matrix instructions of 64 rows. Other tiles fit the 99 kB of any GPU."""
     is_hopper = capability == HOPPER
     if not isinstance(shape, LatentShape):
-        tokens = 64 if max(shape.key_width, shape.value_width) <= 128 else 32
+        widest = max(shape.key_width, shape.value_width)
+        tokens = 64 if widest <= 128 else 32 if widest <= 256 else 16
         return DecodeTile(16, tokens, warps=4, stages=5 if is_hopper else 3, resident=2)
     # Each tile of heads reads the whole cache, so it holds as many as its accumulators have room for.
     if is_hopper and shape.heads > 32:
@@ -57,6 +58,8 @@ def decode_tile(capability: tuple[int, int], shape: Shape) -> DecodeTile:
 
 def prefill_tile(capability: tuple[int, int], key_width: int, value_width: int) -> PrefillTile:
     widest = max(key_width, value_width)
+    if widest > 256:
+        return PrefillTile(32, 16, warps=8, stages=2)
     if capability == HOPPER:
         return PrefillTile(128, 64 if widest <= 128 else 32, warps=8, stages=3)
     if widest <= 128:
