@@ -19,7 +19,7 @@ from ktransformers.kernels import devices
 from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.attention import flashinfer_obstacle
 from ktransformers.module_keys import layer_index
-from ktransformers.operators.experts import StockExperts
+from ktransformers.operators.experts import StockExperts, common_interface
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.hybrid_layers import USUAL_TOP_K, HybridLayer
 from ktransformers.optimize.plan.knapsack import choose_counts
@@ -220,7 +220,7 @@ def fill_gpus(
 def _working_width(name: str, module: Any, placement: Placement, config: Any) -> int:
     if isinstance(module, StockExperts):
         _, *sizes = module.down_proj.shape  # type: ignore[attr-defined]
-        hidden, middle = reversed(sizes) if module.is_transposed else sizes
+        hidden, middle = reversed(sizes) if common_interface(module).is_transposed else sizes
         has_act_order = any(tensor.is_reordered for parts in placement.packed.values() for tensor in parts)
         copies = 2 if has_act_order else 1  # of a pair's hidden states: its result, and then its own inputs too
         return (active_experts(config) or USUAL_TOP_K) * (copies * hidden + 3 * middle)
