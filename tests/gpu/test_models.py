@@ -57,8 +57,7 @@ def test_each_family_matches_stock(gpu, case, tmp_path, gpu_runs):
     assert model.device == gpu.device
     gpu_runs.clear()
     assert_matches(model, stock, (19, 1, 1, 3, 1, 1, 1))
-    full_layers = [index for index, layer in enumerate(stock.model.layers) if hasattr(layer, "self_attn")]
-    assert gpu_runs == [full_layers] * 7
+    assert gpu_runs == [list(range(len(stock.model.layers)))] * 7
 
 
 @pytest.mark.full(but=["DeepSeek-V3-Chat-deepseek_v3--MARLIN"])
