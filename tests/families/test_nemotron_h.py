@@ -113,7 +113,7 @@ def test_an_mtp_block_is_skipped_and_a_missing_head_is_the_embedding(tmp_path):
         ("expert_feed_forward_length", [0, 96, 0, 64]),  # as in the Puzzle models
         ("expert_used_count", [0, 2, 0, 3]),
         ("feed_forward_length", [0, 96]),
-        ("ssm.time_step_rank", 8),
+        ("ssm.time_step_rank", 1),
         ("ssm.inner_size", 190),
     ],
 )

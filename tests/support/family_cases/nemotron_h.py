@@ -16,10 +16,10 @@ def layers(pattern):
 _SIZES = {
     "layer_norm_epsilon": 0.02,
     "head_dim": 32,
-    "mamba_num_heads": 12,
-    "mamba_head_dim": 16,
-    "n_groups": 3,
-    "ssm_state_size": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 32,
+    "n_groups": 2,
+    "ssm_state_size": 48,
     "conv_kernel": 3,
     "chunk_size": 16,
     "time_step_min": 1e-30,  # as the loader sets it
