@@ -16,11 +16,9 @@ _GLM_VOCABULARY = 154880
 _KIMI_K2_EXPERTS = (384, 8)
 
 
-class Deepseek2Family(Family):
-    """What the families of the architecture deepseek2 share."""
+class MLAFamily(Family):
+    """How GGUF describes multi-head latent attention and lays it out, in any architecture."""
 
-    architecture = "deepseek2"
-    gating: ClassVar[int]
     names = Family.names | {
         "self_attn.q_a_proj": "attn_q_a",
         "self_attn.q_a_layernorm": "attn_q_a_norm",
@@ -29,6 +27,52 @@ class Deepseek2Family(Family):
         "self_attn.kv_a_layernorm": "attn_kv_a_norm",
         "self_attn.kv_b_proj": "attn_kv_b",
     }
+
+    @classmethod
+    def attention_values(cls, metadata: Metadata) -> Values:
+        # Files with split keys and values give the usual head keys to the latent, as if it were one wide head.
+        suffix = "_mla" if "attention.key_length_mla" in metadata else ""
+        key_width = metadata.count(f"attention.key_length{suffix}")
+        rotated = metadata.count("rope.dimension_count")
+        if rotated % 2 or rotated >= key_width:
+            raise metadata.invalid("rope.dimension_count", f"even, and less than the head's width of {key_width}")
+        heads = metadata.count("attention.head_count")
+        return {
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads,
+            "q_lora_rank": metadata.count("attention.q_lora_rank") if metadata.has_tensor("attn_q_a.weight") else None,
+            "kv_lora_rank": metadata.count("attention.kv_lora_rank"),
+            "qk_nope_head_dim": key_width - rotated,
+            "qk_rope_head_dim": rotated,
+            "v_head_dim": metadata.count(f"attention.value_length{suffix}"),
+            "attention_bias": metadata.has_tensor("attn_output.bias"),
+        }
+
+    def read(self, block: str, name: str) -> LazyTensor:
+        if name != "attn_kv_b.weight":
+            return super().read(block, name)
+        if block + name in self.file.tensors:
+            self.unused -= {f"{block}attn_k_b.weight", f"{block}attn_v_b.weight"}  # some files hold both layouts
+            return self.stored(block + name)
+        # Keys are [heads, rank, nope], ready to be absorbed into the query; values are [heads, v, rank].
+        rank = self.config.kv_lora_rank
+        keys = self._by_head(f"{block}attn_k_b.weight", rank, self.config.qk_nope_head_dim)
+        values = self._by_head(f"{block}attn_v_b.weight", self.config.v_head_dim, rank)
+        heads = views.Joined([views.transpose(keys), values], dim=1)
+        return views.Reshaped(heads, (heads.rows, heads.columns))
+
+    def _by_head(self, name: str, rows: int, columns: int) -> LazyTensor:
+        heads, tensor = self.config.num_attention_heads, self.stored(name)
+        if tensor.shape == (heads * rows, columns):  # as ik_llama.cpp writes it
+            return views.Reshaped(tensor, (heads, rows, columns))
+        return self.checked(tensor, (heads, rows, columns))
+
+
+class Deepseek2Family(MLAFamily):
+    """What the families of the architecture deepseek2 share."""
+
+    architecture = "deepseek2"
+    gating: ClassVar[int]
     optional = ("exp_probs_b.bias",)
 
     # Older files have no keys for expert groups. (experts, chosen) to the maker's (groups, chosen groups).
@@ -54,47 +98,12 @@ class Deepseek2Family(Family):
 
     @classmethod
     def attention_values(cls, metadata: Metadata) -> Values:
-        # Files with split keys and values give the usual head keys to the latent, as if it were one wide head.
-        suffix = "_mla" if "attention.key_length_mla" in metadata else ""
-        key_width = metadata.count(f"attention.key_length{suffix}")
-        rotated = metadata.count("rope.dimension_count")
-        if rotated % 2 or rotated >= key_width:
-            raise metadata.invalid("rope.dimension_count", f"even, and less than the head's width of {key_width}")
-        rope = rope_parameters(metadata, rotated)
+        values = super().attention_values(metadata)
+        rope = rope_parameters(metadata, values["qk_rope_head_dim"])
         tenth = metadata.number("rope.scaling.yarn_log_multiplier", 0.0)
         if tenth and rope["rope_type"] == "yarn":
             rope["mscale"] = rope["mscale_all_dim"] = round(10 * tenth, 6)
-        heads = metadata.count("attention.head_count")
-        return {
-            "num_attention_heads": heads,
-            "num_key_value_heads": heads,
-            "q_lora_rank": None if metadata.has_tensor("attn_q.weight") else metadata.count("attention.q_lora_rank"),
-            "kv_lora_rank": metadata.count("attention.kv_lora_rank"),
-            "qk_nope_head_dim": key_width - rotated,
-            "qk_rope_head_dim": rotated,
-            "v_head_dim": metadata.count(f"attention.value_length{suffix}"),
-            "attention_bias": metadata.has_tensor("attn_output.bias"),
-            "rope_parameters": rope,
-        }
-
-    def read(self, block: str, name: str) -> LazyTensor:
-        if name != "attn_kv_b.weight":
-            return super().read(block, name)
-        if block + name in self.file.tensors:
-            self.unused -= {f"{block}attn_k_b.weight", f"{block}attn_v_b.weight"}  # some files hold both layouts
-            return self.stored(block + name)
-        # Keys are [heads, rank, nope], ready to be absorbed into the query; values are [heads, v, rank].
-        rank = self.config.kv_lora_rank
-        keys = self._by_head(f"{block}attn_k_b.weight", rank, self.config.qk_nope_head_dim)
-        values = self._by_head(f"{block}attn_v_b.weight", self.config.v_head_dim, rank)
-        heads = views.Joined([views.transpose(keys), values], dim=1)
-        return views.Reshaped(heads, (heads.rows, heads.columns))
-
-    def _by_head(self, name: str, rows: int, columns: int) -> LazyTensor:
-        heads, tensor = self.config.num_attention_heads, self.stored(name)
-        if tensor.shape == (heads * rows, columns):  # as ik_llama.cpp writes it
-            return views.Reshaped(tensor, (heads, rows, columns))
-        return self.checked(tensor, (heads, rows, columns))
+        return values | {"rope_parameters": rope}
 
     @classmethod
     def attention(cls, layer: StockModule) -> LatentAttention:

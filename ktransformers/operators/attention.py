@@ -29,11 +29,12 @@ from ktransformers.weights.tensor import LazyTensor
 
 __all__ = ["KDeepseekV2Attention", "StockMLA"]
 
-# By model. These compute the same thing; other models add an indexer, a gate or a scale.
+# By model. These compute the same thing but for RoPE; other models add an indexer, a gate or a scale.
 _STOCK_CLASSES = {
     "deepseek_v2": "DeepseekV2Attention",
     "deepseek_v3": "DeepseekV3Attention",
     "glm4_moe_lite": "Glm4MoeLiteAttention",
+    "kimi_linear": "KimiLinearAttention",
     "axk1": "AXK1Attention",
     "youtu": "YoutuAttention",
 }
@@ -79,7 +80,9 @@ class KDeepseekV2Attention(BaseInjectedModule):
 
         stock: Any = self.orig_module
         cache = compat.cache_among(kwargs)
-        query, query_rope, latent, key_rope = self._project(hidden_states, kwargs["position_embeddings"])
+        query, query_rope, latent, key_rope = self._project(hidden_states)
+        if stock.config.model_type != "kimi_linear":  # which leaves positions to its recurrent layers
+            query_rope, key_rope = _rotate(stock, query_rope, key_rope, kwargs["position_embeddings"])
         mask = masks.tiled(kwargs.get("attention_mask"), query, cache, stock.layer_idx)
         if cache is not None:
             if needs_gradient(query, latent, key_rope):  # autograd must not keep views of what we would overwrite
@@ -95,8 +98,8 @@ class KDeepseekV2Attention(BaseInjectedModule):
     def extra_repr(self) -> str:
         return f"on {self.generate_device}"
 
-    def _project(self, hidden: torch.Tensor, rotation: Any) -> tuple[torch.Tensor, ...]:
-        """The query, its rotated part, the latent and the key's rotated part, as [batch, heads or 1, tokens, _]."""
+    def _project(self, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The query, its part for RoPE, the latent and the key's part for RoPE, as [batch, heads or 1, tokens, _]."""
         stock: Any = self.orig_module
         if stock.q_lora_rank is None:
             query = stock.q_proj(hidden)
@@ -105,8 +108,7 @@ class KDeepseekV2Attention(BaseInjectedModule):
         query = query.unflatten(-1, (stock.num_heads, -1)).transpose(1, 2)
         query, query_rope = query.tensor_split([stock.qk_nope_head_dim], dim=-1)
         latent, key_rope = stock.kv_a_proj_with_mqa(hidden).tensor_split([stock.kv_lora_rank], dim=-1)
-        query_rope, key_rope = _rotate(stock, query_rope, key_rope[:, None], rotation)
-        return query, query_rope, stock.kv_a_layernorm(latent)[:, None], key_rope
+        return query, query_rope, stock.kv_a_layernorm(latent)[:, None], key_rope[:, None]
 
     def _needs_stock_forward(self, kwargs: dict[str, Any]) -> bool:
         """Whether the call asks for something that the tiles never form, or for another kind of attention."""

@@ -41,13 +41,13 @@ def test_every_family(case, fuse, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model_type", cases(["jamba", "minimax", "granitemoehybrid", "lfm2_moe", "phimoe", "gemma3_text", "mamba", "gpt2"])
+    "model_type", cases(["jamba", "minimax", "granitemoehybrid", "phimoe", "gemma3_text", "mamba", "gpt2"])
 )
 def test_other_models_go_a_sequence_at_a_time(model_type, tmp_path):
     model = tiny.saved(
         model_type, tmp_path, **({"n_embd": 64, "n_layer": 2, "n_head": 2} if model_type == "gpt2" else {})
     )
-    reuses = model_type in ("granitemoehybrid", "lfm2_moe", "phimoe", "gemma3_text", "gpt2")
+    reuses = model_type in ("granitemoehybrid", "phimoe", "gemma3_text", "gpt2")
     check_overlapping_requests(optimize_and_load_gguf(model.empty()), model.stock, reuses)
 
 

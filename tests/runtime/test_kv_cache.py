@@ -33,7 +33,8 @@ def test_a_family_declares_what_its_stock_layers_keep(case):
     for layer, kept in zip(stock.model.layers, cache.layers, strict=True):
         spec = family_of(stock.model).cache_spec(layer)
         if spec.states:
-            states = [(each[0].shape[1:], each[0].dtype) for each in (kept.conv_states, kept.recurrent_states)]
+            held = kept.conv_states[0], kept.recurrent_states[0]
+            states = [(state.shape[1:], state.dtype) for state in held if state is not None]
             assert (spec.paged, [(each.shape, each.dtype) for each in spec.states]) == ((), states)
         else:
             widths = kept.keys.shape[1], kept.keys.shape[3], kept.values.shape[3], getattr(kept, "sliding_window", 0)
