@@ -122,6 +122,8 @@ def convert_names(stored: Mapping[str, LazyTensor], mapping: KeyMapping) -> tupl
         _check_complete(converter, inputs, expert_counts[target.rpartition(".")[0]])
         if view := _as_view(converter, inputs, tuple(state[target].shape)):
             tensors[target] = view
+        elif type(converter.operations[0]).__name__ == "ErnieFuseAndSplitTextVisionExperts":
+            tensors |= _split_experts(converter, inputs, target)
         else:
             results = _computed(converter, inputs, mapping.in_whole(target), stock_model())
             tensors |= {mapping.in_model(name): result for name, result in results.items()}
@@ -177,6 +179,18 @@ def _as_view(converter: WeightConverter, inputs: _Inputs, shape: tuple[int, ...]
         else:
             return None
     return groups[0][0] if len(groups) == 1 else None
+
+
+def _split_experts(converter: WeightConverter, inputs: _Inputs, target: str) -> dict[str, LazyTensor]:
+    """ERNIE-VL numbers its experts for text and for images in one row, and the model has a module for each half."""
+    groups, patterns = [inputs[pattern] for pattern in converter.source_patterns], converter.target_patterns
+    count = len(groups[0]) // len(patterns)
+    return {
+        target.replace(patterns[0], pattern): views.Joined(
+            [views.stack(group[index * count : (index + 1) * count]) for group in groups], dim=1
+        )
+        for index, pattern in enumerate(patterns)
+    }
 
 
 def _computed(

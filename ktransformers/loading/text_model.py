@@ -159,13 +159,13 @@ def _classes_for(config: PreTrainedConfig, ending: str) -> list[type[PreTrainedM
 
 
 def _refusal(config: PreTrainedConfig) -> str:
-    classes = [each.__name__ for each in _classes_for(config, "") if "PreTrained" not in each.__name__]
-    with_heads = [name for name in classes if "For" in name] or classes
     if config.is_encoder_decoder:
-        reason = "it has an encoder and a decoder, and we run only decoders"
-    elif _multimodal_class(config.model_type):
-        reason = "its text model has no experts and is of no family, so we do not take it out of the multimodal model"
+        reason = "it has an encoder and a decoder, and ktransformers runs models that are only a decoder."
+    elif whole := _multimodal_class(config.model_type):
+        reason = (
+            "a text model is taken out of its multimodal model only if it has experts or is of a known family. "
+            f"Build a {whole.__name__}, and pass it to optimize_and_load_gguf."
+        )
     else:
-        reason = "it does not generate text token by token"
-    advice = f" To use our kernels in it, build a {with_heads[0]} and call optimize_and_load_gguf." if classes else ""
-    return f"a {config.model_type} model cannot be loaded as a causal language model: {reason}.{advice}"
+        reason = "it does not generate text token by token."
+    return f"a model of type {config.model_type!r} cannot be loaded as a causal language model: {reason}"

@@ -10,6 +10,7 @@ from transformers import AutoConfig, DeepseekV3Config
 
 from ktransformers import KTransformersError, load_config, optimize_and_load_gguf
 from tests.support import families, tiny
+from tests.support.quantizers import BlockFp8
 
 
 class Folder:
@@ -127,10 +128,88 @@ def test_the_text_model_of_qwen3_5(case, fused, tmp_path):
         folder.tensors = dict(folder.stock.state_dict())
     folder.rename(r"^model\.(language_model\.)?", "model.language_model.")
     folder.add("model.visual.blocks.0.attn.qkv.weight", "mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight")
-    tied = {"tie_word_embeddings": folder.config["tie_word_embeddings"]}
-    folder.config = tied | {"model_type": case.removesuffix("_text"), "text_config": folder.config, "vision_config": {}}
+    wrap(folder, case.removesuffix("_text"))
     folder.check()
     folder.check(AutoConfig.from_pretrained(tmp_path))
+
+
+def wrap(folder, model_type, **shared):
+    """As the maker's multimodal config.json."""
+    tied = {"tie_word_embeddings": folder.config["tie_word_embeddings"]}
+    folder.config = tied | {"model_type": model_type, "text_config": folder.config, "vision_config": {}} | shared
+
+
+def to_fp8(folder, pattern, block=None):
+    """In blocks, or with a scale for each matrix. The stock model gets the values that the codes stand for."""
+    for name in [name for name in folder.tensors if re.search(pattern, name)]:
+        tensor = folder.tensors[name]
+        matrices = tensor.view(-1, *tensor.shape[-2:]) if tensor.ndim == 2 else tensor
+        parts, values = zip(*map(BlockFp8(block or tensor.shape[-2:]), matrices), strict=True)
+        matrices.copy_(torch.stack(values))
+        codes, scales = (torch.stack([each[key] for each in parts]) for key in ("weight", "weight_scale_inv"))
+        folder.tensors[name] = codes.view(tensor.shape)
+        folder.tensors[f"{name}_scale_inv"] = scales if tensor.ndim == 3 else scales[0] if block else scales.squeeze()
+    return {"quant_method": "fp8", "weight_block_size": block}
+
+
+def check_unrounded(folder):
+    """Under the reference rules, which round no activations."""
+    model = optimize_and_load_gguf(tiny.empty(load_config(folder.save())), "reference")
+    tiny.assert_same_logits(model, folder.stock)
+
+
+def test_qwen3_5_in_fp8(tmp_path):
+    folder = Folder(tiny.stock(families.config("qwen3_5_moe_text")), tmp_path)
+    folder.tensors = dict(folder.stock.state_dict())
+    for name in [name for name in folder.tensors if ".experts." in name]:
+        stem, _, kind = name.rpartition(".")
+        for part, stacked in zip(kind.split("_")[:-1], folder.tensors.pop(name).chunk(kind.count("_"), 1), strict=True):
+            folder.tensors |= {f"{stem}.{index}.{part}_proj.weight": each for index, each in enumerate(stacked)}
+    folder.rename(r"^model\.", "model.language_model.")
+    wrap(folder, "qwen3_5_moe", quantization_config=to_fp8(folder, r"_proj(_qkv|_z)?\.weight", (32, 32)))
+    folder.add("model.visual.blocks.0.attn.qkv.weight", "mtp.fc.weight")
+    check_unrounded(folder)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_qwen3_vl_stores_its_experts_transposed(is_fp8, tmp_path):
+    folder = Folder(tiny.stock(families.config("qwen3_vl_moe_text")), tmp_path)
+    folder.tensors = {name: each.mT if each.ndim == 3 else each for name, each in folder.stock.state_dict().items()}
+    folder.rename(r"^model\.", "model.language_model.")
+    use_older_rope_keys(folder.config)
+    wrap(folder, "qwen3_vl_moe", **({"quantization_config": to_fp8(folder, "_proj", (32, 32))} if is_fp8 else {}))
+    folder.tensors = {name: tensor.contiguous() for name, tensor in folder.tensors.items()}
+    folder.add("model.visual.deepstack_merger_list.0.linear_fc1.weight")
+    check_unrounded(folder)
+
+
+def test_mistral_4_in_fp8_inside_mistral_3(tmp_path):
+    folder = Folder(tiny.stock(tiny.config("mistral4")), tmp_path)
+    folder.tensors = dict(folder.stock.state_dict())
+    folder.rename("^", "language_model.")
+    wrap(folder, "mistral3", quantization_config=to_fp8(folder, "_proj") | {"activation_scheme": "static"})
+    stem = "language_model.model.layers.1"
+    folder.add(f"{stem}.mlp.experts.down_proj_activation_scale", f"{stem}.self_attn.o_proj.activation_scale")
+    folder.add("vision_tower.ln_pre.weight", "multi_modal_projector.linear_1.weight")
+    check_unrounded(folder)
+
+
+def test_a_text_model_that_was_saved_alone_under_the_multimodal_config(tmp_path):
+    folder = Folder(families.stock("qwen3_vl_moe_text"), tmp_path)
+    wrap(folder, "qwen3_vl_moe")
+    folder.check()
+
+
+def test_only_the_towers_of_a_multimodal_checkpoint_are_skipped_in_silence(tmp_path):
+    folder = Folder(families.stock("qwen3_vl_moe_text"), tmp_path)
+    folder.rename(r"^model\.", "model.language_model.")
+    wrap(folder, "qwen3_vl_moe")
+    folder.add("model.language_model.layers.0.self_attn.sinks")
+    with pytest.warns(match="self_attn.sinks, for which the model has no place"):
+        folder.check()
+    folder.add("model.language_model.layers.3.input_layernorm.weight")
+    with pytest.raises(KTransformersError, match="this has 3 layers"):
+        folder.check()
 
 
 def test_a_multimodal_config_keeps_its_quantization(tmp_path):

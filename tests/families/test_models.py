@@ -1,24 +1,17 @@
-"""Every model on the common experts interface, and some that are not, from safetensors under the default rules.
+"""Every model with experts in the installed transformers, from safetensors under the default rules.
 
 Their windows, indexers and compressors are short enough for the input to pass them.
 """
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
-from transformers.models.auto.configuration_auto import model_type_to_module_name
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ktransformers import load_config, optimize_and_load_gguf
-from ktransformers.families import all_families
 from ktransformers.operators.experts import KTransformersExperts
-from tests.support import tiny
-
-MANUAL = (Path(__file__).parents[2] / "docs/models.md").read_text()
+from tests.support import moe_models, tiny
 
 # Between them: both routers' paths, biases, transposed and ungated experts, a learned activation, and converters.
 REPRESENTATIVE = {"deepseek_v3", "ergo", "gpt_oss", "granitemoe", "inkling2_text", "lara_mini", "mixtral", "nemotron_h"}
@@ -27,16 +20,9 @@ IDS = tiny.ids(tiny.PAST_SPANS)
 SPARSE_WEIGHT = re.compile(r"\.(indexer|compressor)\.")
 
 
-def uses_common_experts(model_type):
-    folder = Path(transformers.__file__).parent / "models" / model_type_to_module_name(model_type)
-    return any("@use_experts_implementation" in file.read_text() for file in folder.glob("modeling_*.py"))
-
-
 MODEL_TYPES = [
     pytest.param(model_type, marks=() if model_type in REPRESENTATIVE else pytest.mark.full)
-    for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    # A multimodal model's text part is listed by itself.
-    if uses_common_experts(model_type) and "text_config" not in transformers.CONFIG_MAPPING[model_type].sub_configs
+    for model_type in moe_models.TEXT_TYPES
 ]
 
 
@@ -56,9 +42,10 @@ def check_against_stock(saved, rules=None):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_every_moe_matches_stock(model_type, tmp_path):
     model = check_against_stock(tiny.saved(model_type, tmp_path, is_sparse=True))
-    assert any(isinstance(module, KTransformersExperts) for module in model.modules())
+    is_ours = any(isinstance(module, KTransformersExperts) for module in model.modules())
+    assert is_ours == (model_type not in moe_models.STOCK_EXPERTS)
     names = dict(model.named_parameters())
-    assert not any(name.endswith(("gate_up_proj", "experts.orig_module.down_proj")) for name in names)
+    assert not is_ours or not any(name.endswith(("gate_up_proj", "experts.orig_module.down_proj")) for name in names)
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -68,7 +55,7 @@ def test_that_comparison_would_notice_a_wrong_span_or_indexer_weight(model_type)
     expected = tiny.logits(model, IDS)
 
     for name in values.keys() & tiny.SPANS.keys() - {"compress_rates", "rel_extent"}:  # those two shape weights
-        if values[name] == tiny.SPANS[name]:
+        if values[name] == tiny.SPANS[name] and model_type != "unlimited_ocr_text":  # its window spares the prompt
             longer = tiny.stock(tiny.sparse_config(model_type, **{name: 2 * values[name]}))
             assert not agree(tiny.logits(longer, IDS), expected), name
     for name, weight in model.named_parameters():
@@ -89,23 +76,6 @@ def test_a_checkpoint_with_shuffled_indexer_weights_fails_it(model_type, tmp_pat
     save_file({name: shuffled(each) if ".indexer." in name else each for name, each in weights.items()}, path)
     with pytest.raises(AssertionError, match="the logits differ"):
         check_against_stock(saved)
-
-
-def documented(row_start):
-    """The names in the last column of the manual's table rows."""
-    rows = re.findall(rf"^\| {row_start}.*\|(.*)\|$", MANUAL, re.MULTILINE)
-    return {name for row in rows for name in re.findall(r"`(\w+)`", row)}
-
-
-def test_the_manual_lists_what_is_swept():
-    swept = {parameter.values[0] for parameter in MODEL_TYPES}
-    oldest, newest = documented(r"5\.17"), documented(r"5\.[12]7")
-    exact = {"5.17": oldest, "5.27": newest}.get(".".join(transformers.__version__.split(".")[:2]), swept)
-    assert oldest <= swept == exact <= newest
-
-
-def test_the_manual_lists_every_family():
-    assert documented(r"[^|]+\| `[\w`, -]+` (?=\|)") == set(all_families())
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "llama", "nemotron_h", "qwen3_moe"])

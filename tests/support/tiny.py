@@ -59,7 +59,11 @@ _QWEN4 = _INDEXER | {"indexer_compress_ratio": 4, "hc_lowrank": 16}
 _INKLING = {"unpadded_vocab_size": VOCABULARY - 4, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2}
 SPECIAL_SIZES = {
     "bailing_hybrid": _HYBRID | _LINEAR_HEADS,
+    "dbrx": {"d_model": 64, "n_heads": 4, "n_layers": LAYERS, "max_seq_len": 512}
+    | {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 300.0}}
+    | {"ffn_config": {"ffn_hidden_size": 96, "moe_num_experts": 8, "moe_top_k": 2}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] + ["sparse"] * 3},
+    "doge": {"is_moe": True, "num_experts": 16},
     "dots3_note_text": {"layer_types": ["indexed_attention"] * LAYERS, "shared_experts_intermediate_size": 32},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [64, 32], "moe_k": 2} | _mrope(3, 3, 2),
     "gemma4_text": {"vocab_size_per_layer_input": VOCABULARY, "enable_moe_block": True, "top_k_experts": 2},
@@ -70,7 +74,9 @@ SPECIAL_SIZES = {
     "inkling2_loop_text": _INKLING
     | {"loop_layer_index_start": 2, "loop_layer_index_end": 4, "n_layers_per_attn_res_block": 2},
     "inkling2_text": _INKLING,
+    "inkling_text": {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "jetmoe": {"kv_channels": 16},
     "kimi_linear": _HYBRID | _LINEAR_HEADS,
     "kolibri1_1": {
         "index_num_heads": 2,
@@ -78,6 +84,7 @@ SPECIAL_SIZES = {
         "layer_types": ["sliding_attention"] * 3 + ["indexed_attention"],
     },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "llama4_text": {"intermediate_size_mlp": 64},
     "longcat_flash": {
         "num_layers": 2,
         "ffn_hidden_size": 64,
@@ -85,6 +92,7 @@ SPECIAL_SIZES = {
         "zero_expert_num": 2,
         "expert_ffn_hidden_size": 32,
     },
+    "minimax_m3_vl_text": {"dense_intermediate_size": 96, "shared_intermediate_size": 32},
     "mistral4": {"head_dim": 48, "max_position_embeddings": 128 * 8192},
     "muse_spark_text": {"moe_hidden_size": 32},
     "qwen4_exp_text": _QWEN4,
@@ -113,15 +121,18 @@ _SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 # The layers that use a span, where the default config has none, and sizes that keep indexers small but free of ties.
 _SPARSE_LAYERS = {
     "dots1": _SLIDING,
-    "dots3_note_text": {"layer_types": ["indexed_attention", "sliding_attention"] * 2},
+    "dots3_note_text": {"layer_types": ["indexed_attention", "sliding_attention"] * 2}
+    | {"per_layer_config": {layer: {"kv_lora_rank": 64, "head_dim": 48} for layer in (1, 3)}},
     "glm_moe_dsa": {"indexer_types": ["full", "shared", "full", "full"]},
     "laguna": _SLIDING,
     "mellum": _SLIDING,
     "minimax_m3_vl_text": {"sparse_attention_config": {"sparse_attention_freq": [1, 0] * 2}, "index_n_heads": 2},
+    "nemotron_h": {"mamba_num_heads": 8, "ssm_state_size": 16, "moe_shared_expert_intermediate_size": 64},
     "qwen2_moe": _SLIDING | {"use_sliding_window": True},
     "qwen3_moe": {"use_sliding_window": True},
     "qwen4_exp_text": {"indexer_n_heads": 16},
     "qwen4_moe_text": {"indexer_n_heads": 16},
+    "step3p5": _SLIDING,
     "zaya": {"layer_types": ["hybrid_sliding", "hybrid"] * 2},
 }
 
@@ -144,7 +155,7 @@ def sparse_config(model_type, **overrides):
     """With every window, indexer and compressor that the model can have, at the short `SPANS`."""
     defaults = CONFIG_MAPPING[model_type]().to_dict()
     spans = {name: value for name, value in SPANS.items() if name in defaults}
-    if model_type == "nemotron_h":  # its config has a window that no layer reads
+    if model_type in ("nemotron_h", "qwen3_omni_moe_text", "qwen3_vl_moe_text"):  # no layer reads their window
         del spans["sliding_window"]
     return config(model_type, **copy.deepcopy(spans | _SPARSE_LAYERS.get(model_type, {})) | overrides)
 
@@ -183,7 +194,7 @@ def _without_towers(model_config, **options):
     for key, module in model.named_modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if tensor.is_meta:
-                is_kept = (tensor.ndim == 1 and "norm" in key) or key.endswith("lm_head")
+                is_kept = (tensor.ndim == 1 and "norm" in key) or key.rpartition(".")[2] == "lm_head"
                 setattr(module, name, torch.nn.Parameter(torch.ones(tensor.shape)) if is_kept else None)
     model.tie_weights()
     return model
