@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from ktransformers.errors import KTransformersError
 
 if TYPE_CHECKING:
-    from ktransformers.optimize.optimize import load, load_config, load_tokenizer, optimize_and_load_gguf
+    from ktransformers.optimize.optimize import causal_lm, load, load_config, load_tokenizer, optimize_and_load_gguf
 
-__all__ = ["KTransformersError", "load", "load_config", "load_tokenizer", "optimize_and_load_gguf"]
+__all__ = ["KTransformersError", "causal_lm", "load", "load_config", "load_tokenizer", "optimize_and_load_gguf"]
 
 
 def __getattr__(name: str) -> Any:

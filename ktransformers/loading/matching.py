@@ -9,12 +9,12 @@ from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError, KTransformersWarning, warn
 from ktransformers.families import all_families, architectures_of
-from ktransformers.families.base import MissingTensor, Shape
+from ktransformers.families.base import Family, MissingTensor, Shape
 from ktransformers.families.routing import active_experts
 from ktransformers.loading.conversion_mapping import TEXT_PREFIX, KeyMapping, convert_names, published_model
+from ktransformers.loading.separate_experts import fuse_llama4_experts
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
-from ktransformers.weights import quantized
 from ktransformers.weights.files import Source
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.safetensors_file import ROUTED_EXPERTS, SafetensorsModel
@@ -129,7 +129,9 @@ def _from_safetensors(
     quantization, mapping = files.quantization_config(), KeyMapping(model, published_model(model, files))
     if quantization is None and (declared := getattr(model.config, "quantization_config", None)):
         quantization = declared if isinstance(declared, Mapping) else declared.to_dict()
-    weights = quantized.join_parts(stored, quantization)
+    text = model.config.get_text_config()
+    family = all_families().get(text.model_type, Family)
+    weights = fuse_llama4_experts(family.read_safetensors(stored, quantization, text))
     tensors, unused = convert_names(_text_part(weights, model) if mapping.whole is model else weights, mapping)
     for name, parameter in model.named_parameters():
         if (tensor := tensors.get(name)) and parameter.is_floating_point() and tensor.type.is_integer:

@@ -34,7 +34,7 @@ from ktransformers.weights.files import Source
 from ktransformers.weights.sources import ModelSource, OpenSources
 from ktransformers.weights.tensor import InMemoryModel
 
-__all__ = ["load", "load_config", "load_tokenizer", "optimize_and_load_gguf"]
+__all__ = ["causal_lm", "load", "load_config", "load_tokenizer", "optimize_and_load_gguf"]
 
 
 def optimize_and_load_gguf(

@@ -48,14 +48,12 @@ def use_older_rope_keys(config):
     config["rope_scaling"] = None if kind == "default" and not rope else rope | {"type": kind}
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        case
-        for case in families.cases(default=("deepseek_v2", "glm4_moe", "gpt_oss"))
-        if case.values[0] not in ("gemma4_text", "step3p5")  # Gemma came later, and Step has a form of its own
-    ],
-)
+# These never had the older keys for RoPE, or have a form of their own.
+_OTHER_KEYS = ("gemma4_text", "kimi_linear", "nemotron_h", "step3p5")
+_IN_CI = ("deepseek_v2", "glm4_moe", "gpt_oss")
+
+
+@pytest.mark.parametrize("case", [case for case in families.cases(_IN_CI) if case.values[0] not in _OTHER_KEYS])
 def test_a_config_from_transformers_4(case, tmp_path):
     folder = Folder(families.stock(case), tmp_path)
     use_older_rope_keys(folder.config)

@@ -60,5 +60,5 @@ MULTIMODAL = {"mistral3": "mistral4"} | {
     if config.get_text_config() is not config and name not in REFUSED
 }
 TEXT_TYPES = sorted(_OWN - _PARTS - MULTIMODAL.keys() - REFUSED.keys() | set(MULTIMODAL.values()))
-# They load, but their experts stay transformers' own.
-STOCK_EXPERTS = {name for name in TEXT_TYPES if _COMMON_INTERFACE not in _source(name, "modeling")}
+# They load, but their experts stay transformers' own. Llama 4's have an operator of their own.
+STOCK_EXPERTS = {name for name in TEXT_TYPES if _COMMON_INTERFACE not in _source(name, "modeling")} - {"llama4_text"}
