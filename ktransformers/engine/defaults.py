@@ -22,9 +22,13 @@ _UNSUPPORTED = (
 
 _KIMI_VOCAB_SIZE = 163840  # it shares DeepSeek-V3's model type
 
-# Temperature, top-p and top-k from the model cards. A second row is for the variants that do not reason.
+# Temperature, top-p and top-k from the model cards, and for some min-p and the repetition penalty.
+# A second row is for the variants that do not reason.
 _PUBLISHED = {
-    ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"): [(0.6, 0.95, 20), (0.7, 0.8, 20)],
+    ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_text", "qwen3_vl_moe_text"): [
+        (0.6, 0.95, 20),
+        (0.7, 0.8, 20),
+    ],
     ("qwen3_5_text", "qwen3_5_moe_text"): [(1.0, 0.95, 20)],
     ("deepseek_v2",): [(0.3, 0.95, 0)],
     ("deepseek_v3",): [(0.6, 0.95, 0)],
@@ -32,6 +36,9 @@ _PUBLISHED = {
     ("glm4_moe", "glm4_moe_lite"): [(1.0, 0.95, 0)],
     ("gpt_oss",): [(1.0, 1.0, 0)],
     ("minimax_m2",): [(1.0, 0.95, 40)],
+    ("gemma4_text",): [(1.0, 0.95, 64)],
+    ("mimo_v2_flash", "nemotron_h", "step3p5"): [(1.0, 0.95, 0)],
+    ("lfm2_moe",): [(0.2, 1.0, 80, 0.0, 1.05), (0.3, 1.0, 0, 0.15, 1.05)],
 }
 
 
@@ -57,7 +64,7 @@ def recommended_sampling(config: PreTrainedConfig, chat_template: str) -> Sampli
     for families, rows in _PUBLISHED.items():
         if family in families:
             row = rows[0 if "think>" in chat_template else -1]
-            values = dict(zip(("temperature", "top_p", "top_k"), row, strict=True))
+            values = dict(zip(("temperature", "top_p", "top_k", "min_p", "repetition_penalty"), row, strict=False))
             return SamplingDefaults(f"the model card of {family}", values)
     return LLAMA_CPP
 

@@ -100,7 +100,8 @@ class Sizer:
     ) -> None:
         self._footprint, self._longest, self._waiting = footprint, context_length(model), waiting
         cost, free = footprint.cost, footprint.free[footprint.device]
-        self._running = max(1, min(running, free // 8 // max(footprint.state_bytes, 1)))
+        is_planned = footprint.is_native and footprint.device != CPU  # the plan has left room for a GPU's states
+        self._running = max(1, min(running, free // (2 if is_planned else 8) // max(footprint.state_bytes, 1)))
         fitting_chunk = max(free // 4 // cost.per_token - cost.padding, _LEAST_CHUNK) if cost.per_token else math.inf
         self._chunk = int(min(chunk_size or default_chunk_size(model.config, footprint.device), fitting_chunk))
         score_bytes = min(max(_LEAST_SCORE_BYTES, footprint.weights // 16), free // 8)
@@ -118,8 +119,9 @@ class Sizer:
         total = _round_up(max_total_tokens or max(context, self._default_total(context)))
 
         footprint = self._footprint
-        free = footprint.free[footprint.device]
-        left = free - self._needed(context, total)[footprint.device]
+        device = CPU if footprint.is_native else footprint.device  # of the snapshots
+        free = footprint.free[device]
+        left = free - self._needed(context, total)[device]
         return Limits(
             context=context,
             capacity=self._capacity(context, total),

@@ -145,6 +145,7 @@ class Footprint:
     gpu_tokens: int | None  # that the GPUs' blocks have room for
     cost: PassCost
     longest_chunked: float
+    is_native: bool = False  # in every layer
 
     def cache(self, capacity: Capacity) -> Counter[torch.device]:
         sizes = Counter({CPU: capacity.bytes_by_device(self.paged)[CPU]})
@@ -166,6 +167,7 @@ def measure_footprint(model: PreTrainedModel, runner: ModelRunner, probe: Probe)
         gpu_tokens=min(map(runner.native.gpu_cache_tokens, on_gpus), default=None) if runner.native else None,
         cost=pass_cost(model, model.device, runner.native_layers, _is_all_latent_attention(model, tiled)),
         longest_chunked=probe.longest_chunked,
+        is_native=not probe.has_module_layers,
     )
 
 

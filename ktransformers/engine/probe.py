@@ -20,6 +20,7 @@ RESUMABLE_RECURRENT = {
         "bailing_hybrid",
         "bamba",
         "falcon_h1",
+        "glm5_next_text",
         "granitemoehybrid",
         "inkling_text",
         "inkling2_loop_text",
@@ -28,7 +29,8 @@ RESUMABLE_RECURRENT = {
     *("kimi_linear", "lara_mini", "lfm2", "lfm2_moe", "lfm3", "mamba2", "nemotron_h", "olmo_hybrid", "qwen3_next"),
     *("qwen3_5_moe_text", "qwen3_5_text", "qwen4_exp_text", "qwen4_moe_text", "qwen4_text", "zamba2", "zaya"),
 }
-_NOT_RESUMABLE = {"moshi", "prophetnet"}  # with several tokens after a cache, one may mask none and the other raises
+# With several tokens after a cache, the first may mask none, the second raises, and the third takes them for output.
+_NOT_RESUMABLE = {"moshi", "prophetnet", "unlimited_ocr_text"}
 _STATE_IN_MODULES = "it keeps a sequence's state in its modules, where it would pass from one request to another"
 _NEEDS_ALL_TOKENS = "it needs all of a sequence's tokens again for each new one"
 # Their `forward` takes a cache, but cannot go on from it alone.

@@ -265,7 +265,10 @@ def wide_model(case):
     sizes |= {"shared_expert_intermediate_size": 256, "linear_num_value_heads": 8, "v_head_dim": 64, "n_group": 1}
     # Every expert is chosen, so that rounding cannot decide a routing near-tie.
     sizes |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 4)
+    sizes |= {"num_experts_per_token": 4, "num_expert_group": 1}  # Kimi-Linear's names
     present = families.config(case).to_dict()
+    if "conv_L_cache" in present:  # with two gated convolutions, int8 inputs cost the stock LFM2 itself 0.05
+        sizes["layer_types"] = ["conv", "full_attention", "full_attention"]
     if "kv_lora_rank" in present:
         del sizes["head_dim"]  # which is the rotated part there
     return tiny.stock(families.config(case, topk_group=1, **{name: sizes[name] for name in sizes if name in present}))

@@ -80,6 +80,8 @@ class Session:
         return other
 
     def feed(self, count, wanted=0, model=None, **options):
+        if self.ids.shape[1] < self.padding.max() and not all(map(is_plain, self.cache.layers)):
+            count = max(count, 2)  # stock recurrent layers never take a single token for padding
         new = torch.randint(3, tiny.VOCABULARY, (len(self.ids), count), generator=self.random)
         self.ids = torch.cat([self.ids, new], dim=1)
         if self.padding.any():

@@ -88,7 +88,7 @@ def test_every_family_matches_stock_on_prompts_and_single_tokens(case, tmp_path,
     native_runs.clear()
     ids, sizes = tiny.ids(230, batch=2), [70, 1, 1, 5, 150, 1, 2]
     assert_close(in_pieces(model, ids, sizes), in_pieces(stock, ids, sizes))
-    assert native_runs == [[1] if case.startswith(("qwen3_next", "qwen3_5")) else [0, 1, 2]] * len(sizes)
+    assert native_runs == [list(range(stock.config.num_hidden_layers))] * len(sizes)
 
 
 @pytest.mark.parametrize("isa", blocks.ISAS)

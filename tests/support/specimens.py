@@ -16,7 +16,7 @@ from tests.support import blocks, families, tiny
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantized
 
 _ROUTING_COLUMNS = 16
-_WRITES_HIDDEN = re.compile(r"\.(o_proj|out_proj|down_proj)")
+_WRITES_HIDDEN = re.compile(r"\.(o_proj|out_proj|down_proj|fc2_latent_proj|w2)")
 _SLIDING_FIRST = ["sliding_attention", "full_attention", "sliding_attention"]
 
 # Beyond families.CASES: windows that end on either side of a KV block, and beyond the smallest cache buffer.
@@ -65,7 +65,7 @@ def specimen(variant, kind, folder, **overrides):
     sizes = {"max_position_embeddings": 16384}
     if kind in GGUF_TYPES and blocks.block_columns(kind) == 256:
         sizes["hidden_size"] = 256
-    if "linear_key_head_dim" in families.CASES[case]:
+    if families.CASES[case].keys() & {"linear_key_head_dim", "linear_head_dim"}:
         sizes["rms_norm_eps"] = 1e-3  # or the norm of a head's result magnifies its rounding when that is near 0
     config = families.config(case, **sizes | own | overrides)
     if hasattr(config, "moe_intermediate_size") and "moe_intermediate_size" not in overrides:
@@ -106,7 +106,9 @@ def _int8_error(stock, integer_weights):
     for name in {name.rpartition(".")[0] for name in integer_weights}:
         module = model.get_submodule(name)
         module.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0]), *inputs[1:]))
-        if name.endswith(".experts"):  # and the input of the down projection
+        if name.endswith(".experts") and not module.has_gate:  # and the input of the down projection
+            module.act_fn.register_forward_hook(lambda _, inputs, activated: rounded(activated))
+        elif name.endswith(".experts"):
             module._apply_gate = lambda x, gate=module._apply_gate: rounded(gate(x))
     return tiny.relative_error(tiny.logits(model, CALIBRATION_IDS), tiny.logits(stock, CALIBRATION_IDS))
 
@@ -153,7 +155,7 @@ def _write_gguf(stock, kind, path):
     contents = families.contents(stock)
     storages = {parameter.untyped_storage().data_ptr() for parameter in stock.parameters()}
     for name, view in contents.tensors.items():
-        is_matrix = view.ndim > 1 and name.endswith(".weight") and not re.search("token_embd|gate_inp|conv1d", name)
+        is_matrix = view.ndim > 1 and name.endswith(".weight") and not re.search(r"embd|gate_inp|[._]conv|_norm", name)
         fitting = [each for each in (kind, "Q8_0") if view.shape[-1] % blocks.block_columns(each) == 0]
         if is_matrix and fitting and view.untyped_storage().data_ptr() in storages:
             rows = blocks.random_rows(fitting[0], view.shape[:-1].numel(), view.shape[-1], seed=sum(name.encode()))
