@@ -201,5 +201,6 @@ def test_any_traffic_gets_the_answers_of_a_cold_run(kind, specimens, search):
     specimen = specimens(variant, "fp32")
     model = specimen.load(fuse=fuse, threads=1)
     if hooked is not None:
-        model.model.layers[hooked].self_attn.register_forward_hook(lambda *_: None)
+        layer = model.model.layers[hooked]
+        getattr(layer, "self_attn", layer).register_forward_hook(lambda *_: None)
     search(lambda: Traffic(model, specimen), quick=3, full=20, stateful_step_count=20)
