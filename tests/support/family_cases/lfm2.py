@@ -9,7 +9,7 @@ from tests.support.gguf_writer import Contents
 UNUSUAL = {
     "layer_types": ["conv", "full_attention", "conv"],
     "conv_L_cache": 4,
-    "norm_eps": 0.02,
+    "norm_eps": 0.1,  # which damps the convolutions: they multiply three projections, and so triple any rounding
     "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
 }
 # Its MLPs are 128 wide: two thirds of 140, times 1.2, and rounded up.
