@@ -52,15 +52,20 @@ def tokenizer_from_gguf(file: GGUFModel) -> PreTrainedTokenizerBase:
         backend, add_bos = _byte_level(file, vocabulary, name), PRE_TOKENIZERS[name].add_bos
     elif kind == "llama":
         backend, add_bos = _sentencepiece(file, vocabulary), True
+    elif kind == "gemma4":
+        backend, add_bos = _gemma4(file, vocabulary), True
     else:
         raise KTransformersError(
-            f"{file} has the unknown tokenizer model {kind!r}; 'gpt2' and 'llama' can be read. {_ADVICE}"
+            f"{file} has the unknown tokenizer model {kind!r}; 'gpt2', 'llama' and 'gemma4' can be read. {_ADVICE}"
         )
 
     special = _special_tokens(file, vocabulary)
-    added = {}
-    for role, default in (("bos", add_bos), ("eos", False)):
-        added[f"add_{role}_token"] = bool(file.metadata.get(f"tokenizer.ggml.add_{role}_token", default))
+    added = {
+        # Gemma 4 needs its BOS, though its first files say otherwise.
+        "add_bos_token": kind == "gemma4" or bool(file.metadata.get("tokenizer.ggml.add_bos_token", add_bos)),
+        "add_eos_token": bool(file.metadata.get("tokenizer.ggml.add_eos_token")),
+    }
+    for role in ("bos", "eos"):
         if added[f"add_{role}_token"] and f"{role}_token" not in special:
             key = f"tokenizer.ggml.{role}_token_id"
             raise KTransformersError(f"{file} has the {key} {file.require(key)}, which is no special token.")
@@ -210,6 +215,12 @@ def _sentencepiece(file: GGUFModel, vocabulary: TokenTable) -> Tokenizer:
         _special_tokens(file, vocabulary).get("unk_token"),
         bool(file.metadata.get("tokenizer.ggml.add_space_prefix", True)),
     )
+
+
+def _gemma4(file: GGUFModel, vocabulary: TokenTable) -> Tokenizer:
+    """SentencePiece's spelling and byte fallback, with a list of merges in place of scores."""
+    merges = _listed_merges(file.array("tokenizer.ggml.merges", str), vocabulary.ids)
+    return vocabulary.sentencepiece(merges, _special_tokens(file, vocabulary).get("unk_token"), add_space_prefix=False)
 
 
 def _special_tokens(file: GGUFModel, vocabulary: TokenTable) -> dict[str, str]:

@@ -19,7 +19,7 @@ def test_text_streams_without_waiting_for_a_space_and_never_splits_a_character()
     assert detokenizer.finish() == [ContentDelta("\ufffd")]
 
 
-@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "gemma4"])
 def test_a_gguf_tokenizer_is_read_as_it_decodes(kind, tmp_path):
     values = getattr(vocabularies, kind)() | {"tokenizer.chat_template": tiny.CHAT_TEMPLATE}
     model = FakeModel(load_tokenizer(vocabularies.write(tmp_path / "model.gguf", values)))

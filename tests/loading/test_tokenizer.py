@@ -8,16 +8,17 @@ from pathlib import Path
 
 import pytest
 from gguf import TokenType
-from transformers import AutoTokenizer, PreTrainedTokenizerFast, pipeline
+from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast, pipeline
 
 from ktransformers import KTransformersError, load, load_tokenizer
+from ktransformers.chat.detokenizer import Vocabulary
 from ktransformers.errors import KTransformersWarning
 from ktransformers.loading.tokenizer_gguf import stop_tokens
 from ktransformers.loading.tokenizer_pipelines import PRE_TOKENIZERS
 from ktransformers.weights.sources import open_weights
 from tests.optimize.test_loading import FIXTURES
 from tests.support import llama_cpp, vocabularies
-from tests.support.vocabularies import byte_level, sentencepiece
+from tests.support.vocabularies import byte_level, gemma4, sentencepiece
 
 CONTROL, NORMAL, UNUSED, USER_DEFINED = TokenType.CONTROL, TokenType.NORMAL, TokenType.UNUSED, TokenType.USER_DEFINED
 HELLO = [{"role": "user", "content": "abc"}]
@@ -87,7 +88,11 @@ def test_without_true_scores_the_order_of_the_ids_decides(build):
         assert build(sentencepiece(scores=scores)).tokenize("cabc") == ["▁", "c", "a", "bc"]
 
 
-@pytest.mark.parametrize("values", [byte_level, sentencepiece])
+def test_gemma4_merges_by_its_list_and_falls_back_on_bytes(build):
+    assert build(gemma4()).tokenize("abc ab é") == ["a", "bc", "▁", "ab", "▁", "<0xC3>", "<0xA9>"]
+
+
+@pytest.mark.parametrize("values", [byte_level, sentencepiece, gemma4])
 def test_it_is_a_stock_tokenizer(values, build, tmp_path):
     tokenizer = build(values() | {TEMPLATE: "{{ messages[0].content }}", f"{TEMPLATE}.rag": "rag"})
     assert type(tokenizer) is PreTrainedTokenizerFast
@@ -151,6 +156,7 @@ def test_a_chat_has_one_bos(build, start):
         (lambda: byte_level("llama-bpe", add_bos_token=False), "a"),
         (sentencepiece, "<s> a"),
         (lambda: sentencepiece(add_bos_token=False), "a"),
+        (lambda: gemma4(add_bos_token=False), "<s>a"),
     ],
 )
 def test_what_is_added_by_default(build, values, expected):
@@ -225,6 +231,7 @@ def test_the_html_tag_in_qwens_vocabulary_is_plain_text(write):
         ({"model": "no_vocab", "tokens": None}, "holds no tokenizer"),
         ({"model": None}, "required metadata key tokenizer.ggml.model"),
         ({"merges": None}, "required metadata key tokenizer.ggml.merges"),
+        ({"model": "gemma4", "merges": None}, "required metadata key tokenizer.ggml.merges"),
         ({"pre": "llama-bpe", "bos_token_id": None}, "required metadata key tokenizer.ggml.bos_token_id"),
         ({"pre": "llama-bpe", "bos_token_id": 10**6}, "bos_token_id 1000000, which is no special token"),
         ({"tokens": [1, 2]}, "tokens is no array of str"),
@@ -321,7 +328,7 @@ def test_sentencepiece_against_llama_cpp(write, add_space_prefix):
 
 # All of its byte-level and SentencePiece vocabularies that come with texts and their ids.
 PUBLISHED = ["command-r", "deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "llama-bpe", "llama-spm", "mpt"]
-PUBLISHED += ["phi-3", "qwen2", "qwen35", "refact", "starcoder"]
+PUBLISHED += ["gemma-4", "phi-3", "qwen2", "qwen35", "refact", "starcoder"]
 
 
 @llama_cpp.needs_source
@@ -329,7 +336,8 @@ PUBLISHED += ["phi-3", "qwen2", "qwen35", "refact", "starcoder"]
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_llama_cpps_published_ids(name):
     path = llama_cpp.SOURCE / f"models/ggml-vocab-{name}.gguf"
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     tokenizer = load_tokenizer(path)
     if name == "qwen35":  # we normalize to NFC as Qwen does, and llama.cpp's ids are for unnormalized accents
@@ -337,6 +345,26 @@ def test_llama_cpps_published_ids(name):
         tokenizer.backend_tokenizer.normalizer = None
     assert len(texts) > 40
     assert tokenizer(texts, add_special_tokens=False).input_ids == expected
+
+
+@llama_cpp.needs_source
+@pytest.mark.full
+def test_gemma4_from_its_gguf_and_from_a_folder_is_transformers_own(tmp_path):
+    path = llama_cpp.SOURCE / "models/ggml-vocab-gemma-4.gguf"
+    file = open_weights(path)
+    tokens, merges = (file.array(f"tokenizer.ggml.{key}", str) for key in ("tokens", "merges"))
+    ids = {token: index for index, token in enumerate(tokens)}
+    original = GemmaTokenizer(ids, [tuple(merge.split(" ")) for merge in merges])
+    original.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "gemma4"}')
+    texts = vocabularies.shuffled_texts(300, [*vocabularies.TEXTS, "\U00013000 <b>a</s>" + "\n" * 40 + " " * 40])
+    expected = original(texts, add_special_tokens=False).input_ids
+    assert any(tokens[token].startswith("<0x") for row in expected for token in row)
+    for tokenizer in map(load_tokenizer, (path, tmp_path)):
+        assert tokenizer(texts, add_special_tokens=False).input_ids == expected
+        vocabulary = Vocabulary(tokenizer, len(tokens))
+        assert [b"".join(map(vocabulary.bytes_of, row)).decode() for row in expected] == texts
+    assert [tokens[index] for index in stop_tokens(file)] == ["<eos>", "<|tool_response>", "<turn|>"]
 
 
 @pytest.mark.download

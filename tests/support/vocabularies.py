@@ -91,3 +91,8 @@ def sentencepiece(**values):
     types += [TokenType.NORMAL] * len(SPACES + PIECES) + [TokenType.USER_DEFINED]
     scores = [0.0] * 259 + [-1e9] * len(SPACES) + [-float(rank) for rank in range(len(PIECES))] + [0.0]
     return {"model": "llama", "tokens": tokens, "scores": scores, "token_type": list(map(int, types))} | values
+
+
+def gemma4(**values):
+    """SentencePiece's tokens, with merges that disagree with their scores."""
+    return sentencepiece(model="gemma4", merges=["b c", "a b", "▁ ▁"], bos_token_id=1, eos_token_id=2) | values
