@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from ktransformers.chat.detokenizer import Detokenizer, Vocabulary
-from ktransformers.chat.lark import enforcing
 from ktransformers.chat.matchers import Mask, Matchers
 from ktransformers.chat.sandbox import ForkServer, LimitExceeded, TimeLimit, Worker, WorkerLimiter
+from ktransformers.chat.schema_grammar import enforcing
 from ktransformers.engine.requests import Constraint
 from ktransformers.engine.sampler import Floats, Ids
 from ktransformers.errors import KTransformersError

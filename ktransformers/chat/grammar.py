@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
-from ktransformers.chat.lark import GAP, Lark, either
+from ktransformers.chat.lark import GAP, either
 from ktransformers.chat.messages import Chat, Tool
 from ktransformers.chat.reasoning import ReasoningMarkers, ReasoningState
+from ktransformers.chat.schema_grammar import SchemaLark
 from ktransformers.chat.tool_formats import HARMONY, ToolCallFormat, atoms
+
+_NEWLINE = r'"\n"?'
 
 
 def needs_grammar(chat: Chat) -> bool:
@@ -14,7 +17,7 @@ def needs_grammar(chat: Chat) -> bool:
 
 
 def output_grammar(
-    lark: Lark, chat: Chat, tool_format: ToolCallFormat, reasoning: ReasoningMarkers, thinking: ReasoningState
+    lark: SchemaLark, chat: Chat, tool_format: ToolCallFormat, reasoning: ReasoningMarkers, thinking: ReasoningState
 ) -> str:
     """The expression for all that the model may generate for this chat."""
     tools = [tool for tool in chat.tools if chat.tool_choice != "none" and chat.required_tool in (None, tool.name)]
@@ -51,17 +54,19 @@ def output_grammar(
     return either([direct, f"{GAP} {lark.fixed(reasoning.start)} {reasoned}"])
 
 
-def _rest_of_calls(lark: Lark, tool_format: ToolCallFormat, tools: Sequence[Tool], are_parallel: bool) -> str:
+def _rest_of_calls(lark: SchemaLark, tool_format: ToolCallFormat, tools: Sequence[Tool], are_parallel: bool) -> str:
     """The expression for the tool calls, from the first tool's name on."""
     fixed, call, calls = lark.fixed, tool_format.call, tool_format.calls
     number = '":" /[0-9]{1,4}/' if tool_format.numbers_calls else ""
     named = (f"{fixed(tool.name)} {number} {fixed(call.middle)} {lark.arguments(tool, tool_format)}" for tool in tools)
     one = lark.rule(f"{either(named)} {fixed(call.end)}")
-    more = f"({fixed(calls.middle)} {fixed(call.start)} {one})*" if are_parallel else ""
-    return lark.rule(f"{one} {more} {fixed(calls.end)}")
+    # Templates of one format disagree on a newline between the calls, and after them.
+    between = _NEWLINE if calls.middle == "\n" else fixed(calls.middle)
+    more = f"({between} {fixed(call.start)} {one})*" if are_parallel else ""
+    return lark.rule(f"{one} {more} {fixed(calls.end)} {_NEWLINE}")
 
 
-def _harmony(lark: Lark, chat: Chat, tools: Sequence[Tool], content: str | None) -> str:
+def _harmony(lark: SchemaLark, chat: Chat, tools: Sequence[Tool], content: str | None) -> str:
     """The expression for gpt-oss. A call ends the turn, and its recipient may come before or after its channel."""
     fixed, text = lark.fixed, lark.text_without(HARMONY.tags)
     channel, message = fixed("<|channel|>"), fixed("<|message|>")

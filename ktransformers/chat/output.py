@@ -81,6 +81,13 @@ class Scanner:
         for marker in markers:
             yield from self.take(marker)
 
+    def take_run(self, markers: Sequence[str]) -> Parse[str]:
+        """Consumes and returns any number of the markers, and the whitespace around them."""
+        text = yield from self.span(SPACE)
+        while marker := (yield from self.take(*markers)):
+            text += marker + (yield from self.span(SPACE))
+        return text
+
     def span(self, characters: re.Pattern[str]) -> Parse[str]:
         """Consumes and returns a run of `characters`."""
         return self._read((yield from self._measure(characters)))

@@ -5,10 +5,10 @@ import re
 from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import SPACE, Output, Parse, Scanner, Sink, Trimmer
 from ktransformers.chat.reasoning import ReasoningMarkers, ReasoningState
-from ktransformers.chat.tool_formats import HARMONY, NAME, ToolCallFormat
+from ktransformers.chat.tool_formats import GEMMA_4, HARMONY, NAME, ToolCallFormat
 from ktransformers.chat.tool_parser import ToolCallParser
 
-_RESULT = "<tool_response>"  # after a call, this means that the model is inventing the result
+_RESULTS = ("<tool_response>", "<TOOL_RESPONSE>")  # after a call, one means that the model is inventing the result
 
 _HARMONY_HEADER_STARTS = ("<|start|>", "<|channel|>")
 _HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -27,16 +27,21 @@ def parse_output(
     """For every format but gpt-oss's: optional reasoning, and then content mixed with tool calls."""
     calls = ToolCallParser(tool_format, chat.tools, scanner, output)
     openers = tool_format.openers if chat.tools else ()
-    dropped = reasoning.parts  # markers that are not shown. Before the first call, a tag like </parameter> is text.
+    # Gemma 4 may reason again in the middle of its answer, or end a channel that it has not begun.
+    restarts = (reasoning.start,) if tool_format is GEMMA_4 else ()
+    stray = (*reasoning.parts, reasoning.end) if restarts else reasoning.parts
+    dropped = stray  # markers that are not shown. Before the first call, a tag like </parameter> is text.
 
-    def read_text(text: Trimmer, *ends: str) -> Parse[None]:
+    def read_text(text: Trimmer, *ends: str) -> Parse[str]:
+        """Returns the one of `ends` that has ended the text, or ""."""
         nonlocal dropped
         while marker := (yield from scanner.until((*ends, *markers()), text.write)):
             text.mark()
-            if marker == _RESULT:
-                return output.end()
+            if marker in _RESULTS:
+                output.end()
+                return ""
             if marker in openers:
-                dropped = (*reasoning.parts, *tool_format.tags, *tool_format.wrappers)
+                dropped = (*stray, *tool_format.tags, *tool_format.wrappers)
                 if chat.tool_choice != "none":
                     yield from calls.read()
                     continue
@@ -44,16 +49,20 @@ def parse_output(
             if marker in ends:
                 break
         text.end()
+        return marker
 
-    def markers() -> tuple[str, ...]:
-        return (*openers, *dropped, *([_RESULT] if output.calls else []))
-
-    # Reasoning tags are markers only at the start of the output, so that the content can mention them.
-    tag = yield from scanner.take(*reasoning.texts)
-    if tag == reasoning.start or (thinking == "open" and not tag):
+    def read_reasoning() -> Parse[None]:
         output.is_reasoning = True
         yield from read_text(Trimmer(output.reasoning, follows_marker=True), reasoning.end)
         output.is_reasoning = False
+
+    def markers() -> tuple[str, ...]:
+        return (*openers, *dropped, *(_RESULTS if output.calls else ()))
+
+    # Otherwise, reasoning tags are markers only at the start of the output, so that the content can mention them.
+    tag = yield from scanner.take(*reasoning.texts)
+    if tag == reasoning.start or (thinking == "open" and not tag):
+        yield from read_reasoning()
         dropped += tool_format.wrappers
 
     follows_marker = bool(tag) or thinking in ("open", "closed")
@@ -61,7 +70,9 @@ def parse_output(
         yield from scanner.span(SPACE)
         yield from scanner.until((), output.content)  # a marker here would be inside a JSON string
     elif openers or dropped or follows_marker:
-        yield from read_text(Trimmer(output.content, follows_marker))
+        content = Trimmer(output.content, follows_marker)
+        while (yield from read_text(content, *restarts)):
+            yield from read_reasoning()
     else:
         yield from scanner.until((), output.content)
 

@@ -14,11 +14,11 @@ from ktransformers.chat.constraint import GrammarCompiler
 from ktransformers.chat.control_tokens import ControlTokens
 from ktransformers.chat.detokenizer import Detokenizer, Vocabulary
 from ktransformers.chat.grammar import needs_grammar, output_grammar
-from ktransformers.chat.lark import Lark
 from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import Output, Parse, Scanner
 from ktransformers.chat.parser import HarmonyParser, parse_output
 from ktransformers.chat.reasoning import effort_levels, reasoning_markers
+from ktransformers.chat.schema_grammar import SchemaLark
 from ktransformers.chat.schemas import Schema
 from ktransformers.chat.template import ANSWER, QUESTION, ChatTemplate, apply_template
 from ktransformers.chat.tool_formats import HARMONY, NAME, atoms
@@ -29,8 +29,8 @@ from ktransformers.errors import KTransformersError, unknown_name
 _SLICE = 2**17  # characters that are tokenized at once, to estimate a length
 _MAX_CHARACTERS = 8_000_000
 _MAX_ITEMS = 10_000
-# As in <|im_start|>, which llama.cpp also treats as a control token.
-_BAR_DELIMITED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+# As in <|im_start|>, which llama.cpp also treats as a control token, and in Gemma 4's <|channel> and <channel|>.
+_BAR_DELIMITED = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class ChatProcessor:
 
         is_plain = not chat.tools and chat.schema is None and tool_format is not HARMONY
         skipped = self._skipped_without_tools if is_plain else self._skipped
-        lark = Lark(self._marker_tokens)
+        lark = SchemaLark(self._marker_tokens)
         grammar = output_grammar(lark, chat, tool_format, reasoning, thinking) if needs_grammar(chat) else None
         constraint = self._constraint(lark, grammar)
         self._check_length(self._control_tokens.unescaped(text))
@@ -127,7 +127,7 @@ class ChatProcessor:
             return scanner.until((), output.content)
 
         skipped = self._vocabulary.special if schema is None else self._skipped
-        lark = Lark(self._marker_tokens)
+        lark = SchemaLark(self._marker_tokens)
         constraint = self._constraint(lark, None if schema is None else lark.response(schema))
         if isinstance(prompt, str):
             bos = self._vocabulary.tokenizer.bos_token
@@ -200,7 +200,7 @@ class ChatProcessor:
                 raise KTransformersError(f"the prompt has {len(text):,} characters, and the limit is {most:,}.")
         check_cancelled()
 
-    def _constraint(self, lark: Lark, start: str | None) -> Callable[[], Constraint | None]:
+    def _constraint(self, lark: SchemaLark, start: str | None) -> Callable[[], Constraint | None]:
         if start is None:
             return lambda: None
         with self._lock:

@@ -26,7 +26,7 @@ class ReasoningMarkers:
     start: str = "<think>"
     end: str = "</think>"
     answer_start: str = ""  # starts an answer without reasoning, if the model marks that too
-    parts: tuple[str, ...] = ()  # special tokens inside a longer marker, which are never shown as text
+    parts: tuple[str, ...] = ()  # added tokens inside a longer marker, which are never shown as text
     are_known: bool = True  # whether the model was trained on them. If not, a prompt may still ask for them.
 
     @property
@@ -50,8 +50,8 @@ def reasoning_markers(template: ChatTemplate, vocabulary: Vocabulary) -> Reasoni
         or _from_empty_reasoning(on, off)
         or _from_tag_names(template.source, vocabulary.added)
     )
-    special = (text for text, token in vocabulary.added.items() if token in vocabulary.special)
-    parts = (text for text in special if any(text in marker and text != marker for marker in markers.texts))
+    tags = (text for text, token in vocabulary.added.items() if token in vocabulary.special or _TAG.fullmatch(text))
+    parts = (text for text in tags if any(text in marker and text != marker for marker in markers.texts))
     return replace(markers, parts=tuple(parts))
 
 

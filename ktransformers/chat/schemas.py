@@ -157,7 +157,7 @@ def patterned_strings(root: Schema) -> Iterator[Schema]:
                         yield {"type": "string", "allOf": list(map(string_conditions, branch))}
 
 
-def string_conditions(part: Schema) -> Schema:
+def string_conditions(part: Schema) -> dict[str, Any]:
     return {key: part[key] for key in _OF_STRINGS if key in part}
 
 

@@ -6,7 +6,9 @@ A template is untrusted code, and Jinja limits neither time nor memory, so it is
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count, groupby
@@ -17,7 +19,7 @@ from transformers import PreTrainedTokenizerBase
 from ktransformers.chat.detokenizer import Vocabulary
 from ktransformers.chat.messages import Chat, Json, Message, Tool, ToolCall
 from ktransformers.chat.sandbox import LimitExceeded, Sandbox, TimeLimit
-from ktransformers.chat.tool_formats import HARMONY, HERMES, ToolCallFormat, decoded_arguments, detect_formats
+from ktransformers.chat.tool_formats import GEMMA_4, HARMONY, HERMES, ToolCallFormat, decoded_arguments, detect_formats
 from ktransformers.engine.cancellation import Cancelled
 from ktransformers.errors import KTransformersError
 
@@ -47,6 +49,8 @@ class TemplateCapabilities:
     takes_name_only_tools: bool = True  # tools that have no description and no parameters
     arguments: Literal["text", "decoded"] | None = None  # how it takes a call's arguments; None if it has no calls
     result_role: str | None = None  # the role of a tool's result; None if the template has none
+    misplaces_content: bool = False  # it needs a message's calls, and writes the content after their results
+    nests_results: bool = False  # it takes them as `tool_responses`, in the message with the calls
 
 
 class ChatTemplate:
@@ -59,8 +63,7 @@ class ChatTemplate:
         self.source: str = sources or ""
         self._has_hit_limit = False  # after a probe hits a time or memory limit, the rest are skipped
 
-        candidates = map(self._probe_capabilities, detect_formats(self.source, vocabulary.added))
-        self.capabilities = next(filter(None, candidates), TemplateCapabilities())
+        self.capabilities = self._best_capabilities(detect_formats(self.source, vocabulary.added))
 
         system = {"role": "system", "content": "probe_first"}
         tools = [_TOOL] if for_tools and self.capabilities.describes_tools else []
@@ -114,27 +117,49 @@ class ChatTemplate:
         result = {"role": result_role, "content": "probe_result", "tool_call_id": _CALL.id, "name": _CALL.name}
         return self.probe([QUESTION, answer, result] if result_role else [QUESTION, answer], [_TOOL], options)
 
-    def _probe_capabilities(self, tool_format: ToolCallFormat) -> TemplateCapabilities | None:
-        """Returns None if the template writes tool calls in another format."""
-        rendered = {"text": self.probe_call(_CALL.arguments), "decoded": self.probe_call(_ARGUMENTS)}
+    def _best_capabilities(self, formats: Sequence[ToolCallFormat]) -> TemplateCapabilities:
+        if not formats:
+            return TemplateCapabilities()
+        rendered = {"text": self._probe_written(_CALL.arguments), "decoded": self._probe_written(_ARGUMENTS)}
+        # Some formats differ only in their whitespace, so an exact match comes first.
+        formats = sorted(formats, key=lambda each: each.write([_CALL]) not in rendered["decoded"])
+        candidates = (self._probe_capabilities(each, rendered) for each in formats)
+        return next(filter(None, candidates), TemplateCapabilities())
+
+    def _probe_written(self, arguments: str | Json) -> str:
+        """Nemotron v2 takes an assistant's last message for the start of the answer, and drops its calls."""
+        text = self.probe_call(arguments)
+        return text if "probe_key" in text else self.probe_call(arguments, "tool") or text
+
+    def _probe_capabilities(self, tool_format: ToolCallFormat, rendered: dict[str, str]) -> TemplateCapabilities | None:
+        """`rendered` has a call in each form of its arguments. Returns None if that is in another format."""
         written = _squeezed(_CALL.arguments if tool_format is HARMONY else tool_format.write([_CALL]))
         fits = {form for form, text in rendered.items() if written in _squeezed(text)}
         if not fits and "probe_value" in rendered["decoded"]:
             return None
-        # Some templates drop the content of a message that has a call, or put it after the call. Arguments as text are
-        # preferred, because they keep the tokens that the model generated.
-        fits = {form for form in fits if "probe_answer" in rendered[form].rpartition("probe_key")[0]}
+        if tool_format.is_python and "\\\\" not in self.probe_call({"probe_key": "\\"}):  # it escapes nothing
+            fits = set()
+        # Some templates drop the content of a message that has a call, or put it after the call.
+        in_order = {form for form in fits if "probe_answer" in rendered[form].rpartition("probe_key")[0]}
+        is_gemmas = tool_format is GEMMA_4 and GEMMA_4.write([_CALL]) in rendered["decoded"]
+        misplaces_content = is_gemmas and not in_order
+        fits = fits if misplaces_content else in_order
+        # Arguments as text are preferred, because they keep the tokens that the model generated.
         is_verbatim = "text" in fits and _CALL.arguments in rendered["text"]
         arguments: Literal["text", "decoded"] | None = "text" if is_verbatim else "decoded" if fits else None
 
         roles = (tool_format.result_role, "tool")
         probe = _ARGUMENTS if arguments == "decoded" else _CALL.arguments if arguments else None
+        may_nest = is_gemmas and "tool_responses" in self.source
+        nests_results = may_nest and "<tool_response|>" not in self.probe_call(probe, "tool")
         return TemplateCapabilities(
             tool_format,
             describes_tools=_CALL.name in self.probe([QUESTION], [_TOOL]),
             takes_name_only_tools=bool(self.probe([QUESTION], [{"name": _CALL.name}])),
             arguments=arguments,
             result_role=next((role for role in roles if "probe_result" in self.probe_call(probe, role)), None),
+            misplaces_content=misplaces_content,
+            nests_results=nests_results,
         )
 
 
@@ -191,8 +216,8 @@ def apply_template(chat: Chat, template: ChatTemplate) -> str:
             messages = _with_one_system(messages)
     if capabilities.tool_format is HARMONY:
         messages = list(_one_call_at_a_time(messages))
-    if not capabilities.result_role:
-        messages = list(_results_as_user(messages))
+    if not capabilities.result_role or capabilities.tool_format is GEMMA_4:  # Gemma's are written with their calls
+        messages = list(_results_as_user(messages, keep_after_calls=bool(capabilities.result_role)))
 
     # With tool_choice "none" the tools are hidden, or the model would write near misses of calls. Once the chat has
     # calls they stay, because hiding them would miss the prefix cache.
@@ -201,7 +226,13 @@ def apply_template(chat: Chat, template: ChatTemplate) -> str:
     if tools and not capabilities.describes_tools:
         messages = _with_instructions(messages, _description(tools, capabilities.tool_format), template.takes_system)
         tools = []
-    return template.render(list(_messages_json(messages, capabilities)), tools, chat.template_kwargs)
+
+    def render(messages: list[Message]) -> str:
+        turns = list(_messages_json(messages, capabilities))
+        turns = _with_nested_results(turns) if capabilities.nests_results else turns
+        return template.render(turns, tools, chat.template_kwargs)
+
+    return _with_content_first(messages, render) if capabilities.misplaces_content else render(messages)
 
 
 def _with_matched_results(history: Sequence[Message], tool_format: ToolCallFormat) -> list[Message]:
@@ -252,12 +283,34 @@ def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
     yield from (Message("assistant", tool_calls=[call]) for call in waiting)
 
 
-def _results_as_user(messages: list[Message]) -> Iterator[Message]:
-    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
-        if is_result:
+def _with_content_first(messages: list[Message], render: Callable[[list[Message]], str]) -> str:
+    """Gemma 4's template ends the model's turn after misplaced content, so the model could not answer the results.
+
+    The template is given one more call instead, whose text is then replaced with the content.
+    """
+    name, contents = f"content_{secrets.token_hex(12)}", []
+
+    def with_stand_in(message: Message) -> Message:
+        if not (message.content and message.tool_calls):
+            return message
+        contents.append(message.content)
+        call = ToolCall(name, f"{name}_{len(contents) - 1}", "{}")
+        return replace(message, content="", tool_calls=[call, *message.tool_calls])
+
+    text = render(list(map(with_stand_in, messages)))
+    start, middle, end = map(re.escape, GEMMA_4.call)
+    return re.sub(rf"{start}{name}_(\d+){middle}{end}", lambda call: contents[int(call[1])], text)
+
+
+def _results_as_user(messages: list[Message], keep_after_calls: bool) -> Iterator[Message]:
+    follows_calls = False
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if is_result and not (keep_after_calls and follows_calls):
             yield Message("user", "\n".join(f"<tool_response>\n{result.content}\n</tool_response>" for result in run))
         else:
             yield from run
+        follows_calls = bool(run[-1].tool_calls)
 
 
 def _description(tools: Sequence[Json], tool_format: ToolCallFormat) -> str:
@@ -298,6 +351,22 @@ def _messages_json(messages: list[Message], capabilities: TemplateCapabilities) 
             fields["content"] += gap + capabilities.tool_format.write(message.tool_calls, calls_so_far)
         calls_so_far += len(message.tool_calls)
         yield _without_nulls(fields)
+
+
+def _with_nested_results(messages: list[Json]) -> list[Json]:
+    """Gemma 4's first template has one message for calls, their results, and the answer that follows."""
+    turns: list[Json] = []
+    for message in messages:
+        last = turns[-1] if turns else {}
+        is_answer = message["role"] == "assistant" and "tool_calls" not in message
+        if message["role"] == "tool":
+            result = {"name": message.get("name", "unknown"), "response": message["content"]}
+            last.setdefault("tool_responses", []).append(result)
+        elif is_answer and "tool_responses" in last and not last["content"]:
+            last["content"] = message["content"]
+        else:
+            turns.append(message)
+    return turns
 
 
 def _call_json(call: ToolCall, capabilities: TemplateCapabilities) -> Json:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ktransformers.chat.messages import ToolCall
 
 NAME = re.compile(r"[\w.:/-]*")  # a tool's name
+KEY_CHARACTER = r"""[^\s\x00-\x1f"'<>=:,()\[\]{}]"""  # in a key without quotes; for both Python and llguidance
 
 _ATOM = re.compile(r"<[^<>\n]*>?|\n|[^<\n]+")
 
@@ -30,8 +31,9 @@ class ToolCallFormat:
     template_markers: tuple[str, ...]  # a template that uses the format contains all of these
     call: Delimiters  # around a name and its arguments
     calls: Delimiters = Delimiters("", "\n", "")  # noqa: RUF009 (immutable)
-    parameter: Delimiters | None = None  # around a key and its value; None where the arguments are JSON
+    parameter: Delimiters | None = None  # around a key and its value; None where the arguments are no tags
     before_string: str | None = None  # in place of `parameter.middle`, where that tells the value's type
+    quote: str = ""  # around a string, where the arguments are Python's or Gemma's literals
     alias: str = ""  # another spelling of the first tag
     numbers_calls: bool = False  # as in "functions.name:0", which is also the id that a result must cite
     result_role: str = "tool"
@@ -43,6 +45,11 @@ class ToolCallFormat:
         """Whether the whole call, name included, is one JSON object."""
         return self.call.middle == _JSON.middle
 
+    @property
+    def is_python(self) -> bool:
+        """Whether a call looks like name(key='value')."""
+        return self.call.middle == "("
+
     @cached_property
     def openers(self) -> tuple[str, ...]:
         """The tags that begin a call. The inner ones count too, because models leave out the outer ones."""
@@ -50,7 +57,7 @@ class ToolCallFormat:
 
     @cached_property
     def tags(self) -> tuple[str, ...]:
-        return _tags(*self.calls, *self.call, *(self.parameter or ()), self.alias)
+        return _tags(*self.calls, *self.call, *(self.parameter or ()), self.quote, self.alias)
 
     @cached_property
     def value_ends(self) -> tuple[str, ...]:
@@ -67,6 +74,9 @@ class ToolCallFormat:
         return self.calls.start + self.calls.middle.join(texts) + self.calls.end
 
     def _write_rest(self, call: ToolCall) -> str:
+        if self.quote:
+            write = _python_arguments if self.is_python else _gemma_arguments
+            return self.call.middle + write(decoded_arguments(call), self.quote) + self.call.end
         if not self.parameter:
             return self.call.middle + (call.arguments.strip() or "{}") + self.call.end
         start, middle, end = self.parameter
@@ -77,6 +87,31 @@ class ToolCallFormat:
             for key, value in decoded_arguments(call).items()
         )
         return self.call.middle + "".join(parameters) + self.call.end
+
+
+def _python_arguments(arguments: dict[str, Any], quote: str) -> str:
+    """As in LFM2's templates, which write an object as JSON and a list as Python does."""
+    escapes = str.maketrans({"\\": "\\\\", quote: f"\\{quote}", "\n": "\\n", "\r": "\\r"})
+
+    def literal(value: object) -> str:
+        if isinstance(value, str):
+            return quote + value.translate(escapes) + quote
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else repr(value)
+
+    return ", ".join(f"{key}={literal(value)}" for key, value in arguments.items())
+
+
+def _gemma_arguments(arguments: dict[str, Any], quote: str) -> str:
+    """Keys are bare and sorted at every level, and strings have no escapes."""
+
+    def literal(value: object) -> str:
+        if isinstance(value, dict):
+            return f"{{{_gemma_arguments(value, quote)}}}"
+        if isinstance(value, list):
+            return f"[{','.join(map(literal, value))}]"
+        return quote + value + quote if isinstance(value, str) else json.dumps(value)
+
+    return ",".join(f"{key}:{literal(arguments[key])}" for key in sorted(arguments, key=str.lower))
 
 
 def decoded_arguments(call: ToolCall) -> dict[str, Any]:
@@ -124,6 +159,35 @@ QWEN_XML = ToolCallFormat(
     Delimiters("<tool_call>\n<function=", ">\n", "</function>\n</tool_call>"),
     parameter=Delimiters("<parameter=", ">\n", "\n</parameter>\n"),
 )
+MIMO_V2 = replace(
+    QWEN_XML,
+    name="MiMo-V2",
+    calls=Delimiters("", "", ""),
+    parameter=Delimiters("<parameter=", ">", "</parameter>\n"),
+)
+MIMO_V2_6 = replace(
+    MIMO_V2,
+    name="MiMo-V2.6",
+    call=Delimiters("<tool_call><function=", ">", "</function></tool_call>"),
+    parameter=Delimiters("<parameter=", ">", "</parameter>"),
+)
+NEMOTRON_V2 = ToolCallFormat("Nemotron v2", ("<TOOLCALL>",), _JSON, Delimiters("<TOOLCALL>[", ", ", "]</TOOLCALL>"))
+GEMMA_4 = ToolCallFormat(
+    "Gemma 4",
+    ("<|tool_call>", '<|"|>'),
+    Delimiters("<|tool_call>call:", "{", "}<tool_call|>"),
+    Delimiters("", "", ""),
+    quote='<|"|>',
+    turn_ends=("<turn|>", "<|tool_response>"),
+)
+LFM2 = ToolCallFormat(
+    "LFM2",
+    ("<|tool_call_start|>",),
+    Delimiters("", "(", ")"),
+    Delimiters("<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
+    quote='"',
+)
+LFM2_5 = replace(LFM2, name="LFM2.5", quote="'")
 GLM_4_5 = ToolCallFormat(
     "GLM-4.5",
     ("<tool_call>", "<arg_key>"),
@@ -192,7 +256,7 @@ HARMONY = ToolCallFormat(
 # If one format's template markers include another's, it must come first.
 FORMATS = (
     *(HARMONY, KIMI, MINIMAX, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V3, DEEPSEEK_V3_1),
-    *(GRANITE, QWEN_XML, GLM_4_7, GLM_4_5, HERMES),
+    *(GEMMA_4, LFM2, LFM2_5, NEMOTRON_V2, GRANITE, QWEN_XML, MIMO_V2, MIMO_V2_6, GLM_4_7, GLM_4_5, HERMES),
 )
 
 
@@ -201,4 +265,4 @@ def detect_formats(template: str, added_tokens: Container[str]) -> list[ToolCall
     found = [tool_format for tool_format in FORMATS if all(sign in template for sign in tool_format.template_markers)]
     if "<|message|>" not in added_tokens and HARMONY in found:
         found.remove(HARMONY)
-    return found or [tool_format for tool_format in (KIMI, DEEPSEEK_V3) if tool_format.openers[0] in added_tokens]
+    return found or [each for each in (KIMI, DEEPSEEK_V3, LFM2) if each.openers[0] in added_tokens]

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ktransformers.chat.detokenizer import well_formed
+from ktransformers.chat.literal_parser import LiteralParser
 from ktransformers.chat.messages import Tool
 from ktransformers.chat.output import SPACE, Output, Parse, Scanner, Sink
 from ktransformers.chat.schemas import JSON_TYPES, Schema, json_type, parameter_types
@@ -30,7 +31,6 @@ class ToolCallParser:
     def read(self) -> Parse[None]:
         """Parses consecutive calls, from an opening tag on. Markup that has no tool name is left unread, as text."""
         scanner, (start, between, end) = self._scanner, self._tool_format.calls
-        first_word = "{" if self._tool_format.is_json else words(self._tool_format.call.start)[0]
         scanner.skip((yield from scanner.sees(*self._tool_format.openers)))
         scanner.bookmark()
         yield from scanner.take_each(words(start))
@@ -38,7 +38,7 @@ class ToolCallParser:
             self._output.end_call()
             scanner.bookmark()
             yield from scanner.take_each(words(between))
-            if not (start and (yield from scanner.sees(first_word))):
+            if not (start and (yield from self._sees_call())):
                 scanner.commit()
                 yield from scanner.take_each(words(end))
                 return
@@ -54,10 +54,17 @@ class ToolCallParser:
         elif (yield from scanner.sees("}", "".join(end), end[-1])):
             self._output.arguments("{}")
 
+    def _sees_call(self) -> Parse[bool]:
+        scanner, tool_format = self._scanner, self._tool_format
+        if tool_format.is_python:  # nothing comes before the name
+            return not (yield from scanner.sees(*words(tool_format.calls.end)))
+        return bool((yield from scanner.sees("{" if tool_format.is_json else words(tool_format.call.start)[0])))
+
     def _read_call(self) -> Parse[bool]:
         scanner, tool_format = self._scanner, self._tool_format
         start, middle, end = map(words, tool_format.call)
-        if tool_format.is_json:
+        # LFM2 writes JSON if its system prompt asks for that.
+        if tool_format.is_json or (tool_format.is_python and (yield from scanner.sees("{"))):
             yield from scanner.take_each(start[:-1])
             is_call, end = (yield from self._read_object()), end[1:]
         else:
@@ -78,6 +85,8 @@ class ToolCallParser:
         yield from scanner.take_each(middle)
         if parameter:
             yield from self._read_parameters(parameter, self._schemas.get(name, {}), end)
+        elif self._tool_format.quote:
+            yield from LiteralParser(self._tool_format, scanner, self._output.arguments).read()
         else:
             yield from self.read_json_arguments()
         return True
@@ -179,9 +188,7 @@ def _copy_rest_of_string(scanner: Scanner, sink: Sink, tags: Sequence[str]) -> P
         if mark == "\\":
             text += scanner.skip((yield from scanner.peek()))
         elif mark != '"':  # a tag is part of the string, unless the answer ends with it
-            while (yield from scanner.sees(*tags)):
-                text += (yield from scanner.span(SPACE)) + (yield from scanner.take(*tags))
-            text += yield from scanner.span(SPACE)
+            text += yield from scanner.take_run(tags)
             if not (yield from scanner.peek()):
                 return
         sink(text)

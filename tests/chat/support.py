@@ -43,6 +43,14 @@ def dsml(block):
     return template(f"<｜DSML｜{block}>\nCALLS</｜DSML｜{block}>", call)
 
 
+GEMMA_LITERAL = (
+    "{% macro literal(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for k, item in v | dictsort %}{{ ',' * (not loop.first) }}{{ k }}:{{ literal(item) }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for item in v %}{{ ',' * (not loop.first) }}{{ literal(item) }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+COMMA = '{{ "" if loop.first else ", " }}'
+JSON_CALL = '{"name": "{{ f.name }}", "arguments": ' + JSON_ARGUMENTS + "}"
 NEWLINE = "{% if m.content or not loop.first %}\n{% endif %}"
 TEMPLATES = {
     "hermes": template(
@@ -50,11 +58,7 @@ TEMPLATES = {
         NEWLINE + '<tool_call>\n{"name": "{{ f.name }}", "arguments": '
         "{{ f.arguments if f.arguments is string else f.arguments | tojson }}}\n</tool_call>",
     ),
-    "granite": "{# <|start_of_role|> #}"
-    + template(
-        "<|tool_call|>[CALLS]",
-        '{{ "" if loop.first else ", " }}{"name": "{{ f.name }}", "arguments": ' + JSON_ARGUMENTS + "}",
-    ),
+    "granite": "{# <|start_of_role|> #}" + template("<|tool_call|>[CALLS]", COMMA + JSON_CALL),
     "qwen-xml": template(
         "CALLS",
         NEWLINE
@@ -108,12 +112,32 @@ TEMPLATES = {
         "{% elif m.role != 'system' or loop.first %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}"
         "{% endfor %}<|start|>assistant"
     ),
+    "mimo": template(
+        "CALLS",
+        "<tool_call>\n<function={{ f.name }}>\n"
+        + each("<parameter={{ k }}>" + BARE + "</parameter>\n")
+        + "</function>\n</tool_call>",
+    ),
+    "mimo-2.6": template(
+        "CALLS",
+        "<tool_call><function={{ f.name }}>"
+        + each("<parameter={{ k }}>" + BARE + "</parameter>")
+        + "</function></tool_call>",
+    ),
+    "nemotron": template("<TOOLCALL>[CALLS]</TOOLCALL>", COMMA + JSON_CALL),
+    "gemma": GEMMA_LITERAL + template("CALLS", "<|tool_call>call:{{ f.name }}{{ literal(f.arguments) }}<tool_call|>"),
+    # Jinja prints the items of a list as Python's repr does.
+    "lfm": template(
+        "<|tool_call_start|>[CALLS]<|tool_call_end|>",
+        COMMA + "{{ f.name }}(" + each(COMMA + "{{ k }}={{ ([v] | string)[1:-1] }}") + ")",
+    ),
 }
 TAGGED = [name for name in TEMPLATES if name != "harmony"]
-BARE_VALUES = ["qwen-xml", "glm-4.5", "glm-4.7", "minimax"]  # typed by the tool's schema
+BARE_VALUES = ["qwen-xml", "glm-4.5", "glm-4.7", "minimax", "mimo"]  # typed by the tool's schema
 STYLES = ["special", "added", "plain"]  # of the markers' tokens
 MARKER = re.compile(
-    r"</?(?:think|tool_call|arg_key|arg_value|minimax:tool_call)>|<\|[a-z_]+\|>|<｜tool[^>]+>|｜DSML｜",
+    r"</?(?:think|tool_call|arg_key|arg_value|minimax:tool_call|TOOLCALL)>|<\|[a-z_\"]+\|>|<｜tool[^>]+>|｜DSML｜"
+    r"|<\|tool_call>|<tool_call\|>",
 )
 
 WEATHER = Tool(

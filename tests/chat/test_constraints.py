@@ -58,7 +58,7 @@ def random_output(model, prompt, seed):
     bias = np.array([2.0 * any(byte in b'<>/"]}' for byte in text) for text in texts], np.float32)
     bias[[token for token in model.tokenizer.added_tokens_decoder if token < model.vocab_size]] = 4
     endings = [model.encode(end) for end in ("</think>", "</parameter>", "\n</parameter>", "</arg_value>")]
-    endings.append(model.encode("</｜DSML｜parameter>"))  # noqa: RUF001
+    endings += map(model.encode, ("</｜DSML｜parameter>", '<|"|>', "'", ")"))  # noqa: RUF001
     wishes = []
     for _ in range(5000):
         scores = bias + generator.gumbel(size=model.vocab_size).astype(np.float32)
@@ -197,7 +197,7 @@ def test_more_or_fewer_logits_than_tokens(surplus):
     )
 
 
-@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "gemma4"])
 def test_gguf_tokenizers_and_a_template_without_tools(kind, tmp_path):
     values = getattr(vocabularies, kind)() | {"tokenizer.chat_template": tiny.CHAT_TEMPLATE}
     model = FakeModel(load_tokenizer(vocabularies.write(tmp_path / "model.gguf", values)))

@@ -53,10 +53,10 @@ def test_no_part_of_a_chat_makes_one(place):
 def test_a_tools_result_and_description_make_no_marker_of_any_format(name, style):
     model = fake_model(name, style)
     text = "".join(model.tokenizer.get_added_vocab())
-    for place in ("result", "description"):
+    for place, shown in (("result", text), ("description", json.dumps(text, ensure_ascii=False)[1:-1])):
         ids = model.prompt(**chat_with(text, place)).ids
         assert added_in(model, ids) == added_in(model, model.prompt(**chat_with("x", place)).ids)
-        assert text in model.tokenizer.decode(ids)
+        assert shown in model.tokenizer.decode(ids)
 
 
 def test_the_ids_are_those_of_a_tokenizer_that_takes_it_for_text():

@@ -17,7 +17,7 @@ import pydantic
 import pytest
 
 from ktransformers import KTransformersError
-from ktransformers.chat import constraint, lark, schemas
+from ktransformers.chat import constraint, lark, schema_grammar, schemas
 from ktransformers.chat.messages import Tool
 from ktransformers.chat.sandbox import TimeLimit
 from ktransformers.chat.schemas import JSON_TYPES, parameter_types
@@ -98,8 +98,14 @@ def test_a_schema_that_overflows_the_stack_is_refused():
 @pytest.mark.parametrize(
     ("module", "limit", "value", "keys", "message"),
     [
-        (lark, "MAX_SECONDS_EACH", 0.1, 20_000, "the tool 'set': it takes more than the limit of 0.1 seconds"),
-        (lark, "MAX_SECONDS_IN_ALL", 0, 10, "so many schemas at once: it takes more than"),
+        (
+            schema_grammar,
+            "MAX_SECONDS_EACH",
+            0.1,
+            20_000,
+            "the tool 'set': it takes more than the limit of 0.1 seconds",
+        ),
+        (schema_grammar, "MAX_SECONDS_IN_ALL", 0, 10, "so many schemas at once: it takes more than"),
         (lark, "MAX_GRAMMAR", 100, 10, "the grammar is longer than the limit of 100 characters"),
         (constraint, "MAX_SECONDS", -1, 11, "the schema: it takes more than"),
     ],
@@ -114,7 +120,7 @@ def test_the_limits_on_a_whole_request(monkeypatch, module, limit, value, keys, 
 def test_checking_a_tool_imports_nothing_slow():
     """An import would take most of a second in each new worker, and count against the schema's time limit."""
     fake_model("qwen-xml").prompt(tools=[Tool("set", "", fields({"a": TEXT}))], tool_choice="required")
-    assert not lark._SANDBOX.call(eval, "'transformers' in __import__('sys').modules", {}, limit=TimeLimit(5))
+    assert not schema_grammar._SANDBOX.call(eval, "'transformers' in __import__('sys').modules", {}, limit=TimeLimit(5))
 
 
 def test_a_cancelled_request_compiles_nothing():

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 
+import ast
 import json
 import random
 
@@ -123,6 +124,12 @@ def test_ids_differ_between_calls_and_choices():
         ("qwen-xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</function>\n</tool_call>"),
         ("glm-4.7", "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>"),
         ("kimi", '<|tool_call_begin|> weather:12 <|tool_call_argument_begin|> {"city": "Oslo"} <|tool_call_end|>'),
+        ("gemma", '<|tool_call>call:weather{ <|"|>city<|"|>: <|"|>Oslo<|"|>, }<tool_call|>'),
+        ("gemma", '<|tool_call>call:weather{"city": "Oslo"}<tool_call|>'),
+        ("gemma", "<|tool_call>call:weather{city:Oslo}"),
+        ("lfm", '<|tool_call_start|>[\n weather(city = "Oslo",),\n]<|tool_call_end|>'),
+        ("lfm", "<|tool_call_start|>weather(city='''Oslo''')<|tool_call_end|>"),
+        ("lfm", '<|tool_call_start|>[{"name": "weather", "arguments": {"city": "Oslo"}}]<|tool_call_end|>'),
         ("harmony", '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Oslo"}'),
         ("harmony", '<|channel|>analysis to=functions.weather code<|message|>{"city":"Oslo"}'),
     ],
@@ -147,6 +154,10 @@ def test_other_ways_in_which_models_write_a_call(name, said):
             'In XML: <parameter name="a">1</parameter>',
             ParsedOutput('In XML: <parameter name="a">1</parameter>'),
         ),
+        ("gemma", '<|tool_call>call:a{b:<|"|>c}<tool_call|>', ParsedOutput(calls=[("a", '{"b": "c}')])),
+        ("gemma", "<|tool_call>call:a{b:,c:1}<tool_call|>", ParsedOutput(calls=[("a", '{"b": ,c:1}')])),
+        ("lfm", "<|tool_call_start|>[a('b')]<|tool_call_end|>", ParsedOutput(calls=[("a", '{"b")]')])),
+        ("lfm", "<|tool_call_start|>I cannot.<|tool_call_end|>", ParsedOutput("I cannot.")),
         ("harmony", "No header.", ParsedOutput("No header.")),
         ("harmony", "<|channel|>final Hello", ParsedOutput("Hello")),
         (
@@ -163,7 +174,8 @@ def test_malformed_output_is_kept_without_its_markers(name, said, expected):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_string_in_json_may_hold_the_formats_own_markers(name):
     model = fake_model(name)
-    calls = [("weather", {"hours": [{"at": model.output_for(calls=OSLO) + "</think><|end|>"}]})]
+    markers = model.output_for(calls=OSLO).replace('<|"|>', "")  # Gemma has no escape for its quote
+    calls = [("weather", {"hours": [{"at": markers + "</think><|end|>"}]})]
     assert model.parse(model.output_for(calls=calls)).decoded == calls
 
 
@@ -176,6 +188,33 @@ def test_harmony_has_reasoning_and_content_before_a_call():
     answer = model.parse(said + model.output_for(calls=[CALLS[0]]))
     assert (answer.reasoning, answer.content, answer.decoded) == ("Hm.\n\nSo.", "Let me look.", CALLS[:1])
     assert model.parse(model.output_for("Hi!", reasoning="Hm."), tools=()) == ParsedOutput("Hi!", "Hm.")
+
+
+@pytest.mark.parametrize(
+    "literal",
+    [
+        r"'it\'s \"a\\b\"\n\t\x41\u00e9\U0001f30d'",
+        '"""two\n"lines" """',
+        "''",
+        "[1, -2.5e-07, (True, None), [], {'a': {\"b\": 'c'}},]",
+    ],
+)
+def test_a_python_literal_is_read_as_python_does(literal):
+    answer = fake_model("lfm").parse(f"<|tool_call_start|>[set(a={literal}, b={literal})]<|tool_call_end|>")
+    expected = json.loads(json.dumps(ast.literal_eval(literal)))
+    assert answer.decoded == [("set", {"a": expected, "b": expected})]
+
+
+@pytest.mark.parametrize("text", ["it's", "print('a', 'b')", "d['a']", "two\nlines", r"\d+\xz\U99999999"])
+def test_a_python_string_that_lacks_its_escapes_is_taken_as_it_is(text):
+    answer = fake_model("lfm").parse(f"<|tool_call_start|>[set(a='{text}', b='{text}')]<|tool_call_end|>")
+    assert answer.decoded == [("set", {"a": text, "b": text})]
+
+
+def test_literals_may_be_nested_to_any_depth():
+    model, lists = fake_model("gemma"), "[" * 2000 + "]" * 2000
+    answer = read(model.prompt(), model.encode(f"<|tool_call>call:set{{a:{lists}}}<tool_call|>"))
+    assert answer.calls == [("set", f'{{"a": {lists}}}')]
 
 
 LONG = "long " * 20
