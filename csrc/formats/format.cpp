@@ -19,12 +19,18 @@ void pack_panel(const SourceRows& rows, std::byte* panel) {
   using Tile = typename F::Tile;
   static_assert(sizeof(Tile) == kPanelRows * sizeof(Block), "packing must not grow the weights");
 
-  auto* tile = reinterpret_cast<Tile*>(panel);
-  for (int64_t start = 0; start < rows.row_bytes; start += sizeof(Block), ++tile) {
+  constexpr int kScaleBytes = kPanelHeaderBytes<F> / kPanelRows;
+  if constexpr (HasRowScales<F>) {
+    for (int row = 0; row < rows.count; ++row) {
+      std::memcpy(panel + row * kScaleBytes, rows.data + row * rows.stride, kScaleBytes);
+    }
+  }
+  auto* tile = reinterpret_cast<Tile*>(panel + kPanelHeaderBytes<F>);
+  for (int64_t start = kScaleBytes; start < rows.row_bytes; start += sizeof(Block), ++tile) {
     const size_t left = rows.row_bytes - start;
     for (int row = 0; row < rows.count; ++row) {
       const std::byte* source = rows.data + row * rows.stride + start;
-      Block block;  // a copy, because the source may be unaligned or, for floats, end inside the block
+      Block block;  // a copy, because the source may be unaligned or end inside the block
       if (left >= sizeof block) {
         std::memcpy(&block, source, sizeof block);
       } else {
@@ -38,7 +44,8 @@ void pack_panel(const SourceRows& rows, std::byte* panel) {
 
 template <class F>
 constexpr Format describe() {
-  Format format{F::kName, F::kBlockColumns, F::kTileColumns, sizeof(typename F::Tile), pack_panel<F>, {}, 0};
+  constexpr int kTileBytes = sizeof(typename F::Tile);
+  Format format{F::kName, F::kBlockColumns, F::kTileColumns, kTileBytes, kPanelHeaderBytes<F>, pack_panel<F>, {}, 0};
   if constexpr (requires { F::codebook; }) {
     format.codebook = F::codebook;
     format.entry_columns = F::kEntryColumns;
@@ -70,7 +77,9 @@ void Format::install_codebook(std::span<const uint8_t> ranks) const {
   }
 }
 
-int64_t Format::source_bytes(int64_t columns) const { return columns * (tile_bytes / kPanelRows) / tile_columns; }
+int64_t Format::source_bytes(int64_t columns) const {
+  return header_bytes / kPanelRows + columns * (tile_bytes / kPanelRows) / tile_columns;
+}
 
 std::span<const Format> formats() { return kFormats; }
 

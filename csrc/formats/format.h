@@ -21,6 +21,7 @@ struct Format {
   int block_columns;  // a matrix's width is a multiple of this
   int tile_columns;
   int tile_bytes;
+  int header_bytes;                                              // of a panel, before its tiles
   void (*pack_panel)(const SourceRows& rows, std::byte* panel);  // at most 16 rows, into zeroed memory
   std::span<uint16_t> codebook;                                  // empty for most
   int entry_columns;
@@ -30,6 +31,7 @@ struct Format {
   void install_codebook(std::span<const uint8_t> ranks) const;
   int64_t source_bytes(int64_t columns) const;
   int64_t tiles(int64_t columns) const { return (columns + tile_columns - 1) / tile_columns; }
+  int64_t panel_bytes(int64_t columns) const { return header_bytes + tiles(columns) * tile_bytes; }
 };
 
 std::span<const Format> formats();

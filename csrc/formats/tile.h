@@ -1,6 +1,7 @@
 // The vocabulary of the packed layout, which is the same for every instruction set (docs/kernels.md).
 //
 // A matrix is a run of panels of 16 rows. A panel is a run of tiles, each holding one source block of all 16 rows.
+// If the format has a scale for each row, those come before the panel's tiles.
 // Inside a tile, every field is stored row by row, so that a vector's lanes are different output rows.
 #pragma once
 
@@ -145,5 +146,12 @@ struct IntegerFormat {
     return tile.codes[group].template load<Isa>(quad, first_row);
   }
 };
+
+// Such a format's source rows each start with an fp32 scale, and its panels with those of their rows.
+template <class Format>
+concept HasRowScales = requires { Format::kRowScaleUnit; };
+
+template <class Format>
+constexpr int kPanelHeaderBytes = HasRowScales<Format> ? kPanelRows * sizeof(float) : 0;
 
 }  // namespace kt

@@ -43,6 +43,7 @@ class IntegerTiles {
   template <class Format>
   static void multiply(const Product& product) {
     multiply_by_strips(TileProduct::of<Format>(product), unpack<Format>);
+    PanelLayout<Amx, Format>::scale_rows(product);
   }
 
  private:
@@ -52,7 +53,7 @@ class IntegerTiles {
   static void unpack(const std::byte* panel, int64_t first_group, int groups, SpanWeights* out) {
     using Packed = typename IntegerKernel<Amx, Format::kCoding>::template Packed<Format>;
     constexpr int kTileGroups = Format::kTileColumns / kGroupColumns;
-    const auto* tile = reinterpret_cast<const typename Format::Tile*>(panel) + first_group / kTileGroups;
+    const auto* tile = PanelLayout<Amx, Format>::tiles(panel) + first_group / kTileGroups;
     for (; groups > 0; groups -= kTileGroups, ++tile) {
       KT_UNROLL
       for (int group = 0; group < kTileGroups; ++group) {

@@ -28,6 +28,41 @@ void encode(const float* values, int64_t count, std::byte* groups) {
   }
 }
 
+// Finds the parts of a format's panels.
+template <class Isa, class Format>
+struct PanelLayout {
+  using Tile = typename Format::Tile;
+
+  KT_INLINE static int64_t bytes(int64_t tiles) { return kPanelHeaderBytes<Format> + tiles * int64_t{sizeof(Tile)}; }
+  KT_INLINE static const Tile* tiles(const std::byte* panel) {
+    return reinterpret_cast<const Tile*>(panel + kPanelHeaderBytes<Format>);
+  }
+
+  // What the tiles give for a part of the panel's rows, times the rows' own scales if they have any.
+  KT_INLINE static typename Isa::Floats scaled(typename Isa::Floats values, const std::byte* panel, int part) {
+    if constexpr (HasRowScales<Format>) {
+      return values *
+             (Isa::load_floats(reinterpret_cast<const float*>(panel) + part * Isa::kLanes) * Format::kRowScaleUnit);
+    }
+    return values;
+  }
+
+  // The same for a whole product's result.
+  KT_INLINE static void scale_rows(const Product& product) {
+    if constexpr (HasRowScales<Format>) {
+      for (int panel = 0; panel < product.panel_count; ++panel) {
+        const std::byte* header = product.panels + panel * bytes(product.tiles);
+        for (int token = 0; token < product.tokens; ++token) {
+          float* out = product.out + token * product.out_stride + panel * kPanelRows;
+          for (int part = 0; part < Isa::kPanelParts; ++part, out += Isa::kLanes) {
+            Isa::store_floats(out, scaled(Isa::load_floats(out), header, part));
+          }
+        }
+      }
+    }
+  }
+};
+
 // What depends on a format's arithmetic but not on its layout. Many formats share one copy.
 template <class Isa, class Kernel>
 struct SharedLoops {
@@ -96,6 +131,7 @@ consteval auto kernel_of() {
 template <class Isa, class Format, class Kernel = decltype(kernel_of<Isa, Format>())>
 class PanelKernels {
   using Shared = SharedLoops<Isa, Kernel>;
+  using Layout = PanelLayout<Isa, Format>;
   using Tile = typename Format::Tile;
   using Input = typename Kernel::Input;
   using Packed = typename Kernel::template Packed<Format>;
@@ -104,7 +140,7 @@ class PanelKernels {
   static constexpr int kTileGroups = Format::kTileColumns / kGroupColumns;
   static constexpr int kStripTiles = Shared::kStripGroups / kTileGroups;
 
-  // The panels that are multiplied together: each has `count` tiles, and starts `distance` tiles after the last.
+  // The panels that are multiplied together: each has `count` tiles, and starts `distance` bytes after the last.
   struct Panels {
     const Tile* tiles;
     int64_t count, distance;
@@ -114,7 +150,10 @@ class PanelKernels {
 
  public:
   static constexpr FormatKernels table() { return {sizeof(Input), encode<Isa, Input>, multiply, widen}; }
-  static void multiply(const Product& product) { (product.tokens == 1 ? multiply_directly : multiply_many)(product); }
+  static void multiply(const Product& product) {
+    (product.tokens == 1 ? multiply_directly : multiply_many)(product);
+    Layout::scale_rows(product);
+  }
 
  private:
   KT_INLINE static void for_each_group(const auto& visit) {
@@ -131,11 +170,15 @@ class PanelKernels {
   static void multiply_directly(const Product& product) {
     constexpr int kGroupBytes = sizeof(Tile) / kTileGroups;
     const auto* input = reinterpret_cast<const Input*>(product.inputs[0]);
-    const auto* tile = reinterpret_cast<const Tile*>(product.panels);
     const int64_t count = product.tiles;
-    const uintptr_t end = reinterpret_cast<uintptr_t>(tile + product.panel_count * count);
+    const uintptr_t end = reinterpret_cast<uintptr_t>(product.panels + product.panel_count * Layout::bytes(count));
     const uintptr_t jump = reinterpret_cast<uintptr_t>(product.next) - end;
     for (int panel = 0; panel < product.panel_count; ++panel) {
+      const Tile* tile = Layout::tiles(product.panels + panel * Layout::bytes(count));
+      if constexpr (HasRowScales<Format>) {  // the line that the tiles' prefetches step over
+        const uintptr_t ahead = reinterpret_cast<uintptr_t>(tile) - kPanelHeaderBytes<Format> + kPrefetchBytes;
+        prefetch<Isa>(ahead < end ? ahead : ahead + jump, kPanelHeaderBytes<Format>);
+      }
       typename Isa::Floats sums[1][Isa::kPanelParts] = {};
       for (int64_t index = 0; index < count; ++index, ++tile) {
         for_each_group([&](int group) __attribute__((always_inline)) {
@@ -154,12 +197,13 @@ class PanelKernels {
     static_assert(Isa::kPanels <= 2);
     const auto* const* inputs = reinterpret_cast<const Input* const*>(product.inputs);
     const int run = (product.panel_count + Isa::kPanels - 1) / Isa::kPanels;
+    const int64_t panel_bytes = Layout::bytes(product.tiles);
     Sums sums[kMaxProductTokens];
     for (int first = 0; first < run; ++first) {
       const int apart = first + run < product.panel_count ? run : 0;  // a panel without a partner is its own
-      const Tile* tiles = reinterpret_cast<const Tile*>(product.panels) + first * product.tiles;
+      const Tile* tiles = Layout::tiles(product.panels + first * panel_bytes);
       const void* next = first + 1 < run ? static_cast<const void*>(tiles + product.tiles) : product.next;
-      multiply_by_strips({tiles, product.tiles, apart * product.tiles}, next, inputs, product.tokens, sums);
+      multiply_by_strips({tiles, product.tiles, apart * panel_bytes}, next, inputs, product.tokens, sums);
       for (int token = 0; token < product.tokens; ++token) {
         for (int panel = 0; panel < Isa::kPanels; ++panel) {
           float* out = product.out + token * product.out_stride + (first + panel * apart) * kPanelRows;
@@ -176,7 +220,7 @@ class PanelKernels {
     const int steps = (tokens + Kernel::kTokens - 1) / Kernel::kTokens * Shared::kStripGroups;
     typename Shared::Strip strip;
     strip.prefetch_bytes = (kStripTiles * static_cast<int>(sizeof(Tile)) + steps - 1) / steps;
-    strip.panel_distance = panels.distance * sizeof(Tile);
+    strip.panel_distance = panels.distance;
     for (int64_t first = 0; first < panels.count; first += kStripTiles) {
       const int tiles = panels.count - first < kStripTiles ? static_cast<int>(panels.count - first) : kStripTiles;
       for (int tile = 0; tile < tiles; ++tile) {
@@ -193,7 +237,7 @@ class PanelKernels {
   }
 
   static void widen(const std::byte* panel, int64_t group, WideGroup& out) {
-    const Panels panels{reinterpret_cast<const Tile*>(panel), 0, 0};
+    const Panels panels{Layout::tiles(panel), 0, 0};
     const Packed packed = panels.group(group / kTileGroups, static_cast<uint64_t>(group) % kTileGroups);
     KT_UNROLL_BY(1)
     for (int part = 0; part < Isa::kPanelParts; ++part) {
@@ -202,7 +246,8 @@ class PanelKernels {
         typename Isa::Floats weights[kQuadColumns];
         packed.widen(quad, part, weights);
         for (int i = 0; i < kQuadColumns; ++i) {
-          Isa::store_floats(&out.values[quad * kQuadColumns + i][part * Isa::kLanes], weights[i]);
+          float* column = out.values[quad * kQuadColumns + i];
+          Isa::store_floats(column + part * Isa::kLanes, Layout::scaled(weights[i], panel, part));
         }
       }
     }

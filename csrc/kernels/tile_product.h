@@ -29,7 +29,7 @@ struct TileProduct : Product {
   template <class Format>
   KT_INLINE static TileProduct of(const Product& product) {
     return {product, product.tiles * (Format::kTileColumns / kGroupColumns),
-            product.tiles * static_cast<int64_t>(sizeof(typename Format::Tile)),
+            PanelLayout<Amx, Format>::bytes(product.tiles),
             (product.tokens + Amx::kBlockTokens - 1) / Amx::kBlockTokens};
   }
 

@@ -64,7 +64,7 @@ int64_t Matrix::packed_bytes(const Format& format, int64_t count, int64_t rows, 
   check(columns % format.block_columns == 0, "a matrix's width must be a whole number of blocks");
   int64_t bytes;
   const int64_t panels = count * ceil_div(rows, kPanelRows);
-  check(!__builtin_mul_overflow(panels, format.tiles(columns) * format.tile_bytes, &bytes), "the matrix is too large");
+  check(!__builtin_mul_overflow(panels, format.panel_bytes(columns), &bytes), "the matrix is too large");
   return bytes;
 }
 
@@ -90,7 +90,7 @@ void Matrix::gather(const Cpu& cpu, int64_t node) const {
 
 std::byte* Matrix::panel(int64_t index, int64_t row) const {
   const int64_t panels_before = index * ceil_div(rows_, kPanelRows) + row / kPanelRows;
-  return memory_.data() + panels_before * format_.tiles(columns_) * format_.tile_bytes;
+  return memory_.data() + panels_before * format_.panel_bytes(columns_);
 }
 
 void Matrix::pack(const Cpu& cpu, int64_t index, int64_t first_row, const SourceRows& source) {

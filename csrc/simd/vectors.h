@@ -135,9 +135,11 @@ struct Vectors {
 template <class Isa, class Tile>
 struct Tiles {
   const Tile* first;
-  int64_t distance;
+  int64_t distance;  // in bytes
 
-  KT_INLINE const Tile& of(int part) const { return first[part / Isa::kPanelParts * distance]; }
+  KT_INLINE const Tile& of(int part) const {
+    return *reinterpret_cast<const Tile*>(reinterpret_cast<const char*>(first) + part / Isa::kPanelParts * distance);
+  }
   KT_INLINE static int first_row(int part) { return part % Isa::kPanelParts * Isa::kLanes; }
 };
 

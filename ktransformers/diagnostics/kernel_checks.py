@@ -28,7 +28,7 @@ _EXPERTS, _EXPERT_WIDTH = 4, 256
 _ROWS = 75  # which end inside a panel
 _CPU_BATCHES = (1, 70)  # decode and prefill have kernels of their own
 # Each type and tiling takes seconds to compile, so there is one type of each kind, and only the first has all tilings.
-_GPU_TYPES = ("INT4_G128", "BF16", "FP8_G128", "Q8_0", "Q4_K", "IQ2_XS", "MXFP4")
+_GPU_TYPES = ("INT4_G128", "BF16", "FP8_G128", "Q8_0", "Q4_K", "IQ2_XS", "MXFP4", "NVFP4")
 _SHAPES: dict[str, Shape] = {
     "latent": LatentShape(16, 512, 64, 192**-0.5),
     "grouped": GroupedShape(8, 2, 128, 128**-0.5),
@@ -133,12 +133,17 @@ def random_weights(
     cpu: native.Cpu, type: str, count: int, rows: int, columns: int, seed: int = 0
 ) -> tuple[PackedMatrix, torch.Tensor]:
     """Packed, and as Python dequantizes them: fp64 [count, rows, columns]."""
-    blocks, values = _ordinary_blocks(types.BY_NAME[type])
-    chosen = np.random.default_rng(seed).integers(len(blocks), size=(count, rows, columns // values.shape[1]))
-    matrix = PackedMatrix(cpu, types.BY_NAME[type], count, rows, columns)
-    for index in range(count):
-        cpu.pack(matrix.native, index, 0, blocks[chosen[index]].reshape(rows, -1))
-    return matrix, values[torch.from_numpy(chosen)].flatten(2)
+    kind, random = types.BY_NAME[type], np.random.default_rng(seed)
+    blocks, block_values = _ordinary_blocks(kind.blocks if isinstance(kind, types.RowScaledType) else kind)
+    chosen = random.integers(len(blocks), size=(count * rows, columns // kind.block_columns))
+    stored, values = blocks[chosen].reshape(count * rows, -1), block_values[torch.from_numpy(chosen)].flatten(1)
+    if isinstance(kind, types.RowScaledType):
+        scales = random.uniform(0.5, 1, count * rows).astype(np.float32)
+        stored, values = kind.join(scales, stored), values * torch.from_numpy(scales)[:, None]
+    matrix = PackedMatrix(cpu, kind, count, rows, columns)
+    for index, part in enumerate(np.split(stored, count)):
+        cpu.pack(matrix.native, index, 0, part)
+    return matrix, values.view(count, rows, columns)
 
 
 @cache

@@ -15,7 +15,7 @@ from ktransformers.kernels.self_check import first_passing, require_close
 _PORTABLE = "portable"
 _NAMES = ("amx", "avx512", "avx_vnni", "avx2", "neon", _PORTABLE)  # on any machine
 
-_TYPES = ("BF16", "F16", "Q8_0", "Q4_K", "Q6_K", "IQ2_XS")  # one for each kind of decoding and arithmetic
+_TYPES = ("BF16", "F16", "Q8_0", "Q4_K", "Q6_K", "IQ2_XS", "NVFP4")  # one for each kind of decoding and arithmetic
 _BATCHES = (1, 5, 19, 67)  # each may have kernels of its own
 _ROWS, _COLUMNS, _HEAD = 32, 256, 32
 _FP32_TOLERANCE, _BF16_TOLERANCE = 1e-4, 2e-2
@@ -74,6 +74,11 @@ def _results(isa: str, bf16_products: bool) -> dict[str, Floats]:
 def _random_rows(type: str) -> NDArray[np.uint8]:
     random, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[type]
     block_columns, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if type == "NVFP4":  # a row's scale, and then blocks, in which any byte is valid
+        scales = random.uniform(0.5, 1, (_ROWS, 1)).astype(np.float32).view(np.uint8)
+        return np.hstack(
+            [scales, random.integers(256, size=(_ROWS, _COLUMNS // block_columns * block_bytes), dtype="u1")]
+        )
     if block_columns < _COLUMNS:
         return gguf.quantize(random.standard_normal((_ROWS, _COLUMNS), np.float32), kind).view(np.uint8)
     # gguf-py cannot write these. No fp16 scale is infinite, or tiny, if all odd bytes are like this.

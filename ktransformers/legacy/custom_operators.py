@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import compute_dtype
 from ktransformers.weights.loader import Checkpoint, WeightLoader
-from ktransformers.weights.tensor import FileTensor, InMemoryModel, InMemoryTensor, LazyTensor
+from ktransformers.weights.tensor import InMemoryModel, InMemoryTensor, LazyTensor
 from ktransformers.weights.types import Rows
 
 # They add a GGUF tensor's name to a module's: f"{self.key}.ffn_up_exps.weight".
@@ -101,7 +101,7 @@ class GGUFLoader(WeightLoader):
         return super()._find(name) or self._in_files.get(_BEFORE_GGUF_NAME.sub(r"blk.\1.", name))
 
     @cached_property
-    def _in_files(self) -> dict[str, FileTensor]:
+    def _in_files(self) -> dict[str, LazyTensor]:
         tensors, experts = (
             {} if stored is None or isinstance(stored, InMemoryModel) else stored.tensors
             for stored in (self.checkpoint.stored, self.checkpoint.stored_experts)
@@ -155,4 +155,5 @@ class KLinearBase:
 
 
 def _ggml_type(tensor: LazyTensor) -> int | None:
-    return gguf.GGMLQuantizationType.__members__.get(tensor.type.name)
+    """None also for NVFP4, whose rows hold their outer scale here."""
+    return None if tensor.type.header_bytes else gguf.GGMLQuantizationType.__members__.get(tensor.type.name)

@@ -48,6 +48,10 @@ class ModelFile(ABC):
     def fetch(self) -> Path:
         """The whole file on disk."""
 
+    @property
+    def is_on_disk(self) -> bool:
+        return (self.repository.path / self.name).is_file()
+
     def aliases(self) -> Iterator["ModelFile"]:
         """The file itself, and then each step of the way if it is a symbolic link."""
         yield self

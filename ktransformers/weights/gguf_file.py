@@ -4,7 +4,7 @@ import re
 import reprlib
 import struct
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import IO, Any, TypeVar
 
@@ -12,7 +12,8 @@ import gguf
 
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.files import ModelFile
-from ktransformers.weights.tensor import FileTensor
+from ktransformers.weights.nvfp4 import join_gguf_scales
+from ktransformers.weights.tensor import FileTensor, LazyTensor
 from ktransformers.weights.types import TYPES
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -39,7 +40,7 @@ _IK = {
 }
 # fmt: on
 _DROPPED = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8"}
-_NEWER = {40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"}  # than the gguf package may be
+_NEWER = {41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"}  # than the gguf package may be
 
 _FOREIGN_TYPES = (
     {number: f"{name}, which only ik_llama.cpp reads" for number, name in _IK.items()}
@@ -67,7 +68,7 @@ _Item = TypeVar("_Item", str, int, float)
 class GGUFModel:
     files: list[ModelFile]
     metadata: dict[str, Any]
-    tensors: dict[str, FileTensor]
+    tensors: dict[str, LazyTensor]  # each a FileTensor, unless it is NVFP4 and has been joined with its scale
 
     @property
     def architecture(self) -> str:
@@ -98,7 +99,7 @@ def read_gguf(file: ModelFile) -> GGUFModel:
     given = read_header(file)
     count = given.metadata.get("split.count", 1)
     if count in (0, 1):
-        return given
+        return replace(given, tensors=join_gguf_scales(given.tensors))
 
     own_index, files = _find_shards(file, count)
     shards = [given if index == own_index else read_header(sibling) for index, sibling in enumerate(files)]
@@ -114,7 +115,7 @@ def read_gguf(file: ModelFile) -> GGUFModel:
             f"the shards of {shards[0]} are from different sets: they hold {len(tensors)} distinct tensors, "
             f"and should hold {given.require('split.tensors.count')}."
         )
-    return GGUFModel([shard.files[0] for shard in shards], shards[0].metadata, tensors)
+    return GGUFModel([shard.files[0] for shard in shards], shards[0].metadata, join_gguf_scales(tensors))
 
 
 def _find_shards(file: ModelFile, count: int) -> tuple[int, list[ModelFile]]:
@@ -191,7 +192,7 @@ def read_header(file: ModelFile) -> GGUFModel:
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment <= 0:
         raise header.corrupt(f"its alignment is {reprlib.repr(alignment)}")
-    tensors: dict[str, FileTensor] = {}
+    tensors: dict[str, LazyTensor] = {}
     for tensor in listed:
         if tensor.offset % alignment:  # one of the two is wrong, and the weights would be read from the wrong place
             raise header.corrupt(f"{tensor.name} starts at {tensor.offset:,}, which is no multiple of {alignment:,}")

@@ -11,6 +11,7 @@ import torch
 
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import as_array, native, needs_gradient
+from ktransformers.kernels.gpu.slices import Slices
 from ktransformers.weights.tensor import ColumnOrder, LazyTensor, row_chunks
 from ktransformers.weights.types import WeightType
 
@@ -144,12 +145,11 @@ def pack_by_columns(
         PackedMatrix(cpu, tensor.type, count, rows, stop - start, node_bounds=on_nodes)
         for (start, stop), on_nodes in zip(pairwise(bounds), node_bounds, strict=True)
     ]
-    byte_ranges = list(pairwise(map(tensor.type.row_bytes, bounds)))
     for index in range(count):
         for start, stop in row_chunks(rows, columns):
             stored = tensor.read(index * rows + start, index * rows + stop)
-            for matrix, (left, right) in zip(matrices, byte_ranges, strict=True):
-                cpu.pack(matrix.native, index, start, stored[:, left:right])
+            for matrix, (left, right) in zip(matrices, pairwise(bounds), strict=True):
+                cpu.pack(matrix.native, index, start, tensor.type.cut(stored, left, right))
             progress((stop - start) * columns)
     return matrices
 
@@ -202,7 +202,7 @@ class SlicedMatrix:
         self.rows = first.rows if by_columns else sum(part.rows for part in parts)
         self.columns = sum(part.columns for part in parts) if by_columns else first.columns
         self._bands = -(-self.rows // 16) if by_columns else 1
+        self._header_bytes = 16 * first.type.header_bytes if by_columns else 0
 
-    def bytes(self) -> list[torch.Tensor]:
-        """Each part's, as [experts, bands, bytes]. Joined along the last dimension, they are the whole matrices'."""
-        return [part.bytes().view(part.count, self._bands, -1) for part in self.parts]
+    def bytes(self) -> Slices:
+        return Slices([part.bytes().view(part.count, self._bands, -1) for part in self.parts], self._header_bytes)

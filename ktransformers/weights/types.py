@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import ClassVar
 
 import gguf
 import numpy as np
@@ -17,6 +18,7 @@ class WeightType:
     block_columns: int
     block_bytes: int
     dtype: torch.dtype | None = None  # None for a quantized type
+    header_bytes: ClassVar[int] = 0  # of a row, before its blocks
 
     @property
     def is_float(self) -> bool:
@@ -27,7 +29,13 @@ class WeightType:
         return self.dtype is not None and not self.dtype.is_floating_point
 
     def row_bytes(self, columns: int) -> int:
-        return columns // self.block_columns * self.block_bytes
+        return self.header_bytes + columns // self.block_columns * self.block_bytes
+
+    def cut(self, rows: Rows, start: int, stop: int) -> Rows:
+        """The rows that have only those columns, which are whole blocks."""
+        if start and self.header_bytes:
+            return np.hstack([rows[:, : self.header_bytes], rows[:, self.row_bytes(start) : self.row_bytes(stop)]])
+        return rows[:, self.row_bytes(start) - self.header_bytes : self.row_bytes(stop)]
 
     def decode(self, rows: Rows) -> torch.Tensor:
         if self.dtype is not None:
@@ -74,15 +82,16 @@ class Element:
 
     def values(self, codes: Rows) -> torch.Tensor:
         fields = torch.from_numpy(unpack_nibbles(codes) if self.bits == 4 else codes)
-        if self == MXFP4:
-            return torch.tensor(_MXFP4_VALUES, device="cpu")[fields.int()]
+        if self in (MXFP4, NVFP4):
+            return torch.tensor(_E2M1_VALUES, device="cpu")[fields.int()]
         return (fields.view(torch.float8_e4m3fn) if self == FP8 else fields).float()
 
 
 INTEGERS = {4: Element("INT4", 4), 8: Element("INT8", 8)}
 FP8 = Element("FP8", 8)
 MXFP4 = Element("MXFP4", 4)
-_MXFP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
+NVFP4 = Element("NVFP4", 4)
+_E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +133,8 @@ def group_type(element: Element, columns: int, scale_dtype: torch.dtype | None, 
     suffix, has_zero_point = "", element in INTEGERS.values()
     if element == MXFP4:
         scale_dtype = torch.float8_e8m0fnu
+    elif element == NVFP4:
+        scale_dtype = torch.float8_e4m3fn
     elif (element, columns) != (INTEGERS[4], 32) or scale_dtype not in (torch.float16, torch.bfloat16):
         scale_dtype = torch.float32
     elif scale_dtype == torch.bfloat16 and not has_zero_points:
@@ -135,6 +146,26 @@ def group_type(element: Element, columns: int, scale_dtype: torch.dtype | None, 
     return GroupType(name, columns, size, element=element, scale_dtype=scale_dtype, has_zero_point=has_zero_point)
 
 
+@dataclass(frozen=True, kw_only=True)
+class RowScaledType(WeightType):
+    """A row is an fp32 scale, and then blocks of another type. So views can mix the rows of several tensors."""
+
+    blocks: WeightType
+    header_bytes: ClassVar[int] = 4
+
+    def join(self, scales: NDArray[np.float32], blocks: Rows) -> Rows:
+        return np.hstack([scales[:, None].view(np.uint8), blocks])
+
+    def decode(self, rows: Rows) -> torch.Tensor:
+        scales, blocks = (np.ascontiguousarray(part) for part in np.hsplit(rows, [self.header_bytes]))
+        return self.blocks.decode(blocks) * F32.decode(scales)
+
+
+# As they are held, with their outer scales. Each has the name of its blocks.
+NVFP4_TYPES = {
+    blocks.name: RowScaledType(blocks.name, blocks.block_columns, blocks.block_bytes, blocks=blocks)
+    for blocks in (TYPES["NVFP4"], group_type(NVFP4, 16, None, False))
+}
 _GROUP_TYPES = [
     group_type(element, columns, dtype, has_zero_points)
     for element in (*INTEGERS.values(), FP8, MXFP4)
@@ -142,7 +173,8 @@ _GROUP_TYPES = [
     for dtype in (torch.float32, torch.float16, torch.bfloat16)
     for has_zero_points in (False, True)
 ]
-BY_NAME = TYPES | {kind.name: kind for kind in _GROUP_TYPES}  # the files' types, and those that we repack into
+# The files' types, and those that we repack into.
+BY_NAME = TYPES | {kind.name: kind for kind in _GROUP_TYPES} | NVFP4_TYPES
 
 
 def unpack_nibbles(packed: Rows) -> Rows:

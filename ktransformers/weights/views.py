@@ -181,7 +181,9 @@ class TakenColumns(LazyTensor):
         rows = self.source.read(start, stop)
         if self.is_reordered:
             return rows
-        return rows.reshape(len(rows), len(self._blocks), -1).take(self._blocks, axis=1).reshape(rows.shape)
+        header, blocks = np.hsplit(rows, [self.type.header_bytes])
+        taken = blocks.reshape(len(rows), len(self._blocks), -1).take(self._blocks, axis=1).reshape(blocks.shape)
+        return np.hstack([header, taken]) if header.size else taken
 
 
 class Shuffled(LazyTensor):

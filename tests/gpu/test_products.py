@@ -57,7 +57,7 @@ def test_linear(gpu, kind, tokens):
     assert_close(matrix.linear(x.to(gpu.device), bias.to(gpu.device)), x.float() @ values.T + bias)
 
 
-@pytest.mark.parametrize("kind", ["INT4_G128", "Q6_K", "FP8_G32"])
+@pytest.mark.parametrize("kind", ["INT4_G128", "Q6_K", "FP8_G32", "NVFP4_G16"])
 def test_many_tokens_go_through_dequantized_weights(gpu, kind, launched, monkeypatch):
     monkeypatch.setattr(matrices, "_DEQUANTIZED_WEIGHTS", 1)
     matrix, values = random_linear(gpu, kind, 300, ragged_width(kind, 256))
@@ -111,6 +111,7 @@ def test_only_some_projections_have_a_bias(gpu):
         ("Q4_K", "Q5_K", "Q6_K", 256, 2, 1, 3),
         ("IQ2_XXS", "IQ2_XXS", "BF16", 77, 2, 128, 1),
         ("INT4_G128", "INT4_G128", "INT4_G128", 256, 16, 128, 1),
+        ("NVFP4_G16", "NVFP4_G16", "NVFP4_G16", 80, 2, 128, 1),  # down ends inside a tile
         ("Q4_K", "Q4_K", "INT4_G64", 192, 2, 128, 1),
         ("Q4_K", "Q4_K", "INT4_G128", 256, 2, 1, 2),  # a program has half of what a sum covers
     ],
@@ -166,7 +167,9 @@ def test_an_expert_past_2_to_the_31_bytes(gpu):
 
 @pytest.mark.full(but=["Q4_K-False-pairs-2", "INT4_G128-True-sorted-9", "BF16-False-streamed-40"])
 @pytest.mark.parametrize(("way", "tokens"), [("pairs", 2), ("sorted", 9), ("sorted", 150), ("streamed", 40)])
-@pytest.mark.parametrize(("kind", "is_reordered"), [("Q4_K", False), ("INT4_G128", True), ("BF16", False)])
+@pytest.mark.parametrize(
+    ("kind", "is_reordered"), [("Q4_K", False), ("INT4_G128", True), ("BF16", False), ("NVFP4", False)]
+)
 def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):
     count, width, members = 6, 256, [4, 1, 2, 5]
     multipliers, packed, (gate, up, down) = zip(

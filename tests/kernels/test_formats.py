@@ -43,6 +43,17 @@ def test_every_mxfp4_exponent_is_read_exactly(isa):
     np.testing.assert_array_equal(actual, blocks.dequantize(stored, "MXFP4"))
 
 
+@pytest.mark.parametrize("isa", blocks.ISAS)
+@pytest.mark.parametrize("kind", ["NVFP4", "NVFP4_G16"])
+def test_every_nvfp4_scale_is_read_exactly(isa, kind):
+    cpu, stored = native.Cpu(isa, 1), blocks.random_rows(kind, 256, 64)
+    stored[:, 4] = np.arange(256)
+    expected = blocks.dequantize(stored, kind)
+    rows = np.flatnonzero(~np.isnan(expected[:, 0]))  # the readers refuse a NaN
+    assert len(rows) >= 254
+    np.testing.assert_array_equal(cpu.dequantize(blocks.packed(cpu, kind, stored), 0, rows), expected[rows])
+
+
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
 def test_quantizing_equals_gguf_py(kind):
     rng = np.random.default_rng(0)

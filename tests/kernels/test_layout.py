@@ -89,6 +89,10 @@ def read_tile(kind, tile):
         return tile.values(torch.float32) * tile.values(torch.float8_e4m3fn, stored.block_columns)
     if kind.startswith("MXFP4"):
         return 2 ** (tile.values(torch.uint8) - 128) * torch.tensor(gguf.quants.MXFP4.kvalues)[tile.codes(4)]
+    if kind.startswith("NVFP4"):  # less the rows' own scales
+        groups = native.tile_columns()[kind] // 32
+        scales = tile.values(torch.float8_e4m3fn, 2 * groups).repeat_interleave(16, dim=1)
+        return scales * torch.tensor(gguf.quants.NVFP4.kvalues)[tile.codes(4, groups)] / 2
     if kind.startswith("IQ4"):
         scale = tile.half() * (spans(tile.numbers(6, 8) - 32) if kind == "IQ4_XS" else 1)
         return scale * torch.tensor(gguf.quants.IQ4_NL.kvalues)[tile.codes(4, stored.block_columns // 32)]
@@ -109,10 +113,15 @@ def read_tile(kind, tile):
     return scale * spans(factors[:, 0::2]) * tile.codes(bits, 8) - offset * spans(factors[:, 1::2])
 
 
+def read_panel(kind, panel):
+    row_scales = panel.values(torch.float32) if kind.startswith("NVFP4") else 1
+    tiles = panel.rest.view(512 // native.tile_columns()[kind], -1)
+    return torch.cat([read_tile(kind, TileReader(tile)) for tile in tiles], dim=1) * row_scales
+
+
 @pytest.mark.parametrize("kind", blocks.TYPES)
 def test_a_reader_written_from_the_documented_layout_agrees(kind):
     stored = blocks.random_rows(kind, 32, 512)
     memory = torch.from_numpy(np.array(blocks.packed(native.Cpu("portable", 1), kind, stored)))
-    panels = memory.view(2, 512 // native.tile_columns()[kind], -1)
-    weights = torch.cat([torch.cat([read_tile(kind, TileReader(tile)) for tile in panel], dim=1) for panel in panels])
+    weights = torch.cat([read_panel(kind, TileReader(panel)) for panel in memory.view(2, -1)])
     np.testing.assert_array_equal(weights, blocks.dequantize(stored, kind))

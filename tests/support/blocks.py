@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ktransformers.kernels.cpu import native
-from ktransformers.weights.types import BY_NAME, GroupType
+from ktransformers.weights.types import BY_NAME, GroupType, RowScaledType
 
 ISAS = native.supported_isas()
 TYPES = list(native.tile_columns())
@@ -31,10 +31,15 @@ def block_columns(kind):
 
 
 def columns_of(rows, kind):
-    return rows.shape[1] // BY_NAME[kind].block_bytes * block_columns(kind)
+    return (rows.shape[1] - BY_NAME[kind].header_bytes) // BY_NAME[kind].block_bytes * block_columns(kind)
 
 
 def dequantize(rows, kind):
+    if kind.startswith("NVFP4"):
+        outer, stored = (part.copy() for part in np.hsplit(rows, [4]))
+        blocks = BY_NAME[kind].blocks
+        values = gguf.quants.NVFP4.dequantize(stored) if kind == "NVFP4" else blocks.decode(stored).numpy()
+        return values * outer.view(np.float32)
     if isinstance(BY_NAME[kind], GroupType):
         return BY_NAME[kind].decode(rows).numpy()
     return gguf.dequantize(np.ascontiguousarray(rows), gguf.GGMLQuantizationType[kind])
@@ -56,6 +61,8 @@ def random_rows(kind, rows, columns, seed=0, fill=None):
         blocks[..., place] = ~blocks[..., place] >> 8 - BY_NAME[kind].element.bits
     if kind.startswith("FP8"):
         blocks[blocks & 127 == 127] -= 1  # NaN
+    if isinstance(BY_NAME[kind], RowScaledType):
+        return _with_nvfp4_scales(blocks, kind, rng, is_normalized=fill is None)
     factors = torch.from_numpy(rng.uniform(0.5, 1, (*shape, 1)) * rng.choice([-1, 1], (*shape, 1)))
 
     def with_scales(scale):
@@ -64,6 +71,15 @@ def random_rows(kind, rows, columns, seed=0, fill=None):
 
     spread = np.sqrt(np.mean(dequantize(with_scales(1), kind) ** 2))
     return with_scales(1 if fill is not None else columns**-0.5 / spread)
+
+
+def _with_nvfp4_scales(blocks, kind, rng, is_normalized):
+    """Block scales of 32 to 240, and an outer scale that differs from row to row."""
+    spans = block_columns(kind) // 16
+    blocks[..., :spans] = rng.integers(0x60, 0x78, (*blocks.shape[:2], spans))
+    size = (blocks.shape[1] * block_columns(kind)) ** -0.5 / 300 if is_normalized else 1
+    outer = rng.uniform(0.5, 1, len(blocks)) * size
+    return BY_NAME[kind].join(outer.astype(np.float32), blocks.reshape(len(blocks), -1))
 
 
 def _set_scales(blocks, kind, scales):
@@ -78,6 +94,15 @@ def _set_scales(blocks, kind, scales):
             blocks[..., offset : offset + stored.shape[-1]] = stored
 
 
+def gguf_tensors(name, kind, rows, shape):
+    """For `Contents.tensors`, with the leading dimensions `shape`. NVFP4's matrices keep their first row's scale."""
+    header, stored = (part.copy() for part in np.split(rows.reshape(*shape, -1), [BY_NAME[kind].header_bytes], -1))
+    if not header.size:
+        return {name: (kind, stored)}
+    scales = torch.from_numpy(header.view(np.float32)[..., 0, :].flatten())
+    return {name: (kind, stored), name.removesuffix("weight") + "scale": scales}
+
+
 def packed(cpu, kind, rows, count=1, orders=None):
     """A native matrix from `count` stacked matrices' rows."""
     matrix = native.Matrix(kind, count, len(rows) // count, columns_of(rows, kind), orders)
@@ -90,10 +115,11 @@ def as_the_kernel_sees(x, kind):
     """Integer weights multiply int8 activations with a scale for each 32."""
     if kind not in INTEGER_TYPES:
         return x.astype(np.float64)
-    groups = x.astype(np.float32).reshape(-1, 32)
+    padded = np.pad(x.astype(np.float32), [(0, 0), (0, -x.shape[1] % 32)])
+    groups = padded.reshape(-1, 32)
     largest = np.abs(groups).max(axis=1, keepdims=True)
     codes = np.rint(groups * (np.float32(127) / np.where(largest > 0, largest, 1)))
-    return (codes.astype(np.float64) * (largest / np.float32(127))).reshape(x.shape)
+    return (codes.astype(np.float64) * (largest / np.float32(127))).reshape(padded.shape)[:, : x.shape[1]]
 
 
 def check_product(out, kind, stored, x):
@@ -114,6 +140,7 @@ _REPRESENTATIVE = {
     "IQ2_XS",
     "IQ3_XXS",
     "MXFP4",
+    "NVFP4",
     "INT4_G128",
     "FP8_G128",
 }

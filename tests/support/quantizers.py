@@ -106,12 +106,50 @@ class Mxfp4:
         return {"_blocks": blocks, "_scales": scales}, _convert_moe_packed_tensors(blocks, scales).float()
 
 
-def quantized(saved, folder, choose):
+@dataclass
+class Nvfp4:
+    """Quantized and dequantized by compressed-tensors. ModelOpt has other names, and multiplies by its outer scale."""
+
+    method: str = "modelopt"
+    group_size: int = 16
+
+    @cached_property
+    def _library(self):
+        arguments = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": self.group_size}
+        return CompressedTensors("nvfp4-pack-quantized", scale_dtype=torch.float8_e4m3fn, **arguments)
+
+    @property
+    def config(self):
+        is_modelopt = self.method == "modelopt"
+        return {"quant_method": "modelopt", "quant_algo": "NVFP4"} if is_modelopt else self._library.config
+
+    def __call__(self, weight):
+        from compressed_tensors.compressors.nvfp4.base import NVFP4PackedCompressor
+        from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+        from compressed_tensors.quantization.lifecycle.forward import dequantize
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+        scheme, groups = self._library.scheme, weight.unflatten(1, (-1, self.group_size))
+        # Random matrices have about the same range, and a scale taken from the wrong one must show.
+        outer = generate_gparam(weight.min(), weight.max()) / (1 + 7 * torch.rand(1))
+        scales, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, outer)
+        state = {"weight": weight, "weight_scale": scales, "weight_global_scale": outer}
+        parts = NVFP4PackedCompressor.compress(state, scheme)
+        codes, scales = parts["weight_packed"], parts["weight_scale"]
+        levels = unpack_fp4_from_uint8(codes, *weight.shape, dtype=torch.float32)
+        values = dequantize(levels, scales.float(), args=scheme.weights, global_scale=outer, dtype=torch.float32)
+        if self.method != "modelopt":
+            return parts | {"input_global_scale": torch.tensor([7.0])}, values
+        outer_scales = {"weight_scale_2": 1 / outer[0], "input_scale": torch.tensor(0.1)}
+        return {"weight": codes, "weight_scale": scales} | outer_scales, values
+
+
+def quantized(saved, folder, choose, eligible=_QUANTIZED):
     """A copy of a saved model in which choose(name) quantizes each matrix. Its stock model has the same values."""
     stored, values, configs = {}, {}, []
     for name, tensor in load_file(saved.folder / "model.safetensors").items():
         stored[name] = values[name] = tensor
-        writer = choose(name) if _QUANTIZED.search(name) or name.endswith("_proj") else None
+        writer = choose(name) if eligible.search(name) or name.endswith("_proj") else None
         if writer:
             parts, values[name] = writer(stored.pop(name))
             stored |= {name.removesuffix("weight") + suffix: part.contiguous() for suffix, part in parts.items()}

@@ -30,13 +30,15 @@ class Format:
     bits: int
     tile_columns: int
     tile_bytes: int
+    header_bytes: int  # of a panel: its rows' scales, if they have any
     step_columns: int  # decoded at a time
     scale_type: Any
 
     @classmethod
     def of(cls, name: str) -> "Format":
         columns = native.tile_columns()[name]
-        tile = columns, native.packed_bytes(name, 1, 16, columns)
+        header_bytes = native.packed_bytes(name, 1, 16, 0)
+        tile = columns, native.packed_bytes(name, 1, 16, columns) - header_bytes, header_bytes
         if name in ("F32", "F16", "BF16"):
             return cls("FLOAT", 16, *tile, 64, {"F32": tl.float32, "F16": tl.float16, "BF16": tl.bfloat16}[name])
         if name.startswith("FP8"):
@@ -50,7 +52,7 @@ class Format:
             return cls("INT", int(name[3]), *tile, 256 if name[3] == "4" else 128, scale_type)
         if name.startswith("Q"):
             return cls(f"Q{name[2:]}", int(name[1]), *tile, 128 if name == "Q8_0" else 256, tl.float16)
-        return cls(name.removesuffix("_G32"), 4, *tile, 256, tl.float16)
+        return cls(name.partition("_G")[0], 4, *tile, 256, tl.float16)
 
     @property
     def step_order(self) -> NDArray[np.int64]:
@@ -77,6 +79,22 @@ def rows_within(panels: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """The first ROWS rows. Past so many panels, they repeat."""
     rows = tl.arange(0, ROWS)
     return tl.minimum(rows // PANEL_ROWS, panels - 1) * PANEL_ROWS + rows % PANEL_ROWS
+
+
+@triton.jit
+def panel_offset(panel: tl.tensor, tiles: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    return panel * tiles * FORMAT.tile_bytes + panel * FORMAT.header_bytes
+
+
+@triton.jit
+def scale_rows(
+    values: tl.tensor, matrix: tl.tensor, rows: tl.tensor, tiles: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """`values` [rows, any] times the rows' own scales, which `read_step` leaves out. Without them NVFP4 fits bf16."""
+    if FORMAT.header_bytes > 0:
+        headers = (matrix + panel_offset(rows // PANEL_ROWS, tiles, FORMAT)).to(tl.pointer_type(tl.float32))
+        values *= tl.load(headers + rows % PANEL_ROWS)[:, None]
+    return values
 
 
 @triton.jit
@@ -153,10 +171,9 @@ def _floats(
     matrix: tl.tensor, table: tl.tensor, rows: tl.tensor, step: tl.tensor, tiles: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
     column = tl.arange(0, FORMAT.step_columns)
-    if FORMAT.family == "FP8":  # by way of fp16, since GPUs before Ada have no such type
+    if FORMAT.family == "FP8":
         tile = _tile(matrix, table, rows, step, tiles, FORMAT)
-        bits = (_field(tile, _LINE + PANEL_ROWS * column, tl.int8).to(tl.int16) << 7) & ~0x4000
-        return bits.to(tl.float16, bitcast=True).to(tl.float32) * (256 * _field(tile, 0, tl.float32))
+        return _fp8_over_256(tile, _LINE + PANEL_ROWS * column) * (256 * _field(tile, 0, tl.float32))
     else:
         column = tl.minimum(step * FORMAT.step_columns + column, tiles * GROUP_COLUMNS - 1)
         panel = _tile(matrix, table, rows, 0, tiles, FORMAT)
@@ -178,11 +195,12 @@ def _blocks(tile: tl.tuple, place: tl.tuple, codebook: tl.tensor, FORMAT: tl.con
         return _codes(tile, SCALES + PANEL_ROWS, place, BITS, zero) * _float(tile, 0, FORMAT.scale_type)
     elif FAMILY == "Q_K":
         return _k_quants(tile, place, BITS)
-    elif FAMILY == "MXFP4":  # its magnitudes, doubled, are the nibbles of a constant
-        codes = _quads(tile, PANEL_ROWS, place, 4) >> place[3] >> place[4]
-        doubled = (tl.full((), 0xC8643210, tl.uint32) >> (4 * (codes & 7)).to(tl.uint32)).to(tl.int32) & 15
+    elif FAMILY == "MXFP4":
         scale = tl.maximum(_byte(tile, 0) << 23, 1 << 22).to(tl.float32, bitcast=True) / 2
-        return _signed(doubled.to(tl.float32) * scale, codes << 28)
+        return _doubled_fp4(_quads(tile, PANEL_ROWS, place, 4), place, scale)
+    elif FAMILY == "NVFP4":
+        scale = 128 * _fp8_over_256(tile, PANEL_ROWS * _span(place))
+        return _doubled_fp4(_quads(tile, FORMAT.tile_columns, place, 4), place, scale)
     elif FAMILY == "IQ4_NL":
         return _levels(_quads(tile, SCALES, place, 4), place) * _half(tile, 0)
     elif FAMILY == "IQ4_XS":
@@ -265,6 +283,14 @@ def _signed(values: tl.tensor, signs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _doubled_fp4(quads: tl.tensor, place: tl.tuple, scale: tl.tensor) -> tl.tensor:
+    """Twice each E2M1 float, times `scale`. The magnitudes are the nibbles of a constant."""
+    codes = quads >> place[3] >> place[4]
+    doubled = (tl.full((), 0xC8643210, tl.uint32) >> (4 * (codes & 7)).to(tl.uint32)).to(tl.int32) & 15
+    return _signed(doubled.to(tl.float32) * scale, codes << 28)
+
+
+@triton.jit
 def _levels(quads: tl.tensor, place: tl.tuple) -> tl.tensor:
     """IQ4_NL's sixteen values, each raised by 128, are the bytes of two constants."""
     codes = quads >> place[3] >> place[4]
@@ -336,7 +362,7 @@ def _tile(
 ) -> tl.tuple:
     """An address, the tile's offset from it, the row within the tile, and that modulo 4, loaded as the axes are."""
     row = rows[:, None, None, None, None, None]
-    offset, rest = row // PANEL_ROWS * tiles * FORMAT.tile_bytes, tl.load(table + row % 4)
+    offset, rest = panel_offset(row // PANEL_ROWS, tiles, FORMAT) + FORMAT.header_bytes, tl.load(table + row % 4)
     if FORMAT.tile_columns < FORMAT.step_columns:
         return matrix, offset + index * FORMAT.tile_bytes, row % PANEL_ROWS, rest
     else:
@@ -365,6 +391,13 @@ def _float(tile: tl.tuple, offset: tl.constexpr, TYPE: tl.constexpr) -> tl.tenso
 @triton.jit
 def _half(tile: tl.tuple, offset: tl.constexpr) -> tl.tensor:
     return _float(tile, offset, tl.float16)
+
+
+@triton.jit
+def _fp8_over_256(tile: tl.tuple, offset: tl.tensor) -> tl.tensor:
+    """By way of fp16, since GPUs before Ada have no such type."""
+    bits = (_field(tile, offset, tl.int8).to(tl.int16) << 7) & ~0x4000
+    return bits.to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ktransformers.weights.quantized import scaled
+from ktransformers.weights.quantized import nvfp4, scaled
 from ktransformers.weights.quantized.grouped import TensorParts
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 from ktransformers.weights.types import FLOAT_TYPES, INTEGERS, Rows, unpack_nibbles
@@ -70,7 +70,9 @@ def read(codes: FileTensor, parts: TensorParts) -> LazyTensor:
         parts.take(f"{module}.weight_zero_point")  # zeros
         return scaled.read_fp8(codes, block, parts)
     if kind == "float" and bits == 4:
-        return scaled.read_mxfp4(codes, parts.require(f"{module}.weight_scale", codes), parts)
+        scales = parts.require(f"{module}.weight_scale", codes)
+        is_nvfp4 = scales.type.name == "F8_E4M3" or f"{module}.weight_global_scale" in parts.tensors
+        return (nvfp4.read_compressed if is_nvfp4 else scaled.read_mxfp4)(codes, scales, parts)
     raise parts.error(codes, f"holds {bits}-bit {kind} weights. Those of 4 and 8 bits can be read")
 
 

@@ -13,6 +13,7 @@ from ktransformers.weights.tensor import ColumnOrder, FileTensor, LazyTensor
 from ktransformers.weights.types import Element, GroupType, Rows, group_type, pack_nibbles, unpack_nibbles
 
 EXPONENT_TYPES = ("F8_E8M0", "U8")  # scales that are 2^(byte - 127)
+_BYTE_SCALES = dict.fromkeys(EXPONENT_TYPES, torch.float8_e8m0fnu) | {"F8_E4M3": torch.float8_e4m3fn}
 
 
 class TensorParts:
@@ -89,8 +90,7 @@ class GroupedTensor(LazyTensor):
 
         groups = np.arange(0, self.columns, self.type.block_columns) // self._group_columns  # of each block
         scales = torch.from_numpy(np.ascontiguousarray(self._read_scales(start, stop)))
-        is_exponent = self._scales.type.name in EXPONENT_TYPES
-        scales = scales.view(torch.float8_e8m0fnu if is_exponent else self._scales.type.dtype)  # type: ignore[arg-type]
+        scales = scales.view(_BYTE_SCALES.get(self._scales.type.name, self._scales.type.dtype))  # type: ignore[arg-type]
         zero_points = self._read_zero_points(start, stop)
         return self.type.join(codes, scales, zero_points, groups)
 

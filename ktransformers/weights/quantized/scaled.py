@@ -67,8 +67,6 @@ def read_fp8(codes: FileTensor, block: Sequence[int] | None, parts: TensorParts)
 def read_mxfp4(codes: FileTensor, scales: FileTensor, parts: TensorParts) -> LazyTensor:
     if scales.type.is_float:
         raise parts.error(codes, "holds integer codes, which can be read only as compressed-tensors, GPTQ or AWQ")
-    if scales.type.name == "F8_E4M3":
-        raise parts.error(codes, "is in NVFP4. Of the 4-bit floats, only MXFP4 can be read")
     shape = (*codes.shape[:-1], 2 * codes.type.row_bytes(codes.columns))
     parts.check(scales, EXPONENT_TYPES, (*shape[:-1], shape[-1] // 32))
     return ScaledRows(codes, MXFP4, shape, scales, _MICROSCALED_BLOCK)
@@ -104,10 +102,13 @@ def _block_size(shape: tuple[int, ...], scales: FileTensor, declared: Sequence[i
     if count == rows and scales.shape in ((*leading, rows), (*leading, rows, 1)):
         return 1, columns
 
-    grid = scales.shape[-2:]
+    stored = scales.shape
+    if not leading and stored[1::2] == (1, 1):  # ModelOpt keeps the axes that it has reduced
+        stored = stored[::2]
+    grid = stored[-2:]
     even = [(rows // grid[0], columns // grid[1])] if len(grid) == 2 and all(grid) else []
     for height, width in [declared] if declared else [*even, (128, 128)]:
-        if height and width and scales.shape == (*leading, -(-rows // height), -(-columns // width)):
+        if height and width and stored == (*leading, -(-rows // height), -(-columns // width)):
             return height, width
     blocks = f" in blocks of {list(declared)}" if declared else ""
     raise TensorParts.error(

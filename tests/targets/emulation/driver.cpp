@@ -41,7 +41,7 @@ std::string text() {
 struct Weights {
   const Format& format = find_format(text());
   const int rows = scalar(), columns = scalar(), panels = (rows + kPanelRows - 1) / kPanelRows;
-  const int64_t panel_bytes = format.tiles(columns) * format.tile_bytes;
+  const int64_t panel_bytes = format.panel_bytes(columns);
   std::vector<std::byte> packed = std::vector<std::byte>(panels * panel_bytes);
 
   Weights() {
