@@ -4,10 +4,10 @@ import numpy as np
 
 from ktransformers.families.base import StockModule, Values, swapped_axes, take_rows
 from ktransformers.families.layers import LayerBuilder
-from ktransformers.families.linear_attention import DeltaInputs, split
+from ktransformers.families.linear_attention import DeltaInputs
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import routed_experts, shared_expert
-from ktransformers.families.qwen3_next import GatedDeltaNet
+from ktransformers.families.qwen3_next import GatedDeltaNet, split_qkv
 from ktransformers.runtime.program import Slice
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import RowIndex, TakenColumns
@@ -33,8 +33,7 @@ class TiledValueHeads(GatedDeltaNet):
     @classmethod
     def project(cls, net: StockModule, build: LayerBuilder, x: Slice) -> DeltaInputs:
         qkv, gate, beta, dt = build.linears(x, qkv=net.in_proj_qkv, z=net.in_proj_z, b=net.in_proj_b, a=net.in_proj_a)
-        queries, keys, values = split(qkv, net.key_dim, net.key_dim, net.value_dim)
-        return DeltaInputs(queries.heads(net.head_k_dim), keys.heads(net.head_k_dim), values, dt, beta, gate)
+        return DeltaInputs(*split_qkv(net, qkv), dt, beta, gate)
 
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:

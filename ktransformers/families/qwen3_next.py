@@ -1,18 +1,35 @@
 """Qwen3-Next, where most layers have a gated delta net in place of attention."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
 
 from ktransformers.families.base import StockModule, Values, mapped
 from ktransformers.families.layers import Attention, GroupedAttention, LayerBuilder
 from ktransformers.families.linear_attention import DeltaInputs, DeltaNet, split
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import Qwen, dense_layers, routed_experts, shared_expert
+from ktransformers.operators._packing import PackedWeight
 from ktransformers.runtime.program import Decay, Slice
 from ktransformers.weights import views
+from ktransformers.weights.packed import ShuffledMatrix
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import Shuffled
+
+
+@dataclass
+class _Part:
+    """Some of a linear layer's rows."""
+
+    weight: torch.Tensor
+
+
+def split_qkv(net: StockModule, qkv: Slice) -> tuple[Slice, Slice, Slice]:
+    """Of a projection that gives every query, then every key, and then every value."""
+    queries, keys, values = split(qkv, net.key_dim, net.key_dim, net.value_dim)
+    return queries.heads(net.head_k_dim), keys.heads(net.head_k_dim), values
 
 
 class GatedDeltaNet(Qwen):
@@ -49,10 +66,15 @@ class GatedDeltaNet(Qwen):
     @classmethod
     def project(cls, net: StockModule, build: LayerBuilder, x: Slice) -> DeltaInputs:
         """Qwen3-Next's two projections give all that belongs to one key head, and then the next one's."""
-        qkvz, ba = build.linears(x, qkvz=net.in_proj_qkvz, ba=net.in_proj_ba)
-        value_heads = net.num_v_heads // net.num_k_heads
-        widths = *[net.head_k_dim] * 2, *[value_heads * net.head_v_dim] * 2
-        queries, keys, values, gate = split(qkvz.heads(sum(widths)), *widths)
+        value_heads, matrix = net.num_v_heads // net.num_k_heads, getattr(net.in_proj_qkvz.weight, "matrix", None)
+        if isinstance(matrix, ShuffledMatrix):  # a GGUF's two tensors differ in type, and are packed as it has them
+            first, second = (_Part(PackedWeight(part)) for part in matrix.parts)
+            qkv, gate, ba = build.linears(x, qkv=first, z=second, ba=net.in_proj_ba)
+            queries, keys, values = split_qkv(net, qkv)
+        else:
+            qkvz, ba = build.linears(x, qkvz=net.in_proj_qkvz, ba=net.in_proj_ba)
+            widths = *[net.head_k_dim] * 2, *[value_heads * net.head_v_dim] * 2
+            queries, keys, values, gate = split(qkvz.heads(sum(widths)), *widths)
         beta, dt = split(ba.heads(2 * value_heads), value_heads, value_heads)
         return DeltaInputs(queries, keys, values, dt, beta, gate)
 

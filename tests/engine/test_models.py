@@ -77,10 +77,12 @@ def test_a_users_own_operator(key, moe, rules):
 
 def test_layers_that_run_as_modules_still_batch_their_experts(models):
     model, _ = models("recurrent")
-    scheduler, rows = Scheduler(model), []
-    for seed in range(3):
-        start(scheduler, prompt(4, seed), 2)
+    rows = []
     with model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
+        scheduler = Scheduler(model)
+        rows.clear()
+        for seed in range(3):
+            start(scheduler, prompt(4, seed), 2)
         finish(scheduler)
     assert rows == [12, 3]
 

@@ -87,7 +87,9 @@ def test_every_family_matches_stock_on_prompts_and_single_tokens(case, tmp_path,
     model, stock = pair(case, tmp_path)
     native_runs.clear()
     ids, sizes = tiny.ids(230, batch=2), [70, 1, 1, 5, 150, 1, 2]
-    assert_close(in_pieces(model, ids, sizes), in_pieces(stock, ids, sizes))
+    # The stock delta rule's chunked form is 1.2e-4 from its own recurrence, which is the nearer to fp64.
+    has_delta_rule = hasattr(stock.config, "linear_conv_kernel_dim")
+    assert_close(in_pieces(model, ids, sizes), in_pieces(stock, ids, 1 if has_delta_rule else sizes))
     assert native_runs == [list(range(stock.config.num_hidden_layers))] * len(sizes)
 
 
