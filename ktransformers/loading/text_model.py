@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPI
 from transformers.utils import can_return_tuple
 
 from ktransformers.compat import CACHE_KEYWORD
-from ktransformers.errors import KTransformersError
+from ktransformers.errors import KTransformersError, first_line
 from ktransformers.families import all_families, shared_with_text
 from ktransformers.families.routing import expert_count
 
@@ -85,7 +85,7 @@ class TextModelForCausalLM(PreTrainedModel, GenerationMixin):
 def causal_lm(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """Like `AutoModelForCausalLM.from_config`. Of a multimodal model with experts or a family, only the text model."""
     text = config.get_text_config()
-    is_known = bool(expert_count(text)) or text.model_type in all_families()  # the tests compare all of these
+    is_known = bool(expert_count(text)) or text.model_type in all_families()  # others may have any head
     if is_known and text is not config and _multimodal_class(config.model_type):
         config = _text_config(config)
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -108,8 +108,13 @@ def multimodal_model(model: PreTrainedModel, published_type: object) -> PreTrain
         published_type = _enclosing_type(model.config)
     if not (whole := _multimodal_class(published_type)) or not CONFIG_MAPPING[published_type].sub_configs:
         return None
-    with torch.device("meta"):
-        return whole(config_around(copy.deepcopy(model.config), str(published_type)))
+    try:
+        with torch.device("meta"):
+            return whole(config_around(copy.deepcopy(model.config), str(published_type)))
+    except ImportError as error:  # some towers come from timm
+        raise KTransformersError(
+            f"the tensors of a {published_type} checkpoint are found through a {whole.__name__}: {first_line(error)}"
+        ) from error
 
 
 def config_around(text: PreTrainedConfig, model_type: str) -> PreTrainedConfig:

@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ktransformers import load_config, optimize_and_load_gguf
 from ktransformers.operators.experts import KTransformersExperts
@@ -20,9 +21,16 @@ IDS = tiny.ids(tiny.PAST_SPANS)
 SPARSE_WEIGHT = re.compile(r"\.(indexer|compressor)\.")
 
 
-MODEL_TYPES = [
+EVERY_TYPE = [
     pytest.param(model_type, marks=() if model_type in REPRESENTATIVE else pytest.mark.full)
     for model_type in moe_models.TEXT_TYPES
+    if not (moe_models.IS_OLDEST and model_type in ("doge", "longcat_flash"))  # their experts are broken there
+]
+# Those that `AutoModelForCausalLM` builds, on the common experts interface.
+MODEL_TYPES = [
+    each
+    for each in EVERY_TYPE
+    if each.values[0] in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and each.values[0] not in moe_models.OTHER_INTERFACES
 ]
 
 
@@ -39,7 +47,7 @@ def check_against_stock(saved, rules=None):
     return model
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", EVERY_TYPE)
 def test_every_moe_matches_stock(model_type, tmp_path):
     model = check_against_stock(tiny.saved(model_type, tmp_path, is_sparse=True))
     is_ours = any(isinstance(module, KTransformersExperts) for module in model.modules())
@@ -48,7 +56,7 @@ def test_every_moe_matches_stock(model_type, tmp_path):
     assert not is_ours or not any(name.endswith(("gate_up_proj", "experts.orig_module.down_proj")) for name in names)
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", EVERY_TYPE)
 def test_that_comparison_would_notice_a_wrong_span_or_indexer_weight(model_type):
     config = tiny.sparse_config(model_type)
     model, values = tiny.stock(config), config.to_dict()

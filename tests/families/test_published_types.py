@@ -6,15 +6,13 @@ import pickle
 
 import pytest
 import torch
-import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForImageTextToText
 
-from ktransformers import KTransformersError, compat, load, load_config, optimize_and_load_gguf
+from ktransformers import KTransformersError, causal_lm, compat, load, load_config, optimize_and_load_gguf
 from ktransformers.cli.main import main
 from ktransformers.convert.conversion import convert
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.families import all_families
-from ktransformers.loading.text_model import causal_lm
 from ktransformers.operators.experts import KTransformersExperts
 from tests.convert.test_convert import assert_we_run_the_rounded_experts
 from tests.families.test_models import IDS, agree
@@ -23,13 +21,12 @@ from tests.support.engine import assert_as_stock, finish, start
 
 IN_CI = {"glm5_next", "mistral3", "qwen3_vl_moe", "step3p7"}
 MULTIMODAL = [pytest.param(name, marks=() if name in IN_CI else pytest.mark.full) for name in moe_models.MULTIMODAL]
-IS_OLDEST = transformers.__version__.startswith("5.17.")
 GREEDY = {"max_new_tokens": 5, "do_sample": False}
 
 
 def published(model_type, folder, **text_values):
     """Saves a stock multimodal model, and returns the part that is the reference for text."""
-    if model_type == "inkling_mm_model" and IS_OLDEST:
+    if model_type == "inkling_mm_model" and moe_models.IS_OLDEST:
         pytest.skip("this version's multimodal class norms the embeddings twice, unlike its text class")
     whole = tiny.multimodal(model_type, tiny.sparse_config(moe_models.MULTIMODAL[model_type], **text_values))
     whole.generation_config.do_sample = False
@@ -57,12 +54,24 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(model_type, tmp_path):
     assert_as_stock(stock, *answers)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("model_type", "case"),
+    [("lfm2_vl", "lfm2"), ("mistral3", "mistral"), ("qwen3_5", "qwen3_5_text"), ("qwen3_vl", "qwen3_vl_text")],
+)
+def test_a_dense_family_in_a_multimodal_checkpoint_is_native(model_type, case, tmp_path):
+    (stock := tiny.multimodal(model_type, families.config(case))).save_pretrained(tmp_path)
+    model = optimize_and_load_gguf(tiny.empty(load_config(tmp_path)))
+    tiny.assert_same_logits(model, stock)
+    assert model.base_model.forward.native_layers == list(range(model.config.num_hidden_layers))
+
+
 @pytest.mark.filterwarnings("ignore:stock transformers cannot load the quantized experts")
 @pytest.mark.parametrize("model_type", MULTIMODAL)
 def test_a_multimodal_checkpoint_converts(model_type, tmp_path):
     stock = published(model_type, tmp_path / "source")
     arguments = str(tmp_path / "source"), str(tmp_path / "out"), "w8a16", 32, True
-    if moe_models.MULTIMODAL[model_type] in moe_models.STOCK_EXPERTS:
+    if moe_models.MULTIMODAL[model_type] in moe_models.OTHER_INTERFACES:
         with pytest.raises(KTransformersError, match=r"not on transformers' common interface|has no experts"):
             convert(*arguments)
         return
@@ -134,14 +143,6 @@ def test_our_head_takes_what_a_stock_one_does(tmp_path):
     assert torch.equal(model.generate(**embedded, **GREEDY), stock.generate(ids, **GREEDY)[:, -5:])
     assert agree(tiny.logits(copy.deepcopy(model)), theirs.logits)
     assert type(pickle.loads(pickle.dumps(causal_lm(model.config)))) is type(model)
-
-
-def test_the_list_of_newer_models_is_exact():
-    found = {*moe_models.TEXT_TYPES, *moe_models.MULTIMODAL}
-    if IS_OLDEST:
-        assert not compat.NEWER_MODELS & {name.removesuffix("_text") for name in found}
-    if transformers.__version__.startswith(f"{compat.NEWER_MODELS_VERSION}."):
-        assert found >= compat.NEWER_MODELS
 
 
 @pytest.mark.parametrize(

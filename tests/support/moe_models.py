@@ -9,6 +9,8 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
+IS_OLDEST = transformers.__version__.startswith("5.17.")
+
 _ROOT = Path(transformers.__file__).parent / "models"
 _COMMON_INTERFACE = "@use_experts_implementation"
 _EXPERTS = re.compile(r"\nclass \w*(Expert|Moe(Block|MLP|Layer)|MoE|SparseMLP)")
@@ -60,5 +62,5 @@ MULTIMODAL = {"mistral3": "mistral4"} | {
     if config.get_text_config() is not config and name not in REFUSED
 }
 TEXT_TYPES = sorted(_OWN - _PARTS - MULTIMODAL.keys() - REFUSED.keys() | set(MULTIMODAL.values()))
-# They load, but their experts stay transformers' own. Llama 4's have an operator of their own.
-STOCK_EXPERTS = {name for name in TEXT_TYPES if _COMMON_INTERFACE not in _source(name, "modeling")} - {"llama4_text"}
+OTHER_INTERFACES = {name for name in TEXT_TYPES if _COMMON_INTERFACE not in _source(name, "modeling")}
+STOCK_EXPERTS = OTHER_INTERFACES - {"llama4_text", "step3p5"}  # they load, but our kernels do not run their experts
