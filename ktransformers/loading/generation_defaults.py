@@ -42,7 +42,7 @@ def read_generation_config(model: PreTrainedModel, stored: StoredModel) -> Gener
         from_json = {}  # it has its own, and the file may be another revision's
     values = current | from_json
     if isinstance(stored, GGUFModel):
-        values = _for_generate(gguf_sampling(stored)) | values
+        values = _for_generate(gguf_sampling(stored)) | _gguf_suppressed(stored, model) | values
         # A config.json names one stop token of several, and so does a generation_config.json derived from it.
         has_own_list = from_json.get("eos_token_id") is not None and not from_json.get("_from_model_config")
         more = _gguf_end_of_turn_ids(stored) if has_own_list else stop_tokens(stored)
@@ -98,6 +98,13 @@ def _read(file: ModelFile) -> dict[str, Any]:
     if not isinstance(values.get("do_sample"), int | None):
         raise KTransformersError(f"{file}: do_sample is {values['do_sample']!r:.60}, and must be true or false.")
     return values
+
+
+def _gguf_suppressed(file: GGUFModel, model: PreTrainedModel) -> dict[str, list[int]]:
+    """As in llama.cpp, an id outside the vocabulary is left out."""
+    key, size = "tokenizer.ggml.suppress_tokens", model.config.get_text_config().vocab_size
+    ids = [token for token in file.array(key, int) if 0 <= token < size] if key in file.metadata else []
+    return {"suppress_tokens": ids} if ids else {}
 
 
 def _gguf_end_of_turn_ids(file: GGUFModel) -> list[int]:

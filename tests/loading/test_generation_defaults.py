@@ -95,6 +95,12 @@ def test_a_known_family_gets_its_makers_values_and_generate_stays_greedy(chat):
     assert [recommended_sampling(config, "<think>").values["temperature"] for config in (kimi, deepseek)] == [1, 0.6]
 
 
+def test_a_gguf_may_suppress_tokens(chat, tmp_path):
+    path = vocabularies.rewrite(MIXTRAL, tmp_path / "m.gguf", {"suppress_tokens": [7, -1, 10**6]})
+    assert load(path)[0].generation_config.suppress_tokens == [7]
+    assert chat(path)[0].sampling.logit_bias == {7: -float("inf")}
+
+
 def test_what_a_generation_config_says_stands():
     assert RequestDefaults(GenerationConfig()).sampling() == LLAMA_CPP
     assert RequestDefaults(GenerationConfig(do_sample=False)).sampling() == SamplingParams(temperature=0)
