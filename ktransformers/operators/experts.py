@@ -25,6 +25,7 @@ __all__ = ["KTransformersExperts", "StockExperts"]
 
 _Op = Literal["KExpertsCPU", "KExpertsMarlin", "KExpertsTorch"] | None
 _LLAMA4_EXPERTS = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
+_STEP_EXPERTS = "transformers.models.step3p7.modeling_step3p7.Step3p7Experts"
 
 
 @runtime_checkable
@@ -37,16 +38,23 @@ class CommonExperts(Protocol):
     is_concatenated: bool
 
 
-class _Llama4Experts:
-    """Llama 4's module, which is older than that interface, with its flags."""
+class _WithFlags:
+    """A module that is older than that interface, with its flags."""
 
-    has_gate, has_bias, is_transposed, is_concatenated = True, False, True, True
+    has_gate, has_bias, is_transposed, is_concatenated = True, False, False, True
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
+        vars(self).update(vars(module), _module=module)  # `identify_gating` looks through them for limits
+
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self._module(*inputs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_module"), name)
+
+
+class _Llama4Experts(_WithFlags):
+    is_transposed = True
 
     def _apply_gate(self, gate_up: torch.Tensor) -> torch.Tensor:
         gate, up = gate_up.chunk(2, -1)
@@ -55,7 +63,10 @@ class _Llama4Experts:
 
 def common_interface(module: Any) -> Any:
     """What tells the layout and the activation of a `StockExperts`."""
-    return _Llama4Experts(module) if class_path(type(module)) == _LLAMA4_EXPERTS else module
+    path = class_path(type(module))
+    if path == _STEP_EXPERTS and not isinstance(module, CommonExperts):  # in transformers 5.17
+        return _WithFlags(module)
+    return _Llama4Experts(module) if path == _LLAMA4_EXPERTS else module
 
 
 def class_path(kind: type) -> str:
