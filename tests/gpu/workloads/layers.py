@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import torch
 
 from ktransformers.kernels.cpu import native
@@ -8,9 +10,10 @@ from ktransformers.kernels.gpu.inputs import Activations
 from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier, Projection, Segments, multiply, multiply_gated
 from ktransformers.kernels.gpu.norm import Residual, RmsNorm, add_norm
 from ktransformers.kernels.gpu.routing import RouterProduct, route
+from ktransformers.runtime.experts.backend import Gating
 from tests.support import blocks
 
-SILU = (1.0, 0.0, torch.inf, torch.inf, torch.inf, 0.0)
+SILU = astuple(Gating())
 COMMON_TYPES = ["INT4_G128", "Q4_K"]
 
 
@@ -31,6 +34,7 @@ def _products(gpu, kind):
     x = Activations(_empty(1, 2048))
     multiply(x, projections(4096, 512, 512), [_empty(1, rows) for rows in (4096, 512, 512)])
     multiply_gated(x, *projections(2048, 2048), SILU, wide.layout)
+    multiply_gated(x, None, *projections(2048), SILU, wide.layout)
 
     sizes = [(2048, 7168), (2048, 7168), (7168, 2048)]
     kernels = ExpertKernels([Multiplier(gpu, kind, 64, *size) for size in sizes], [None] * 3, SILU)
