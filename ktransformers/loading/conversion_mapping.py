@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
 from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.loading.text_model import multimodal_model
 from ktransformers.module_keys import layer_index
+from ktransformers.operators.experts import common_interface
 from ktransformers.weights import views
 from ktransformers.weights.safetensors_file import SafetensorsModel
 from ktransformers.weights.tensor import LazyTensor
@@ -102,7 +103,8 @@ def convert_names(stored: Mapping[str, LazyTensor], mapping: KeyMapping) -> tupl
             # Quantized fused experts: a `weight` of [experts, outputs, inputs] below the name of their parameter.
             parameter, pattern = mapping.rename(name.removesuffix(".weight"))
             if parameter in state and (pattern is None or _only_orients(by_pattern[pattern])):
-                is_transposed = getattr(model.get_submodule(parameter.rpartition(".")[0]), "is_transposed", False)
+                experts = common_interface(model.get_submodule(parameter.rpartition(".")[0]))
+                is_transposed = getattr(experts, "is_transposed", False)
                 tensors[parameter] = views.transpose(stored[name]) if is_transposed else stored[name]
                 continue
         if target not in state:

@@ -12,7 +12,7 @@ from ktransformers.families import all_families, architectures_of
 from ktransformers.families.base import Family, MissingTensor, Shape
 from ktransformers.families.routing import active_experts
 from ktransformers.loading.conversion_mapping import TEXT_PREFIX, KeyMapping, convert_names, published_model
-from ktransformers.loading.separate_experts import fuse_llama4_experts
+from ktransformers.loading.separate_experts import fuse_separate_experts
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import StockExperts
 from ktransformers.weights.files import Source
@@ -128,11 +128,12 @@ def _from_safetensors(
     stored = {name: tensor for name, tensor in files.tensors.items() if not (skipped and skipped in name)}
     quantization, mapping = files.quantization_config(), KeyMapping(model, published_model(model, files))
     if quantization is None and (declared := getattr(model.config, "quantization_config", None)):
-        quantization = declared if isinstance(declared, Mapping) else declared.to_dict()
+        quantization = dict(declared) if isinstance(declared, Mapping) else declared.to_dict()
     text = model.config.get_text_config()
     family = all_families().get(text.model_type, Family)
-    weights = fuse_llama4_experts(family.read_safetensors(stored, quantization, text))
-    tensors, unused = convert_names(_text_part(weights, model) if mapping.whole is model else weights, mapping)
+    weights = family.read_safetensors(stored, quantization, text)
+    weights = _text_part(weights, model) if mapping.whole is model else weights
+    tensors, unused = convert_names(fuse_separate_experts(weights, mapping), mapping)
     for name, parameter in model.named_parameters():
         if (tensor := tensors.get(name)) and parameter.is_floating_point() and tensor.type.is_integer:
             raise KTransformersError(f"{tensor.name} holds {tensor.type.name} codes, and their scales are missing.")

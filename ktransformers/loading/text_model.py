@@ -27,7 +27,7 @@ from ktransformers.families import all_families, shared_with_text
 from ktransformers.families.routing import expert_count
 
 
-class TextModelForCausalLM(PreTrainedModel, GenerationMixin):
+class TextModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     """A stock text model with the head that its multimodal class would give it."""
 
     base_model_prefix = "model"

@@ -156,15 +156,16 @@ def check_unrounded(folder):
     tiny.assert_same_logits(model, folder.stock)
 
 
-def test_qwen3_5_in_fp8(tmp_path):
-    folder = Folder(tiny.stock(families.config("qwen3_5_moe_text")), tmp_path)
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_vl_moe"])  # transformers has a rule only for the first
+def test_fp8_with_a_linear_layer_for_each_expert(model_type, tmp_path):
+    folder = Folder(tiny.stock(families.config(f"{model_type}_text")), tmp_path)
     folder.tensors = dict(folder.stock.state_dict())
     for name in [name for name in folder.tensors if ".experts." in name]:
         stem, _, kind = name.rpartition(".")
         for part, stacked in zip(kind.split("_")[:-1], folder.tensors.pop(name).chunk(kind.count("_"), 1), strict=True):
             folder.tensors |= {f"{stem}.{index}.{part}_proj.weight": each for index, each in enumerate(stacked)}
     folder.rename(r"^model\.", "model.language_model.")
-    wrap(folder, "qwen3_5_moe", quantization_config=to_fp8(folder, r"_proj(_qkv|_z)?\.weight", (32, 32)))
+    wrap(folder, model_type, quantization_config=to_fp8(folder, r"_proj(_qkv|_z)?\.weight", (32, 32)))
     folder.add("model.visual.blocks.0.attn.qkv.weight", "mtp.fc.weight")
     check_unrounded(folder)
 
