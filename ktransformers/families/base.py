@@ -61,6 +61,7 @@ class Family:
 
     model_type: ClassVar[str]  # transformers' name
     architecture: ClassVar[str]  # GGUF's name
+    other_architectures: ClassVar[tuple[str, ...]] = ()  # of GGUF files that hold the same model
     aliases: ClassVar[tuple[str, ...]] = ()  # other values of `model_type`, in checkpoints that hold this text model
     rotates_part_of_head: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0  # what its norms add to their weights

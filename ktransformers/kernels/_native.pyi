@@ -49,7 +49,7 @@ class ExpertsBackend:
 class Experts(ExpertsBackend):
     def __init__(
         self,
-        slices: list[tuple[Matrix, Matrix, Matrix]],
+        slices: list[tuple[Matrix | None, Matrix, Matrix]],
         gating: Gating,
         gate_bias: NDArray[np.float32] | None = None,
         up_bias: NDArray[np.float32] | None = None,

@@ -14,7 +14,7 @@ from ktransformers.families import family_of
 from ktransformers.families.base import Family
 from ktransformers.kernels.devices import CPU, compute_dtype, gpu_at
 from ktransformers.module_keys import layer_index
-from ktransformers.operators.experts import StockExperts
+from ktransformers.operators.experts import StockExperts, class_path, common_interface
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.runtime.experts.backend import identify_gating
@@ -23,6 +23,7 @@ from ktransformers.runtime.program import Experts, LatentWeights, Linear, Progra
 from ktransformers.runtime.watch import is_stock
 
 _TORCH_MODULES = (nn.Linear, nn.Conv1d, nn.Identity)  # that stock layers are made of
+_BORROWED_NORM = "transformers.models.zamba2.modeling_zamba2.Zamba2RMSNormGated"  # by Nemotron-H, in transformers 5.17
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,8 @@ def _require_unchanged(module: nn.Module, placement: Placement, device: torch.de
         raise Unsupported(f"runs as {placement.op}" if placement.op else f"is a {operator.__name__}", module)
     if "forward" in vars(module):
         raise Unsupported("has a forward of its own", module)
-    if not (type(module) in _TORCH_MODULES or is_stock(module, decoder) or placement.key.endswith((".act_fn", ".act"))):
+    is_shared = type(module) in _TORCH_MODULES or class_path(type(module)) == _BORROWED_NORM
+    if not (is_shared or is_stock(module, decoder) or placement.key.endswith((".act_fn", ".act"))):
         raise Unsupported(f"is a {type(module).__name__}", module)
 
 
@@ -164,7 +166,7 @@ class _DryRun:
     def submit_experts(self, source: Slice, experts: Experts) -> None:
         if not self._placed[experts].operator:
             raise Unsupported("is not a KTransformersExperts", experts)
-        if identify_gating(experts) is None:
+        if identify_gating(common_interface(experts)) is None:
             raise Unsupported("has an activation without a kernel", experts)
 
     def __getattr__(self, step: str) -> Callable[..., None]:
