@@ -33,6 +33,10 @@ CONFIGS = {
         "n_shared_experts": 1,
     }
     | {"q_lora_rank": 256, "kv_lora_rank": 256, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    "qwen3_5_moe_text": _WIDTHS
+    | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 128}
+    | {"shared_expert_intermediate_size": 256},
 }
 # A tensor's type, by a part of its name.
 MIXES = {
@@ -62,9 +66,9 @@ def in_types(model_type, mix, path):
 
 
 def launches_of_a_layer(graph):
-    """From one layer's attention to the next one's. The two signals of the hand-off are not launches."""
+    """From the first layer's attention to the second one's. The two signals of the hand-off are not launches."""
     names = [node.name for node in graph if node.kind != "driver"]
-    first, second = (index for index, name in enumerate(names) if name == "attend_splits_kernel")
+    first, second, *_ = (i for i, name in enumerate(names) if name in ("attend_splits_kernel", "_delta_rule_kernel"))
     return names[first:second]
 
 
@@ -78,6 +82,7 @@ def launches_of_a_layer(graph):
         ("deepseek_v3", "Q4_K_M", 18),
         ("deepseek_v3", "dynamic", 20),
         ("deepseek_v3", "BF16", 20),
+        ("qwen3_5_moe_text", "Q4_K_M", 15),
     ],
 )
 def test_launches_of_a_decode_layer(model_type, mix, count, tmp_path, graphs):

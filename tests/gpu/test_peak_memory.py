@@ -15,11 +15,14 @@ from tests.support.quantizers import Gptq, quantized
 from tests.weights.test_quantized_models import experts_only
 
 CHUNK, PROMPT = 1024, 3072
-# The widths of Qwen3-30B-A3B and of DeepSeek-V3 in their proportions, at about an eighth and a thirty-second.
+# The widths in their proportions: an eighth of Qwen3-30B-A3B's and Qwen3.5-35B's, a thirty-second of DeepSeek-V3's.
 SHAPES = {
     "qwen3_moe": {"moe_intermediate_size": 96, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 64},
     "deepseek_v3": {"moe_intermediate_size": 64, "intermediate_size": 576, "q_lora_rank": 64, "qk_rope_head_dim": 64}
     | {"qk_nope_head_dim": 128, "v_head_dim": 128, "num_key_value_heads": 4, "n_group": 1, "head_dim": 64},
+    "qwen3_5_moe_text": {"moe_intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    | {"head_dim": 256, "linear_key_head_dim": 64, "linear_value_head_dim": 128}
+    | {"layer_types": ["linear_attention", "full_attention"]},
 }
 SIZES = {"hidden_size": 256, "num_hidden_layers": 2, "num_experts_per_tok": 8, "max_position_embeddings": PROMPT}
 
@@ -27,7 +30,13 @@ SIZES = {"hidden_size": 256, "num_hidden_layers": 2, "num_experts_per_tok": 8, "
 @pytest.mark.full(but=["qwen3_moe-3-False", "qwen3_moe-3-True"])
 @pytest.mark.parametrize(
     ("model_type", "gpu_experts", "act_order"),
-    [("qwen3_moe", 3, False), ("qwen3_moe", 3, True), ("qwen3_moe", 8, False), ("deepseek_v3", 3, False)],
+    [
+        ("qwen3_moe", 3, False),
+        ("qwen3_moe", 3, True),
+        ("qwen3_moe", 8, False),
+        ("deepseek_v3", 3, False),
+        ("qwen3_5_moe_text", 3, False),
+    ],
 )
 def test_a_prompt_of_the_whole_context_stays_within_the_plan(
     gpu, model_type, gpu_experts, act_order, tmp_path, monkeypatch

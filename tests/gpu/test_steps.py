@@ -163,6 +163,15 @@ def test_routers(gpu, case, tokens, is_fused):
     torch.testing.assert_close(*routed(gpu, case, torch.randn(tokens, 64), is_fused))
 
 
+def test_each_experts_scale_applies_after_the_weights_are_normalized(gpu):
+    logits, scales = torch.randn(3, 12), torch.rand(12).bfloat16()
+    ids, weights = (torch.empty(3, 5, dtype=dtype, device=gpu.device) for dtype in (torch.int32, torch.float32))
+    settings = asdict(RouterConfig(5, normalizes=True))
+    route(gpu, logits.to(gpu.device), None, ids, weights, None, scales.to(gpu.device), **settings)
+    best = logits.topk(5)
+    torch.testing.assert_close(weights.cpu(), best.values.softmax(1) * scales[best.indices])
+
+
 def test_a_wide_router_serves_launch_after_launch(gpu):
     router, logits = torch.randn(6, 2880) / 50, torch.empty(FUSED_TOKENS, 6, device=gpu.device)
     product = router_product(gpu, torch.zeros(FUSED_TOKENS, 2880).bfloat16(), router, None)

@@ -27,7 +27,8 @@ from ktransformers.runtime.kv_cache.spec import CacheSpec
 # No GPU has confirmed these. `plan` prints those that its estimate uses.
 ASSUMED_HANDOFF_SECONDS = 50e-6  # to the CPU and back, without the experts' own time
 ASSUMED_LAUNCH_SECONDS = 2.5e-6  # of a kernel in a CUDA graph, without its reading
-_GQA_LAUNCHES, _MLA_LAUNCHES, _RECURRENT_LAUNCHES, _MLP_LAUNCHES = 7, 13, 8, 5  # of the parts of a layer
+# An MLP's launches, and the others of a layer of Qwen3-MoE, DeepSeek-V3 and Qwen3.5-MoE.
+_MLP_LAUNCHES, _GQA_LAUNCHES, _MLA_LAUNCHES, _RECURRENT_LAUNCHES = 5, 7, 13, 10
 ASSUMED_VRAM_EFFICIENCY = 0.75  # the share of the card's peak bandwidth that our kernels reach
 _ASSUMED_VRAM_PEAK = 500e9  # of a card whose driver reports none
 ASSUMED_PYTHON_SECONDS = 1.7e-3  # of `generate`, for each token
