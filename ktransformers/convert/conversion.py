@@ -18,6 +18,7 @@ from ktransformers.convert.output import OutputFolder, Shard, index_of, make_sha
 from ktransformers.convert.tensors import QuantizationScheme, Weight, WeightSelector
 from ktransformers.errors import KTransformersError, choose, format_bytes, warn
 from ktransformers.families import stock_config_dict
+from ktransformers.loading.conversion_mapping import published_model
 from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.progress import progress_bar
@@ -58,7 +59,7 @@ def convert(
     model, plan = plan_pretrained(source, None, None, Options())  # proves that the tensors fit the config
     config_file, stored, tensors = _open(source)
 
-    selector = WeightSelector(model)
+    selector = WeightSelector(model, published_model(model, stored))
     weights = selector.weights(tensors, plan.checkpoint.tensors)
     group_size, quantized = _choose(weights, group_size, experts_only, source)
     scheme = QuantizationScheme(bits, group_size)

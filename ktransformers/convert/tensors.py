@@ -9,7 +9,7 @@ from torch import nn
 from transformers.core_model_loading import rename_source_key
 
 from ktransformers.errors import KTransformersError
-from ktransformers.loading.conversion_mapping import TEXT_PREFIX, KeyMapping
+from ktransformers.loading.conversion_mapping import KeyMapping
 from ktransformers.operators.experts import StockExperts
 from ktransformers.operators.linear import ROUTER_NAMES
 from ktransformers.weights import views
@@ -86,12 +86,12 @@ class WeightSelector(KeyMapping):
 
     def float_linears(self, quantized: Collection[str]) -> set[str]:
         """The model's linear layers that get none of the quantized tensors."""
-        targets = {self._target(name)[0] for name in quantized}
+        targets = {self.rename(name)[0] for name in quantized}
         linears = (key for key, module in self.model.named_modules() if isinstance(module, nn.Linear))
         return {key for key in linears if f"{key}.weight" not in targets}
 
     def _weights_in(self, name: str, tensor: LazyTensor, loaded: Mapping[str, LazyTensor]) -> list[Weight]:
-        target, pattern = self._target(name)
+        target, pattern = self.rename(name)
         if target not in self.state:  # an MTP layer or a vision tower, say
             return [Weight(name, tensor, name)]
         key, _, attribute = target.rpartition(".")
@@ -103,7 +103,7 @@ class WeightSelector(KeyMapping):
                 return parts
             if isinstance(module, StockExperts):
                 matrices = views.transpose(loaded[target]) if module.is_transposed else loaded[target]
-                fused_name = _fused_name(name, target, is_renamed_only=pattern is None, module=module)
+                fused_name = _fused_name(name, self.in_whole(target), is_renamed_only=pattern is None, module=module)
                 return [Weight(fused_name, matrices, name, is_expert=True)]
             raise KTransformersError(
                 f"the experts of a {self.model.config.model_type} model are not on transformers' common interface, "
@@ -112,7 +112,7 @@ class WeightSelector(KeyMapping):
         if pattern is not None and name.endswith(".weight") and loaded[target].rows > tensor.rows:
             # Beside quantized weights, transformers 5.27 fails to join float ones. So they are written joined.
             joined, matched = rename_source_key(name, [], self.converters)
-            return [Weight(joined if matched else target, loaded[target], name)]
+            return [Weight(joined if matched else self.in_whole(target), loaded[target], name)]
         is_linear = (
             attribute == "weight"
             and pattern is None
@@ -135,7 +135,7 @@ class WeightSelector(KeyMapping):
         stem = name.removesuffix(".weight").rpartition(".")[0]
         for converter in self.converters:
             endings = [pattern.partition("*.")[2] for pattern in converter.source_patterns]
-            if all(endings) and all(self._target(f"{stem}.0.{ending}")[0] == target for ending in endings):
+            if all(endings) and all(self.rename(f"{stem}.0.{ending}")[0] == target for ending in endings):
                 rows = fused.shape[1] // len(endings)
                 names = [f"{stem}.{expert}.{ending}" for expert in range(fused.shape[0]) for ending in endings]
                 return [
@@ -144,13 +144,6 @@ class WeightSelector(KeyMapping):
                 ]
         return []
 
-    def _target(self, name: str) -> tuple[str, str | None]:
-        """`rename`, also for the text part of a multimodal checkpoint."""
-        for candidate in (name, name.removeprefix(TEXT_PREFIX)):
-            if (result := self.rename(candidate))[0] in self.state:
-                return result
-        return name, None
-
 
 def _fused_name(name: str, target: str, is_renamed_only: bool, module: StockExperts) -> str:
     """Of [experts, outputs, inputs]. Granite stores just that as a `weight`; others get one below their parameter."""
@@ -158,7 +151,7 @@ def _fused_name(name: str, target: str, is_renamed_only: bool, module: StockExpe
         return f"{name}.weight"
     if is_renamed_only and not module.is_transposed:
         return name
-    return f"{TEXT_PREFIX if name.startswith(TEXT_PREFIX) else ''}{target}.weight"
+    return f"{target}.weight"
 
 
 def _rows_of(tensor: LazyTensor, first: int, count: int) -> LazyTensor:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.integrations.mxfp4 import _convert_moe_packed_tensors
 
 from tests.support import tiny
@@ -157,7 +157,8 @@ def quantized(saved, folder, choose, eligible=_QUANTIZED):
 
     shutil.copytree(saved.folder, folder)
     save_file({name: tensor.float().contiguous() for name, tensor in values.items()}, folder / "model.safetensors")
-    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, disable_mmap=True)
+    config = AutoConfig.from_pretrained(folder)
+    stock = type(saved.stock).from_pretrained(folder, config=config, dtype=torch.float32, disable_mmap=True)
     (folder / "model.safetensors").unlink()
     save_file(stored, folder / "model.safetensors")
     set_quantization(folder, configs[0])
