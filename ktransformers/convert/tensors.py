@@ -10,7 +10,7 @@ from transformers.core_model_loading import rename_source_key
 
 from ktransformers.errors import KTransformersError
 from ktransformers.loading.conversion_mapping import KeyMapping
-from ktransformers.operators.experts import StockExperts
+from ktransformers.operators.experts import CommonExperts, StockExperts
 from ktransformers.operators.linear import ROUTER_NAMES
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor, row_chunks
@@ -101,13 +101,13 @@ class WeightSelector(KeyMapping):
                 return [Weight(name, tensor, name, is_expert=True)]
             if pattern is None and (parts := self._split(name, tensor, target)):
                 return parts
-            if isinstance(module, StockExperts):
+            if isinstance(module, CommonExperts):
                 matrices = views.transpose(loaded[target]) if module.is_transposed else loaded[target]
                 fused_name = _fused_name(name, self.in_whole(target), is_renamed_only=pattern is None, module=module)
                 return [Weight(fused_name, matrices, name, is_expert=True)]
             raise KTransformersError(
                 f"the experts of a {self.model.config.model_type} model are not on transformers' common interface, "
-                f"so our kernels could not run {target} quantized."
+                f"so {target} cannot be converted."
             )
         if pattern is not None and name.endswith(".weight") and loaded[target].rows > tensor.rows:
             # Beside quantized weights, transformers 5.27 fails to join float ones. So they are written joined.
@@ -145,7 +145,7 @@ class WeightSelector(KeyMapping):
         return []
 
 
-def _fused_name(name: str, target: str, is_renamed_only: bool, module: StockExperts) -> str:
+def _fused_name(name: str, target: str, is_renamed_only: bool, module: CommonExperts) -> str:
     """Of [experts, outputs, inputs]. Granite stores just that as a `weight`; others get one below their parameter."""
     if is_renamed_only and not name.endswith(".weight"):
         return f"{name}.weight"

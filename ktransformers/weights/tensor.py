@@ -50,6 +50,10 @@ class LazyTensor(ABC):
         """Of the matrix that the row is in. GPTQ's act-order makes blocks of scattered columns."""
         return None
 
+    def transposed(self) -> "LazyTensor | None":
+        """With the last two dimensions swapped, if it knows a way that does not cut across blocks."""
+        return None
+
     def decode(self, start: int, stop: int) -> torch.Tensor:
         values = self.type.decode(self.read(start, stop))
         if self.is_reordered:

@@ -106,11 +106,19 @@ class Transposed(LazyTensor):
         *leading, rows, columns = source.shape
         super().__init__(source.name, source.type if source.type.dtype else F32, (*leading, columns, rows))
         self.source = source
+        self._decoded: dict[tuple[int, int], torch.Tensor] = {}  # by their first and last matrix
+
+    def transposed(self) -> LazyTensor:
+        return self.source
 
     def read(self, start: int, stop: int) -> Rows:
         height, width = self.shape[-2:]
         first, last = start // height, (stop - 1) // height
-        matrices = self.source.decode(first * width, (last + 1) * width).view(-1, width, height)
+        if (matrices := self._decoded.pop((first, last), None)) is None:
+            self._decoded.clear()
+            matrices = self.source.decode(first * width, (last + 1) * width).view(-1, width, height)
+        if stop % height:  # the next read is likely to need the same matrix
+            self._decoded[first, last] = matrices
         return self.type.encode(matrices.mT.flatten(0, 1)[start - first * height : stop - first * height])
 
 
@@ -222,7 +230,7 @@ def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def transpose(tensor: LazyTensor) -> LazyTensor:
-    return tensor.source if isinstance(tensor, Transposed) else Transposed(tensor)
+    return tensor.transposed() or Transposed(tensor)
 
 
 def split_in_two(tensor: LazyTensor, *, interleaved: bool) -> tuple[LazyTensor, LazyTensor]:

@@ -1,5 +1,7 @@
 """Products with packed weights on the GPU, against gguf-py's reading of the same blocks."""
 
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 import torch
@@ -10,9 +12,10 @@ from ktransformers.kernels.gpu.experts import ExpertKernels, ExpertResults, comb
 from ktransformers.kernels.gpu.inputs import Activations
 from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier, Projection, Segments, multiply, multiply_gated
 from ktransformers.kernels.gpu.streaming import Streamer
+from ktransformers.runtime.experts.backend import Gating
 from tests.support import blocks
 
-SILU = (1.0, 0.0, np.inf, np.inf, np.inf, 0.0)
+SILU = astuple(Gating())
 BF16_ROUNDING = 2**-8  # of weights and of results, relative to a row's norm
 
 

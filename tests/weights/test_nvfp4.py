@@ -155,7 +155,7 @@ def test_a_nan_among_the_block_scales_is_named_when_it_is_read(read, tmp_path): 
     scales, ((kind, stored), _) = PARTS["weight_scale"].float(), gguf_blocks(32, 128)
     scales[31, 7], stored[31, 36 + 3] = NAN, 0x7F
     from_safetensors = read(PARTS | {"weight_scale": scales.to(torch.float8_e4m3fn)}, MODELOPT.config)
-    for tensor in (from_safetensors, *gguf_file(tmp_path / "", {"layer.weight": (kind, stored)}).values()):
+    for tensor in (from_safetensors, *gguf_file(tmp_path, {"layer.weight": (kind, stored)}).values()):
         assert tensor.decode(0, 31).isfinite().all()
         with pytest.raises(KTransformersError, match=r"layer\.weight is corrupt: .* is NaN"):
             tensor.decode(0, 32)

@@ -13,6 +13,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from ktransformers import KTransformersError
 from ktransformers.kernels.cpu import select_cpu
+from ktransformers.weights import views
 from ktransformers.weights.packed import pack_by_rows
 from ktransformers.weights.quantized import join_parts
 from ktransformers.weights.sources import open_weights
@@ -191,6 +192,16 @@ def test_scaled_floats_equal_transformers(name, scales, kind, read):
     codes = torch.randint(-128, 128, (256, 128)).char() if is_fp4 else torch.randn(256, 256).to(torch.float8_e4m3fn)
     expected = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
     check(read({"weight": codes, name: scales}, {"quant_method": "fp8"}), expected, kind)
+
+
+@pytest.mark.parametrize(("block", "kind"), [((64, 32), "FP8_G64"), ((128, 128), "FP8_G64"), ((1, 32), "F32")])
+def test_transposed_fp8_experts_stay_fp8_if_their_blocks_are_tall(block, kind, read):
+    experts, values = zip(*map(BlockFp8(block), torch.randn(3, 192, 160)), strict=True)
+    stored = read({name: torch.stack([each[name] for each in experts]) for name in experts[0]}, BlockFp8(block).config)
+    tensor, expected = views.transpose(stored), torch.stack(values).mT.flatten(0, 1)
+    assert tensor.type.name == kind and views.transpose(tensor) is stored
+    for start, stop in [(0, 480), (0, 40), (40, 150), (150, 170), (330, 331)]:
+        assert torch.equal(tensor.decode(start, stop), expected[start:stop])
 
 
 def without(parts, name):

@@ -10,10 +10,16 @@ import torch
 
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.tensor import ColumnOrder, FileTensor, LazyTensor
-from ktransformers.weights.types import Element, GroupType, Rows, group_type, pack_nibbles, unpack_nibbles
+from ktransformers.weights.types import TYPES, Element, GroupType, Rows, group_type, pack_nibbles, unpack_nibbles
 
 EXPONENT_TYPES = ("F8_E8M0", "U8")  # scales that are 2^(byte - 127)
 _BYTE_SCALES = dict.fromkeys(EXPONENT_TYPES, torch.float8_e8m0fnu) | {"F8_E4M3": torch.float8_e4m3fn}
+
+
+def as_bytes(part: FileTensor) -> FileTensor:
+    """The same tensor as U8, which a view can transpose without decoding it."""
+    shape = (*part.shape[:-1], part.type.row_bytes(part.columns))
+    return FileTensor(part.name, TYPES["U8"], shape, part.file, part.offset)
 
 
 class TensorParts:

@@ -2,9 +2,9 @@
 
 from ktransformers.weights import views
 from ktransformers.weights.nvfp4 import SPAN_COLUMNS, Nvfp4Tensor
-from ktransformers.weights.quantized.grouped import GroupedTensor, TensorParts
+from ktransformers.weights.quantized.grouped import GroupedTensor, TensorParts, as_bytes
 from ktransformers.weights.tensor import FileTensor, LazyTensor
-from ktransformers.weights.types import NVFP4, TYPES, Rows
+from ktransformers.weights.types import NVFP4, Rows
 
 
 class _Blocks(GroupedTensor):
@@ -13,7 +13,9 @@ class _Blocks(GroupedTensor):
     def __init__(self, codes: FileTensor, scales: FileTensor, is_transposed: bool, parts: TensorParts) -> None:
         parts.check(codes, ("U8", "F4"))
         parts.check(scales, ("F8_E4M3",))
-        self._code_bytes, self._scale_bytes = (_bytes(part, is_transposed) for part in (codes, scales))
+        self._code_bytes, self._scale_bytes = (
+            views.transpose(part) if is_transposed else part for part in map(as_bytes, (codes, scales))
+        )
         *leading, columns = shape = (*self._code_bytes.shape[:-1], 2 * self._code_bytes.columns)
         if not leading or columns % SPAN_COLUMNS or self._scale_bytes.shape != (*leading, columns // SPAN_COLUMNS):
             raise parts.error(
@@ -28,12 +30,6 @@ class _Blocks(GroupedTensor):
 
     def _read_scales(self, start: int, stop: int) -> Rows:
         return self._scale_bytes.read(start, stop)
-
-
-def _bytes(part: FileTensor, is_transposed: bool) -> LazyTensor:
-    shape = (*part.shape[:-1], part.type.row_bytes(part.columns))
-    stored = FileTensor(part.name, TYPES["U8"], shape, part.file, part.offset)
-    return views.transpose(stored) if is_transposed else stored
 
 
 def is_modelopts(codes: FileTensor, parts: TensorParts) -> bool:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ktransformers.weights import views
-from ktransformers.weights.quantized.grouped import EXPONENT_TYPES, GroupedTensor, TensorParts
+from ktransformers.weights.quantized.grouped import EXPONENT_TYPES, GroupedTensor, TensorParts, as_bytes
 from ktransformers.weights.tensor import FileTensor, LazyTensor
 from ktransformers.weights.types import FLOAT_TYPES, FP8, MXFP4, Element, Rows
 
 _MICROSCALED_BLOCK = (1, 32)
+_LEAST_GROUP_COLUMNS = 32  # that the FP8 kernels take
 
 
 class ScaledRows(GroupedTensor):
@@ -44,6 +45,33 @@ class ScaledRows(GroupedTensor):
         return grid.read_as_rows(grid_rows, int(wanted[0]), int(wanted[-1]) + 1)[wanted - wanted[0]]
 
 
+class _Fp8Rows(ScaledRows):
+    def transposed(self) -> LazyTensor | None:
+        """Qwen3-VL-MoE's experts are stored the other way round. Their blocks are tall enough to become groups."""
+        is_tall = math.gcd(self._block_rows, self.shape[-2]) % _LEAST_GROUP_COLUMNS == 0
+        return _Fp8Columns(self) if is_tall else None
+
+
+class _Fp8Columns(GroupedTensor):
+    def __init__(self, source: _Fp8Rows) -> None:
+        *leading, rows, columns = source.shape
+        super().__init__(source._codes, FP8, (*leading, columns, rows), source._block_rows, source._scales, False)
+        self._source = source
+        self._code_bytes = views.transpose(as_bytes(source._codes))
+
+    def transposed(self) -> LazyTensor:
+        return self._source
+
+    def _read_codes(self, start: int, stop: int) -> Rows:
+        return self._code_bytes.read(start, stop)
+
+    def _read_scales(self, start: int, stop: int) -> Rows:
+        matrices, rows = np.divmod(np.arange(start, stop), self.shape[-2])
+        stored = self._scales.read_as_rows(math.prod(self.shape[:-2]), int(matrices[0]), int(matrices[-1]) + 1)
+        grids = stored.reshape(len(stored), *self._source._grid, -1)  # the last axis is a scale's bytes
+        return grids[matrices - matrices[0], :, rows // self._source._group_columns].reshape(len(rows), -1)
+
+
 def holds_codes(tensor: FileTensor, parts: TensorParts) -> bool:
     if tensor.type.name in ("I8", "U8"):  # also the types of scales, zero points and plain integers
         return _scales_name(tensor, parts) is not None
@@ -61,7 +89,7 @@ def read_fp8(codes: FileTensor, block: Sequence[int] | None, parts: TensorParts)
     parts.check(codes, ("F8_E4M3",))
     scales = _take_scales(codes, parts)
     parts.check(scales, FLOAT_TYPES + EXPONENT_TYPES)
-    return ScaledRows(codes, FP8, codes.shape, scales, block)
+    return _Fp8Rows(codes, FP8, codes.shape, scales, block)
 
 
 def read_mxfp4(codes: FileTensor, scales: FileTensor, parts: TensorParts) -> LazyTensor:
