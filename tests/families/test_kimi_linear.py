@@ -115,16 +115,16 @@ def makers(tmp_path):
         "head_dim": config.pop("linear_head_dim"),
         "short_conv_kernel_size": config.pop("linear_conv_kernel_dim"),
     }
-    config |= {"first_k_dense_replace": 1, "moe_layer_freq": 1, "moe_router_activation_func": "sigmoid"}
+    config |= {"first_k_dense_replace": 2, "moe_layer_freq": 1, "moe_router_activation_func": "sigmoid"}
     config |= {"head_dim": 72, "mla_use_nope": True, "rope_scaling": None, "rope_theta": 1e4, "use_grouped_topk": True}
     config |= {"num_nextn_predict_layers": 0, "auto_map": {"AutoConfig": "configuration_kimi.KimiLinearConfig"}}
-    folder.rename(r"layers\.0\.block_sparse_moe", "layers.0.mlp")
+    folder.rename(r"(layers\.[01])\.block_sparse_moe", r"\1.mlp")
     return folder
 
 
 def test_the_makers_checkpoint(makers):
     names = ["0.self_attn.A_log", "0.self_attn.f_a_proj.weight", "0.self_attn.k_conv1d.weight", "0.mlp.up_proj.weight"]
-    names += ["1.block_sparse_moe.experts.0.w1.weight", "1.block_sparse_moe.gate.e_score_correction_bias"]
+    names += ["2.block_sparse_moe.experts.0.w1.weight", "2.block_sparse_moe.gate.e_score_correction_bias"]
     assert {f"model.layers.{name}" for name in names} < set(makers.tensors)
     makers.check()
 

@@ -9,7 +9,7 @@ from tests.support.gguf_writer import Contents
 CASES = {
     "kimi_linear": {
         "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "mlp_layer_types": ["dense", "dense", "sparse"],  # so that no state carries a routing near-tie to later tokens
         "linear_head_dim": 32,
         "linear_conv_kernel_dim": 3,
         "q_lora_rank": None,
