@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.gguf_file import GGUFModel
+from ktransformers.weights.tensor import FileTensor
 from ktransformers.weights.types import F32
 
 ATTENTION_BIASES: tuple[str, ...] = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_output.bias")
@@ -265,7 +266,7 @@ def _yarn(metadata: Metadata, factor: float) -> dict[str, Any]:
 
 def frequency_divisors(metadata: Metadata, count: int) -> NDArray[np.float32]:
     tensor = metadata.file.tensors.get(FREQUENCY_DIVISORS)
-    if tensor is not None and tensor.type == F32 and tensor.shape == (count,):
+    if isinstance(tensor, FileTensor) and tensor.type == F32 and tensor.shape == (count,):
         divisors = tensor.peek().numpy()
         if np.isfinite(divisors).all() and (divisors > 0).all():
             return divisors

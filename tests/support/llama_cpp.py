@@ -18,10 +18,12 @@ _CONVERT = """
 import sys
 import convert_hf_to_gguf
 from conversion.base import TextModel
+from conversion.gemma import Gemma4Model
 
 TextModel.no_mtp = True  # as --no-mtp, which it takes only for some families. Stock models have no MTP head.
 TextModel.get_vocab_base_pre = lambda self, _: "glm4" if self.hparams["model_type"].startswith("glm") else "qwen2"
 TextModel._set_vocab_sentencepiece = TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
+Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
 for folder in sys.argv[1:]:
     sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{folder}.gguf"]
     convert_hf_to_gguf.main()

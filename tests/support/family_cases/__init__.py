@@ -6,6 +6,7 @@ It defines:
 - `contents(model, tokenizer_keys)`, as in gguf_writer.py.
 - Perhaps `AS_RELEASED` and `MAKERS_KEYS`, as in tests/families/test_llama_cpp_converter.py.
 - `save_as_published(model, folder)`, if the converter cannot read what `save_pretrained` writes.
+- Perhaps `LLAMA_CPP_TOLERANCES`, for cases in which llama.cpp approximates a function.
 """
 
 import pkgutil
