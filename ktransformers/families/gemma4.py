@@ -4,10 +4,7 @@ Its global layers have wider heads than its sliding ones, and may take their val
 (E2B and E4B) also have an embedding for each layer, and their last layers reuse the keys and values of earlier ones.
 """
 
-import re
-from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -31,12 +28,11 @@ from ktransformers.runtime.kv_cache.spec import CacheSpec
 from ktransformers.runtime.program import Slice, Unsupported
 from ktransformers.weights import views
 from ktransformers.weights.gguf_file import GGUFModel
-from ktransformers.weights.tensor import FileTensor, LazyTensor
+from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.types import F32
 
 _UNROTATED = 1e20  # the converter stops a pair of channels from turning by dividing its frequency by more than this
 _SCALES = ("layer_output_scale.weight", "ffn_down_exps.scale")
-_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<part>gate|up|down)_proj\.weight")
 
 
 class Gemma4(Family):
@@ -164,23 +160,6 @@ class Gemma4(Family):
             },
         }
 
-    @classmethod
-    def read_safetensors(
-        cls, stored: Mapping[str, FileTensor], quantization: Mapping[str, Any] | None, config: PreTrainedConfig
-    ) -> Mapping[str, LazyTensor]:
-        """Quantizers save each expert's matrices apart, and transformers has no rule that joins Gemma's."""
-        tensors: dict[str, LazyTensor] = {}
-        apart: dict[str, dict[tuple[str, int], LazyTensor]] = defaultdict(dict)
-        for name, tensor in super().read_safetensors(stored, quantization, config).items():
-            if match := _ONE_EXPERT.fullmatch(name):
-                apart[match["experts"]][match["part"], int(match["index"])] = tensor
-            else:
-                tensors[name] = tensor
-        for experts, matrices in apart.items():
-            gate, up, down = (_stacked(experts, part, matrices) for part in ("gate", "up", "down"))
-            tensors |= {f"{experts}.gate_up_proj": views.Joined([gate, up], dim=1), f"{experts}.down_proj": down}
-        return tensors
-
     def __init__(self, file: GGUFModel, config: PreTrainedConfig, shapes: Mapping[str, Shape]) -> None:
         super().__init__(file, config, shapes)
         # The maker's checkpoints also have keys and values for the layers that reuse others', and so may the file.
@@ -226,10 +205,3 @@ def _proportional_rope(metadata: Metadata, width: int) -> Values:
         )
     factor = rotary_factor(2 * pairs, width)
     return {"rope_type": "proportional", "partial_rotary_factor": factor, "rope_theta": rope_theta(metadata)}
-
-
-def _stacked(experts: str, part: str, matrices: Mapping[tuple[str, int], LazyTensor]) -> LazyTensor:
-    indices = range(1 + max(index for _, index in matrices))
-    if (missing := next((index for index in indices if (part, index) not in matrices), None)) is not None:
-        raise KTransformersError(f"a tensor is missing: {experts}.{missing}.{part}_proj.weight.")
-    return views.stack([matrices[part, index] for index in indices])
