@@ -37,7 +37,7 @@ def family_of(decoder: PreTrainedModel) -> type[Family] | None:
 
 
 def architectures_of(family: type[Family]) -> tuple[str, ...]:
-    return family.architecture, *getattr(family, "other_architectures", ())
+    return family.architecture, *family.other_architectures
 
 
 def config_from_gguf(file: GGUFModel) -> PreTrainedConfig:

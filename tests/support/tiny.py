@@ -172,6 +172,11 @@ def stock(model_config, build=causal_lm):
             tensor.copy_(tensor.nan_to_num().clamp(-3, 3) + 0.1 * torch.randn_like(tensor))
         else:
             tensor.normal_(std=tensor.shape[-1] ** -0.5)
+    for module in model.modules():  # Gemma-4 has learnt these scales, which other models have as constants
+        if type(module).__name__ == "Gemma4TextAttention" and not module.is_kv_shared_layer:
+            module.k_norm.weight.data *= module.head_dim**-0.5
+        if type(module).__name__ == "Gemma4TextRouter":
+            module.scale.data /= module.scalar_root_size
     return model
 
 
