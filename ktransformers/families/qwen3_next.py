@@ -98,6 +98,12 @@ class GatedDeltaNet(Qwen):
             "attention_bias": metadata.has_attention_bias,
         }
 
+    @classmethod
+    def mend_config(cls, values: Values) -> Values:
+        if (gate := values.get("output_gate_type")) not in (None, "silu", "swish"):  # which transformers overlooks
+            raise ValueError(f"output_gate_type is {gate!r}, which the model in transformers cannot express.")
+        return values
+
     def read(self, block: str, name: str) -> LazyTensor:
         tensor = super().read(block, name)
         if name == "ssm_a":

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from ktransformers.runtime.gpu.program import GpuProgram
 
 RECORDED_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")  # only modules give these
-_READ_ON_EACH_CALL = ("num_hidden_layers", "sliding_window", "clip_qkv", "rope_interleave")  # by stock code
+# Stock code reads these from the config.
+_READ_ON_EACH_CALL = ("num_hidden_layers", "sliding_window", "clip_qkv", "rope_interleave", "top_k_experts")
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from ktransformers import load, load_config, optimize_and_load_gguf
+from ktransformers import KTransformersError, load, load_config, optimize_and_load_gguf
 from ktransformers.families import all_families
 from ktransformers.operators._packing import PackedWeight
 from tests.optimize.test_loading import FIXTURES
 from tests.runtime.test_model_runner import in_pieces
-from tests.support import families, llama_cpp, tiny
+from tests.support import families, family_cases, llama_cpp, tiny
 
 
 def loaded(path, rules=None, **options):
@@ -190,7 +190,8 @@ def test_llama_cpp_reads_the_same_model(case, layout, tmp_path):
     rope = getattr(stock.config, "rope_parameters", None) or {}
     betas = {f"yarn_{name}": rope[name] for name in ("beta_fast", "beta_slow") if name in rope}
     logits = llama_cpp.logits(written(case, layout, tmp_path), tiny.ids(), **betas)
-    torch.testing.assert_close(logits, tiny.logits(stock), atol=1e-4, rtol=1e-4)
+    tolerance = family_cases.joined("LLAMA_CPP_TOLERANCES").get(case, 1e-4)
+    torch.testing.assert_close(logits, tiny.logits(stock), atol=tolerance, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -259,6 +260,14 @@ def test_files_from_llama_cpps_converter_run_natively(path, piece):
     assert tiny.relative_error(logits[0], torch.tensor(expected["logits"]).float()) < 0.03
 
 
+def test_a_delta_net_with_another_gate_is_refused(tmp_path):
+    families.config("qwen3_5_text", output_gate_type="swish").save_pretrained(tmp_path)
+    assert load_config(tmp_path).model_type == "qwen3_5_text"
+    families.config("qwen3_5_text", output_gate_type="sigmoid").save_pretrained(tmp_path)
+    with pytest.raises(KTransformersError, match="output_gate_type is 'sigmoid'"):
+        load_config(tmp_path)
+
+
 def wide_model(case):
     """Its rows are whole K-quant blocks, which Qwen3.5's value heads are not."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
@@ -267,8 +276,6 @@ def wide_model(case):
     sizes |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 4)
     sizes |= {"num_experts_per_token": 4, "num_expert_group": 1}  # Kimi-Linear's names
     present = families.config(case).to_dict()
-    if "conv_L_cache" in present:  # with two gated convolutions, int8 inputs cost the stock LFM2 itself 0.05
-        sizes["layer_types"] = ["conv", "full_attention", "full_attention"]
     if "kv_lora_rank" in present:
         del sizes["head_dim"]  # which is the rotated part there
     return tiny.stock(families.config(case, topk_group=1, **{name: sizes[name] for name in sizes if name in present}))
@@ -300,7 +307,7 @@ def test_files_from_llama_cpps_quantizer(case, kind, tmp_path, rules):
     # The kernels round activations to 8 bits.
     assert tiny.relative_error(tiny.logits(model), expected) < 0.05
     floats = [name for name, weight_type in packed_types(model).items() if weight_type.is_float]
-    assert all("shared_expert_gate" in name for name in floats), floats
+    assert all(re.search("shared_expert_gate|router", name) for name in floats), floats
 
 
 @pytest.mark.parametrize("rules", [None, "reference"])

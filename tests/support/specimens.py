@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ktransformers import load_config, optimize_and_load_gguf
+from ktransformers.families.routing import active_experts
 from tests.support import blocks, families, tiny
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantized
 
@@ -133,12 +134,12 @@ def assert_answer_within(specimen, answer):
 
 def _fix_routing(model):
     config, state = model.config, model.state_dict()
-    routers = [tensor for name, tensor in state.items() if re.search(r"\.(gate|router)\.weight$", name)]
+    routers = [tensor for name, tensor in state.items() if re.search(r"\.(gate|router|router\.proj)\.weight$", name)]
     if not routers:
         return
     experts, groups = len(routers[0]), getattr(config, "n_group", None) or 1
     size = experts // groups  # all of a token's are from one group, so that group wins
-    chosen = torch.rand(config.vocab_size, size).argsort()[:, : config.num_experts_per_tok]
+    chosen = torch.rand(config.vocab_size, size).argsort()[:, : active_experts(config)]
     chosen += size * torch.randint(groups, (config.vocab_size, 1))
     signs = torch.full((config.vocab_size, experts), -1.0).scatter(1, chosen, 1.0)
     model.get_input_embeddings().weight[:, :experts] = signs * torch.empty_like(signs).uniform_(0.15, 0.25)
