@@ -15,7 +15,7 @@ from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_mat
 from tests.support import blocks, families, llama4, tiny, topologies
 from tests.support.deferral import deferring
 from tests.support.family_cases import nemotron_h
-from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, Mxfp4, quantized
+from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, Mxfp4, Nvfp4, quantized
 from tests.weights.test_quantized_models import KIMI, WIDER, experts_only
 
 W4A16 = CompressedTensors(num_bits=4, group_size=128)
@@ -24,6 +24,7 @@ WRITERS = {
     "INT4": KIMI,
     "INT8": CompressedTensors(num_bits=8, strategy="channel"),
     "FP8": BlockFp8(),
+    "NVFP4": Nvfp4(),
     "act-order": Gptq(act_order=True),
 }
 GGUF_TYPES = [kind for kind in blocks.TYPES if not kind.startswith(("INT", "FP8")) and "_G" not in kind]
@@ -61,8 +62,8 @@ def test_any_split_of_a_gguf_files_experts_gives_the_same_logits(kind, tmp_path,
     sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1, "num_local_experts": 4}
     stock = tiny.stock(families.config("qwen3_moe", **sizes))
     contents = families.contents(stock)
-    for seed, name in enumerate(name for name in contents.tensors if "_exps" in name):
-        contents.tensors[name] = (kind, blocks.random_rows(kind, 4 * 256, 256, seed).reshape(4, 256, -1))
+    for seed, name in enumerate([name for name in contents.tensors if "_exps" in name]):
+        contents.tensors |= blocks.gguf_tensors(name, kind, blocks.random_rows(kind, 4 * 256, 256, seed), (4, 256))
     path = contents.write(tmp_path / "model.gguf")
 
     def load(rules=None, **options):
@@ -141,7 +142,7 @@ def test_slices_on_numa_nodes_are_kept_streamed_and_refreshed_whole(tmp_path, mo
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["INT4", "act-order"])
+@pytest.mark.parametrize("name", ["INT4", "NVFP4", "act-order"])
 def test_any_split_of_quantized_slices_gives_the_same_logits(name, tmp_path, monkeypatch, launched):
     floats = tiny.saved("qwen3_moe", tmp_path / "float", moe_intermediate_size=256, **WIDER)
     saved = quantized(floats, tmp_path / "quantized", experts_only(WRITERS[name]))

@@ -15,7 +15,16 @@ from triton import cdiv, next_power_of_2
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.gpu.activation import activate
 from ktransformers.kernels.gpu.device import A100, HOPPER, Gpu
-from ktransformers.kernels.gpu.formats import Format, read_axes, read_nibbles, read_step, rows_within, table_of
+from ktransformers.kernels.gpu.formats import (
+    Format,
+    panel_offset,
+    read_axes,
+    read_nibbles,
+    read_step,
+    rows_within,
+    scale_rows,
+    table_of,
+)
 from ktransformers.kernels.gpu.inputs import Activations, InputLayout, Inputs, store_inputs
 
 _FEW_TOKENS = 16
@@ -322,7 +331,7 @@ def product_kernel(
     projection, row_block = _find_projection(heights, ROWS)
     height = _pick(heights, projection)
     panels, first_panel = tl.cdiv(height, 16), row_block * (ROWS // 16)
-    matrix = _pick(matrices, projection) + (tl.cast(index, tl.int64) * panels + first_panel) * tiles * FORMAT.tile_bytes
+    matrix = _pick(matrices, projection) + panel_offset(tl.cast(index, tl.int64) * panels + first_panel, tiles, FORMAT)
     stored_rows, axes = rows_within(panels - first_panel, ROWS), read_axes(table, FORMAT)
 
     # The weights are the left operand, which tensor cores take from registers.
@@ -336,6 +345,7 @@ def product_kernel(
         else:
             weights = read_step(matrix, table, axes, stored_rows, step, tiles, FORMAT)
             total = tl.dot(weights.to(tl.bfloat16), x, total)
+    total = scale_rows(total, matrix, stored_rows, tiles, FORMAT)
 
     rows, targets = row_block * ROWS + tl.arange(0, ROWS)[:, None], targets.to(tl.int64)[None, :]
     if biases is not None:
@@ -433,8 +443,9 @@ def dequantize_kernel(
     """Dequantizes `height` rows, in the steps' column order."""
     rows, step = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     skipped = tl.program_id(0) * (ROWS // 16)
-    matrix += (first_panel + skipped).to(tl.int64) * tiles * FORMAT.tile_bytes
+    matrix += panel_offset((first_panel + skipped).to(tl.int64), tiles, FORMAT)
     stored_rows = rows_within(tl.cdiv(height, 16) - skipped, ROWS)
     weights = read_step(matrix, table, read_axes(table, FORMAT), stored_rows, step, tiles, FORMAT)
+    weights = scale_rows(weights, matrix, stored_rows, tiles, FORMAT)
     starts = (rows.to(tl.int64) * tl.num_programs(1) + step) * FORMAT.step_columns
     tl.store(out + starts[:, None] + tl.arange(0, FORMAT.step_columns)[None, :], weights, (rows < height)[:, None])

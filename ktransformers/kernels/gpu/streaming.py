@@ -1,12 +1,13 @@
 """Brings experts from RAM to a GPU, the next piece while the last is in use."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import torch
 
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.pinning import PinError, mapped_zeros, pin_all
+from ktransformers.kernels.gpu.slices import Slices
 
 # A row for each expert, in slices of [rows, bands, bytes]. A whole row has each band's slices side by side.
 Rows = Sequence[torch.Tensor]
@@ -43,17 +44,24 @@ class Streamer:
 
 
 def row_bytes(source: Rows) -> int:
-    return sum(part[0].nbytes for part in source)
+    return sum(part[0].nbytes for part in source) - (len(source) - 1) * source[0].shape[1] * _header_bytes(source)
+
+
+def _header_bytes(source: Rows) -> int:
+    return source.header_bytes if isinstance(source, Slices) else 0
 
 
 def copy_rows(source: Rows, rows: Sequence[int], target: torch.Tensor) -> None:
     """target[i] = row rows[i] with its slices joined, in one copy for each slice and run of neighbours."""
     parts = [part.view(torch.int64) for part in source]  # the GPU scatters an element at a time
-    places = target.view(torch.int64).view(len(rows), parts[0].shape[1], -1).split([p.shape[2] for p in parts], dim=2)
+    bands, header = target.view(torch.int64).view(len(rows), parts[0].shape[1], -1), _header_bytes(source) // 8
+    starts = accumulate((part.shape[2] - header for part in parts[:-1]), initial=0)
+    # A slice's header lands on the end of the slice before it, which is therefore copied later.
+    copies = [(part, bands.narrow(2, start, part.shape[2])) for part, start in zip(parts, starts, strict=True)][::-1]
     longest = len(rows) if len(source) == 1 else max(1, _SCATTERED_BYTES // row_bytes(source))
     for _, run in groupby(enumerate(rows), lambda pair: (pair[1] - pair[0], pair[0] // longest)):
         (first, row), *others = run
-        for part, place in zip(parts, places, strict=True):
+        for part, place in copies:
             place[first : first + len(others) + 1].copy_(part[row : row + len(others) + 1], non_blocking=True)
 
 
