@@ -24,7 +24,7 @@ _KIMI_VOCAB_SIZE = 163840  # it shares DeepSeek-V3's model type
 
 # Temperature, top-p and top-k from the model cards, and for some min-p and the repetition penalty.
 # A second row is for the variants that do not reason.
-_PUBLISHED = {
+_PUBLISHED: dict[tuple[str, ...], list[tuple[float, ...]]] = {
     ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_text", "qwen3_vl_moe_text"): [
         (0.6, 0.95, 20),
         (0.7, 0.8, 20),

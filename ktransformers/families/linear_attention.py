@@ -67,7 +67,8 @@ class Mamba2:
     def compose(self, build: LayerBuilder, x: Slice, attended: Slice) -> None:
         mixer, program = self.mixer, build.program
         inner, groups = mixer.intermediate_size, mixer.n_groups * mixer.ssm_state_size
-        gate, convolved, dt = split(*build.linears(x, projected=mixer.in_proj), inner, mixer.conv_dim, mixer.num_heads)
+        [projected] = build.linears(x, projected=mixer.in_proj)
+        gate, convolved, dt = split(projected, inner, mixer.conv_dim, mixer.num_heads)
         _convolve(build, (convolved,), mixer.conv1d, mixer.activation)
         inputs, b, c = split(convolved, inner, groups, groups)
         xbc = inputs.heads(mixer.head_dim), b.heads(mixer.ssm_state_size), c.heads(mixer.ssm_state_size)
@@ -90,7 +91,8 @@ class ShortConv:
         return _cache_spec(self.conv)
 
     def compose(self, build: LayerBuilder, x: Slice, attended: Slice) -> None:
-        b, c, inputs = split(*build.linears(x, projected=self.in_proj), *[attended.width] * 3)
+        [projected] = build.linears(x, projected=self.in_proj)
+        b, c, inputs = split(projected, *[attended.width] * 3)
         build.program.multiply(b, inputs, attended)
         _convolve(build, (attended,), self.conv, activation=None)
         build.program.multiply(attended, c, attended)

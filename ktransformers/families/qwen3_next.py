@@ -11,10 +11,8 @@ from ktransformers.families.layers import Attention, GroupedAttention, LayerBuil
 from ktransformers.families.linear_attention import DeltaInputs, DeltaNet, split
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.qwen import Qwen, dense_layers, routed_experts, shared_expert
-from ktransformers.operators._packing import PackedWeight
 from ktransformers.runtime.program import Decay, Slice
 from ktransformers.weights import views
-from ktransformers.weights.packed import ShuffledMatrix
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.views import Shuffled
 
@@ -66,9 +64,9 @@ class GatedDeltaNet(Qwen):
     @classmethod
     def project(cls, net: StockModule, build: LayerBuilder, x: Slice) -> DeltaInputs:
         """Qwen3-Next's two projections give all that belongs to one key head, and then the next one's."""
-        value_heads, matrix = net.num_v_heads // net.num_k_heads, getattr(net.in_proj_qkvz.weight, "matrix", None)
-        if isinstance(matrix, ShuffledMatrix):  # a GGUF's two tensors differ in type, and are packed as it has them
-            first, second = (_Part(PackedWeight(part)) for part in matrix.parts)
+        value_heads = net.num_v_heads // net.num_k_heads
+        if parts := getattr(net.in_proj_qkvz.weight, "mixed_parts", list)():  # a GGUF's attn_qkv and attn_gate
+            first, second = map(_Part, parts)
             qkv, gate, ba = build.linears(x, qkv=first, z=second, ba=net.in_proj_ba)
             queries, keys, values = split_qkv(net, qkv)
         else:

@@ -85,6 +85,10 @@ class PackedWeight(ReadOnly):
         weight._product = matrix.linear if native else matrix.linear_in_torch
         return weight
 
+    def mixed_parts(self) -> list["PackedWeight"]:
+        """The weights as their file has them, if they are several that differ in type."""
+        return [PackedWeight(part) for part in self.matrix.parts] if isinstance(self.matrix, ShuffledMatrix) else []
+
     def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return self._product(x) if bias is None else self._product(x).add_(bias)
 
