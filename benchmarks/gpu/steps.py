@@ -127,6 +127,7 @@ STAGES = [
     [Step("deepseek", "the same for DeepSeek's layers", _cases("decode:deepseek"), 35)],
     [Step("prefill", "streaming against the PCIe rate, and peak VRAM against the plan", _cases("prefill:cases"), 40)],
     [Step("attention", "decode against FlashInfer, and prefill against torch", _cases("attention:cases"), 15)],
+    [Step("recurrent", "the delta rule, Mamba-2's scan and their convolution", _cases("recurrent:cases"), 15)],
     [Step("scaling", "the CPU alone, on 1 to 16 threads", _cases("decode:scaling"), 35)],
     [
         Step(

@@ -5,15 +5,14 @@ import torch
 from transformers.activations import ACT2FN
 
 from ktransformers.kernels.gpu.activation import apply_gating
-from ktransformers.runtime.experts.backend import mlp_gating
-from ktransformers.runtime.gpu.steps import SILU
+from ktransformers.runtime.experts.backend import Gating, mlp_gating
 
 
 @pytest.mark.parametrize("width", [7, 1500])
 def test_gating_overwrites_the_gate(gpu, width):
     gate, up = 3 * torch.randn(2, 3, width).bfloat16()
     result = gate.to(gpu.device, copy=True)
-    apply_gating(gpu, result, up.to(gpu.device), SILU)
+    apply_gating(gpu, result, up.to(gpu.device), astuple(Gating()))
     torch.testing.assert_close(result.cpu(), (torch.nn.functional.silu(gate.float()) * up).bfloat16())
 
 

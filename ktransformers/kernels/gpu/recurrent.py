@@ -173,7 +173,7 @@ def _selective_scan_kernel(
 @triton.jit
 def _load_token(views: tl.tuple, token: tl.tensor, columns: tl.tuple, masks: tl.tuple) -> tl.tuple:
     """In their own types, since a conversion would wait for them."""
-    loaded = ()
+    loaded: tl.tuple = ()
     for index in tl.static_range(len(views)):
         loaded += (tl.load(places(views[index], token, columns[index]), masks[index], 0),)
     return loaded

@@ -14,7 +14,7 @@ from ktransformers.kernels.gpu.attention import LatentShape, choose_backend
 from ktransformers.kernels.self_check import first_passing, require_close
 from ktransformers.runtime import rope
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, select_rows
-from ktransformers.runtime.gpu.frame import Frame
+from ktransformers.runtime.gpu.frame import Frame, state_slot
 from ktransformers.runtime.gpu.program import GpuProgram
 from ktransformers.runtime.gpu.steps import Step
 from ktransformers.runtime.gpu_resources import GpuResources
@@ -122,9 +122,7 @@ class GpuExecutor(Executor):
         eager, hidden = partial(_run_steps, self.program.steps, frame), frame.rows(self.program.hidden)
         modes, inputs = self._stage.graph_modes, hidden.clone()
         # In RAM, because the plan has no room for a second copy of every running sequence's states.
-        slots = [
-            (slot, slot.cpu()) for entry in entries if modes for slot in self._slots(entry, entry.cache.state_slot)
-        ]
+        slots = [(slot, slot.cpu()) for entry in entries if modes for slot in self._slots(entry)]
         eager()
         if not modes:
             return eager
@@ -175,8 +173,8 @@ class GpuExecutor(Executor):
         is_latent = any(isinstance(shape, LatentShape) for shape in self.program.shapes)
         few = max(_FEW_TOKENS, min(_FEW_LATENT_TOKENS, cached // 16) if is_latent else 0)
         for entry, _ in entries:  # padding leaves a state as it was
-            for slot in _past_slots(entry, range(entry.num_cached, _unpadded(entry).start)):
-                _copy_slots(zip(self._slots(entry, slot), self._slots(entry, entry.cache.state_slot), strict=True))
+            for past in _past_slots(entry, range(entry.num_cached, _unpadded(entry).start)):
+                _copy_slots(zip(self._slots(entry, past), self._slots(entry), strict=True))
         for chunk in _chunks(entries, self.chunk_tokens):
             sizes = [entry.num_new for entry, _ in chunk]
             frame = self._frame(sum(sizes), len(sizes), has_decoders=sum(sizes) <= few)
@@ -203,9 +201,9 @@ class GpuExecutor(Executor):
     def _inputs_of(self, frame: Frame) -> list[torch.Tensor]:
         return [frame.rows(self.program.hidden), *([frame.cos, frame.sin] if self.program.rope else [])]
 
-    def _slots(self, entry: BatchEntry, slot: int) -> list[torch.Tensor]:
-        """That slot of each of the program's states."""
-        return [entry.cache.states[key][slot] for key in self.program.states]
+    def _slots(self, entry: BatchEntry, past: int | None = None) -> list[torch.Tensor]:
+        """Its own slot of each of the program's states, or else that past one."""
+        return [entry.cache.states[key][state_slot(entry) if past is None else past] for key in self.program.states]
 
 
 @torch.inference_mode()  # which may write to the tensors of any mode

@@ -13,7 +13,7 @@ from ktransformers.kernels.gpu.inputs import Activations, InputLayout, Inputs
 from ktransformers.kernels.gpu.rope import PAD_SLOT_ID, Heads, transform_and_cache
 from ktransformers.kernels.gpu.states import SequenceSlots, State, StateTable
 from ktransformers.runtime.experts.hybrid import PendingExperts
-from ktransformers.runtime.forward_batch import ForwardBatch
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.spec import CacheId, Group
 from ktransformers.runtime.program import Slice
@@ -100,7 +100,7 @@ class Frame:
         """
         if self._state_table:
             states = [batch.entries[0].cache.states[key] for key in self._states]
-            sequences = [SequenceSlots(it.num_new, it.cache.state_slot, it.past_slots) for it in batch.entries]
+            sequences = [SequenceSlots(it.num_new, state_slot(it), it.past_slots) for it in batch.entries]
             self._state_table.fill(states, sequences)
         for window, pool in self._pools.items():
             entries = [(entry, entry.cache.block_tables[pool.group]) for entry in batch.entries]
@@ -205,6 +205,11 @@ class Frame:
         staged = self.gpu.staging_zeros(numbers.shape, torch.int64)
         staged.numpy()[:] = numbers
         return staged
+
+
+def state_slot(entry: BatchEntry) -> int:
+    assert entry.cache.state_slot is not None  # as the model has states
+    return entry.cache.state_slot
 
 
 def _gathered(cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.Tensor:
