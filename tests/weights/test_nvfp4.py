@@ -15,6 +15,7 @@ from ktransformers.weights import views
 from ktransformers.weights.packed import pack_by_rows, packed_bytes
 from ktransformers.weights.quantized import join_parts
 from ktransformers.weights.sources import open_weights
+from tests.families.test_llama_cpp_converter import AS_RELEASED, MAKERS_KEYS
 from tests.support import blocks, families, llama_cpp, tiny
 from tests.support.gguf_writer import Contents
 from tests.support.quantizers import Nvfp4, quantized, set_quantization
@@ -172,9 +173,8 @@ class TensorFp8:
         return {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}, codes.float() * scale
 
 
-def check_model(saved, source=None):
-    expected, config = tiny.logits(saved.stock), load_config(source or saved.folder)
-    reference, model = (optimize_and_load_gguf(tiny.empty(config), rules, source) for rules in ("reference", None))
+def check_model(saved):
+    expected, reference, model = tiny.logits(saved.stock), loaded(saved, "reference"), loaded(saved)
     assert tiny.relative_error(tiny.logits(reference), expected) < 1e-4
     assert tiny.relative_error(tiny.logits(model), expected) < 0.03
     return model
@@ -185,7 +185,8 @@ def check_model(saved, source=None):
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_moe", "mixtral"])
 def test_a_whole_model_with_its_embeddings_and_head(model_type, writer, tmp_path, capsys):
     matrices = re.compile(r"(_proj(_with_mqa)?|\.w[123]|embed_tokens|lm_head)\.weight$")
-    floats = tiny.saved(model_type, tmp_path / "float", **WIDER)
+    every_expert = {"num_experts_per_tok": 8} if model_type == "mixtral" else {}  # its first token has a near-tie
+    floats = tiny.saved(model_type, tmp_path / "float", **WIDER | every_expert)
     saved = quantized(floats, tmp_path / "nvfp4", everywhere(writer), matrices)
     plan = planned(capsys, saved.folder)
     assert expert_types(plan) == {"NVFP4_G16"}
@@ -209,36 +210,100 @@ def test_modelopts_mixed_precision_with_scales_for_the_kv_cache(in_config, moe, 
     check_model(saved)
 
 
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory):
-    """For each method, a checkpoint and what llama.cpp's converter makes of it."""
-    root, tokenizer = tmp_path_factory.mktemp("converted"), tiny.tokenizer()
+class SplitExperts:
+    """ModelOpt writes a tensor for each expert, also for Gemma 4, whose own checkpoint has them fused."""
+
+    config = MODELOPT.config
+
+    def __init__(self, name):
+        self.projections = ["gate", "up"] if name.endswith("gate_up_proj") else ["down"]
+
+    def __call__(self, weights):
+        parts, values = {}, []
+        for expert, weight in enumerate(weights):
+            for projection, rows in zip(self.projections, weight.chunk(len(self.projections)), strict=True):
+                own, matrix = MODELOPT(rows)
+                parts |= {f"|{expert}.{projection}_proj.{name}": part for name, part in own.items()}
+                values.append(matrix)
+        return parts, torch.cat(values).view_as(weights)
+
+
+def checkpoint(model_type, writer, folder):
+    """As its maker would release it, with NVFP4 wherever GGUF's blocks fit."""
+    values = AS_RELEASED.get(model_type, {}) | {"moe_intermediate_size": 64} | SIZES[model_type]
+    floats = tiny.Saved(tiny.stock(families.config(model_type, **values)), folder.with_name(f"{folder.name}-float"))
+    floats.stock.save_pretrained(floats.folder)
+    tokenizer = tiny.tokenizer()
     tokenizer.unk_token = tokenizer.pad_token
-    stock = tiny.stock(families.config("qwen3_moe", hidden_size=128, moe_intermediate_size=64, head_dim=32))
-    stock.save_pretrained(root / "float")
-    tokenizer.save_pretrained(root / "float")
-    models = {
-        writer.method: quantized(tiny.Saved(stock, root / "float"), root / writer.method, everywhere(writer))
-        for writer in (MODELOPT, COMPRESSED)
-    }
+    tokenizer.save_pretrained(floats.folder)
+    settings = json.loads((floats.folder / "tokenizer.json").read_text())
+    settings["model"]["vocab"]["ab"] = settings["model"]["vocab"].pop(f"<{tiny.VOCABULARY - 1}>")
+    settings["model"]["merges"] = [["a", "b"]]  # llama.cpp reads no file without one
+    (floats.folder / "tokenizer.json").write_text(json.dumps(settings))
+    stored = load_file(floats.folder / "model.safetensors")
+
+    def choose(name):
+        return SplitExperts(name) if stored[name].ndim == 3 else None if stored[name].shape[-1] % 64 else writer
+
+    saved, path = quantized(floats, folder, choose), folder / "model.safetensors"
+    save_file({re.sub(r"\w+\|", "", name): part.clone() for name, part in load_file(path).items()}, path)
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | MAKERS_KEYS.get(model_type, {})))
+    return saved
+
+
+SIZES = {
+    "qwen3_moe": {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}},
+    "qwen3_5_moe_text": {"linear_value_head_dim": 32, "linear_key_head_dim": 32},  # its heads cut ssm_out's blocks
+    "nemotron_h": {"moe_latent_size": 64},
+    "gemma4_text": {},  # the converter multiplies the router's scales into those of the experts
+}
+CONVERTED = {model_type: (model_type, MODELOPT) for model_type in SIZES} | {"compressed": ("qwen3_moe", COMPRESSED)}
+
+
+@pytest.fixture(scope="module")
+def converted(request, tmp_path_factory):
+    """For each case that will run, a checkpoint and what llama.cpp's converter makes of it."""
+    root = tmp_path_factory.mktemp("converted")
+    ours = (
+        item for item in request.session.items if item.module is request.module and "converted" in item.fixturenames
+    )
+    cases = {item.callspec.params["case"] for item in ours}
+    models = {case: checkpoint(*CONVERTED[case], root / case) for case in cases}
     llama_cpp.convert([saved.folder for saved in models.values()])
-    return {method: (saved, root / f"{method}.gguf") for method, saved in models.items()}
+    return {case: (saved, root / f"{case}.gguf") for case, saved in models.items()}
 
 
 @pytest.mark.full
 @llama_cpp.needs_source
-@every_writer
-def test_files_from_llama_cpps_converter_match_stock(writer, converted, capsys):
-    saved, path = converted[writer.method]
-    assert expert_types(planned(capsys, path)) == {"NVFP4"}
-    check_model(saved, path)
-    tiny.assert_same_logits(loaded(saved, "reference", expert_weights=path), saved.stock)
+@pytest.mark.parametrize("case", CONVERTED)
+def test_a_checkpoint_and_its_file_from_llama_cpps_converter_match_stock(case, converted, capsys):
+    saved, path = converted[case]
+    for source, kind in ((saved.folder, "NVFP4_G16"), (path, "NVFP4")):
+        assert expert_types(planned(capsys, source)) == {kind}
+        model = optimize_and_load_gguf(tiny.empty(load_config(source)), "reference", source)
+        assert tiny.relative_error(tiny.logits(model), tiny.logits(saved.stock)) < 1e-4
 
 
 @pytest.mark.full
 @llama_cpp.needs_source
-def test_llama_cpp_reads_the_converted_file_as_we_do(converted):
+@pytest.mark.parametrize("case", ["qwen3_moe", "qwen3_5_moe_text"])
+def test_our_kernels_are_about_as_close_to_stock_as_llama_cpps(case, converted):
+    """Both round activations to 8 bits, which costs these models 0.025 to 0.03."""
     pytest.importorskip("llama_cpp")
-    _, path = converted["modelopt"]
-    model = optimize_and_load_gguf(tiny.empty(load_config(path)), "reference", path)
-    assert tiny.relative_error(llama_cpp.logits(path, tiny.ids()), tiny.logits(model)) < 0.03
+    saved, path = converted[case]
+    expected, model = tiny.logits(saved.stock), optimize_and_load_gguf(tiny.empty(load_config(path)), None, path)
+    theirs = tiny.relative_error(llama_cpp.logits(path, tiny.ids()), expected)
+    assert theirs < 0.05
+    assert tiny.relative_error(tiny.logits(model), expected) < 1.5 * theirs
+
+
+@pytest.mark.full
+@llama_cpp.needs_source
+@pytest.mark.parametrize("case", ["qwen3_moe", "gemma4_text"])
+def test_experts_from_the_gguf_unless_they_hold_the_routers_scales(case, converted):
+    saved, path = converted[case]
+    if case == "qwen3_moe":
+        return tiny.assert_same_logits(loaded(saved, "reference", expert_weights=path), saved.stock)
+    with pytest.raises(KTransformersError, match="per_expert_scale inside its experts"):
+        loaded(saved, expert_weights=path)
