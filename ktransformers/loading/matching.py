@@ -20,6 +20,7 @@ from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.safetensors_file import ROUTED_EXPERTS, SafetensorsModel
 from ktransformers.weights.sources import StoredModel, open_weights
 from ktransformers.weights.tensor import FileTensor, InMemoryModel, InMemoryTensor, LazyTensor
+from ktransformers.weights.views import Computed
 
 # Where configs count the multi-token-prediction layers that follow the model's own in a checkpoint.
 _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
@@ -54,6 +55,7 @@ def match_tensors(
     first = _match(model, stored, shapes, others, skipped=ROUTED_EXPERTS)
     second = _match(model, stored_experts, shapes, experts)
     _check_same_inputs(first, second, experts)
+    _check_expert_scales(first, second, f"the experts of {stored_experts} do not go with {stored}")
     return first | {name: second[name] for name in experts}
 
 
@@ -190,6 +192,16 @@ def _check_same_inputs(first: Mapping[str, LazyTensor], second: Mapping[str, Laz
                     f"the experts of {theirs.file} do not go with {place}: the two differ in {name}. Either they "
                     "are different models, or a quantizer such as AWQ has rescaled one, which cannot be mixed then."
                 )
+
+
+def _check_expert_scales(first: Mapping[str, LazyTensor], second: Mapping[str, LazyTensor], problem: str) -> None:
+    """llama.cpp's converter multiplies Gemma 4's into NVFP4 experts, and the family then computes ones for them."""
+    for name in (name for name in first if name.endswith(".router.per_expert_scale")):
+        if isinstance(first[name], Computed) != isinstance(second.get(name), Computed):
+            raise KTransformersError(
+                f"{problem}: an NVFP4 GGUF holds {name} inside its experts, so it would be applied twice or not at "
+                "all. Use that file alone."
+            )
 
 
 def _check_top_k(model: PreTrainedModel) -> None:
