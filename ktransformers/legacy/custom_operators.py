@@ -13,7 +13,8 @@ from transformers import PreTrainedConfig
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.devices import compute_dtype
 from ktransformers.weights.loader import Checkpoint, WeightLoader
-from ktransformers.weights.tensor import InMemoryModel, InMemoryTensor, LazyTensor
+from ktransformers.weights.nvfp4 import Nvfp4Tensor
+from ktransformers.weights.tensor import FileTensor, InMemoryModel, InMemoryTensor, LazyTensor
 from ktransformers.weights.types import Rows
 
 # They add a GGUF tensor's name to a module's: f"{self.key}.ffn_up_exps.weight".
@@ -32,7 +33,8 @@ class GGUFLoader(WeightLoader):
 
     def get_mmap_tensor(self, name: str) -> Rows:
         """The bytes that the file holds, flat and read-only. They are read: a map would follow a file that changes."""
-        tensor = self._stored(name)
+        if isinstance(tensor := self._stored(name), Nvfp4Tensor):
+            raise KTransformersError(f"the blocks of {tensor.name} lack their outer scale. Use load_gguf_tensor.")
         self.taken.add(tensor.name)
         content = tensor.read(0, tensor.rows).ravel()
         content.flags.writeable = False
@@ -41,7 +43,8 @@ class GGUFLoader(WeightLoader):
     def get_ggml_type(self, name: str) -> int:
         tensor = self._stored(name)
         if (number := _ggml_type(tensor)) is None:
-            raise KTransformersError(f"{tensor.name} has the type {tensor.type.name}, which is none of GGML's.")
+            kind = f"{tensor.type.name} with an outer scale" if tensor.type.header_bytes else tensor.type.name
+            raise KTransformersError(f"{tensor.name} has the type {kind}, which is none of GGML's.")
         return number
 
     def get_undequanted_tensor_and_ggml_type(self, name: str) -> tuple[torch.Tensor, int]:
@@ -79,13 +82,13 @@ class GGUFLoader(WeightLoader):
     def tensor_info(self) -> dict[str, dict[str, Any]]:
         """By the file's names. A shape starts with its last dimension, as in a GGUF."""
         return {
-            name: {"ggml_type": _ggml_type(tensor), "shape": list(tensor.shape[::-1]), "offset": tensor.offset}
+            name: {"ggml_type": _ggml_type(tensor), "shape": list(tensor.shape[::-1]), "offset": _place(tensor).offset}
             for name, tensor in self._in_files.items()
         }
 
     @cached_property
     def tensor_file_map(self) -> dict[str, str]:
-        return {name: str(tensor.file) for name, tensor in self._in_files.items()}
+        return {name: str(_place(tensor).file) for name, tensor in self._in_files.items()}
 
     @cached_property
     def tensor_device_map(self) -> dict[str, dict[str, str]]:
@@ -152,6 +155,13 @@ class KLinearBase:
 
     def load_multi(self, key: str, keys: Sequence[str], device: str = "cpu") -> dict[str, torch.Tensor]:
         return {name: self.gguf_loader.load_gguf_tensor(f"{key}.{name}", device) for name in keys}
+
+
+def _place(tensor: LazyTensor) -> FileTensor:
+    """Of a GGUF's NVFP4, that of its blocks."""
+    stored = tensor.blocks if isinstance(tensor, Nvfp4Tensor) else tensor
+    assert isinstance(stored, FileTensor)
+    return stored
 
 
 def _ggml_type(tensor: LazyTensor) -> int | None:

@@ -27,7 +27,7 @@ class Nvfp4Tensor(LazyTensor):
     def __init__(self, blocks: LazyTensor, outer: FileTensor | None, is_reciprocal: bool = False) -> None:
         super().__init__(blocks.name, NVFP4_TYPES[blocks.type.name], blocks.shape)
         self.outer = outer
-        self._blocks = blocks
+        self.blocks = blocks
         self._is_reciprocal = is_reciprocal
         if outer is None:
             return
@@ -41,7 +41,7 @@ class Nvfp4Tensor(LazyTensor):
             )
 
     def read(self, start: int, stop: int) -> Rows:
-        blocks = self._blocks.read(start, stop)
+        blocks = self.blocks.read(start, stop)
         scales = blocks.reshape(-1, self.type.block_bytes)[:, : self.type.block_columns // SPAN_COLUMNS]
         if (scales & 0x7F == 0x7F).any():
             raise KTransformersError(f"{self.name} is corrupt: the scale of one of its blocks is NaN.")

@@ -115,11 +115,11 @@ def as_the_kernel_sees(x, kind):
     """Integer weights multiply int8 activations with a scale for each 32."""
     if kind not in INTEGER_TYPES:
         return x.astype(np.float64)
-    padded = np.pad(x.astype(np.float32), [(0, 0), (0, -x.shape[1] % 32)])
+    padded = np.pad(x.astype(np.float32), [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 32)])
     groups = padded.reshape(-1, 32)
     largest = np.abs(groups).max(axis=1, keepdims=True)
     codes = np.rint(groups * (np.float32(127) / np.where(largest > 0, largest, 1)))
-    return (codes.astype(np.float64) * (largest / np.float32(127))).reshape(padded.shape)[:, : x.shape[1]]
+    return (codes.astype(np.float64) * (largest / np.float32(127))).reshape(padded.shape)[..., : x.shape[-1]]
 
 
 def check_product(out, kind, stored, x):

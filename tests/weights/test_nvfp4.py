@@ -300,6 +300,21 @@ def test_our_kernels_are_about_as_close_to_stock_as_llama_cpps(case, converted):
 
 @pytest.mark.full
 @llama_cpp.needs_source
+@pytest.mark.parametrize("case", ["qwen3_moe"])
+def test_a_custom_operator_gets_the_values_but_no_blocks_without_their_scale(case, converted):
+    saved, path = converted[case]
+    loader, name = optimize_and_load_gguf(saved.empty(), None, path).gguf_loader, "blk.0.attn_output.weight"
+    expected = saved.stock.model.layers[0].self_attn.o_proj.weight
+    torch.testing.assert_close(loader.load_gguf_tensor(name), expected, rtol=3e-7, atol=0)
+    assert loader.tensor_info[name]["ggml_type"] is None and loader.tensor_file_map[name] == str(path)
+    with pytest.raises(KTransformersError, match="none of GGML's"):
+        loader.get_ggml_type(name)
+    with pytest.raises(KTransformersError, match="lack their outer scale"):
+        loader.get_mmap_tensor(name)
+
+
+@pytest.mark.full
+@llama_cpp.needs_source
 @pytest.mark.parametrize("case", ["qwen3_moe", "gemma4_text"])
 def test_experts_from_the_gguf_unless_they_hold_the_routers_scales(case, converted):
     saved, path = converted[case]
