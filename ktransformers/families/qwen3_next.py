@@ -65,7 +65,8 @@ class GatedDeltaNet(Qwen):
     def project(cls, net: StockModule, build: LayerBuilder, x: Slice) -> DeltaInputs:
         """Qwen3-Next's two projections give all that belongs to one key head, and then the next one's."""
         value_heads = net.num_v_heads // net.num_k_heads
-        if parts := getattr(net.in_proj_qkvz.weight, "mixed_parts", list)():  # a GGUF's attn_qkv and attn_gate
+        weight = net.in_proj_qkvz.weight
+        if hasattr(weight, "mixed_parts") and (parts := weight.mixed_parts()):  # a GGUF's attn_qkv and attn_gate
             first, second = map(_Part, parts)
             qkv, gate, ba = build.linears(x, qkv=first, z=second, ba=net.in_proj_ba)
             queries, keys, values = split_qkv(net, qkv)
