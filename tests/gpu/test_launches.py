@@ -100,10 +100,13 @@ def matches_packed(config, folder):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("case", ["glm4_moe", "gpt_oss", "granitemoe", "mimo_v2_flash", "qwen2_moe", "deepseek_v2"])
+@pytest.mark.parametrize(
+    "case", ["glm4_moe", "gpt_oss", "granitemoe", "mimo_v2_flash", "qwen2_moe", "deepseek_v2", "gemma4_text", "step3p5"]
+)
 def test_families_with_packed_weights(case, tmp_path):
     """Only these reach the shuffled copies and the gated launch. Each token takes all experts, so none can tie."""
-    counts = dict.fromkeys(["n_routed_experts", "num_local_experts", "num_experts", "num_experts_per_tok"], 4)
+    keys = "n_routed_experts", "num_local_experts", "num_experts", "num_experts_per_tok", "top_k_experts"
+    counts = dict.fromkeys(keys, 4)
     matches_packed(families.config(case, n_group=1, topk_group=1, **counts), tmp_path)
 
 

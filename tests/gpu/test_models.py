@@ -11,6 +11,7 @@ from transformers import DynamicCache, GenerationConfig
 
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
+from ktransformers.families.routing import active_experts
 from ktransformers.kernels.gpu.matrix import GpuMatrix
 from ktransformers.runtime.gpu.executor import GpuExecutor
 from ktransformers.weights.loader import WeightLoader
@@ -52,7 +53,7 @@ def stock_with_rounded_linears(stock, model):
 def test_each_family_matches_stock(gpu, case, tmp_path, gpu_runs):
     name, overrides = CASES[case]
     saved = saved_in_bf16(families.config(name, **overrides), tmp_path)
-    stock, has_experts = saved.stock, hasattr(saved.stock.config, "num_experts_per_tok")
+    stock, has_experts = saved.stock, bool(active_experts(saved.stock.config))
     model = optimize_and_load_gguf(tiny.empty(stock.config), None, tmp_path, device="cuda", gpu_experts=2 * has_experts)
     assert model.device == gpu.device
     gpu_runs.clear()

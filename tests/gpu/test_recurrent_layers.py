@@ -11,11 +11,13 @@ from ktransformers.engine.scheduler import Scheduler
 from ktransformers.errors import KTransformersWarning
 from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
+from ktransformers.optimize.plan.estimate import estimate_decode
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
 from ktransformers.runtime.gpu.executor import GpuExecutor
 from ktransformers.runtime.kv_cache.spec import MAX_RUNNING
 from tests.gpu.support.models import BF16_ERROR, assert_close, in_pieces, loaded, saved_in_bf16
 from tests.gpu.test_engine import assert_like_stock
+from tests.gpu.test_launches import matches_packed
 from tests.support import families, tiny
 from tests.support.engine import ask, finish, prompt, start
 from tests.support.steps import Steps
@@ -149,6 +151,21 @@ def test_past_slots_get_the_states_before_the_last_tokens(saved, cached, new, pa
 
 
 @pytest.mark.full
+def test_beam_search_moves_the_states_at_each_step(gpu, saved):
+    settings = {"num_beams": 2, "min_new_tokens": 4, "max_new_tokens": 4, "length_penalty": 0.0, "output_scores": True}
+    output = on_gpu(saved(QWEN)).generate(tiny.ids(3).to(gpu.device), return_dict_in_generate=True, **settings)
+    ids = output.sequences.cpu()
+    score = tiny.logits(saved(QWEN).stock, ids).log_softmax(-1)[0, 2:-1].gather(1, ids[0, 3:, None]).sum()
+    assert abs(output.sequences_scores.item() - score) < 0.15
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", ["kimi_linear", "nemotron_h", "lfm2_moe"])
+def test_packed_weights_read_the_gates_shuffled_copy(case, tmp_path):
+    matches_packed(families.config(case, **RECURRENT[case]), tmp_path)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_the_host_never_waits_inside_recurrent_layers(gpu, saved, tokens, no_host_sync):
     model = on_gpu(saved(QWEN))
@@ -169,6 +186,13 @@ def test_the_plan_counts_the_engines_states_and_its_snapshots_are_in_ram(gpu, sa
     assert plan.budgets[gpu.device].cache == blocks + MAX_RUNNING * slot
     snapshot = steps.manager.snapshot(steps.manager.new_sequence())
     assert snapshot.bytes == slot and all(state.is_cpu for state in snapshot.states.values())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("case", "launches"), [(QWEN, 15 + 12 + 15), ("nemotron_h", 10 + 5 + 7 + 5)])
+def test_the_estimate_counts_the_parts_that_each_layer_has(saved, case, launches):
+    estimate = estimate_decode(*plan_pretrained(saved(case).folder, None, None, Options(device="cuda")))
+    assert estimate.parts["launches"] == pytest.approx(launches * 2.5e-6)
 
 
 @pytest.mark.full
