@@ -219,6 +219,10 @@ class Family:
         return values
 
     @classmethod
+    def mend_modules(cls, decoder: StockModule) -> None:
+        """Corrects what some version of transformers has set wrongly in the loaded model."""
+
+    @classmethod
     def read_safetensors(
         cls, stored: Mapping[str, FileTensor], quantization: Mapping[str, Any] | None, config: PreTrainedConfig
     ) -> Mapping[str, LazyTensor]:

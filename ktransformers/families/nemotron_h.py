@@ -3,6 +3,7 @@
 Attention has no RoPE, and the MLPs and experts have no gate.
 """
 
+import math
 from dataclasses import replace
 from typing import ClassVar
 
@@ -21,9 +22,6 @@ from ktransformers.weights.tensor import LazyTensor
 _MAMBA, _ATTENTION, _MLP, _MOE = "linear_attention", "full_attention", "mlp", "moe"
 _KV_HEADS, _WIDTH = "attention.head_count_kv", "feed_forward_length"
 _MLP_BIASES = ("ffn_up.bias", "ffn_down.bias", "ffn_up_shexp.bias", "ffn_down_shexp.bias")
-
-# `time_step_min` is for initializing weights, but transformers 5.17 also clamps a prompt's time steps to it.
-_NO_TIME_STEP_FLOOR = {"time_step_min": 1e-30}
 
 
 class NemotronH(AdjacentPairs):
@@ -129,7 +127,14 @@ class NemotronH(AdjacentPairs):
             raise ValueError("block_configs gives each layer its own experts, which transformers cannot express.")
         # The first Nemotron-H models have their own name for the width of a head.
         head_dim = {"head_dim": values["attention_head_dim"]} if "attention_head_dim" in values else {}
-        return head_dim | values | _NO_TIME_STEP_FLOOR
+        return head_dim | values
+
+    @classmethod
+    def mend_modules(cls, decoder: StockModule) -> None:
+        """`time_step_min` is for initializing weights, but transformers 5.17 clamps a prompt's time steps to it."""
+        for module in decoder.modules():
+            if vars(module).get("time_step_limit") == (decoder.config.time_step_min, math.inf):
+                module.time_step_limit = 0.0, math.inf
 
     def read(self, block: str, name: str) -> LazyTensor:
         if name == "output.weight" and name not in self.file.tensors:
@@ -152,7 +157,7 @@ def _mamba_values(metadata: Metadata) -> Values:
         raise metadata.invalid("ssm.time_step_rank", f"a multiple of the {groups} groups")
     if (inner := metadata.count("ssm.inner_size")) % heads:
         raise metadata.invalid("ssm.inner_size", f"a multiple of the {heads} heads")
-    return _NO_TIME_STEP_FLOOR | {
+    return {
         "mamba_num_heads": heads,
         "mamba_head_dim": inner // heads,
         "n_groups": groups,

@@ -124,7 +124,9 @@ def _load(
     input_devices = connect_devices(model, plan)
     model.eval()
     install_guards(model, plan, stock_tensors)
-    if plan.tiers.native_specs and (family := family_of(decoder)):
+    if family := family_of(decoder):
+        family.mend_modules(decoder)
+    if family and plan.tiers.native_specs:
         native = NativeLayers(decoder, family, plan.tiers.native_specs, cpu, gpus)
         ModelRunner(model, family, native).install(input_devices[plan.tiers.decoder])
     return model

@@ -9,7 +9,7 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import LinearAttentionLayer
 
-from ktransformers import KTransformersError
+from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.families import family_of
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
@@ -88,12 +88,14 @@ def test_recorded_tokens_are_rolled_back(models):
 @can_record
 def test_a_rollback_further_than_was_kept_is_refused_and_loses_nothing(models):
     model, stock = models
-    ids, cache = tiny.ids(20), DynamicCache(config=stock.config)
+    ids, cache = tiny.ids(270), DynamicCache(config=stock.config)
+    kept = 256 if stock.config.model_type == "lfm2_moe" else 2  # with only a convolution, a longer draft can be undone
     cache.activate_past_recording(recurrent_states_to_keep=2)
-    feed(model, cache, ids[:, :10])
-    with pytest.raises(KTransformersError, match=r"cannot go back 3 tokens.* states for 2"):
-        cache.crop(-3)
-    assert_close(feed(model, cache, ids[:, 10:]), tiny.logits(stock, ids)[:, 10:])
+    feed(model, cache, ids[:, :260])
+    with pytest.raises(KTransformersError, match=f"cannot go back {kept + 1} tokens.* states for {kept}"):
+        cache.crop(-kept - 1)
+    cache.crop(-kept)
+    assert_close(feed(model, cache, ids[:, 260 - kept :]), tiny.logits(stock, ids)[:, 260 - kept :])
 
 
 @can_record
@@ -109,6 +111,15 @@ def test_a_state_of_another_model_is_refused(tmp_path):
     feed(other, cache := DynamicCache(config=other.config), tiny.ids(5))
     with pytest.raises(KTransformersError, match="from another model"):
         feed(model, cache, tiny.ids(1))
+
+
+@pytest.mark.parametrize("fuse", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_time_step_min_is_no_floor_of_mambas_time_steps(fuse, tmp_path):
+    stock = tiny.stock(families.config("nemotron_h"))
+    stock.model.layers[0].mixer.dt_bias.data.fill_(-5)
+    stock.save_pretrained(tmp_path)
+    empty = tiny.empty(families.config("nemotron_h", time_step_min=0.09))
+    tiny.assert_same_logits(optimize_and_load_gguf(empty, gguf_path=tmp_path, fuse=fuse), stock)
 
 
 def test_the_engines_sequences_are_rolled_back_without_a_replay(models):

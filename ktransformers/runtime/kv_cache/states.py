@@ -17,6 +17,9 @@ from ktransformers.runtime.kv_cache.spec import CacheId, StateSpec
 
 LayerStates = Mapping[int, Sequence[StateSpec]]  # the convolution's, and perhaps a recurrent one
 
+# A stock layer with only a convolution records all of a prompt, so drafts may grow without asking. This is their limit.
+_CONV_ONLY_PAST = 256
+
 
 class RecordingLayer(LinearAttentionLayer):  # type: ignore[misc]
     """One that records its past. The stock `crop` would go back further than that, and leave a wrong state."""
@@ -29,7 +32,8 @@ class RecordingLayer(LinearAttentionLayer):  # type: ignore[misc]
             raise InputError(
                 f"the cache cannot go back {-int(tokens_to_remove)} tokens, since its recurrent layers have kept their "
                 f"states for {kept}. Ask for more with activate_past_recording(recurrent_states_to_keep=...), which "
-                "needs a recent transformers, before the call that adds the tokens."
+                "needs a recent transformers, before the call that adds the tokens. Layers before the first recurrent "
+                "one have been cropped already, so if the model has any, start with an empty cache."
             )
         super().crop(tokens_to_remove)
 
@@ -121,15 +125,15 @@ def _check_length(layer: Any, cached: int) -> None:
     if layer.has_previous_state[0] != (cached > 0) or (length is not None and length.is_cpu and int(length) != cached):
         raise KTransformersError(
             f"the cache holds {cached} tokens, but its recurrent states are of another number. "
-            "It is another model's, or a call with it failed."
+            "It is another model's, or was only partly reset or cropped, or a call with it failed. Use a new one."
         )
 
 
 def _states_to_keep(layer: Any, specs: Sequence[StateSpec], new: int) -> int:
-    """Unless it is told how many, a stock layer can undo one token, or all if it has only a convolution."""
     if not layer.record_past:
         return 0
-    return min(new, getattr(layer, "recurrent_states_to_keep", 0) or (new if len(specs) == 1 else 1))
+    unasked = _CONV_ONLY_PAST if len(specs) == 1 else 1  # a stock layer always keeps the state from before a call
+    return min(new, max(unasked, getattr(layer, "recurrent_states_to_keep", 0)))
 
 
 # Older versions of transformers have neither of these.

@@ -22,7 +22,7 @@ _SIZES = {
     "ssm_state_size": 48,
     "conv_kernel": 3,
     "chunk_size": 16,
-    "time_step_min": 1e-30,  # as the loader sets it
+    "time_step_min": 1e-30,  # which the stock model of transformers 5.17 would clamp a prompt's time steps to
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 96,
     "moe_shared_expert_intermediate_size": 160,
