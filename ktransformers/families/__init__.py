@@ -16,6 +16,7 @@ from ktransformers.weights.gguf_file import GGUFModel
 
 # What a multimodal config may say once, for all of its parts.
 _SHARED_WITH_TEXT = ("quantization_config", "dtype", "bos_token_id", "eos_token_id", "pad_token_id")
+_TEXT_CONFIG_NAMES = ("text_config", "llm_config")
 
 
 @cache
@@ -55,17 +56,23 @@ def config_from_gguf(file: GGUFModel) -> PreTrainedConfig:
 
 def stock_config_dict(values: dict[str, Any]) -> dict[str, Any]:
     """The content of a maker's config.json, as stock transformers needs it for the text model."""
-    kind = values.get("model_type")
+    kind, text = values.get("model_type"), text_part(values)
     for family in all_families().values():
         if kind in vars(family).get("aliases", ()):
-            text = values.get("text_config")
-            if isinstance(text, dict):
+            if text is not values:
                 values = text | shared_with_text(values, text)
             values = {key: value for key, value in values.items() if key not in ("architectures", "auto_map")}
             return family.mend_config(values | {"model_type": family.model_type})
         if kind == family.model_type:
             return family.mend_config(values)
+    if inner := all_families().get(str(text.get("model_type"))):
+        return {name: inner.mend_config(text) if value is text else value for name, value in values.items()}
     return values
+
+
+def text_part(values: dict[str, Any]) -> dict[str, Any]:
+    """The text model's part of a multimodal config.json, or else all of it."""
+    return next((values[name] for name in _TEXT_CONFIG_NAMES if isinstance(values.get(name), dict)), values)
 
 
 def shared_with_text(whole: Mapping[str, Any], text: Mapping[str, Any]) -> dict[str, Any]:

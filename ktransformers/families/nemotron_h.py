@@ -30,6 +30,7 @@ class NemotronH(AdjacentPairs):
     model_type = "nemotron_h"
     architecture = "nemotron_h_moe"
     other_architectures = ("nemotron_h",)
+    aliases = ("NemotronH_Nano_Omni_Reasoning_V3",)
     input_norm = "norm"
     final_norm = "norm_f"
     optional = _MLP_BIASES
@@ -125,6 +126,10 @@ class NemotronH(AdjacentPairs):
     def mend_config(cls, values: Values) -> Values:
         if values.get("block_configs"):
             raise ValueError("block_configs gives each layer its own experts, which transformers cannot express.")
+        if kinds := values.get("layers_block_type"):  # transformers saves no count of layers, and always one of experts
+            values = values | {"num_hidden_layers": len(kinds)}
+            if _MOE not in kinds:
+                values.pop("n_routed_experts", None)
         # The first Nemotron-H models have their own name for the width of a head.
         head_dim = {"head_dim": values["attention_head_dim"]} if "attention_head_dim" in values else {}
         return head_dim | values
@@ -144,7 +149,8 @@ class NemotronH(AdjacentPairs):
             return mapped(self.stored(block + name, (*shape, 1)), lambda decay: (-decay).log(), shape)
         if name == "ssm_d":
             return mapped(self.stored(block + name, (*shape, 1)), torch.flatten, shape)
-        if name == "ssm_norm.weight":
+        # llama.cpp's quantizer drops the axis of the groups if there is only one.
+        if name == "ssm_norm.weight" and (groups > 1 or self.stored(block + name).shape != shape):
             return mapped(self.stored(block + name, (groups, shape[0] // groups)), torch.flatten, shape)
         if name == "ssm_conv1d.weight":
             return views.Reshaped(self.stored(block + name, (shape[0], shape[-1])), shape)

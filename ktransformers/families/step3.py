@@ -1,7 +1,11 @@
 """Step-3.5 and the text model of Step-3.7. Its sliding layers have more heads, and each head's result has a gate."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedConfig
 
 from ktransformers.families.base import Family, StockModule, Values, mapped
 from ktransformers.families.layers import GroupedAttention, LayerBuilder, Moe
@@ -9,7 +13,7 @@ from ktransformers.families.metadata import FULL, SLIDING, Metadata, rope_parame
 from ktransformers.families.routing import SIGMOID, expert_counts
 from ktransformers.runtime.experts.backend import Gating, RouterConfig, mlp_gating
 from ktransformers.runtime.program import Slice
-from ktransformers.weights.tensor import LazyTensor
+from ktransformers.weights.tensor import FileTensor, LazyTensor
 
 # Keys of the maker's config that transformers ignores, with the values that it has built in.
 _BUILT_IN = {"moe_router_activation": "sigmoid", "norm_expert_weight": True, "zero_centered": True, "sink": False}
@@ -119,6 +123,14 @@ class Step3(Family):
         if values.get("rope_scaling") and values.get("yarn_only_types", [FULL]) != [FULL]:
             raise ValueError(f"yarn_only_types must be {[FULL]}, which are the layers that transformers scales.")
         return values
+
+    @classmethod
+    def read_safetensors(
+        cls, stored: Mapping[str, FileTensor], quantization: Mapping[str, Any] | None, config: PreTrainedConfig
+    ) -> Mapping[str, LazyTensor]:
+        """compressed-tensors saves a linear layer for each expert, under a name that transformers does not rename."""
+        tensors = super().read_safetensors(stored, quantization, config)
+        return {name.replace(".moe.experts.", ".mlp.experts."): tensor for name, tensor in tensors.items()}
 
     def read(self, block: str, name: str) -> LazyTensor:
         tensor = super().read(block, name)

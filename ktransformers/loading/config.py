@@ -10,7 +10,15 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from ktransformers.compat import require_model_type
 from ktransformers.errors import KTransformersError, unknown_name, warn_ignored
-from ktransformers.families import all_families, architectures_of, config_from_gguf, stock_config_dict
+from ktransformers.families import (
+    all_families,
+    architectures_of,
+    config_from_gguf,
+    shared_with_text,
+    stock_config_dict,
+    text_part,
+)
+from ktransformers.families.base import Family
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import EXPERT_COUNT_NAMES
 from ktransformers.weights.files import ModelFile
@@ -22,7 +30,8 @@ _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size
 
 def read_config(source: ModelSource) -> PreTrainedConfig:
     if file := own_config_file(source):
-        config = _from_json(file)
+        values = _values(file)
+        config = _from_json(_text_alone(values) if source.has_gguf else values, file)
     elif source.has_gguf and isinstance(source.weights, GGUFModel):
         config = config_from_gguf(source.weights)
     else:
@@ -42,7 +51,9 @@ def own_config_file(source: ModelSource) -> ModelFile | None:
     if file is None or not source.has_gguf:
         return file
     if source.file is None:
-        return file if _is_complete(_values(file)) else None
+        values = _values(file)
+        # GGUFs load only into families. Gemma-4 12B's is of one, though its config.json has a type of its own.
+        return file if _is_complete(values) and (_family(values) or not _holds_a_family(source)) else None
     try:
         values = _values(file)
     except KTransformersError as error:
@@ -53,10 +64,11 @@ def own_config_file(source: ModelSource) -> ModelFile | None:
 
 
 def is_config_of(file: ModelFile, gguf: GGUFModel) -> bool | None:
-    """None if it does not tell, as a stub or a broken file does not."""
+    """None if it does not tell, as a stub, a broken file or a stock type without a family does not."""
     with suppress(KTransformersError):
         if _is_complete(values := _values(file)):
-            return _describes(values, gguf)
+            may_be_a_variant = not _family(values) and str(text_part(values).get("model_type")) in CONFIG_MAPPING
+            return None if may_be_a_variant and _has_sizes_of(values, gguf) else _describes(values, gguf)
     return None
 
 
@@ -68,20 +80,37 @@ def _values(file: ModelFile) -> dict[str, Any]:
         raise KTransformersError(f"{file} is not a valid config: {type(error).__name__}: {error}") from error
 
 
-def _text_part(values: dict[str, Any]) -> dict[str, Any]:
-    return values["text_config"] if isinstance(values.get("text_config"), dict) else values
+def _family(values: dict[str, Any]) -> type[Family] | None:
+    return all_families().get(str(text_part(values).get("model_type")))
+
+
+def _holds_a_family(source: ModelSource) -> bool:
+    with suppress(KTransformersError):  # the folder may have several models, of which the user names one later
+        if isinstance(file := source.weights, GGUFModel):
+            return any(file.architecture in architectures_of(family) for family in all_families().values())
+    return False
+
+
+def _text_alone(values: dict[str, Any]) -> dict[str, Any]:
+    """A GGUF holds only the text model of a multimodal one."""
+    if (text := text_part(values)) is values or not _family(values):
+        return values
+    whole = CONFIG_MAPPING[kind] if (kind := str(values["model_type"])) in CONFIG_MAPPING else None
+    defaults = {"tie_word_embeddings": getattr(whole, "tie_word_embeddings", None)}
+    return text | shared_with_text(defaults | values, text)
 
 
 def _is_complete(values: dict[str, Any]) -> bool:
-    return "model_type" in values and all(name in _text_part(values) for name in _SIZES)
+    return "model_type" in values and all(name in text_part(values) for name in _SIZES)
 
 
 def _describes(values: dict[str, Any], file: GGUFModel) -> bool:
-    values = _text_part(values)
-    family = all_families().get(str(values.get("model_type")))
-    if family is None or file.architecture not in architectures_of(family):
-        return False
-    metadata = Metadata(file)
+    family = _family(values)
+    return family is not None and file.architecture in architectures_of(family) and _has_sizes_of(values, file)
+
+
+def _has_sizes_of(values: dict[str, Any], file: GGUFModel) -> bool:
+    values, metadata = text_part(values), Metadata(file)
     experts = next((values[name] for name in EXPERT_COUNT_NAMES if values.get(name)), None)
     for ours, read_theirs in (
         (values.get("hidden_size"), lambda: metadata.count("embedding_length")),
@@ -96,9 +125,8 @@ def _describes(values: dict[str, Any], file: GGUFModel) -> bool:
     return True
 
 
-def _from_json(file: ModelFile) -> PreTrainedConfig:
-    values = _values(file)
-    for part in (values, _text_part(values)):
+def _from_json(values: dict[str, Any], file: ModelFile) -> PreTrainedConfig:
+    for part in (values, text_part(values)):
         require_model_type(str(part.get("model_type")), file)
     if not isinstance(kind := values.get("model_type"), str) or kind not in CONFIG_MAPPING:
         raise KTransformersError(f"{file}: for this transformers, {unknown_name('model_type', kind, CONFIG_MAPPING)}")

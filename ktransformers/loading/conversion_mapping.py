@@ -18,11 +18,12 @@ from transformers.core_model_loading import (
 )
 
 from ktransformers.errors import KTransformersError, first_line, warn
-from ktransformers.loading.text_model import multimodal_model
+from ktransformers.loading.text_model import multimodal_class, multimodal_model
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.experts import common_interface
 from ktransformers.weights import views
 from ktransformers.weights.safetensors_file import SafetensorsModel
+from ktransformers.weights.sources import StoredModel
 from ktransformers.weights.tensor import LazyTensor
 from ktransformers.weights.types import type_of
 
@@ -68,12 +69,28 @@ class KeyMapping:
 
 def published_model(model: PreTrainedModel, stored: SafetensorsModel) -> PreTrainedModel | None:
     """The multimodal model whose names the checkpoint follows, or None if it follows the model's own."""
-    whole = multimodal_model(model, stored.files[0].repository.read_json("config.json").get("model_type"))
+    whole = multimodal_model(model, published_type(stored))
     if whole is None:
         return None
     # Some tools save the text model alone, and leave the config as it was.
     mapping, in_layers = KeyMapping(model, whole), (name for name in stored.tensors if layer_index(name) is not None)
     return whole if any(mapping.rename(name)[0] in mapping.state for name in in_layers) else None
+
+
+def published_type(stored: StoredModel) -> object:
+    """The `model_type` that safetensors were published under."""
+    if not isinstance(stored, SafetensorsModel):
+        return None
+    return stored.files[0].repository.read_json("config.json").get("model_type")
+
+
+def published_keys(model: PreTrainedModel, stored: StoredModel) -> dict[str, str]:
+    """For each module of a text model, its key in the multimodal class. Empty if there is no such class."""
+    whole_class = multimodal_class(model.config, published_type(stored))
+    if not (whole := whole_class and multimodal_model(model, whole_class.config_class.model_type)):
+        return {}
+    mapping = KeyMapping(model, whole)
+    return {key: mapping.in_whole(f"{key}.").removesuffix(".") or key for key, _ in model.named_modules()}
 
 
 def _with_prefix(name: str, replacements: Iterable[tuple[str, str]]) -> str:

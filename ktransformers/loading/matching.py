@@ -149,7 +149,7 @@ def _text_part(tensors: Mapping[str, LazyTensor], model: PreTrainedModel) -> Map
     if "text_config" in model.config.sub_configs:
         return tensors
     text = {name.removeprefix(TEXT_PREFIX): tensor for name, tensor in tensors.items() if name.startswith(TEXT_PREFIX)}
-    return text if any(name.startswith("model.") for name in text) else tensors
+    return text if any(name.startswith(("model.", "backbone.")) for name in text) else tensors
 
 
 def _check_architecture(model: PreTrainedModel, file: GGUFModel) -> None:

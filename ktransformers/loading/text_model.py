@@ -117,6 +117,11 @@ def multimodal_model(model: PreTrainedModel, published_type: object) -> PreTrain
         ) from error
 
 
+def multimodal_class(config: PreTrainedConfig, published_type: object) -> type[PreTrainedModel] | None:
+    """The stock class around this text model: that of its checkpoint's type, or else the one that it is made for."""
+    return _multimodal_class(published_type) or _multimodal_class(_enclosing_type(config))
+
+
 def config_around(text: PreTrainedConfig, model_type: str) -> PreTrainedConfig:
     """The default config of that multimodal type, with this text model."""
     config = CONFIG_MAPPING[model_type]()

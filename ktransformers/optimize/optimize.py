@@ -25,6 +25,7 @@ from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.optimize.handover import Handover
 from ktransformers.optimize.hooks import connect_devices, install_guards
 from ktransformers.optimize.inject import inject_and_load
+from ktransformers.optimize.media import refuse_media
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.planner import Plan, make_plan
 from ktransformers.runtime.gpu_resources import GpuResources
@@ -124,6 +125,7 @@ def _load(
     input_devices = connect_devices(model, plan)
     model.eval()
     install_guards(model, plan, stock_tensors)
+    refuse_media(model, plan.checkpoint.stored)
     if family := family_of(decoder):
         family.mend_modules(decoder)
     if family and plan.tiers.native_specs:

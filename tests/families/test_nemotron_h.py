@@ -90,6 +90,30 @@ def test_the_makers_checkpoint(overrides, tmp_path):
 
 
 @pytest.mark.full
+def test_the_text_model_of_nano_omni(tmp_path):
+    folder = as_the_maker_has_it(stock(), tmp_path)
+    folder.config = {"model_type": "NemotronH_Nano_Omni_Reasoning_V3", "llm_config": folder.config}
+    folder.rename("^", "language_model.")
+    folder.add("vision_model.radio_model.model.blocks.0.norm1.weight", "mlp1.0.weight", "sound_projection.norm.weight")
+    assert_native_and_same(loaded(folder.save()), folder.stock)
+
+
+@pytest.mark.full
+def test_a_dense_models_saved_config_wins_beside_its_gguf(tmp_path):
+    expected = stock(**DENSE, chunk_size=24)  # which no GGUF holds
+    expected.config.save_pretrained(tmp_path)
+    assert load_config(families.contents(expected).write(tmp_path / "model.gguf")).chunk_size == 24
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shape", [(1, -1), (-1,)], ids=["converter", "quantizer"])
+def test_the_norm_of_a_single_group(shape, tmp_path):
+    contents = families.contents(expected := stock(n_groups=1))
+    contents.tensors |= {name: each.reshape(shape) for name, each in contents.tensors.items() if "ssm_norm" in name}
+    assert_native_and_same(loaded(contents.write(tmp_path / "model.gguf")), expected)
+
+
+@pytest.mark.full
 def test_an_mtp_block_is_skipped_and_a_missing_head_is_the_embedding(tmp_path):
     expected = stock()
     expected.lm_head.weight = expected.model.embeddings.weight

@@ -6,12 +6,13 @@ import pickle
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from ktransformers import KTransformersError, causal_lm, compat, load, load_config, optimize_and_load_gguf
 from ktransformers.cli.main import main
 from ktransformers.convert.conversion import convert
 from ktransformers.engine.scheduler import Scheduler
+from ktransformers.errors import InputError
 from ktransformers.families import all_families
 from ktransformers.operators.experts import KTransformersExperts
 from tests.convert.test_convert import assert_we_run_the_rounded_experts
@@ -125,6 +126,85 @@ def test_the_stock_multimodal_class_still_loads_and_sees_images(tmp_path):
     inputs = {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
     with torch.no_grad():
         assert agree(*(each(ids, **inputs, mm_token_type_ids=(ids == 1).int()).logits for each in (model, stock)))
+
+
+@pytest.mark.full(but=["gemma4"])
+@pytest.mark.parametrize("model_type", ["gemma4", "qwen3_5_moe", "qwen3_vl_moe", "mistral3"])
+def test_a_text_model_refuses_images_video_and_audio(model_type, tmp_path):
+    stock, (model, _), ids = published(model_type, tmp_path), load(tmp_path), tiny.ids()
+    for call in (model, model.generate):
+        for name in ("pixel_values", "pixel_values_videos", "input_features"):
+            with pytest.raises(InputError, match=f"{name} is given, .* build a {type(stock).__name__} from"):
+                call(ids, **{name: torch.zeros(1, 4, 768)})
+    with torch.no_grad():
+        assert agree(model(ids, pixel_values=None).logits, stock(ids).logits)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("model_type", "case"), [("gemma4", "gemma4_text"), ("got_ocr2", "qwen2")])
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [
+        (r"^model\.language_model\.layers\.1\.mlp\.up_proj$", [1]),
+        (r"^model\.\w+\.layers\.1\.mlp\.up_proj$", [1]),
+        (r"^model\.layers\.1\.mlp\.up_proj$", [1]),
+        (r"^(?!model\.language_model\.layers\.[1-9]).*mlp\.up_proj$", [0]),
+        (r"^(?!model\.layers\.[1-9]).*mlp\.up_proj$", [0]),
+    ],
+)
+def test_rules_name_a_module_as_either_class_does(model_type, case, name, layers, tmp_path, rules):
+    (stock := tiny.multimodal(model_type, families.config(case))).save_pretrained(tmp_path)
+    linear = "ktransformers.operators.linear.KTransformersLinear"
+    file = rules(f"[{{match: {{name: '{name}'}}, replace: {{class: {linear}}}}}]")
+    model = optimize_and_load_gguf(tiny.empty(load_config(tmp_path)), file)
+    projections = [layer.mlp.up_proj for layer in model.model.layers]
+    assert [index for index, each in enumerate(projections) if type(each) is not torch.nn.Linear] == layers
+    tiny.assert_same_logits(model, stock)
+
+
+def gguf_with_config(case, folder, model_type=None, **text_values):
+    """Its config.json has a `marker`, and is a multimodal one if that has a `model_type`."""
+    stock = families.stock(case)
+    values = json.loads(stock.config.to_json_string()) | {"marker": 1} | text_values
+    if model_type:
+        values = {"model_type": model_type, "dtype": "float32", "text_config": values}
+        values["tie_word_embeddings"] = stock.config.tie_word_embeddings
+    (folder / "config.json").write_text(json.dumps(values))
+    return stock, families.contents(stock).write(folder / "model.gguf")
+
+
+@pytest.mark.full(but=["mistral3-mistral"])
+@pytest.mark.parametrize(
+    ("model_type", "case"),
+    [("mistral3", "mistral"), ("lfm2_vl", "lfm2"), ("gemma4", "gemma4_text"), ("not_in_transformers", "qwen3")],
+)
+def test_a_multimodal_config_beside_a_gguf_gives_its_text_config(model_type, case, tmp_path):
+    stock, path = gguf_with_config(case, tmp_path, model_type)
+    for source in (path, tmp_path):
+        config = load_config(source)
+        assert (type(config), config.marker) == (type(stock.config), 1)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+        tiny.assert_same_logits(optimize_and_load_gguf(model), stock)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", families.CASES)
+def test_a_config_that_transformers_saved_wins_beside_its_gguf(case, tmp_path):
+    _, path = gguf_with_config(case, tmp_path)
+    assert load_config(path).marker == load_config(tmp_path).marker == 1
+
+
+@pytest.mark.full
+def test_a_config_without_a_family_gives_way_to_a_gguf_with_one(tmp_path):
+    stock, path = gguf_with_config("gemma4_text-dense", tmp_path, "gemma4_unified")
+    file = tmp_path / "config.json"
+    file.write_text(file.read_text().replace("gemma4_text", "gemma4_unified_text"))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"max_new_tokens": 7}))
+    for source in (path, tmp_path):
+        model, _ = load(source)
+        tiny.assert_same_logits(model, stock)
+        assert model.generation_config.max_new_tokens == 7
 
 
 def test_our_head_takes_what_a_stock_one_does(tmp_path):

@@ -8,9 +8,10 @@ import torch
 from ktransformers import KTransformersError, load, load_config
 from ktransformers.engine.scheduler import Scheduler
 from tests.families.test_families import loaded
-from tests.families.test_makers_checkpoints import Folder
+from tests.families.test_makers_checkpoints import Folder, check_unrounded
 from tests.support import families, tiny
 from tests.support.family_cases import step3p5
+from tests.support.quantizers import Nvfp4
 
 _TRANSFORMERS_OWN = ["rope_parameters", "per_layer_config", "num_sliding_attention_heads", "mlp_layer_types"]
 _TRANSFORMERS_OWN += ["n_routed_experts", "num_experts_per_tok", "num_key_value_heads", "query_pre_attn_scalar"]
@@ -30,6 +31,26 @@ def test_the_published_checkpoint(version, tmp_path):
     model = load(tmp_path, threads=1)[0]
     tiny.assert_same_logits(model, folder.stock)
     assert model.model.forward.native_layers == [0, 1, 2]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("version", ["3.5", "3.7"])
+def test_compressed_tensors_has_a_linear_layer_for_each_expert(version, tmp_path):
+    folder, writer = Folder(tiny.stock(families.config("step3p5")), tmp_path), Nvfp4("compressed-tensors")
+    folder.tensors = {name: each for name, each in step3p5.makers_tensors(folder.stock).items() if each.ndim < 3}
+    for layer in (1, 2):
+        experts = folder.stock.model.layers[layer].mlp.experts
+        gate, up = experts.gate_up_proj.data.chunk(2, dim=1)
+        for projection, matrices in {"gate": gate, "up": up, "down": experts.down_proj.data}.items():
+            for expert, matrix in enumerate(matrices):
+                parts, values = writer(matrix.clone())
+                matrix.copy_(values)
+                module = f"model.layers.{layer}.moe.experts.{expert}.{projection}_proj"
+                folder.tensors |= {f"{module}.{name}": part for name, part in parts.items()}
+    if version == "3.7":
+        folder.config = {"model_type": "step3p7", "text_config": folder.config, "vision_config": {}}
+    folder.config["quantization_config"] = writer.config
+    check_unrounded(folder)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from ktransformers.weights.packed import pack_by_rows, packed_bytes
 from ktransformers.weights.quantized import join_parts
 from ktransformers.weights.sources import open_weights
 from tests.families.test_llama_cpp_converter import AS_RELEASED, MAKERS_KEYS
-from tests.support import blocks, families, llama_cpp, tiny
+from tests.support import blocks, families, llama4, llama_cpp, tiny
 from tests.support.gguf_writer import Contents
 from tests.support.quantizers import Nvfp4, quantized, set_quantization
 from tests.weights.test_quantized_layers import CONFIGS, fixture_layer, read, without  # noqa: F401
@@ -207,6 +207,28 @@ def test_modelopts_mixed_precision_with_scales_for_the_kv_cache(in_config, moe, 
     set_quantization(saved.folder, TensorFp8.config if in_config else None)
     settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "MIXED_PRECISION"}}
     (saved.folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    check_model(saved)
+
+
+def fused_nvfp4(weights):
+    experts, values = zip(*(MODELOPT(matrix.contiguous()) for matrix in weights.mT), strict=True)
+    parts = {name: torch.stack([each[name] for each in experts]) for name in experts[0]}
+    return {name: part.mT if part.ndim == 3 else part for name, part in parts.items()}, torch.stack(values).mT
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("algorithm", "quantize"), [("NVFP4", fused_nvfp4), ("FP8", TensorFp8())], ids=["4", "8"])
+def test_llama_4_from_modelopt(algorithm, quantize, tmp_path, capsys):
+    """Its experts stay fused and transposed, and in FP8 they share one scale."""
+    saved, path = llama4.saved(tmp_path), tmp_path / "model.safetensors"
+    stored = load_file(path)
+    for name in [name for name in stored if stored[name].ndim == 3]:
+        parts, values = quantize(stored[name])
+        saved.stock.get_parameter(name).data.copy_(values)
+        stored |= {name if key == "weight" else f"{name}_{key}": part.contiguous() for key, part in parts.items()}
+    save_file(stored, path)
+    set_quantization(tmp_path, {"quant_method": "modelopt", "quant_algo": algorithm})
+    assert {kind.partition("_")[0] for kind in expert_types(planned(capsys, tmp_path))} == {algorithm}
     check_model(saved)
 
 

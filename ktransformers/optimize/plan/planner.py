@@ -13,6 +13,7 @@ from ktransformers.errors import KTransformersError, OptionError, format_bytes, 
 from ktransformers.kernels import devices
 from ktransformers.kernels.cpu import native, select_cpu
 from ktransformers.kernels.devices import CPU
+from ktransformers.loading.conversion_mapping import published_keys
 from ktransformers.loading.matching import match_gpu_experts, match_tensors
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.device_choice import DeviceChoice
@@ -80,6 +81,8 @@ class Plan:
 def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | InMemoryModel, options: Options) -> Plan:
     """Changes neither the model nor the options, and reads no weight."""
     checkpoint, gpu_source = _open_checkpoints(model, weights, options)
+    keys = [key for key, _ in model.named_modules() if key]
+    rule_file = rule_file.with_published_keys(keys, lambda: published_keys(model, checkpoint.stored))
     choice = DeviceChoice(model, rule_file, checkpoint, options)
     placements = dict(choice.placements)
 

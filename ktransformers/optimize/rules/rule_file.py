@@ -5,7 +5,7 @@ import re
 import reprlib
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
@@ -45,6 +45,10 @@ class NamePattern:
             self._compiled = regex.compile(text, cache_pattern=False)
         except (re.error, regex.error, OverflowError, RecursionError, ValueError) as error:
             raise KTransformersError(f"{text!r} is not a valid regular expression: {error}.") from error
+
+    def is_for_another_class(self, keys: Collection[str]) -> bool:
+        """Whether it seems written for a multimodal class, and not for the text model that has these keys."""
+        return "language_model" in self._text or not any(map(self.is_in, keys))
 
     def is_in(self, name: str) -> bool:
         # The timeout counts the time of the process's other threads too, so it may come early.
@@ -100,11 +104,12 @@ class Rule:
     transfer_map: dict[int, str]  # the device from each of these layers on
     recursive: bool
     translations: tuple[Translation, ...]  # that led from what is written to this
+    published_keys: Mapping[str, str] = field(default_factory=dict)  # that `name` is searched in, by the model's keys
 
     def matches(self, key: str, module: nn.Module) -> bool:
         layer = layer_index(key)
         return (
-            (self.name is None or self.name.is_in(key))
+            (self.name is None or self.name.is_in(self.published_keys.get(key, key)))
             and (self.layers is None or (layer is not None and any(layer in span for span in self.layers)))
             and (self.module_class is None or isinstance(module, self.module_class))
         )
@@ -124,6 +129,18 @@ class RuleFile:
         if rule and fallback and not rule.operator:
             return replace(rule, operator=fallback.operator, translations=fallback.translations)
         return rule or fallback
+
+    def with_published_keys(self, keys: Collection[str], find_keys: Callable[[], Mapping[str, str]]) -> "RuleFile":
+        """Lets rules for a multimodal class find the modules of its text model, which has these `keys`.
+
+        Each rule sees only one of a module's two keys, or one that excludes a module would match it by the other.
+        """
+        if self.path.parent == SHIPPED:
+            return self
+        foreign = {rule for rule in self.rules if rule.name and rule.name.is_for_another_class(keys)}
+        published = find_keys() if foreign else {}
+        rules = [replace(rule, published_keys=published) if rule in foreign else rule for rule in self.rules]
+        return replace(self, rules=rules)
 
 
 def load_rules(source: Source | None, translate: Translator | None = None) -> RuleFile:

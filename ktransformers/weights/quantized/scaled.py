@@ -30,6 +30,8 @@ class ScaledRows(GroupedTensor):
         self._block_rows, group_columns = _block_size(shape, scales, block)
         super().__init__(codes, element, shape, group_columns, scales, has_zero_points, group_index)
         self._grid = -(-shape[-2] // self._block_rows), -(-shape[-1] // group_columns)
+        # ModelOpt's fused experts share one scale.
+        self._grid_count = 1 if scales.rows * scales.columns == 1 else math.prod(shape[:-2])
 
     def _read_codes(self, start: int, stop: int) -> Rows:
         return self._codes.read_as_rows(self.rows, start, stop)
@@ -40,8 +42,8 @@ class ScaledRows(GroupedTensor):
     def _by_row(self, grid: FileTensor, start: int, stop: int) -> Rows:
         """For each row of weights, its row of the grid."""
         matrices, rows = np.divmod(np.arange(start, stop), self.shape[-2])
-        wanted = matrices * self._grid[0] + rows // self._block_rows
-        grid_rows = self.rows // self.shape[-2] * self._grid[0]
+        wanted = matrices % self._grid_count * self._grid[0] + rows // self._block_rows
+        grid_rows = self._grid_count * self._grid[0]
         return grid.read_as_rows(grid_rows, int(wanted[0]), int(wanted[-1]) + 1)[wanted - wanted[0]]
 
 
@@ -67,7 +69,8 @@ class _Fp8Columns(GroupedTensor):
 
     def _read_scales(self, start: int, stop: int) -> Rows:
         matrices, rows = np.divmod(np.arange(start, stop), self.shape[-2])
-        stored = self._scales.read_as_rows(math.prod(self.shape[:-2]), int(matrices[0]), int(matrices[-1]) + 1)
+        matrices %= self._source._grid_count
+        stored = self._scales.read_as_rows(self._source._grid_count, int(matrices[0]), int(matrices[-1]) + 1)
         grids = stored.reshape(len(stored), *self._source._grid, -1)  # the last axis is a scale's bytes
         return grids[matrices - matrices[0], :, rows // self._source._group_columns].reshape(len(rows), -1)
 
@@ -116,7 +119,7 @@ def _take_scales(codes: FileTensor, parts: TensorParts) -> FileTensor:
 
 def _scales_name(codes: FileTensor, parts: TensorParts) -> str | None:
     """Despite its name, `scale_inv` multiplies too."""
-    names = [f"{codes.name}_scale_inv", f"{codes.name}_scale"]
+    names = [f"{codes.name}_scale_inv", f"{codes.name}_scale", f"{codes.name}_weight_scale"]
     if codes.name.endswith(".weight"):
         names += [codes.name.removesuffix("weight") + name for name in ("scale", "qscale_weight")]
     return next((name for name in names if name in parts.tensors), None)
@@ -125,7 +128,7 @@ def _scales_name(codes: FileTensor, parts: TensorParts) -> str | None:
 def _block_size(shape: tuple[int, ...], scales: FileTensor, declared: Sequence[int] | None) -> tuple[int, int]:
     *leading, rows, columns = shape
     count = scales.rows * scales.columns / math.prod(leading)  # for each matrix
-    if count == 1:
+    if count == 1 or scales.rows * scales.columns == 1:
         return rows, columns
     if count == rows and scales.shape in ((*leading, rows), (*leading, rows, 1)):
         return 1, columns
