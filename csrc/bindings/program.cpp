@@ -41,7 +41,7 @@ States states_of(Array<float>& array) {
 
 // Its new tokens, its cached ones, its padding, its block tables, its state slot and its past slots.
 using SequenceArgument =
-    std::tuple<int32_t, int32_t, int32_t, std::vector<std::vector<int32_t>>, int32_t, std::vector<int32_t>>;
+    std::tuple<int32_t, int32_t, int32_t, std::vector<std::vector<int32_t>>, int32_t, std::map<int64_t, int64_t>>;
 // Its array, its group and its origin.
 using CacheArgument = std::tuple<py::array, int64_t, int64_t>;
 
@@ -53,8 +53,7 @@ Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>
   int64_t tokens = 0;
   for (const auto& [count, cached, padding, block_tables, state_slot, past_slots] : sequence_arguments) {
     check(count > 0 && cached >= 0 && padding >= 0, "a sequence's counts do not fit");
-    const int64_t first_past = int64_t{cached} + count - std::ssize(past_slots);
-    sequences.push_back({{tokens, tokens + count}, cached, padding, block_tables, state_slot, past_slots, first_past});
+    sequences.push_back({{tokens, tokens + count}, cached, padding, block_tables, state_slot, &past_slots});
     tokens += count;
   }
   std::vector<KVCache> caches;

@@ -1,6 +1,7 @@
 // A batch of sequences of any lengths, its activations, and the caches and states that it goes on from.
 #pragma once
 
+#include <map>
 #include <span>
 #include <vector>
 
@@ -26,8 +27,7 @@ struct Sequence {
   int64_t padding;                                     // tokens before this one are never attended to
   std::span<const std::vector<int32_t>> block_tables;  // one for each group of caches
   int64_t state_slot;
-  std::span<const int32_t> past_slots;  // they get the states from before the tokens from `first_past` on
-  int64_t first_past;
+  const std::map<int64_t, int64_t>* past_slots;  // by token: the slot that gets the state from before it
 
   int64_t token(int64_t row) const { return cached + row - rows.begin; }
   int64_t end() const { return token(rows.end); }

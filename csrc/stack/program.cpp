@@ -429,9 +429,11 @@ void Program::check_states(const ForwardBatch& batch) const {
   if (state_sizes_.empty()) return;
   std::vector<int64_t> slots;
   for (const Sequence& sequence : batch.sequences) {
-    check(sequence.first_past >= sequence.cached, "a sequence has more past slots than new tokens");
     slots.push_back(sequence.state_slot);
-    slots.insert(slots.end(), sequence.past_slots.begin(), sequence.past_slots.end());
+    for (const auto& [token, slot] : *sequence.past_slots) {
+      check(token >= sequence.cached && token < sequence.end(), "a past slot is not for one of the new tokens");
+      slots.push_back(slot);
+    }
   }
   std::ranges::sort(slots);
   check(std::ranges::adjacent_find(slots) == slots.end(), "a state slot is used twice");

@@ -16,12 +16,13 @@ void for_each_run(const Sequence& sequence, const States& states, StatePart part
   float* state = states.slot(sequence.state_slot) + part.first;
   for (int64_t row = sequence.rows.begin; row < sequence.rows.end;) {
     const int64_t token = sequence.token(row);
-    if (token >= sequence.first_past) {
-      float* past = states.slot(sequence.past_slots[token - sequence.first_past]) + part.first;
+    auto next = sequence.past_slots->lower_bound(token);
+    if (next != sequence.past_slots->end() && next->first == token) {
+      float* past = states.slot(next++->second) + part.first;
       for (int64_t i = 0; i < part.count; ++i) std::copy_n(state + i * part.stride, part.width, past + i * part.stride);
     }
     const bool is_padding = token < sequence.padding;
-    const int64_t stop = is_padding ? token + 1 : std::max(token + 1, sequence.first_past);
+    const int64_t stop = is_padding ? token + 1 : next != sequence.past_slots->end() ? next->first : sequence.end();
     const Range rows{row, std::min(sequence.rows.end, row + stop - token)};
     if (!is_padding) advance(rows, state);
     row = rows.end;

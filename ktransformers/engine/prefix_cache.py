@@ -54,6 +54,10 @@ class Prefix:
     def blocks(self) -> list[int]:
         return self.cache.full_table.blocks
 
+    def checkpoints_before(self, length: int) -> list[int]:
+        """Those that it passes on its way to that length."""
+        return sorted({place for place in self.checkpoints if len(self.tokens) < place < length})
+
 
 class PrefixCache:
     def __init__(self, manager: KVCacheManager, probe: Probe, snapshot_bytes: int) -> None:
@@ -107,7 +111,15 @@ class PrefixCache:
         """Lets later sequences resume from where it is now."""
         if not self._manager.needs_snapshots or not prefix.tokens or len(prefix.tokens) in prefix.snapshots:
             return
-        prefix.snapshots[len(prefix.tokens)] = self._manager.snapshot(prefix.cache)
+        self._add_snapshot(prefix, len(prefix.tokens), self._manager.snapshot(prefix.cache))
+
+    def snapshot_past(self, prefix: Prefix) -> None:
+        """Lets them resume from the checkpoints whose states its last step has kept."""
+        for length, snapshot in self._manager.take_past(prefix.cache).items():
+            self._add_snapshot(prefix, length, snapshot)
+
+    def _add_snapshot(self, prefix: Prefix, length: int, snapshot: Snapshot) -> None:
+        prefix.snapshots[length] = snapshot
         # Of the output's, a next turn needs the last, or the one before if a stop string was cut off.
         in_output = [place for place in prefix.snapshots if place > prefix.owner.prompt_length]
         for place in [place for place in in_output if place == whole_blocks(place)][:-2]:

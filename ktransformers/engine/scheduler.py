@@ -159,7 +159,10 @@ class Scheduler:
             return scheduled
         if self._is_prefilled_whole(prefilling[0]):
             return scheduled | {prefilling[0]: prefilling[0].prefill_length}
-        most = {seq: self._max_chunk(seq) for seq in prefilling if not self._is_prefilled_whole(seq)}
+        # A step of its own up to each checkpoint would read the experts again. Spare slots take the states on the way.
+        checkpoints = sum(len(seq.prefix.checkpoints_before(len(seq.tokens))) for seq in prefilling)
+        stops = self._kv_cache.needs_snapshots and checkpoints > self._kv_cache.spare_slots
+        most = {seq: self._max_chunk(seq, stops) for seq in prefilling if not self._is_prefilled_whole(seq)}
 
         # The shortest go first, so that a long prompt holds nobody up. But the oldest is sure of half.
         room = -(-self.limits.chunk_tokens // (_BUSY_SHARE if scheduled else 1))
@@ -171,12 +174,12 @@ class Scheduler:
     def _is_prefilled_whole(self, seq: Sequence) -> bool:
         return not seq.prefix.tokens and not self._is_chunked(seq)
 
-    def _max_chunk(self, seq: Sequence) -> int:
+    def _max_chunk(self, seq: Sequence, stops_at_checkpoints: bool) -> int:
         """The most tokens of its next pass."""
         start = seq.num_computed
         if start >= self._probe.longest_chunked:  # a preempted output is computed again as it was decoded
             return 1
-        cuts = seq.prefix.checkpoints if self._kv_cache.needs_snapshots else ()
+        cuts = seq.prefix.checkpoints if stops_at_checkpoints else ()
         ends = [len(seq.tokens), self._probe.longest_chunked, start + self.limits.chunk_after(start), *cuts]
         return int(min(end for end in ends if end > start)) - start
 
@@ -200,7 +203,9 @@ class Scheduler:
         entries, ids = [], array("q")
         for seq, count in scheduled.items():
             self._cache.slide_windows(seq.prefix, count)
-            entries.append(BatchEntry(seq.prefix.cache, seq.num_computed, count, outputs=[count - 1]))
+            entries.append(entry := BatchEntry(seq.prefix.cache, seq.num_computed, count, outputs=[count - 1]))
+            if count > 1 and self._kv_cache.spare_slots and self._is_chunked(seq):
+                entry.past_slots = self._kv_cache.keep_past(entry.cache, seq.prefix.checkpoints_before(entry.length))
             ids += seq.tokens[seq.num_computed : seq.num_computed + count]
         try:
             logits = self._runner.execute(ForwardBatch(entries, torch.frombuffer(ids, dtype=torch.int64))).cpu()
@@ -209,6 +214,8 @@ class Scheduler:
             return self._recover(scheduled, error)
         for seq, entry, scores in zip(scheduled, entries, logits, strict=True):
             seq.prefix.tokens += seq.tokens[entry.num_cached : entry.length]
+            if entry.past_slots:
+                self._cache.snapshot_past(seq.prefix)
             if not seq.num_uncomputed:
                 try:
                     seq.receive(scores)

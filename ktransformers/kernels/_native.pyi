@@ -185,7 +185,7 @@ class Program:
         hidden: _Floats,
         cos: _Floats,
         sin: _Floats,
-        sequences: list[tuple[int, int, int, list[list[int]], int, Sequence[int]]],
+        sequences: list[tuple[int, int, int, list[list[int]], int, dict[int, int]]],
         caches: list[tuple[NDArray[Any], int, int]],
         states: list[_Floats],
         output_rows: list[int] | None,

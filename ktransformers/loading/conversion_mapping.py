@@ -1,7 +1,6 @@
 """From a safetensors checkpoint's names and layouts to the model's, by transformers' own conversion rules."""
 
 import copy
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
@@ -29,7 +28,6 @@ from ktransformers.weights.types import type_of
 
 TEXT_PREFIX = "language_model."  # of the text model in a multimodal checkpoint
 
-_ONE_EXPERT = re.compile(r"(?P<module>.*\.experts)\.\d+\.(?P<projection>gate|up|down)_proj\.weight")
 
 _Inputs = dict[str, list[LazyTensor]]  # a converter's, by source pattern
 
@@ -110,7 +108,7 @@ def _text_prefixes(whole: PreTrainedModel, model: PreTrainedModel) -> dict[str, 
 def convert_names(stored: Mapping[str, LazyTensor], mapping: KeyMapping) -> tuple[dict[str, LazyTensor], list[str]]:
     """The tensors under the names of the model's state dict, and the stored names that have no place in it."""
     by_pattern = {pattern: converter for converter in mapping.converters for pattern in converter.source_patterns}
-    model, state, stored = mapping.model, mapping.state, _with_fused_experts(stored, mapping)
+    model, state = mapping.model, mapping.state
 
     tensors: dict[str, LazyTensor] = {}
     unused = []
@@ -151,26 +149,6 @@ def convert_names(stored: Mapping[str, LazyTensor], mapping: KeyMapping) -> tupl
             tensors |= {mapping.in_model(name): result for name, result in results.items()}
     _warn_of_mixed_types([parts for inputs in collected.values() for parts in inputs.values()])
     return tensors, unused
-
-
-def _with_fused_experts(stored: Mapping[str, LazyTensor], mapping: KeyMapping) -> dict[str, LazyTensor]:
-    """Quantizers write a tensor for each expert even where transformers reads only fused ones, as for Gemma 4."""
-    tensors = dict(stored)
-    modules: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for name in stored:
-        if match := _ONE_EXPERT.fullmatch(name):
-            modules[match["module"]][match["projection"]].append(name)
-    for module, names in modules.items():
-        if len(names) < 3 or mapping.rename(names["down"][0])[0] in mapping.state:
-            continue
-        if mapping.rename(f"{module}.down_proj")[0] in mapping.state:
-            gate, up, down = (
-                views.stack([tensors.pop(name) for name in sorted(names[projection], key=dot_natural_key)])
-                for projection in ("gate", "up", "down")
-            )
-            tensors[f"{module}.gate_up_proj.weight"] = views.Joined([gate, up], dim=1)
-            tensors[f"{module}.down_proj.weight"] = down
-    return tensors
 
 
 def _meta_copy(model: PreTrainedModel) -> PreTrainedModel:

@@ -167,7 +167,7 @@ class CpuProgram(Program, Executor):
         return spec.window
 
 
-def _slots(entry: BatchEntry) -> tuple[int, Sequence[int]]:
+def _slots(entry: BatchEntry) -> tuple[int, dict[int, int]]:
     """A sequence has no slot if no layer has a state."""
     return (-1 if entry.cache.state_slot is None else entry.cache.state_slot), entry.past_slots
 

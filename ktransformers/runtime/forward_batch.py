@@ -1,7 +1,7 @@
 """One step of the model, whether `generate` or the scheduler asks for it, and on whichever device it runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 
 import numpy as np
@@ -19,7 +19,7 @@ class BatchEntry:
     num_new: int
     outputs: Sequence[int] | None = None  # which of the new tokens, from 0 and ascending, need an output; None for all
     padding: int = 0  # tokens before this one are never attended to
-    past_slots: Sequence[int] = ()  # these get the states from before each of as many last tokens, for a rollback
+    past_slots: dict[int, int] = field(default_factory=dict)  # by new token: the slot for the states from before it
 
     @property
     def length(self) -> int:

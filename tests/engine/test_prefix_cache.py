@@ -73,6 +73,21 @@ def test_requests_with_one_prompt_read_it_once(kind, models):
     assert min(answer.result.cached_tokens for answer in answers[1:]) > 300 - 64
 
 
+@pytest.mark.parametrize(("slots", "steps"), [(3, [130]), (2, [64, 66]), (1, [64, 64, 2])])
+def test_spare_slots_take_a_prompts_snapshots_within_one_step(slots, steps, models, monkeypatch):
+    model, stock = models("recurrent")
+    scheduler, sizes = Scheduler(model, max_running=slots), []
+    execute = scheduler._runner.execute
+    monkeypatch.setattr(
+        scheduler._runner, "execute", lambda batch: sizes.append(len(batch.input_ids)) or execute(batch)
+    )
+    first = ask(scheduler, prompt(130), 1)
+    assert sizes == steps
+    later = [ask(scheduler, first.prompt[:shared] + prompt(9, shared)) for shared in (129, 100)]
+    assert [answer.result.cached_tokens for answer in later] == [128, 64]
+    assert_as_stock(stock, first, *later)
+
+
 def test_a_snapshot_is_taken_where_prompts_have_parted(models):
     model, stock = models("recurrent")
     scheduler = Scheduler(model)

@@ -21,9 +21,9 @@ from tests.gpu.test_steps import assert_shuffled, part_of_wider
 SLOTS = 9
 # The sequences of a step, and the spare rows of its graph.
 BATCHES = {
-    "prefill": ([SequenceSlots(6, 4, [7, 0]), SequenceSlots(1, 1), SequenceSlots(2, 3, [8, 5])], 0),
-    "decode": ([SequenceSlots(1, 2, [6]), SequenceSlots(1, 0)], 2),
-    "long": ([SequenceSlots(3, 0), SequenceSlots(131, 5, [1])], 0),
+    "prefill": ([SequenceSlots(6, 4, {2: 7, 5: 0}), SequenceSlots(1, 1), SequenceSlots(2, 3, {0: 8, 1: 5})], 0),
+    "decode": ([SequenceSlots(1, 2, {0: 6}), SequenceSlots(1, 0)], 2),
+    "long": ([SequenceSlots(3, 0), SequenceSlots(131, 5, {64: 1})], 0),
 }
 
 
@@ -52,8 +52,8 @@ class Step:
         results, expected = [], self.before.clone()
         for each, stop in zip(self.sequences, accumulate(each.tokens for each in self.sequences), strict=True):
             start, state = stop - each.tokens, self.before[each.slot][None]
-            for end, slot in enumerate(each.past_slots, stop - len(each.past_slots)):
-                expected[slot] = (stock(slice(start, end), state.clone())[1] if end > start else state)[0]
+            for token, slot in each.past_slots.items():
+                expected[slot] = (stock(slice(start, start + token), state.clone())[1] if token else state)[0]
             result, (expected[each.slot],) = stock(slice(start, stop), state.clone())
             results.append(result[0])
         results += [results[-1][-1:]] * self.spare
@@ -180,7 +180,7 @@ def test_the_simulation_sees_a_state_that_has_been_freed(gpu):
 
 def test_what_would_be_a_stray_address_is_refused(gpu):
     states, table = torch.zeros(2, 4, 8, device=gpu.device), StateTable(gpu, 1, 1, 1)
-    for sequence in (SequenceSlots(1, 2), SequenceSlots(1, 0, [-1])):
+    for sequence in (SequenceSlots(1, 2), SequenceSlots(1, 0, {0: -1})):
         with pytest.raises(ValueError, match="with 2 slots"):
             table.fill([states], [sequence])
     for view in (states[..., :4], states.flatten()[1:33].view(1, 4, 8)):

@@ -135,14 +135,14 @@ def test_past_slots_get_the_states_before_the_last_tokens(saved, cached, new, pa
         table.allocate(padding, cached + new)
     if cached:
         steps.runner.execute(ForwardBatch([BatchEntry(sequence, 0, cached)], ids[0, :cached]))
-    past_slots = pool.free[:new]
+    past_slots = dict(enumerate(pool.free[:new], cached))
     for state in pool.states.values():
-        for slot in past_slots:
+        for slot in past_slots.values():
             state[slot].fill_(torch.nan)
     entry = BatchEntry(sequence, cached, new, padding=padding, past_slots=past_slots)
     steps.runner.execute(ForwardBatch([entry], ids[0, cached:]))
 
-    for length, slot in enumerate([*past_slots, sequence.state_slot], cached + new - len(past_slots)):
+    for length, slot in (past_slots | {cached + new: sequence.state_slot}).items():
         states = [state[None].float() for state in pool.save(slot).values()]
         if length > padding:
             assert_states_close(states, after(saved(QWEN).stock, ids[:, padding:length], length)[1])

@@ -34,7 +34,7 @@ class Case:
 
     def run(self, cpu, states, pieces, chunk=2048):
         """A piece is a sequence's rows and slot, and perhaps its padding and past slots."""
-        pieces = [(*piece, *(0, ())[len(piece) - 2 :]) for piece in pieces]
+        pieces = [(*piece, *(0, {})[len(piece) - 2 :]) for piece in pieces]
         hidden = torch.cat([rows for rows, *_ in pieces]).numpy()
         sequences = [(len(rows), 0, padding, [], slot, past) for rows, slot, padding, past in pieces]
         out = self.program.run(cpu, hidden, *[hidden[:, :0]] * 2, sequences, [], [states.numpy()], None, chunk)
@@ -147,15 +147,15 @@ def test_chunks_and_threads_change_no_bit(case, isa):
 
 
 @pytest.mark.parametrize(("threads", "chunk"), [(1, 2048), (9, 2048), (2, 2)])
-def test_past_slots_get_the_states_from_before_the_last_tokens(case, threads, chunk):
+def test_past_slots_get_the_states_from_before_their_tokens(case, threads, chunk):
     (_, long, short, _), before = case.random_inputs()
-    cpu, pasts = native.Cpu(blocks.ISAS[0], threads), [(7, 2, 9), (11, 4)]
+    cpu, pasts = native.Cpu(blocks.ISAS[0], threads), [{3: 7, 68: 2, 69: 9}, {0: 11, 1: 4}]
     case.run(cpu, states := before.clone(), [(long, 0, 0, pasts[0]), (short, 1, 0, pasts[1])], chunk)
     for rows, slot, past in zip((long, short), (0, 1), pasts, strict=True):
-        for undone, kept in enumerate((slot, *reversed(past))):
+        for length, kept in (past | {len(rows): slot}).items():
             expected = before.clone()
-            if undone < len(rows):
-                case.run(cpu, expected, [(rows[: len(rows) - undone], slot)])
+            if length:
+                case.run(cpu, expected, [(rows[:length], slot)])
             assert torch.equal(states[kept], expected[slot])
 
 
@@ -171,12 +171,12 @@ def test_padding_leaves_the_state_alone(case):
 @pytest.mark.parametrize(
     ("sequences", "words"),
     [
-        ([(12, 0, ())], "slot 12 is outside"),
-        ([(-1, 0, ())], "slot -1 is outside"),
-        ([(0, 0, [12])], "slot 12 is outside"),
-        ([(1, 0, ()), (1, 0, ())], "used twice"),
-        ([(1, 0, [1])], "used twice"),
-        ([(0, 0, [1, 2, 3])], "more past slots"),
+        ([(12, 0, {})], "slot 12 is outside"),
+        ([(-1, 0, {})], "slot -1 is outside"),
+        ([(0, 0, {0: 12})], "slot 12 is outside"),
+        ([(1, 0, {}), (1, 0, {})], "used twice"),
+        ([(1, 0, {1: 1})], "used twice"),
+        ([(0, 0, {2: 1})], "not for one of the new tokens"),
     ],
 )
 def test_slots_that_do_not_fit_are_refused_before_any_is_written(case, sequences, words):
@@ -200,7 +200,7 @@ def test_the_gated_norm(isa, is_sigmoid, norm_before_gate):
     program.gated_norm(values.heads(20), gate.heads(40), weight.numpy(), 0.5, is_sigmoid, norm_before_gate)
     program.keep_output_rows(None)
     x = rows.numpy()
-    out = program.run(native.Cpu(isa, 1), x, x, x, [(5, 0, 0, [], 0, [])], [], [], None, 8)
+    out = program.run(native.Cpu(isa, 1), x, x, x, [(5, 0, 0, [], 0, {})], [], [], None, 8)
 
     inputs, logits = rows.double().view(5, 2, 6, 20).unbind(1)
     factors = logits.sigmoid() if is_sigmoid else functional.silu(logits)

@@ -125,22 +125,22 @@ def test_time_step_min_is_no_floor_of_mambas_time_steps(fuse, tmp_path):
 def test_the_engines_sequences_are_rolled_back_without_a_replay(models):
     model, stock = models
     runner = ModelRunner.for_engine(model, family_of(model.base_model))
-    manager = KVCacheManager(runner.cache_specs(), Capacity(128, sequences=2, past_states=3), StockLayers(), {})
+    manager = KVCacheManager(runner.cache_specs(), Capacity(128, sequences=8), StockLayers(), {})
     ids, wrong, sequences = tiny.ids(30, batch=2), tiny.ids(3)[0], [manager.new_sequence() for _ in range(2)]
     expected = tiny.logits(stock, ids)
-    for start, stop, undone in [(0, 20, (3, 0)), (20, 23, (0, 1)), (23, 30, (2, 3))]:
+    for start, stop, undone in [(0, 20, (3, 1)), (20, 23, (1, 2)), (23, 30, (2, 3))]:
         rows = [torch.cat([row[start:stop], wrong[:count]]) for row, count in zip(ids, undone, strict=True)]
         entries = []
         for sequence, row in zip(sequences, rows, strict=True):
             manager.allocate(sequence, start, start + len(row))
-            past = manager.keep_past(sequence, 3)
+            past = manager.keep_past(sequence, range(start + len(row) - 3, start + len(row)))
             entries.append(BatchEntry(sequence, start, len(row), range(stop - start), past_slots=past))
         with torch.inference_mode():
             assert_close(runner.execute(ForwardBatch(entries, torch.cat(rows))), expected[:, start:stop].flatten(0, 1))
-        with pytest.raises(ValueError, match="cannot go back 4 tokens, since 3 were kept"):
-            manager.roll_back(sequences[0], 4)
-        for sequence, count in zip(sequences, undone, strict=True):
-            manager.roll_back(sequence, count)
+        with pytest.raises(ValueError, match=f"cannot go back to {start} tokens, as it was kept only at"):
+            manager.roll_back(sequences[0], start)
+        for sequence in sequences:
+            manager.roll_back(sequence, stop)
     assert len(manager.state_pool.free) == 6
 
 

@@ -85,8 +85,10 @@ def _convolve(
         tap = tl.arange(0, PADDED_SIZE)[:, None]
         is_tap = exists & (tap < SIZE)
         for token in range(first_past, stop):
-            past = slot_start(state, tl.load(state.past_slots + token), TYPE, SIZE) + channel * SIZE
-            tl.store(past + tap, _inputs(part, column, own, start, token - SIZE + tap, is_tap, SIZE), is_tap)
+            past = tl.load(state.past_slots + token)
+            if past >= 0:
+                before = _inputs(part, column, own, start, token - SIZE + tap, is_tap, SIZE)
+                tl.store(slot_start(state, past, TYPE, SIZE) + channel * SIZE + tap, before, is_tap)
         last_inputs = _inputs(part, column, own, start, stop - SIZE + tap, is_tap, SIZE)
 
         for tile in range(tl.cdiv(spare_stop - start, TOKENS)):

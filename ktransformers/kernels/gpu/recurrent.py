@@ -111,8 +111,8 @@ def _delta_rule_kernel(
         query, key, value, dt, beta = ahead
         ahead = _load_token(inputs, tl.minimum(token + 1, stop - 1), columns, masks)
         if token >= first_past:
-            past = slot_start(state, tl.load(state.past_slots + token), tl.float32, out.WIDTH)
-            tl.store(past + offsets, tile, is_inside)
+            past = tl.load(state.past_slots + token)
+            tl.store(slot_start(state, past, tl.float32, out.WIDTH) + offsets, tile, is_inside & (past >= 0))
         decay, key = tl.exp(rate * _softplus(dt.to(tl.float32) + bias)), _unit(key)[:, None]
         tile *= decay[:, None] if DECAYS_ROWS else decay
         tile += key * (tl.sigmoid(beta.to(tl.float32)) * (value.to(tl.float32) - tl.sum(key * tile, 0)))[None, :]
@@ -158,8 +158,8 @@ def _selective_scan_kernel(
         x, B, C, dt = ahead
         ahead = _load_token(inputs, tl.minimum(token + 1, stop - 1), columns, masks)
         if token >= first_past:
-            past = slot_start(state, tl.load(state.past_slots + token), tl.float32, SIZE)
-            tl.store(past + offsets, tile, is_inside)
+            past = tl.load(state.past_slots + token)
+            tl.store(slot_start(state, past, tl.float32, SIZE) + offsets, tile, is_inside & (past >= 0))
         step = _softplus(dt.to(tl.float32) + bias)
         step = tl.where(step < least_dt, least_dt, tl.where(step > most_dt, most_dt, step))  # lets a NaN through
         tile = tile * tl.exp(rate * step) + (step * x.to(tl.float32))[:, None] * B.to(tl.float32)[None, :]

@@ -5,7 +5,7 @@ and every stock cache, and no state is copied.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ class SequenceSlots(NamedTuple):
 
     tokens: int
     slot: int
-    past_slots: Sequence[int] = ()  # for the state before each of the last tokens
+    past_slots: Mapping[int, int] = {}  # by token, from 0: the slot for the state from before it
 
 
 class State(NamedTuple):
@@ -28,7 +28,7 @@ class State(NamedTuple):
 
     location: torch.Tensor  # its address, and the bytes from one slot to the next
     spans: torch.Tensor  # [sequences, 5]: what `span_of` returns
-    past_slots: torch.Tensor  # [tokens]
+    past_slots: torch.Tensor  # [tokens], with -1 for none
 
 
 class StateTable:
@@ -48,11 +48,11 @@ class StateTable:
         past_slots: list[int] = []
         for tokens, slot, past in sequences:
             start, stop = len(past_slots), len(past_slots) + tokens
-            spans += start, stop - len(past), stop, stop, slot
-            past_slots += [0] * (tokens - len(past)) + list(past)
+            spans += start, start + min(past, default=tokens), stop, stop, slot
+            past_slots += [past.get(token, -1) for token in range(tokens)]
         spans[-2] = len(self._past_slots.on_gpu)
         if not (self._locations.holds(locations) and self._spans.holds(spans) and self._past_slots.holds(past_slots)):
-            _check(states, [slot for each in sequences for slot in (each.slot, *each.past_slots)])
+            _check(states, [slot for each in sequences for slot in (each.slot, *each.past_slots.values())])
             self._locations.set(locations)
             self._spans.set(spans)
             self._past_slots.set(past_slots)

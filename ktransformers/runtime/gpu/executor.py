@@ -173,7 +173,7 @@ class GpuExecutor(Executor):
         is_latent = any(isinstance(shape, LatentShape) for shape in self.program.shapes)
         few = max(_FEW_TOKENS, min(_FEW_LATENT_TOKENS, cached // 16) if is_latent else 0)
         for entry, _ in entries:  # padding leaves a state as it was
-            for past in _past_slots(entry, range(entry.num_cached, _unpadded(entry).start)):
+            for past in _past_slots(entry, range(entry.num_cached, _unpadded(entry).start)).values():
                 _copy_slots(zip(self._slots(entry, past), self._slots(entry), strict=True))
         for chunk in _chunks(entries, self.chunk_tokens):
             sizes = [entry.num_new for entry, _ in chunk]
@@ -222,10 +222,9 @@ def _unpadded(entry: BatchEntry) -> range:
     return range(max(entry.num_cached, entry.padding), entry.length)
 
 
-def _past_slots(entry: BatchEntry, tokens: range) -> Sequence[int]:
+def _past_slots(entry: BatchEntry, tokens: range) -> dict[int, int]:
     """Those of its past slots that get the state before one of these tokens."""
-    first = entry.length - len(entry.past_slots)
-    return entry.past_slots[max(0, tokens.start - first) : max(0, tokens.stop - first)]
+    return {token: slot for token, slot in entry.past_slots.items() if token in tokens}
 
 
 def _chunks(entries: Sequence[tuple[BatchEntry, range]], limit: int) -> Iterator[list[tuple[BatchEntry, slice]]]:

@@ -100,7 +100,7 @@ class Frame:
         """
         if self._state_table:
             states = [batch.entries[0].cache.states[key] for key in self._states]
-            sequences = [SequenceSlots(it.num_new, state_slot(it), it.past_slots) for it in batch.entries]
+            sequences = list(map(_sequence_slots, batch.entries))
             self._state_table.fill(states, sequences)
         for window, pool in self._pools.items():
             entries = [(entry, entry.cache.block_tables[pool.group]) for entry in batch.entries]
@@ -210,6 +210,11 @@ class Frame:
 def state_slot(entry: BatchEntry) -> int:
     assert entry.cache.state_slot is not None  # as the model has states
     return entry.cache.state_slot
+
+
+def _sequence_slots(entry: BatchEntry) -> SequenceSlots:
+    past = {token - entry.num_cached: slot for token, slot in entry.past_slots.items()}
+    return SequenceSlots(entry.num_new, state_slot(entry), past)
 
 
 def _gathered(cache: torch.Tensor, blocks: torch.Tensor, length: int) -> torch.Tensor:

@@ -5,7 +5,7 @@ layers that run as modules write to a stock transformers cache, of which each se
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,7 @@ class SequenceCache:
     state_slot: int | None = None
     stock: Any = None  # for the layers that run as modules
     states: Mapping[CacheId, torch.Tensor] = field(default_factory=dict)  # of all slots
-    past_slots: list[int] = field(default_factory=list)  # its states from before each of its last tokens
+    past_slots: dict[int, int] = field(default_factory=dict)  # its states at some earlier lengths, during a step
 
     @property
     def full_table(self) -> BlockTable:
@@ -78,10 +78,10 @@ class KVCacheManager:
         for group in {spec.group for spec in paged.values()} - self.pools.keys():
             self.pools[group] = gpu_pools[group].lend(capacity.num_blocks(gpu_pools[group].window))
         self.full_pool = self.pools[_FULL]
-        self.state_pool = StatePool(fixed, capacity.sequences * (1 + capacity.past_states))
+        self.state_pool = StatePool(fixed, capacity.sequences)
         self.has_windows = any(pool.window for pool in self.pools.values())
         self.needs_snapshots = bool(fixed or stock.changing)
-        self._stock, self._specs, self._most_past = stock, specs, capacity.past_states
+        self._stock, self._specs = stock, specs
 
     def reset(self) -> None:
         """Takes everything back, whatever state the sequences are in."""
@@ -113,24 +113,36 @@ class KVCacheManager:
             if not table.pool.window:
                 table.allocate(start, stop)
 
-    def keep_past(self, sequence: SequenceCache, tokens: int) -> list[int]:
-        """The `past_slots` of its next batch entry, so that as many of that one's last tokens can be rolled back."""
-        if tokens > self._most_past:
-            raise ValueError(f"the cache has room for {self._most_past} past states of a sequence, and not {tokens}")
-        if tokens and self._stock.config is not None:
-            raise ValueError("only a model whose layers are all native can be rolled back")
-        self.state_pool.free += sequence.past_slots
-        sequence.past_slots = [self.state_pool.free.pop() for _ in range(tokens if sequence.states else 0)]
+    @property
+    def spare_slots(self) -> int:
+        """For `keep_past`. Only native layers can fill them."""
+        return len(self.state_pool.free) if self._stock.config is None and self.state_pool.states else 0
+
+    def keep_past(self, sequence: SequenceCache, lengths: Sequence[int]) -> dict[int, int]:
+        """The `past_slots` of its next batch entry, to keep its states at those lengths.
+
+        After the step, `roll_back` or `take_past` gives the slots back.
+        """
+        if len(lengths) > self.spare_slots:
+            raise ValueError(f"the cache has room for {self.spare_slots} past states, and not for {len(lengths)}")
+        sequence.past_slots = {length: self.state_pool.free.pop() for length in lengths}
         return sequence.past_slots
 
-    def roll_back(self, sequence: SequenceCache, tokens: int) -> None:
-        """Ends a step for which `keep_past` was called, and undoes its last tokens, if any. Nothing is copied."""
+    def roll_back(self, sequence: SequenceCache, length: int) -> None:
+        """To one of the lengths that were kept. Nothing is copied."""
         past = sequence.past_slots
-        if sequence.state_slot is not None and tokens:
-            if not 0 < tokens <= len(past):
-                raise ValueError(f"a recurrent state cannot go back {tokens} tokens, since {len(past)} were kept")
-            sequence.state_slot, past[-tokens] = past[-tokens], sequence.state_slot
-        self.keep_past(sequence, 0)
+        if sequence.state_slot is None or length not in past:
+            raise ValueError(
+                f"a recurrent state cannot go back to {length} tokens, as it was kept only at {list(past)}"
+            )
+        sequence.state_slot, past[length] = past[length], sequence.state_slot
+        self._release_past(sequence)
+
+    def take_past(self, sequence: SequenceCache) -> dict[int, Snapshot]:
+        """The states that were kept, by length."""
+        saved = {length: self.state_pool.save(slot) for length, slot in sequence.past_slots.items()}
+        self._release_past(sequence)
+        return {length: Snapshot(each, {}, adapter.held_bytes(each)) for length, each in saved.items()}
 
     def snapshot(self, sequence: SequenceCache) -> Snapshot:
         saved = {} if sequence.state_slot is None else self.state_pool.save(sequence.state_slot)
@@ -142,10 +154,15 @@ class KVCacheManager:
         for table in sequence.block_tables.values():
             table.truncate(length)
         if sequence.state_slot is not None:
-            self.state_pool.free += [sequence.state_slot, *sequence.past_slots]
-            sequence.state_slot, sequence.past_slots = None, []
+            self._release_past(sequence)
+            self.state_pool.free.append(sequence.state_slot)
+            sequence.state_slot = None
         for index in self._stock.changing:
             sequence.stock.layers[index] = None
+
+    def _release_past(self, sequence: SequenceCache) -> None:
+        self.state_pool.free += sequence.past_slots.values()
+        sequence.past_slots = {}
 
     def _open(self, tables: dict[Group, BlockTable], length: int, snapshot: Snapshot | None) -> SequenceCache:
         config, pooled = self._stock.config, self.state_pool.states

@@ -95,7 +95,6 @@ class Capacity:
     tokens: int  # of all sequences together
     sequences: int = MAX_RUNNING  # that run at once
     step_tokens: int = GPU_STEP_TOKENS  # that one step may prefill
-    past_states: int = 0  # the tokens that each running sequence can roll back
 
     def num_blocks(self, window: int) -> int:
         """A sliding group needs each running sequence's window, the tokens of one step, and some checkpoints."""

@@ -43,7 +43,7 @@ class Slots:
 
     def __init__(self, cache: Cache | None, specs: LayerStates, sequences: int, cached: int, new: int) -> None:
         self._layers = {index: LinearAttentionLayer() if cache is None else cache.layers[index] for index in specs}
-        self._sequences, self._new = sequences, new
+        self._sequences, self._new, self._length = sequences, new, cached + new
         self._num_past = max((_states_to_keep(layer, specs[i], new) for i, layer in self._layers.items()), default=0)
         self.states: dict[CacheId, torch.Tensor] = {}
         for index, layer in self._layers.items():
@@ -51,9 +51,10 @@ class Slots:
             for number, spec in enumerate(specs[index]):
                 self.states[index, number] = self._slots_of(layer, number, spec)
 
-    def past_slots(self, sequence: int) -> range:
-        """The sequence's own slot is its row of the batch."""
-        return range(self._sequences + sequence, self._sequences * (1 + self._num_past), self._sequences)
+    def past_slots(self, sequence: int) -> dict[int, int]:
+        """For its last tokens. The sequence's own slot is its row of the batch."""
+        tokens = range(self._length - self._num_past, self._length)
+        return {token: self._sequences * number + sequence for number, token in enumerate(tokens, 1)}
 
     def commit(self) -> None:
         """Leaves the layers as their stock modules would have."""
