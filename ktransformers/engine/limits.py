@@ -14,7 +14,14 @@ from ktransformers.errors import KTransformersError, format_bytes
 from ktransformers.families.routing import active_experts, expert_count
 from ktransformers.kernels.devices import CPU
 from ktransformers.optimize.plan.planner import Plan
-from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, GPU_STEP_TOKENS, MAX_RUNNING, Capacity, blocks_for
+from ktransformers.runtime.kv_cache.spec import (
+    BLOCK_SIZE,
+    GPU_STEP_TOKENS,
+    MAX_RUNNING,
+    SPARE_SLOTS,
+    Capacity,
+    blocks_for,
+)
 from ktransformers.runtime.rope import context_limit
 
 _TOKENS_FOR_AN_EXPERT = 64  # of a chunk. With fewer, reading the weights takes longer than using them.
@@ -100,8 +107,10 @@ class Sizer:
     ) -> None:
         self._footprint, self._longest, self._waiting = footprint, context_length(model), waiting
         cost, free = footprint.cost, footprint.free[footprint.device]
-        is_planned = footprint.is_native and footprint.device != CPU  # the plan has left room for a GPU's states
-        self._running = max(1, min(running, free // (2 if is_planned else 8) // max(footprint.state_bytes, 1)))
+        slots = free // max(footprint.state_bytes, 1)
+        # A GPU's plan has left room for the states of so many, and most of the rest is its working memory.
+        planned = min(MAX_RUNNING, slots // 2) if footprint.is_native and footprint.device != CPU else 0
+        self._running = max(1, min(running, max(planned, slots // 8)))
         fitting_chunk = max(free // 4 // cost.per_token - cost.padding, _LEAST_CHUNK) if cost.per_token else math.inf
         self._chunk = int(min(chunk_size or default_chunk_size(model.config, footprint.device), fitting_chunk))
         score_bytes = min(max(_LEAST_SCORE_BYTES, footprint.weights // 16), free // 8)
@@ -193,7 +202,7 @@ class Sizer:
         if context > footprint.longest_chunked:
             one_pass = max(one_pass, cost.of_whole(context))
         # A stock cache is copied to grow, to be resumed and into a snapshot.
-        return one_pass + total * footprint.stock_bytes + self._running * footprint.state_bytes
+        return one_pass + total * footprint.stock_bytes + (self._running + SPARE_SLOTS) * footprint.state_bytes
 
 
 def _round_up(tokens: int) -> int:

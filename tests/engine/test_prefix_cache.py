@@ -73,10 +73,11 @@ def test_requests_with_one_prompt_read_it_once(kind, models):
     assert min(answer.result.cached_tokens for answer in answers[1:]) > 300 - 64
 
 
-@pytest.mark.parametrize(("slots", "steps"), [(3, [130]), (2, [64, 66]), (1, [64, 64, 2])])
-def test_spare_slots_take_a_prompts_snapshots_within_one_step(slots, steps, models, monkeypatch):
+@pytest.mark.parametrize(("taken", "steps"), [(0, [130]), (1, [64, 66]), (2, [64, 64, 2])])
+def test_spare_slots_take_a_prompts_snapshots_within_one_step(taken, steps, models, monkeypatch):
     model, stock = models("recurrent")
-    scheduler, sizes = Scheduler(model, max_running=slots), []
+    scheduler, sizes = Scheduler(model, max_running=1), []
+    del scheduler._kv_cache.state_pool.free[:taken]  # as if other prompts needed them
     execute = scheduler._runner.execute
     monkeypatch.setattr(
         scheduler._runner, "execute", lambda batch: sizes.append(len(batch.input_ids)) or execute(batch)

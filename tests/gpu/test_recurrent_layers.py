@@ -14,7 +14,7 @@ from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.estimate import estimate_decode
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
 from ktransformers.runtime.gpu.executor import GpuExecutor
-from ktransformers.runtime.kv_cache.spec import MAX_RUNNING
+from ktransformers.runtime.kv_cache.spec import MAX_RUNNING, SPARE_SLOTS
 from tests.gpu.support.models import BF16_ERROR, assert_close, in_pieces, loaded, saved_in_bf16
 from tests.gpu.test_engine import assert_like_stock
 from tests.gpu.test_launches import matches_packed
@@ -183,7 +183,7 @@ def test_the_plan_counts_the_engines_states_and_its_snapshots_are_in_ram(gpu, sa
     steps = Steps(on_gpu(saved(QWEN)))
     blocks = sum(cache.nbytes for pool in steps.runner.gpu_pools().values() for cache in pool.caches.values())
     slot = sum(state[0].nbytes for state in steps.manager.state_pool.states.values())
-    assert plan.budgets[gpu.device].cache == blocks + MAX_RUNNING * slot
+    assert plan.budgets[gpu.device].cache == blocks + (MAX_RUNNING + SPARE_SLOTS) * slot
     snapshot = steps.manager.snapshot(steps.manager.new_sequence())
     assert snapshot.bytes == slot and all(state.is_cpu for state in snapshot.states.values())
 

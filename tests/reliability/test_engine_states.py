@@ -10,6 +10,7 @@ from ktransformers.engine.prefix_cache import _MOST_SNAPSHOTS, _thin_window
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.runtime.kv_cache.blocks import NO_BLOCK
+from ktransformers.runtime.kv_cache.spec import SPARE_SLOTS
 from tests.reliability.thresholds import lengths
 from tests.support import tiny
 from tests.support.engine import finish, prompt, start
@@ -170,7 +171,7 @@ class Traffic(RuleBasedStateMachine):
             assert len(prefix.snapshots) <= _MOST_SNAPSHOTS and max(prefix.snapshots, default=0) <= len(prefix.tokens)
         assert all(len(prefix.blocks) == -(-len(prefix.tokens) // BLOCK_SIZE) for prefix in cache._kept)
         slots = [prefix.cache.state_slot for prefix in cache._all() if prefix.cache.state_slot is not None]
-        assert sorted(slots + manager.state_pool.free) == list(range(scheduler.limits.running))
+        assert sorted(slots + manager.state_pool.free) == list(range(scheduler.limits.running + SPARE_SLOTS))
 
         unfinished = Counter(sequence.request for sequence in (*scheduler.running, *scheduler.waiting))
         assert unfinished == Counter(answer.request for answer in self.answers if answer.result is None)

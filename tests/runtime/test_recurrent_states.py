@@ -125,7 +125,7 @@ def test_time_step_min_is_no_floor_of_mambas_time_steps(fuse, tmp_path):
 def test_the_engines_sequences_are_rolled_back_without_a_replay(models):
     model, stock = models
     runner = ModelRunner.for_engine(model, family_of(model.base_model))
-    manager = KVCacheManager(runner.cache_specs(), Capacity(128, sequences=8), StockLayers(), {})
+    manager = KVCacheManager(runner.cache_specs(), Capacity(128, sequences=6), StockLayers(), {})
     ids, wrong, sequences = tiny.ids(30, batch=2), tiny.ids(3)[0], [manager.new_sequence() for _ in range(2)]
     expected = tiny.logits(stock, ids)
     for start, stop, undone in [(0, 20, (3, 1)), (20, 23, (1, 2)), (23, 30, (2, 3))]:
@@ -141,7 +141,9 @@ def test_the_engines_sequences_are_rolled_back_without_a_replay(models):
             manager.roll_back(sequences[0], start)
         for sequence in sequences:
             manager.roll_back(sequence, stop)
-    assert len(manager.state_pool.free) == 6
+    for lengths in ([31, 32], [31], []):
+        manager.keep_past(sequences[0], lengths)
+        assert manager.spare_slots == 6 - len(lengths)
 
 
 @pytest.mark.full

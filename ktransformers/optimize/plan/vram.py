@@ -25,7 +25,7 @@ from ktransformers.optimize.plan.hybrid_layers import USUAL_TOP_K, HybridLayer
 from ktransformers.optimize.plan.knapsack import choose_counts
 from ktransformers.optimize.plan.placement import Placement, is_mostly_floats
 from ktransformers.runtime.gpu_resources import GpuSetup
-from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_RUNNING, CacheSpec, Capacity
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_RUNNING, SPARE_SLOTS, CacheSpec, Capacity
 from ktransformers.runtime.rope import context_limit
 
 RESERVE = 1 << 30  # for the kernels' code, graphs, libraries' workspaces and the allocator's slack
@@ -166,7 +166,7 @@ class VramPlanner:
         """With the states of as many sequences as the engine runs by default."""
         spec = self._specs.get(layer, CacheSpec())
         slot_bytes = sum(state.slot_bytes for state in spec.states if state.device == self._device)
-        return Capacity(context).bytes_by_device(spec.paged)[self._device] + MAX_RUNNING * slot_bytes
+        return Capacity(context).bytes_by_device(spec.paged)[self._device] + (MAX_RUNNING + SPARE_SLOTS) * slot_bytes
 
     def _with_largest_chunk(self, context: int, experts_per_layer: int) -> VramBudget | None:
         budgets = (self.budget(context, chunk, experts_per_layer) for chunk in _CHUNKS)

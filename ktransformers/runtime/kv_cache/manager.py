@@ -15,7 +15,7 @@ from transformers import DynamicCache, PreTrainedConfig
 from ktransformers.kernels.devices import CPU
 from ktransformers.runtime.kv_cache import adapter, states
 from ktransformers.runtime.kv_cache.blocks import NO_BLOCK, BlockPool, BlockTable, StatePool, block_pools
-from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, Capacity, Group
+from ktransformers.runtime.kv_cache.spec import SPARE_SLOTS, CacheId, CacheSpec, Capacity, Group
 
 _FULL = (CPU, 0)  # this group always exists, if only to count the tokens
 
@@ -78,7 +78,7 @@ class KVCacheManager:
         for group in {spec.group for spec in paged.values()} - self.pools.keys():
             self.pools[group] = gpu_pools[group].lend(capacity.num_blocks(gpu_pools[group].window))
         self.full_pool = self.pools[_FULL]
-        self.state_pool = StatePool(fixed, capacity.sequences)
+        self.state_pool = StatePool(fixed, capacity.sequences + SPARE_SLOTS)
         self.has_windows = any(pool.window for pool in self.pools.values())
         self.needs_snapshots = bool(fixed or stock.changing)
         self._stock, self._specs = stock, specs
@@ -121,8 +121,9 @@ class KVCacheManager:
     def keep_past(self, sequence: SequenceCache, lengths: Sequence[int]) -> dict[int, int]:
         """The `past_slots` of its next batch entry, to keep its states at those lengths.
 
-        After the step, `roll_back` or `take_past` gives the slots back.
+        It gives up those that it kept before, as `roll_back` and `take_past` do.
         """
+        self._release_past(sequence)
         if len(lengths) > self.spare_slots:
             raise ValueError(f"the cache has room for {self.spare_slots} past states, and not for {len(lengths)}")
         sequence.past_slots = {length: self.state_pool.free.pop() for length in lengths}
