@@ -95,7 +95,7 @@ def test_a_wrong_instruction_set_fails_and_the_kernels_are_still_checked(run, mo
     assert code == 1
     assert "FAILED instruction set: KTRANSFORMERS_ISA: unknown instruction set 'portabel'" in out
     assert "Kernels:   none (built: " in out
-    assert "portable:  39 of 39 checks passed" in out
+    assert "portable:  41 of 41 checks passed" in out
 
 
 @pytest.mark.full(but=["torch-import of torch halted"])
