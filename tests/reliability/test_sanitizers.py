@@ -71,6 +71,13 @@ def test_a_sanitizer_finds_nothing(sanitizers, isa, models):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("sanitizers", RUNTIMES)
+def test_nor_in_recurrent_layers(sanitizers, isa, specimens):
+    models = [specimens(case, "Q8_0") for case in ("nemotron_h", "qwen3_5_moe_text", "kimi_linear", "lfm2_moe")]
+    run_scenarios(build(sanitizers, isa, False), isa, models, [RUNTIMES[sanitizers], "libstdc++.so"])
+
+
+@pytest.mark.full
 def test_nor_in_any_kind_of_format(isa, models, specimens):
     models += [specimens("gpt_oss" if index % 2 else "qwen3_next", kind) for index, kind in enumerate(FORMATS)]
     run_scenarios(build("address,undefined", isa, True), isa, models, ["libasan.so", "libstdc++.so"])
