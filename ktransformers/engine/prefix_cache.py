@@ -215,10 +215,12 @@ class PrefixCache:
         if not self._kept:
             return False
         oldest = self._kept[0]
-        if self._probe.has_module_layers or blocks >= len(oldest.blocks):
+        length = (len(oldest.blocks) - blocks) * BLOCK_SIZE
+        shortest = min(oldest.snapshots, default=length + 1) if self._manager.needs_snapshots else 1  # of any use
+        if self._probe.has_module_layers or length < shortest:
             self.drop(oldest)
         else:
-            self._truncate(oldest, (len(oldest.blocks) - blocks) * BLOCK_SIZE)
+            self._truncate(oldest, length)
         return True
 
     def _reclaim(self, pool: BlockPool) -> None:
@@ -240,6 +242,7 @@ class PrefixCache:
     def _truncate(self, prefix: Prefix, length: int) -> None:
         self._manager.retire(prefix.cache, length)
         del prefix.tokens[length:]
+        prefix.snapshots = {place: each for place, each in prefix.snapshots.items() if place <= length}
 
 
 def common_length(first: "array[int]", second: "array[int]") -> int:

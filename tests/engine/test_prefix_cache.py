@@ -89,6 +89,17 @@ def test_spare_slots_take_a_prompts_snapshots_within_one_step(taken, steps, mode
     assert_as_stock(stock, first, *later)
 
 
+def test_eviction_frees_the_snapshots_of_the_tokens_that_it_frees(models):
+    model, stock = models("recurrent")
+    scheduler = Scheduler(model, max_total_tokens=256, chunk_size=64)
+    first = ask(scheduler, prompt(200), 1)
+    ask(scheduler, prompt(70, 1), 1)
+    assert list(scheduler._cache._kept[0].snapshots) == [64, 128]
+    again = ask(scheduler, first.prompt[:130] + prompt(5, 2))
+    assert again.result.cached_tokens == 128
+    assert_as_stock(stock, again)
+
+
 def test_a_snapshot_is_taken_where_prompts_have_parted(models):
     model, stock = models("recurrent")
     scheduler = Scheduler(model)

@@ -26,7 +26,8 @@ QWEN = "qwen3_5_moe_text"
 # Few heads, because the simulation takes them one by one. Each token takes all experts, so none can tie.
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4}
 RECURRENT = {
-    QWEN: _EXPERTS | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    # With a smaller epsilon, the norm of a head near 0 costs the stock model itself 0.4 of a log-probability in bf16.
+    QWEN: _EXPERTS | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "rms_norm_eps": 1e-3},
     "qwen3_next": _EXPERTS | {"linear_num_value_heads": 4},
     "kimi_linear": {"num_experts": 4, "num_experts_per_token": 4, "num_expert_group": 1, "topk_group": 1}
     | {"linear_num_heads": 2},

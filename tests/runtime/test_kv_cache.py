@@ -37,7 +37,7 @@ def test_a_family_declares_what_its_stock_layers_keep(case):
             states = [(state.shape[1:], state.dtype) for state in held if state is not None]
             assert (spec.paged, [(each.shape, each.dtype) for each in spec.states]) == ((), states)
         elif not spec.paged:
-            assert getattr(kept, "keys", None) is None and not getattr(kept, "conv_states", None)
+            assert getattr(kept, "keys", None) is None and getattr(kept, "conv_states", {0: None}) == {0: None}
         else:
             widths = kept.keys.shape[1], kept.keys.shape[3], kept.values.shape[3], getattr(kept, "sliding_window", 0)
             assert [(each.kv_heads, each.key_width, each.value_width, each.window) for each in spec.paged] == [widths]
