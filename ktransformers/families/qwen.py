@@ -81,6 +81,12 @@ class Qwen3Moe(Qwen):
         }
 
 
+def multimodal_rope(metadata: Metadata) -> Values:
+    """M-RoPE's part of the `rope_parameters`. Its sections are of time, height and width, which are all one in text."""
+    sections = metadata.listed("rope.dimension_sections", 3)
+    return {"mrope_section": sections[:3], "mrope_interleaved": True} if sections else {}
+
+
 def routed_experts(metadata: Metadata) -> Values:
     values = expert_counts(metadata, "num_experts")
     early_width = metadata.count("feed_forward_length", 0) // values["num_experts_per_tok"]  # before it had a key

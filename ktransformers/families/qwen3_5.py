@@ -6,7 +6,7 @@ from ktransformers.families.base import StockModule, Values, swapped_axes, take_
 from ktransformers.families.layers import LayerBuilder
 from ktransformers.families.linear_attention import DeltaInputs
 from ktransformers.families.metadata import Metadata
-from ktransformers.families.qwen import routed_experts, shared_expert
+from ktransformers.families.qwen import multimodal_rope, routed_experts, shared_expert
 from ktransformers.families.qwen3_next import GatedDeltaNet, split_qkv
 from ktransformers.runtime.program import Slice
 from ktransformers.weights.tensor import LazyTensor
@@ -36,11 +36,8 @@ class TiledValueHeads(GatedDeltaNet):
         return DeltaInputs(*split_qkv(net, qkv), dt, beta, gate)
 
     @classmethod
-    def config_values(cls, metadata: Metadata) -> Values:
-        values = super().config_values(metadata)
-        if sections := metadata.listed("rope.dimension_sections", 3):  # of time, height and width: all one in text
-            values["rope_parameters"] |= {"mrope_section": sections[:3], "mrope_interleaved": True}
-        return values
+    def rope_values(cls, metadata: Metadata, width: int) -> Values:
+        return super().rope_values(metadata, width) | multimodal_rope(metadata)
 
     def read(self, block: str, name: str) -> LazyTensor:
         tensor = super().read(block, name)

@@ -2,16 +2,13 @@
 
 from ktransformers.families.base import Values
 from ktransformers.families.metadata import Metadata
-from ktransformers.families.qwen import Qwen, dense_layers, routed_experts
+from ktransformers.families.qwen import Qwen, dense_layers, multimodal_rope, routed_experts
 
 
 class MultimodalRope(Qwen):
     @classmethod
     def rope_values(cls, metadata: Metadata, width: int) -> Values:
-        rope = super().rope_values(metadata, width)
-        if sections := metadata.listed("rope.dimension_sections", 3):  # of time, height and width
-            rope |= {"mrope_section": sections[:3], "mrope_interleaved": True}
-        return rope
+        return super().rope_values(metadata, width) | multimodal_rope(metadata)
 
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:
