@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -133,6 +134,24 @@ class ModelRunner:
         finally:
             self._batch = ForwardBatch([])
         return output.logits[0]
+
+    def execute_with_hidden_states(self, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Those logits, and the hidden states after the final norm for all rows: [rows, hidden size]."""
+        if self._family is None:
+            raise ValueError("this model does not give its hidden states")
+        head, seen = self._model.lm_head, []
+
+        def on_output_rows(hidden: torch.Tensor) -> torch.Tensor:
+            seen.append(hidden[0])
+            return head(select_rows(hidden, batch.output_rows()))
+
+        vars(self._for_batches)["lm_head"] = _StandIn(on_output_rows, head)
+        try:
+            return self.execute(replace(batch, entries=[replace(each, outputs=None) for each in batch.entries])), seen[
+                0
+            ]
+        finally:
+            del vars(self._for_batches)["lm_head"]
 
     def install(self, input_device: torch.device) -> None:
         assert self.native is not None

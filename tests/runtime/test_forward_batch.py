@@ -5,6 +5,7 @@ import torch
 
 from ktransformers import optimize_and_load_gguf
 from ktransformers.runtime import cpu_program
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
 from tests.runtime.test_model_runner import assert_close
 from tests.support import tiny
 from tests.support.steps import Steps
@@ -60,3 +61,17 @@ def test_a_step_carries_its_own_positions(models):
     expected = stock(ids, position_ids=positions[None], attention_mask=torch.ones_like(ids)).logits[0]
     assert_close(Steps(model).run([(0, ids[0], None)], positions=positions), expected)
     assert not torch.allclose(expected, tiny.logits(stock, ids)[0], atol=1e-3)
+
+
+@torch.no_grad()
+def test_a_step_gives_the_hidden_states_of_all_its_tokens(models):
+    model, stock = models
+    steps, ids = Steps(model), tiny.ids(12, batch=2)
+    if not steps.runner.is_batched:
+        pytest.skip("a model without a family has no MTP head")
+    entries = [BatchEntry(steps.manager.new_sequence(), 0, 12, outputs) for outputs in ([3, 11], [])]
+    for table in (table for entry in entries for table in entry.cache.block_tables.values()):
+        table.allocate(0, 12)
+    logits, hidden = steps.runner.execute_with_hidden_states(ForwardBatch(entries, ids.flatten()))
+    assert_close(logits, tiny.logits(stock, ids)[0, [3, 11]])
+    assert_close(hidden, stock.model(ids).last_hidden_state.flatten(0, 1))
