@@ -67,6 +67,11 @@ class LoadFlags:
         "NAME", "GPU: signal the CPU experts by callbacks, flags or blocking, or auto for the fastest.", default="auto"
     )
 
+    speculation: str = _flag(
+        "auto|off|ngram|mtp", "What drafts tokens for speculative decoding. By default, all that can.", default="auto"
+    )
+    draft_model: str | None = _flag("MODEL", "Draft tokens with this smaller model, which has the same vocabulary.")
+
     revision: str | None = _flag("NAME", REVISION_HELP)
 
     def options(self) -> "Options":

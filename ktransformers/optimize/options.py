@@ -14,6 +14,7 @@ from ktransformers.weights.files import Source
 
 QUANTIZE_CHOICES = ("q8_0", "q4_0")
 HANDOFF_CHOICES = ("auto", "callbacks", "flags", "blocking")
+SPECULATION_CHOICES = ("auto", "off", "ngram", "mtp")
 
 _LEAST = {"threads": 1, "max_context": 1, "gpu_experts": 0, "gpu_prefill_threshold": 0, "deferred_experts": 0}
 
@@ -39,6 +40,9 @@ class Options:
     deferred_experts: int = 0  # in decode, this many of a token's experts are added a layer late
     handoff: str = "auto"  # how it signals the CPU experts; by default, in the way that is measured to be faster
 
+    speculation: str = "auto"  # which proposers draft tokens; by default, all that the model can use
+    draft_model: Source | None = None  # a smaller model with the same vocabulary, to draft in place of an MTP head
+
     revision: str | None = None  # of a model on the hub: a branch, a tag or a commit
 
     def __post_init__(self) -> None:
@@ -58,6 +62,11 @@ class Options:
             self.numa_nodes = _node_ids(self.numa_nodes)
         if self.quantize is not None:
             self.quantize = choose("quantize type", self.quantize, QUANTIZE_CHOICES)
+        self.speculation = choose("kind of speculation", self.speculation, SPECULATION_CHOICES)
+        if self.draft_model is not None and self.speculation != "auto":
+            raise KTransformersError(
+                f"speculation={self.speculation!r} uses no draft model, and draft_model names one. Leave one out."
+            )
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any], default_device: object = None) -> "Options":

@@ -55,11 +55,13 @@ def test_every_flag_reaches_the_planner(options_from):
         "--threads 1 --device CPU --quantize q8_0 --expert-weights e.gguf --no-fuse --max-context 99 "
         "--attention-backend torch --no-use-cuda-graph --gpu-experts 3 --expert-profile p.json "
         "--refresh-gpu-experts --gpu-prefill-threshold 0 --deferred-experts 2 --bf16-products --numa-nodes 0,2-3 "
-        "--handoff Flags"
+        "--handoff Flags --speculation MTP"
     )
     for_a_gpu = 99, "torch", False, 3, "p.json", True, 0, 2, "flags"
-    assert options == Options(1, "cpu", "q8_0", "e.gguf", False, True, (0, 2, 3), *for_a_gpu)
-    assert asdict(options).items() & asdict(Options()).items() == {("revision", None)}  # it needs a model on the hub
+    assert options == Options(1, "cpu", "q8_0", "e.gguf", False, True, (0, 2, 3), *for_a_gpu, "mtp")
+    # The first excludes `--speculation mtp`, and the second needs a model on the hub.
+    assert asdict(options).items() & asdict(Options()).items() == {("draft_model", None), ("revision", None)}
+    assert options_from("--draft-model d.gguf").draft_model == "d.gguf"
 
 
 def test_ktransformers_spellings(options_from):
@@ -69,7 +71,12 @@ def test_ktransformers_spellings(options_from):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [("--gpu-experts -1", "at least 0, not -1"), ("--attention-backend tritn", "Did you mean 'triton'?")],
+    [
+        ("--gpu-experts -1", "at least 0, not -1"),
+        ("--attention-backend tritn", "Did you mean 'triton'?"),
+        ("--speculation ngrams", "Did you mean 'ngram'?"),
+        ("--speculation off --draft-model d.gguf", "speculation='off' uses no draft model, and draft_model names one"),
+    ],
 )
 def test_a_bad_value_is_one_line(options_from, capsys, flags, words):
     assert options_from(flags) == 1
