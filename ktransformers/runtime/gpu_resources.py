@@ -20,6 +20,9 @@ from ktransformers.weights.packed import PackedMatrix
 if TYPE_CHECKING:
     from ktransformers.kernels.gpu.handoff import Handoff, Signalling
 
+GRAPH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # a decode step's tokens are padded to the next of these
+MAX_GRAPH_TOKENS = GRAPH_SIZES[-1]  # drafts must not make a step larger, as each such size has a graph of its own
+
 
 @dataclass(frozen=True)
 class GpuSetup:
