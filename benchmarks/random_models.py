@@ -130,8 +130,8 @@ def deepseek2(layers: int, sizes: Sizes = DEEPSEEK_V2_LITE) -> Contents:
     return _model("deepseek2", keys, [attention | feed_forward(index) for index in range(layers)], sizes)
 
 
-def qwen35moe(layers: int, sizes: Sizes = QWEN35_35B) -> Contents:
-    """Three gated delta nets to one attention layer."""
+def qwen35moe(layers: int, sizes: Sizes = QWEN35_35B, has_mtp: bool = False) -> Contents:
+    """Three gated delta nets to one attention layer. The MTP head is one more attention layer, with its inputs."""
     hidden, heads, width = sizes.hidden, sizes.heads, sizes.expert_width
     keys = sizes.keys() | {
         "context_length": 262144,
@@ -168,17 +168,22 @@ def qwen35moe(layers: int, sizes: Sizes = QWEN35_35B) -> Contents:
     }
 
     def layer(index: int) -> dict[str, Tensor]:
-        rich = "Q4_K" if index % 2 else "Q6_K"
+        rich, has_attention = "Q4_K" if index % 2 else "Q6_K", index % 4 == 3 or index == layers
         return {
             **_norms(hidden, "attn_norm", "post_attention_norm"),
-            **(attention if index % 4 == 3 else {"attn_qkv": Tensor(rich, (8192, hidden))} | delta_net),
+            **(attention if has_attention else {"attn_qkv": Tensor(rich, (8192, hidden))} | delta_net),
             "ffn_gate_inp": Tensor("F32", (sizes.experts, hidden)),
             "ffn_gate_inp_shexp": Tensor("F32", (hidden,)),
             **_mlp("_exps", (sizes.experts,), width, hidden, "Q4_K", rich),
             **_mlp("_shexp", (), width, hidden, "Q4_K", rich),
         }
 
-    return _model("qwen35moe", keys, [layer(index) for index in range(layers)], sizes)
+    blocks = [layer(index) for index in range(layers)]
+    if has_mtp:
+        keys["nextn_predict_layers"] = 1
+        norms = _norms(hidden, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm")
+        blocks.append(layer(layers) | norms | {"nextn.eh_proj": Tensor("Q8_0", (hidden, 2 * hidden))})
+    return _model("qwen35moe", keys, blocks, sizes)
 
 
 def gemma4(layers: int, sizes: Sizes = GEMMA4_26B) -> Contents:
