@@ -10,9 +10,19 @@ namespace {
 constexpr int64_t kAbsorbedTokens = 128;      // at a time, because each has a latent for every head
 constexpr int64_t kExpandedBlockRows = 1024;  // many, because each block expands the context again
 
-// Writes each new token's parts side by side, each padded.
-void append(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache,
-            std::initializer_list<Heads> parts) {
+// One projection a head.
+std::vector<Projection> by_head(const Matrix& matrix, Heads input, Heads out) {
+  std::vector<Projection> projections;
+  for (int64_t head = 0; head < input.count; ++head) {
+    projections.push_back({&matrix, head, input.at(0, head), input.row_stride, out.at(0, head), out.row_stride});
+  }
+  return projections;
+}
+
+}  // namespace
+
+void store_rows(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache,
+                std::initializer_list<Heads> parts) {
   cpu.for_each_row(sequences.back().rows.end, cache.heads * cache.width, [&](int64_t row) {
     const Sequence& sequence =
         *std::ranges::upper_bound(sequences, row, {}, [](const Sequence& s) { return s.rows.end; });
@@ -37,20 +47,9 @@ void append(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& 
   });
 }
 
-// One projection a head.
-std::vector<Projection> by_head(const Matrix& matrix, Heads input, Heads out) {
-  std::vector<Projection> projections;
-  for (int64_t head = 0; head < input.count; ++head) {
-    projections.push_back({&matrix, head, input.at(0, head), input.row_stride, out.at(0, head), out.row_stride});
-  }
-  return projections;
-}
-
-}  // namespace
-
 void GroupedAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
                            Heads keys, Heads values, Heads out) const {
-  append(cpu, sequences, cache, {keys, values});
+  store_rows(cpu, sequences, cache, {keys, values});
   Flash{queries, out, keys.count, scale, window, sinks}.run(
       cpu, sequences,
       [&](const Sequence& sequence, int64_t head) { return cache_reader(cache, sequence, head, padded(keys.width)); });
@@ -58,7 +57,7 @@ void GroupedAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, 
 
 void LatentAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
                           Heads latents, Heads out) const {
-  append(cpu, sequences, cache, {latents});
+  store_rows(cpu, sequences, cache, {latents});
   while (!sequences.empty()) {
     const bool absorbs = is_cheaper_absorbed(sequences.front());
     size_t alike = 1;

@@ -6,6 +6,10 @@
 
 namespace kt {
 
+// Writes each new token's parts side by side, each padded.
+void store_rows(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache,
+                std::initializer_list<Heads> parts);
+
 // A cache row is a key and then a value, each padded to a multiple of 16.
 struct GroupedAttention {
   float scale;

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "runtime/cpu.h"
@@ -28,6 +29,8 @@ struct Sequence {
   std::span<const std::vector<int32_t>> block_tables;  // one for each group of caches
   int64_t state_slot;
   const std::map<int64_t, int64_t>* past_slots;  // by token: the slot that gets the state from before it
+  // The runs of tokens, each from and to, for which MLA expands the latents. It absorbs for all others.
+  std::span<const std::pair<int64_t, int64_t>> expanded{};
 
   int64_t token(int64_t row) const { return cached + row - rows.begin; }
   int64_t end() const { return token(rows.end); }
