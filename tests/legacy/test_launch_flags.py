@@ -82,6 +82,13 @@ def test_the_kimi_line():
         ("--model M --attention-backend torch_native", "--attention-backend=torch", ""),
         ("--model M --attention-backend nsa", "", "--attention-backend nsa has no effect"),
         ("--cuda-graph-bs 1 2 4 --api-key --tp", "--api-key=--tp", "--cuda-graph-bs has no effect"),
+        ("--speculative-algorithm NEXTN --speculative-num-steps 3", "--speculation=mtp", "length adapts"),
+        ("--speculative-algorithm EAGLE --speculative-draft-model-path ./M", "--speculation=mtp", ""),
+        ("--speculative-algo ngram", "--speculation=ngram", ""),
+        ("--speculative-algorithm EAGLE3", "", "--speculative-algorithm EAGLE3 has no effect"),
+        ("--speculative-algorithm STANDALONE --speculative-draft-model D", "--draft-model=D", ""),
+        ("--speculative-algo STANDALONE --speculative-draft-model D --speculation off", "--speculation=off", "given"),
+        ("--speculative-algorithm NEXTN --draft-model D", "--draft-model=D", "--draft-model is given too"),
     ],
 )
 def test_sglangs_flags(theirs, expected, note):
@@ -96,6 +103,11 @@ def test_sglangs_flags(theirs, expected, note):
 def test_our_own_lines_are_not_translated(config_yaml, line):
     config_yaml.write_text("server: {port: 81}")
     assert translated(line) is None
+
+
+def test_a_separate_eagle_head_is_not_taken_for_a_draft_model():
+    line = translated("serve M --speculative-algorithm EAGLE --speculative-draft-model-path H")
+    assert (line.arguments, len(line.notes)) == (["serve", "--", "M"], 2)
 
 
 def test_a_whole_line_keeps_sglangs_port():
@@ -222,6 +234,7 @@ def test_a_bad_config_yaml(config_yaml, failure, text, complaint):
     ("line", "complaint"),
     [
         ("serve ./M --kt-cpuinfr 4", "unknown flag '--kt-cpuinfr'. Did you mean '--kt-cpuinfer'?"),
+        ("serve ./M --speculative-algorithm STANDALONE", "needs --speculative-draft-model-path"),
         ("serve ./M --prot 4", "Did you mean '--port'?"),
         ("serve ./M --kt-cpuinfer --port 0", "--kt-cpuinfer needs a value"),
         ("serve ./M --kt-cpuinfer many", "--kt-cpuinfer must be a whole number of at least 1, not 'many'"),

@@ -30,6 +30,10 @@ _OTHER_BACKENDS = (
     *("aiter", "ascend", "compressed", "cutlass_mla", "dsa", "dsv4", "dual_chunk_flash_attn", "fa3", "fa4", "flashmla"),
     *("flex_attention", "intel_amx", "intel_xpu", "nsa", "trtllm_mha", "trtllm_mla", "wave"),
 )
+_ALGORITHM = "--speculative-algorithm|--speculative-algo NAME"
+_DRAFT_PATH = "--speculative-draft-model-path|--speculative-draft-model PATH"
+_SPECULATIONS = {"EAGLE": "mtp", "NEXTN": "mtp", "NGRAM": "ngram"}  # SGLang runs a model's MTP head as EAGLE
+_PROPOSERS = "tokens are drafted by n-grams, the MTP head in the model's own files, or a STANDALONE draft model"
 _PROFILE = "the GPU keeps each layer's first experts, or the most used of an --expert-profile"
 _TEMPLATE = "the chat template says how calls and reasoning are written"
 
@@ -151,6 +155,31 @@ def _set_context(line: LaunchLine, flag: Flag) -> None:
         line.give(flag, "--max-context", context)
 
 
+def _choose_proposer(line: LaunchLine, flag: Flag) -> None:
+    algorithm, path = flag.value.upper(), line.theirs.get(_DRAFT_PATH)
+    speculation = _SPECULATIONS.get(algorithm)
+    if line.get("--draft-model") is not None:
+        line.ignore(flag, "--draft-model is given too")
+    elif algorithm == "STANDALONE":
+        if path is None:
+            raise KTransformersError(f"{flag.name} {flag.value} needs --speculative-draft-model-path.")
+    elif speculation is None or (speculation == "mtp" and path and not _is_the_model(line, path)):
+        line.ignore(Flag(f"{flag.name} {flag.value}"), _PROPOSERS)
+    else:
+        _lowerable("speculation", lambda flag: speculation)(line, flag)
+
+
+def _take_draft_model(line: LaunchLine, flag: Flag) -> None:
+    """With any other algorithm, it names a head and not a whole model."""
+    if line.theirs.get(_ALGORITHM, Flag("")).value.upper() != "STANDALONE":
+        if not _is_the_model(line, flag):
+            line.ignore(flag, _PROPOSERS)
+    elif (line.get("--speculation") or "auto").lower() != "auto":
+        line.ignore(flag, "--speculation is given too")
+    else:
+        _lowerable("draft_model", lambda flag: flag.value)(line, flag)
+
+
 FLAGS: Table = {
     "--model-path|--model PATH": flags.name_model,
     "--tokenizer-path PATH": _take_tokenizer,
@@ -168,6 +197,8 @@ FLAGS: Table = {
     "--chunked-prefill-size N": _set_chunk,
     "--context-length N": _set_context,
     "--disable-cuda-graph": switch("--no-use-cuda-graph"),
+    _ALGORITHM: _choose_proposer,
+    _DRAFT_PATH: _take_draft_model,
     # Without meaning here.
     "--trust-remote-code": ignored("a model's own code is never run"),
     "--mem-fraction-static|--mem-fraction SHARE": ignored("the plan fills a GPU from its free memory"),
@@ -192,8 +223,8 @@ FLAGS: Table = {
     "--watchdog-timeout N, --skip-server-warmup, --sleep-on-idle, --disable-overlap-schedule, --page-size N": ignored(
         "it tunes SGLang's scheduler"
     ),
-    "--speculative-algorithm NAME, --speculative-draft-model-path PATH, --speculative-num-steps N, "
-    "--speculative-eagle-topk N, --speculative-num-draft-tokens N": ignored("there is no speculative decoding"),
+    "--speculative-num-steps N, --speculative-num-draft-tokens N": ignored("a draft's length adapts to what pays"),
+    "--speculative-eagle-topk N": ignored("a draft is one sequence of tokens, and not a tree"),
     "--enable-lora, --lora-backend NAME": ignored("no adapter is loaded"),
     # Leaving these out would change the answers.
     "--lora-paths PATH..., --kt-lora-path PATH, --kt-expert-lora-path PATH": refused(
