@@ -49,9 +49,8 @@ class BlockPool:
         self.ref_counts: Counter[int] = Counter()
 
     def add_cache(self, cache_id: CacheId, spec: PagedSpec) -> None:
-        self.specs[cache_id], self.caches[cache_id] = spec, self._allocate(spec, self.num_blocks)
-        if self.device == CPU and spec.dtype != torch.bfloat16:
-            self.arrays[cache_id] = self.caches[cache_id].numpy()
+        self.specs[cache_id] = spec
+        self._set_cache(cache_id, self._allocate(spec, self.num_blocks))
 
     def drop_cache(self, cache_id: CacheId) -> None:
         del self.caches[cache_id]
@@ -85,9 +84,9 @@ class BlockPool:
             gc.collect()  # a dead cache in a reference cycle may hold some
         if (missing := count - len(self.free)) > 0:
             try:
-                self._grow(self.num_blocks + max(missing, self.num_blocks // 8))
+                self.grow(self.num_blocks + max(missing, self.num_blocks // 8))
             except KTransformersError:
-                self._grow(self.num_blocks + missing)
+                self.grow(self.num_blocks + missing)
 
     def lend(self, count: int) -> "BlockPool":
         """A pool of so many of this one's blocks, in the same memory. They come back when it is dropped."""
@@ -97,11 +96,16 @@ class BlockPool:
         weakref.finalize(part, self.release, blocks)
         return part
 
-    def _allocate(self, spec: PagedSpec, num_blocks: int) -> torch.Tensor:
-        inner = (spec.kv_heads, self.block_size) if self.device == CPU else (self.block_size, spec.kv_heads)
-        return allocate((num_blocks, *inner, spec.row_width), spec.dtype, self.device)
+    def view(self, names: Mapping[CacheId, CacheId]) -> "BlockPool":
+        """Those caches under other ids, to read and write. It hands out no blocks."""
+        view = BlockPool(self.group, self.num_blocks, self.block_size)
+        view.free = []
+        for old, new in names.items():
+            view.specs[new] = self.specs[old]
+            view._set_cache(new, self.caches[old])
+        return view
 
-    def _grow(self, num_blocks: int) -> None:
+    def grow(self, num_blocks: int) -> None:
         try:
             self._resize(num_blocks)
         except torch.OutOfMemoryError:
@@ -113,12 +117,21 @@ class BlockPool:
         self.free[:0] = reversed(range(self.num_blocks, num_blocks))
         self.num_blocks = num_blocks
 
+    def _allocate(self, spec: PagedSpec, num_blocks: int) -> torch.Tensor:
+        inner = (spec.kv_heads, self.block_size) if self.device == CPU else (self.block_size, spec.kv_heads)
+        return allocate((num_blocks, *inner, spec.row_width), spec.dtype, self.device)
+
+    def _set_cache(self, cache_id: CacheId, cache: torch.Tensor) -> None:
+        self.caches[cache_id] = cache
+        if self.device == CPU and cache.dtype != torch.bfloat16:
+            self.arrays[cache_id] = cache.numpy()
+
     def _resize(self, num_blocks: int) -> None:
         for cache_id, spec in self.specs.items():
             if len(self.caches[cache_id]) != num_blocks:
                 resized = self._allocate(spec, num_blocks)
                 resized[: self.num_blocks] = self.caches[cache_id][: self.num_blocks]
-                self.caches[cache_id] = resized
+                self._set_cache(cache_id, resized)
 
 
 def block_pools(specs: Mapping[CacheId, PagedSpec], capacity: Capacity) -> dict[Group, BlockPool]:

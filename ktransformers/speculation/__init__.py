@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers guess the next tokens, and the model verifies all of a draft in one step."""
