@@ -36,11 +36,16 @@ class Experts::Pass {
 
   void run(float* out) {
     encode_inputs();
-    run_gate_up();
-    // Each task owns its columns of the output and adds the experts in order of id, so a token's sum is the same
-    // whatever its batch and the number of threads.
-    const Partition rows(layer_.hidden_size_, cpu_.wanted_tasks(input_.tokens), kTaskRows);
-    parallel_for(cpu_.team(), rows.count(), [&](int64_t task) { run_down(rows[task], out); });
+    for (size_t part = 0; part < parts_.size(); ++part) {
+      const Matrix& down = *slice_of(part).down;
+      activations_.emplace_back(cpu_.kernels(down.format()), slots_.size(), down.columns());
+    }
+    // A dense MLP or a shared expert has no slices. The nodes hold rows of each matrix, and meet between the phases.
+    const ExpertSlice& first = layer_.slices_.front();
+    for_each_share(cpu_, layer_.count_ == 1 && first.up->is_split_on(cpu_),
+                   [&](const Cpu& local, const Share& share) { run_gate_up(local, share); });
+    for_each_share(cpu_, layer_.count_ == 1 && first.down->is_split_on(cpu_),
+                   [&](const Cpu& local, const Share& share) { run_down(local, first.down->rows_in(share, 0), out); });
   }
 
  private:
@@ -106,23 +111,22 @@ class Experts::Pass {
     }
   }
 
-  void run_gate_up() {
+  void run_gate_up(const Cpu& local, const Share& share) {
     std::vector<Task> tasks;
     int64_t products = 0;
     for (size_t part = 0; part < parts_.size(); ++part) products += batches_of(part).size();
-    const int64_t pieces = ceil_div(cpu_.wanted_tasks(input_.tokens), std::max<int64_t>(1, products));
+    const int64_t pieces = ceil_div(local.wanted_tasks(input_.tokens), std::max<int64_t>(1, products));
     for (size_t part = 0; part < parts_.size(); ++part) {
-      const Matrix& down = *slice_of(part).down;
-      activations_.emplace_back(cpu_.kernels(down.format()), slots_.size(), down.columns());
-      const Partition rows(down.columns(), pieces, kGroupColumns);
+      const Range own_rows = slice_of(part).up->rows_in(share, 0);
+      const int64_t step = Partition(own_rows.size(), pieces, kGroupColumns).step();
       for (const ExpertBatch& batch : batches_of(part)) {
-        for (int64_t piece = 0; piece < rows.count(); ++piece) tasks.push_back({&batch, part, rows[piece]});
+        for_each_piece(own_rows, step, [&](Range rows) { tasks.push_back({&batch, part, rows}); });
       }
     }
     // The largest first, so that the threads finish together.
     std::ranges::stable_sort(tasks, std::greater{}, [](const Task& task) { return task.batch->slots.size(); });
-    parallel_for(cpu_.team(), tasks.size(),
-                 [&](int64_t i) { gate_up(tasks[i], tasks[std::min<size_t>(i + cpu_.threads, tasks.size() - 1)]); });
+    parallel_for(local.team(), tasks.size(),
+                 [&](int64_t i) { gate_up(tasks[i], tasks[std::min<size_t>(i + local.threads, tasks.size() - 1)]); });
   }
 
   // An expert with a column order of its own cannot read the inputs that the others share.
@@ -166,16 +170,26 @@ class Experts::Pass {
     });
   }
 
-  // Down and the weighted sum, for some rows of down in every expert.
-  void run_down(Range rows, float* out) const {
+  // Each task owns its columns of the output and adds the experts in order of id, so a token's sum is the same
+  // whatever its batch and the number of threads.
+  void run_down(const Cpu& local, Range own_rows, float* out) const {
+    const Partition pieces(own_rows.size(), local.wanted_tasks(input_.tokens), kTaskRows);
+    parallel_for(local.team(), pieces.count(), [&](int64_t task) {
+      const Range rows{own_rows.begin + pieces[task].begin, own_rows.begin + pieces[task].end};
+      run_down(rows, std::min(rows.begin + local.threads * rows.size(), own_rows.end - 1), out);
+    });
+  }
+
+  // Down and the weighted sum, for some rows of down in every expert. This thread's next task starts at `next_task`.
+  void run_down(Range rows, int64_t next_task, float* out) const {
     for (int64_t token = 0; token < input_.tokens; ++token) {
       std::fill_n(out + token * layer_.hidden_size_ + rows.begin, rows.size(), 0.0f);
     }
     for (size_t part = 0; part < parts_.size(); ++part) {
       const std::span<const ExpertBatch> batches = batches_of(part);
       for (size_t i = 0; i < batches.size(); ++i) {
-        const bool is_last = i + 1 == batches.size();  // then comes this thread's next task
-        const int64_t next_row = std::min(rows.begin + is_last * cpu_.threads * rows.size(), layer_.hidden_size_ - 1);
+        const bool is_last = i + 1 == batches.size();
+        const int64_t next_row = is_last ? next_task : rows.begin;
         run_down(batches[i], part, rows, slice_of(part).down->panel(batches[is_last ? 0 : i + 1].expert, next_row),
                  out);
       }

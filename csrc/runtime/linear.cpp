@@ -1,5 +1,6 @@
 #include "runtime/linear.h"
 
+#include <iterator>
 #include <numeric>
 
 namespace kt {
@@ -42,11 +43,17 @@ void multiply(const Cpu& cpu, const Band& band, const Band& next, const Inputs& 
   });
 }
 
-}  // namespace
+// One of several matrices lies on a single node, so only a call that takes them all has work for every node.
+bool is_split(const Cpu& cpu, std::span<const Projection> projections) {
+  return cpu.team().nodes.size() > 1 && std::ranges::any_of(projections, [&](const Projection& projection) {
+           return projection.matrix->count() <= std::ssize(projections) && projection.matrix->is_split_on(cpu);
+         });
+}
 
-void project(const Cpu& cpu, std::span<const Projection> projections, int64_t tokens) {
+void project_share(const Cpu& cpu, const Share& share, std::span<const Projection> projections, int64_t tokens) {
   int64_t all_rows = 0;
-  for (const Projection& projection : projections) all_rows += projection.matrix->rows();
+  for (const Projection& projection : projections)
+    all_rows += projection.matrix->rows_in(share, projection.index).size();
   if (tokens == 0 || all_rows == 0) return;
 
   const Partition batches(tokens, ceil_div(tokens, kMaxProductTokens), cpu.target.token_multiple);
@@ -55,11 +62,12 @@ void project(const Cpu& cpu, std::span<const Projection> projections, int64_t to
   std::vector<Band> bands;
   for (const Projection& projection : projections) {
     const Matrix& matrix = *projection.matrix;
+    const Range own_rows = matrix.rows_in(share, projection.index);
+    if (own_rows.size() == 0) continue;
     if (encoded.empty() || !reads_the_same(cpu, *encoded.back().source, projection)) {
       encoded.push_back({&projection, Inputs(cpu.kernels(matrix.format()), tokens, matrix.columns())});
     }
-    for_each_piece({0, matrix.rows()}, band_rows,
-                   [&](Range rows) { bands.push_back({&projection, encoded.size() - 1, rows}); });
+    for_each_piece(own_rows, band_rows, [&](Range rows) { bands.push_back({&projection, encoded.size() - 1, rows}); });
   }
 
   cpu.for_each_row(encoded.size() * tokens, projections.front().matrix->columns(), [&](int64_t row) {
@@ -76,27 +84,51 @@ void project(const Cpu& cpu, std::span<const Projection> projections, int64_t to
   });
 }
 
-void project_transposed(const Cpu& cpu, std::span<const Projection> projections, int64_t tokens) {
-  parallel_for(cpu.team(), projections.size() * tokens, [&](int64_t task) {
-    const Projection& projection = projections[task / tokens];
-    const Matrix& matrix = *projection.matrix;
-    const ColumnOrder order = matrix.order(projection.index);
-    thread_local std::vector<float> factors;
-    factors.assign(round_up(matrix.rows(), kPanelRows), 0);  // zeros for the last panel's padding
-    std::copy_n(projection.input + task % tokens * projection.input_stride, matrix.rows(), factors.begin());
-    float* out = projection.out + task % tokens * projection.out_stride;
+void multiply_transposed(const Cpu& cpu, const Projection& projection, int64_t token) {
+  const Matrix& matrix = *projection.matrix;
+  const ColumnOrder order = matrix.order(projection.index);
+  thread_local std::vector<float> factors;
+  factors.assign(round_up(matrix.rows(), kPanelRows), 0);  // zeros for the last panel's padding
+  std::copy_n(projection.input + token * projection.input_stride, matrix.rows(), factors.begin());
+  float* out = projection.out + token * projection.out_stride;
 
-    for_each_piece({0, matrix.columns()}, kGroupColumns, [&](Range columns) {
-      WideGroup weights, sums{};
-      for (int64_t row = 0; row < matrix.rows(); row += kPanelRows) {
-        matrix.widen(cpu, projection.index, row, columns.begin, weights);
-        cpu.target.add_scaled_rows(weights, &factors[row], sums);
-      }
-      for (int64_t column = columns.begin; column < columns.end; ++column) {
-        const float* lanes = sums.values[column - columns.begin];
-        out[order.empty() ? column : order[column]] = std::reduce(lanes, lanes + kPanelRows);
-      }
-    });
+  for_each_piece({0, matrix.columns()}, kGroupColumns, [&](Range columns) {
+    WideGroup weights, sums{};
+    for (int64_t row = 0; row < matrix.rows(); row += kPanelRows) {
+      matrix.widen(cpu, projection.index, row, columns.begin, weights);
+      cpu.target.add_scaled_rows(weights, &factors[row], sums);
+    }
+    for (int64_t column = columns.begin; column < columns.end; ++column) {
+      const float* lanes = sums.values[column - columns.begin];
+      out[order.empty() ? column : order[column]] = std::reduce(lanes, lanes + kPanelRows);
+    }
+  });
+}
+
+}  // namespace
+
+void project(const Cpu& cpu, std::span<const Projection> projections, int64_t tokens) {
+  for_each_share(cpu, is_split(cpu, projections),
+                 [&](const Cpu& local, const Share& share) { project_share(local, share, projections, tokens); });
+}
+
+void project_transposed(const Cpu& cpu, std::span<const Projection> projections, int64_t tokens) {
+  const auto project_all = [&](const Cpu& local, std::span<const Projection> own) {
+    parallel_for(local.team(), own.size() * tokens,
+                 [&](int64_t task) { multiply_transposed(local, own[task / tokens], task % tokens); });
+  };
+  // Each result sums over all of a matrix's rows, so a node can take only whole matrices.
+  const auto has_whole_shares = [](const Projection& each) {
+    return each.matrix->count() > 1 && each.matrix->rows() > 0;
+  };
+  if (!is_split(cpu, projections) || !std::ranges::all_of(projections, has_whole_shares)) {
+    return project_all(cpu, projections);
+  }
+  for_each_share(cpu, true, [&](const Cpu& local, const Share& share) {
+    std::vector<Projection> own;
+    std::ranges::copy_if(projections, std::back_inserter(own),
+                         [&](const Projection& each) { return each.matrix->rows_in(share, each.index).size() > 0; });
+    project_all(local, own);
   });
 }
 

@@ -16,7 +16,8 @@ struct Projection {
   const float* bias = nullptr;
 };
 
-// All in one parallel phase. Neighbours with the same input encode it once.
+// All in one parallel phase. Neighbours with the same input encode it once. Each NUMA node encodes the
+// inputs for itself and multiplies the rows that it holds, so the nodes meet only at the end.
 void project(const Cpu& cpu, std::span<const Projection> projections, int64_t tokens);
 
 // The same with each matrix's transpose, in fp32 and without biases. Made for a few tokens.

@@ -71,21 +71,58 @@ int64_t Matrix::packed_bytes(const Format& format, int64_t count, int64_t rows, 
 void Matrix::check_index(int64_t index) const { check_below("matrix", index, count_); }
 
 void Matrix::check_nodes(const Cpu& cpu) const {
+  if (node_bounds_.empty()) return;
   check_equal("the number of NUMA nodes", cpu.team().nodes.size(), std::ssize(node_bounds_) - 1);
 }
 
-void Matrix::populate(const Cpu& cpu) const {
-  if (node_bounds_.empty()) return memory_.populate(cpu.team());
-  check_nodes(cpu);
-  for (size_t node = 0; node + 1 < node_bounds_.size(); ++node) {
-    memory_.populate(cpu.team(), node, first_byte(node), first_byte(node + 1));
+// By cores and not by threads, as the experts are divided.
+int64_t Matrix::first_unit(std::span<const Node> nodes, size_t node) const {
+  int64_t before = 0, cores = 0;
+  for (size_t each = 0; each < nodes.size(); ++each) {
+    cores += nodes[each].cores;
+    if (each < node) before = cores;
   }
+  return (units() * before + cores / 2) / cores;
+}
+
+size_t Matrix::first_byte(std::span<const Node> nodes, size_t node) const {
+  if (!node_bounds_.empty()) return panel(node_bounds_[node], 0) - memory_.data();
+  const int64_t unit = first_unit(nodes, node);
+  if (unit == units()) return memory_.size();
+  return (count_ == 1 ? panel(0, unit * kTaskRows) : panel(unit, 0)) - memory_.data();
+}
+
+bool Matrix::is_split_on(const Cpu& cpu) const {
+  const std::span<const Node> nodes = cpu.team().nodes;
+  if (nodes.size() < 2 || !node_bounds_.empty()) return false;
+  for (size_t node = 0; node < nodes.size(); ++node) {
+    // To move a thread to a node that has none would take longer than to read a layer's share from afar.
+    if (nodes[node].threads == 0 || first_unit(nodes, node) == first_unit(nodes, node + 1)) return false;
+  }
+  return true;
+}
+
+Range Matrix::rows_in(const Share& share, int64_t index) const {
+  if (share.nodes.empty()) return {0, rows_};
+  const int64_t first = first_unit(share.nodes, share.node), end = first_unit(share.nodes, share.node + 1);
+  if (count_ == 1) return {std::min(first * kTaskRows, rows_), std::min(end * kTaskRows, rows_)};
+  return {0, first <= index && index < end ? rows_ : 0};
+}
+
+void Matrix::populate(const Cpu& cpu) const {
+  check_nodes(cpu);
+  const Team team = cpu.team();
+  if (team.nodes.empty()) return memory_.populate(team);
+  std::vector<size_t> bounds;
+  for (size_t node = 0; node <= team.nodes.size(); ++node) bounds.push_back(first_byte(team.nodes, node));
+  memory_.populate_on_nodes(team, bounds);
 }
 
 void Matrix::gather(const Cpu& cpu, int64_t node) const {
   check_nodes(cpu);
-  check_below("node", node, cpu.nodes->size());
-  memory_.gather((*cpu.nodes)[node], first_byte(node), first_byte(node + 1));
+  const std::span<const Node> nodes = cpu.team().nodes;
+  check_below("node", node, nodes.size());
+  memory_.gather(nodes[node], first_byte(nodes, node), first_byte(nodes, node + 1));
 }
 
 std::byte* Matrix::panel(int64_t index, int64_t row) const {

@@ -39,11 +39,26 @@ struct alignas(64) ProductBlock {
   float values[kMaxProductTokens][kRows];
 };
 
+// The part of each matrix that one of several NUMA nodes holds. Without nodes, it is the whole matrix.
+struct Share {
+  std::span<const Node> nodes = {};
+  size_t node = 0;
+};
+
+// Calls body(a node's threads, its share) on all nodes at once or, unless `is_split`, body(cpu, the whole).
+template <class Body>
+void for_each_share(const Cpu& cpu, bool is_split, const Body& body) {
+  if (!is_split) return body(cpu, Share{});
+  for_each_node(cpu.team(),
+                [&](size_t node, const Team& local) { body(Cpu{cpu.target, local.threads}, Share{*cpu.nodes, node}); });
+}
+
 // `count` matrices of one shape and format: one for a linear layer, one an expert for a projection of a MoE layer.
 class Matrix {
  public:
   // `orders` is empty, or [count][columns]. GPTQ's act-order needs them, because its groups are scattered columns.
-  // NUMA node i holds the matrices from node_bounds[i] to node_bounds[i + 1]. By default they are interleaved.
+  // NUMA node i holds the matrices from node_bounds[i] to node_bounds[i + 1]. By default the nodes hold shares in
+  // proportion to their cores: rows of a single matrix, and whole ones of several.
   Matrix(const Format& format, int64_t count, int64_t rows, int64_t columns, std::vector<int32_t> orders = {},
          std::vector<int64_t> node_bounds = {});
 
@@ -58,6 +73,11 @@ class Matrix {
   bool is_reordered() const { return !orders_.empty(); }
   ColumnOrder order(int64_t index) const;
   const std::vector<int64_t>& node_bounds() const { return node_bounds_; }
+
+  // Whether each of the Cpu's nodes should multiply its default share. Not if one of them has no rows or no threads.
+  bool is_split_on(const Cpu& cpu) const;
+  // The rows of matrix `index` in a default share. They start on a multiple of kTaskRows, and may be none.
+  Range rows_in(const Share& share, int64_t index) const;
 
   // Stores whole panels from `first_row` on; only the matrix's last one may be short.
   void pack(const Cpu& cpu, int64_t index, int64_t first_row, const SourceRows& source);
@@ -81,7 +101,9 @@ class Matrix {
   void check_index(int64_t index) const;
   void check_nodes(const Cpu& cpu) const;
   void populate(const Cpu& cpu) const;
-  size_t first_byte(size_t node) const { return panel(node_bounds_[node], 0) - memory_.data(); }
+  int64_t units() const { return count_ == 1 ? ceil_div(rows_, kTaskRows) : count_; }  // that default shares consist of
+  int64_t first_unit(std::span<const Node> nodes, size_t node) const;
+  size_t first_byte(std::span<const Node> nodes, size_t node) const;
   int64_t real_column(int64_t index, int64_t column) const {
     return is_reordered() ? orders_[index * columns_ + column] : column;
   }

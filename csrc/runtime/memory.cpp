@@ -15,11 +15,9 @@ namespace {
 
 constexpr size_t kPiece = 4 << 20;
 
-// Pieces `first`, `first + step` and so on. Where a container forbids binding, the first touch decides a page's node.
-void touch(const Team& team, std::span<std::byte> bytes, size_t first = 0, size_t step = 1) {
-  const size_t pieces = (bytes.size() + kPiece - 1) / kPiece;
-  parallel_for(team, (pieces + step - 1 - first) / step, [&](int64_t task) {
-    const size_t start = (first + task * step) * kPiece;
+void touch(const Team& team, std::span<std::byte> bytes) {
+  parallel_for(team, (bytes.size() + kPiece - 1) / kPiece, [&](int64_t task) {
+    const size_t start = task * kPiece;
     os::populate(&bytes[start], std::min(kPiece, bytes.size() - start));
   });
 }
@@ -34,24 +32,17 @@ WeightMemory::WeightMemory(size_t size) : size_(size) {
   os::prefer_huge_pages(address, size);
 }
 
-void WeightMemory::populate(const Team& team) const {
-  if (team.nodes.empty()) return touch(team, {data_, size_});
-  std::vector<int> ids;
-  for (const Node& node : team.nodes) ids.push_back(node.id);
-  os::prefer_nodes(data_, size_, ids);
-  const size_t shift = reinterpret_cast<uintptr_t>(data_) / kPiece;  // or small matrices would all start on one node
-  for_each_node(team, [&](size_t node, const Team& local) {
-    touch(local, {data_, size_}, (node + shift) % ids.size(), ids.size());
-  });
-}
+void WeightMemory::populate(const Team& team) const { touch(team, {data_, size_}); }
 
-void WeightMemory::populate(const Team& team, size_t node, size_t begin, size_t end) const {
-  const std::span<std::byte> bytes = whole_pages(begin, end);
-  if (bytes.empty()) return;
-  os::prefer_nodes(bytes.data(), bytes.size(), {&team.nodes[node].id, 1});
-  for_each_node(team, [&](size_t each, const Team& local) {
-    if (each == node) touch(local, bytes);
-  });
+void WeightMemory::populate_on_nodes(const Team& team, std::span<const size_t> bounds) const {
+  const auto pages_of = [&](size_t node) { return whole_pages(bounds[node], bounds[node + 1]); };
+  for (size_t node = 0; node < team.nodes.size(); ++node) {
+    const std::span<std::byte> bytes = pages_of(node);
+    if (bytes.empty() || os::prefer_node(bytes.data(), bytes.size(), team.nodes[node].id)) continue;
+    // Without a policy the first touch decides, and a huge page across the bound would take megabytes to one side.
+    if (bytes.data() != data_) os::keep_page_small(bytes.data());
+  }
+  for_each_node(team, [&](size_t node, const Team& local) { touch(local, pages_of(node)); });
 }
 
 void WeightMemory::gather(const Node& node, size_t begin, size_t end) const {

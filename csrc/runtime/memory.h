@@ -21,11 +21,10 @@ class WeightMemory {
   WeightMemory& operator=(const WeightMemory&) = delete;
 
   // Gets the pages from the system, on several threads. Two that first write the same huge page would both clear one.
-  // They are interleaved across the team's nodes.
   void populate(const Team& team) const;
-  // The same, but for the bytes from `begin` to `end`, and on one of those nodes.
-  void populate(const Team& team, size_t node, size_t begin, size_t end) const;
-  // Brings back those of them that a full node has turned away.
+  // The same, but the team's node i gets the bytes from bounds[i] to bounds[i + 1].
+  void populate_on_nodes(const Team& team, std::span<const size_t> bounds) const;
+  // Brings back those of a node's bytes that it turned away because it was full.
   void gather(const Node& node, size_t begin, size_t end) const;
 
   // Linux copies pinned pages when a process forks, where it would share others. After this a child gets none of them.

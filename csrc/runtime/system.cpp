@@ -38,6 +38,12 @@ void prefer_huge_pages([[maybe_unused]] void* address, [[maybe_unused]] size_t s
 #endif
 }
 
+void keep_page_small([[maybe_unused]] void* address) {
+#ifdef MADV_NOHUGEPAGE
+  madvise(address, getpagesize(), MADV_NOHUGEPAGE);
+#endif
+}
+
 void wipe_on_fork([[maybe_unused]] void* address, [[maybe_unused]] size_t size) {
 #ifdef MADV_WIPEONFORK
   madvise(address, size, MADV_WIPEONFORK);
@@ -67,10 +73,11 @@ bool is_memory_bound() {
   return (mode & ~MPOL_MODE_FLAGS) == MPOL_BIND;
 }
 
-void set_policy(void* address, size_t size, unsigned long mode, std::span<const int> nodes, unsigned flags = 0) {
-  if (is_memory_bound()) return;
-  const Mask<kMaxNodes> mask(nodes);
-  syscall(SYS_mbind, address, size, mode, mask.words.data(), kMaxNodes + 1UL, flags);  // it reads one bit fewer
+bool set_policy(void* address, size_t size, unsigned long mode, int node, unsigned flags = 0) {
+  if (is_memory_bound()) return false;
+  const Mask<kMaxNodes> mask({&node, 1});
+  constexpr unsigned long kBits = kMaxNodes + 1;  // it reads one bit fewer
+  return syscall(SYS_mbind, address, size, mode, mask.words.data(), kBits, flags) == 0;
 }
 
 }  // namespace
@@ -102,21 +109,19 @@ void pin_thread(std::span<const int> cpus) {
 }
 
 // Not MPOL_BIND, under which a write to a full node calls the OOM killer.
-void prefer_nodes(void* address, size_t size, std::span<const int> nodes) {
-  set_policy(address, size, nodes.size() == 1 ? MPOL_PREFERRED : MPOL_INTERLEAVE, nodes);
-}
+bool prefer_node(void* address, size_t size, int node) { return set_policy(address, size, MPOL_PREFERRED, node); }
 
 // A move that finds no room just fails, so here MPOL_BIND is safe.
 void move_to_node(void* address, size_t size, int node) {
-  set_policy(address, size, MPOL_BIND, {&node, 1}, MPOL_MF_MOVE);
-  prefer_nodes(address, size, {&node, 1});
+  set_policy(address, size, MPOL_BIND, node, MPOL_MF_MOVE);
+  prefer_node(address, size, node);
 }
 #else
 void populate(void*, size_t) {}
 int current_cpu() { return -1; }
 std::vector<int> thread_cpus() { return {}; }
 void pin_thread(std::span<const int>) {}
-void prefer_nodes(void*, size_t, std::span<const int>) {}
+bool prefer_node(void*, size_t, int) { return false; }
 void move_to_node(void*, size_t, int) {}
 #endif
 

@@ -12,8 +12,9 @@ bool request_tiles();
 
 bool has_arm_dot_products();
 
-// Both are only advice: failure leaves ordinary pages, which arrive when they are first written.
+// These are only advice: failure leaves the system's own choice of pages, which arrive when they are first written.
 void prefer_huge_pages(void* address, size_t size);
+void keep_page_small(void* address);
 void populate(void* address, size_t size);
 
 // A forked child gets zeros there, and the fork copies nothing.
@@ -27,9 +28,9 @@ int current_cpu();               // or -1
 std::vector<int> thread_cpus();  // that the calling thread may run on, or none
 void pin_thread(std::span<const int> cpus);
 
-// New pages come from these nodes in turn, and from others when they are full. Under `numactl --membind` this does
-// nothing, since those others might be ones that the user has ruled out.
-void prefer_nodes(void* address, size_t size, std::span<const int> nodes);
+// New pages come from this node, and from others when it is full. Under `numactl --membind` this does nothing, since
+// those others might be ones that the user has ruled out. Returns whether the policy was set.
+bool prefer_node(void* address, size_t size, int node);
 
 // Moves pages that had to go elsewhere to the node that they prefer, which evicts cached files for them.
 void move_to_node(void* address, size_t size, int node);

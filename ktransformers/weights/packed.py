@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ktransformers import machine
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import as_array, native, needs_gradient
 from ktransformers.kernels.gpu.slices import Slices
@@ -34,7 +35,8 @@ class PackedMatrix:
     rows: int
     columns: int
     orders: ColumnOrder | None = None
-    node_bounds: Sequence[int] = ()  # NUMA node i holds the matrices from [i] to [i + 1]; by default, interleaved
+    # NUMA node i holds the matrices from [i] to [i + 1]. By default, a share of them, or of a single one's rows.
+    node_bounds: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         self.is_reordered = self.orders is not None
@@ -130,6 +132,7 @@ def pack_by_rows(
             for start, stop in row_chunks(matrix.rows, columns):
                 cpu.pack(matrix.native, index, start, tensor.read(first + start, first + stop))
                 progress((stop - start) * columns)
+    _gather(cpu, matrices, packed_bytes(tensor))
     return matrices
 
 
@@ -151,7 +154,16 @@ def pack_by_columns(
             for matrix, (left, right) in zip(matrices, pairwise(bounds), strict=True):
                 cpu.pack(matrix.native, index, start, tensor.type.cut(stored, left, right))
             progress((stop - start) * columns)
+    _gather(cpu, matrices, packed_bytes(tensor))
     return matrices
+
+
+def _gather(cpu: native.Cpu, matrices: Sequence[PackedMatrix], size: int) -> None:
+    """Reading the weights fills a node with cached files, and Linux then takes pages from others rather than evict."""
+    for index, node in enumerate(cpu.nodes):
+        if (machine.available_on_node(node.id) or 0) > size:  # or moving would push other weights out to swap
+            for matrix in matrices:
+                cpu.gather(matrix.native, index)
 
 
 def _dimensions(tensor: LazyTensor) -> tuple[int, int, int]:

@@ -1,14 +1,16 @@
-"""Experts on several NUMA nodes, and the real pinning and binding that one node and two CPUs can show."""
+"""Weights on several NUMA nodes, and the real pinning and binding that one node and two CPUs can show."""
 
 import ctypes
 import errno
 import mmap
 import os
 import platform
+import re
 import signal
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -64,18 +66,25 @@ def comes_true(check):
     return True
 
 
-def populated(cpu, node_bounds=()):
-    """Four matrices of 4 MB, of which one panel is written."""
-    matrix = native.Matrix("F32", 4, 1024, 1024, node_bounds=node_bounds)
+def populated(cpu, node_bounds=(), count=4):
+    """16 MB of matrices, of which one panel is written."""
+    matrix = native.Matrix("F32", count, 4096 // count, 1024, node_bounds=node_bounds)
     cpu.pack(matrix, 0, 0, np.ones((16, 4096), np.uint8))
     return matrix
 
 
 def policies(matrix):
-    """Of each of its matrices."""
+    """Of each quarter of its memory."""
     lines = [line.split() for line in Path("/proc/self/numa_maps").read_text().splitlines()]
     rows = np.frombuffer(matrix, np.uint8).reshape(4, -1)
     return [[policy for start, policy, *_ in lines if int(start, 16) <= row.ctypes.data][-1] for row in rows]
+
+
+def flags_at(matrix, offset):
+    """Linux's flags for the mapping that has this byte."""
+    mappings = re.findall(r"^(\w+)-\w+ .*?^VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    address = np.frombuffer(matrix, np.uint8).ctypes.data + offset
+    return [flags for start, flags in mappings if int(start, 16) <= address][-1].split()
 
 
 def is_resident(matrix):
@@ -129,6 +138,33 @@ def test_nodes_change_only_rounding_and_threads_and_batches_change_nothing(layer
     for threads, count in [(2, 1), (3, 5), (9, 110)]:
         part = layer.on(cpu_with_nodes(ISA, threads, cores))(*(tensor[-count:] for tensor in inputs))
         assert torch.equal(part, whole[-count:])
+
+
+@pytest.mark.parametrize("cores", [[1, 1], [1, 1, 1, 1], [5, 1, 2], [1, 60]], ids=str)
+@pytest.mark.parametrize(("kind", "is_reordered"), [("Q4_K", False), ("BF16", False), ("INT4_G128", True)])
+def test_nodes_change_no_bit_of_a_dense_product(cores, kind, is_reordered):
+    alone, random = native.Cpu(ISA, 1), np.random.default_rng(0)
+    # Rows that end inside a panel, too few for every node, and heads that outnumber the nodes or do not.
+    for (count, rows), threads in product([(1, 421), (1, 33), (1, 1), (9, 37), (3, 16)], [1, 4, 7]):
+        cpu = cpu_with_nodes(ISA, threads, cores)
+        orders = np.stack([random.permutation(256) for _ in range(count)]).astype(np.int32) if is_reordered else None
+        matrix = blocks.packed(cpu, kind, blocks.random_rows(kind, count * rows, 256), count, orders)
+        for tokens, transposed in [(0, False), (1, False), (100, False), (2, True)]:
+            x = random.normal(size=(count, tokens, rows if transposed else 256)).astype(np.float32)
+            assert np.array_equal(cpu.linear_each(matrix, x, transposed), alone.linear_each(matrix, x, transposed))
+        x = random.normal(size=256).astype(np.float32)
+        assert np.array_equal(cpu.linear(matrix, count - 1, x), alone.linear(matrix, count - 1, x))
+
+
+@pytest.mark.parametrize("cores", [[1, 1], [1, 1, 1, 1], [5, 1, 2]], ids=str)
+@pytest.mark.parametrize(("hidden", "width"), [(256, 416), (256, 32), (32, 416)])
+def test_nodes_change_no_bit_of_a_dense_mlp(cores, hidden, width):
+    alone, shapes = native.Cpu(ISA, 1), [(width, hidden), (width, hidden), (hidden, width)]
+    matrices = [blocks.packed(alone, "Q8_0", blocks.random_rows("Q8_0", *each, n)) for n, each in enumerate(shapes)]
+    mlp = native.Experts([tuple(matrices)], native.Gating())
+    for threads, tokens in product([1, 4, 7], [1, 100]):
+        inputs = torch.randn(tokens, hidden).numpy(), np.zeros((tokens, 1), np.int64), np.ones((tokens, 1), np.float32)
+        assert np.array_equal(cpu_with_nodes(ISA, threads, cores).experts(mlp, *inputs), alone.experts(mlp, *inputs))
 
 
 def test_the_nodes_hold_one_copy(layer):
@@ -204,14 +240,24 @@ def test_an_interrupt_leaves_the_caller_unpinned_and_the_nodes_usable(layer, thr
 
 
 @with_memory_policies
-def test_slices_prefer_their_node_and_other_weights_are_interleaved():
-    cpu = native.Cpu(ISA, 2, nodes=[native.Node(node, 1, sorted(CPUS), 1) for node in (1000, REAL_NODE)])
-    sliced, interleaved = populated(cpu, node_bounds=[0, 1, 4]), populated(cpu)
-    cpu.gather(sliced, 1)
-    assert policies(sliced) == ["default"] + [f"prefer:{REAL_NODE}"] * 3  # the system has no node 1000
-    assert policies(interleaved) == [f"interleave:{REAL_NODE}"] * 4
+def test_slices_heads_and_rows_prefer_their_node():
+    nodes = [native.Node(node, 1, sorted(CPUS), cores) for node, cores in [(1000, 3), (REAL_NODE, 1)]]
+    cpu, real = native.Cpu(ISA, 2, nodes=nodes), f"prefer:{REAL_NODE}"  # the system has no node 1000
+    sliced, heads, rows = populated(cpu, node_bounds=[0, 1, 4]), populated(cpu), populated(cpu, count=1)
+    for matrix in sliced, rows:
+        cpu.gather(matrix, 1)
+    assert policies(sliced) == ["default", real, real, real]
+    assert policies(heads) == policies(rows) == ["default", "default", "default", real]
     assert policies(populated(native.Cpu(ISA, 2))) == ["default"] * 4
-    assert is_resident(sliced) and is_resident(interleaved)
+    assert all(map(is_resident, (sliced, heads, rows)))
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="this system has no huge pages")
+def test_no_huge_page_spans_two_nodes_that_cannot_be_bound():
+    nodes = [native.Node(node, 1, sorted(CPUS), cores) for node, cores in [(1000, 3), (1001, 13)]]
+    matrix, bound = populated(native.Cpu(ISA, 2, nodes=nodes), count=1), 3 << 20
+    assert "nh" in flags_at(matrix, bound)
+    assert "hg" in flags_at(matrix, bound - 1) and "hg" in flags_at(matrix, bound + mmap.PAGESIZE)
 
 
 @with_memory_policies

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ktransformers import machine
 from ktransformers.kernels.cpu import as_array, native, needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.runtime.experts.backend import (
@@ -33,12 +32,6 @@ def pack_experts(cpu: native.Cpu, projections: Iterable[LazyTensor], progress: P
     slicing = packed.slice_experts(down, cpu.nodes)
     by_rows = [packed.pack_by_rows(cpu, tensor, slicing.bounds, progress, slicing.node_bounds) for tensor in inputs]
     by_columns = packed.pack_by_columns(cpu, down, slicing.bounds, progress, slicing.node_bounds)
-    # Reading the weights fills a node with cached files, and Linux then takes pages from others rather than evict.
-    size = sum(map(packed.packed_bytes, (*inputs, down)))
-    for index, node in enumerate(cpu.nodes):
-        if (machine.available_on_node(node.id) or 0) > size:  # or moving would push other weights out to swap
-            for matrix in chain(*by_rows, by_columns):
-                cpu.gather(matrix.native, index)
     return [*(SlicedMatrix(parts, by_columns=False) for parts in by_rows), SlicedMatrix(by_columns, by_columns=True)]
 
 
