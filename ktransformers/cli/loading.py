@@ -1,6 +1,5 @@
 """How `chat` and `serve` load their model. Whatever can be checked before the weights are read is checked first."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from transformers import PreTrainedModel
@@ -15,15 +14,12 @@ from ktransformers.engine.sampler import SamplingParams
 from ktransformers.loading.generation_defaults import gguf_sampling
 from ktransformers.loading.tokenizer import read_tokenizer
 from ktransformers.optimize.optimize import apply_plan, plan_pretrained
-from ktransformers.optimize.options import Options
-from ktransformers.optimize.plan.planner import Plan
+from ktransformers.optimize.plan.report import describe_speculation, report_speculation
+from ktransformers.optimize.plan.speculation import Planner
 from ktransformers.text import read_text
-from ktransformers.weights.files import Source
 from ktransformers.weights.sources import ModelSource
 
 TEMPLATE_ADVICE = "Use the model's instruct or chat version, or give a template with --chat-template FILE."
-
-Planner = Callable[[Source, Source | None, Source | None, Options], tuple[PreTrainedModel, Plan]]
 
 
 class PlannedModel:
@@ -51,6 +47,11 @@ class PlannedModel:
         if template or (template_kwargs and self.tokenizer.chat_template):
             self.check_chat([Message("user", "Hello")])
         check_request(self._empty_model, flags.max_context, max_total_tokens, self.plan)
+
+    @property
+    def speculation(self) -> str:
+        """A line that says which proposers will run, or why none can."""
+        return describe_speculation(report_speculation(self.plan))
 
     def check_chat(self, messages: list[Message]) -> None:
         """Raises if the chat template fails on these messages."""

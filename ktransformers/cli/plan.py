@@ -60,6 +60,8 @@ def _rule_name(entry: dict[str, Any]) -> str:
 
 
 def _print_table(summary: dict[str, Any]) -> None:
+    from ktransformers.optimize.plan.report import describe_speculation
+
     for title, name in (("Model", "model"), ("Weights", "weights"), ("Experts", "expert_weights"), ("Rules", "rules")):
         if summary[name]:
             print(terminal.printable(f"{title + ':':9}{summary[name]}"))
@@ -97,6 +99,7 @@ def _print_table(summary: dict[str, Any]) -> None:
     for group in summary["tiers"]:
         how = "natively" if group["tier"] == "native" else "as modules"
         print(terminal.printable(f"Layers {group['layers']} run {how}: {group['reason']}"))
+    print(terminal.printable(describe_speculation(summary["speculation"])))
     for device, memory in summary["memory"].items():
         parts = {part: memory[part] for part in ("weights", "experts", "working", "cache") if part in memory}
         total, available = format_bytes(sum(parts.values())), format_bytes(memory["available"])

@@ -27,10 +27,13 @@ from ktransformers.optimize.hooks import connect_devices, install_guards
 from ktransformers.optimize.inject import inject_and_load
 from ktransformers.optimize.media import refuse_media
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.plan.planner import Plan, make_plan
+from ktransformers.optimize.plan.planner import DraftPlan, Plan, make_plan
+from ktransformers.optimize.plan.speculation import plan_speculation
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.model_runner import ModelRunner
 from ktransformers.runtime.native_layers import NativeLayers
+from ktransformers.speculation.draft_model import DraftModel
+from ktransformers.speculation.proposer import Speculation
 from ktransformers.weights.files import Source
 from ktransformers.weights.sources import ModelSource, OpenSources
 from ktransformers.weights.tensor import InMemoryModel
@@ -91,7 +94,8 @@ def plan_model(
     if options.expert_weights is not None:
         options = replace(options, expert_weights=sources.open(options.expert_weights))
     with explaining_private_layouts(stored, options.expert_weights):
-        return make_plan(model, rule_file, stored, options)
+        plan = make_plan(model, rule_file, stored, options)
+    return plan_speculation(model, plan, options, plan_pretrained)
 
 
 def apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> PreTrainedModel:
@@ -109,6 +113,7 @@ def _load(
     model: PreTrainedModel, plan: Plan, config: PreTrainedConfig, on_filled: Callable[[str], None]
 ) -> PreTrainedModel:
     generation_config = read_generation_config(model, plan.checkpoint.stored)
+    draft_model = plan.draft and _load_draft_model(plan.draft, model)  # first: if it fails, the model is untouched
     share_threads_with_torch(plan.checkpoint.cpu)
     decoder = model.base_model  # before an operator may take its place
     cpu = plan.checkpoint.cpu
@@ -131,7 +136,21 @@ def _load(
     if family and plan.tiers.native_specs:
         native = NativeLayers(decoder, family, plan.tiers.native_specs, cpu, gpus)
         ModelRunner(model, family, native).install(input_devices[plan.tiers.decoder])
+    model.speculation = _speculation(plan, draft_model)
     return model
+
+
+def _load_draft_model(draft: DraftPlan, model: PreTrainedModel) -> DraftModel:
+    try:
+        loaded = apply_plan(draft.model, draft.plan, draft.model.config)
+        return DraftModel(loaded, model.config.get_text_config().vocab_size)
+    except KTransformersError as error:
+        raise KTransformersError(f"draft_model: {error}") from None
+
+
+def _speculation(plan: Plan, draft_model: DraftModel | None) -> Speculation:
+    speculation = Speculation(plan.ngram, draft_model)
+    return speculation if speculation.is_on else Speculation(why_off=plan.speculation_note)
 
 
 # A vocabulary is many small objects, and each collection that they set off walks all that torch has imported.

@@ -42,6 +42,12 @@ class NodeMemory:
 
 
 @dataclass(frozen=True)
+class DraftPlan:
+    model: PreTrainedModel  # a draft model, on the meta device
+    plan: "Plan"
+
+
+@dataclass(frozen=True)
 class Plan:
     rule_file: RuleFile
     checkpoint: Checkpoint
@@ -54,6 +60,11 @@ class Plan:
     fallback: str | None  # why the GPUs do less than they could, and the cure
     broken_signallings: dict[torch.device, dict[str, str]]  # on each GPU that is used, why a kind must not run
 
+    # `plan_speculation` adds the proposers.
+    ngram: bool = False
+    draft: DraftPlan | None = None
+    speculation_note: str = ""  # why `auto` has none of them, or no MTP head
+
     @property
     def device(self) -> torch.device:
         return self.placements[""].device
@@ -62,6 +73,8 @@ class Plan:
         totals: Counter[torch.device] = Counter()
         for placement in self.placements.values():
             totals[placement.device] += placement.bytes
+        if self.draft:
+            totals.update(self.draft.plan.bytes_by_device())
         return dict(totals) | {device: budget.total for device, budget in self.budgets.items()}
 
     def check_memory(self, freed: int = 0) -> None:
@@ -75,6 +88,8 @@ class Plan:
             advice = _QUANTIZE if is_mostly_floats(self.placements.values()) else "Use a smaller quantization."
             sizes = f"{format_bytes(needed)} of memory on cpu, and {format_bytes(available)} is available"
             also = f" Note that {self.fallback}" if self.fallback else ""
+            if self.draft:
+                sizes += f". The draft model's part is {format_bytes(self.draft.plan.bytes_by_device()[CPU])}"
             raise KTransformersError(f"the model needs {sizes}. {advice}{also}")
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
+from ktransformers.errors import format_bytes
 from ktransformers.kernels import devices
 from ktransformers.module_keys import fold, layer_index, with_layers
 from ktransformers.optimize.plan.estimate import DecodeEstimate
@@ -36,12 +37,33 @@ def report(plan: Plan) -> dict[str, Any]:
         "translations": _translations(plan),
         "fallback": plan.fallback,
         "tiers": _tiers(plan),
+        "speculation": report_speculation(plan),
         "memory": {
             str(device): {"bytes": size, "available": devices.available_memory(device)}
             | _budget(plan.budgets.get(device))
             for device, size in plan.bytes_by_device().items()
         },
     }
+
+
+def report_speculation(plan: Plan) -> dict[str, Any]:
+    proposers = {"ngram": plan.ngram, "draft_model": plan.draft}
+    draft = plan.draft and plan.draft.plan
+    return {
+        "proposers": [name for name, is_used in proposers.items() if is_used],
+        "draft_model": draft and str(draft.checkpoint.stored),
+        "bytes": sum(draft.bytes_by_device().values()) if draft else 0,
+        "note": plan.speculation_note or None,
+    }
+
+
+def describe_speculation(summary: dict[str, Any]) -> str:
+    """One line, from what `report_speculation` gives."""
+    names = {"ngram": "n-grams", "mtp": "the MTP head", "draft_model": f"the draft model {summary['draft_model']}"}
+    proposers = " and ".join(names[each] for each in summary["proposers"])
+    size = f" ({format_bytes(summary['bytes'])})" if summary["bytes"] else ""
+    note = f"{'; ' if proposers else ', because '}{summary['note']}" if summary["note"] else ""
+    return f"Speculation: {proposers or 'off'}{size}{note}"
 
 
 def report_estimate(estimate: DecodeEstimate) -> dict[str, Any]:
