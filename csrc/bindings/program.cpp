@@ -22,6 +22,7 @@ struct BoundProgram : Program {
   }
 
   std::vector<Array<float>> held;
+  std::optional<Head> head;
 };
 
 KVCache cache_of(py::array& array, int64_t group, int64_t origin) {
@@ -39,48 +40,131 @@ States states_of(Array<float>& array) {
   return {array.mutable_data(), array.shape(0), array.size() / array.shape(0)};
 }
 
-// Its new tokens, its cached ones, its padding, its block tables, its state slot and its past slots.
-using SequenceArgument =
-    std::tuple<int32_t, int32_t, int32_t, std::vector<std::vector<int32_t>>, int32_t, std::map<int64_t, int64_t>>;
 // Its array, its group and its origin.
 using CacheArgument = std::tuple<py::array, int64_t, int64_t>;
+
+// The memory that a program's steps go on from, checked once for any number of runs.
+struct Caches {
+  Caches(std::vector<CacheArgument> cache_arguments, std::vector<Array<float>> state_arguments)
+      : held_caches(std::move(cache_arguments)), held_states(std::move(state_arguments)) {
+    for (auto& [array, group, origin] : held_caches) paged.push_back(cache_of(array, group, origin));
+    for (Array<float>& array : held_states) states.push_back(states_of(array));
+  }
+
+  std::vector<CacheArgument> held_caches;
+  std::vector<Array<float>> held_states;
+  std::vector<KVCache> paged;
+  std::vector<States> states;
+};
+
+// Its new tokens, its cached ones, its padding, its block tables, its state slot, its past slots and its expanded runs.
+using SequenceArgument = std::tuple<int32_t, int32_t, int32_t, std::vector<std::vector<int32_t>>, int32_t,
+                                    std::map<int64_t, int64_t>, std::vector<std::pair<int64_t, int64_t>>>;
+using Rows = std::optional<std::vector<int64_t>>;  // none for all
+
+std::vector<Sequence> sequences_of(const std::vector<SequenceArgument>& arguments) {
+  std::vector<Sequence> sequences;
+  int64_t tokens = 0;
+  for (const auto& [count, cached, padding, block_tables, state_slot, past_slots, expanded] : arguments) {
+    check(count > 0 && cached >= 0 && padding >= 0, "a sequence's counts do not fit");
+    sequences.push_back({{tokens, tokens + count}, cached, padding, block_tables, state_slot, &past_slots, expanded});
+    tokens += count;
+  }
+  return sequences;
+}
+
+int64_t tokens_in(std::span<const Sequence> sequences) { return sequences.empty() ? 0 : sequences.back().rows.end; }
+
+std::vector<int64_t> checked_rows(Rows rows, int64_t tokens) {
+  if (!rows) {
+    rows.emplace(tokens);
+    std::iota(rows->begin(), rows->end(), 0);
+  }
+  for (const int64_t row : *rows) check_below("output row", row, tokens);
+  check(std::ranges::adjacent_find(*rows, std::greater_equal{}) == rows->end(), "the output rows must ascend");
+  return *std::move(rows);
+}
+
+const float* input_rows(const Array<float>& array, int64_t tokens) {
+  check_equal("the number of dimensions of an input", array.ndim(), 2);
+  check_equal("the number of rows of an input", array.shape(0), tokens);
+  return aligned_data(array);
+}
+
+const float* hidden_rows(const Program& program, const Array<float>& hidden, int64_t tokens) {
+  const float* data = input_rows(hidden, tokens);
+  check_equal("the hidden states' width", hidden.shape(1), program.hidden().width);
+  return data;
+}
 
 Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>& hidden, const Array<float>& cos,
                  const Array<float>& sin, const std::vector<SequenceArgument>& sequence_arguments,
                  std::vector<CacheArgument> cache_arguments, std::vector<Array<float>> state_arguments,
-                 std::optional<std::vector<int64_t>> output_rows, int64_t chunk) {
-  std::vector<Sequence> sequences;
-  int64_t tokens = 0;
-  for (const auto& [count, cached, padding, block_tables, state_slot, past_slots] : sequence_arguments) {
-    check(count > 0 && cached >= 0 && padding >= 0, "a sequence's counts do not fit");
-    sequences.push_back({{tokens, tokens + count}, cached, padding, block_tables, state_slot, &past_slots});
-    tokens += count;
-  }
-  std::vector<KVCache> caches;
-  for (auto& [array, group, origin] : cache_arguments) caches.push_back(cache_of(array, group, origin));
-  std::vector<States> states;
-  for (Array<float>& array : state_arguments) states.push_back(states_of(array));
-
-  const int64_t width = program.hidden().width;
-  for (const Array<float>* array : {&hidden, &cos, &sin}) {
-    check_equal("the number of dimensions of an input", array->ndim(), 2);
-    check_equal("the number of rows of an input", array->shape(0), tokens);
-  }
-  check_equal("the hidden states' width", hidden.shape(1), width);
+                 Rows wanted_rows, int64_t chunk) {
+  const std::vector sequences = sequences_of(sequence_arguments);
+  const Caches caches(std::move(cache_arguments), std::move(state_arguments));
+  const int64_t tokens = tokens_in(sequences);
+  const std::vector output_rows = checked_rows(std::move(wanted_rows), tokens);
+  Array<float> out({std::ssize(output_rows), program.hidden().width});
+  ForwardBatch batch{sequences, caches.paged, caches.states, output_rows, out.mutable_data()};
+  batch.hidden = hidden_rows(program, hidden, tokens);
+  batch.cos = input_rows(cos, tokens);
+  batch.sin = input_rows(sin, tokens);
+  batch.rope_stride = cos.shape(1);
   check(cos.shape(1) == sin.shape(1) && cos.shape(1) >= program.rope_columns(), "the RoPE tables are too narrow");
-  if (!output_rows) {
-    output_rows.emplace(tokens);
-    std::iota(output_rows->begin(), output_rows->end(), 0);
-  }
-  for (const int64_t row : *output_rows) check_below("output row", row, tokens);
-  check(std::ranges::adjacent_find(*output_rows, std::greater_equal{}) == output_rows->end(),
-        "the output rows must ascend");
-
-  Array<float> out({static_cast<int64_t>(output_rows->size()), width});
-  const ForwardBatch batch{sequences, aligned_data(hidden), aligned_data(cos), aligned_data(sin), cos.shape(1), caches,
-                           states,    *output_rows,         out.mutable_data()};
   without_gil([&] { program.run(cpu, batch, chunk); });
   return out;
+}
+
+// Returns the hidden states of the output rows or of all, and the logits of the output rows if there is a head.
+std::pair<Array<float>, Floats> run_tokens(const BoundProgram& program, const Cpu& cpu, const std::vector<int64_t>& ids,
+                                           const Floats& hidden, const std::vector<int64_t>& positions,
+                                           const std::vector<SequenceArgument>& sequence_arguments,
+                                           const Caches& caches, Rows wanted_rows, bool all_hidden, int64_t chunk) {
+  const std::vector sequences = sequences_of(sequence_arguments);
+  const int64_t tokens = tokens_in(sequences), width = program.hidden().width;
+  const std::vector logit_rows = checked_rows(std::move(wanted_rows), tokens);
+  const std::vector output_rows = all_hidden ? checked_rows({}, tokens) : logit_rows;
+  Array<float> out({std::ssize(output_rows), width});
+  ForwardBatch batch{sequences, caches.paged, caches.states, output_rows, out.mutable_data()};
+  batch.hidden = hidden ? hidden_rows(program, *hidden, tokens) : nullptr;
+  batch.ids = ids;
+  batch.positions = positions;
+
+  const std::optional<Head> head = program.head;
+  Floats logits;
+  if (head) logits = Array<float>({std::ssize(logit_rows), head->matrix->rows()});
+  float* logits_data = logits ? logits->mutable_data() : nullptr;
+  without_gil([&] {
+    program.run(cpu, batch, chunk);
+    if (!head) return;
+    const Scratch<float> wanted(logit_rows.size() * width);
+    for (size_t i = 0; i < logit_rows.size(); ++i)
+      std::copy_n(batch.out + (all_hidden ? logit_rows[i] : i) * width, width, wanted.data() + i * width);
+    head->run(cpu, wanted.data(), logit_rows.size(), logits_data);
+  });
+  return {out, logits};
+}
+
+void set_head(BoundProgram& program, std::shared_ptr<Matrix> matrix, const Floats& bias, float divisor,
+              float soft_cap) {
+  check(matrix && matrix->count() == 1, "a head is a single matrix");
+  check_equal("a head's input width", matrix->columns(), program.hidden().width);
+  if (bias) check_equal("the size of a bias", bias->size(), matrix->rows());
+  program.head = {matrix, program.hold(bias).data(), divisor, soft_cap};
+}
+
+std::pair<Array<float>, Array<float>> rope_tables(const Array<float>& positions, const Array<float>& frequencies,
+                                                  float scale) {
+  std::vector<py::ssize_t> shape(positions.shape(), positions.shape() + positions.ndim());
+  shape.push_back(frequencies.size());
+  Array<float> cos(shape), sin(shape);
+  const Rope rope{{aligned_data(frequencies), static_cast<size_t>(frequencies.size())}, scale};
+  for (int64_t start = 0; const float position : std::span(aligned_data(positions), positions.size())) {
+    rope.tables(position, cos.mutable_data() + start, sin.mutable_data() + start);
+    start += frequencies.size();
+  }
+  return {cos, sin};
 }
 
 }  // namespace
@@ -123,11 +207,18 @@ void bind_program(py::module_& module) {
            }),
            "top_k"_a, "is_sigmoid"_a, "normalizes"_a, "scale"_a, "groups"_a, "top_groups"_a, "group_votes"_a);
 
+  module.def("rope_tables", rope_tables, "positions"_a.noconvert(), "inverse_frequencies"_a.noconvert(), "scale"_a);
+
+  py::class_<Caches>(module, "Caches")
+      .def(py::init<std::vector<CacheArgument>, std::vector<Array<float>>>(), "caches"_a.noconvert(),
+           "states"_a.noconvert());
+
   using Self = BoundProgram;
   py::class_<Self>(module, "Program")
       .def(py::init<int64_t>(), "hidden_size"_a)
       .def_property_readonly("hidden", &Self::hidden)
       .def("add_register", &Self::add_register, "width"_a)
+      .def("embed", &Self::embed, "table"_a, "scale"_a, "out"_a)
       .def(
           "norm",
           [](Self& self, Slice in, const Floats& weights, float epsilon, float offset, Slice out) {
@@ -174,6 +265,7 @@ void bind_program(py::module_& module) {
           },
           "queries"_a, "latents"_a, "keys"_a, "values"_a, "keys_are_transposed"_a, "scale"_a, "always_absorbs"_a,
           "out"_a)
+      .def("cache_rows", &Self::cache_rows, "keys"_a, "values"_a, "window"_a)
       .def(
           "causal_conv",
           [](Self& self, std::vector<Slice> parts, const Floats& weights, const Floats& bias, bool has_silu) {
@@ -208,6 +300,13 @@ void bind_program(py::module_& module) {
       .def("gate", &Self::gate, "values"_a, "logits"_a)
       .def("add", &Self::add, "values"_a, "factor"_a, "sums"_a)
       .def("keep_output_rows", &Self::keep_output_rows, "still_needed"_a)
+      .def(
+          "add_rope",
+          [](Self& self, const Floats& frequencies, float scale) { self.add_rope({self.hold(frequencies), scale}); },
+          "inverse_frequencies"_a.noconvert(), "scale"_a)
+      .def("set_head", set_head, "matrix"_a, "bias"_a.noconvert(), "divisor"_a, "soft_cap"_a)
+      .def("run_tokens", run_tokens, "cpu"_a, "ids"_a, "hidden"_a.noconvert(), "positions"_a, "sequences"_a, "caches"_a,
+           "output_rows"_a, "all_hidden"_a, "chunk"_a)
       .def("run", run, "cpu"_a, "hidden"_a.noconvert(), "cos"_a.noconvert(), "sin"_a.noconvert(), "sequences"_a,
            "caches"_a.noconvert(), "states"_a.noconvert(), "output_rows"_a, "chunk"_a);
 }

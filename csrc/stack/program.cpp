@@ -47,6 +47,8 @@ struct Program::Pass {
   float* topk_weights;
   const int64_t* zeros;  // with `ones`, the routing that sends every token to a single expert
   const float* ones;
+  const float *cos = nullptr, *sin = nullptr;  // from `first_row` on
+  int64_t rope_stride = 0;
   RoutedTokens routed{};
   std::unique_ptr<ExpertsBackend::Pending> pending{};
 
@@ -96,6 +98,21 @@ size_t Program::add_state(int64_t size) {
   check(!has_dropped_, "a recurrent step needs every token");
   state_sizes_.push_back(size);
   return state_sizes_.size() - 1;
+}
+
+void Program::embed(std::shared_ptr<const Matrix> table, float scale, Slice out) {
+  check(table && table->count() == 1, "an embedding is a single matrix");
+  check(steps_.empty(), "the embedding is a program's first step");
+  check_whole(out, table->columns());
+  vocabulary_ = table->rows();
+  embeds_hidden_ = out.index == 0;
+  steps_.push_back([=](Pass& pass) {
+    table->dequantize(pass.cpu, 0, pass.batch.ids.subspan(pass.first_row, pass.rows), pass[out].data);
+    if (scale == 1) return;
+    pass.for_each_head(out, [&, scale](int64_t row, int64_t) {
+      for (float& value : std::span(pass[out].at(row), out.width)) value *= scale;
+    });
+  });
 }
 
 void Program::norm(Slice in, std::span<const float> weights, float epsilon, float offset, Slice out) {
@@ -202,8 +219,8 @@ void Program::rotate(Slice values, Pairing pairing, int64_t first_column) {
   rope_columns_ = std::max(rope_columns_, first_column + pairs);
   steps_.push_back([=](Pass& pass) {
     pass.for_each_head(values, [&](int64_t row, int64_t head) {
-      const int64_t start = (pass.first_row + row) * pass.batch.rope_stride + first_column;
-      const float *cos = pass.batch.cos + start, *sin = pass.batch.sin + start;
+      const int64_t start = row * pass.rope_stride + first_column;
+      const float *cos = pass.cos + start, *sin = pass.sin + start;
       float* first = pass[values].at(row, head);
       if (pairing == Pairing::kHalves) return pass.cpu.target.rotate(first, first + pairs, cos, sin, pairs);
       rotate_neighbours(first, cos, sin, pairs, pairing == Pairing::kNeighboursToHalves);
@@ -239,6 +256,16 @@ void Program::latent_attention(Slice queries, Slice latents, LatentAttention att
   const size_t cache = add_cache({1, padded(latents.width), 0});
   steps_.push_back([=](Pass& pass) {
     attention.run(pass.cpu, pass.sequences, pass.batch.caches[cache], pass[queries], pass[latents], pass[out]);
+  });
+}
+
+void Program::cache_rows(Slice keys, std::optional<Slice> values, int64_t window) {
+  check_slices({keys, values.value_or(keys)});
+  check(keys.count == values.value_or(keys).count && window >= 0, "the heads of keys and values do not fit");
+  const size_t cache = add_cache({keys.count, padded(keys.width) + (values ? padded(values->width) : 0), window});
+  steps_.push_back([=](Pass& pass) {
+    if (!values) return store_rows(pass.cpu, pass.sequences, pass.batch.caches[cache], {pass[keys]});
+    store_rows(pass.cpu, pass.sequences, pass.batch.caches[cache], {pass[keys], pass[*values]});
   });
 }
 
@@ -403,6 +430,17 @@ void Program::keep_output_rows(std::optional<Slice> still_needed) {
   });
 }
 
+void Program::check_inputs(const ForwardBatch& batch, int64_t tokens) const {
+  check(batch.hidden || embeds_hidden_, "the hidden states are missing");
+  check_equal("the number of token ids", batch.ids.size(), vocabulary_ ? tokens : 0);
+  for (const int64_t id : batch.ids) check_below("token id", id, vocabulary_);
+  if (!batch.positions.empty()) check_equal("the number of positions", batch.positions.size(), tokens);
+  if (batch.cos) return;
+  int64_t columns = 0;
+  for (const Rope& rope : ropes_) columns += rope.inverse_frequencies.size();
+  check_equal("the number of RoPE frequencies", columns, rope_columns_);
+}
+
 void Program::check_caches(const ForwardBatch& batch) const {
   check_equal("the number of caches", batch.caches.size(), cache_shapes_.size());
   for (size_t i = 0; i < cache_shapes_.size(); ++i) {
@@ -443,6 +481,21 @@ void Program::check_states(const ForwardBatch& batch) const {
   }
 }
 
+void Program::make_rope_tables(const Pass& pass, float* cos, float* sin) const {
+  constexpr int64_t kCostOfAnAngle = 32;  // in floats copied
+  const std::span positions = pass.batch.positions;
+  for (const Sequence& sequence : pass.sequences) {
+    pass.cpu.for_each_row(sequence.rows.size(), kCostOfAnAngle * rope_columns_, [&](int64_t number) {
+      const int64_t row = sequence.rows.begin + number;
+      const float position = positions.empty() ? sequence.token(row) : positions[pass.first_row + row];
+      for (int64_t start = row * rope_columns_; const Rope& rope : ropes_) {
+        rope.tables(position, cos + start, sin + start);
+        start += rope.inverse_frequencies.size();
+      }
+    });
+  }
+}
+
 void Program::run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) const {
   check(has_dropped_, "the program does not say from which step on only the output rows are needed");
   check(!submitted_, "the program does not wait for the experts that it submits");
@@ -452,6 +505,7 @@ void Program::run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) cons
   if (batch.sequences.empty()) return;
 
   const int64_t tokens = batch.sequences.back().rows.end, rows = ceil_div(tokens, ceil_div(tokens, chunk));
+  check_inputs(batch, tokens);
   int64_t floats = 0;
   for (const int64_t width : widths_) floats += padded(rows * width);
   const Scratch<float> memory(floats);
@@ -463,6 +517,7 @@ void Program::run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) cons
 
   const Scratch<int64_t> topk_ids(rows * max_top_k_);
   const Scratch<float> topk_weights(rows * max_top_k_);
+  const Scratch<float> cos(batch.cos ? 0 : rows * rope_columns_), sin(batch.cos ? 0 : rows * rope_columns_);
   const std::vector<int64_t> zeros(rows, 0);
   const std::vector<float> ones(rows, 1);
 
@@ -478,7 +533,11 @@ void Program::run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) cons
               topk_weights.data(),
               zeros.data(),
               ones.data()};
-    std::copy_n(batch.hidden + first_row * widths_[0], pass.rows * widths_[0], registers[0].data);
+    if (!batch.cos) make_rope_tables(pass, cos.data(), sin.data());
+    pass.rope_stride = batch.cos ? batch.rope_stride : rope_columns_;
+    pass.cos = batch.cos ? batch.cos + first_row * batch.rope_stride : cos.data();
+    pass.sin = batch.cos ? batch.sin + first_row * batch.rope_stride : sin.data();
+    if (batch.hidden) std::copy_n(batch.hidden + first_row * widths_[0], pass.rows * widths_[0], registers[0].data);
     for (const auto& step : steps_) step(pass);
     out = std::copy_n(registers[0].data, pass.rows * widths_[0], out);
   });

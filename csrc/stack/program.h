@@ -1,4 +1,4 @@
-// A run of decoder layers as a list of steps over registers, composed in Python and run in one call.
+// A run of decoder layers, or a whole model, as a list of steps over registers, composed in Python and run in one call.
 #pragma once
 
 #include <functional>
@@ -6,6 +6,7 @@
 
 #include "runtime/experts_backend.h"
 #include "stack/attention.h"
+#include "stack/ends.h"
 #include "stack/recurrent.h"
 #include "stack/router.h"
 
@@ -25,13 +26,16 @@ enum class Pairing { kHalves, kNeighbours, kNeighboursToHalves };
 // As in runtime/forward_batch.py, for the layers of one program.
 struct ForwardBatch {
   std::span<const Sequence> sequences;
-  const float* hidden;     // [tokens][hidden size]
-  const float *cos, *sin;  // [tokens][rope_stride]
-  int64_t rope_stride;
   std::span<const KVCache> caches;       // one for each step of attention
   std::span<const States> states;        // one for each recurrent step
   std::span<const int64_t> output_rows;  // ascending
   float* out;                            // [output rows][hidden size]
+  const float* hidden = nullptr;         // [tokens][hidden size], unless the program embeds into that register
+  std::span<const int64_t> ids{};        // if it embeds
+  // [tokens][rope_stride]. Without them, the program makes its own for `positions`, or else for the tokens' numbers.
+  const float *cos = nullptr, *sin = nullptr;
+  int64_t rope_stride = 0;
+  std::span<const int64_t> positions{};
 };
 
 // Each method checks its arguments and adds a step. Spans must outlive the program; an empty one means none.
@@ -49,6 +53,7 @@ class Program {
   Slice hidden() const { return whole(0); }
   Slice add_register(int64_t width);
 
+  void embed(std::shared_ptr<const Matrix> table, float scale, Slice out);  // the batch's ids
   void norm(Slice in, std::span<const float> weights, float epsilon, float offset, Slice out);
   void gated_norm(Slice values, Slice gate, std::span<const float> weights, float epsilon, bool is_sigmoid,
                   bool norm_before_gate);
@@ -61,6 +66,7 @@ class Program {
   void grouped_attention(Slice queries, Slice keys, Slice values, float scale, int64_t window,
                          std::span<const float> sinks, Slice out);
   void latent_attention(Slice queries, Slice latents, LatentAttention attention, Slice out);
+  void cache_rows(Slice keys, std::optional<Slice> values, int64_t window);  // as attention would, without attending
   void causal_conv(std::vector<Slice> parts, std::span<const float> weights, std::span<const float> bias,
                    bool has_silu);
   void delta_rule(Slice queries, Slice keys, Slice values, Slice dt, Slice beta, std::span<const float> a_log,
@@ -80,9 +86,12 @@ class Program {
   // Of that register and of the hidden states. No step that needs every token may follow.
   void keep_output_rows(std::optional<Slice> still_needed);
 
+  // For the next columns of the tables that the program makes itself.
+  void add_rope(Rope rope) { ropes_.push_back(rope); }
+
   int64_t rope_columns() const { return rope_columns_; }
 
-  // Throws before anything is written if the caches or states do not fit. `chunk` bounds the tokens that are in flight.
+  // Throws before anything is written if the batch does not fit. `chunk` bounds the tokens that are in flight.
   void run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) const;
 
  private:
@@ -97,14 +106,19 @@ class Program {
   void check_whole(Slice slice, int64_t width) const;
   size_t add_cache(CacheShape shape);
   size_t add_state(int64_t size);
+  void check_inputs(const ForwardBatch& batch, int64_t tokens) const;
   void check_caches(const ForwardBatch& batch) const;
   void check_states(const ForwardBatch& batch) const;
+  void make_rope_tables(const Pass& pass, float* cos, float* sin) const;
 
   std::vector<int64_t> widths_;
   std::vector<CacheShape> cache_shapes_;
   std::vector<int64_t> state_sizes_;
   std::vector<std::function<void(Pass&)>> steps_;
+  std::vector<Rope> ropes_;
   int64_t rope_columns_ = 0;
+  int64_t vocabulary_ = 0;  // 0 if it does not embed
+  bool embeds_hidden_ = false;
   bool has_dropped_ = false;
   int64_t max_top_k_ = 0;
   int64_t routed_experts_ = 0;                       // how many the last `route` chose from; 0 if there is no routing

@@ -118,11 +118,19 @@ class Router:
         group_votes: int,
     ) -> None: ...
 
+_Sequence = tuple[int, int, int, list[list[int]], int, dict[int, int], list[tuple[int, int]]]
+
+def rope_tables(positions: _Floats, inverse_frequencies: _Floats, scale: float) -> tuple[_Floats, _Floats]: ...
+
+class Caches:
+    def __init__(self, caches: list[tuple[NDArray[Any], int, int]], states: list[_Floats]) -> None: ...
+
 class Program:
     def __init__(self, hidden_size: int) -> None: ...
     @property
     def hidden(self) -> Slice: ...
     def add_register(self, width: int) -> Slice: ...
+    def embed(self, table: Matrix, scale: float, out: Slice) -> None: ...
     def norm(self, source: Slice, weights: _Floats, epsilon: float, offset: float, out: Slice) -> None: ...
     def gated_norm(
         self, values: Slice, gate: Slice, weights: _Floats, epsilon: float, is_sigmoid: bool, norm_before_gate: bool
@@ -147,6 +155,7 @@ class Program:
         always_absorbs: bool,
         out: Slice,
     ) -> None: ...
+    def cache_rows(self, keys: Slice, values: Slice | None, window: int) -> None: ...
     def causal_conv(self, parts: list[Slice], weights: _Floats, bias: _Floats | None, has_silu: bool) -> None: ...
     def delta_rule(
         self,
@@ -179,13 +188,27 @@ class Program:
     def gate(self, values: Slice, logits: Slice) -> None: ...
     def add(self, values: Slice, factor: float, sums: Slice) -> None: ...
     def keep_output_rows(self, still_needed: Slice | None) -> None: ...
+    def add_rope(self, inverse_frequencies: _Floats, scale: float) -> None: ...
+    def set_head(self, matrix: Matrix, bias: _Floats | None, divisor: float, soft_cap: float) -> None: ...
+    def run_tokens(
+        self,
+        cpu: Cpu,
+        ids: list[int],
+        hidden: _Floats | None,
+        positions: list[int],
+        sequences: list[_Sequence],
+        caches: Caches,
+        output_rows: list[int] | None,
+        all_hidden: bool,
+        chunk: int,
+    ) -> tuple[_Floats, _Floats | None]: ...
     def run(
         self,
         cpu: Cpu,
         hidden: _Floats,
         cos: _Floats,
         sin: _Floats,
-        sequences: list[tuple[int, int, int, list[list[int]], int, dict[int, int]]],
+        sequences: list[_Sequence],
         caches: list[tuple[NDArray[Any], int, int]],
         states: list[_Floats],
         output_rows: list[int] | None,

@@ -101,7 +101,9 @@ def _attend(cpu: native.Cpu, hidden: Floats) -> Floats:
     program.add(normalized, 100, program.hidden)
     program.keep_output_rows(attended)
     no_rope, cache = np.empty((tokens, 0), np.float32), np.empty((1, 1, tokens, 2 * _HEAD), np.float32)
-    return program.run(cpu, hidden, no_rope, no_rope, [(tokens, 0, 0, [[0]], 0, {})], [(cache, 0, 0)], [], None, tokens)
+    return program.run(
+        cpu, hidden, no_rope, no_rope, [(tokens, 0, 0, [[0]], 0, {}, [])], [(cache, 0, 0)], [], None, tokens
+    )
 
 
 def _recur(cpu: native.Cpu, hidden: Floats) -> Floats:
@@ -119,4 +121,4 @@ def _recur(cpu: native.Cpu, hidden: Floats) -> Floats:
     program.add(scanned, 100, whole)
     program.keep_output_rows(None)
     states = [np.ones((1, size * width), np.float32) for size in (4, _HEAD, _HEAD)]
-    return program.run(cpu, hidden, hidden, hidden, [(tokens, 0, 0, [], 0, {})], [], states, None, tokens)
+    return program.run(cpu, hidden, hidden, hidden, [(tokens, 0, 0, [], 0, {}, [])], [], states, None, tokens)

@@ -3,15 +3,19 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
+from ktransformers.errors import InputError, KTransformersError
 from ktransformers.kernels.cpu import as_array, native
 from ktransformers.runtime import rope
 from ktransformers.runtime.experts.backend import Gating, RouterConfig
-from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, expanded_tokens
+from ktransformers.runtime.kv_cache.manager import SequenceCache
 from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec
 from ktransformers.runtime.program import (
     Conv,
@@ -25,12 +29,16 @@ from ktransformers.runtime.program import (
     Program,
     ScanWeights,
     Slice,
+    Unsupported,
     rope_columns,
     specs_by_group,
 )
 from ktransformers.weights.packed import PackedMatrix
 
 CHUNK_TOKENS = 2048  # More would give each expert more tokens, and take more scratch memory.
+NON_FINITE_LOGITS = (
+    "the model gave non-finite logits. Its weights may be corrupt: compare the file's checksum with its source."
+)
 
 
 class CpuProgram(Program, Executor):
@@ -41,6 +49,7 @@ class CpuProgram(Program, Executor):
         self._caches: list[tuple[CacheId, int]] = []  # of each attention step, with the number of its group
         self._states: list[CacheId] = []  # of each recurrent step
         self._rope: dict[str | None, range] = {}
+        self._vocabulary = 0
 
     def turn(self) -> AbstractContextManager[None]:
         return nullcontext()  # each call has its own registers
@@ -48,18 +57,62 @@ class CpuProgram(Program, Executor):
     def run(
         self, batch: ForwardBatch, hidden: torch.Tensor, tables: rope.Tables, output_rows: list[int] | None
     ) -> torch.Tensor:
-        block_tables = [[entry.cache.block_tables[group] for group in self.specs_by_group] for entry in batch.entries]
-        sequences = [
-            (entry.num_new, entry.num_cached, entry.padding, [table.blocks for table in own], *_slots(entry))
-            for entry, own in zip(batch.entries, block_tables, strict=True)
-        ]
-        first = block_tables[0]  # all have the same pools and origins
-        caches = [(first[group].pool.arrays[key], group, first[group].origin) for key, group in self._caches]
-        states = [batch.entries[0].cache.states[key].detach().numpy() for key in self._states]
+        sequences, (caches, states) = self._sequences(batch.entries), self._arrays(batch.entries[0].cache)
         rows = as_array(hidden.cpu()).reshape(-1, self.hidden.width)
         cos, sin = tables.as_arrays(self._rope, hidden.shape[0]) if self._rope else [rows[:, :0]] * 2
         out = self._native.run(self._cpu, rows, cos, sin, sequences, caches, states, output_rows, CHUNK_TOKENS)
         return torch.from_numpy(out.reshape(hidden.shape[0], -1, self.hidden.width)).to(hidden)
+
+    def bind(self, cache: SequenceCache) -> native.Caches:
+        """For any batch whose sequences have the pools, origins and states of that one. It keeps their memory alive."""
+        return native.Caches(*self._arrays(cache))
+
+    def run_tokens(
+        self,
+        batch: ForwardBatch,
+        ids: list[int],
+        caches: native.Caches,
+        positions: list[int] | None = None,
+        hidden: NDArray[np.float32] | None = None,
+        all_hidden: bool = False,
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
+        """Runs a program that has its own RoPE tables, and perhaps an embedding and a head. It has no use for torch.
+
+        Returns the hidden states of the output rows or of all rows, and the logits of the output rows.
+        """
+        sequences, rows = self._sequences(batch.entries), batch.output_rows()
+        try:
+            return self._native.run_tokens(
+                self._cpu, ids, hidden, positions or [], sequences, caches, rows, all_hidden, CHUNK_TOKENS
+            )
+        except OverflowError:
+            raise KTransformersError(NON_FINITE_LOGITS) from None
+        except IndexError:
+            if outside := [each for each in ids if not 0 <= each < self._vocabulary]:
+                raise InputError(f"token id {outside[0]} is outside the vocabulary of {self._vocabulary}.") from None
+            raise
+
+    def embed(self, embedding: Linear, scale: float, out: Slice) -> None:
+        """Looks up the ids of `run_tokens`. It must be the first step."""
+        matrix = _packed(embedding)
+        self._native.embed(matrix.native, scale, out)
+        self._vocabulary = matrix.rows
+
+    def make_rope_tables(self, rotary: nn.Module | None) -> None:
+        """For `run_tokens`, once all layers have been added."""
+        for layer_type, columns in self._rope.items():
+            if not rope.is_fixed(rotary, layer_type):
+                raise Unsupported("has frequencies that change with the context's length", rotary)
+            frequencies = as_array(rope.inverse_frequencies(rotary, layer_type).cpu())[: len(columns)]
+            self._native.add_rope(frequencies, rope.attention_scaling(rotary, layer_type))
+
+    def head(self, linear: Linear, divisor: float = 1.0, soft_cap: float | None = None) -> None:
+        """Makes `run_tokens` give logits, from the hidden states as the last step leaves them."""
+        self._native.set_head(_packed(linear).native, _bias(linear), divisor, soft_cap or 0)
+
+    def cache_rows(self, keys: Slice, values: Slice | None, cache: CacheId) -> None:
+        """Adds to the cache as attention does, but does not attend. MLA has its latents as `keys`, and no `values`."""
+        self._native.cache_rows(keys, values, self._use(cache))
 
     def add_register(self, width: int, is_exact: bool = False) -> Slice:
         return self._native.add_register(width)
@@ -160,6 +213,26 @@ class CpuProgram(Program, Executor):
     def keep_output_rows(self, still_needed: Slice | None) -> None:
         self._native.keep_output_rows(still_needed)
 
+    def _sequences(self, entries: Sequence[BatchEntry]) -> list[Any]:
+        return [
+            (
+                entry.num_new,
+                entry.num_cached,
+                entry.padding,
+                [entry.cache.block_tables[group].blocks for group in self.specs_by_group],
+                -1 if entry.cache.state_slot is None else entry.cache.state_slot,  # if no layer has a state
+                entry.past_slots,
+                _expanded(entry),
+            )
+            for entry in entries
+        ]
+
+    def _arrays(self, cache: SequenceCache) -> tuple[list[Any], list[NDArray[np.float32]]]:
+        """The caches and the states of the steps. All sequences of a batch have the same pools and origins."""
+        tables = [cache.block_tables[group] for group in self.specs_by_group]
+        caches = [(tables[group].pool.arrays[key], group, tables[group].origin) for key, group in self._caches]
+        return caches, [cache.states[key].detach().numpy() for key in self._states]
+
     def _use(self, cache: CacheId) -> int:
         """Gives that cache to the next attention step, and returns its window."""
         spec = self.specs[cache[0]].paged[cache[1]]
@@ -167,9 +240,17 @@ class CpuProgram(Program, Executor):
         return spec.window
 
 
-def _slots(entry: BatchEntry) -> tuple[int, dict[int, int]]:
-    """A sequence has no slot if no layer has a state."""
-    return (-1 if entry.cache.state_slot is None else entry.cache.state_slot), entry.past_slots
+def _expanded(entry: BatchEntry) -> list[tuple[int, int]]:
+    runs = entry.expanded
+    if runs is None:
+        runs = expanded_tokens(max(entry.num_cached, entry.padding), entry.length)
+    return [(run.start, run.stop) for run in runs]
+
+
+def _packed(module: Linear) -> PackedMatrix:
+    if not isinstance(matrix := _matrix(module), PackedMatrix):
+        raise Unsupported("is not packed in RAM", module)
+    return matrix
 
 
 def _matrix(linear: Linear) -> PackedMatrix | None:

@@ -9,6 +9,8 @@ import torch
 
 from ktransformers.runtime.kv_cache.manager import SequenceCache
 
+_MOST_ABSORBED = 128  # in a longer prefill, MLA's expanded form is the faster one at any depth
+
 
 @dataclass(slots=True)
 class BatchEntry:
@@ -20,6 +22,10 @@ class BatchEntry:
     outputs: Sequence[int] | None = None  # which of the new tokens, from 0 and ascending, need an output; None for all
     padding: int = 0  # tokens before this one are never attended to
     past_slots: dict[int, int] = field(default_factory=dict)  # by new token: the slot for the states from before it
+    is_decoding: bool = (
+        False  # several new tokens are a decode step too, as with drafts: a GPU replays a graph for them
+    )
+    expanded: Sequence[range] | None = None  # see `expanded_tokens`. By default, the new tokens are one prefill.
 
     @property
     def length(self) -> int:
@@ -56,6 +62,14 @@ class ForwardBatch:
         if self.positions is not None:
             return self.positions
         return torch.from_numpy(np.concatenate([np.arange(each.num_cached, each.length) for each in self.entries]))
+
+
+def expanded_tokens(start: int, end: int) -> list[range]:
+    """Of a prefill of those tokens, the runs for which MLA expands the latents on the CPU. It absorbs for all others.
+
+    The two forms round differently. The last token is absorbed, as it is when the same prompt comes again.
+    """
+    return [range(start, end - 1)] if end - start > _MOST_ABSORBED else []
 
 
 def select_rows(hidden: torch.Tensor, rows: list[int] | None) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
-from ktransformers.kernels.cpu import as_array
+from ktransformers.kernels.cpu import as_array, native
 
 _FIXED_FREQUENCIES = {"default", "linear", "yarn", "llama3", "proportional"}
 _RESTARTING = {"phi3", "phi4_multimodal", "phimoe"}  # see their `prepare_inputs_for_generation`
@@ -51,6 +51,15 @@ class Tables:
 
 def inverse_frequencies(rotary: Any, layer_type: str | None) -> torch.Tensor:
     return getattr(rotary, f"{layer_type}_inv_freq" if layer_type else "inv_freq")
+
+
+def attention_scaling(rotary: Any, layer_type: str | None) -> float:
+    return getattr(rotary, f"{layer_type}_attention_scaling" if layer_type else "attention_scaling")
+
+
+def is_fixed(rotary: Any, layer_type: str | None) -> bool:
+    """Whether its tables follow from those two alone, at any length."""
+    return (rotary.rope_type[layer_type] if layer_type else rotary.rope_type) in _FIXED_FREQUENCIES
 
 
 def context_limit(config: PreTrainedConfig) -> float:
@@ -102,18 +111,15 @@ def is_dynamic(module: torch.nn.Module) -> bool:
 
 def _compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None) -> Any:
     """What the stock module would give, in fp32. For one token, its many small operations cost more than a layer."""
-    rope_type = rotary.rope_type[layer_type] if layer_type else rotary.rope_type
     is_text = position_ids.ndim == 3 and position_ids.stride(0) == 0  # M-RoPE's time, height and width are then one
-    if not (position_ids.ndim == 2 or is_text) or rope_type not in _FIXED_FREQUENCIES:
+    if not (position_ids.ndim == 2 or is_text) or not is_fixed(rotary, layer_type):
         return rotary(hidden[..., :0].float(), position_ids, *filter(None, [layer_type]))
     position_ids = position_ids[0] if is_text else position_ids
-    frequencies = inverse_frequencies(rotary, layer_type)
-    factor = getattr(rotary, f"{layer_type}_attention_scaling" if layer_type else "attention_scaling")
+    frequencies, factor = inverse_frequencies(rotary, layer_type), attention_scaling(rotary, layer_type)
     if not frequencies.is_cpu:
         turns = position_ids.to(frequencies.device)[..., None] * frequencies
         return (turns.cos(), turns.sin()) if factor == 1 else (turns.cos() * factor, turns.sin() * factor)
-    angles = position_ids.numpy(force=True).astype(np.float32)[..., None] * frequencies.numpy()
-    return np.cos(angles) * np.float32(factor), np.sin(angles) * np.float32(factor)
+    return native.rope_tables(as_array(position_ids), as_array(frequencies), factor)
 
 
 def _cos_and_sin(tables: Any) -> list[torch.Tensor]:

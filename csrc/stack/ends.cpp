@@ -1,0 +1,59 @@
+#include "stack/ends.h"
+
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <stdexcept>
+
+#include "runtime/linear.h"
+
+namespace kt {
+namespace {
+
+constexpr int64_t kLogitsInCache = 2048;
+
+// By their bits and without an early exit, so that the loop is vectorized.
+bool are_finite(std::span<const float> values) {
+  constexpr uint32_t kExponent = 0x7f800000, kOneMore = 0x00800000;
+  uint32_t carries = 0;
+  for (const float value : values) carries |= (std::bit_cast<uint32_t>(value) & kExponent) + kOneMore;
+  return carries >> 31 == 0;
+}
+
+// tanh(x) = 2 sigmoid(2x) - 1
+void cap_softly(const Target& target, std::span<float> logits, float cap) {
+  float doubled[kLogitsInCache]{};
+  std::ranges::transform(logits, doubled, [factor = 2 / cap](float logit) { return logit * factor; });
+  std::ranges::fill(logits, 2 * cap);
+  target.multiply_by_gate(logits.data(), doubled, logits.size(), true);
+  for (float& logit : logits) logit -= cap;
+}
+
+}  // namespace
+
+void Rope::tables(float position, float* cos, float* sin) const {
+  for (const float frequency : inverse_frequencies) {
+    const float angle = position * frequency;
+    *cos++ = std::cos(angle) * scale;
+    *sin++ = std::sin(angle) * scale;
+  }
+}
+
+void Head::run(const Cpu& cpu, const float* hidden, int64_t rows, float* logits) const {
+  const int64_t vocabulary = matrix->rows();
+  const Projection projection{matrix.get(), 0, hidden, matrix->columns(), logits, vocabulary, bias};
+  project(cpu, {&projection, 1}, rows);
+
+  std::atomic<bool> is_finite = true;
+  const int64_t pieces = ceil_div(vocabulary, kLogitsInCache);
+  cpu.for_each_row(rows * pieces, kLogitsInCache, [&, divisor = divisor](int64_t piece) {
+    const int64_t first = piece % pieces * kLogitsInCache;
+    const std::span own(logits + piece / pieces * vocabulary + first, std::min(kLogitsInCache, vocabulary - first));
+    if (divisor != 1) std::ranges::transform(own, own.begin(), [=](float logit) { return logit / divisor; });
+    if (!are_finite(own)) is_finite = false;
+    if (soft_cap) cap_softly(cpu.target, own, soft_cap);
+  });
+  if (!is_finite) throw std::overflow_error("a logit is not finite");
+}
+
+}  // namespace kt

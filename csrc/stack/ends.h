@@ -1,0 +1,27 @@
+// What a model does before its first layer and after its last, apart from the embedding lookup and the final norm.
+#pragma once
+
+#include "runtime/matrix.h"
+
+namespace kt {
+
+// RoPE whose frequencies do not depend on the context's length.
+struct Rope {
+  std::span<const float> inverse_frequencies;
+  float scale;
+
+  // One row of each table.
+  void tables(float position, float* cos, float* sin) const;
+};
+
+struct Head {
+  std::shared_ptr<const Matrix> matrix;
+  const float* bias;
+  float divisor;
+  float soft_cap;  // then, logits = soft_cap * tanh(logits / soft_cap); 0 for none
+
+  // From [rows][hidden size] to [rows][vocabulary]. Throws std::overflow_error if a logit is not finite.
+  void run(const Cpu& cpu, const float* hidden, int64_t rows, float* logits) const;
+};
+
+}  // namespace kt
