@@ -106,6 +106,10 @@ class Family:
     # Biases that the stock model may have though no layer of the file does. They are zero.
     optional: ClassVar[tuple[str, ...]] = ()
 
+    # The parts of its MTP head (see mtp.py), by their names in the maker's checkpoint, without a leading "model.".
+    # "{layers}" stands for the model's number of layers. A family without any has no head.
+    mtp_names: ClassVar[dict[str, str]] = {}
+
     @classmethod
     def window(cls, attention: StockModule) -> int:
         """How many tokens a query sees, or 0 for all. The module may be a user's own."""

@@ -15,6 +15,17 @@ from ktransformers.weights.tensor import LazyTensor
 _GLM_VOCABULARY = 154880
 _KIMI_K2_EXPERTS = (384, 8)
 
+# V3 stores its MTP head as one more layer, and GLM has copied that.
+TRAILING_MTP_LAYER = {
+    "layer": "layers.{layers}",
+    "enorm": "layers.{layers}.enorm",
+    "hnorm": "layers.{layers}.hnorm",
+    "eh_proj": "layers.{layers}.eh_proj",
+    "norm": "layers.{layers}.shared_head.norm",
+    "embed_tokens": "layers.{layers}.embed_tokens",
+    "lm_head": "layers.{layers}.shared_head.head",
+}
+
 
 class MLAFamily(Family):
     """How GGUF describes multi-head latent attention and lays it out, in any architecture."""
@@ -143,6 +154,7 @@ class DeepseekV3(Deepseek2Family):
     aliases = ("kimi_k2", "kimi_k25")
     gating = SIGMOID
     true_groups: ClassVar = {(256, 8): (8, 4)}
+    mtp_names = TRAILING_MTP_LAYER
 
     @classmethod
     def describes(cls, metadata: Metadata) -> bool:

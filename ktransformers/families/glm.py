@@ -1,7 +1,7 @@
 """GLM-4 MoE (GLM-4.5 to 4.7), and its "lite" with latent attention (GLM-4.7-Flash)."""
 
 from ktransformers.families.base import Family, StockModule, Values
-from ktransformers.families.deepseek import Deepseek2Family, deepseek_v3_moe, is_glm
+from ktransformers.families.deepseek import TRAILING_MTP_LAYER, Deepseek2Family, deepseek_v3_moe, is_glm
 from ktransformers.families.layers import Moe
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import SIGMOID, deepseek_style_experts
@@ -12,6 +12,7 @@ class Glm4Moe(Family):
     architecture = "glm4moe"
     rotates_part_of_head = True
     names = Family.names | {"post_attention_layernorm": "post_attention_norm"}
+    mtp_names = TRAILING_MTP_LAYER
 
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:
@@ -30,6 +31,7 @@ class Glm4Moe(Family):
 class Glm4MoeLite(Deepseek2Family):
     model_type = "glm4_moe_lite"
     gating = SIGMOID
+    mtp_names = TRAILING_MTP_LAYER
 
     @classmethod
     def describes(cls, metadata: Metadata) -> bool:

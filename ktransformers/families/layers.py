@@ -176,6 +176,15 @@ class LayerBuilder:
             self.program.keep_output_rows(attended)
         return self.linears(attended, update=attention.out_proj)[0]
 
+    def cached_rows(self, attention: GroupedAttention | LatentAttention, x: Slice) -> tuple[Slice, Slice | None]:
+        """Only what attention would add to its cache: the keys and the values, or MLA's latents."""
+        if isinstance(attention, GroupedAttention):
+            found = self._project(attention, x, with_queries=False)
+            return found["keys"], found["values"]
+        [latents] = self.linears(x, latents=attention.module.kv_a_proj_with_mqa)
+        self._prepare_latents(attention, latents)
+        return latents, None
+
     def mlp(self, mlp: MLP, x: Slice, name: str = "update", gating: Gating | None = None) -> Slice:
         """Pass the `gating` if it is more than the MLP's `act_fn` says."""
         gate_proj = getattr(mlp, "gate_proj", None)
@@ -249,56 +258,70 @@ class LayerBuilder:
 
     def _grouped(self, attention: GroupedAttention, x: Slice, attended: Slice) -> None:
         program, module, width = self.program, attention.module, attention.module.head_dim
+        found = self._project(attention, x, with_queries=True)
+        qkv = found["queries"].columns(0, width), found["keys"], found["values"]
+        results = attended.heads(found["values"].width)
+        program.grouped_attention(qkv, (self.layer, 0), module.scaling, attention.sinks, results)
+        if attention.has_output_gate:
+            program.gate(results, found["queries"].columns(width, width))
+        if gates := found.get("gates"):
+            program.gate(results, gates.heads(gates.width // results.count))
+
+    def _project(self, attention: GroupedAttention, x: Slice, with_queries: bool) -> dict[str, Slice]:
+        """By name, the heads that attention takes. A head of the queries ends with its output gate, if it has one."""
+        program, module, width = self.program, attention.module, attention.module.head_dim
         linears = {
-            "queries": module.q_proj,
+            "queries": module.q_proj if with_queries else None,
             "keys": module.k_proj,
             "values": module.v_proj,
-            "gates": attention.gate_proj,
+            "gates": attention.gate_proj if with_queries else None,
         }
         present = {name: linear for name, linear in linears.items() if linear is not None}
         found = dict(zip(present, self.linears(x, **present), strict=True))
-        projected = found["queries"], found["keys"], self.register("values", _out_width(attention.value_proj))
-        with_gates = projected[0].heads(2 * width if attention.has_output_gate else width)
-        queries, keys = with_gates.columns(0, width), projected[1].heads(width)
-        values = projected[2].heads(projected[2].width // keys.count)
+        all_keys, all_values = found["keys"], self.register("values", _out_width(attention.value_proj))
+        keys = found["keys"] = all_keys.heads(width)
+        values = found["values"] = all_values.heads(all_values.width // keys.count)
+        turning = [(attention.k_norm, all_keys, keys)]
+        if all_queries := found.get("queries"):
+            found["queries"] = all_queries.heads(2 * width if attention.has_output_gate else width)
+            turning.insert(0, (attention.q_norm, all_queries, found["queries"].columns(0, width)))
 
         if attention.v_norm is not None:
             self.norm(attention.v_norm, keys if module.v_proj is None else values, values)
-        for norm, whole, heads in ((attention.q_norm, projected[0], queries), (attention.k_norm, projected[1], keys)):
+        for norm, whole, heads in turning:
             if norm is not None:
                 part = heads if len(norm.weight) == width else whole
                 self.norm(norm, part, part)
         if attention.clip_qkv is not None:
-            for whole in projected:
+            for whole in (*(whole for _, whole, _ in turning), all_values):
                 program.clamp(whole, attention.clip_qkv)
         if attention.value_scale != 1:
             program.scale(values, attention.value_scale)
         if self._rotary is not None:
             rotated = 2 * len(rope.inverse_frequencies(self._rotary, attention.layer_type))
-            for heads in (queries, keys):
+            for _, _, heads in turning:
                 program.rotate(heads.columns(0, rotated), Pairing.HALVES, attention.layer_type)
-
-        results = attended.heads(values.width)
-        program.grouped_attention((queries, keys, values), (self.layer, 0), module.scaling, attention.sinks, results)
-        if attention.has_output_gate:
-            program.gate(results, with_gates.columns(width, width))
-        if gates := found.get("gates"):
-            program.gate(results, gates.heads(gates.width // results.count))
+        return found
 
     def _latent(self, attention: LatentAttention, x: Slice, attended: Slice) -> None:
         module = attention.module
-        rank, nope, rotated = module.kv_lora_rank, module.qk_nope_head_dim, module.qk_rope_head_dim
+        nope, rotated = module.qk_nope_head_dim, module.qk_rope_head_dim
         if module.q_lora_rank is None:
             queries, latents = self.linears(x, queries=module.q_proj, latents=module.kv_a_proj_with_mqa)
         else:
             narrow, latents = self.linears(x, narrow=module.q_a_proj, latents=module.kv_a_proj_with_mqa)
             [queries] = self.linears(self.norm(module.q_a_layernorm, narrow, narrow), queries=module.q_b_proj)
         queries = queries.heads(nope + rotated)
+        self._prepare_latents(attention, latents, queries.columns(nope, rotated))
+        self.program.latent_attention(queries, latents, (self.layer, 0), module, attended.heads(module.v_head_dim))
+
+    def _prepare_latents(self, attention: LatentAttention, latents: Slice, *queries: Slice) -> None:
+        """Norms the latent, and rotates the RoPE key together with those parts of the queries."""
+        module, rank = attention.module, attention.module.kv_lora_rank
         self.norm(module.kv_a_layernorm, latents.columns(0, rank), latents.columns(0, rank))
         if attention.pairing is not None:
-            for part in (queries.columns(nope, rotated), latents.columns(rank, rotated)):
+            for part in (*queries, latents.columns(rank, module.qk_rope_head_dim)):
                 self.program.rotate(part, attention.pairing, None)
-        self.program.latent_attention(queries, latents, (self.layer, 0), module, attended.heads(module.v_head_dim))
 
 
 def epsilon_of(norm: Norm) -> float:

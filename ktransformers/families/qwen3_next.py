@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -43,6 +44,14 @@ class GatedDeltaNet(Qwen):
         "linear_attn.conv1d": "ssm_conv1d",
         "linear_attn.norm": "ssm_norm",
         "linear_attn.out_proj": "ssm_out",
+    }
+    mtp_names: ClassVar = {
+        "layer": "mtp.layers.0",
+        "enorm": "mtp.pre_fc_norm_embedding",
+        "hnorm": "mtp.pre_fc_norm_hidden",
+        "eh_proj": "mtp.fc",
+        "norm": "mtp.norm",
+        "embed_tokens": "mtp.embed_tokens",
     }
 
     @classmethod
@@ -109,7 +118,7 @@ class GatedDeltaNet(Qwen):
             return mapped(tensor, lambda decay: (-decay).log())
         if name == "ssm_conv1d.weight":
             return views.Reshaped(tensor, (tensor.rows, 1, tensor.columns))
-        if name.endswith("_norm.weight") and name != "ssm_norm.weight":
+        if name.endswith("norm.weight") and name != "ssm_norm.weight":
             return mapped(tensor, lambda scale: scale - 1)  # the model's norms add 1
         return tensor
 

@@ -4,7 +4,9 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError, KTransformersWarning, warn
@@ -97,7 +99,7 @@ def _match(
                 f"but the model's {name} is {list(shape)}."
             )
     if isinstance(stored, GGUFModel):
-        _check_architecture(model, stored)
+        check_architecture(model, stored)
     if missing := [name for name in wanted if name not in tensors]:
         problem = problems.get(missing[0]) or f"{stored} lacks the tensor {missing[0]}."
         raise KTransformersError(f"{problem} {len(missing) - 1} more are missing." if missing[1:] else problem)
@@ -128,20 +130,28 @@ def _from_safetensors(
     model: PreTrainedModel, files: SafetensorsModel, skipped: str | None
 ) -> tuple[dict[str, LazyTensor], list[str]]:
     stored = {name: tensor for name, tensor in files.tensors.items() if not (skipped and skipped in name)}
-    quantization, mapping = files.quantization_config(), KeyMapping(model, published_model(model, files))
-    if quantization is None and (declared := getattr(model.config, "quantization_config", None)):
-        quantization = dict(declared) if isinstance(declared, Mapping) else declared.to_dict()
-    text = model.config.get_text_config()
-    family = all_families().get(text.model_type, Family)
-    weights = family.read_safetensors(stored, quantization, text)
+    mapping = KeyMapping(model, published_model(model, files))
+    weights = joined_weights(model, replace(files, tensors=stored))
     weights = _text_part(weights, model) if mapping.whole is model else weights
     tensors, unused = convert_names(fuse_separate_experts(weights, mapping), mapping)
-    for name, parameter in model.named_parameters():
-        if (tensor := tensors.get(name)) and parameter.is_floating_point() and tensor.type.is_integer:
-            raise KTransformersError(f"{tensor.name} holds {tensor.type.name} codes, and their scales are missing.")
+    check_floats(model, tensors)
     # AutoGPTQ gave every layer that it quantized a bias, of zeros if there was none.
     padding = {name.removesuffix("qweight") + "bias" for name in stored if name.endswith(".qweight")}
     return tensors, [name for name in unused if name not in padding]
+
+
+def joined_weights(model: PreTrainedModel, files: SafetensorsModel) -> Mapping[str, LazyTensor]:
+    """As a float checkpoint would have them: each quantized weight is one tensor."""
+    quantization, text = files.quantization_config(), model.config.get_text_config()
+    if quantization is None and (declared := getattr(model.config, "quantization_config", None)):
+        quantization = dict(declared) if isinstance(declared, Mapping) else declared.to_dict()
+    return all_families().get(text.model_type, Family).read_safetensors(files.tensors, quantization, text)
+
+
+def check_floats(module: nn.Module, tensors: Mapping[str, LazyTensor]) -> None:
+    for name, parameter in module.named_parameters():
+        if (tensor := tensors.get(name)) and parameter.is_floating_point() and tensor.type.is_integer:
+            raise KTransformersError(f"{tensor.name} holds {tensor.type.name} codes, and their scales are missing.")
 
 
 def _text_part(tensors: Mapping[str, LazyTensor], model: PreTrainedModel) -> Mapping[str, LazyTensor]:
@@ -152,7 +162,7 @@ def _text_part(tensors: Mapping[str, LazyTensor], model: PreTrainedModel) -> Map
     return text if any(name.startswith(("model.", "backbone.")) for name in text) else tensors
 
 
-def _check_architecture(model: PreTrainedModel, file: GGUFModel) -> None:
+def check_architecture(model: PreTrainedModel, file: GGUFModel) -> None:
     family = all_families()[model.config.model_type]
     if file.architecture not in architectures_of(family):
         raise KTransformersError(

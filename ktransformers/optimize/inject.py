@@ -8,17 +8,21 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ktransformers.errors import KTransformersError, first_line
+from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.families.routing import active_experts
+from ktransformers.kernels.devices import CPU
 from ktransformers.operators.attention import KDeepseekV2Attention
 from ktransformers.operators.base_operator import BaseInjectedModule, load_subtree
 from ktransformers.operators.experts import KTransformersExperts
+from ktransformers.optimize.plan.mtp import MtpPlan
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.optimize.progress import progress_bar
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.masks import defer_masks
+from ktransformers.runtime.program import Unsupported
+from ktransformers.speculation.mtp import GpuOutput, MtpProposer
 from ktransformers.weights.loader import WeightLoader, join_key, own_tensors
 
 _USUAL_TOP_K = 8  # for a config that does not say. If it is wrong, the first step opens another hand-off.
@@ -47,25 +51,10 @@ def inject_and_load(
         file.stamp()  # downloads it, or finds that it has changed, while the model is still as it was
     top_k = active_experts(model.config) or _USUAL_TOP_K
     _open_handoffs(plan, gpus, top_k)
-    for key, operator in operators.items():
-        parent, _, name = key.rpartition(".")
-        setattr(modules[parent], name, operator)
-        placement = plan.placements[key]
-        operator._apply_plan(placement.op, gpus.get(placement.input_device), placement.gpu_experts)
-
-    total = sum(tensor.numel for placement in plan.placements.values() for tensor in placement.tensors)
-    with progress_bar("Loading", total) as advance, torch.no_grad(), torch.device("cpu"):
-        loader.progress, loader.on_filled = advance, on_filled
-        try:
-            load_subtree(model, "", loader)
-        except MemoryError as error:
-            raise KTransformersError("the system refused memory for the weights. Is a `ulimit` in force?") from error
-        except torch.OutOfMemoryError as error:
-            cause = "Has another program taken it?"
-            if loader.gpu_types.have_failed:
-                cause = 'Layers whose kernel has failed are held in bf16, beyond the plan. Use device="cpu".'
-            raise KTransformersError(f"a GPU ran out of memory. {cause} {first_line(error)}") from error
-    loader.progress, loader.on_filled = lambda weights: None, lambda key: None
+    _put_in_place(operators, modules, plan.placements, gpus)
+    loader.on_filled = on_filled
+    _load_weights(model, plan.placements, loader, "Loading")
+    loader.on_filled = lambda key: None
     for file in files:
         file.stamp()  # if a set is being replaced shard by shard, we may have opened it halfway
     _drop_taken_weights(modules, loader)
@@ -75,6 +64,60 @@ def inject_and_load(
     model.gpu_calibrations = {str(device): resources.calibration for device, resources in gpus.items()}
     for decoder in filter(_has_only_our_attention, model.modules()):
         defer_masks(model, decoder)
+
+
+def load_mtp_head(model: PreTrainedModel, mtp: MtpPlan) -> MtpProposer | None:
+    """Once the model is loaded. None, with a warning, if a head that nobody has asked for fails to load."""
+    head, placements = mtp.head, mtp.placements
+    loader = model.gguf_loader.for_checkpoint(mtp.checkpoint, dict.fromkeys(placements, CPU))
+    modules = dict(head.named_modules())
+    try:
+        operators = {
+            key: _construct(placement, modules[key], loader, head.config)
+            for key, placement in placements.items()
+            if placement.operator
+        }
+        _put_in_place(operators, modules, placements, {})
+        _load_weights(head, placements, loader, "Loading the MTP head")
+        gpu_output = None if mtp.output_device == CPU else GpuOutput(model.lm_head, mtp.output_device)
+        rotary = getattr(model.base_model, head.family.rotary)
+        return MtpProposer(head, rotary, mtp.spec, mtp.checkpoint.cpu, gpu_output)
+    except (KTransformersError, MemoryError, Unsupported) as error:
+        problem = f"the MTP head cannot be loaded: {first_line(error).rstrip('.')}."
+        if mtp.is_required:
+            raise KTransformersError(problem) from error
+        warn(f"{problem} The model runs without it.")
+        head._modules.clear()  # the plan may outlive this, and would keep what has been read
+        return None
+
+
+def _put_in_place(
+    operators: Mapping[str, BaseInjectedModule],
+    modules: Mapping[str, nn.Module],
+    placements: Mapping[str, Placement],
+    gpus: Mapping[torch.device, GpuResources],
+) -> None:
+    for key, operator in operators.items():
+        parent, _, name = key.rpartition(".")
+        setattr(modules[parent], name, operator)
+        placement = placements[key]
+        operator._apply_plan(placement.op, gpus.get(placement.input_device), placement.gpu_experts)
+
+
+def _load_weights(root: nn.Module, placements: Mapping[str, Placement], loader: WeightLoader, title: str) -> None:
+    total = sum(tensor.numel for placement in placements.values() for tensor in placement.tensors)
+    with progress_bar(title, total) as advance, torch.no_grad(), torch.device("cpu"):
+        loader.progress = advance
+        try:
+            load_subtree(root, "", loader)
+        except MemoryError as error:
+            raise KTransformersError("the system refused memory for the weights. Is a `ulimit` in force?") from error
+        except torch.OutOfMemoryError as error:
+            cause = "Has another program taken it?"
+            if loader.gpu_types.have_failed:
+                cause = 'Layers whose kernel has failed are held in bf16, beyond the plan. Use device="cpu".'
+            raise KTransformersError(f"a GPU ran out of memory. {cause} {first_line(error)}") from error
+    loader.progress = lambda weights: None
 
 
 def _open_handoffs(plan: Plan, gpus: Mapping[torch.device, GpuResources], top_k: int) -> None:

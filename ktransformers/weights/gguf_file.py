@@ -21,8 +21,10 @@ _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P
 _PIECE_NAME = re.compile(r".*\.gguf(\.part\d+of\d+|-split-[a-z])", re.IGNORECASE)
 _BEFORE, _AFTER = r"(?<![a-z0-9])", r"(?![a-z0-9_])"
 _QUANTIZATION = re.compile(rf"{_BEFORE}(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*){_AFTER}", re.IGNORECASE)
-# Vision projectors and draft heads, and the companion that macOS leaves beside each file that it copies.
-_SIDE_FILE = re.compile(r"mmproj|^(\._|mtp-|eagle3-|dflash-|dspark-)", re.IGNORECASE)
+# "-MTP" in a name may also mean a whole model that has kept its head, but not in a folder of that name.
+_MTP_FILE = re.compile(r"(^|/)(mtp-[^/]*|mtp/[^/]*-mtp)\.gguf$", re.IGNORECASE)
+# Vision projectors and other draft heads, and the companion that macOS leaves beside each file that it copies.
+_SIDE_FILE = re.compile(r"mmproj|^(\._|eagle3-|dflash-|dspark-)", re.IGNORECASE)
 
 # fmt: off
 # Types that we cannot read, so that an error can name them.
@@ -142,11 +144,37 @@ def gguf_models(names: list[str]) -> list[str]:
     for name in names:
         file_name = name.rpartition("/")[2].lower()
         is_importance_matrix = "imatrix" in file_name and not _QUANTIZATION.search(file_name)
-        if file_name.endswith(".gguf") and not _SIDE_FILE.search(file_name) and not is_importance_matrix:
+        is_side_file = _SIDE_FILE.search(file_name) or _MTP_FILE.search(name) or is_importance_matrix
+        if file_name.endswith(".gguf") and not is_side_file:
             shard = _SHARD_NAME.fullmatch(name)
             models.setdefault(f"{shard['stem']}-of-{shard['count']}".lower() if shard else name, name)
     # Pieces that are still to be joined count only so that the error can say so.
     return list(models.values()) or [name for name in names if _PIECE_NAME.fullmatch(name)][:1]
+
+
+def mtp_head_for(model: str, names: list[str]) -> str | None:
+    """Of the MTP files among `names` that are meant for that model's file, the one quantized most like it.
+
+    A head is meant for the model whose name it has. With any other name, it is meant for a model that is there alone.
+    """
+
+    def stem(name: str) -> str:
+        return model_name(name.rpartition("/")[2]).replace("mtp", "")
+
+    heads = [name for name in names if _MTP_FILE.search(name)]
+    is_alone = all(stem(name) == stem(model) for name in gguf_models(names))
+    meant = [name for name in heads if stem(name) == stem(model)] or (heads if is_alone else [])
+    return min(meant, key=lambda name: (abs(_bits(name) - _bits(model)), _bits(name)), default=None)
+
+
+def is_quantization(name: str) -> bool:
+    return bool(_QUANTIZATION.fullmatch(name))
+
+
+def _bits(name: str) -> int:
+    """Of a weight, roughly. A file that does not say is taken for 16-bit floats."""
+    labels = ["16", *(match[0] for match in _QUANTIZATION.finditer(name))]
+    return int(re.findall(r"\d+", labels[-1])[0])
 
 
 def with_tag(models: list[str], tag: str) -> list[str]:

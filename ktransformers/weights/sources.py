@@ -1,6 +1,7 @@
 """From what the user names to one model's weight files."""
 
 import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,15 @@ from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError
 from ktransformers.weights.files import Folder, LocalFile, ModelFile, Repository, Source, looks_like_hub_id
-from ktransformers.weights.gguf_file import GGUFModel, gguf_models, read_gguf, tags, with_tag
+from ktransformers.weights.gguf_file import (
+    GGUFModel,
+    gguf_models,
+    is_quantization,
+    mtp_head_for,
+    read_gguf,
+    tags,
+    with_tag,
+)
 from ktransformers.weights.hub import HubRepository, open_repository
 from ktransformers.weights.safetensors_file import SafetensorsModel, indexed_shards, read_safetensors
 from ktransformers.weights.tensor import InMemoryModel
@@ -17,6 +26,7 @@ from ktransformers.weights.tensor import InMemoryModel
 StoredModel = GGUFModel | SafetensorsModel | InMemoryModel
 
 _INDEX = "model.safetensors.index.json"
+_MTP_SAFETENSORS = re.compile(r"(model[-_])?mtp\.safetensors", re.IGNORECASE)
 
 
 class ModelSource(os.PathLike[str]):
@@ -139,6 +149,21 @@ def origin_of(model: PreTrainedModel) -> ModelSource:
 def open_weights(source: Source | InMemoryModel, experts: bool = True) -> StoredModel:
     """Reads the headers behind a GGUF file or shard, a safetensors file, a folder, a hub id or `hub/id:Q4_K_M`."""
     return source if isinstance(source, InMemoryModel) else ModelSource.of(source).read_headers(experts)
+
+
+def mtp_gguf_beside(model: GGUFModel) -> ModelFile | None:
+    """Where each quantization has a subfolder, the head lies beside those."""
+    repository = model.files[0].repository
+    if isinstance(repository, Folder) and is_quantization(repository.path.name):
+        repository = Folder(repository.path.parent, repository.stamps)
+    name = mtp_head_for(model.files[0].name, repository.nested_names)
+    return repository.file(name) if name else None
+
+
+def mtp_safetensors_beside(model: SafetensorsModel) -> ModelFile | None:
+    """A head in a file of its own, which the checkpoint's index need not list."""
+    repository = model.files[0].repository
+    return next((repository.file(name) for name in repository.names if _MTP_SAFETENSORS.fullmatch(name)), None)
 
 
 def _hub_id_of(source: Source) -> str | None:

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, compress
+from itertools import accumulate, chain, compress
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError
 from ktransformers.families import all_families
+from ktransformers.families.mtp import MtpHead
 from ktransformers.kernels import devices
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.base_operator import BaseInjectedModule, OperatorPlan, PlanRequest
@@ -115,7 +116,7 @@ def is_mostly_floats(placements: Iterable[Placement]) -> bool:
     return 2 * sum(each.bytes for each in tensors if each.type in FLOAT_TYPES) > sum(each.bytes for each in tensors)
 
 
-def router_tensors(model: PreTrainedModel) -> set[str]:
+def router_tensors(model: PreTrainedModel | MtpHead) -> set[str]:
     """The routers' tensors. They stay fp32 on a GPU, since rounding them would change which experts run."""
     if model.config.model_type not in all_families():  # other blocks may not take fp32 weights for their experts
         return set()
@@ -124,7 +125,7 @@ def router_tensors(model: PreTrainedModel) -> set[str]:
     return {name for name in model.state_dict() if name.startswith(starts)}
 
 
-def exact_tensors(model: PreTrainedModel) -> set[str]:
+def exact_tensors(model: PreTrainedModel | MtpHead) -> set[str]:
     """The routers' tensors, and those that the stock model keeps in fp32 beside bf16."""
     patterns = [pattern.replace("*", ".*") for pattern in getattr(model, "_keep_in_fp32_modules_strict", None) or ()]
     declared = {name for name in model.state_dict() if any(re.search(pattern, name) for pattern in patterns)}
@@ -132,10 +133,15 @@ def exact_tensors(model: PreTrainedModel) -> set[str]:
 
 
 def place_modules(
-    model: PreTrainedModel, rule_file: RuleFile, checkpoint: Checkpoint, device_map: DeviceMap
+    model: PreTrainedModel | MtpHead,
+    rule_file: RuleFile,
+    checkpoint: Checkpoint,
+    device_map: DeviceMap,
+    beside: Iterable[Placement] = (),
 ) -> dict[str, Placement]:
-    """Parents first; the root's key is ""."""
-    placer = _Placer(rule_file, checkpoint, device_map, router_tensors(model), exact_tensors(model))
+    """Parents first; the root's key is "". What the modules `beside` them have packed is not counted again."""
+    held = {(tensor, each.device, True) for each in beside for tensor in chain(*each.packed.values())}
+    placer = _Placer(rule_file, checkpoint, device_map, router_tensors(model), exact_tensors(model), held)
     placements = {each.key: each for each in placer.place_children(model, Placement(device_map.default, key=""))}
     # The model as a whole is where its first decoder layer is.
     device = next((each.device for key, each in placements.items() if layer_index(key) == 0), device_map.default)
@@ -149,7 +155,7 @@ class _Placer:
     device_map: DeviceMap
     router_tensors: set[str]
     exact_tensors: set[str]
-    _counted: set[tuple[LazyTensor, torch.device, bool]] = field(default_factory=set)
+    _counted: set[tuple[LazyTensor, torch.device, bool]]
 
     def place_children(self, parent: nn.Module, above: Placement) -> Iterator[Placement]:
         """Walks in pre-order. `above` is the parent's placement."""

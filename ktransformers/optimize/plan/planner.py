@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +18,7 @@ from ktransformers.loading.matching import match_gpu_experts, match_tensors
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.device_choice import DeviceChoice
 from ktransformers.optimize.plan.hybrid_layers import find_hybrid_layers
+from ktransformers.optimize.plan.mtp import MtpPlan
 from ktransformers.optimize.plan.placement import Placement, exact_tensors, is_mostly_floats, router_tensors
 from ktransformers.optimize.plan.tiers import Tiers, plan_tiers
 from ktransformers.optimize.plan.vram import VramBudget, check_gpu_options, fill_gpus
@@ -62,6 +63,7 @@ class Plan:
 
     # `plan_speculation` adds the proposers.
     ngram: bool = False
+    mtp: MtpPlan | None = None
     draft: DraftPlan | None = None
     speculation_note: str = ""  # why `auto` has none of them, or no MTP head
 
@@ -73,6 +75,8 @@ class Plan:
         totals: Counter[torch.device] = Counter()
         for placement in self.placements.values():
             totals[placement.device] += placement.bytes
+        if self.mtp:
+            totals[CPU] += self.mtp.bytes
         if self.draft:
             totals.update(self.draft.plan.bytes_by_device())
         return dict(totals) | {device: budget.total for device, budget in self.budgets.items()}
@@ -88,6 +92,8 @@ class Plan:
             advice = _QUANTIZE if is_mostly_floats(self.placements.values()) else "Use a smaller quantization."
             sizes = f"{format_bytes(needed)} of memory on cpu, and {format_bytes(available)} is available"
             also = f" Note that {self.fallback}" if self.fallback else ""
+            if self.mtp:
+                sizes += f". The MTP head's part is {format_bytes(self.mtp.bytes)}"
             if self.draft:
                 sizes += f". The draft model's part is {format_bytes(self.draft.plan.bytes_by_device()[CPU])}"
             raise KTransformersError(f"the model needs {sizes}. {advice}{also}")
@@ -117,7 +123,7 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | InM
         placements |= {layer.key: layer.place(placements[layer.key], n) for layer, n in budget.gpu_experts.items()}
 
     tiers = plan_tiers(model, placements, options.fuse)
-    nodes = _plan_node_memory(placements, checkpoint.cpu.nodes)
+    nodes = plan_node_memory(placements.values(), checkpoint.cpu.nodes)
     tensors, fallbacks = (exact_tensors(model), router_tensors(model)), (choice.fallback(), choice.broken_signallings)
     plan = Plan(rule_file, checkpoint, placements, tiers, budgets, nodes, *tensors, *fallbacks)
     if plan.fallback:
@@ -128,11 +134,11 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | InM
     return plan
 
 
-def _plan_node_memory(placements: Mapping[str, Placement], nodes: list[native.Node]) -> list[NodeMemory]:
+def plan_node_memory(placements: Iterable[Placement], nodes: list[native.Node]) -> list[NodeMemory]:
     if not nodes:
         return []
     experts, others = [0] * len(nodes), 0
-    for placement in (each for each in placements.values() if each.device == CPU):
+    for placement in (each for each in placements if each.device == CPU):
         if placement.experts:
             slicing = slice_experts(placement.packed["down_proj"][0], nodes)
             experts = [size + round(placement.bytes * slicing.fraction(index)) for index, size in enumerate(experts)]

@@ -47,12 +47,13 @@ def report(plan: Plan) -> dict[str, Any]:
 
 
 def report_speculation(plan: Plan) -> dict[str, Any]:
-    proposers = {"ngram": plan.ngram, "draft_model": plan.draft}
+    proposers = {"ngram": plan.ngram, "mtp": plan.mtp, "draft_model": plan.draft}
     draft = plan.draft and plan.draft.plan
     return {
         "proposers": [name for name, is_used in proposers.items() if is_used],
         "draft_model": draft and str(draft.checkpoint.stored),
-        "bytes": sum(draft.bytes_by_device().values()) if draft else 0,
+        "mtp": plan.mtp and str(plan.mtp.checkpoint.stored),
+        "bytes": sum(draft.bytes_by_device().values()) if draft else plan.mtp.bytes if plan.mtp else 0,
         "note": plan.speculation_note or None,
     }
 

@@ -1,5 +1,6 @@
 """Which proposers draft tokens for a model. A draft model is planned here too, and refused if it cannot work."""
 
+import gc
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,16 +8,22 @@ from dataclasses import replace
 
 from transformers import PreTrainedModel
 
-from ktransformers.errors import KTransformersError, OptionError
+from ktransformers.errors import KTransformersError, OptionError, format_bytes
 from ktransformers.families import family_of
+from ktransformers.kernels import devices
 from ktransformers.kernels.cpu import native
+from ktransformers.kernels.devices import CPU
 from ktransformers.loading.vocabulary import Vocabulary
 from ktransformers.optimize.options import Options
+from ktransformers.optimize.plan.mtp import MtpPlan, plan_mtp, supports_mtp
 from ktransformers.optimize.plan.placement import is_mostly_floats
-from ktransformers.optimize.plan.planner import DraftPlan, Plan
+from ktransformers.optimize.plan.planner import DraftPlan, Plan, plan_node_memory
 from ktransformers.runtime import rope
+from ktransformers.runtime.kv_cache.spec import Capacity
 from ktransformers.weights.files import Source
 from ktransformers.weights.sources import ModelSource, origin_of
+
+_MTP_SHARE = 0.5  # of the RAM that the model leaves, the most that a head takes unasked. Caches need the rest.
 
 Planner = Callable[[Source, Source | None, Source | None, Options], tuple[PreTrainedModel, Plan]]
 
@@ -36,7 +43,34 @@ def plan_speculation(model: PreTrainedModel, plan: Plan, options: Options, plan_
         return replace(plan, ngram=True, draft=_plan_draft_model(model, plan, options, plan_pretrained))
     if options.speculation == "auto" and options.bf16_products and native.has_bf16_products(plan.checkpoint.cpu.isa):
         return replace(plan, speculation_note="with bf16_products, drafts would change how the answer is rounded")
-    return replace(plan, ngram=options.speculation != "mtp")
+    plan = replace(plan, ngram=options.speculation != "mtp")
+    wants_mtp = options.speculation == "mtp" or (options.speculation == "auto" and supports_mtp(model))
+    return _with_mtp(model, plan, options) if wants_mtp else plan
+
+
+def _with_mtp(model: PreTrainedModel, plan: Plan, options: Options) -> Plan:
+    """Unless the user has asked for the head, nothing about it may keep the model from loading."""
+    is_required = options.speculation == "mtp"
+    try:
+        mtp = plan_mtp(model, plan.checkpoint, plan.placements, is_required)
+    except KTransformersError as error:
+        if is_required:
+            raise OptionError(f"speculation='mtp' cannot be honoured: {error}", "speculation", "auto") from None
+        return replace(plan, speculation_note=str(error).rstrip("."))
+    if not is_required and mtp.bytes > _MTP_SHARE * (left := _ram_left(plan, mtp, options.max_context)):
+        sizes = f"the MTP head would take {format_bytes(mtp.bytes)} of the {format_bytes(left)} that the model leaves"
+        return replace(plan, speculation_note=f"{sizes}, so it is loaded only with speculation='mtp'")
+    nodes = plan_node_memory([*plan.placements.values(), *mtp.placements.values()], plan.checkpoint.cpu.nodes)
+    return replace(plan, mtp=mtp, node_memory=nodes)
+
+
+def _ram_left(plan: Plan, mtp: MtpPlan, context: int | None) -> int:
+    """Beside the model's weights, and the cache for a context that the user has asked for."""
+    paged = (each for spec in (*plan.tiers.specs.values(), mtp.spec) for each in spec.paged)
+    taken = plan.bytes_by_device().get(CPU, 0) + Capacity(context or 0).bytes_by_device(paged)[CPU]
+    if mtp.bytes > _MTP_SHARE * (devices.available_memory(CPU) - taken):
+        gc.collect()  # a model is a reference cycle, so a deleted one still holds its RAM
+    return max(devices.available_memory(CPU) - taken, 0)
 
 
 def _obstacle(model: PreTrainedModel, plan: Plan) -> str | None:

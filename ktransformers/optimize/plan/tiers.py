@@ -45,9 +45,7 @@ class Tiers:
 def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse: bool) -> Tiers:
     decoder, specs = model.base_model, _module_specs(model, placements)
     keys = {module: key for key, module in model.named_modules()}
-    # As in the stock model, a checkpoint in fp32 gets a cache in fp32.
-    projections = (each for key, each in placements.items() if key.endswith((".k_proj", ".kv_a_proj_with_mqa")))
-    is_fp32 = all(each.tensors[0].stored_type in ("F32", "F64") for each in projections if each.tensors)
+    cpu_dtype = cpu_cache_dtype(placements)
     obstacles: list[str | None] = []
     for index, layer in enumerate(decoder.layers if isinstance(decoder._modules.get("layers"), nn.ModuleList) else ()):
         device = placements.get(f"{keys[layer]}.{(family_of(decoder) or Family).input_norm}", placements[""]).device
@@ -59,9 +57,15 @@ def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse
             obstacles.append(f"{name} {error}" if error.module is not None else str(error))
         else:
             obstacles.append(None)
-            dtype = torch.float16 if device == CPU and not is_fp32 else compute_dtype(device)
-            specs[index] = family.cache_spec(layer).to(device, dtype)
+            specs[index] = family.cache_spec(layer).to(device, cpu_dtype if device == CPU else compute_dtype(device))
     return Tiers(keys[decoder], tuple(obstacles), specs)
+
+
+def cpu_cache_dtype(placements: Mapping[str, Placement]) -> torch.dtype:
+    """As in the stock model, a checkpoint in fp32 gets a cache in fp32."""
+    projections = (each for key, each in placements.items() if key.endswith((".k_proj", ".kv_a_proj_with_mqa")))
+    is_fp32 = all(each.tensors[0].stored_type in ("F32", "F64") for each in projections if each.tensors)
+    return torch.float32 if is_fp32 else torch.float16
 
 
 def _module_specs(model: PreTrainedModel, placements: Mapping[str, Placement]) -> dict[int, CacheSpec]:
@@ -119,7 +123,7 @@ def _dry_run(
     in_experts = {part for module in cast(list[nn.Module], experts) for part in module.modules() if part is not module}
     for module in layer.modules():  # what is inside the experts runs wherever they do
         _require_unchanged(module, placed[module], placed[module].device if module in in_experts else device, decoder)
-    program = cast(Program, _DryRun(decoder.config.hidden_size, device, placed))
+    program = cast(Program, DryRun(decoder.config.hidden_size, device, placed))
     try:
         family.compose(program, decoder, range(index, index + 1), with_norm=False)
     except AttributeError as error:  # a stock class in the place of another
@@ -145,7 +149,7 @@ def _require_unchanged(module: nn.Module, placement: Placement, device: torch.de
         raise Unsupported(f"is a {type(module).__name__}", module)
 
 
-class _DryRun:
+class DryRun:
     """A program that adds no steps. It refuses those whose weights the plan leaves in a form that no step takes."""
 
     def __init__(self, hidden_size: int, device: torch.device, placed: Mapping[object, Placement]) -> None:

@@ -1,0 +1,137 @@
+"""Drafts from the model's MTP head. Each draft token takes one native call, for all sequences together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from ktransformers.families.mtp import MtpHead
+from ktransformers.kernels.cpu import as_array, native
+from ktransformers.kernels.devices import CPU, compute_dtype
+from ktransformers.runtime.cpu_program import CpuProgram
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
+from ktransformers.runtime.kv_cache.manager import SequenceCache
+from ktransformers.runtime.kv_cache.spec import CacheSpec
+from ktransformers.runtime.program import Slice
+from ktransformers.speculation.proposer import DraftRequest
+
+_MOST_ATTENDING = 8  # rows of a sequence in a draft's pass. For more, a pass that computes no queries is cheaper.
+_NEGLIGIBLE = 10.0  # a logit so far below the best adds nothing to the softmax's sum
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class _Rows:
+    """Of one sequence. Row i comes from token i, and from the hidden state of token i - 1."""
+
+    cache: SequenceCache
+    start: int
+    tokens: list[int]
+    hidden: Floats
+
+    def split_off_last(self) -> tuple["_Rows", "_Rows"]:
+        others = _Rows(self.cache, self.start, self.tokens[:-1], self.hidden[:-1])
+        return others, _Rows(self.cache, self.start + len(others.tokens), self.tokens[-1:], self.hidden[-1:])
+
+    def followed_by(self, token: int, hidden: Floats) -> "_Rows":
+        return _Rows(self.cache, self.start + len(self.tokens), [token], hidden[None])
+
+    def entry(self, has_output: bool) -> BatchEntry:
+        """No state precedes the first token, so the head was trained without a row for it, and must not see ours."""
+        count = len(self.tokens)
+        return BatchEntry(self.cache, self.start, count, [count - 1] if has_output else [], padding=1, expanded=())
+
+
+@dataclass(frozen=True)
+class GpuOutput:
+    """The model's `lm_head`, where that is on a GPU."""
+
+    module: nn.Module
+    device: torch.device
+
+    @torch.no_grad()
+    def logits(self, hidden: Floats) -> Floats:
+        return as_array(self.module(torch.from_numpy(hidden).to(self.device, compute_dtype(self.device))).cpu())
+
+
+class MtpProposer:
+    name = "the MTP head"
+    needs_hidden_states = True
+    min_probability = 0.4  # a draft ends where the head is less sure, since a row that fails costs the model's time
+
+    def __init__(
+        self, head: MtpHead, rotary: nn.Module, spec: CacheSpec, cpu: native.Cpu, gpu_output: GpuOutput | None
+    ) -> None:
+        """The head is loaded. It has an `lm_head`, unless there is a `gpu_output`."""
+        if spec.paged[0].dtype == torch.float16 and not head.family.fits_fp16(head.layer):
+            spec = spec.to(CPU, torch.float32)
+        self.cache_specs = {0: spec}
+        self._head, self._gpu_output = head, gpu_output  # the programs read the head's weights in place
+
+        self._drafting, embeddings = self._start_program(cpu)
+        head.compose(self._drafting, rotary, embeddings)
+        self._drafting.make_rope_tables(rotary)
+        if gpu_output is None:
+            self._drafting.head(head.lm_head)
+
+        self._caching, embeddings = self._start_program(cpu)
+        self._caching.cache_rows(*head.compose_cached_rows(self._caching, rotary, embeddings), (0, 0))
+        self._caching.keep_output_rows(None)
+        self._caching.make_rope_tables(rotary)
+
+    def propose(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in requests]
+        chains, only_cached = {}, []
+        for index, request in enumerate(requests):
+            assert request.hidden_states is not None
+            rows = _Rows(request.cache, request.num_cached, request.tokens, as_array(request.hidden_states.cpu()))
+            if not request.count:
+                only_cached.append(rows)
+            elif len(rows.tokens) > _MOST_ATTENDING:
+                earlier, chains[index] = rows.split_off_last()
+                only_cached.append(earlier)
+            else:
+                chains[index] = rows
+        if only_cached:
+            _run(self._caching, only_cached, has_output=False)
+        while chains:
+            last, chains = chains, {}
+            for (index, rows), hidden, logits in zip(last.items(), *self._predict(list(last.values())), strict=True):
+                draft, token = drafts[index], int(logits.argmax())
+                is_sure = requests[index].count > 1 and _probability(logits, token) >= self.min_probability
+                if is_sure or not draft:
+                    draft.append(token)
+                if is_sure and len(draft) < requests[index].count:
+                    chains[index] = rows.followed_by(token, hidden)
+        return drafts
+
+    def _predict(self, sequences: Sequence[_Rows]) -> tuple[Floats, Floats]:
+        """The head's hidden state and logits, of each sequence's last row."""
+        hidden, logits = _run(self._drafting, sequences, has_output=True)
+        logits = self._gpu_output.logits(hidden) if self._gpu_output else logits
+        assert logits is not None
+        return hidden, logits
+
+    def _start_program(self, cpu: native.Cpu) -> tuple[CpuProgram, Slice]:
+        program = CpuProgram(cpu, self._head.config.hidden_size, self.cache_specs)
+        program.embed(self._head.embed_tokens, 1, embeddings := program.add_register(program.hidden.width))
+        return program, embeddings
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "MtpProposer":
+        return self  # it keeps nothing of a sequence, and its weights never change
+
+
+def _run(program: CpuProgram, sequences: Sequence[_Rows], has_output: bool) -> tuple[Floats, Floats | None]:
+    batch = ForwardBatch([rows.entry(has_output) for rows in sequences])
+    ids = [token for rows in sequences for token in rows.tokens]
+    hidden = np.concatenate([rows.hidden for rows in sequences]) if sequences[1:] else sequences[0].hidden
+    return program.run_tokens(batch, ids, program.bind(sequences[0].cache), hidden=hidden)
+
+
+def _probability(logits: Floats, best: int) -> float:
+    rivals = logits[logits > logits[best] - _NEGLIGIBLE]
+    return 1 / float(np.exp(rivals - logits[best]).sum())
