@@ -6,6 +6,8 @@
 namespace kt {
 namespace {
 
+constexpr int kTransposedTokens = 8;  // that share one decoding of the weights; their sums stay in L1
+
 bool reads_the_same(const Cpu& cpu, const Projection& a, const Projection& b) {
   return a.input == b.input && cpu.kernels(a.matrix->format()).encode == cpu.kernels(b.matrix->format()).encode &&
          !a.matrix->is_reordered() && !b.matrix->is_reordered();
@@ -84,23 +86,32 @@ void project_share(const Cpu& cpu, const Share& share, std::span<const Projectio
   });
 }
 
-void multiply_transposed(const Cpu& cpu, const Projection& projection, int64_t token) {
+void multiply_transposed(const Cpu& cpu, const Projection& projection, Range tokens) {
   const Matrix& matrix = *projection.matrix;
   const ColumnOrder order = matrix.order(projection.index);
+  const int64_t count = tokens.size(), stride = round_up(matrix.rows(), kPanelRows);
   thread_local std::vector<float> factors;
-  factors.assign(round_up(matrix.rows(), kPanelRows), 0);  // zeros for the last panel's padding
-  std::copy_n(projection.input + token * projection.input_stride, matrix.rows(), factors.begin());
-  float* out = projection.out + token * projection.out_stride;
+  factors.assign(count * stride, 0);  // zeros for the last panel's padding
+  for (int64_t token = 0; token < count; ++token) {
+    const float* input = projection.input + (tokens.begin + token) * projection.input_stride;
+    std::copy_n(input, matrix.rows(), factors.begin() + token * stride);
+  }
 
   for_each_piece({0, matrix.columns()}, kGroupColumns, [&](Range columns) {
-    WideGroup weights, sums{};
+    WideGroup weights, sums[kTransposedTokens];
+    std::fill_n(sums, count, WideGroup{});
     for (int64_t row = 0; row < matrix.rows(); row += kPanelRows) {
       matrix.widen(cpu, projection.index, row, columns.begin, weights);
-      cpu.target.add_scaled_rows(weights, &factors[row], sums);
+      for (int64_t token = 0; token < count; ++token) {
+        cpu.target.add_scaled_rows(weights, &factors[token * stride + row], sums[token]);
+      }
     }
-    for (int64_t column = columns.begin; column < columns.end; ++column) {
-      const float* lanes = sums.values[column - columns.begin];
-      out[order.empty() ? column : order[column]] = std::reduce(lanes, lanes + kPanelRows);
+    for (int64_t token = 0; token < count; ++token) {
+      float* out = projection.out + (tokens.begin + token) * projection.out_stride;
+      for (int64_t column = columns.begin; column < columns.end; ++column) {
+        const float* lanes = sums[token].values[column - columns.begin];
+        out[order.empty() ? column : order[column]] = std::reduce(lanes, lanes + kPanelRows);
+      }
     }
   });
 }
@@ -113,9 +124,12 @@ void project(const Cpu& cpu, std::span<const Projection> projections, int64_t to
 }
 
 void project_transposed(const Cpu& cpu, std::span<const Projection> projections, int64_t tokens) {
+  if (tokens == 0) return;
+  const Partition batches(tokens, ceil_div(tokens, kTransposedTokens), 1);
   const auto project_all = [&](const Cpu& local, std::span<const Projection> own) {
-    parallel_for(local.team(), own.size() * tokens,
-                 [&](int64_t task) { multiply_transposed(local, own[task / tokens], task % tokens); });
+    parallel_for(local.team(), own.size() * batches.count(), [&](int64_t task) {
+      multiply_transposed(local, own[task / batches.count()], batches[task % batches.count()]);
+    });
   };
   // Each result sums over all of a matrix's rows, so a node can take only whole matrices.
   const auto has_whole_shares = [](const Projection& each) {

@@ -21,7 +21,7 @@ NodeBounds = Sequence[Sequence[int]]  # of each of several matrices, as PackedMa
 
 TILE_COLUMNS = native.tile_columns()  # for each type that has a kernel
 
-_TRANSPOSED_KERNEL_TOKENS = 8  # that kernel decodes the weights again for each token
+_TRANSPOSED_KERNEL_TOKENS = 8  # that kernel decodes the weights again for every eight tokens
 _IMBALANCE = 1 / 16  # of a node's even part of the experts. So much is accepted to avoid a narrow slice.
 
 

@@ -30,6 +30,15 @@ def test_a_token_is_bit_identical_in_any_batch_on_any_threads(isa, kind):
         np.testing.assert_array_equal(native.Cpu(isa, threads).linear(matrix, 0, x[-count:]), whole[-count:])
 
 
+def test_so_is_its_product_with_a_transpose():
+    cpu = native.Cpu(blocks.ISAS[0], 2)
+    matrix = blocks.packed(cpu, "Q4_K", blocks.random_rows("Q4_K", 2 * 37, 256), 2)
+    x = np.random.default_rng(0).normal(size=(2, 19, 37)).astype(np.float32)
+    alone = np.concatenate([cpu.linear_each(matrix, x[:, [token]].copy(), True) for token in range(19)], axis=1)
+    for count in (2, 8, 9, 19):
+        np.testing.assert_array_equal(cpu.linear_each(matrix, x[:, :count].copy(), True), alone[:, :count])
+
+
 def test_leading_dimensions_and_empty_batches():
     cpu = native.Cpu(blocks.ISAS[0], 2)
     matrix = blocks.packed(cpu, "Q8_0", blocks.random_rows("Q8_0", 5, 32))
