@@ -147,6 +147,22 @@ def test_a_model_gives_the_stock_logits(describe, tmp_path, family, nodes, optio
     assert torch.equal(copy.deepcopy(model).generate(tiny.ids(5), **generate), expected)
 
 
+@pytest.mark.parametrize("fuse", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_nodes_change_no_bit_of_a_model_without_routed_experts(describe, tmp_path, fuse):
+    sizes = {"num_hidden_layers": 2, "first_k_dense_replace": 2, "hidden_size": 128, "tie_word_embeddings": True}
+    saved = tiny.saved("deepseek_v3", tmp_path / "model", **sizes)
+
+    def logits():
+        model = optimize_and_load_gguf(saved.empty(), quantize="q8_0", fuse=fuse)
+        with torch.no_grad():
+            return torch.cat([tiny.logits(model, tiny.ids(length)) for length in (1, 3, 100)], dim=1)
+
+    describe(["0-3"])
+    expected = logits()
+    describe(["0", "1-2", "3"])
+    assert torch.equal(logits(), expected)
+
+
 def test_plan_shows_what_each_node_holds(describe, moe, capsys):
     describe(["0-2", "3"], meminfo(0, 10**6))
     summary = json.loads(run(capsys, "plan", moe.folder, "--json")[1])
