@@ -54,7 +54,12 @@ class GrammarConstraint:
 
     @property
     def is_ready(self) -> bool:
-        return self._prepared == len(self._tokens) and self._mask is not None
+        return self._mask is not None and len(self._tokens) < self._prepared + max(len(self._mask.forced), 1)
+
+    @property
+    def forced_tokens(self) -> Sequence[int]:
+        """They came with the last mask, and need none of their own."""
+        return self._mask.forced[len(self._tokens) - self._prepared :] if self._mask else ()
 
     def prepare(self) -> None:
         if self._mask and not self.is_ready:
@@ -66,11 +71,11 @@ class GrammarConstraint:
 
     def restrict(self, scores: Floats) -> None:
         self.prepare()
-        if self._mask:
-            bits, may_end = self._mask
+        if self._mask and not self._mask.forced:
+            bits, may_end, _ = self._mask
             is_allowed = np.unpackbits(np.frombuffer(bits, np.uint8), count=len(scores), bitorder="little")
         else:
-            allowed, may_end = self._top_allowed(scores)
+            allowed, may_end = ([self.forced_tokens[0]], False) if self._mask else self._top_allowed(scores)
             is_allowed = np.zeros(len(scores), np.uint8)
             is_allowed[allowed] = 1
         is_allowed[self._stop_token_ids] = may_end
@@ -240,6 +245,10 @@ class ReasoningBudget:
     @property
     def is_ready(self) -> bool:
         return self._grammar is None or self._grammar.is_ready
+
+    @property
+    def forced_tokens(self) -> Sequence[int]:
+        return self._grammar.forced_tokens if self._grammar else ()
 
     def prepare(self) -> None:
         if self._grammar:

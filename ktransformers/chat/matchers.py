@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache, partial
+from typing import NamedTuple
 
 import llguidance
 
@@ -23,6 +24,7 @@ _MASKING = _limits(step_lexer_fuel=500_000, step_max_items=500_000)  # a mask gi
 # Only computing a mask refills the lexer's fuel. Without precomputation, it is unlimited until the first mask.
 _FILTERING = _limits(precompute_large_lexemes=False)
 _MAX_FORCED = 1024  # bytes
+_MAX_FORCED_TOKENS = 64
 _PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 _CAUSES = {  # replacements for llguidance's messages that mention its options or internals
     "fuel exhausted|lexer precomputation|lexer error|initial lexer|Unable to determine if regex is empty": (
@@ -41,7 +43,10 @@ _MAX_WALKS = 32  # for one schema, or easy patterns would add up to its time lim
 _walked: set[str] = set()  # a worker checks one schema at a time
 
 
-Mask = tuple[bytes, bool]  # a bit for each allowed token, and whether the output may end here
+class Mask(NamedTuple):
+    bits: bytes  # one for each allowed token
+    may_end: bool
+    forced: list[int]  # the next tokens, as far as there is no choice
 
 
 class Matchers:
@@ -56,8 +61,9 @@ class Matchers:
         """Compiles the grammar, and returns the mask for the first token."""
         self._source = source
         matcher = self._masking.deep_copy()
-        bits = matcher.compute_bitmask()  # some faults show only now
-        return bits, _checked(matcher).is_accepting()
+        mask = _mask(matcher)  # some faults show only now
+        _checked(matcher)
+        return mask
 
     def mask(self, sequence: int, tokens: Sequence[int]) -> Mask | None:
         """Returns None if the mask is too much work. The sequences share a lexer, so the others may then fail too."""
@@ -65,8 +71,8 @@ class Matchers:
             self._matchers[sequence] = self._masking.deep_copy()
         matcher = self._matchers[sequence]
         matcher.consume_tokens(list(tokens))
-        bits = matcher.compute_bitmask()
-        return None if matcher.is_error() else (bits, matcher.is_accepting())
+        mask = _mask(matcher)
+        return None if matcher.is_error() else mask
 
     def filter(self, sequence: int, tokens: Sequence[int], candidates: Sequence[int]) -> tuple[list[int], bool]:
         """Returns the candidates that may come next, and whether the output may end. An id cannot also use `mask`."""
@@ -101,8 +107,13 @@ class _Tokenizer:
         self.eos_token_id = len(token_bytes) - 1
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokenizes forced text. That is cut short, as it comes again for each token and only the first is used."""
+        """Tokenizes forced text. That is cut short, as only its first tokens are used and the rest comes again."""
         return ask_parent(text[:_MAX_FORCED].decode(errors="ignore").encode()) or []
+
+
+def _mask(matcher: llguidance.LLMatcher) -> Mask:
+    forced = matcher.compute_ff_tokens()[:_MAX_FORCED_TOKENS]  # first, since the mask then reuses them
+    return Mask(matcher.compute_bitmask(), matcher.is_accepting(), forced)
 
 
 def _checked(matcher: llguidance.LLMatcher) -> llguidance.LLMatcher:

@@ -60,6 +60,7 @@ def chat(
         loaded, planned.tokenizer, defaults, system=system, max_context=flags.max_context, chunk_size=chunk_size
     )
     terminal.note(defaults.describe())
+    terminal.note(planned.speculation)
     if is_interactive:
         terminal.note(f"{name}\n{_HELP}")
         _converse(conversation, message)
@@ -173,6 +174,8 @@ def _summary(turn: "ChatTurn", max_new_tokens: int | None) -> str:
     parts = [prompt, f"output: {result.output_tokens} tokens"]
     if turn.decode_seconds:
         parts[1] += f", {(result.output_tokens - 1) / turn.decode_seconds:.1f} tokens/s"
+    if result.draft_counts.drafts:
+        parts.append(str(result.draft_counts))
     if result.finish_reason == "cancelled":
         parts.append("stopped")
     elif result.finish_reason == "length":

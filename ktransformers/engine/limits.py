@@ -110,7 +110,11 @@ class Sizer:
         slots = free // max(footprint.state_bytes, 1)
         # A GPU's plan has left room for the states of so many, and most of the rest is its working memory.
         planned = min(MAX_RUNNING, slots // 2) if footprint.is_native and footprint.device != CPU else 0
-        self._running = max(1, min(running, max(planned, slots // 8)))
+        fitting = max(planned, slots // 8)
+        self._running = max(1, min(running, fitting))
+        # Each token of a draft takes a slot. They get those of the sequences that do not run, even under a low limit.
+        for_drafts = max(0, min(MAX_RUNNING, fitting) - self._running) if footprint.draft_bytes else 0
+        self._spare_slots = SPARE_SLOTS + for_drafts
         fitting_chunk = max(free // 4 // cost.per_token - cost.padding, _LEAST_CHUNK) if cost.per_token else math.inf
         self._chunk = int(min(chunk_size or default_chunk_size(model.config, footprint.device), fitting_chunk))
         score_bytes = min(max(_LEAST_SCORE_BYTES, footprint.weights // 16), free // 8)
@@ -188,7 +192,8 @@ class Sizer:
         return all(size <= share * self._footprint.free[device] for device, size in needed.items())
 
     def _capacity(self, context: int, total: int) -> Capacity:
-        return Capacity(total, self._running, context if context > self._footprint.longest_chunked else self._chunk)
+        step_tokens = context if context > self._footprint.longest_chunked else self._chunk
+        return Capacity(total, self._running, step_tokens, self._spare_slots)
 
     def _needed(self, context: int, total: int) -> dict[torch.device, int]:
         needed = self._footprint.cache(self._capacity(context, total))
@@ -202,7 +207,8 @@ class Sizer:
         if context > footprint.longest_chunked:
             one_pass = max(one_pass, cost.of_whole(context))
         # A stock cache is copied to grow, to be resumed and into a snapshot.
-        return one_pass + total * footprint.stock_bytes + (self._running + SPARE_SLOTS) * footprint.state_bytes
+        states = (self._running + self._spare_slots) * footprint.state_bytes
+        return one_pass + total * footprint.stock_bytes + states + footprint.draft_bytes
 
 
 def _round_up(tokens: int) -> int:

@@ -23,6 +23,7 @@ from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.runtime.kv_cache.spec import Capacity, PagedSpec, has_keys
 from ktransformers.runtime.model_runner import ModelRunner
+from ktransformers.speculation.speculator import MAX_ROWS, Speculator
 
 _FLOAT = 4  # bytes. Stock code takes softmaxes and scans in fp32 on any device.
 _MASK = 12  # bytes for a query and a key: booleans for each kind of layer, and the floats that SDPA makes of them
@@ -146,6 +147,7 @@ class Footprint:
     cost: PassCost
     longest_chunked: float
     is_native: bool = False  # in every layer
+    draft_bytes: int = 0  # the logits of a step with drafts, or 0 without speculation
 
     def cache(self, capacity: Capacity) -> Counter[torch.device]:
         sizes = Counter({CPU: capacity.bytes_by_device(self.paged)[CPU]})
@@ -153,9 +155,9 @@ class Footprint:
         return sizes
 
 
-def measure_footprint(model: PreTrainedModel, runner: ModelRunner, probe: Probe) -> Footprint:
+def measure_footprint(model: PreTrainedModel, runner: ModelRunner, probe: Probe, speculator: Speculator) -> Footprint:
     tiled = {module.orig_module for module in model.modules() if type(module) is KDeepseekV2Attention}
-    paged = [each for spec in runner.cache_specs().values() for each in spec.paged]
+    paged = [each for spec in (runner.cache_specs() | speculator.cache_specs).values() for each in spec.paged]
     on_gpus = {spec.device for spec in paged} - {CPU}
     return Footprint(
         device=model.device,
@@ -168,6 +170,7 @@ def measure_footprint(model: PreTrainedModel, runner: ModelRunner, probe: Probe)
         cost=pass_cost(model, model.device, runner.native_layers, _is_all_latent_attention(model, tiled)),
         longest_chunked=probe.longest_chunked,
         is_native=not probe.has_module_layers,
+        draft_bytes=_draft_bytes(model) if speculator.is_on else 0,
     )
 
 
@@ -176,13 +179,14 @@ def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
     native = plan.tiers.native_specs
     others = [spec for index, spec in plan.tiers.specs.items() if index not in native]
     in_stock_caches = [each for spec in others for each in spec.paged if each.device == CPU]
+    drafting = [*plan.draft.plan.tiers.specs.values()] if plan.draft else [plan.mtp.spec] if plan.mtp else []
     tiled = {model.get_submodule(key) for key, each in plan.placements.items() if each.operator is KDeepseekV2Attention}
     cost = pass_cost(model, plan.device, native, _is_all_latent_attention(model, tiled))
     return Footprint(
         device=CPU,
         weights=sum(placement.bytes for placement in plan.placements.values()),
         free={CPU: max(0, devices.available_memory(CPU) - plan.bytes_by_device().get(CPU, 0))},
-        paged=[each for spec in native.values() for each in spec.paged if each.device == CPU],
+        paged=[each for spec in (*native.values(), *drafting) for each in spec.paged if each.device == CPU],
         stock_bytes=sum(
             each.kv_heads * (each.key_width + each.value_width) * each.dtype.itemsize for each in in_stock_caches
         ),
@@ -192,7 +196,12 @@ def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
         gpu_tokens=min((budget.setup.cache_tokens for budget in plan.budgets.values()), default=None),
         cost=cost if plan.device == CPU else PassCost(),
         longest_chunked=longest_chunked(model),
+        draft_bytes=_draft_bytes(model) if plan.ngram or drafting else 0,
     )
+
+
+def _draft_bytes(model: PreTrainedModel) -> int:
+    return MAX_ROWS * model.config.get_text_config().vocab_size * _FLOAT
 
 
 def _is_all_latent_attention(model: PreTrainedModel, modules: set[Any]) -> bool:

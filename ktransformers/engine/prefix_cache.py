@@ -7,12 +7,14 @@ text from that a token at a time, nothing here may depend on where inside a bloc
 """
 
 from array import array
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ktransformers.engine.probe import Probe
+from ktransformers.runtime.forward_batch import expanded_tokens
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.manager import KVCacheManager, SequenceCache, Snapshot
 from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, Group, blocks_for
@@ -24,12 +26,13 @@ _CHECKPOINT_WINDOWS = 32  # a sliding group also keeps one window in so many, fo
 _GLANCE = 16  # tokens that are compared without NumPy
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Owner:
     """One request, through all its preemptions."""
 
     salt: Hashable
     prompt_length: int
+    expanded: list[range] | None = None  # its prefix's, once it has been admitted
 
     @property
     def checkpoints(self) -> list[int]:
@@ -45,6 +48,7 @@ class Prefix:
     tokens: "array[int]"
     cache: SequenceCache  # perhaps with room for more
     checkpoints: list[int]  # lengths from which later prompts are likely to resume
+    expanded: list[range]  # see `expanded_tokens`. They cover the hit too, so that a preemption changes no bit.
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by length, in order
     thinned: dict[Group, int] = field(default_factory=dict)  # before this block, a sliding table has only checkpoints
     has_early_checkpoints: bool = True  # besides those at the ends of its prompt and its output
@@ -117,6 +121,13 @@ class PrefixCache:
         """Lets them resume from the checkpoints whose states its last step has kept."""
         for length, snapshot in self._manager.take_past(prefix.cache).items():
             self._add_snapshot(prefix, length, snapshot)
+
+    def drop_rejected(self, prefix: Prefix) -> None:
+        """After a step with a draft, leaves it as steps of one token would have, with the snapshot of a whole block."""
+        length = len(prefix.tokens)
+        if (passed := whole_blocks(length - 1)) in prefix.cache.past_slots:
+            self._add_snapshot(prefix, passed, self._manager.snapshot_past(prefix.cache, passed))
+        self._manager.cut_back(prefix.cache, length)
 
     def _add_snapshot(self, prefix: Prefix, length: int, snapshot: Snapshot) -> None:
         prefix.snapshots[length] = snapshot
@@ -201,12 +212,13 @@ class PrefixCache:
 
     def _fork(self, owner: Owner, source: Prefix | None, most: int) -> Prefix:
         if source is None or not (length := self._resumable(source, most)):
-            prefix = Prefix(owner, array("q"), self._manager.new_sequence(), owner.checkpoints)
+            prefix = Prefix(owner, array("q"), self._manager.new_sequence(), owner.checkpoints, _expanded(owner, [], 0))
         else:
             cache = self._manager.fork(source.cache, length, source.snapshots.get(length))
             inherited = sorted({place for place in source.checkpoints if place <= length})[-_MOST_SNAPSHOTS:]
             snapshots = {place: each for place, each in source.snapshots.items() if place <= length}
-            prefix = Prefix(owner, source.tokens[:length], cache, inherited + owner.checkpoints, snapshots)
+            expanded = _expanded(owner, source.expanded, length)
+            prefix = Prefix(owner, source.tokens[:length], cache, inherited + owner.checkpoints, expanded, snapshots)
         self._active.append(prefix)
         return prefix
 
@@ -260,9 +272,19 @@ def whole_blocks(tokens: int) -> int:
     return tokens // BLOCK_SIZE * BLOCK_SIZE
 
 
+def _expanded(owner: Owner, of_source: list[range], hit: int) -> list[range]:
+    if owner.expanded is not None:
+        return owner.expanded
+    inherited = [range(run.start, min(run.stop, hit)) for run in of_source if run.start < hit]
+    return inherited + expanded_tokens(hit, owner.prompt_length)
+
+
 def _match(source: Prefix, owner: Owner, tokens: "array[int]") -> int:
     """To the token only for one who knows it all: the source's own request, its prompt again, or its next turn."""
     common = common_length(source.tokens, tokens)
+    if owner.expanded is not None:  # it was preempted, and takes only what was computed as its own tokens were
+        edges = Counter(edge for run in (*owner.expanded, *source.expanded) for edge in (run.start, run.stop))
+        common = min([common, *(edge for edge, count in edges.items() if count % 2)])
     is_same_prompt = common == len(tokens) == source.owner.prompt_length
     is_next_turn = source.is_finished and common == len(source.tokens)
     return common if source.owner is owner or is_same_prompt or is_next_turn else whole_blocks(common)

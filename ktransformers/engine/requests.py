@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 
 from ktransformers.engine.sampler import Floats, SamplingParams
 from ktransformers.errors import KTransformersError
+from ktransformers.speculation.acceptance import DraftCounts
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -41,6 +42,7 @@ class RequestResult:
     cached_tokens: int  # prompt tokens that came from the prefix cache
     output_tokens: int  # including the stop token
     error: Exception | None = None
+    draft_counts: DraftCounts = field(default_factory=DraftCounts)
 
 
 class Listener(Protocol):
@@ -59,6 +61,10 @@ class Constraint(Protocol):
     @property
     def is_ready(self) -> bool:
         """Whether `restrict` would be quick. If not, the scheduler calls it on another thread."""
+
+    @property
+    def forced_tokens(self) -> Sequence[int]:
+        """The next tokens, as far as it knows already that there is no choice. It must be quick."""
 
     def prepare(self) -> None:
         """Computes what `restrict` will need, such as a token mask, during the forward pass. It may be slow."""
@@ -91,3 +97,4 @@ class SchedulerStats:
     tokens_in_use: int  # KV cache that running requests hold
     tokens_cached: int  # KV cache that only the prefix cache holds
     preemptions: int  # since the start
+    draft_counts: DraftCounts  # since the start

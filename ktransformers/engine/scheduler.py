@@ -1,5 +1,9 @@
-"""Continuous batching. Each step decodes a token of every running sequence, and prefills a chunk of the new prompts."""
+"""Continuous batching. Each step decodes every running sequence, and prefills a chunk of the new prompts.
 
+A decoding sequence gets one token, and one more for each token of its draft that is accepted.
+"""
+
+import time
 from array import array
 from collections import deque
 from concurrent.futures import FIRST_COMPLETED, wait
@@ -12,7 +16,7 @@ from transformers import PreTrainedModel
 from ktransformers import machine
 from ktransformers.engine.limits import Sizer, check_request
 from ktransformers.engine.memory import measure_footprint
-from ktransformers.engine.prefix_cache import PrefixCache, common_length, whole_blocks
+from ktransformers.engine.prefix_cache import Prefix, PrefixCache, common_length, whole_blocks
 from ktransformers.engine.probe import probe
 from ktransformers.engine.requests import FinishReason, Request, SchedulerStats
 from ktransformers.engine.sequence import Sequence
@@ -24,12 +28,14 @@ from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
 from ktransformers.runtime.kv_cache.manager import KVCacheManager
 from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_RUNNING, Capacity
 from ktransformers.runtime.model_runner import ModelRunner
+from ktransformers.speculation.proposer import Speculation, speculation_of
+from ktransformers.speculation.speculator import MAX_ROWS, Speculator
 
 _BUSY_SHARE = 4  # while sequences are decoding, a chunk of prefill is this many times smaller
 _CONSTRAINT_SECONDS = 0.002  # a step waits this long for its constraints, and then leaves the slow ones out
 _IDLE_SECONDS = 0.01  # with nothing else to do it waits this long, and then looks for new and cancelled requests
 
-Scheduled = dict[Sequence, int]  # how many of its tokens a pass computes
+Scheduled = dict[Sequence, int]  # how many of its tokens a pass computes, without a draft
 
 
 class Scheduler:
@@ -52,7 +58,11 @@ class Scheduler:
         self._runner = ModelRunner.for_engine(model, family_of(model.base_model))
         self._probe = probe(model, self._runner)
         self.vocab_size = self._probe.vocab_size
-        footprint, asked = measure_footprint(model, self._runner, self._probe), (max_context, max_total_tokens)
+        # A stock cache cannot take back a rejected draft.
+        speculation = Speculation() if self._probe.has_module_layers else speculation_of(model)
+        self._speculator = Speculator(speculation, self.vocab_size)
+        footprint = measure_footprint(model, self._runner, self._probe, self._speculator)
+        asked = max_context, max_total_tokens
         sizer = Sizer(model, footprint, chunk_size, max_running, max_waiting)
         self.limits = sizer.checked_limits(*asked)
         try:
@@ -75,7 +85,8 @@ class Scheduler:
         return Sequence(request, self.limits.context, self.vocab_size)
 
     def stats(self) -> SchedulerStats:
-        return SchedulerStats(len(self.running), len(self.waiting), *self._cache.usage(), self._preemptions)
+        totals = self._preemptions, self._speculator.counts
+        return SchedulerStats(len(self.running), len(self.waiting), *self._cache.usage(), *totals)
 
     @reporting_gpu_faults()
     @torch.inference_mode()
@@ -97,6 +108,7 @@ class Scheduler:
             if error:
                 self._cache.drop(seq.prefix)
             else:
+                self._speculator.catch_up(seq.draft_state)
                 self._cache.keep(seq.prefix, seq.is_decoding)
             self.running.remove(seq)
         else:
@@ -105,7 +117,8 @@ class Scheduler:
         seq.end(reason, error)
 
     def _allocate(self, capacity: Capacity) -> KVCacheManager:
-        return KVCacheManager(self._runner.cache_specs(), capacity, self._probe.stock, self._runner.gpu_pools())
+        specs = self._runner.cache_specs() | self._speculator.cache_specs
+        return KVCacheManager(specs, capacity, self._probe.stock, self._runner.gpu_pools())
 
     def _granted_tokens(self) -> int:
         """Of a cache that leaves as much again of what the system grants, as under `ulimit -v`."""
@@ -129,11 +142,15 @@ class Scheduler:
                 cache.drop(prefix)
                 self._is_full = True
                 return
-            seq.prefix = prefix
+            self._attach(seq, prefix)
             if seq.cached_tokens is None:
-                seq.cached_tokens = seq.num_computed
+                seq.cached_tokens, seq.owner.expanded = seq.num_computed, prefix.expanded
             self.waiting.remove(seq)
             self.running.append(seq)
+
+    def _attach(self, seq: Sequence, prefix: Prefix) -> None:
+        seq.prefix = prefix
+        self._speculator.attach(seq.draft_state, prefix.cache, seq.num_computed)
 
     def _is_chunked(self, seq: Sequence) -> bool:
         """If not, the sequence's prefill is one pass from the first token on."""
@@ -192,6 +209,7 @@ class Scheduler:
 
     def _preempt(self, seq: Sequence) -> None:
         """It goes on later, from whatever is still cached then."""
+        self._speculator.catch_up(seq.draft_state)
         self._cache.keep(seq.prefix)
         del seq.prefix
         self.running.remove(seq)
@@ -200,30 +218,83 @@ class Scheduler:
         self._is_full = True
 
     def _run(self, scheduled: Scheduled) -> None:
+        decoding = [seq for seq in scheduled if seq.num_uncomputed == 1]
+        if decoding and self._speculator.is_on:
+            self._draft(decoding, scheduled)
         entries, ids = [], array("q")
         for seq, count in scheduled.items():
-            self._cache.slide_windows(seq.prefix, count)
-            entries.append(entry := BatchEntry(seq.prefix.cache, seq.num_computed, count, outputs=[count - 1]))
-            if count > 1 and self._kv_cache.spare_slots and self._is_chunked(seq):
-                entry.past_slots = self._kv_cache.keep_past(entry.cache, seq.prefix.checkpoints_before(entry.length))
+            entries.append(self._entry(seq, count))
             ids += seq.tokens[seq.num_computed : seq.num_computed + count]
+            ids.extend(seq.draft_state.draft)
+        batch, start = ForwardBatch(entries, torch.frombuffer(ids, dtype=torch.int64)), time.perf_counter()
         try:
-            logits = self._runner.execute(ForwardBatch(entries, torch.frombuffer(ids, dtype=torch.int64))).cpu()
+            logits, hidden = self._execute(batch)
         except Exception as error:  # users' operators and GPUs raise all kinds
             check_gpus(error)
             return self._recover(scheduled, error)
-        for seq, entry, scores in zip(scheduled, entries, logits, strict=True):
-            seq.prefix.tokens += seq.tokens[entry.num_cached : entry.length]
-            if entry.past_slots:
-                self._cache.snapshot_past(seq.prefix)
-            if not seq.num_uncomputed:
-                try:
-                    seq.receive(scores)
-                except Exception as error:  # no memory, or no thread
-                    self.end(seq, "error", error)
-                    continue
-            if seq.num_uncomputed or not seq.next_token:
-                self._advance(seq)
+        if len(decoding) == len(scheduled) and self._speculator.is_on:
+            self._speculator.record_step([seq.draft_state for seq in decoding], time.perf_counter() - start)
+        row = output = 0
+        for (seq, count), entry in zip(scheduled.items(), entries, strict=True):
+            outputs = len(entry.output_tokens)
+            own_hidden = None if hidden is None else hidden[row : row + entry.num_new]
+            self._commit(seq, count, logits if len(entries) == 1 else logits[output : output + outputs], own_hidden)
+            row, output = row + entry.num_new, output + outputs
+
+    def _draft(self, decoding: list[Sequence], scheduled: Scheduled) -> None:
+        """Drafts get the blocks and the state slots that are left, and give them back after the pass."""
+        most = {
+            seq.draft_state: int(max(0, min(seq.longest_draft, self._probe.longest_chunked - len(seq.tokens))))
+            for seq in decoding
+        }
+        slots = MAX_ROWS
+        if self._kv_cache.needs_snapshots:
+            passed = (seq.prefix.checkpoints_before(seq.num_computed + count) for seq, count in scheduled.items())
+            slots = self._kv_cache.spare_slots - sum(map(len, passed))
+        if not (lengths := self._speculator.plan(most, slots)):
+            return
+        for seq in decoding:
+            if (state := seq.draft_state) in lengths:
+                if not self._cache.make_room(seq.prefix, len(seq.tokens) + lengths[state]):
+                    lengths[state] = len(seq.prefix.blocks) * BLOCK_SIZE - len(seq.tokens)
+                self._cache.slide_windows(seq.prefix, 1 + lengths[state])
+        self._speculator.propose(lengths)
+
+    def _entry(self, seq: Sequence, count: int) -> BatchEntry:
+        prefix, drafted = seq.prefix, len(seq.draft_state.draft)
+        self._cache.slide_windows(prefix, count)
+        outputs = range(count - 1, count + drafted)
+        entry = BatchEntry(prefix.cache, seq.num_computed, count + drafted, outputs, expanded=prefix.expanded)
+        entry.is_decoding = drafted > 0
+        if entry.num_new > 1 and self._kv_cache.spare_slots and self._is_chunked(seq):
+            kept = range(len(seq.tokens), entry.length) if drafted else prefix.checkpoints_before(entry.length)
+            entry.past_slots = self._kv_cache.keep_past(prefix.cache, kept)
+        return entry
+
+    def _execute(self, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if not self._speculator.needs_hidden_states:
+            return self._runner.execute(batch).cpu(), None
+        logits, hidden = self._runner.execute_with_hidden_states(batch)
+        return logits.cpu(), hidden
+
+    def _commit(self, seq: Sequence, count: int, logits: torch.Tensor, hidden: torch.Tensor | None) -> None:
+        """Takes in a pass. If that has computed all its tokens, it gets the next ones."""
+        prefix, start, decodes = seq.prefix, seq.num_computed, seq.num_uncomputed == 1
+        prefix.tokens += seq.tokens[start : start + count]
+        if prefix.cache.past_slots and not decodes:
+            self._cache.snapshot_past(prefix)
+        try:
+            patience = _CONSTRAINT_SECONDS if len(self.running) > 1 else _IDLE_SECONDS
+            reason = None if seq.num_uncomputed else seq.take_tokens(logits, patience)
+        except Exception as error:  # of the listener or the constraint, no memory, or no thread
+            return self.end(seq, "error", error)
+        if self._speculator.is_on:
+            accepted = None if hidden is None else hidden[: seq.num_computed - start]
+            self._speculator.advance(seq.draft_state, seq.num_computed, accepted)
+            if decodes:
+                self._cache.drop_rejected(prefix)
+        if seq.num_uncomputed:  # or else it waits for its constraint
+            self._go_on(seq, reason)
 
     def _take_late_tokens(self, stepped: list[Sequence]) -> None:
         """A sequence that waits for its constraint has no uncomputed token, so it is in no batch meanwhile."""
@@ -236,14 +307,14 @@ class Scheduler:
             wait(late.values(), _IDLE_SECONDS, FIRST_COMPLETED)
         for seq, token in late.items():
             if token.done():
-                self._advance(seq)
+                try:
+                    reason = seq.take_token()
+                except Exception as error:
+                    self.end(seq, "error", error)
+                else:
+                    self._go_on(seq, reason)
 
-    def _advance(self, seq: Sequence) -> None:
-        """After a pass. If that has computed all its tokens, it gets the next one."""
-        try:
-            reason = None if seq.num_uncomputed else seq.take_token()
-        except Exception as error:
-            return self.end(seq, "error", error)
+    def _go_on(self, seq: Sequence, reason: FinishReason | None) -> None:
         if reason:
             self.end(seq, reason)
         elif len(seq.tokens) == self._restart_length and seq.prefill_length < len(seq.tokens):
@@ -254,15 +325,19 @@ class Scheduler:
     def _restart(self, seq: Sequence) -> None:
         """Its cache holds keys with the RoPE of a short sequence, and it has just become a long one."""
         self._cache.drop(seq.prefix)
-        seq.prefix, seq.prefill_length = self._cache.open_empty(seq.owner), len(seq.tokens)
+        self._attach(seq, self._cache.open_empty(seq.owner))
+        seq.prefill_length = len(seq.tokens)
 
     def _recover(self, scheduled: Scheduled, error: Exception) -> None:
-        """To see whose failure it is, each tries again alone."""
-        if len(scheduled) == 1:
-            return self.end(next(iter(scheduled)), "error", error)
+        """To see whose failure it is, each tries again alone and without a draft."""
+        if len(scheduled) == 1 and not (only := next(iter(scheduled))).draft_state.draft:
+            return self.end(only, "error", error)
         for seq, count in scheduled.items():
             seq.alone_until = seq.num_computed + count
-            seq.prefix = self._cache.rewind(seq.prefix)
+            if seq.draft_state.draft:
+                seq.pause_drafts()
+            self._speculator.catch_up(seq.draft_state)
+            self._attach(seq, self._cache.rewind(seq.prefix))
 
 
 def _will_prefill_for(running: Sequence, waiting: Sequence) -> int:

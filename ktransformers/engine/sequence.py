@@ -2,7 +2,7 @@
 
 import threading
 from array import array
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Literal
 
@@ -13,11 +13,12 @@ from ktransformers.engine.prefix_cache import Owner, Prefix
 from ktransformers.engine.requests import ContextExceeded, FinishReason, Request, RequestResult, Token
 from ktransformers.engine.sampler import Sampler, compute_logprobs
 from ktransformers.errors import KTransformersError
+from ktransformers.speculation.speculator import DraftState
 
 
 class Sequence:
     prefix: Prefix  # while it runs
-    _logits: torch.Tensor  # from `receive` to `take_token`
+    _logits: torch.Tensor  # from `_receive` to `take_token`
 
     def __init__(self, request: Request, context: int, vocab_size: int) -> None:
         _check(request, context, vocab_size)
@@ -27,6 +28,8 @@ class Sequence:
         self.prefill_length = len(request.prompt)  # so many tokens stock `generate` would prefill in one pass
         self.cached_tokens: int | None = None  # known once it is admitted
         self.alone_until = 0  # up to this length it has passes of its own, as it may have caused a failure
+        self.draft_state = DraftState(self.tokens)
+        self._pause = self._paused_until = 0  # in tokens, of its drafts
         self._sampler = Sampler(request.sampling, request.prompt, request.seed)
         self._longest = min(context, len(self.tokens) + (request.max_tokens or context))
         self.next_token: Future[int] | None = None  # if it has to wait for the constraint
@@ -49,16 +52,37 @@ class Sequence:
         """Whether the model has computed all but the last token of an output."""
         return self.num_uncomputed == 1 and len(self.tokens) > len(self.request.prompt)
 
-    def receive(self, logits: torch.Tensor) -> None:
-        """Takes the next token's logits, for `take_token`."""
-        if self.next_token:  # it was preempted meanwhile, and has had the same logits before
-            return
-        constraint = self.request.constraint
-        if constraint is None or ((not self._preparing or self._preparing.done()) and constraint.is_ready):
-            self._logits = logits
-        else:
-            self._logits = logits.clone()  # later passes may reuse their memory
-            self.next_token = self._thread.submit(self._sample)
+    @property
+    def longest_draft(self) -> int:
+        """A step gives one token more than it accepts."""
+        if self.next_token or not self.is_decoding or self.num_computed < max(self.alone_until, self._paused_until):
+            return 0
+        return self._longest - len(self.tokens) - 1
+
+    def pause_drafts(self) -> None:
+        """After one that could not be verified. The pause doubles for as long as that keeps happening."""
+        self._pause = 2 * self._pause + 1
+        self._paused_until = self.num_computed + self._pause
+
+    def take_tokens(self, logits: torch.Tensor, patience: float) -> Literal["stop", "length"] | None:
+        """Samples from one row after another, while the samples are the draft's. Those count as computed.
+
+        It also ends at a token whose constraint takes more than `patience` seconds, which is left in `next_token`.
+        """
+        draft, reason = self.draft_state.draft, None
+        for row, guess in enumerate([*draft, None]):
+            self._receive(logits[row])
+            if self.next_token and guess is None:
+                break
+            if self.next_token and not wait([self.next_token], patience).done:
+                self.pause_drafts()
+                return None
+            if (reason := self.take_token()) or self.tokens[-1] != guess or self.request.cancelled.is_set():
+                break
+            self.prefix.tokens.append(self.tokens[-1])
+        if draft:
+            self._pause = 0
+        return reason
 
     def take_token(self) -> Literal["stop", "length"] | None:
         """Samples the next token and tells the listener. Returns why it is the last, if it is."""
@@ -78,16 +102,30 @@ class Sequence:
             return "stop"
         if len(self.tokens) == self._longest:
             return "length"
-        if constraint and not constraint.is_ready:
-            self._preparing = self._thread.submit(constraint.prepare)
+        if constraint:
+            self.draft_state.forced = constraint.forced_tokens
+            if not constraint.is_ready:
+                self._preparing = self._thread.submit(constraint.prepare)
         return None
 
     def end(self, reason: FinishReason, error: Exception | None = None) -> None:
         self._has_ended.set()
         self._thread.shutdown(wait=False, cancel_futures=True)
         output_tokens = len(self.tokens) - len(self.request.prompt)
+        result = RequestResult(reason, self.cached_tokens or 0, output_tokens, error, self.draft_state.counts)
         with suppress(Exception):  # there is nobody left to tell, and other requests must go on
-            self.request.listener.on_finish(RequestResult(reason, self.cached_tokens or 0, output_tokens, error))
+            self.request.listener.on_finish(result)
+
+    def _receive(self, logits: torch.Tensor) -> None:
+        """Takes the next token's logits, for `take_token`."""
+        if self.next_token:  # it was preempted meanwhile, and has had the same logits before
+            return
+        constraint = self.request.constraint
+        if constraint is None or ((not self._preparing or self._preparing.done()) and constraint.is_ready):
+            self._logits = logits
+        else:
+            self._logits = logits.clone()  # later passes may reuse their memory
+            self.next_token = self._thread.submit(self._sample)
 
     def _sample(self) -> int:
         if self._preparing:

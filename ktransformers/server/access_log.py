@@ -88,6 +88,8 @@ def _outcome(request_log: RequestLog) -> str:
         line += f", first after {first - request_log.arrival:.2f} s"
         if generation.last_token_at > first:
             line += f", then {(usage.output_tokens - 1) / (generation.last_token_at - first):.1f} tokens/s"
+    if (counts := generation.draft_counts).drafts:
+        line += f", {counts}"
     if request_log.skipped_tools:
         line += f", ignoring tools of type {quote(','.join(sorted(request_log.skipped_tools))[:100], safe=',')}"
     return line

@@ -16,6 +16,7 @@ from ktransformers.engine.requests import Request, RequestResult, Token
 from ktransformers.engine.sampler import SamplingParams
 from ktransformers.server.errors import ApiError, generation_failed, shutting_down
 from ktransformers.server.metrics import Metrics
+from ktransformers.speculation.acceptance import DraftCounts
 
 _PAUSE_SECONDS = 0.04  # between a stream's writes; a write for each of 100 tokens a second costs 4% of a core
 _MOST_AT_ONCE = 512  # updates in one write, so that a slow client's backlog cannot stall the event loop
@@ -127,6 +128,10 @@ class Generation:
     @property
     def finish_reasons(self) -> set[str]:
         return {choice.result.finish_reason for choice in self._choices if choice.result}
+
+    @property
+    def draft_counts(self) -> DraftCounts:
+        return sum((choice.result.draft_counts for choice in self._choices if choice.result), DraftCounts())
 
     def usage(self) -> Usage:
         """The counts so far. They are final once every choice has finished."""

@@ -45,4 +45,11 @@ class Metrics(Collector):
             ("cache_capacity_tokens", "The size of the KV cache.", self._engine.limits.total_tokens),
         ):
             yield GaugeMetricFamily(f"ktransformers_{name}", meaning, value)
-        yield CounterMetricFamily("ktransformers_preemptions", "Sequences preempted to free cache.", stats.preemptions)
+        counts = stats.draft_counts
+        for name, meaning, value in (
+            ("preemptions", "Sequences preempted to free cache.", stats.preemptions),
+            ("spec_decode_num_drafts", "Drafts that the model has verified.", counts.drafts),
+            ("spec_decode_num_draft_tokens", "Tokens in those drafts.", counts.drafted),
+            ("spec_decode_num_accepted_tokens", "Draft tokens that were accepted.", counts.accepted),
+        ):
+            yield CounterMetricFamily(f"ktransformers_{name}", meaning, value)

@@ -10,8 +10,8 @@ class DraftCounts:
     drafted: int = 0  # tokens
     accepted: int = 0
 
-    def after(self, drafted: int, accepted: int) -> "DraftCounts":
-        return DraftCounts(self.drafts + 1, self.drafted + drafted, self.accepted + accepted)
+    def __add__(self, other: "DraftCounts") -> "DraftCounts":
+        return DraftCounts(self.drafts + other.drafts, self.drafted + other.drafted, self.accepted + other.accepted)
 
     def __str__(self) -> str:
         return f"{self.accepted:,} of {self.drafted:,} draft tokens accepted"

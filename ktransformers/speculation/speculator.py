@@ -1,6 +1,6 @@
 """Chooses each step's drafts, for the scheduler and for `generate` alike.
 
-A step goes: `plan`, `propose`, the model's pass and the sampling, `record_step`, and `advance` for each sequence. Each
+A step goes: `plan`, `propose`, the model's pass, `record_step`, the sampling, and `advance` for each sequence. Each
 position is sampled as it would be without speculation, and a draft token is accepted if it equals that sample.
 """
 
@@ -15,6 +15,7 @@ import torch
 
 from ktransformers.errors import first_line, warn
 from ktransformers.kernels.gpu_faults import check_gpus
+from ktransformers.runtime.gpu_resources import MAX_GRAPH_TOKENS
 from ktransformers.runtime.kv_cache.manager import SequenceCache
 from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, CacheSpec
 from ktransformers.speculation.acceptance import AcceptanceRates, DraftCounts
@@ -23,7 +24,7 @@ from ktransformers.speculation.proposer import Speculation
 from ktransformers.speculation.proposer_cache import PoolViews, ProposerCache, beside_the_model
 from ktransformers.speculation.step_times import StepTimes
 
-MAX_DRAFT = 63  # tokens, which makes 64 rows with the one before them
+MAX_ROWS = MAX_GRAPH_TOKENS  # of all decoding sequences and their drafts. On a CPU, more would gain little.
 _MAX_PROPOSED = 8  # by an MTP head or a draft model, which takes a pass for each
 _LEAST_GAIN = 1.03  # a smaller one is within the error of the estimates
 _LEAST_CHANCE = 0.1  # of a token that is worth considering
@@ -31,9 +32,10 @@ _DEPTH_UNIT = 2048  # each fourfold depth from here on has its own step times, a
 _TIMED_CALLS = 5
 _STALE_STEPS = 256
 
-# N-gram tokens are classed by the length of the match before them: 1, 2, 3, 4-5, 6-7, 8-11, 12-15, 16-31 and more.
+# N-gram tokens are classed by the strength of the match before them: 1, 2, 3, 4-5, 6-7, 8-11, 12-15, 16-31 and more.
+# The priors and their weights are fitted to a small model's prose and code rewrites.
 _MATCH_CLASSES = (0, 0, 1, 2, 3, 3, 4, 4, *[5] * 4, *[6] * 4, *[7] * 16, 8)
-_NGRAM_RATES = (0.15, 0.3, 0.4, 0.5, 0.65, 0.8, 0.9, 0.94, 0.98), (8, 6, 4, 4, 4, 4, 6, 10, 30), 256
+_NGRAM_RATES = (0.15, 0.35, 0.5, 0.55, 0.7, 0.83, 0.89, 0.94, 0.975), (16, 12, 8, 8, 8, 12, 16, 32, 64), 256
 # A proposer's are classed as the first of a draft, the second, and the rest. Hopeful priors make sure it is tried.
 _PROPOSER_RATES = (0.8, 0.75, 0.7), (3, 3, 3), 96
 
@@ -55,15 +57,15 @@ class DraftState:
         self._ngram_rates = AcceptanceRates(*_NGRAM_RATES)
 
     def look_up(self, most: int, uses_ngrams: bool) -> tuple[list[int], list[float]]:
-        """The draft that costs nothing to make, and for each token the chance that it and all before are accepted."""
+        """The draft that costs nothing to make, and its `Chances`."""
         forced = list(self.forced[:most])
         chances = [1.0] * len(forced)
-        if not uses_ngrams or not (matcher := self._updated_matcher()).length:
+        if not uses_ngrams or not (matcher := self._updated_matcher()).strength:
             return forced, chances
         if forced and matcher.draft(len(forced)) != forced:
             return forced, chances
         chance, kind, rate = 1.0, -1, 0.0
-        for length in range(matcher.length + len(forced), matcher.length + most):
+        for length in range(matcher.strength + len(forced), matcher.strength + most):
             if kind != (kind := _match_class(length)):
                 rate = self._ngram_rates.rate(kind, len(self.tokens))
             if (chance := chance * rate) < _LEAST_CHANCE:
@@ -81,10 +83,13 @@ class DraftState:
             self._matcher = NgramMatcher(self.tokens)
         matcher = self._matcher
         for place in range(len(matcher), len(self.tokens)):
-            length, is_hit = matcher.length, matcher.append(self.tokens[place])
+            length, is_hit = matcher.strength, matcher.append(self.tokens[place])
             if length:
                 self._ngram_rates.record(_match_class(length), place, is_hit)
         return matcher
+
+
+Chances = dict[DraftState, list[float]]  # for each token of a draft, that it and all before are accepted
 
 
 class Speculator:
@@ -111,60 +116,49 @@ class Speculator:
         state.num_computed, state.draft = num_cached, []
         state.proposer_cache = ProposerCache(self._views.of(cache), num_cached) if self._proposer else None
 
-    def plan(self, most: Mapping[DraftState, int], most_in_all: int | None = None) -> dict[DraftState, int]:
+    def plan(self, most: Mapping[DraftState, int], most_in_all: int = MAX_ROWS) -> dict[DraftState, int]:
         """The draft lengths that promise the most tokens a second. Sequences without a draft are left out.
 
         `most` has all sequences that decode in this step, each with the longest draft that it may have. The model has
         computed all their tokens but the last.
         """
-        looked_up: dict[DraftState, list[float]] = {}
+        room, times = max(0, min(most_in_all, MAX_ROWS - len(most))), self._times_for(most)
+        drafts, looked_up = {}, {}
         for state, longest in most.items():
-            state.draft, looked_up[state] = state.look_up(min(longest, MAX_DRAFT), self._uses_ngrams)
-        times = self._times_for(most)
-        best_speed, lengths = _best_lengths(looked_up, times, 0, most_in_all)
-        users: Collection[DraftState] = ()
+            drafts[state], looked_up[state] = state.look_up(min(longest, room), self._uses_ngrams)
+        speed, lengths = _best_lengths(looked_up, times, 0, room)
+        plain, users = lengths, set[DraftState]()
         if self._proposer:
-            proposed = {state: state.proposer_chances(longest) for state, longest in most.items()}
-            pass_cost, last_speed = self._pass_cost(times), 0.0
-            for passes in range(1, _MAX_PROPOSED + 1):
-                better = {
-                    state: chances[:passes]
-                    for state, chances in proposed.items()
-                    if sum(chances[:passes]) > sum(looked_up[state][:passes])
-                }
-                if not better:
-                    continue
-                speed, tried = _best_lengths(looked_up | better, times, passes * pass_cost, most_in_all)
-                if speed <= last_speed:
-                    break
-                last_speed = speed
-                if speed > best_speed:
-                    best_speed, lengths, users = speed, tried, better
-        if best_speed < _LEAST_GAIN * len(most) / times.cost(len(most)):
+            proposed = {state: state.proposer_chances(min(longest, room)) for state, longest in most.items()}
+            with_proposer = _best_passes(looked_up, proposed, times, self._pass_cost(times), room)
+            if with_proposer[0] > speed:
+                speed, lengths, users = with_proposer
+        if speed < _LEAST_GAIN * len(most) / times.cost(len(most)):
             lengths = {}
-        for state in most:
-            state.uses_proposer = state in users
-            if state not in lengths:
-                state.draft = []
+        for state, draft in drafts.items():
+            state.uses_proposer, length = state in users, lengths.get(state, 0)
+            state.draft = draft[: min(length, plain.get(state, 0)) if state.uses_proposer else length]
         return lengths
 
     def propose(self, lengths: Mapping[DraftState, int]) -> None:
         """Sets each `state.draft`, which may come out shorter. The lengths are `plan`'s, or lower down to 0."""
-        asked = {}
         for state, length in lengths.items():
-            state.draft = [] if state.uses_proposer else state.draft[:length]
-            if state.uses_proposer and length:
-                asked[state] = length
-        if asked:
-            start = time.perf_counter()
-            for state, draft in zip(asked, self._ask(asked), strict=True):
+            del state.draft[length:]
+        if not (asked := {state: length for state, length in lengths.items() if state.uses_proposer and length}):
+            return
+        start, passes = time.perf_counter(), 1
+        for (state, count), draft in zip(asked.items(), self._ask(asked), strict=True):
+            passes = max(passes, min(len(draft) + 1, count))  # it takes a pass to have doubts
+            if draft:
                 state.draft = draft
-            passes = max(1, *(len(state.draft) for state in asked))
-            self._pass_seconds.append((time.perf_counter() - start) / passes)
-            self._steps_without_proposer = 0
+            else:  # it keeps the draft that was looked up
+                state.proposer_rates.record(0, len(state.tokens), is_hit=False)
+                state.uses_proposer = False
+        self._pass_seconds.append((time.perf_counter() - start) / passes)
+        self._steps_without_proposer = 0
 
     def record_step(self, states: Collection[DraftState], seconds: float) -> None:
-        """The time of a pass in which all sequences decoded, with their sampling. Call it before `advance`."""
+        """The time of a pass in which all sequences decoded. Sampling costs the same with and without drafts."""
         self._times_for(states).record(sum(1 + len(state.draft) for state in states), seconds)
         self._steps_without_proposer += 1
         if self._steps_without_proposer % _STALE_STEPS == 0:  # it may be idle only because it was once held up
@@ -199,7 +193,9 @@ class Speculator:
         sampled = state.tokens[start : start + len(draft)]
         pairs = enumerate(zip(draft, sampled, strict=False))
         accepted = next((place for place, (guess, token) in pairs if guess != token), len(sampled))
-        self.counts, state.counts = self.counts.after(len(draft), accepted), state.counts.after(len(draft), accepted)
+        counts = DraftCounts(1, len(draft), accepted)
+        self.counts += counts
+        state.counts += counts
         if state.uses_proposer and self._proposer:
             for place in range(min(accepted + 1, len(sampled))):
                 state.proposer_rates.record(min(place, 2), len(state.tokens), place < accepted)
@@ -241,14 +237,29 @@ def _match_class(length: int) -> int:
     return _MATCH_CLASSES[min(length, len(_MATCH_CLASSES) - 1)]
 
 
+def _best_passes(
+    looked_up: Chances, proposed: Chances, times: StepTimes, pass_cost: float, room: int
+) -> tuple[float, dict[DraftState, int], set[DraftState]]:
+    """The highest expected speed with the proposer, its draft lengths, and the sequences that the proposer serves."""
+    best: tuple[float, dict[DraftState, int], set[DraftState]] = 0, {}, set()
+    for passes in range(1, _MAX_PROPOSED + 1):
+        chances = {state: each[:passes] for state, each in proposed.items()}
+        if better := {state: each for state, each in chances.items() if sum(each) > sum(looked_up[state][:passes])}:
+            speed, lengths = _best_lengths(looked_up | better, times, passes * pass_cost, room)
+            if speed <= best[0]:
+                break
+            best = speed, lengths, set(better)
+    return best
+
+
 def _best_lengths(
-    chances: Mapping[DraftState, Sequence[float]], times: StepTimes, extra_cost: float, most_in_all: int | None
+    chances: Chances, times: StepTimes, extra_cost: float, room: int
 ) -> tuple[float, dict[DraftState, int]]:
     """The highest expected speed, and its draft lengths. Rows all cost the same, so the likeliest tokens go first."""
     rows = tokens = len(chances)
     ranked = sorted(((chance, state) for state, each in chances.items() for chance in each), key=lambda pair: -pair[0])
     best_speed, best_count = tokens / (times.cost(rows) + extra_cost), 0
-    for count, (chance, _) in enumerate(ranked[:most_in_all], 1):
+    for count, (chance, _) in enumerate(ranked[:room], 1):
         tokens += chance
         if (speed := tokens / (times.cost(rows + count) + extra_cost)) > best_speed:
             best_speed, best_count = speed, count

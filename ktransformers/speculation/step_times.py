@@ -9,7 +9,7 @@ _PRIOR = (0.5, 0.5, 0.55, 0.65, 0.75, 0.85, 0.9, 1.0)
 _PRIOR_VARIANCE = 0.25**2
 _NOISE_VARIANCE = 0.2**2  # of the log2 of the ratio of two steps' times
 _LEAST_VARIANCE = 0.05**2  # so that an exponent goes on following the machine
-_LARGEST_ERROR = 0.6  # in log2. A step that is further off has met a page fault, a graph's capture or another process.
+_LARGEST_ERROR = 0.6  # in log2. A step that is slower still has most likely met another process.
 _EXPONENTS = 0.02, 1.5
 _RELAX_STEPS = 256
 
@@ -26,6 +26,7 @@ class StepTimes:
         self._variances = [_PRIOR_VARIANCE] * len(_PRIOR)
         self._rows = 0  # of the last step
         self._log_seconds = 0.0  # of the last steps with so many rows
+        self._seen_rows: set[int] = set()
         self._steps = 0
         self._integrate()
 
@@ -41,19 +42,24 @@ class StepTimes:
 
     def record(self, rows: int, seconds: float) -> None:
         log_seconds = math.log2(max(seconds, 1e-9))
-        if rows == self._rows:
-            self._log_seconds += 0.5 * min(log_seconds - self._log_seconds, _LARGEST_ERROR)
-        else:
-            if self._rows:
-                self._learn(rows, log_seconds - self._log_seconds)
-            self._rows, self._log_seconds = rows, log_seconds
+        expected = self._log_seconds + math.log2(self.cost(rows) / self.cost(self._rows)) if self._rows else None
+        if rows not in self._seen_rows:
+            self._seen_rows.add(rows)
+            if expected is None or log_seconds > expected + _LARGEST_ERROR:  # memory or a graph was made for it
+                return
+        if expected is not None:
+            log_seconds = min(log_seconds, expected + _LARGEST_ERROR)
+            if rows == self._rows:
+                log_seconds = (log_seconds + expected) / 2
+            else:
+                self._learn(rows, max(log_seconds - expected, -_LARGEST_ERROR))
+        self._rows, self._log_seconds = rows, log_seconds
         self._steps += 1
         if self._steps % _RELAX_STEPS == 0:
             self._relax()
 
-    def _learn(self, rows: int, log_ratio: float) -> None:
+    def _learn(self, rows: int, error: float) -> None:
         """A Kalman filter's update, with the exponents taken as independent."""
-        error = _clamp(log_ratio - math.log2(self.cost(rows) / self.cost(self._rows)), -_LARGEST_ERROR, _LARGEST_ERROR)
         new, old = math.log2(rows), math.log2(self._rows)
         octaves = range(int(min(new, old)), min(math.ceil(max(new, old)), len(_PRIOR)))
         shares = {each: _clamp(new - each, 0, 1) - _clamp(old - each, 0, 1) for each in octaves}

@@ -15,12 +15,12 @@ KINDS = {
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """Ours and the stock one, of a kind."""
+    """Ours and the stock one, of a kind. Drafts would make the steps depend on their timing, so it has none."""
 
     @cache
     def make(kind):
         model_type, overrides, options = KINDS[kind]
         saved = tiny.saved(model_type, tmp_path_factory.mktemp(kind), with_tokenizer=True, **overrides)
-        return load(saved.folder, **options)[0], saved.stock
+        return load(saved.folder, speculation="off", **options)[0], saved.stock
 
     return make

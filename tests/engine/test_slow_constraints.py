@@ -15,6 +15,8 @@ from tests.support.engine import ask, assert_as_stock, finish, prompt, start
 class Gate:
     """Allows every token. After `tokens` of them it blocks until it is opened: in `prepare`, or in `restrict`."""
 
+    forced_tokens = ()
+
     def __init__(self, tokens, blocks_in="restrict", error=None):
         self.tokens, self.blocks_in, self.error = tokens, blocks_in, error
         self.is_reached, self.is_open = threading.Event(), threading.Event()

@@ -15,7 +15,7 @@ from transformers import DynamicCache, PreTrainedConfig
 from ktransformers.kernels.devices import CPU
 from ktransformers.runtime.kv_cache import adapter, states
 from ktransformers.runtime.kv_cache.blocks import NO_BLOCK, BlockPool, BlockTable, StatePool, block_pools
-from ktransformers.runtime.kv_cache.spec import SPARE_SLOTS, CacheId, CacheSpec, Capacity, Group
+from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, Capacity, Group
 
 _FULL = (CPU, 0)  # this group always exists, if only to count the tokens
 
@@ -78,7 +78,7 @@ class KVCacheManager:
         for group in {spec.group for spec in paged.values()} - self.pools.keys():
             self.pools[group] = gpu_pools[group].lend(capacity.num_blocks(gpu_pools[group].window))
         self.full_pool = self.pools[_FULL]
-        self.state_pool = StatePool(fixed, capacity.sequences + SPARE_SLOTS)
+        self.state_pool = StatePool(fixed, capacity.sequences + capacity.spare_slots)
         self.has_windows = any(pool.window for pool in self.pools.values())
         self.needs_snapshots = bool(fixed or stock.changing)
         self._stock, self._specs = stock, specs
@@ -139,11 +139,23 @@ class KVCacheManager:
         sequence.state_slot, past[length] = past[length], sequence.state_slot
         self._release_past(sequence)
 
+    def cut_back(self, sequence: SequenceCache, length: int) -> None:
+        """To the accepted tokens, after a step that has kept the states from before each token of a draft."""
+        for table in sequence.block_tables.values():
+            table.truncate(length)
+        if length in sequence.past_slots:
+            self.roll_back(sequence, length)
+        self._release_past(sequence)
+
     def take_past(self, sequence: SequenceCache) -> dict[int, Snapshot]:
         """The states that were kept, by length."""
-        saved = {length: self.state_pool.save(slot) for length, slot in sequence.past_slots.items()}
+        snapshots = {length: self.snapshot_past(sequence, length) for length in sequence.past_slots}
         self._release_past(sequence)
-        return {length: Snapshot(each, {}, adapter.held_bytes(each)) for length, each in saved.items()}
+        return snapshots
+
+    def snapshot_past(self, sequence: SequenceCache, length: int) -> Snapshot:
+        saved = self.state_pool.save(sequence.past_slots[length])
+        return Snapshot(saved, {}, adapter.held_bytes(saved))
 
     def snapshot(self, sequence: SequenceCache) -> Snapshot:
         saved = {} if sequence.state_slot is None else self.state_pool.save(sequence.state_slot)

@@ -16,7 +16,7 @@ Group = tuple[torch.device, int]  # a device and a window. The caches of one gro
 
 MAX_RUNNING = 16  # the engine's defaults, for which a GPU's cache is planned
 GPU_STEP_TOKENS = 8192
-SPARE_SLOTS = 2  # of states, beyond the running sequences' own, for the snapshots within a step
+SPARE_SLOTS = 2  # of states, beyond the running sequences' own, for drafts and the snapshots within a step
 _CPU_ROW_ALIGNMENT = 16  # values, as csrc/stack/attention.h has it
 _CHECKPOINT_SHARE = 16  # a sliding group has this fraction of the tokens to spare, for prefix reuse
 _SPARE_WINDOWS = 32  # or so many windows, since each cached chat needs one however short it is
@@ -96,6 +96,7 @@ class Capacity:
     tokens: int  # of all sequences together
     sequences: int = MAX_RUNNING  # that run at once
     step_tokens: int = GPU_STEP_TOKENS  # that one step may prefill
+    spare_slots: int = SPARE_SLOTS
 
     def num_blocks(self, window: int) -> int:
         """A sliding group needs each running sequence's window, the tokens of one step, and some checkpoints."""
