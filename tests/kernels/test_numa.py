@@ -167,14 +167,14 @@ def test_plan_shows_what_each_node_holds(describe, moe, capsys):
     describe(["0-2", "3"], meminfo(0, 10**6))
     summary = json.loads(run(capsys, "plan", moe.folder, "--json")[1])
     experts = sum(entry["bytes"] for entry in summary["modules"] if entry["op"] == "KExpertsCPU")
-    others = (summary["memory"]["cpu"]["bytes"] - experts) // 2
+    others = summary["memory"]["cpu"]["bytes"] - experts
     assert summary["numa_nodes"] == [
         {
             "node": node,
             "threads": threads,
             "cpus": cpus,
             "experts": size,
-            "bytes": size + others,
+            "bytes": size + others * threads // 4,
             "available": available,
         }
         for node, threads, cpus, size, available in [

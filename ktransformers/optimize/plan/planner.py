@@ -38,7 +38,7 @@ _QUANTIZE = 'Most of it would be held as floats: use the default rules with quan
 class NodeMemory:
     node: native.Node
     experts: int  # the bytes of its slices
-    bytes: int  # with an even part of the other weights in RAM
+    bytes: int  # with its cores' share of the other weights in RAM
     available: int | None
 
 
@@ -144,8 +144,9 @@ def plan_node_memory(placements: Iterable[Placement], nodes: list[native.Node]) 
             experts = [size + round(placement.bytes * slicing.fraction(index)) for index, size in enumerate(experts)]
         else:
             others += placement.bytes
+    cores = sum(node.cores for node in nodes)
     return [
-        NodeMemory(node, size, size + others // len(nodes), machine.available_on_node(node.id))
+        NodeMemory(node, size, size + others * node.cores // cores, machine.available_on_node(node.id))
         for node, size in zip(nodes, experts, strict=True)
     ]
 
