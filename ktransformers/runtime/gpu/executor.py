@@ -1,10 +1,10 @@
-"""Runs a GPU program: prefill a chunk at a time, and decode as a CUDA graph."""
+"""Runs a GPU program: prefill a chunk at a time, and decode, with or without drafts, as a CUDA graph."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -17,13 +17,12 @@ from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, select
 from ktransformers.runtime.gpu.frame import Frame, state_slot
 from ktransformers.runtime.gpu.program import GpuProgram
 from ktransformers.runtime.gpu.steps import Step
-from ktransformers.runtime.gpu_resources import GpuResources
+from ktransformers.runtime.gpu_resources import GRAPH_SIZES, GpuResources
 from ktransformers.runtime.kv_cache.blocks import MORE_ROOM, block_pools
 from ktransformers.runtime.kv_cache.spec import Capacity
 from ktransformers.runtime.program import Executor, specs_by_group
 
-_GRAPH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)  # a batch is padded to the next of these
-_KEPT_GRAPHS = len(_GRAPH_SIZES)
+_KEPT_GRAPHS = len(GRAPH_SIZES)
 _REPLAY_TOLERANCE = 0.01  # a replay runs the same kernels, but cuBLAS may choose others in a graph
 # So few tokens attend one by one, which spreads a long context over the GPU, and spares expanding its latents.
 _FEW_TOKENS = 16
@@ -60,7 +59,7 @@ class GpuExecutor(Executor):
         self.specs_by_group = specs_by_group(program.specs)
         self.gpu_pools = {spec.group: stage.pools[spec.group] for spec in program.caches.values()}
         self.chunk_tokens = stage.resources.setup.chunk_tokens
-        self._graphs: dict[int, _Graph] = {}  # by batch size, the last used last
+        self._graphs: dict[int, _Graph] = {}  # by number of tokens, the last used last
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -74,26 +73,26 @@ class GpuExecutor(Executor):
     def run(
         self, batch: ForwardBatch, hidden: torch.Tensor, tables: rope.Tables, output_rows: list[int] | None
     ) -> torch.Tensor:
-        """The entries of one token at the start of the batch go through a graph."""
+        """The entries that decode, at the start of the batch, go through a graph."""
         inputs = [hidden.flatten(0, 1)]
         if columns := self.program.rope_columns:
             inputs += [each[:, :columns] for each in tables.side_by_side(self.program.rope, len(hidden))]
         inputs = [rows.to(self._gpu.device) for rows in inputs]
-        decoding = takewhile(lambda entry: entry.num_new == 1 and _unpadded(entry), batch.entries)
-        count = min(len(list(decoding)), self.chunk_tokens)
-        if count == len(batch.entries):
-            out = self._decode(batch.entries, inputs).to(hidden.dtype, copy=True)
+        decoding = list(_decoding(batch.entries, self.chunk_tokens))
+        if len(decoding) == len(batch.entries):
+            out = self._decode(decoding, inputs).to(hidden.dtype, copy=True)
         else:
             out = torch.zeros_like(inputs[0])
-            if count:
-                out[:count] = self._decode(batch.entries[:count], [rows[:count] for rows in inputs])
-            self._prefill(list(zip(batch.entries, batch.row_ranges(), strict=True))[count:], inputs, out)
+            if count := sum(entry.num_new for entry in decoding):
+                out[:count] = self._decode(decoding, [rows[:count] for rows in inputs])
+            self._prefill(list(zip(batch.entries, batch.row_ranges(), strict=True))[len(decoding) :], inputs, out)
         return select_rows(out, output_rows).unflatten(0, (len(hidden), -1)).to(hidden.device)
 
     def _decode(self, entries: Sequence[BatchEntry], inputs: list[torch.Tensor]) -> torch.Tensor:
+        """A graph serves its number of tokens however the sequences share them, since each token attends by itself."""
         # Padding keeps the graphs few. It repeats the last token, which costs little, as that has the same experts.
-        count = len(entries)
-        size = next((size for size in _GRAPH_SIZES if size >= count), count)
+        count = len(inputs[0])
+        size = next((size for size in GRAPH_SIZES if size >= count), count)
         graph = self._graph(size)
         graph.frame.fill(ForwardBatch(entries))
         for target, rows in zip(self._inputs_of(graph.frame), inputs, strict=True):
@@ -220,6 +219,15 @@ def _run_steps(steps: Sequence[Step], frame: Frame) -> None:
 def _unpadded(entry: BatchEntry) -> range:
     """The numbers of its new tokens that are not padding."""
     return range(max(entry.num_cached, entry.padding), entry.length)
+
+
+def _decoding(entries: Sequence[BatchEntry], limit: int) -> Iterator[BatchEntry]:
+    """The first entries, as long as they decode, have no padding among their new tokens, and fit that many tokens."""
+    for entry in entries:
+        limit -= entry.num_new
+        if limit < 0 or entry.padding > entry.num_cached or not (entry.num_new == 1 or entry.is_decoding):
+            return
+        yield entry
 
 
 def _past_slots(entry: BatchEntry, tokens: range) -> dict[int, int]:

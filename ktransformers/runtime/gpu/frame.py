@@ -34,7 +34,7 @@ class Frame:
         tokens: int,
     ) -> None:
         self.gpu, self._backend, self.tokens = gpu, backend, tokens
-        self.is_decoding = False  # each sequence has one token
+        self.is_decoding = False  # each sequence has one token, and perhaps drafts
         self.pending: PendingExperts | None = None  # the routed experts' work
         self._pools = {pool.window: pool for pool in pools.values()}
         self._registers = [self._empty(width, dtype=dtype) for width, dtype in registers]
