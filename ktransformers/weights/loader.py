@@ -119,6 +119,12 @@ class WeightLoader:
         self._parameters: dict[tuple[LazyTensor, torch.device], nn.Parameter] = {}
         self._filled: set[tuple[str, str]] = set()
 
+    def for_checkpoint(self, checkpoint: Checkpoint, devices: Mapping[str, torch.device]) -> "WeightLoader":
+        """A loader of other modules. A tensor that both checkpoints have is packed once."""
+        loader = WeightLoader(checkpoint, devices)
+        loader._packed = self._packed
+        return loader
+
     def has_tensor(self, name: str) -> bool:
         return self._find(name) is not None
 
