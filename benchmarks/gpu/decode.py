@@ -12,10 +12,16 @@ from benchmarks.gpu.models import Model
 from ktransformers import machine
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.diagnostics.bench import Benchmark
+from ktransformers.families import family_of
 from ktransformers.kernels.self_check import require_close
+from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
 from ktransformers.runtime.gpu_resources import calibrations
+from ktransformers.runtime.kv_cache.manager import KVCacheManager, StockLayers
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, Capacity
+from ktransformers.runtime.model_runner import ModelRunner
 
 THREADS = (1, 2, 4, 8, 16)
+STEP_TOKENS = (1, 2, 4, 8, 16)  # a token and its drafts
 TOLERANCE = 0.1  # of the median position's logits: the CPU rounds activations to int8, and the GPU to bf16
 
 
@@ -44,6 +50,7 @@ def placements(context: Context, model: Model) -> Cases:
             case: partial(on_gpu, context, model, "decode over the CPU alone", **options)
             for case, options in others.items()
         },
+        "hybrid, verifying drafts": partial(verification, context, model),
     }
 
 
@@ -68,6 +75,22 @@ def on_gpu(context: Context, model: Model, ratio: str, **options: object) -> Fig
     figures = speeds(context, loaded)
     chosen = "; ".join(map(str, calibrations(loaded).values()))
     return figures | {ratio: figures["decode tokens/s"] / alone["decode tokens/s"], "measured at load": f"({chosen})"}
+
+
+@torch.no_grad()
+def verification(context: Context, model: Model) -> Figures:
+    """Each step has new random tokens, which share fewer experts than a real draft's would."""
+    loaded = models.load(context, model, gpu_experts=0)
+    runner = ModelRunner.for_engine(loaded, family_of(loaded.base_model))
+    kv_cache = KVCacheManager(runner.cache_specs(), Capacity(BLOCK_SIZE), StockLayers(), runner.gpu_pools())
+    kv_cache.allocate(sequence := kv_cache.new_sequence(), 0, BLOCK_SIZE)
+
+    def step(tokens: int) -> None:
+        ids = torch.randint(loaded.config.vocab_size, (tokens,))
+        runner.execute(ForwardBatch([BatchEntry(sequence, 0, tokens, is_decoding=True)], ids))
+
+    counts = context.size(STEP_TOKENS, STEP_TOKENS[1:2])
+    return {f"ms for a step of {count}": 1e3 * context.seconds(partial(step, count), rounds=9) for count in counts}
 
 
 def on_threads(context: Context, count: int) -> Figures:

@@ -10,15 +10,16 @@ from benchmarks.gpu import models
 from benchmarks.gpu.context import Cases, Context
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.kernels.self_check import require_close
+from ktransformers.runtime.gpu_resources import GRAPH_SIZES, MAX_GRAPH_TOKENS
 
-# Batches are padded to eight sizes, and eight graphs are kept. So 17 drops the first graph, and 18 captures after that.
-BATCH_SIZES = [*range(1, 10), 13, 17, 18]
+# As many graphs are kept as there are padded sizes. So one more size drops the first, and the next captures after that.
+BATCH_SIZES = sorted({*GRAPH_SIZES, 5, MAX_GRAPH_TOKENS + 1, MAX_GRAPH_TOKENS + 2})
 TOLERANCE = 0.03
 
 
 def cases(context: Context) -> Cases:
     model = models.DEEPSEEK.shortened().scaled(context)  # MLA's graphs call cuBLAS, which keeps a workspace
-    options = {"gpu_experts": model.sizes.experts // 2, "max_context": 4096, "threads": models.SHARING_THREADS}
+    options = {"gpu_experts": model.sizes.experts // 2, "max_context": 16384, "threads": models.SHARING_THREADS}
     load = partial(models.load, context, model, **options)
     first, (sizes, again) = cache(load), context.size((BATCH_SIZES, 8), ([1], 1))
 

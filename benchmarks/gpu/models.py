@@ -88,6 +88,7 @@ def planned(context: Context, model: Model, **options: object) -> tuple[PreTrain
         rates.install()  # or each load would time the interpreter
     gc.collect()  # the last model
     defaults = {"device": "cuda", "threads": SHARING_THREADS if context.is_warm_up else None}
+    defaults["speculation"] = "off"  # random models repeat themselves, which would flatter it
     return plan_pretrained(model.file(context.folder), None, None, Options.from_keywords(defaults | options))
 
 

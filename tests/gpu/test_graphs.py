@@ -166,8 +166,8 @@ class TestModels:
     @pytest.mark.full(but=["two graphs"])
     @pytest.mark.parametrize(
         ("kept", "batches"),
-        [(2, (1, 2, 3, 2)), (executor._KEPT_GRAPHS, (*range(1, 10), 8, 16, 17, 8))],
-        ids=["two graphs", "all"],
+        [(2, (1, 2, 3, 2)), (8, (*range(1, 10), 8, 16, 17, 8))],
+        ids=["two graphs", "eight graphs"],
     )
     def test_a_graph_outlives_the_first_one(self, qwen, captures, monkeypatch, kept, batches):
         monkeypatch.setattr(executor, "_KEPT_GRAPHS", kept)

@@ -24,7 +24,7 @@ from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.hybrid_layers import USUAL_TOP_K, HybridLayer
 from ktransformers.optimize.plan.knapsack import choose_counts
 from ktransformers.optimize.plan.placement import Placement, is_mostly_floats
-from ktransformers.runtime.gpu_resources import GpuSetup
+from ktransformers.runtime.gpu_resources import GRAPH_SIZES, MAX_GRAPH_TOKENS, GpuSetup
 from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_RUNNING, SPARE_SLOTS, CacheSpec, Capacity
 from ktransformers.runtime.rope import context_limit
 
@@ -32,6 +32,7 @@ RESERVE = 1 << 30  # for the kernels' code, graphs, libraries' workspaces and th
 _CONTEXTS = (32768, 16384, 8192, 4096)  # by default, the first that fits
 _CHUNKS = (8192, 4096, 2048, 1024)  # likewise. Experts are streamed once for each chunk, so larger is faster.
 _RAM_SHARE = 0.9  # of the free RAM. If the weights would take more, whole layers leave it first.
+_LOGIT_BYTES = 8  # in bf16 before and after a soft cap, and in fp32
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,10 @@ class VramPlanner:
                 kind = name, width if ".self_attn." in key else 0  # heads that differ by layer have their own registers
                 widths[kind] = max(widths.get(kind, 0), width)
         self._token_working_bytes = 2 * sum(widths.values())
+        # Drafts make decode steps of every size, whose graphs keep their activations, and each draft needs logits.
+        speculates = is_chunked and options.speculation != "off"
+        self._graph_bytes = speculates * sum(GRAPH_SIZES) * self._token_working_bytes
+        self._logit_bytes = speculates * MAX_GRAPH_TOKENS * _LOGIT_BYTES * getattr(config, "vocab_size", 0)
 
     def best_budget(self, ram_shortage: int = 0) -> VramBudget:
         """If nothing fits, the smallest, so that a plan can show by how much it is too large."""
@@ -137,6 +142,7 @@ class VramPlanner:
         chunk = max(min(chunk, max(context, _CHUNKS[-1])), least)
         whole_prompt = 3 * 2 * self._hidden_size * context  # its embeddings, and the results before and after the norm
         in_flight = min(chunk, context) if self._is_chunked else context * 3 // 2
+        passing = max(in_flight * self._token_working_bytes, self._logit_bytes)  # the first is freed before the second
         setup = GpuSetup(
             chunk_tokens=chunk,
             cache_tokens=context,
@@ -152,7 +158,7 @@ class VramPlanner:
             weights=self.layer_bytes.total() + sum(layer.bias_bytes for layer in self._hybrids),
             experts=sum(count * layer.reads.gpu_expert_bytes for layer, count in gpu_experts.items()),
             cache=sum(self.cache_bytes(layer, context) for layer in self._specs),
-            working=RESERVE + 2 * buffer + in_flight * self._token_working_bytes + whole_prompt,
+            working=RESERVE + 2 * buffer + self._graph_bytes + passing + whole_prompt,
             available=self._available,
             gpu_experts=gpu_experts,
             setup=setup,
