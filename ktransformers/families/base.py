@@ -14,7 +14,7 @@ from ktransformers.families.layers import Attention, GroupedAttention, LatentAtt
 from ktransformers.families.metadata import FREQUENCY_DIVISORS, Metadata, context_length, rope_parameters
 from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.kv_cache.spec import CacheSpec
-from ktransformers.runtime.program import Program, Slice
+from ktransformers.runtime.program import Ends, Program, Slice
 from ktransformers.weights import quantized, views
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.tensor import FileTensor, LazyTensor
@@ -161,6 +161,11 @@ class Family:
             cls.compose_layer(build, decoder.layers[index])
         if with_norm:
             build.norm(getattr(decoder, cls.final_norm), out=program.hidden)
+
+    @classmethod
+    def ends(cls, model: PreTrainedModel) -> Ends:
+        """What the stock causal model does around its layers and its final norm."""
+        return Ends(model.get_input_embeddings(), model.lm_head)
 
     @classmethod
     def fits_fp16(cls, layer: StockModule) -> bool:

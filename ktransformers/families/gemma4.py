@@ -25,7 +25,7 @@ from ktransformers.families.metadata import (
 from ktransformers.families.routing import expert_counts
 from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.kv_cache.spec import CacheSpec
-from ktransformers.runtime.program import Slice, Unsupported
+from ktransformers.runtime.program import Ends, Slice, Unsupported
 from ktransformers.weights import views
 from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.tensor import LazyTensor
@@ -80,6 +80,12 @@ class Gemma4(Family):
         if layer.self_attn.is_kv_shared_layer:  # a stock cache may not even have a place for it
             raise Unsupported("has no cache of its own", layer.self_attn)
         return super().cache_spec(layer)
+
+    @classmethod
+    def ends(cls, model: StockModule) -> Ends:
+        ends = super().ends(model)
+        scale = float(getattr(ends.embedding, "embed_scale", 1))  # a user's own embedding may have none
+        return ends._replace(embedding_scale=scale, soft_cap=model.config.final_logit_softcapping)
 
     @classmethod
     def compose_layer(cls, build: LayerBuilder, layer: StockModule) -> None:

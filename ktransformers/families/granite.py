@@ -6,6 +6,7 @@ from ktransformers.families.llama import AdjacentPairs
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import expert_counts
 from ktransformers.runtime.experts.backend import RouterConfig
+from ktransformers.runtime.program import Ends
 
 
 class GraniteMoe(AdjacentPairs):
@@ -29,6 +30,11 @@ class GraniteMoe(AdjacentPairs):
             "residual_multiplier": metadata.number("residual_scale", 1.0),
             "logits_scaling": metadata.number("logit_scale"),
         }
+
+    @classmethod
+    def ends(cls, model: StockModule) -> Ends:
+        scale, divisor = model.base_model.embedding_multiplier, model.config.logits_scaling
+        return super().ends(model)._replace(embedding_scale=scale, logits_divisor=divisor)
 
     @classmethod
     def compose_layer(cls, build: LayerBuilder, layer: StockModule) -> None:

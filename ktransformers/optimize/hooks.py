@@ -23,12 +23,14 @@ from ktransformers.kernels.cpu import as_array
 from ktransformers.kernels.devices import CPU, compute_dtype
 from ktransformers.kernels.gpu_faults import reporting_gpu_faults
 from ktransformers.operators._packing import refuse_conversion
+from ktransformers.optimize.generate import install_decode_loop
 from ktransformers.optimize.plan.planner import Plan
+from ktransformers.runtime.cpu_program import NON_FINITE_LOGITS
 from ktransformers.runtime.kv_cache.guard import guard_caches
 from ktransformers.runtime.kv_cache.spec import CacheSpec
 from ktransformers.runtime.masks import DeferredMask
 from ktransformers.runtime.rope import context_limit
-from ktransformers.runtime.watch import Transfer
+from ktransformers.runtime.watch import Guard, Transfer
 from ktransformers.weights.loader import own_tensors
 
 _FINGERPRINT_TENSORS = 8
@@ -169,11 +171,13 @@ def _fingerprint(model: PreTrainedModel) -> int:
 
 def install_guards(model: PreTrainedModel, plan: Plan, stock_tensors: int) -> None:
     """`stock_tensors` is the length that the state dict had before."""
-    model.register_forward_hook(_check_logits)
+    model.register_forward_hook(Guard(_check_logits))
     inputs = _InputCheck(model, plan.tiers.specs)
-    model.base_model.register_forward_pre_hook(inputs.check, with_kwargs=True, prepend=True)
+    model.base_model.register_forward_pre_hook(Guard(inputs.check), with_kwargs=True, prepend=True)
     if model is not model.base_model:
-        model.register_forward_hook(inputs.mark_result)
+        model.register_forward_hook(Guard(inputs.mark_result))
+    if set(plan.tiers.devices.values()) == {CPU} and model.can_generate():
+        install_decode_loop(model)  # first, so that the guard is around it
     guard_caches(model)
     if any(device != CPU for device in plan.bytes_by_device()):
         _report_gpu_faults(model)
@@ -242,6 +246,4 @@ def _check_logits(model: nn.Module, args: Any, output: Any) -> None:
     else:
         logits = getattr(output, "logits", None)
     if logits is not None and logits.numel() and not math.isfinite(_maximum(logits)):
-        raise KTransformersError(
-            "the model gave non-finite logits. Its weights may be corrupt: compare the file's checksum with its source."
-        )
+        raise KTransformersError(NON_FINITE_LOGITS)

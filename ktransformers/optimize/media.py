@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from ktransformers.errors import InputError
 from ktransformers.loading.conversion_mapping import published_type
 from ktransformers.loading.text_model import multimodal_class
+from ktransformers.runtime.watch import Guard
 from ktransformers.weights.sources import StoredModel
 
 # As transformers' processors name them.
@@ -31,7 +32,7 @@ def refuse_media(model: PreTrainedModel, stored: StoredModel) -> None:
             f"For images, video or audio, build a {whole.__name__} from AutoConfig.from_pretrained(...) on the meta "
             "device, and pass it to optimize_and_load_gguf with the model's safetensors."
         )
-    model.register_forward_pre_hook(partial(_before_forward, advice), with_kwargs=True)
+    model.register_forward_pre_hook(Guard(_before_forward, advice), with_kwargs=True)
     if model.can_generate():
         model.generate = update_wrapper(partial(_generate, advice, model.generate), model.generate)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from ktransformers.kernels.cpu import as_array, native
 from ktransformers.runtime import rope
 from ktransformers.runtime.experts.backend import Gating, RouterConfig
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, expanded_tokens
+from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.manager import SequenceCache
 from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec
 from ktransformers.runtime.program import (
@@ -50,6 +52,11 @@ class CpuProgram(Program, Executor):
         self._states: list[CacheId] = []  # of each recurrent step
         self._rope: dict[str | None, range] = {}
         self._vocabulary = 0
+
+    @property
+    def layer_types(self) -> list[str | None]:
+        """That have RoPE tables."""
+        return list(self._rope)
 
     def turn(self) -> AbstractContextManager[None]:
         return nullcontext()  # each call has its own registers
@@ -238,6 +245,23 @@ class CpuProgram(Program, Executor):
         spec = self.specs[cache[0]].paged[cache[1]]
         self._caches.append((cache, list(self.specs_by_group).index(spec.group)))
         return spec.window
+
+
+class Bindings:
+    """Remembers what `bind` gave for each set of pools, until those are dropped."""
+
+    def __init__(self) -> None:
+        self._by_pool: WeakKeyDictionary[BlockPool, tuple[list[Any], native.Caches]] = WeakKeyDictionary()
+
+    def of(self, program: CpuProgram, cache: SequenceCache) -> native.Caches:
+        if not (tables := list(cache.block_tables.values())):
+            return program.bind(cache)
+        # A pool that grows moves its memory. States are made and dropped with the pools.
+        layout = [program, *((ref(table.pool), table.pool.num_blocks, table.origin) for table in tables)]
+        known = self._by_pool.get(tables[0].pool)
+        if known is None or known[0] != layout:
+            known = self._by_pool[tables[0].pool] = layout, program.bind(cache)
+        return known[1]
 
 
 def _expanded(entry: BatchEntry) -> list[tuple[int, int]]:

@@ -21,6 +21,7 @@ from transformers.masking_utils import (
 
 from ktransformers import compat
 from ktransformers.kernels.devices import compute_dtype
+from ktransformers.runtime.watch import Guard
 
 NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # for layers that need none
 
@@ -163,7 +164,7 @@ def _is_packed(kwargs: dict[str, Any]) -> bool:
 
 def defer_masks(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
     """For a decoder whose attention modules all take a DeferredMask."""
-    decoder.register_forward_pre_hook(_defer_mask, with_kwargs=True)
+    decoder.register_forward_pre_hook(Guard(_defer_mask), with_kwargs=True)
     if decoder is model.base_model:
         model.create_masks_for_generate = _leave_to_the_decoder  # `generate` builds the mask of a static cache itself
 

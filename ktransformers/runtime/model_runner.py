@@ -1,7 +1,8 @@
 """The model runner: it runs a `ForwardBatch` through the model, for the scheduler and for stock `generate`.
 
-The stock `forward` always runs, but on a twin of the decoder: a shallow copy with another list of layers. In that list,
-one native call takes the place of each span of native layers. So embeddings, multipliers, position ids and output
+A model that is native from its embedding to its head takes one call of one program. For any other, and for a call of
+the model itself, the stock `forward` runs on a twin of the decoder: a shallow copy with another list of layers. In that
+list, one native call takes the place of each span of native layers. So embeddings, multipliers, position ids and output
 classes stay transformers' own, and layers that run as modules mix freely with native ones.
 """
 
@@ -25,15 +26,20 @@ from ktransformers.errors import KTransformersError, warn
 from ktransformers.kernels.devices import compute_dtype
 from ktransformers.kernels.self_check import attempt, require_close
 from ktransformers.runtime import masks, rope
+from ktransformers.runtime.cpu_program import Bindings, CpuProgram
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, select_rows
 from ktransformers.runtime.kv_cache import adapter, states
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.manager import SequenceCache
 from ktransformers.runtime.kv_cache.spec import CacheSpec, Group, has_keys
+from ktransformers.runtime.native_ends import NativeEnds
 from ktransformers.runtime.native_layers import RECORDED_OUTPUTS, NativeLayers, Survey
 from ktransformers.runtime.program import Executor, LayerComposer, Unsupported
-from ktransformers.runtime.watch import any_hook, hook_count, hooks_of, is_stock
+from ktransformers.runtime.watch import Guard, any_hook, hook_count, hooks_of, is_stock
 
+HIDDEN_STATES_TO = (
+    "_hidden_states_to"  # an argument of a call: a function that gets the decoder's output for all tokens
+)
 _LOGITS_TO_KEEP = "_logits_to_keep"  # as the decoder gets it
 _TOLERANCE = 0.05  # of the self-check. Rounding activations to 8 bits gives about 0.01.
 
@@ -70,6 +76,9 @@ class ModelRunner:
         self._model, self._family, self.native = model, family, native
         self._survey, self._device = Survey(), model.device
         self._batch = ForwardBatch([])  # that `execute` is running
+        self._ends: NativeEnds | None = None
+        self._program: CpuProgram | None = None  # of the whole model, as of so many hooks
+        self._hook_count: int | None = None
 
     @classmethod
     def for_engine(cls, model: PreTrainedModel, family: LayerComposer | None) -> "ModelRunner":
@@ -86,8 +95,8 @@ class ModelRunner:
         ):
             return cls(model, None, None)
         runner = cls(model, family, installed.native if installed else None)
-        if runner.native:
-            runner._survey = runner.native.survey()
+        if installed and runner.native:
+            runner._survey, runner._ends = runner.native.survey(), installed._ends
         return runner
 
     @property
@@ -119,8 +128,8 @@ class ModelRunner:
 
     def execute(self, batch: ForwardBatch) -> torch.Tensor:
         """The logits of the batch's output rows. The caller has allocated the new tokens' blocks."""
-        if len(batch.entries) > 1 and not self.is_batched:
-            raise ValueError("this model takes one sequence at a time")
+        if program := self._program_for(batch):
+            return torch.from_numpy(self._run_whole(program, batch, all_hidden=False)[1])
         for rotary in self._dynamic_rotaries:
             rope.reset_dynamic(rotary)
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "inputs_embeds": batch.inputs_embeds}
@@ -139,6 +148,9 @@ class ModelRunner:
         """Those logits, and the hidden states after the final norm for all rows: [rows, hidden size]."""
         if self._family is None:
             raise ValueError("this model does not give its hidden states")
+        if program := self._program_for(batch):
+            hidden, logits = self._run_whole(program, batch, all_hidden=True)
+            return torch.from_numpy(logits), torch.from_numpy(hidden)
         head, seen = self._model.lm_head, []
 
         def on_output_rows(hidden: torch.Tensor) -> torch.Tensor:
@@ -159,11 +171,15 @@ class ModelRunner:
         self.__signature__ = inspect.signature(decoder.forward)
         self._drop_layers_that_disagree(self.native, input_device)
         decoder.forward = self
+        self._ends = self._checked_ends(self.native)
         if model is not decoder and model.base_model is decoder:
-            model.register_forward_pre_hook(_pass_on_logits_to_keep, with_kwargs=True)
+            model.register_forward_pre_hook(Guard(_pass_on_logits_to_keep), with_kwargs=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         native, kept = self.native, kwargs.pop(_LOGITS_TO_KEEP, 0)
+        if receive := kwargs.pop(HIDDEN_STATES_TO, None):
+            receive((output := self(*args, **kwargs))[0])
+            return output
         assert native is not None
         inputs = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs if args else kwargs
         tokens: Any = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
@@ -176,6 +192,25 @@ class ModelRunner:
         run, with_norm = partial(_run_on_stock_cache, batch), is_quick and native.can_take_norm
         twin = self._twin(native.decoder, modules, survey.spans, run, is_quick, with_norm)
         return twin.forward(**(inputs | {"attention_mask": masks.NO_MASK} if is_quick else inputs))
+
+    def _program_for(self, batch: ForwardBatch) -> CpuProgram | None:
+        if len(batch.entries) > 1 and not self.is_batched:
+            raise ValueError("this model takes one sequence at a time")
+        if self._ends is None or batch.input_ids is None or not batch.entries:
+            return None
+        if self._program is None or self._hook_count != hook_count():  # removing a hook leaves no trace
+            self._hook_count, self._program = hook_count(), self._ends.program(self._survey)
+        return self._program
+
+    def _run_whole(self, program: CpuProgram, batch: ForwardBatch, all_hidden: bool) -> tuple[Any, Any]:
+        assert batch.input_ids is not None
+        caches = self._bindings.of(program, batch.entries[0].cache)
+        positions = None if batch.positions is None else batch.positions.tolist()
+        return program.run_tokens(batch, batch.input_ids.tolist(), caches, positions, all_hidden=all_hidden)
+
+    @cached_property
+    def _bindings(self) -> Bindings:
+        return Bindings()
 
     def _twin(
         self,
@@ -249,6 +284,29 @@ class ModelRunner:
         # The median, because of routing near-ties. Weights that are not finite are reported when they are used.
         if expected.isfinite().all():
             require_close("the native layer's result", actual[0], expected[0], _TOLERANCE, of="median row")
+
+    @torch.no_grad()
+    def _checked_ends(self, native: NativeLayers) -> NativeEnds | None:
+        """None if the embedding and the head have to run as modules."""
+        if len(native.watches) < len(native.layers):
+            return None
+        decoder = self._twin(native.decoder, {0: _skip}, [], _skip, is_quick=True, with_norm=True)
+        inputs = dict.fromkeys([*RECORDED_OUTPUTS, "use_cache"], False) | {"attention_mask": masks.NO_MASK}
+
+        def without_layers(ids: torch.Tensor) -> torch.Tensor:
+            model = twin_of(self._model, **{self._model.base_model_prefix: decoder})
+            return model.forward(ids, **inputs, return_dict=True).logits
+
+        def check() -> NativeEnds | None:
+            with suppress(Unsupported):
+                (ends := NativeEnds(self._model, native)).compare_with_modules(without_layers)
+                return ends
+            return None
+
+        ends, problem = attempt(check, fatal=(KTransformersError,))
+        if problem:
+            warn(f"the embedding and the head will run as modules: {problem}")
+        return ends
 
     @cached_property
     def _dynamic_rotaries(self) -> list[nn.Module]:
@@ -331,6 +389,14 @@ class ModelRunner:
         return torch.cat(outputs, dim=1)
 
 
+def whole_program(model: PreTrainedModel) -> CpuProgram | None:
+    """One that does all that a call of the model would do now, if there is one."""
+    runner = vars(model.base_model).get("forward")
+    if not isinstance(runner, ModelRunner) or runner._ends is None or runner.native is None:
+        return None
+    return runner._ends.program(runner.native.survey())
+
+
 def cache_keyword(model: PreTrainedModel) -> str | None:
     """The one under which the model takes and returns what it keeps of a sequence."""
     parameters = inspect.signature(type(model).forward).parameters
@@ -379,8 +445,7 @@ def _run_on_stock_cache(
 def _batch_of(tokens: torch.Tensor, inputs: dict[str, Any], survey: Survey, kept: int) -> ForwardBatch | None:
     """Of a stock call, whose cache has yet to give the block tables. None if its mask is more than left padding."""
     cache, (sequences, new) = cache_among(inputs), tokens.shape[:2]
-    counting = next((index for index, spec in survey.specs.items() if spec.paged), 0)
-    cached = 0 if cache is None else int(cache.get_seq_length(counting))
+    cached = 0 if cache is None else adapter.length_of(cache, survey.specs)
     if (padding := masks.left_padding(inputs, sequences, cached + new)) is None:
         return None
     outputs = range(new - kept, new) if 0 < kept < new and survey.has_stock_ends else None

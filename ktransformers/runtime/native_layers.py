@@ -47,7 +47,7 @@ class NativeLayers:
         gpus: Mapping[torch.device, GpuResources],
     ) -> None:
         """`specs` are those that the plan gives the native layers."""
-        self.decoder, self._family, self._cpu, self._gpus = decoder, family, cpu, gpus
+        self.decoder, self.family, self.cpu, self._gpus = decoder, family, cpu, gpus
         self.devices = {index: spec.device for index, spec in specs.items()}
         self.specs = {index: self._widened(index, spec) for index, spec in specs.items()}
         self.layers = list(decoder.layers)
@@ -74,12 +74,16 @@ class NativeLayers:
         ):
             return Survey()
         specs = {i: self.specs[i] for i, watch in self.watches.items() if watch.is_as_it_was()}
-        has_stock_ends = not decoder._forward_hooks and all(
+        has_stock_ends = self.has_stock_ends()
+        is_settled = has_stock_ends and len(specs) == len(self.watches)  # removing a hook leaves no trace
+        return Survey(specs, self._spans(specs), has_stock_ends, hook_count() if is_settled else None)
+
+    def has_stock_ends(self) -> bool:
+        decoder = self.decoder
+        return not decoder._forward_hooks and all(
             decoder._modules[name] is watch.module and is_stock(watch.module, decoder) and watch.is_as_it_was()
             for name, watch in self._ends.items()
         )
-        is_settled = has_stock_ends and len(specs) == len(self.watches)  # removing a hook leaves no trace
-        return Survey(specs, self._spans(specs), has_stock_ends, hook_count() if is_settled else None)
 
     def executor(self, span: range, with_norm: bool = False) -> Executor:
         """What runs those layers, and then perhaps the decoder's final norm."""
@@ -103,7 +107,7 @@ class NativeLayers:
     def _widened(self, index: int, spec: CacheSpec) -> CacheSpec:
         """The plan has read no weights, so it could not know whether they keep the cache within fp16's range."""
         is_half = any(each.dtype == torch.float16 for each in spec.paged)
-        if is_half and not self._family.fits_fp16(self.decoder.layers[index]):
+        if is_half and not self.family.fits_fp16(self.decoder.layers[index]):
             return spec.to(CPU, torch.float32)
         return spec
 
@@ -115,8 +119,8 @@ class NativeLayers:
         return [getattr(self.decoder.config, name, None) for name in _READ_ON_EACH_CALL]
 
     def _on_cpu(self, span: range, with_norm: bool) -> Executor:
-        program = CpuProgram(self._cpu, self.decoder.config.hidden_size, {i: self.specs[i] for i in span})
-        self._family.compose(program, self.decoder, span, with_norm)
+        program = CpuProgram(self.cpu, self.decoder.config.hidden_size, {i: self.specs[i] for i in span})
+        self.family.compose(program, self.decoder, span, with_norm)
         return program
 
     def _on_gpu(self, span: range, with_norm: bool) -> Executor:
@@ -137,7 +141,7 @@ class NativeLayers:
 
         resources = self._gpus[self.devices[span[0]]]
         program = GpuProgram(resources, self.decoder.config.hidden_size, {i: self.specs[i] for i in span})
-        self._family.compose(program, self.decoder, span, with_norm)
+        self.family.compose(program, self.decoder, span, with_norm)
         return program
 
     def __getstate__(self) -> dict[str, Any]:

@@ -86,6 +86,16 @@ class LatentWeights(Protocol):
     scaling: float
 
 
+class Ends(NamedTuple):
+    """What a causal language model does before its first layer, and after its final norm."""
+
+    embedding: Any
+    head: Any
+    embedding_scale: float = 1.0
+    logits_divisor: float = 1.0
+    soft_cap: float | None = None  # then, logits = soft_cap * tanh(logits / soft_cap)
+
+
 class Program(Protocol):
     hidden: Slice  # the residual stream, which is the program's input and output
 
@@ -201,6 +211,8 @@ class LayerComposer(Protocol):
     def rotary(self) -> str: ...
 
     def compose(self, program: Program, decoder: nn.Module, span: range, with_norm: bool) -> None: ...
+
+    def ends(self, model: nn.Module) -> Ends: ...
 
     def cache_spec(self, layer: nn.Module) -> CacheSpec: ...
 

@@ -62,6 +62,19 @@ def is_fixed(rotary: Any, layer_type: str | None) -> bool:
     return (rotary.rope_type[layer_type] if layer_type else rotary.rope_type) in _FIXED_FREQUENCIES
 
 
+def both_ways(rotary: Any, layer_type: str | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """For the self-check: a few positions' tables, as the extension makes them and as the module does."""
+    positions, hidden = (
+        torch.tensor([[1, 7, 300]], device="cpu"),
+        torch.empty(1, 3, 0, dtype=torch.float32, device="cpu"),
+    )
+    ours = torch.stack(_cos_and_sin(_compute(rotary, hidden, positions, layer_type)))
+    if hasattr(rotary, "mrope_section"):  # it takes time, height and width
+        positions = positions.expand(3, -1, -1)
+    stock = torch.stack(_cos_and_sin(rotary(hidden, positions, *filter(None, [layer_type]))))
+    return ours, stock[..., : ours.shape[-1]]
+
+
 def context_limit(config: PreTrainedConfig) -> float:
     """The number of positions. A config that scales its RoPE need not have raised max_position_embeddings."""
     config = config.get_text_config()

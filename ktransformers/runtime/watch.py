@@ -14,6 +14,10 @@ class Transfer(partial[Any]):
     """A hook of ours that moves or casts a module's tensors. A native run does that itself."""
 
 
+class Guard(partial[Any]):
+    """A hook of ours on the model or its decoder, which checks or prepares a call. A native step does without it."""
+
+
 class Watch:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -50,6 +54,12 @@ def is_stock(module: nn.Module, decoder: nn.Module) -> bool:
     return type(module).__module__ == type(decoder).__module__ and "forward" not in vars(module)
 
 
+def has_stock_method(module: nn.Module, name: str) -> bool:
+    """Whether nobody has patched its class. A wrapper may copy a function's `__module__`, but not its globals."""
+    home = getattr(getattr(type(module), name), "__globals__", {}).get("__name__", "")
+    return home.startswith(("transformers.", "ktransformers."))
+
+
 def hook_count() -> int:
     """How many have been added to anything in this process."""
     return RemovableHandle.next_id
@@ -62,7 +72,7 @@ def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
 def any_hook(hooks: list[dict[int, Any]]) -> bool:
     """transformers leaves its recording hooks in place for good, and they do nothing unless outputs are asked for."""
     return any(
-        getattr(hook, "__name__", "") != "output_capturing_hook" and type(hook) is not Transfer
+        getattr(hook, "__name__", "") != "output_capturing_hook" and type(hook) not in (Transfer, Guard)
         for each in filter(None, hooks)
         for hook in each.values()
     )

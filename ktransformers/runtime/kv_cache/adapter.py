@@ -227,13 +227,19 @@ def reserve(
     return lease.tables
 
 
-def commit(cache: Cache, specs: Mapping[int, PagedSpec], stop: int) -> None:
+def extend(cache: Cache, specs: Mapping[int, PagedSpec], stop: int) -> None:
     """Makes the layers of a `reserve` hold the tokens up to `stop`, as their own `update` would have."""
     for index in specs:
         layer = cache.layers[index]
         layer._loan.stop = layer._loan.written = stop
         if layer.is_sliding:
             layer._slide(keeps_past=layer.record_past)
+
+
+def commit(cache: Cache, specs: Mapping[int, PagedSpec], stop: int) -> None:
+    """That, and frees the memory that they need no more. The tokens may move, so the tables are void."""
+    extend(cache, specs, stop)
+    layer = cache.layers[max(specs)]
     lease = layer._loan.lease
     if isinstance(lease, _PagedLease):
         lease.trim()
@@ -242,6 +248,17 @@ def commit(cache: Cache, specs: Mapping[int, PagedSpec], stop: int) -> None:
         smaller = _ContiguousLease(_Need(lease.pool.group, [0] * len(lease.tables), start, stop, None))
         for index, spec in specs.items():
             _take_in(smaller, cache.layers[index], index, spec, stop)
+
+
+def is_untouched(cache: Cache, specs: Mapping[int, PagedSpec], pool: BlockPool, stop: int) -> bool:
+    """Whether the layers are as `extend` left them, in that pool."""
+    lease = _untouched_lease(cache.layers, specs, stop)
+    return lease is not None and lease.pool is pool
+
+
+def length_of(cache: Cache, specs: Mapping[int, CacheSpec]) -> int:
+    """In older transformers, only a layer with keys counts its tokens."""
+    return int(cache.get_seq_length(next((index for index, spec in specs.items() if spec.paged), 0)))
 
 
 def scratch_cache(specs_by_group: Mapping[Group, Mapping[int, PagedSpec]]) -> Cache:

@@ -66,7 +66,7 @@ class Slots:
                 length.add_(self._new)
 
     def _slots_of(self, layer: Any, number: int, spec: StateSpec) -> torch.Tensor:
-        held, shape = layer.recurrent_states if number else layer.conv_states, (self._sequences, *spec.shape)
+        held, shape = _held(layer, number), (self._sequences, *spec.shape)
         if held[0] is None or not layer.has_previous_state[0]:
             _initialize(layer, number, torch.zeros(shape, dtype=spec.dtype, device=spec.device))
         state = held[0]
@@ -111,6 +111,28 @@ def bind(layer: Any, states: Sequence[torch.Tensor], length: int) -> None:
     layer.has_previous_state[0] = length > 0
     if (counted := _length(layer)) is not None:
         counted.fill_(length)
+
+
+def put(cache: Cache, states: Mapping[CacheId, torch.Tensor], length: int) -> None:
+    """Gives other states to layers that have some already."""
+    for (index, number), state in states.items():
+        layer = cache.layers[index]
+        _held(layer, number)[0] = state
+        if number == 0 and (counted := _length(layer)) is not None:
+            counted.fill_(length)
+
+
+def are_in(cache: Cache, states: Mapping[CacheId, torch.Tensor]) -> bool:
+    """Whether the layers are as `put` left them."""
+    layers = cache.layers
+    return all(
+        _held(layer := layers[index], number)[0] is state and layer.has_previous_state[0] and not layer.record_past
+        for (index, number), state in states.items()
+    )
+
+
+def _held(layer: Any, number: int) -> dict[int, torch.Tensor | None]:
+    return layer.recurrent_states if number else layer.conv_states
 
 
 def _initialize(layer: Any, number: int, state: torch.Tensor) -> None:

@@ -1,0 +1,297 @@
+"""The loop of a plain `model.generate`, for a model that runs in one native call.
+
+Stock `generate` still reads the arguments, builds the processors, the criteria and the cache, and prefills. It then
+calls this loop as its `custom_generate`. A token here skips `prepare_inputs_for_generation` and the model's `forward`,
+for as long as nobody could tell. From then on, the same loop takes its logits from those.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import (
+    DynamicCache,
+    EosTokenCriteria,
+    GenerationConfig,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    MinLengthLogitsProcessor,
+    MinNewTokensLengthLogitsProcessor,
+    PrefixConstrainedLogitsProcessor,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
+
+from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.runtime import masks, rope
+from ktransformers.runtime.cpu_program import CpuProgram
+from ktransformers.runtime.kv_cache import adapter
+from ktransformers.runtime.model_runner import HIDDEN_STATES_TO, whole_program
+from ktransformers.runtime.watch import has_stock_method, hook_count
+from ktransformers.speculation.decode_steps import DecodeSteps, SpeculativeSteps
+from ktransformers.speculation.proposer import Speculation, speculation_of
+from ktransformers.speculation.speculator import Speculator
+
+_SKIPPED_METHODS = (
+    "_sample",
+    "_has_unfinished_sequences",
+    "_update_model_kwargs_for_generation",
+    "prepare_inputs_for_generation",
+)
+# Any other argument goes to the modules, which may have a use for it.
+_KNOWN_INPUTS = {
+    *(CACHE_KEYWORD, "attention_mask", "position_ids", "inputs_embeds"),
+    *("use_cache", "logits_to_keep", "tokenizer"),
+}
+
+
+def install_decode_loop(model: PreTrainedModel) -> None:
+    loop = _DecodeLoop(model)
+    model.generate = update_wrapper(partial(loop.generate, model.generate), model.generate)
+    model._extract_generation_mode_kwargs = loop.extract_mode_kwargs
+
+
+class _DecodeLoop:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._idle: list[tuple[Speculation, Speculator]] = []  # each has learnt step times, and serves a call at a time
+
+    def generate(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(stock).bind(*args, **kwargs).arguments
+        return stock(*args, **kwargs | {"custom_generate": self} if self._is_plain(given) else kwargs)
+
+    def extract_mode_kwargs(self, custom_generate: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """transformers withholds the streamer and the tokenizer from a `custom_generate`, and from its criteria."""
+        stock = type(self._model)._extract_generation_mode_kwargs
+        return stock(self._model, None if custom_generate is self else custom_generate, *args, **kwargs)
+
+    def __call__(self, model: PreTrainedModel, input_ids: torch.Tensor, **arguments: Any) -> Any:
+        """In place of the stock `_sample`, and with its arguments."""
+        inputs = dict(arguments)
+        processors, criteria = inputs.pop("logits_processor"), inputs.pop("stopping_criteria")
+        config, streamer = inputs.pop("generation_config"), inputs.pop("streamer", None)
+        is_plain = not inputs.pop("synced_gpus", False) and input_ids.is_cpu and _are_plain(inputs)
+        if not is_plain or (program := whole_program(model)) is None:
+            return type(model)._sample(model, input_ids, **arguments)
+        # A caller who holds the cache may look at it from any code of their own.
+        is_given = getattr(inputs[CACHE_KEYWORD], "_is_user_defined", False)
+        is_observed = is_given and not all(map(_is_self_contained, (*processors, *criteria, streamer)))
+        with self._speculator(input_ids) as speculator:
+            source = _Logits(model, program, config, inputs, speculator, is_observed)
+            return _decode(source, input_ids, processors, criteria, config, streamer)
+
+    def _is_plain(self, given: dict[str, Any]) -> bool:
+        model = self._model
+        if (
+            given.get("custom_generate") is not None
+            or given.get("assistant_model") is not None
+            or not all(name not in vars(model) and has_stock_method(model, name) for name in _SKIPPED_METHODS)
+            or torch.compiler.is_compiling()
+        ):
+            return False
+        config = model._prepare_generation_config(given.get("generation_config"), **given.get("kwargs", {}))[0]
+        is_plain = config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+        return is_plain and not (config.is_assistant or config.output_attentions or config.output_hidden_states)
+
+    @contextmanager
+    def _speculator(self, input_ids: torch.Tensor) -> Iterator[Speculator | None]:
+        speculation, vocab_size = speculation_of(self._model), self._model.config.vocab_size
+        # Nothing checks the ids that a given cache covers, and n-grams would draft them.
+        if not speculation.is_on or len(input_ids) > 1 or ((input_ids < 0) | (input_ids >= vocab_size)).any():
+            yield None
+            return
+        try:
+            made_for, speculator = self._idle.pop()
+        except IndexError:
+            made_for = None
+        if made_for is not speculation:
+            speculator = Speculator(speculation, vocab_size)
+        try:
+            yield speculator
+        finally:
+            self._idle.append((speculation, speculator))
+
+
+class _Logits:
+    """Those of each next token: from native steps while those are possible, and then from the model's `forward`."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        program: CpuProgram,
+        config: GenerationConfig,
+        inputs: dict[str, Any],
+        speculator: Speculator | None,
+        is_observed: bool,
+    ) -> None:
+        self._model, self._program, self._config, self._inputs = model, program, config, inputs
+        self._speculator, self._is_observed = speculator, is_observed
+        self._steps: DecodeSteps | None = None
+        self._steps_taken = 0  # that `inputs` do not count yet
+        self._hook_count = hook_count()
+        self._context_limit = rope.context_limit(model.config)
+
+    @property
+    def cache(self) -> Any:
+        return self._inputs[CACHE_KEYWORD]
+
+    def after_prompt(self, input_ids: torch.Tensor) -> torch.Tensor:
+        speculator, inputs = self._speculator, self._inputs
+        chunks: list[torch.Tensor] = []
+        if speculator and speculator.needs_hidden_states:
+            inputs = inputs | {HIDDEN_STATES_TO: chunks.append}
+        logits = self._take(self._model._prefill(input_ids, self._config, inputs))
+
+        program, cache = self._program, self.cache
+        sequences, length = len(input_ids), adapter.length_of(cache, program.specs)
+        padding = masks.left_padding(self._inputs, sequences, length + 1)
+        is_recording = any(vars(layer).get("record_past") for layer in cache.layers)
+        if padding is None or is_recording or not adapter.can_adapt(cache, program.specs):
+            return logits
+        positions = self._inputs["position_ids"][:, -1].expand(sequences).tolist()
+        if speculator:
+            hidden = torch.cat(chunks, dim=1)[0] if chunks else None
+            self._steps = SpeculativeSteps(
+                program, cache, padding, positions, speculator, input_ids[0].tolist(), hidden
+            )
+        else:
+            self._steps = DecodeSteps(program, cache, padding, positions)
+        return logits
+
+    def after(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """They have grown by one token."""
+        if (steps := self._steps) and self._can_go_on(steps):
+            ids = input_ids.numpy()
+            most_drafted = min(self._config.max_length - ids.shape[1], self._context_limit - steps.position) - 1
+            logits = steps.logits_after(ids[:, -1].tolist(), max(0, most_drafted))
+            self._steps_taken += 1
+            if self._is_observed:
+                steps.cursor.publish()
+            return logits
+        self.close()
+        if self._steps_taken:
+            self._model._update_model_kwargs_for_generation({}, self._inputs, num_new_tokens=self._steps_taken)
+            self._steps_taken = 0
+        inputs = self._model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self._inputs)
+        return self._take(self._model(**inputs, return_dict=True))
+
+    def close(self) -> None:
+        """Leaves the cache as the stock loop would have."""
+        steps, self._steps = self._steps, None
+        if steps and (not self._is_observed or steps.cursor.is_as_published()):
+            steps.cursor.close()
+
+    def _take(self, outputs: Any) -> torch.Tensor:
+        self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
+        return outputs.logits[:, -1].to(copy=True, dtype=torch.float32, device="cpu")
+
+    def _can_go_on(self, steps: DecodeSteps) -> bool:
+        if self._hook_count != (count := hook_count()):
+            self._hook_count = count
+            if whole_program(self._model) is not self._program:
+                return False
+        # Past the model's context, its `forward` knows whether to refuse.
+        return steps.position < self._context_limit and (not self._is_observed or steps.cursor.is_as_published())
+
+
+def _are_plain(inputs: dict[str, Any]) -> bool:
+    positions = inputs.get("position_ids")
+    return (
+        all(name in _KNOWN_INPUTS or value is None for name, value in inputs.items())
+        and type(inputs.get(CACHE_KEYWORD)) is DynamicCache
+        and inputs["use_cache"]
+        and isinstance(inputs.get("logits_to_keep", 0), int)
+        and isinstance(positions, torch.Tensor)
+        and positions.ndim == 2
+        and not positions.is_floating_point()
+    )
+
+
+def _is_self_contained(callback: object) -> bool:
+    """Whether a processor, a criterion or a streamer runs only transformers' code."""
+    is_stock = type(callback).__module__.startswith("transformers.")
+    return callback is None or (is_stock and not isinstance(callback, PrefixConstrainedLogitsProcessor))
+
+
+def _decode(
+    source: _Logits,
+    input_ids: torch.Tensor,
+    processors: LogitsProcessorList,
+    criteria: StoppingCriteriaList,
+    config: GenerationConfig,
+    streamer: Any,
+) -> Any:
+    """What the stock loop does with logits. NumPy does the small things, in a fraction of torch's time."""
+    wants_dict = config.return_dict_in_generate
+    all_scores: Any = () if wants_dict and config.output_scores else None
+    all_logits: Any = () if wants_dict and config.output_logits else None
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+    is_finished, finished = np.zeros(len(input_ids), bool), 0
+
+    logits = source.after_prompt(input_ids)
+    scores = processors(input_ids, logits)  # the list checks their signatures, which once is enough
+    while True:
+        if all_scores is not None:
+            all_scores += (scores,)
+        if all_logits is not None:
+            all_logits += (logits,)
+        tokens = _choose(scores, config.do_sample)
+        if pads and finished:
+            tokens[is_finished] = int(config._pad_token_tensor)
+        input_ids = torch.from_numpy(np.concatenate([input_ids.numpy(), tokens[:, None]], axis=1))
+        for criterion in criteria:
+            if _may_stop(criterion, tokens, input_ids.shape[1]):
+                is_done = criterion(input_ids, all_scores)
+                np.logical_or(is_finished, is_done.numpy() if torch.is_tensor(is_done) else is_done, is_finished)
+                finished = np.count_nonzero(is_finished)
+        if streamer is not None:
+            streamer.put(torch.from_numpy(tokens))
+        if finished == len(tokens):
+            break
+        scores = logits = source.after(input_ids)
+        for processor in processors:
+            scores = _process(processor, input_ids, scores)
+
+    source.close()
+    if streamer is not None:
+        streamer.end()
+    input_ids = input_ids.clone()  # into torch's own memory, which can be resized
+    if not wants_dict:
+        return input_ids
+    cache = {CACHE_KEYWORD: source.cache}
+    return GenerateDecoderOnlyOutput(sequences=input_ids, scores=all_scores, logits=all_logits, **cache)
+
+
+def _choose(scores: torch.Tensor, samples: bool) -> np.ndarray:
+    if samples:
+        return torch.multinomial(scores.softmax(-1), num_samples=1).numpy()[:, 0]
+    return scores.numpy().argmax(-1) if scores.dtype is torch.float32 else scores.argmax(-1).numpy()
+
+
+def _may_stop(criterion: Any, tokens: np.ndarray, length: int) -> bool:
+    """The two that nearly every call has are asked only when they may have something to say."""
+    if type(criterion) is MaxLengthCriteria:
+        return length >= min(criterion.max_length, criterion.max_position_embeddings or math.inf)
+    if type(criterion) is EosTokenCriteria:
+        return not set(criterion.eos_token_id.numpy().ravel().tolist()).isdisjoint(tokens.tolist())
+    return True
+
+
+def _process(processor: Any, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """The two for a least length would search the whole vocabulary for the stop tokens, at each token."""
+    if type(processor) is MinLengthLogitsProcessor:
+        least = processor.min_length
+    elif type(processor) is MinNewTokensLengthLogitsProcessor:
+        least = processor.prompt_length_to_skip + processor.min_new_tokens
+    else:
+        return processor(input_ids, scores)
+    scores = scores.clone()
+    if input_ids.shape[1] < least:
+        scores[:, [token for token in processor.eos_token_id.ravel().tolist() if token < scores.shape[1]]] = -math.inf
+    return scores

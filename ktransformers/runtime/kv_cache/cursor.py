@@ -1,0 +1,97 @@
+"""A stock cache in RAM, while `generate` decodes into it.
+
+Steps write to the cache's memory, perhaps beyond the cursor. Its layers learn of the new tokens only from `publish` or
+`close`, so a token costs nothing for each layer.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from transformers import Cache
+
+from ktransformers.runtime.kv_cache import adapter, states
+from ktransformers.runtime.kv_cache.blocks import allocate
+from ktransformers.runtime.kv_cache.manager import SequenceCache
+from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, Group, PagedSpec
+
+_PAST_BYTES = 256 << 20  # of recurrent states to go back to, if more than one fits
+
+
+class CacheCursor:
+    def __init__(
+        self,
+        cache: Cache,
+        specs: Mapping[int, CacheSpec],
+        specs_by_group: Mapping[Group, Mapping[int, PagedSpec]],
+        padding: Sequence[int],
+    ) -> None:
+        self.length = self._limit = adapter.length_of(cache, specs)  # the caller moves it, over tokens that are written
+        self._cache, self._specs_by_group, self._padding = cache, specs_by_group, padding
+        layer_states = {index: spec.states for index, spec in specs.items() if spec.states}
+        self._states = self._published = states.Slots(cache, layer_states, len(padding), self.length, 0).states
+        self._slot_bytes = sum(each.slot_bytes for spec in specs.values() for each in spec.states)
+        self._slots: dict[int, int] = {}  # by length, once a single sequence has slots to spare
+        self.sequences: list[SequenceCache] = []  # another list whenever the memory has moved
+        self.prepare(1)
+
+    @property
+    def most_past(self) -> int | None:
+        """How many of a step's tokens can be taken back. None for any number."""
+        return max(1, _PAST_BYTES // self._slot_bytes) if self._slot_bytes else None
+
+    def prepare(self, new: int) -> dict[int, int]:
+        """For a step of so many tokens, after any of which the cursor may come to rest. Returns its `past_slots`."""
+        length, needs_slots = self.length, new > 1 and self._states and not self._slots
+        if needs_slots:
+            self._add_slots()
+        if needs_slots or length + new > self._limit:
+            self._reserve(new)
+        if not self._slots:
+            return {}
+        own = self.sequences[0].state_slot = self._slots[length]
+        past = {length + 1 + number: number + (number >= own) for number in range(new - 1)}
+        self._slots = past | {length + new: own}
+        return past
+
+    def publish(self) -> None:
+        """Makes the layers hold the tokens up to the cursor, and leaves what is written beyond it."""
+        for specs in self._specs_by_group.values():
+            adapter.extend(self._cache, specs, self.length)
+        if self._slots:
+            slot = self._slots[self.length]
+            self._published = {key: state[slot : slot + 1] for key, state in self._states.items()}
+        states.put(self._cache, self._published, self.length)
+
+    def is_as_published(self) -> bool:
+        """If not, somebody has used the cache since. Its layers then say what it holds, and the cursor is void."""
+        tables = self.sequences[0].block_tables
+        return states.are_in(self._cache, self._published) and all(
+            adapter.is_untouched(self._cache, specs, tables[group].pool, self.length)
+            for group, specs in self._specs_by_group.items()
+        )
+
+    def close(self) -> None:
+        self.publish()
+        for specs in self._specs_by_group.values():
+            adapter.commit(self._cache, specs, self.length)
+        if self._slots:  # or the layers would keep all the slots alive
+            states.put(self._cache, {key: state.clone() for key, state in self._published.items()}, self.length)
+
+    def _reserve(self, new: int) -> None:
+        if self.sequences:
+            self.publish()
+        self.sequences = [SequenceCache({}, row, states=self._states) for row in range(len(self._padding))]
+        limits = []
+        for group, specs in self._specs_by_group.items():
+            tables = adapter.reserve(self._cache, specs, self._padding, self.length, new)
+            limits.append(tables[0].origin + tables[0].pool.block_size)
+            for sequence, table in zip(self.sequences, tables, strict=True):
+                sequence.block_tables[group] = table
+        self._limit = min(limits, default=torch.iinfo(torch.int32).max)
+
+    def _add_slots(self) -> None:
+        pooled: dict[CacheId, torch.Tensor] = {}
+        for key, state in self._states.items():
+            pooled[key] = allocate((1 + self.most_past, *state.shape[1:]), state.dtype, state.device)
+            pooled[key][:1] = state
+        self._states, self._slots = pooled, {self.length: 0}
