@@ -25,6 +25,7 @@ FOLDERS = {
     "granitemoe": ["ibm-granite/granite-3.1-1b-a400m-instruct"],
     "qwen3_moe": ["Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B"],
     "deepseek_v3": ["DeepSeek-V3"],
+    "llama": ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"],
 }
 FILES = {
     "granitemoe": ["granite-Q4_K_M.gguf", "model.gguf"],
@@ -89,7 +90,7 @@ def models(tmp_path_factory):
     for family, names in FOLDERS.items():
         for name in names:
             stock = tiny.saved(family, root / name, with_tokenizer=True, **sizes).stock
-        for name in FILES[family]:
+        for name in FILES.get(family, ()):
             gguf_writer.contents(stock, keys | {"tokenizer.chat_template": tiny.CHAT_TEMPLATE}).write(root / name)
     return root
 

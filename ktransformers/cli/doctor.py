@@ -80,7 +80,7 @@ def _print_rates(gpu: dict[str, Any]) -> None:
 
 def _node(node: int, cpus: str, available: int | None, share: float | None) -> str:
     memory = "" if available is None else f" and {format_bytes(available)} available"
-    role = "" if share is None else f", and holds {share:.0%} of the experts" if share else ", and holds no weights"
+    role = "" if share is None else f", and holds {share:.0%} of the weights" if share else ", and holds no weights"
     return f"node {node} has CPUs {cpus or 'none'}{memory}{role}"
 
 

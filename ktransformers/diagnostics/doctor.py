@@ -121,7 +121,7 @@ def _describe_cpu() -> dict[str, Any]:
 
 
 def _describe_nodes() -> list[dict[str, Any]]:
-    """With each node's default share of the experts, which is None where a model would run unpinned."""
+    """With each node's default share of the weights, which is None where a model would run unpinned."""
     cores = {node: len(machine.one_per_core(cpus)) for node, cpus in machine.default_nodes().items()}
     return [
         {

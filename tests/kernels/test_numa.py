@@ -199,7 +199,7 @@ def test_doctor_shows_the_nodes_in_use(describe, capsys, monkeypatch):
     nodes = json.loads(run(capsys, "doctor", "--json")[1])["cpu"]["numa_nodes"]
     assert [node["share"] for node in nodes] == pytest.approx([1 / 3, 0, 2 / 3, 0])
     text = " ".join(run(capsys, "doctor")[1].split())
-    assert "0-1 and 1.0 MB available, and holds 33% of the experts; node 1 has CPUs 2-3, and holds no weights" in text
+    assert "0-1 and 1.0 MB available, and holds 33% of the weights; node 1 has CPUs 2-3, and holds no weights" in text
 
 
 def test_bandwidth_is_the_sum_of_the_nodes_on_their_own_memory(describe, monkeypatch):

@@ -40,7 +40,11 @@ def plan_speculation(model: PreTrainedModel, plan: Plan, options: Options, plan_
             raise OptionError(problem, "speculation", "auto")
         return replace(plan, speculation_note=obstacle)
     if options.draft_model is not None:
-        return replace(plan, ngram=True, draft=_plan_draft_model(model, plan, options, plan_pretrained))
+        draft = _plan_draft_model(model, plan, options, plan_pretrained)
+        nodes = plan_node_memory(
+            [*plan.placements.values(), *draft.plan.placements.values()], plan.checkpoint.cpu.nodes
+        )
+        return replace(plan, ngram=True, draft=draft, node_memory=nodes)
     if options.speculation == "auto" and options.bf16_products and native.has_bf16_products(plan.checkpoint.cpu.isa):
         return replace(plan, speculation_note="with bf16_products, drafts would change how the answer is rounded")
     plan = replace(plan, ngram=options.speculation != "mtp")
@@ -142,6 +146,6 @@ def _vocabulary_mismatch(
         return None
     token, draft_token = (repr(each.tokens[ids[0]]) if ids[0] in each.tokens else "unused" for each in (ours, theirs))
     return (
-        f"it has another vocabulary, in which {len(ids):,} ids differ. Id {ids[0]} is {draft_token} there, and "
+        f"it has another vocabulary, which differs in {len(ids):,} of the ids. Id {ids[0]} is {draft_token} there, and "
         f"{token} in the model. Use a smaller model of the same series"
     )
