@@ -24,7 +24,7 @@ from ktransformers.loading.tokenizer import read_tokenizer
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.optimize.handover import Handover
 from ktransformers.optimize.hooks import connect_devices, install_guards
-from ktransformers.optimize.inject import inject_and_load
+from ktransformers.optimize.inject import inject_and_load, load_mtp_head
 from ktransformers.optimize.media import refuse_media
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.planner import DraftPlan, Plan, make_plan
@@ -33,7 +33,7 @@ from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.model_runner import ModelRunner
 from ktransformers.runtime.native_layers import NativeLayers
 from ktransformers.speculation.draft_model import DraftModel
-from ktransformers.speculation.proposer import Speculation
+from ktransformers.speculation.proposer import Proposer, Speculation
 from ktransformers.weights.files import Source
 from ktransformers.weights.sources import ModelSource, OpenSources
 from ktransformers.weights.tensor import InMemoryModel
@@ -136,7 +136,7 @@ def _load(
     if family and plan.tiers.native_specs:
         native = NativeLayers(decoder, family, plan.tiers.native_specs, cpu, gpus)
         ModelRunner(model, family, native).install(input_devices[plan.tiers.decoder])
-    model.speculation = _speculation(plan, draft_model)
+    model.speculation = _speculation(plan, load_mtp_head(model, plan.mtp) if plan.mtp else draft_model)
     return model
 
 
@@ -148,8 +148,8 @@ def _load_draft_model(draft: DraftPlan, model: PreTrainedModel) -> DraftModel:
         raise KTransformersError(f"draft_model: {error}") from None
 
 
-def _speculation(plan: Plan, draft_model: DraftModel | None) -> Speculation:
-    speculation = Speculation(plan.ngram, draft_model)
+def _speculation(plan: Plan, proposer: Proposer | None) -> Speculation:
+    speculation = Speculation(plan.ngram, proposer)
     return speculation if speculation.is_on else Speculation(why_off=plan.speculation_note)
 
 
