@@ -7,9 +7,10 @@ for as long as nobody could tell. From then on, the same loop takes its logits f
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
+from itertools import compress, cycle
 from typing import Any
 
 import numpy as np
@@ -164,10 +165,9 @@ class _Logits:
             self._steps = DecodeSteps(program, cache, padding, positions)
         return logits
 
-    def after(self, input_ids: torch.Tensor) -> torch.Tensor:
+    def after(self, ids: np.ndarray) -> torch.Tensor:
         """They have grown by one token."""
         if (steps := self._steps) and self._can_go_on(steps):
-            ids = input_ids.numpy()
             most_drafted = min(self._config.max_length - ids.shape[1], self._context_limit - steps.position) - 1
             logits = steps.logits_after(ids[:, -1].tolist(), max(0, most_drafted))
             self._steps_taken += 1
@@ -178,7 +178,9 @@ class _Logits:
         if self._steps_taken:
             self._model._update_model_kwargs_for_generation({}, self._inputs, num_new_tokens=self._steps_taken)
             self._steps_taken = 0
-        inputs = self._model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self._inputs)
+        inputs = self._model.prepare_inputs_for_generation(
+            torch.from_numpy(ids), next_sequence_length=1, **self._inputs
+        )
         return self._take(self._model(**inputs, return_dict=True))
 
     def close(self) -> None:
@@ -227,12 +229,18 @@ def _decode(
     config: GenerationConfig,
     streamer: Any,
 ) -> Any:
-    """What the stock loop does with logits. NumPy does the small things, in a fraction of torch's time."""
+    """What the stock loop does with logits.
+
+    Reading the weights empties the CPU's caches, so that even a small call of torch takes tens of microseconds here.
+    """
     wants_dict = config.return_dict_in_generate
     all_scores: Any = () if wants_dict and config.output_scores else None
     all_logits: Any = () if wants_dict and config.output_logits else None
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    is_finished, finished = np.zeros(len(input_ids), bool), 0
+    stop_tokens = {
+        id(each): set(each.eos_token_id.ravel().tolist()) for each in criteria if type(each) is EosTokenCriteria
+    }
+    ids, finished = input_ids.numpy(), set[int]()
 
     logits = source.after_prompt(input_ids)
     scores = processors(input_ids, logits)  # the list checks their signatures, which once is enough
@@ -243,18 +251,16 @@ def _decode(
             all_logits += (logits,)
         tokens = _choose(scores, config.do_sample)
         if pads and finished:
-            tokens[is_finished] = int(config._pad_token_tensor)
-        input_ids = torch.from_numpy(np.concatenate([input_ids.numpy(), tokens[:, None]], axis=1))
+            tokens[list(finished)] = int(config._pad_token_tensor)
+        input_ids = torch.from_numpy(ids := np.concatenate((ids, tokens), axis=1))
         for criterion in criteria:
-            if _may_stop(criterion, tokens, input_ids.shape[1]):
-                is_done = criterion(input_ids, all_scores)
-                np.logical_or(is_finished, is_done.numpy() if torch.is_tensor(is_done) else is_done, is_finished)
-                finished = np.count_nonzero(is_finished)
+            if _may_stop(criterion, stop_tokens.get(id(criterion)), ids):
+                finished.update(_rows_of(criterion(input_ids, all_scores), len(ids)))
         if streamer is not None:
-            streamer.put(torch.from_numpy(tokens))
-        if finished == len(tokens):
+            streamer.put(torch.from_numpy(tokens[:, 0]))
+        if len(finished) == len(ids):
             break
-        scores = logits = source.after(input_ids)
+        scores = logits = source.after(ids)
         for processor in processors:
             scores = _process(processor, input_ids, scores)
 
@@ -269,29 +275,41 @@ def _decode(
 
 
 def _choose(scores: torch.Tensor, samples: bool) -> np.ndarray:
+    """[sequences, 1]"""
     if samples:
-        return torch.multinomial(scores.softmax(-1), num_samples=1).numpy()[:, 0]
-    return scores.numpy().argmax(-1) if scores.dtype is torch.float32 else scores.argmax(-1).numpy()
+        return torch.multinomial(scores.softmax(-1), num_samples=1).numpy()
+    if scores.dtype is not torch.float32:
+        return scores.argmax(-1, keepdim=True).numpy()
+    return scores.numpy().argmax(-1, keepdims=True)  # far faster than torch's
 
 
-def _may_stop(criterion: Any, tokens: np.ndarray, length: int) -> bool:
+def _may_stop(criterion: Any, stop_tokens: set[int] | None, ids: np.ndarray) -> bool:
     """The two that nearly every call has are asked only when they may have something to say."""
     if type(criterion) is MaxLengthCriteria:
-        return length >= min(criterion.max_length, criterion.max_position_embeddings or math.inf)
-    if type(criterion) is EosTokenCriteria:
-        return not set(criterion.eos_token_id.numpy().ravel().tolist()).isdisjoint(tokens.tolist())
-    return True
+        return ids.shape[1] >= min(criterion.max_length, criterion.max_position_embeddings or math.inf)
+    return stop_tokens is None or not stop_tokens.isdisjoint(ids[:, -1].tolist())
+
+
+def _rows_of(is_done: Any, sequences: int) -> Iterable[int]:
+    """A criterion answers for each sequence, or for all at once."""
+    flags = is_done.tolist() if hasattr(is_done, "tolist") else is_done
+    flags = flags if isinstance(flags, list) else [flags]
+    return compress(range(sequences), cycle(flags))
 
 
 def _process(processor: Any, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     """The two for a least length would search the whole vocabulary for the stop tokens, at each token."""
+    if scores.dtype is not torch.float32:
+        return processor(input_ids, scores)
     if type(processor) is MinLengthLogitsProcessor:
         least = processor.min_length
     elif type(processor) is MinNewTokensLengthLogitsProcessor:
         least = processor.prompt_length_to_skip + processor.min_new_tokens
     else:
         return processor(input_ids, scores)
-    scores = scores.clone()
+    masked = scores.numpy().copy()
     if input_ids.shape[1] < least:
-        scores[:, [token for token in processor.eos_token_id.ravel().tolist() if token < scores.shape[1]]] = -math.inf
-    return scores
+        masked[
+            :, [token for token in processor.eos_token_id.ravel().tolist() if 0 <= token < masked.shape[1]]
+        ] = -np.inf
+    return torch.from_numpy(masked)

@@ -53,7 +53,7 @@ class ForwardBatch:
 
     def output_rows(self) -> list[int] | None:
         """None if every row needs an output."""
-        if all(len(entry.output_tokens) == entry.num_new for entry in self.entries):
+        if all(entry.outputs is None or len(entry.outputs) == entry.num_new for entry in self.entries):
             return None
         pairs = zip(self.entries, self.row_ranges(), strict=True)
         return [rows[token] for entry, rows in pairs for token in entry.output_tokens]
