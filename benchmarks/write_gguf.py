@@ -6,6 +6,7 @@ granite-Q4_K_M  the real granite, through llama.cpp's quantizer; or any other fi
 qwen3moe        12 layers of Qwen3-30B-A3B's geometry, with random weights in the types of Q4_K_M
 deepseek2       8 of DeepSeek-V3's layers at V2-Lite's widths, likewise
 qwen35moe       8 layers of Qwen3.5-35B-A3B's geometry, likewise
+qwen35moe-mtp   the same with an MTP head
 gemma4          6 layers of gemma-4-26B-A4B's geometry, of which the last is global, likewise
 nemotron_h_moe  the first 9 layers of Nemotron-3-Nano-30B-A3B's geometry, likewise
 experts-IQ2_XS  4 layers of qwen3moe, whose experts have this or any other tensor type
@@ -59,6 +60,8 @@ def write(path: Path) -> None:
             model = random_models.deepseek2(layers=8)
         case ["qwen35moe"]:
             model = random_models.qwen35moe(layers=8)
+        case ["qwen35moe", "mtp"]:
+            model = random_models.qwen35moe(layers=8, has_mtp=True)
         case ["gemma4"]:
             model = random_models.gemma4(layers=6)
         case ["nemotron_h_moe"]:

@@ -30,6 +30,11 @@ Cpu make_cpu(std::string_view isa, int threads, bool bf16_products, std::vector<
   return {find_target(isa, bf16_products), threads, std::make_shared<const std::vector<Node>>(std::move(nodes))};
 }
 
+void set_streams(Cpu& cpu, int streams) {
+  check(streams >= 1 && streams <= kMaxStreams, "the number of streams must be between 1 and 8");
+  cpu.streams = streams;
+}
+
 void gather(const Cpu& cpu, const Matrix& matrix, int64_t node) {
   without_gil([&] { matrix.gather(cpu, node); });
 }
@@ -113,8 +118,9 @@ uint32_t read_through(const Cpu& cpu, const Array<uint8_t>& bytes) {
   const int64_t count = bytes.size() / sizeof(uint32_t);
   std::atomic<uint32_t> total = 0;
   without_gil([&] {
-    cpu.for_each_range(count, 1024,
-                       [&](Range range) { total += cpu.target.sum_words(words + range.begin, range.size()); });
+    cpu.for_each_range(count, 1024, [&](Range range) {
+      total += cpu.target.sum_words(words + range.begin, range.size(), cpu.streams);
+    });
   });
   return total;
 }
@@ -214,6 +220,8 @@ void bind_cpu(py::module_& module) {
       .def("__deepcopy__", [](const Cpu& cpu, const py::dict&) { return cpu; })
       .def_property_readonly("isa", [](const Cpu& cpu) { return cpu.target.name; })
       .def_readonly("threads", &Cpu::threads)
+      .def_property(
+          "streams", [](const Cpu& cpu) { return cpu.streams; }, set_streams)
       .def_property_readonly("nodes", [](const Cpu& cpu) { return *cpu.nodes; })
       .def("gather", gather, "matrix"_a, "node"_a)
       .def("pack", pack, "matrix"_a, "index"_a, "first_row"_a, "rows"_a.noconvert())

@@ -150,10 +150,10 @@ struct Q6_K : IntegerFormat<256, Coding{.highest = 63, .zero = 32, .span_columns
     Half scale;
   };
 
-  struct Tile {
-    Codes<6> codes[8];
+  struct Tile {  // the scales come first, since prefetches reach less far than a tile is long
     int8_t factors[16][kPanelRows];
     Half scale[kPanelRows];
+    Codes<6> codes[8];
   };
 
   static void pack(const Block& block, Tile& tile, int row) {

@@ -39,6 +39,7 @@ struct FloatKernel {
   static constexpr int kStripColumns = 128 * Step::kColumns;
   static constexpr bool kHoldsSums = false;
   static constexpr int kTokens = Isa::kFloatTokens;
+  static constexpr int kDirectTokens = 8;  // up to here, widening a strip does not pay
   static constexpr int kParts = Isa::kPanels * Isa::kPanelParts;
 
   // A group of weights that is widened as it is read.
@@ -107,6 +108,16 @@ struct FloatKernel {
         sums[token][part] += dots[token][part];
       }
     }
+  }
+
+  // The same for up to kDirectTokens. A group does not fit the registers, so it is widened for every few of them.
+  template <int Tokens = 4>
+  KT_INLINE static void accumulate_few(const auto& packed, const Input* const* inputs, int tokens, int64_t group,
+                                       Floats (*sums)[kParts]) {
+    for (; tokens >= Tokens; tokens -= Tokens, inputs += Tokens, sums += Tokens) {
+      accumulate<Tokens>(packed, inputs, group, sums);
+    }
+    if constexpr (Tokens > 1) accumulate_few<Tokens - 1>(packed, inputs, tokens, group, sums);
   }
 };
 

@@ -61,6 +61,7 @@ struct IntegerKernel {
   static constexpr int kStripColumns = 256;
   static constexpr bool kHoldsSums = Isa::kAccumulators >= 24;  // in registers, from group to group
   static constexpr int kTokens = Isa::kIntegerTokens;
+  static constexpr int kDirectTokens = Isa::kPanels * 8;  // up to here, unpacking a strip does not pay
   static constexpr int kParts = Isa::kPanels * Isa::kPanelParts;
   static constexpr int kSpans = kGroupColumns / kCoding.span_columns;
   static constexpr int kSpanQuads = kGroupQuads / kSpans;
@@ -122,7 +123,7 @@ struct IntegerKernel {
     }
   };
 
-  // The same, decoded once for many tokens.
+  // The same, decoded once for several tokens.
   struct Unpacked {
     Words all_codes[kGroupQuads][kParts];
     Floats scales[kSpans][kParts];
@@ -194,6 +195,15 @@ struct IntegerKernel {
         if constexpr (Tokens > 1) asm volatile("" ::: "memory");
       }
     }
+  }
+
+  // The same for up to kDirectTokens. The codes stay in registers, as far as they fit, while the tokens take turns.
+  KT_INLINE static void accumulate_few(const auto& packed, const Input* const* inputs, int tokens, int64_t group,
+                                       Floats (*sums)[kParts]) {
+    Unpacked weights;
+    weights.assign(packed);
+    KT_UNROLL_BY(1)
+    for (int token = 0; token < tokens; ++token) accumulate<1>(weights, inputs + token, group, sums + token);
   }
 };
 

@@ -17,6 +17,20 @@ KT_INLINE void prefetch(uintptr_t start, int bytes) {
   for (int line = 0; line < bytes; line += kCacheLine) __builtin_prefetch(reinterpret_cast<void*>(start + line));
 }
 
+// What to prefetch for the first of several streams. At its end that is the start of `next`, whose streams are taken to
+// lie as far apart.
+template <class Isa>
+struct Lookahead {
+  uintptr_t reach, end, jump;
+
+  KT_INLINE Lookahead(const void* start, int64_t stream_bytes, int streams, const void* next)
+      : reach(streams == 1 ? kPrefetchBytes : kPrefetchBytes / 2),
+        end(reinterpret_cast<uintptr_t>(start) + stream_bytes),
+        jump(reinterpret_cast<uintptr_t>(next) - end) {}
+
+  KT_INLINE uintptr_t of(uintptr_t address) const { return address + reach + (address + reach < end ? 0 : jump); }
+};
+
 template <class Isa, class Input>
 void encode(const float* values, int64_t count, std::byte* groups) {
   auto* input = reinterpret_cast<Input*>(groups);
@@ -151,44 +165,85 @@ class PanelKernels {
  public:
   static constexpr FormatKernels table() { return {sizeof(Input), encode<Isa, Input>, multiply, widen}; }
   static void multiply(const Product& product) {
-    (product.tokens == 1 ? multiply_directly : multiply_many)(product);
+    if (product.tokens == 1) {
+      multiply_directly<1>(product);
+    } else if (product.tokens <= Kernel::kDirectTokens) {
+      multiply_directly<Kernel::kDirectTokens>(product);
+    } else {
+      multiply_many(product);
+    }
     Layout::scale_rows(product);
   }
 
  private:
+  template <int Step = 1>
   KT_INLINE static void for_each_group(const auto& visit) {
     if constexpr (Isa::template kUnrollsTile<Format>) {
       KT_UNROLL
-      for (int group = 0; group < kTileGroups; ++group) visit(group);
+      for (int group = 0; group < kTileGroups; group += Step) visit(group);
     } else {
       KT_UNROLL_BY(1)
-      for (int group = 0; group < kTileGroups; ++group) visit(group);
+      for (int group = 0; group < kTileGroups; group += Step) visit(group);
     }
   }
 
-  // One token: the weights go from memory to registers, and memory sets the pace. It is fastest as one unbroken stream.
-  static void multiply_directly(const Product& product) {
+  // A few tokens: the weights go from memory to registers, and memory sets the pace. The panels are cut into runs, and
+  // the runs take turns after a few cache lines, so that the CPU's prefetcher follows each of them as a stream.
+  template <int MostTokens>
+  [[gnu::noinline]] static void multiply_directly(const Product& product) {
+    constexpr int kTogether = MostTokens == 1 ? 1 : Isa::kPanels;  // runs in a turn
     constexpr int kGroupBytes = sizeof(Tile) / kTileGroups;
-    const auto* input = reinterpret_cast<const Input*>(product.inputs[0]);
-    const int64_t count = product.tiles;
-    const uintptr_t end = reinterpret_cast<uintptr_t>(product.panels + product.panel_count * Layout::bytes(count));
-    const uintptr_t jump = reinterpret_cast<uintptr_t>(product.next) - end;
-    for (int panel = 0; panel < product.panel_count; ++panel) {
-      const Tile* tile = Layout::tiles(product.panels + panel * Layout::bytes(count));
-      if constexpr (HasRowScales<Format>) {  // the line that the tiles' prefetches step over
-        const uintptr_t ahead = reinterpret_cast<uintptr_t>(tile) - kPanelHeaderBytes<Format> + kPrefetchBytes;
-        prefetch<Isa>(ahead < end ? ahead : ahead + jump, kPanelHeaderBytes<Format>);
+    constexpr int kTurnGroups = MostTokens == 1 && kGroupBytes < 4 * kCacheLine ? 2 : 1;
+    static_assert(kTileGroups % kTurnGroups == 0);
+    const auto* const* inputs = reinterpret_cast<const Input* const*>(product.inputs);
+    const int tokens = MostTokens == 1 ? 1 : product.tokens;
+    const int streams = product.streams > kTogether ? product.streams : kTogether;
+    const int run = (product.panel_count + streams - 1) / streams;
+    const int64_t count = product.tiles, panel_bytes = Layout::bytes(count), run_bytes = run * panel_bytes;
+    const Lookahead<Isa> ahead(product.panels, run_bytes, streams, product.next);
+
+    for (int first = 0; first < run; ++first) {
+      const int runs = (product.panel_count - first + run - 1) / run;  // the last may have ended
+      typename Isa::Floats sums[kMaxStreams / kTogether][MostTokens][kTogether * Isa::kPanelParts];
+      for (int turn = 0; turn * kTogether < runs; ++turn) std::memset(sums[turn], 0, tokens * sizeof sums[0][0]);
+
+      const std::byte* panel = product.panels + first * panel_bytes;
+      for (int each = 0; HasRowScales<Format> && each < runs; ++each) {  // the line that the groups step over
+        prefetch<Isa>(ahead.of(reinterpret_cast<uintptr_t>(panel)) + each * run_bytes, kPanelHeaderBytes<Format>);
       }
-      typename Isa::Floats sums[1][Isa::kPanelParts] = {};
+      const Tile* tile = Layout::tiles(panel);
       for (int64_t index = 0; index < count; ++index, ++tile) {
-        for_each_group([&](int group) __attribute__((always_inline)) {
-          const uintptr_t ahead = reinterpret_cast<uintptr_t>(tile) + group * kGroupBytes + kPrefetchBytes;
-          prefetch<Isa>(ahead < end ? ahead : ahead + jump, kGroupBytes);
-          Kernel::template accumulate<1>(Packed{{tile, 0}, group}, &input, index * kTileGroups + group, sums);
-          asm volatile("");  // or the compiler bunches the tile's prefetches, and they stall the core
+        for_each_group<kTurnGroups>([&](int first_group) __attribute__((always_inline)) {
+          const uintptr_t later = ahead.of(reinterpret_cast<uintptr_t>(tile) + first_group * kGroupBytes);
+          KT_UNROLL_BY(1)
+          for (int turn = 0; turn * kTogether < runs; ++turn) {
+            const int64_t offset = turn * kTogether * run_bytes;
+            const int64_t distance = turn * kTogether + 1 < runs ? run_bytes : 0;  // or it is its own partner
+            const auto* own = reinterpret_cast<const Tile*>(reinterpret_cast<const std::byte*>(tile) + offset);
+            KT_UNROLL
+            for (int group = first_group; group < first_group + kTurnGroups; ++group) {
+              for (int i = 0; i < kTogether; ++i) {
+                prefetch<Isa>(later + offset + i * distance + (group - first_group) * kGroupBytes, kGroupBytes);
+              }
+              const Packed packed{{own, distance}, group};
+              if constexpr (MostTokens == 1) {
+                Kernel::template accumulate<1>(packed, inputs, index * kTileGroups + group, sums[turn]);
+                asm volatile("");  // or the compiler bunches the prefetches, and they stall the core
+              } else {
+                Kernel::accumulate_few(packed, inputs, tokens, index * kTileGroups + group, sums[turn]);
+              }
+            }
+          }
         });
       }
-      std::memcpy(product.out + panel * kPanelRows, sums, sizeof sums);
+
+      for (int each = 0; each < runs; ++each) {
+        for (int token = 0; token < tokens; ++token) {
+          float* out = product.out + token * product.out_stride + (each * run + first) * kPanelRows;
+          std::memcpy(out, &sums[each / kTogether][token][each % kTogether * Isa::kPanelParts],
+                      kPanelRows * sizeof *out);
+        }
+      }
     }
   }
 
@@ -265,6 +320,24 @@ void add_scaled_rows(const WideGroup& weights, const float* factors, WideGroup& 
           sum, Isa::multiply_add(Isa::load_floats(&weights.values[column][row]), factor, Isa::load_floats(sum)));
     }
   }
+}
+
+// Reads memory as fast as can be, in so many streams.
+template <class Isa>
+uint32_t sum_words(const uint32_t* words, int64_t count, int streams) {
+  const int64_t run = count / kPanelRows / streams * kPanelRows;
+  const Lookahead<Isa> ahead(words, run * sizeof *words, streams, words + count);
+  typename Isa::Words sums{};
+  for (int64_t line = 0; line < run; line += kPanelRows) {
+    const uintptr_t later = ahead.of(reinterpret_cast<uintptr_t>(words + line));
+    for (int64_t start = 0; start < streams * run; start += run) {
+      prefetch<Isa>(later + start * sizeof *words, kCacheLine);
+      for (int lane = 0; lane < kPanelRows; lane += Isa::kLanes) sums += Isa::load_words(words + start + line + lane);
+    }
+  }
+  uint32_t total = Isa::sum(sums)[0];
+  for (int64_t i = streams * run; i < count; ++i) total += words[i];
+  return total;
 }
 
 }  // namespace kt

@@ -105,18 +105,4 @@ void convert(const From* values, int count, To* out) {
   for (int i = 0; i < count; i += Isa::kLanes) Isa::store_floats(out + i, Isa::load_floats(values + i));
 }
 
-// Reads as the kernels do.
-template <class Isa>
-uint32_t sum_words(const uint32_t* words, int64_t count) {
-  typename Isa::Words sums{};
-  int64_t i = 0;
-  for (; i + kPanelRows <= count; i += kPanelRows) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(words + i) + kPrefetchBytes));
-    for (int lane = 0; lane < kPanelRows; lane += Isa::kLanes) sums += Isa::load_words(words + i + lane);
-  }
-  uint32_t total = Isa::sum(sums)[0];
-  for (; i < count; ++i) total += words[i];
-  return total;
-}
-
 }  // namespace kt

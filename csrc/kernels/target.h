@@ -10,6 +10,8 @@
 namespace kt {
 
 constexpr int kMaxProductTokens = 96;
+constexpr int kFewTokens = 16;  // up to about here, memory sets the pace of a product
+constexpr int kMaxStreams = 8;
 
 constexpr int kPrefetchBytes = 4096;  // ahead of reads that memory sets the pace of
 
@@ -27,8 +29,9 @@ struct Product {
   int64_t tiles;  // in a panel
   const std::byte* const* inputs;
   int tokens;  // 1 to kMaxProductTokens
-  float* out;  // with room for kMaxProductTokens
+  float* out;  // with room for the tokens, rounded up to a multiple of 16
   int out_stride;
+  int streams;  // 1 to kMaxStreams: for a few tokens, so many runs of panels are read side by side
 };
 
 // One group of a panel, in fp32.
@@ -162,7 +165,7 @@ struct Target {
   void (*convolve)(const ConvBand& band);
   void (*apply_delta_rule)(const DeltaHead& head);
   void (*selective_scan)(const ScanHead& head);
-  uint32_t (*sum_words)(const uint32_t* words, int64_t count);
+  uint32_t (*sum_words)(const uint32_t* words, int64_t count, int streams);
 };
 
 }  // namespace kt

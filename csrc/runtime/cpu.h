@@ -40,13 +40,15 @@ struct Cpu {
   const Target& target;
   int threads;
   std::shared_ptr<const std::vector<Node>> nodes = nullptr;  // whose threads add up to `threads`
+  int streams = kMaxStreams / 2;                             // as in Product. It changes no result.
 
+  Cpu on(const Team& node) const { return {target, node.threads, nullptr, streams}; }
   Team team() const { return nodes ? Team{threads, *nodes} : Team{threads}; }
   const FormatKernels& kernels(const Format& format) const { return target.formats[format.index()]; }
 
   // Several tasks a thread even out threads that start late or run slowly, and let a long call be interrupted.
-  // A single token's are so short that handing out more of them costs more than it gains.
-  int64_t wanted_tasks(int64_t tokens = 2) const { return (tokens == 1 ? 2 : 8) * threads; }
+  // Those of a few tokens are so short that more of them would cost more than they gain.
+  int64_t wanted_tasks(int64_t tokens = INT64_MAX) const { return (tokens <= kFewTokens ? 2 : 8) * threads; }
 
   // Calls body(piece) in parallel for pieces of [0, size) that start on multiples of `alignment`.
   template <class Body>

@@ -150,11 +150,11 @@ class Experts::Pass {
     const BatchInputs gate_inputs =
         matrices.gate ? inputs_of(batch, *matrices.gate, gate_inputs_ ? *gate_inputs_ : *up_inputs_) : BatchInputs{};
 
-    ProductBlock gate, up;
+    ProductBlock gate(count), up(count);
     ProductBlock& activated = matrices.gate ? gate : up;
     const int64_t first_bias = batch.expert * layer_.intermediate_size_ + layer_.slice_starts_[parts_[task.part].slice];
     const std::byte* next_task = first_read(slice_of(next.part)).panel(next.batch->expert, next.rows.begin);
-    for_each_piece(task.rows, ProductBlock::kRows, [&](Range rows) {
+    for_each_piece(task.rows, up.rows(), [&](Range rows) {
       if (matrices.gate) {
         matrices.gate->multiply(cpu_, batch.expert, rows, {gate_inputs.rows, count}, gate,
                                 matrices.up->panel(batch.expert, rows.begin));
@@ -162,10 +162,10 @@ class Experts::Pass {
       matrices.up->multiply(cpu_, batch.expert, rows, {up_inputs.rows, count}, up,
                             rows.end < task.rows.end ? first_read(matrices).panel(batch.expert, rows.end) : next_task);
       for (size_t i = 0; i < count; ++i) {
-        add_bias(gate.values[i], layer_.biases_.gate, first_bias + rows.begin, rows.size());
-        add_bias(up.values[i], layer_.biases_.up, first_bias + rows.begin, rows.size());
-        cpu_.target.apply_gating(layer_.gating_, activated.values[i], up.values[i], static_cast<int>(rows.size()));
-        activations_[task.part].encode(batch.slots.begin + i, rows, activated.values[i]);
+        add_bias(gate.of(i), layer_.biases_.gate, first_bias + rows.begin, rows.size());
+        add_bias(up.of(i), layer_.biases_.up, first_bias + rows.begin, rows.size());
+        cpu_.target.apply_gating(layer_.gating_, activated.of(i), up.of(i), static_cast<int>(rows.size()));
+        activations_[task.part].encode(batch.slots.begin + i, rows, activated.of(i));
       }
     });
   }
@@ -201,18 +201,18 @@ class Experts::Pass {
     const std::byte* inputs[kMaxProductTokens];
     for (size_t i = 0; i < count; ++i) inputs[i] = activations_[part].row(batch.slots.begin + i);
 
-    ProductBlock down;
-    for_each_piece(all_rows, ProductBlock::kRows, [&](Range rows) {
+    ProductBlock down(count);
+    for_each_piece(all_rows, down.rows(), [&](Range rows) {
       const Matrix& matrix = *slice_of(part).down;
       matrix.multiply(cpu_, batch.expert, rows, {inputs, count}, down,
                       rows.end < all_rows.end ? matrix.panel(batch.expert, rows.end) : next);
       for (size_t i = 0; i < count; ++i) {
         if (parts_[part].slice == 0) {
-          add_bias(down.values[i], layer_.biases_.down, batch.expert * layer_.hidden_size_ + rows.begin, rows.size());
+          add_bias(down.of(i), layer_.biases_.down, batch.expert * layer_.hidden_size_ + rows.begin, rows.size());
         }
         const Slot slot = slots_[batch.slots.begin + i];
         float* sums = out + slot.token * layer_.hidden_size_ + rows.begin;
-        cpu_.target.add_scaled(down.values[i], slot.weight, rows.size(), sums);
+        cpu_.target.add_scaled(down.of(i), slot.weight, rows.size(), sums);
       }
     });
   }
@@ -298,7 +298,7 @@ void Experts::run_on_nodes(const Cpu& cpu, const RoutedTokens& input, float* out
   check_equal("the number of NUMA nodes", cpu.team().nodes.size(), parts_by_node_.size());
   std::vector<std::optional<Scratch<float>>> sums(parts_by_node_.size());
   for_each_node(cpu.team(), [&](size_t node, const Team& local) {
-    const Cpu local_cpu{cpu.target, local.threads};
+    const Cpu local_cpu = cpu.on(local);
     Pass(*this, parts_by_node_[node], local_cpu, input).run(sums[node].emplace(input.tokens * hidden_size_).data());
   });
   cpu.for_each_row(input.tokens, hidden_size_, [&](int64_t token) {

@@ -33,14 +33,14 @@ void multiply(const Cpu& cpu, const Band& band, const Band& next, const Inputs& 
   const std::byte* batch[kMaxProductTokens];
   for (size_t token = 0; token < count; ++token) batch[token] = inputs.row(tokens.begin + token);
 
-  ProductBlock block;
-  for_each_piece(band.rows, ProductBlock::kRows, [&](Range rows) {
+  ProductBlock block(count);
+  for_each_piece(band.rows, block.rows(), [&](Range rows) {
     projection.matrix->multiply(cpu, projection.index, rows, {batch, count}, block,
                                 rows.end < band.rows.end ? band.weights(rows.end) : next.weights(next.rows.begin));
     for (size_t token = 0; token < count; ++token) {
-      if (projection.bias) cpu.target.add_scaled(projection.bias + rows.begin, 1, rows.size(), block.values[token]);
+      if (projection.bias) cpu.target.add_scaled(projection.bias + rows.begin, 1, rows.size(), block.of(token));
       float* out = projection.out + (tokens.begin + token) * projection.out_stride + rows.begin;
-      std::copy_n(block.values[token], rows.size(), out);
+      std::copy_n(block.of(token), rows.size(), out);
     }
   });
 }

@@ -177,8 +177,9 @@ void Matrix::multiply(const Cpu& cpu, int64_t index, Range rows, std::span<const
       .tiles = format_.tiles(columns_),
       .inputs = inputs.data(),
       .tokens = static_cast<int>(inputs.size()),
-      .out = block.values[0],
-      .out_stride = ProductBlock::kRows,
+      .out = block.of(0),
+      .out_stride = block.rows(),
+      .streams = cpu.streams,
   });
 }
 

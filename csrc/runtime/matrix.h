@@ -33,10 +33,19 @@ class Inputs {
 constexpr int kTaskRows = 2 * kPanelRows;  // an instruction set may multiply two panels together
 
 // One piece of a product. It lives on a task's stack, and stays in cache while it is consumed.
-struct alignas(64) ProductBlock {
-  static constexpr int kRows = 128;
+class ProductBlock {
+ public:
+  // A few tokens get more rows, which makes the streams longer.
+  explicit ProductBlock(int64_t tokens) : rows_(kFloats / (tokens <= kFewTokens ? kFewTokens : kMaxProductTokens)) {}
 
-  float values[kMaxProductTokens][kRows];
+  int rows() const { return rows_; }
+  float* of(int64_t token) { return values_ + token * rows_; }
+
+ private:
+  static constexpr int kFloats = kMaxProductTokens * 128;
+
+  alignas(64) float values_[kFloats];
+  int rows_;
 };
 
 // The part of each matrix that one of several NUMA nodes holds. Without nodes, it is the whole matrix.
@@ -49,8 +58,7 @@ struct Share {
 template <class Body>
 void for_each_share(const Cpu& cpu, bool is_split, const Body& body) {
   if (!is_split) return body(cpu, Share{});
-  for_each_node(cpu.team(),
-                [&](size_t node, const Team& local) { body(Cpu{cpu.target, local.threads}, Share{*cpu.nodes, node}); });
+  for_each_node(cpu.team(), [&](size_t node, const Team& local) { body(cpu.on(local), Share{*cpu.nodes, node}); });
 }
 
 // `count` matrices of one shape and format: one for a linear layer, one an expert for a projection of a MoE layer.

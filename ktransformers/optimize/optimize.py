@@ -9,8 +9,9 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ktransformers.errors import KTransformersError, first_line, warn
 from ktransformers.families import family_of
+from ktransformers.kernels.bandwidth import tune_streams
 from ktransformers.kernels.cpu import share_threads_with_torch
-from ktransformers.kernels.devices import gpu_at
+from ktransformers.kernels.devices import CPU, gpu_at
 from ktransformers.kernels.garbage import without_collecting
 from ktransformers.kernels.gpu_faults import reporting_gpu_faults
 from ktransformers.legacy.custom_operators import GGUFLoader
@@ -117,6 +118,7 @@ def _load(
     share_threads_with_torch(plan.checkpoint.cpu)
     decoder = model.base_model  # before an operator may take its place
     cpu = plan.checkpoint.cpu
+    tune_streams(cpu, plan.bytes_by_device().get(CPU, 0))
     gpus = {
         device: GpuResources(gpu_at(device), cpu, budget.setup, plan.broken_signallings[device])
         for device, budget in plan.budgets.items()

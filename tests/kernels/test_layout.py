@@ -105,10 +105,12 @@ def read_tile(kind, tile):
     if kind.endswith("_1"):
         scale, minimum = tile.half(), tile.half()
         return scale * tile.codes(bits) + minimum
-    if kind in ("Q3_K", "Q6_K"):
-        centered = tile.codes(bits, 8) - (1 << bits - 1)
-        factors = tile.values(torch.int8, 16) if kind == "Q6_K" else tile.numbers(6, 16) - 32
+    if kind == "Q3_K":
+        centered, factors = tile.codes(3, 8) - 4, tile.numbers(6, 16) - 32
         return tile.half() * spans(factors) * centered
+    if kind == "Q6_K":
+        factors = tile.values(torch.int8, 16)
+        return tile.half() * spans(factors) * (tile.codes(6, 8) - 32)
     scale, offset, factors = tile.half(), tile.half(), tile.numbers(*((4, 32) if kind == "Q2_K" else (6, 16)))
     return scale * spans(factors[:, 0::2]) * tile.codes(bits, 8) - offset * spans(factors[:, 1::2])
 

@@ -214,13 +214,13 @@ def _blocks(tile: tl.tuple, place: tl.tuple, codebook: tl.tensor, FORMAT: tl.con
 
 @triton.jit
 def _k_quants(tile: tl.tuple, place: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
-    if BITS == 3 or BITS == 6:
+    if BITS == 3:
         END: tl.constexpr = 8 * BITS * _LINE
-        if BITS == 3:
-            scale = _half(tile, END + 192) * (_number(tile, END, _span(place), 6, 16) - 32)
-        else:
-            scale = _half(tile, END + 256) * (_byte(tile, END + PANEL_ROWS * _span(place)) << 24 >> 24)
-        return _codes(tile, 0, place, BITS, 2 ** (BITS - 1)) * scale
+        scale = _half(tile, END + 192) * (_number(tile, END, _span(place), 6, 16) - 32)
+        return _codes(tile, 0, place, BITS, 4) * scale
+    elif BITS == 6:
+        scale = _half(tile, 256) * (_byte(tile, PANEL_ROWS * _span(place)) << 24 >> 24)
+        return _codes(tile, 288, place, BITS, 32) * scale
     else:
         WIDTH: tl.constexpr = 4 if BITS == 2 else 6
         SPANS: tl.constexpr = 16 if BITS == 2 else 8

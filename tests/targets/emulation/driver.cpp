@@ -77,7 +77,7 @@ Floats multiply(const Target& target) {
   const int stride = weights.panels * kPanelRows;
   Floats out(kMaxProductTokens * stride, __builtin_nanf(""));
   kernels.multiply({weights.packed.data(), weights.packed.data(), weights.panels, weights.format.tiles(weights.columns),
-                    inputs.data(), static_cast<int>(inputs.size()), out.data(), stride});
+                    inputs.data(), static_cast<int>(inputs.size()), out.data(), stride, kMaxStreams / 2});
   return out;
 }
 

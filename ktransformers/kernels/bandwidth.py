@@ -1,0 +1,81 @@
+"""Measures how fast the threads read RAM, and in how many streams each of them should read it."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import cycle
+from statistics import median
+
+import numpy as np
+
+from ktransformers import machine
+from ktransformers.kernels.cpu import native, share_threads_with_torch
+
+_STREAMS = (1, 2, 4, 8)
+_PROBE_BYTES = 1 << 30  # well past the CPU's caches
+_LEAST_TUNED_BYTES = 256 << 20  # a smaller model stays largely in those caches
+_TUNING_BYTES_PER_THREAD = 32 << 20
+_TUNING_ROUNDS = 7
+_LEAST_GAIN = 1.02  # for which more streams are taken. They cost a few instructions.
+_MATRICES, _COLUMNS, _PANEL_ROWS = 8, 2048, 16
+
+
+class BandwidthProbe:
+    """Memory that is only there to be read. Each NUMA node has its own."""
+
+    def __init__(self, cpu: native.Cpu) -> None:
+        share_threads_with_torch(cpu)
+        nodes = _node_cpus(cpu)
+        size = min(_PROBE_BYTES, machine.available_memory() // (2 * len(nodes)))
+        self._parts = [(local, np.frombuffer(memoryview(_matrices(local, size)), np.uint8)) for local in nodes]
+
+    def measure(self) -> float:
+        """Bytes a second in a plain loop, with the best number of streams."""
+        return sum(
+            max(memory.nbytes / _seconds(local, streams, local.read_through, memory) for streams in _STREAMS)
+            for local, memory in self._parts
+        )
+
+
+def read_bandwidth(cpu: native.Cpu) -> float:
+    """Bytes a second on the threads of `cpu`, in the best of a few passes."""
+    probe = BandwidthProbe(cpu)
+    return max(probe.measure() for _ in range(3))
+
+
+def tune_streams(cpu: native.Cpu, weight_bytes: int) -> None:
+    """Sets `cpu.streams` by timing a product. It takes no more memory than the weights that are about to be loaded."""
+    local = _node_cpus(cpu)[0]
+    wanted = min(max(_TUNING_BYTES_PER_THREAD * local.threads, _LEAST_TUNED_BYTES), _PROBE_BYTES)
+    if (size := min(wanted, weight_bytes, machine.available_memory() // 2)) < _LEAST_TUNED_BYTES:
+        return
+    with suppress(MemoryError):  # which loading will meet too, and explain
+        matrices, token = _matrices(local, size), np.ones((1, _COLUMNS), np.float32)
+        indices = cycle(range(_MATRICES))  # so that each has left the caches when its turn comes again
+        rounds = [
+            [_seconds(local, streams, local.linear, matrices, next(indices), token) for streams in _STREAMS]
+            for _ in range(_TUNING_ROUNDS)
+        ]
+        seconds = dict(zip(_STREAMS, map(median, zip(*rounds, strict=True)), strict=True))
+        cpu.streams = next(each for each in _STREAMS if seconds[each] <= _LEAST_GAIN * min(seconds.values()))
+
+
+def _node_cpus(cpu: native.Cpu) -> list[native.Cpu]:
+    """The threads of each NUMA node, or all."""
+    nodes = [native.Cpu(cpu.isa, node.threads, nodes=[node]) for node in cpu.nodes if node.threads]
+    return nodes or [native.Cpu(cpu.isa, cpu.threads)]
+
+
+def _matrices(cpu: native.Cpu, size: int) -> native.Matrix:
+    """About so many bytes of Q4_K, in the same kind of pages as a model's weights."""
+    panel_bytes = native.packed_bytes("Q4_K", 1, _PANEL_ROWS, _COLUMNS)
+    matrices = native.Matrix("Q4_K", _MATRICES, max(1, size // (_MATRICES * panel_bytes)) * _PANEL_ROWS, _COLUMNS)
+    cpu.pack(matrices, 0, 0, np.zeros((_PANEL_ROWS, panel_bytes // _PANEL_ROWS), np.uint8))  # this gets all the pages
+    return matrices
+
+
+def _seconds(cpu: native.Cpu, streams: int, read: Callable[..., object], *arguments: object) -> float:
+    cpu.streams = streams
+    start = time.perf_counter()
+    read(*arguments)
+    return time.perf_counter() - start
