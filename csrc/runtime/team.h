@@ -10,7 +10,7 @@ struct Node {
   int id;                 // the system's
   int threads;            // none, if there are fewer threads than nodes
   std::vector<int> cpus;  // in order. Within them the system places the threads, and so can avoid other programs.
-  int cores;              // that the process may use. Experts are divided by these, and never by `threads`.
+  int cores;              // that the process may use. Weights are divided by these, and never by `threads`.
 };
 
 // Threads are numbered node by node. Without nodes, they run anywhere.

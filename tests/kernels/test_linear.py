@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -37,6 +39,23 @@ def test_so_is_its_product_with_a_transpose():
     alone = np.concatenate([cpu.linear_each(matrix, x[:, [token]].copy(), True) for token in range(19)], axis=1)
     for count in (2, 8, 9, 19):
         np.testing.assert_array_equal(cpu.linear_each(matrix, x[:, :count].copy(), True), alone[:, :count])
+
+
+@every_kernel
+def test_streams_change_no_bit(isa, kind):
+    """The bands have whole runs, ragged ones and runs without a partner, and the longest passes a block's 768 rows."""
+    cpu, x = native.Cpu(isa, 1), np.random.default_rng(0).normal(size=(17, 256)).astype(np.float32)
+    for rows in (5, 90, 420, 1700):
+        matrix = blocks.packed(cpu, kind, blocks.random_rows(kind, rows, 256))
+        by_strips = cpu.linear(matrix, 0, x)
+        for cpu.streams, count in product((1, 2, 3, 8), (1, 2, 7, 8, 9, 16)):
+            np.testing.assert_array_equal(cpu.linear(matrix, 0, x[:count]), by_strips[:count])
+
+
+@pytest.mark.parametrize("streams", [0, 9])
+def test_a_number_of_streams_without_room_is_refused(streams):
+    with pytest.raises(ValueError, match="between 1 and 8"):
+        native.Cpu(blocks.ISAS[0], 1).streams = streams
 
 
 def test_leading_dimensions_and_empty_batches():
