@@ -53,7 +53,7 @@ class Ours(Transformers):
     def __init__(self, path: Path, threads: int, rules: Path | None = None) -> None:
         import ktransformers
 
-        self.model, _ = ktransformers.load(path, rules=rules, threads=threads, device="cpu")
+        self.model, _ = ktransformers.load(path, rules=rules, threads=threads, device="cpu", speculation="off")
 
 
 class Stock(Transformers):
