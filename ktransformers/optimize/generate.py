@@ -19,6 +19,7 @@ from transformers import (
     DynamicCache,
     EosTokenCriteria,
     GenerationConfig,
+    GenerationMixin,
     LogitsProcessorList,
     MaxLengthCriteria,
     MinLengthLogitsProcessor,
@@ -53,6 +54,8 @@ _KNOWN_INPUTS = {
 
 
 def install_decode_loop(model: PreTrainedModel) -> None:
+    if getattr(model.generate, "__func__", None) is not GenerationMixin.generate:  # a user's own takes other arguments
+        return
     loop = _DecodeLoop(model)
     model.generate = update_wrapper(partial(loop.generate, model.generate), model.generate)
     model._extract_generation_mode_kwargs = loop.extract_mode_kwargs

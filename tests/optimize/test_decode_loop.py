@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from ktransformers import KTransformersError
+from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.runtime.cpu_program import CpuProgram
 from ktransformers.runtime.kv_cache import cursor
@@ -308,6 +308,12 @@ def test_other_calls_take_no_step_of_ours(options, load, steps):
     options = options | ({"assistant_model": load()} if "assistant_model" in options else {}) | {"max_new_tokens": 4}
     assert torch.equal(model.generate(PROMPT, **options), type(model).generate(model, PROMPT, **options))
     assert not steps
+
+
+def test_a_generate_that_was_replaced_before_loading_gets_only_the_users_arguments(load):
+    model = tiny.stock(load().config)
+    model.generate = lambda *args, **kwargs: (args, kwargs)
+    assert optimize_and_load_gguf(model).generate(1, most=2) == ((1,), {"most": 2})
 
 
 def test_a_setting_that_is_changed_between_calls(load, steps):

@@ -90,6 +90,7 @@ class CacheCursor:
         self._limit = min(limits, default=torch.iinfo(torch.int32).max)
 
     def _add_slots(self) -> None:
+        assert self.most_past is not None
         pooled: dict[CacheId, torch.Tensor] = {}
         for key, state in self._states.items():
             pooled[key] = allocate((1 + self.most_past, *state.shape[1:]), state.dtype, state.device)

@@ -131,7 +131,7 @@ def are_in(cache: Cache, states: Mapping[CacheId, torch.Tensor]) -> bool:
     )
 
 
-def _held(layer: Any, number: int) -> dict[int, torch.Tensor | None]:
+def _held(layer: Any, number: int) -> dict[int, Any]:
     return layer.recurrent_states if number else layer.conv_states
 
 
