@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
+from ktransformers.engine.scheduler import Scheduler
 from tests.support import llama_cpp, mtp, tiny
-from tests.support.engine import prompt
+from tests.support.engine import ask, finish, prompt, start
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, Nvfp4
 
 TOKENS = prompt(70, seed=1)  # past a block, and without the padding token
@@ -139,6 +140,45 @@ def test_a_draft_ends_where_the_head_is_unsure(tmp_path):
     assert len(lengths) > 2
 
 
+@pytest.mark.full(but=["qwen3_5_moe_text"])
+@pytest.mark.parametrize("case", ["qwen3_5_moe_text", "deepseek_v3", "glm4_moe"])
+def test_under_generate_the_head_gets_the_models_true_states(case, tmp_path, monkeypatch):
+    published = mtp.Published(case)
+    model, text = mtp.load(published.save(tmp_path)), mtp.greedy_text(published.stock, TOKENS[:55], 20)
+    rehearsal = mtp.Rehearsal(model, [text], monkeypatch)
+    assert mtp.greedy_text(model, TOKENS[:55], 20) == text
+    assert rehearsal.accepted > 8 and rehearsal.errors(published).max() < 1e-4
+
+
+@pytest.mark.full(but=["glm4_moe"])
+@pytest.mark.parametrize("case", ["qwen3_5_moe_text", "deepseek_v3", "glm4_moe"])
+def test_in_the_engine_too_with_chunks_and_other_sequences(case, tmp_path, monkeypatch):
+    published, prompts = mtp.Published(case), [prompt(length, length) for length in (120, 58, 1)]
+    model, texts = mtp.load(published.save(tmp_path)), [mtp.greedy_text(published.stock, each, 14) for each in prompts]
+    rehearsal, scheduler = mtp.Rehearsal(model, texts, monkeypatch), Scheduler(model, chunk_size=48)
+    answers = [start(scheduler, each, 14) for each in prompts]
+    finish(scheduler)
+    assert [answer.prompt + answer.ids for answer in answers] == texts
+    assert rehearsal.accepted > 12 and rehearsal.errors(published).max() < 1e-4
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", ["qwen3_5_moe_text", "deepseek_v3"])
+def test_a_prefix_cache_hit_brings_the_heads_rows(case, tmp_path, monkeypatch):
+    """All are as in a cold prompt but the first new one, since the state before that token is not computed again."""
+    published = mtp.Published(case)
+    model, first = mtp.load(published.save(tmp_path)), mtp.greedy_text(published.stock, prompt(120, 1), 20)
+    second = mtp.greedy_text(published.stock, first + prompt(9, 2), 8)
+    rehearsal, scheduler = mtp.Rehearsal(model, [second], monkeypatch), Scheduler(model)
+    ask(scheduler, first[:120], 20)
+    rehearsal.first_logits.clear()
+    cached = ask(scheduler, second[:-8], 8).result.cached_tokens
+    assert cached >= 128 and rehearsal.first_logits
+    for tokens, logits in rehearsal.first_logits:
+        hidden = published.hidden_states(tokens[:-1]).index_fill(0, torch.tensor(cached - 1), 0)
+        assert_close(logits, published.draft_logits(tokens, 1, hidden)[0])
+
+
 @pytest.fixture(scope="module")
 def converted(request, tmp_path_factory):
     """For each case that will run: one GGUF with the head, and two with the model and the head apart."""
@@ -168,4 +208,6 @@ def test_the_converters_files_against_transformers_and_llama_cpp(case, converted
     assert_drafts_as_reference(mtp.load(apart), published)
     assert_drafts_as_reference(model := mtp.load(whole), published)
     ours = mtp.draft_logits(model, TOKENS, published.hidden_states(TOKENS[:-1]), CHAIN)
-    assert tiny.relative_errors(ours, llama_cpp.draft_logits(whole, TOKENS, CHAIN)).max() < 2e-3
+    rope = published.stock.config.rope_parameters  # llama.cpp takes YaRN's betas from its options, not from the file
+    betas = {f"yarn_{name}": rope[name] for name in ("beta_fast", "beta_slow") if name in rope}
+    assert_close(ours, llama_cpp.draft_logits(whole, TOKENS, CHAIN, **betas))

@@ -61,7 +61,7 @@ def logits(path, ids, **options):
         model.close()
 
 
-def draft_logits(path, tokens, count):
+def draft_logits(path, tokens, count, **options):
     """Of a greedy chain of drafts by the file's MTP head, from llama.cpp's own hidden states of the model."""
     import llama_cpp as api
 
@@ -84,6 +84,8 @@ def draft_logits(path, tokens, count):
         settings.ctx_type, settings.n_ctx, settings.n_threads, settings.n_threads_batch = kind, 256, 1, 1
         settings.type_k = settings.type_v = api.GGML_TYPE_F32
         settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        for name, value in options.items():
+            setattr(settings, name, value)
         context = api.llama_init_from_model(model, settings)
         assert context
         stack.callback(api.llama_free, context)

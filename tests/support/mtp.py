@@ -13,6 +13,7 @@ from ktransformers import load_config, optimize_and_load_gguf
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.speculation.proposer import DraftRequest
 from ktransformers.speculation.proposer_cache import ProposerCache
+from ktransformers.speculation.speculator import Speculator
 from tests.support import families, tiny
 
 CASES = ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen3_5_moe_text", "qwen3_5_text")
@@ -96,7 +97,7 @@ class Published:
 def _reference_layer(case):
     stock = families.stock(case)
     index = 1 if case.startswith("qwen") else 2  # of a layer with attention and experts
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         layer = MtpLayer(stock.config, type(stock.model.layers[index]), type(stock.model.norm), index).eval()
         for name, tensor in layer.state_dict().items():
@@ -119,7 +120,7 @@ def load(source, rules=None, **options):
 
 
 def record_passes(model):
-    """A list that gets the tokens so far in a sequence's rows, and its logits, for each of the head's predictions."""
+    """A list that gets a sequence's new rows and their logits, for each of the head's predictions."""
     proposer, passes = model.speculation.proposer, []
     predict, proposer.min_probability = proposer._predict, 0  # a random head is sure of nothing
 
@@ -130,6 +131,48 @@ def record_passes(model):
 
     proposer._predict = recording
     return passes
+
+
+class Rehearsal:
+    """Makes a model draft three tokens at each step, of which from none to all are accepted in turn.
+
+    The head runs as ever, and its first logits of each draft are kept. Then the draft is replaced from `texts`.
+    """
+
+    def __init__(self, model, texts, monkeypatch):
+        self.texts, self.first_logits, self.accepted = texts, [], 0
+        self._passes, self._asked = record_passes(model), []
+        self._propose, model.speculation.proposer.propose = model.speculation.proposer.propose, self._replace
+        monkeypatch.setattr(Speculator, "plan", self._plan)
+
+    def _plan(self, most, most_in_all=64):
+        lengths = {state: min(3, longest, most_in_all // len(most)) for state, longest in most.items()}
+        for state in most:
+            state.draft, state.uses_proposer = [], True
+        self._asked = [list(state.tokens) for state in most if lengths[state]]
+        return {state: length for state, length in lengths.items() if length}
+
+    def _replace(self, requests):
+        self._passes.clear()
+        drafts = self._propose(requests)
+        for index, tokens in enumerate(self._asked if requests[0].count else ()):
+            self.first_logits.append((tokens, self._passes[index][1]))
+            true = next(text for text in self.texts if text[: len(tokens)] == tokens)[len(tokens) :]
+            right = min(len(self.first_logits) % 4, len(drafts[index]))
+            drafts[index][:right], self.accepted = true[:right], self.accepted + right
+        return drafts
+
+    def errors(self, published):
+        """Of each of those logits, against the reference on the stock model's states of the whole text."""
+        expected = (published.draft_logits(tokens, 1)[0] for tokens, _ in self.first_logits)
+        actual = (logits for _, logits in self.first_logits)
+        return tiny.relative_errors(torch.stack([*actual]), torch.stack([*expected]))
+
+
+def greedy_text(stock, tokens, count):
+    ids = torch.tensor([tokens])
+    settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+    return stock.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0].tolist()
 
 
 def empty_cache(model, tokens=256):
