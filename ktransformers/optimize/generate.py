@@ -1,4 +1,4 @@
-"""The loop of a plain `model.generate`, for a model that runs in one native call.
+"""The loop of a plain `model.generate`, for a model that runs in one native call, or that speculates on a GPU.
 
 Stock `generate` still reads the arguments, builds the processors, the criteria and the cache, and prefills. It then
 calls this loop as its `custom_generate`. A token here skips `prepare_inputs_for_generation` and the model's `forward`,
@@ -31,12 +31,13 @@ from transformers import (
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
 from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.kernels.devices import CPU
 from ktransformers.runtime import masks, rope
-from ktransformers.runtime.cpu_program import CpuProgram
+from ktransformers.runtime.gpu_model import GpuModel
 from ktransformers.runtime.kv_cache import adapter
 from ktransformers.runtime.model_runner import HIDDEN_STATES_TO, whole_program
 from ktransformers.runtime.watch import has_stock_method, hook_count
-from ktransformers.speculation.decode_steps import DecodeSteps, SpeculativeSteps
+from ktransformers.speculation.decode_steps import DecodeSteps, SpeculativeSteps, WholeModel
 from ktransformers.speculation.proposer import Speculation, speculation_of
 from ktransformers.speculation.speculator import Speculator
 
@@ -80,13 +81,14 @@ class _DecodeLoop:
         inputs = dict(arguments)
         processors, criteria = inputs.pop("logits_processor"), inputs.pop("stopping_criteria")
         config, streamer = inputs.pop("generation_config"), inputs.pop("streamer", None)
-        is_plain = not inputs.pop("synced_gpus", False) and input_ids.is_cpu and _are_plain(inputs)
-        if not is_plain or (program := whole_program(model)) is None:
+        if inputs.pop("synced_gpus", False) or not _are_plain(inputs):
             return type(model)._sample(model, input_ids, **arguments)
         # A caller who holds the cache may look at it from any code of their own.
         is_given = getattr(inputs[CACHE_KEYWORD], "_is_user_defined", False)
         is_observed = is_given and not all(map(_is_self_contained, (*processors, *criteria, streamer)))
         with self._speculator(input_ids) as speculator:
+            if (program := _whole_model(model, speculator)) is None:
+                return type(model)._sample(model, input_ids, **arguments)
             source = _Logits(model, program, config, inputs, speculator, is_observed)
             return _decode(source, input_ids, processors, criteria, config, streamer)
 
@@ -128,7 +130,7 @@ class _Logits:
     def __init__(
         self,
         model: PreTrainedModel,
-        program: CpuProgram,
+        program: WholeModel,
         config: GenerationConfig,
         inputs: dict[str, Any],
         speculator: Speculator | None,
@@ -137,6 +139,7 @@ class _Logits:
         self._model, self._program, self._config, self._inputs = model, program, config, inputs
         self._speculator, self._is_observed = speculator, is_observed
         self._steps: DecodeSteps | None = None
+        self._device = CPU  # of the caller's ids, where the logits go
         self._steps_taken = 0  # that `inputs` do not count yet
         self._hook_count = hook_count()
         self._context_limit = rope.context_limit(model.config)
@@ -146,10 +149,10 @@ class _Logits:
         return self._inputs[CACHE_KEYWORD]
 
     def after_prompt(self, input_ids: torch.Tensor) -> torch.Tensor:
-        speculator, inputs = self._speculator, self._inputs
+        speculator, inputs, self._device = self._speculator, self._inputs, input_ids.device
         chunks: list[torch.Tensor] = []
         if speculator and speculator.needs_hidden_states:
-            inputs = inputs | {HIDDEN_STATES_TO: chunks.append}
+            inputs = inputs | {HIDDEN_STATES_TO: lambda hidden: chunks.append(hidden.cpu().float())}
         logits = self._take(self._model._prefill(input_ids, self._config, inputs))
 
         program, cache = self._program, self.cache
@@ -176,14 +179,13 @@ class _Logits:
             self._steps_taken += 1
             if self._is_observed:
                 steps.cursor.publish()
-            return logits
+            return logits if self._device == CPU else logits.to(self._device)
         self.close()
         if self._steps_taken:
             self._model._update_model_kwargs_for_generation({}, self._inputs, num_new_tokens=self._steps_taken)
             self._steps_taken = 0
-        inputs = self._model.prepare_inputs_for_generation(
-            torch.from_numpy(ids), next_sequence_length=1, **self._inputs
-        )
+        input_ids = torch.from_numpy(ids).to(self._device)
+        inputs = self._model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self._inputs)
         return self._take(self._model(**inputs, return_dict=True))
 
     def close(self) -> None:
@@ -194,15 +196,21 @@ class _Logits:
 
     def _take(self, outputs: Any) -> torch.Tensor:
         self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
-        return outputs.logits[:, -1].to(copy=True, dtype=torch.float32, device="cpu")
+        return outputs.logits[:, -1].to(copy=True, dtype=torch.float32, device=self._device)
 
     def _can_go_on(self, steps: DecodeSteps) -> bool:
         if self._hook_count != (count := hook_count()):
             self._hook_count = count
-            if whole_program(self._model) is not self._program:
+            program = _whole_model(self._model, self._speculator)
+            if program is not self._program and not isinstance(program, GpuModel):
                 return False
         # Past the model's context, its `forward` knows whether to refuse.
         return steps.position < self._context_limit and (not self._is_observed or steps.cursor.is_as_published())
+
+
+def _whole_model(model: PreTrainedModel, speculator: Speculator | None) -> WholeModel | None:
+    """Without drafts, a GPU has nothing to gain from this loop."""
+    return whole_program(model) or (GpuModel.of(model, speculator.needs_hidden_states) if speculator else None)
 
 
 def _are_plain(inputs: dict[str, Any]) -> bool:
@@ -243,7 +251,8 @@ def _decode(
     stop_tokens = {
         id(each): set(each.eos_token_id.ravel().tolist()) for each in criteria if type(each) is EosTokenCriteria
     }
-    ids, finished = input_ids.numpy(), set[int]()
+    ids, finished = input_ids.cpu().numpy(), set[int]()
+    gpu = None if input_ids.is_cpu else input_ids.device
 
     logits = source.after_prompt(input_ids)
     scores = processors(input_ids, logits)  # the list checks their signatures, which once is enough
@@ -256,6 +265,8 @@ def _decode(
         if pads and finished:
             tokens[list(finished)] = int(config._pad_token_tensor)
         input_ids = torch.from_numpy(ids := np.concatenate((ids, tokens), axis=1))
+        if gpu:
+            input_ids = input_ids.to(gpu)
         for criterion in criteria:
             if _may_stop(criterion, stop_tokens.get(id(criterion)), ids):
                 finished.update(_rows_of(criterion(input_ids, all_scores), len(ids)))
@@ -280,9 +291,9 @@ def _decode(
 def _choose(scores: torch.Tensor, samples: bool) -> np.ndarray:
     """[sequences, 1]"""
     if samples:
-        return torch.multinomial(scores.softmax(-1), num_samples=1).numpy()
-    if scores.dtype is not torch.float32:
-        return scores.argmax(-1, keepdim=True).numpy()
+        return torch.multinomial(scores.softmax(-1), num_samples=1).cpu().numpy()
+    if scores.dtype is not torch.float32 or not scores.is_cpu:
+        return scores.argmax(-1, keepdim=True).cpu().numpy()
     return scores.numpy().argmax(-1, keepdims=True)  # far faster than torch's
 
 
@@ -302,7 +313,7 @@ def _rows_of(is_done: Any, sequences: int) -> Iterable[int]:
 
 def _process(processor: Any, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     """The two for a least length would search the whole vocabulary for the stop tokens, at each token."""
-    if scores.dtype is not torch.float32:
+    if scores.dtype is not torch.float32 or not scores.is_cpu:
         return processor(input_ids, scores)
     if type(processor) is MinLengthLogitsProcessor:
         least = processor.min_length

@@ -176,7 +176,7 @@ def install_guards(model: PreTrainedModel, plan: Plan, stock_tensors: int) -> No
     model.base_model.register_forward_pre_hook(Guard(inputs.check), with_kwargs=True, prepend=True)
     if model is not model.base_model:
         model.register_forward_hook(Guard(inputs.mark_result))
-    if set(plan.tiers.devices.values()) == {CPU} and model.can_generate():
+    if (set(plan.tiers.devices.values()) == {CPU} or plan.ngram or plan.mtp) and model.can_generate():
         install_decode_loop(model)  # first, so that the guard is around it
     guard_caches(model)
     if any(device != CPU for device in plan.bytes_by_device()):

@@ -1,7 +1,8 @@
-"""The decode steps of one call of `generate`: each is one native call, and may verify a draft too."""
+"""The decode steps of one call of `generate`: each is one native call or graph, and may verify a draft too."""
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,16 +10,20 @@ from transformers import Cache
 
 from ktransformers.runtime.cpu_program import CpuProgram
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
+from ktransformers.runtime.gpu_model import GpuModel
 from ktransformers.runtime.kv_cache.cursor import CacheCursor
 from ktransformers.speculation.speculator import MAX_ROWS, DraftState, Speculator
+
+WholeModel = CpuProgram | GpuModel
 
 
 class DecodeSteps:
     """It takes one token of each sequence at a time. Its caller cannot tell whether that was drafted."""
 
-    def __init__(self, program: CpuProgram, cache: Cache, padding: Sequence[int], positions: list[int]) -> None:
+    def __init__(self, program: WholeModel, cache: Cache, padding: Sequence[int], positions: list[int]) -> None:
         """`positions` are those of each sequence's next token."""
-        self.cursor = cursor = CacheCursor(cache, program.specs, program.specs_by_group, padding)
+        specs = program.specs, program.specs_by_group
+        self.cursor = cursor = CacheCursor(cache, *specs, padding, program.gpu_pools, program.turn)
         self._program, self._padding = program, padding
         self._offsets = [position - cursor.length for position in positions]
         self._bind()
@@ -48,7 +53,7 @@ class DecodeSteps:
 
     def _bind(self) -> None:
         self._sequences = self.cursor.sequences
-        self._caches = self._program.bind(self._sequences[0])
+        self._caches: Any = self._program.bind(self._sequences[0])
         pairs = zip(self._sequences, self._padding, strict=True)
         self._batch = ForwardBatch([BatchEntry(each, 0, 1, padding=padding, expanded=()) for each, padding in pairs])
 
@@ -58,7 +63,7 @@ class SpeculativeSteps(DecodeSteps):
 
     def __init__(
         self,
-        program: CpuProgram,
+        program: WholeModel,
         cache: Cache,
         padding: Sequence[int],
         positions: list[int],

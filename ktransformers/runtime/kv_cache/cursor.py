@@ -1,20 +1,23 @@
-"""A stock cache in RAM, while `generate` decodes into it.
+"""A stock cache, while `generate` decodes into it.
 
 Steps write to the cache's memory, perhaps beyond the cursor. Its layers learn of the new tokens only from `publish` or
 `close`, so a token costs nothing for each layer.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from transformers import Cache
 
+from ktransformers.kernels.devices import CPU
 from ktransformers.runtime.kv_cache import adapter, states
-from ktransformers.runtime.kv_cache.blocks import allocate
+from ktransformers.runtime.kv_cache.blocks import BlockPool, allocate
 from ktransformers.runtime.kv_cache.manager import SequenceCache
-from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, Group, PagedSpec
+from ktransformers.runtime.kv_cache.spec import MAX_RUNNING, SPARE_SLOTS, CacheId, CacheSpec, Group, PagedSpec
 
 _PAST_BYTES = 256 << 20  # of recurrent states to go back to, if more than one fits
+_GPU_PAST = MAX_RUNNING + SPARE_SLOTS - 3  # the plan's slots, but for its own and the cache's before and after
 
 
 class CacheCursor:
@@ -24,7 +27,11 @@ class CacheCursor:
         specs: Mapping[int, CacheSpec],
         specs_by_group: Mapping[Group, Mapping[int, PagedSpec]],
         padding: Sequence[int],
+        gpu_pools: Mapping[Group, BlockPool],
+        turn: Callable[[], AbstractContextManager[None]],
     ) -> None:
+        """It uses those pools only inside a `turn`. With them, it takes a single sequence."""
+        self._gpu_pools, self._turn = gpu_pools, turn
         self.length = self._limit = adapter.length_of(cache, specs)  # the caller moves it, over tokens that are written
         self._cache, self._specs_by_group, self._padding = cache, specs_by_group, padding
         layer_states = {index: spec.states for index, spec in specs.items() if spec.states}
@@ -37,7 +44,10 @@ class CacheCursor:
     @property
     def most_past(self) -> int | None:
         """How many of a step's tokens can be taken back. None for any number."""
-        return max(1, _PAST_BYTES // self._slot_bytes) if self._slot_bytes else None
+        if not self._slot_bytes:
+            return None
+        most = max(1, _PAST_BYTES // self._slot_bytes)
+        return most if all(state.device == CPU for state in self._states.values()) else min(most, _GPU_PAST)
 
     def prepare(self, new: int) -> dict[int, int]:
         """For a step of so many tokens, after any of which the cursor may come to rest. Returns its `past_slots`."""
@@ -72,8 +82,9 @@ class CacheCursor:
 
     def close(self) -> None:
         self.publish()
-        for specs in self._specs_by_group.values():
-            adapter.commit(self._cache, specs, self.length)
+        with self._turn():
+            for specs in self._specs_by_group.values():
+                adapter.commit(self._cache, specs, self.length)
         if self._slots:  # or the layers would keep all the slots alive
             states.put(self._cache, {key: state.clone() for key, state in self._published.items()}, self.length)
 
@@ -83,8 +94,11 @@ class CacheCursor:
         self.sequences = [SequenceCache({}, row, states=self._states) for row in range(len(self._padding))]
         limits = []
         for group, specs in self._specs_by_group.items():
-            tables = adapter.reserve(self._cache, specs, self._padding, self.length, new)
-            limits.append(tables[0].origin + tables[0].pool.block_size)
+            with self._turn():
+                tables = adapter.reserve(
+                    self._cache, specs, self._padding, self.length, new, self._gpu_pools.get(group)
+                )
+            limits.append(tables[0].origin + len(tables[0].blocks) * tables[0].pool.block_size)
             for sequence, table in zip(self.sequences, tables, strict=True):
                 sequence.block_tables[group] = table
         self._limit = min(limits, default=torch.iinfo(torch.int32).max)
