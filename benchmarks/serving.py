@@ -2,7 +2,8 @@
 
 python benchmarks/serving.py models/granite-Q4_K_M.gguf
 
-All engines continue the same eight texts greedily, in interleaved rounds. The client shares the server's cores.
+All engines continue the same eight texts greedily, in interleaved rounds and without speculation. The client shares
+the server's cores.
 """
 
 import argparse
@@ -46,7 +47,7 @@ def speeds(path: Path, threads: int, rounds: int) -> Iterator[str]:
     prompts, stop = tokenizer(OPENINGS).input_ids, tokenizer.eos_token_id
     generate = EngineProcess(Ours, path, threads)
     peers = [EngineProcess(BatchedLlamaCpp, path, threads, len(prompts), flash) for flash in (True, False)]
-    with Server(path, threads) as server:
+    with Server(path, threads, "--speculation", "off") as server:
         runs = {
             "`model.generate`, one stream": lambda: generate.call("decode", prompts[0], NEW_TOKENS),
             "Server, one stream": lambda: decode(server, prompts[:1], stop),

@@ -14,8 +14,11 @@ from ktransformers.errors import KTransformersError, format_bytes
 
 if TYPE_CHECKING:
     import torch
+    from transformers import PreTrainedTokenizerBase
 
     from ktransformers.diagnostics.bench import Benchmark
+    from ktransformers.diagnostics.speculation import Comparison
+    from ktransformers.optimize.plan.planner import Plan
     from ktransformers.runtime.gpu_resources import Calibration
 
 _ROW = "{:>7}  {:>25}  {:>22}  {:>12}  {:>11}"
@@ -36,9 +39,11 @@ def bench(
     chosen_depths = _parse_depths(depths)
 
     from ktransformers.diagnostics import bench as measure
+    from ktransformers.diagnostics.speculation import compare
     from ktransformers.kernels.devices import CPU, gpu_at
     from ktransformers.optimize.optimize import apply_plan, plan_pretrained
     from ktransformers.runtime.gpu_resources import calibrations
+    from ktransformers.speculation.proposer import speculation_of
 
     options = flags.options()
     options.max_context = options.max_context or measure.context_needed(max(chosen_depths), prompt_tokens, new_tokens)
@@ -56,8 +61,10 @@ def bench(
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
         "results": [],
+        "speculation": [],
     }
     loaded = apply_plan(empty_model, plan, empty_model.config)
+    speculation = speculation_of(loaded)  # which a `Benchmark` takes away
     summary["calibrations"] = {device: asdict(each) for device, each in calibrations(loaded).items()}
     if not as_json:
         _print_heading(summary, calibrations(loaded), repetitions)
@@ -66,6 +73,11 @@ def bench(
         summary["results"].append(result)
         if not as_json:
             _print_row(result, bool(summary["gpus"]))
+    if speculation.is_on and (tokenizer := _tokenizer(model, options.revision, plan)):
+        for comparison in compare(loaded, tokenizer, speculation, new_tokens):
+            if not as_json:
+                terminal.write(("" if summary["speculation"] else "\n") + _describe(comparison))
+            summary["speculation"].append(asdict(comparison))
     if as_json:
         print(json.dumps(summary, indent=2))
 
@@ -76,6 +88,17 @@ def _parse_depths(text: str) -> list[int]:
     if not all(re.fullmatch(r"0|[1-9][0-9]{0,17}", part) for part in parts):
         raise KTransformersError(f"--depths takes whole numbers between commas, such as 0,8192, and not {text!r:.60}.")
     return list(dict.fromkeys(map(int, parts)))
+
+
+def _tokenizer(model: str, revision: str | None, plan: "Plan") -> "PreTrainedTokenizerBase | None":
+    """All but speculation can be measured without one."""
+    from ktransformers.loading.tokenizer import read_tokenizer
+    from ktransformers.weights.sources import ModelSource
+
+    try:
+        return read_tokenizer(ModelSource.of(model, revision), plan.checkpoint.stored)
+    except KTransformersError:
+        return None
 
 
 def _measure(
@@ -114,7 +137,7 @@ def _print_heading(summary: dict[str, Any], calibrations: "dict[str, Calibration
         terminal.write(f"GPU:     {device}, {name}\n")
         if device in calibrations:
             terminal.write(f"         {calibrations[device]}\n")
-    terminal.write(f"Speeds:  tokens/s, as the median (and range) of {repetitions}\n\n")
+    terminal.write(f"Speeds:  tokens/s without speculation, as the median (and range) of {repetitions}\n\n")
     prefill, decode = f"Prefill {summary['prompt_tokens']}", f"Decode {summary['new_tokens']}"
     ram = _RAM_COLUMNS.format("From RAM", "RAM GB/s") if summary["gpus"] else ""
     terminal.write(_ROW.format("Depth", prefill, decode, "Bytes/token", "Decode GB/s") + ram + "\n")
@@ -127,6 +150,13 @@ def _print_row(result: dict[str, Any], has_gpus: bool) -> None:
     if has_gpus:
         row += _RAM_COLUMNS.format(*_bytes_read(result["ram_bytes_per_token"], result["ram_bytes_per_second"]))
     terminal.write(row + "\n")
+
+
+def _describe(each: "Comparison") -> str:
+    return (
+        f"Speculation on {each.task}: {each.on:.1f} tokens/s against {each.off:.1f} without "
+        f"({each.on / each.off:.2f}x), {each.accepted_tokens} of {each.draft_tokens} draft tokens accepted\n"
+    )
 
 
 def _bytes_read(per_token: int, per_second: float) -> tuple[str, str]:

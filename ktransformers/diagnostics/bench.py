@@ -23,6 +23,7 @@ from ktransformers.operators.experts import count_experts
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.optimize.plan.step_time import dense_bytes
 from ktransformers.runtime.kv_cache.adapter import is_plain
+from ktransformers.speculation.proposer import Speculation
 
 _PROBE_BYTES = 1 << 30  # well past the CPU's caches
 _PROBE_PASSES = 5
@@ -107,12 +108,13 @@ class Benchmark:
     """A model whose cache is filled to `depth`, once. Every measurement starts from there.
 
     Tokens are random, the generated ones too: a model that repeats itself would use the same experts again and again.
-    The model loses its generation defaults, whose stop tokens and penalties would differ from model to model.
+    The model loses its generation defaults, whose stop tokens and penalties would differ from model to model, and
+    it loses its proposers.
     """
 
     @torch.inference_mode()
     def __init__(self, model: PreTrainedModel, depth: int) -> None:
-        model.generation_config = GenerationConfig()
+        model.generation_config, model.speculation = GenerationConfig(), Speculation()
         self._model = model
         self._depth = depth
         self._generator = torch.Generator().manual_seed(0)

@@ -114,7 +114,8 @@ class Engine:
                 lambda: self._is_closed or self._arrived or scheduler.running or scheduler.waiting,
                 _WATCH_SECONDS if watched_gpus else None,
             )
-            scheduler.waiting += self._arrived
-            self._stats = replace(self._stats, waiting=len(scheduler.waiting))
-            self._arrived.clear()
+            if self._arrived:
+                scheduler.waiting += self._arrived
+                self._stats = replace(self._stats, waiting=len(scheduler.waiting))
+                self._arrived.clear()
             return not self._is_closed

@@ -125,6 +125,8 @@ class PrefixCache:
     def drop_rejected(self, prefix: Prefix) -> None:
         """After a step with a draft, leaves it as steps of one token would have, with the snapshot of a whole block."""
         length = len(prefix.tokens)
+        if not prefix.cache.past_slots and len(prefix.blocks) == blocks_for(length):
+            return
         if (passed := whole_blocks(length - 1)) in prefix.cache.past_slots:
             self._add_snapshot(prefix, passed, self._manager.snapshot_past(prefix.cache, passed))
         self._manager.cut_back(prefix.cache, length)

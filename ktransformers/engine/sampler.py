@@ -63,10 +63,13 @@ class Sampler:
     def sample(self, logits: torch.Tensor, restrict: Callable[[Floats], None] | None = None) -> int:
         """Samples from logits of shape [vocab_size], on any device, and records the token for the penalties."""
         ids, weights = self.candidates(logits, restrict)
-        # Sample a group of tokens first, and then a token in it: a cumulative sum over the whole vocabulary is slow.
-        start = _GROUP * self._sample_index(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)))
-        token = int(ids[start + self._sample_index(weights[start : start + _GROUP])])
-        if token not in self._seen:
+        if self._sampling.temperature == 0:
+            token = int(ids[0])
+        else:
+            # Sample a group of tokens, and then a token in it: a cumulative sum over the whole vocabulary is slow.
+            start = _GROUP * self._sample_index(np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)))
+            token = int(ids[start + self._sample_index(weights[start : start + _GROUP])])
+        if self._sampling.repetition_penalty != 1 and token not in self._seen:
             self._seen = np.append(self._seen, token)
         self._output_counts[token] += 1
         return token
@@ -85,7 +88,7 @@ class Sampler:
 
         peak = scores[best]
         if 0 < sampling.top_k < len(scores):
-            ids = np.flatnonzero(scores >= _nth_largest(scores, sampling.top_k))  # ties stay
+            ids = _top_k(scores, sampling.top_k)
             scores = scores[ids]
         else:
             ids = _all_ids(len(scores))
@@ -149,6 +152,15 @@ def _nucleus_size(weights: Floats, top_p: float) -> int:
         if head.sum(dtype=np.float64) >= wanted:
             break
     return int(np.sort(head)[::-1].cumsum(dtype=np.float64).searchsorted(wanted)) + 1
+
+
+def _top_k(scores: Floats, k: int) -> Ids:
+    """Ties stay. None is below the k-th largest of the groups' maxima, and few others are above that."""
+    if len(scores) < k * _GROUP:
+        return np.flatnonzero(scores >= _nth_largest(scores, k))
+    maxima = np.maximum.reduceat(scores, np.arange(0, len(scores), _GROUP))
+    ids = np.flatnonzero(scores >= _nth_largest(maxima, k))
+    return ids[scores[ids] >= _nth_largest(scores[ids], k)]
 
 
 def _nth_largest(scores: Floats, n: int) -> np.float32:

@@ -52,15 +52,17 @@ class Scheduler:
         chunk_size: int | None = None,
         max_running: int = MAX_RUNNING,
         max_waiting: int = 256,
+        speculation: Speculation | None = None,
     ) -> None:
+        """By default it speculates as the model was loaded to."""
         check_request(model, max_context, max_total_tokens)
         self._restart_length = rope.restart_length(model.config)
         self._runner = ModelRunner.for_engine(model, family_of(model.base_model))
         self._probe = probe(model, self._runner)
         self.vocab_size = self._probe.vocab_size
-        # A stock cache cannot take back a rejected draft.
-        speculation = Speculation() if self._probe.has_module_layers else speculation_of(model)
-        self._speculator = Speculator(speculation, self.vocab_size)
+        if self._probe.has_module_layers:  # a stock cache cannot take back a rejected draft
+            speculation = Speculation()
+        self._speculator = Speculator(speculation or speculation_of(model), self.vocab_size)
         footprint = measure_footprint(model, self._runner, self._probe, self._speculator)
         asked = max_context, max_total_tokens
         sizer = Sizer(model, footprint, chunk_size, max_running, max_waiting)
@@ -183,10 +185,13 @@ class Scheduler:
 
         # The shortest go first, so that a long prompt holds nobody up. But the oldest is sure of half.
         room = -(-self.limits.chunk_tokens // (_BUSY_SHARE if scheduled else 1))
+        least = min(BLOCK_SIZE, room // 2)
         counts = {prefilling[0]: min(most[prefilling[0]], room // 2)}
         for seq in sorted(most, key=most.__getitem__):
             counts[seq] = min(most[seq], room - sum(count for other, count in counts.items() if other is not seq))
-        return scheduled | {seq: self._aligned(seq, count) for seq, count in counts.items() if count}
+        # A few tokens of what is left over are not worth a chunk, for which MLA expands the whole context again.
+        worthwhile = (seq for seq in counts if seq is prefilling[0] or counts[seq] >= min(most[seq], least))
+        return scheduled | {seq: self._aligned(seq, counts[seq]) for seq in worthwhile if counts[seq]}
 
     def _is_prefilled_whole(self, seq: Sequence) -> bool:
         return not seq.prefix.tokens and not self._is_chunked(seq)
@@ -262,7 +267,8 @@ class Scheduler:
 
     def _entry(self, seq: Sequence, count: int) -> BatchEntry:
         prefix, drafted = seq.prefix, len(seq.draft_state.draft)
-        self._cache.slide_windows(prefix, count)
+        if self._kv_cache.has_windows:
+            self._cache.slide_windows(prefix, count)
         outputs = range(count - 1, count + drafted)
         entry = BatchEntry(prefix.cache, seq.num_computed, count + drafted, outputs, expanded=prefix.expanded)
         entry.is_decoding = drafted > 0

@@ -28,6 +28,7 @@ MAX_ROWS = MAX_GRAPH_TOKENS  # of all decoding sequences and their drafts. On a 
 _MAX_PROPOSED = 8  # by an MTP head or a draft model, which takes a pass for each
 _LEAST_GAIN = 1.03  # a smaller one is within the error of the estimates
 _LEAST_CHANCE = 0.1  # of a token that is worth considering
+_NEARLY = 0.8  # a draft's first token may fall so far short of paying, since later rows cost less
 _DEPTH_UNIT = 2048  # each fourfold depth from here on has its own step times, as attention takes a growing share
 _TIMED_CALLS = 5
 _STALE_STEPS = 256
@@ -56,26 +57,26 @@ class DraftState:
         self._matcher: NgramMatcher | None = None
         self._ngram_rates = AcceptanceRates(*_NGRAM_RATES)
 
-    def look_up(self, most: int, uses_ngrams: bool) -> tuple[list[int], list[float]]:
-        """The draft that costs nothing to make, and its `Chances`."""
+    def look_up(self, most: int, uses_ngrams: bool, least_first: float) -> tuple[list[int], list[float]]:
+        """The draft that costs nothing to make, and its `Chances`. Its first token must have at least that chance."""
         forced = list(self.forced[:most])
         chances = [1.0] * len(forced)
-        if not uses_ngrams or not (matcher := self._updated_matcher()).strength:
+        if not uses_ngrams or not (strength := (matcher := self._updated_matcher()).strength):
             return forced, chances
         if forced and matcher.draft(len(forced)) != forced:
             return forced, chances
         chance, kind, rate = 1.0, -1, 0.0
-        for length in range(matcher.strength + len(forced), matcher.strength + most):
+        for length in range(strength + len(forced), strength + most):
             if kind != (kind := _match_class(length)):
                 rate = self._ngram_rates.rate(kind, len(self.tokens))
-            if (chance := chance * rate) < _LEAST_CHANCE:
+            if (chance := chance * rate) < (_LEAST_CHANCE if chances else least_first):
                 break
             chances.append(chance)
         return matcher.draft(len(chances)), chances
 
     def proposer_chances(self, most: int) -> list[float]:
         rates = [self.proposer_rates.rate(kind, len(self.tokens)) for kind in range(3)]
-        return list(accumulate((rates[min(place, 2)] for place in range(min(most, _MAX_PROPOSED))), mul))
+        return list(accumulate((rates[min(place, 2)] for place in range(most)), mul))
 
     def _updated_matcher(self) -> NgramMatcher:
         """Each new token shows whether a draft would have been right, so these rates are learnt without drafting."""
@@ -123,17 +124,23 @@ class Speculator:
         computed all their tokens but the last.
         """
         room, times = max(0, min(most_in_all, MAX_ROWS - len(most))), self._times_for(most)
+        plain_cost = times.cost(len(most))
+        break_even = len(most) * (times.cost(len(most) + 1) / plain_cost - 1)  # the chance at which one more row pays
         drafts, looked_up = {}, {}
         for state, longest in most.items():
-            drafts[state], looked_up[state] = state.look_up(min(longest, room), self._uses_ngrams)
+            drafts[state], looked_up[state] = state.look_up(min(longest, room), self._uses_ngrams, _NEARLY * break_even)
+        if not self._proposer and not any(drafts.values()):  # as in most steps of prose
+            return {}
         speed, lengths = _best_lengths(looked_up, times, 0, room)
         plain, users = lengths, set[DraftState]()
         if self._proposer:
-            proposed = {state: state.proposer_chances(min(longest, room)) for state, longest in most.items()}
-            with_proposer = _best_passes(looked_up, proposed, times, self._pass_cost(times), room)
+            pass_cost = self._pass_cost(times)
+            passes = min(1 if pass_cost is None else _MAX_PROPOSED, room)  # a single pass is enough to time it
+            proposed = {state: state.proposer_chances(min(longest, passes)) for state, longest in most.items()}
+            with_proposer = _best_passes(looked_up, proposed, times, pass_cost or 0, room)
             if with_proposer[0] > speed:
                 speed, lengths, users = with_proposer
-        if speed < _LEAST_GAIN * len(most) / times.cost(len(most)):
+        if speed < _LEAST_GAIN * len(most) / plain_cost:
             lengths = {}
         for state, draft in drafts.items():
             state.uses_proposer, length = state in users, lengths.get(state, 0)
@@ -146,6 +153,7 @@ class Speculator:
             del state.draft[length:]
         if not (asked := {state: length for state, length in lengths.items() if state.uses_proposer and length}):
             return
+        lag = max(state.num_computed - self._cache_of(state).num_cached for state in asked)
         start, passes = time.perf_counter(), 1
         for (state, count), draft in zip(asked.items(), self._ask(asked), strict=True):
             passes = max(passes, min(len(draft) + 1, count))  # it takes a pass to have doubts
@@ -154,7 +162,8 @@ class Speculator:
             else:  # it keeps the draft that was looked up
                 state.proposer_rates.record(0, len(state.tokens), is_hit=False)
                 state.uses_proposer = False
-        self._pass_seconds.append((time.perf_counter() - start) / passes)
+        if lag <= _MAX_PROPOSED:  # or else it has spent the time on catching up
+            self._pass_seconds.append((time.perf_counter() - start) / passes)
         self._steps_without_proposer = 0
 
     def record_step(self, states: Collection[DraftState], seconds: float) -> None:
@@ -228,9 +237,11 @@ class Speculator:
         depth = sum(state.num_computed for state in states) // len(states)
         return self._step_times[((depth // _DEPTH_UNIT).bit_length() + 1) // 2]
 
-    def _pass_cost(self, times: StepTimes) -> float:
-        unit = times.unit_seconds
-        return statistics.median_low(self._pass_seconds) / unit if unit and self._pass_seconds else 0
+    def _pass_cost(self, times: StepTimes) -> float | None:
+        """In steps of one row. One call does not tell, as it may have been the first."""
+        if len(self._pass_seconds) < 2:
+            return None
+        return statistics.median_low(self._pass_seconds) / unit if (unit := times.unit_seconds) else 0
 
 
 def _match_class(length: int) -> int:

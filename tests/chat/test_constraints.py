@@ -289,3 +289,22 @@ def test_a_token_against_the_grammar_fails_the_request_and_not_its_sibling():
 def test_a_schema_needs_a_stop_token():
     with pytest.raises(KTransformersError, match="no stop token"):
         GrammarCompiler(Vocabulary(tiny.tokenizer(), tiny.VOCABULARY), [], [])
+
+
+def test_forced_tokens_are_known_ahead_and_need_no_masks_of_their_own():
+    model = fake_model(next(iter(TEMPLATES)), STYLES[0])
+    compiler = GrammarCompiler(Vocabulary(model.tokenizer, model.vocab_size), (), model.processor.stop_token_ids)
+    text = "a long text that leaves no choice at all"
+    constraint, said = compiler.compile(f'start: /[01]/ "\\n{text}\\n" /[01]/')(), []
+    assert not constraint.forced_tokens
+    constraint.advance(model.encode("0")[-1])
+    assert not (constraint.is_ready or constraint.forced_tokens)
+    constraint.prepare()
+    forced = list(constraint.forced_tokens)
+    while constraint.is_ready:
+        assert list(constraint.forced_tokens) == forced[len(said) :]
+        constraint.restrict(scores := np.zeros(model.vocab_size, np.float32))
+        [token] = np.flatnonzero(np.isfinite(scores)).tolist()
+        constraint.advance(token)
+        said.append(token)
+    assert said == forced and text.encode() in b"".join(map(model.processor.token_bytes, said))

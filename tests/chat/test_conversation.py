@@ -107,7 +107,7 @@ def test_gpt_oss_reasoning_is_marked_and_kept_apart(tmp_path):
     tokenizer.add_tokens(["<|channel|>", "<|message|>", "<|return|>"], special_tokens=True)
     tokenizer.chat_template += "{# <|channel|> #}"
     tokenizer.save_pretrained(tmp_path)
-    model, tokenizer = load(tmp_path)
+    model, tokenizer = load(tmp_path, speculation="off")  # the script says one token in each pass
     chat = greedy_chat(model, tokenizer, 100)
     said = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi!<|return|>"
     script = iter(tokenizer.encode(said))

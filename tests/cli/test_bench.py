@@ -55,6 +55,21 @@ def test_json_has_each_depth_with_the_bytes_of_its_cache(run, moe):
     assert deep["prefill"].keys() == {"median", "min", "max"}
 
 
+@pytest.mark.full
+def test_speculation_is_measured_apart_from_the_table(run, tmp_path, monkeypatch):
+    folder = tiny.saved("qwen3_moe", tmp_path, with_tokenizer=True, max_position_embeddings=2048).folder
+    decode, were_on = Benchmark.decode, []
+    monkeypatch.setattr(
+        Benchmark, "decode", lambda self, n: were_on.append(self._model.speculation.is_on) or decode(self, n)
+    )
+    code, out, _ = run(folder, *SMALL, "--new-tokens", 40, "--json")
+    tasks = json.loads(out)["speculation"]
+    assert (code, were_on, [each["task"] for each in tasks]) == (0, [False] * 2, ["code", "prose"])
+    assert sum(each["draft_tokens"] for each in tasks) >= sum(each["accepted_tokens"] for each in tasks) > 0
+    assert "draft tokens accepted" in run(folder, *SMALL)[1].splitlines()[-1]
+    assert "Speculation on" not in run(folder, *SMALL, "--speculation", "off")[1]
+
+
 def cache_after_prefill(model_type, tokens, **overrides):
     with torch.no_grad():
         return tiny.stock(tiny.config(model_type, **overrides))(tiny.ids(tokens), use_cache=True).past_key_values

@@ -76,6 +76,15 @@ def test_top_p_alone_is_exact_over_a_large_vocabulary(deviation, top_p):
     assert_same_distribution(normal(151_936, deviation), SamplingParams(top_p=top_p), ties_may_swap=True)
 
 
+@pytest.mark.parametrize("kind", ["distinct", "tied", "together", "few allowed"])
+def test_top_k_is_exact_over_a_large_vocabulary(kind):
+    logits = normal(50_001, 3)
+    few = logits.masked_fill(torch.arange(len(logits)) % 5000 != 0, -torch.inf)
+    logits = {"distinct": logits, "tied": logits.round(), "together": logits.sort().values, "few allowed": few}[kind]
+    ids, _ = Sampler(SamplingParams(top_k=40)).candidates(logits)
+    assert ids.tolist() == (logits >= logits.topk(40).values[-1]).nonzero().flatten().tolist()
+
+
 def test_top_p_sorts_only_the_likely_tokens(monkeypatch):
     sizes = []
     monkeypatch.setattr(np, "sort", lambda values, real=np.sort: sizes.append(len(values)) or real(values))

@@ -6,14 +6,15 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ktransformers.engine.prefix_cache import _MOST_SNAPSHOTS, _thin_window
+from ktransformers.engine.prefix_cache import _MOST_SNAPSHOTS, _thin_window, whole_blocks
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.kernels.gpu.attention import BLOCK_SIZE
 from ktransformers.runtime.kv_cache.blocks import NO_BLOCK
-from ktransformers.runtime.kv_cache.spec import SPARE_SLOTS
+from ktransformers.speculation.proposer import Speculation
 from tests.reliability.thresholds import lengths
 from tests.support import tiny
 from tests.support.engine import finish, prompt, start
+from tests.support.proposers import Oracle, tokens_in_rows, untimed
 from tests.support.specimens import assert_answer_within
 
 # A variant, whether its layers are fused, and one that a hook keeps to its modules.
@@ -61,13 +62,15 @@ class Traffic(RuleBasedStateMachine):
         chunk_size=st.sampled_from([64, 17, 63, 65, 200]),
         running=st.sampled_from([4, 2, 1]),
         has_little_room_for_snapshots=st.booleans(),
+        drafts=st.sampled_from(["draft model", "MTP head", "n-grams", None]),
         size=sizes,
     )
-    def open(self, blocks, chunk_size, running, has_little_room_for_snapshots, size):
+    def open(self, blocks, chunk_size, running, has_little_room_for_snapshots, drafts, size):
         self.blocks = blocks
-        self.scheduler = Scheduler(
-            self.model, max_total_tokens=blocks * BLOCK_SIZE, chunk_size=chunk_size, max_running=running
-        )
+        self.oracle = Oracle([], lambda place: place % 7 == 0, needs_hidden_states=drafts == "MTP head")
+        speculation = Speculation(drafts is not None, None if drafts in ("n-grams", None) else self.oracle)
+        limits = {"max_total_tokens": blocks * BLOCK_SIZE, "chunk_size": chunk_size, "max_running": running}
+        self.scheduler = untimed(Scheduler(self.model, speculation=speculation, **limits))
         self.cache = self.scheduler._cache
         if has_little_room_for_snapshots:
             self.cache._snapshot_bytes = 200_000
@@ -81,6 +84,7 @@ class Traffic(RuleBasedStateMachine):
 
     def ask(self, tokens, max_tokens, steps=2):
         tokens = tokens[: self.scheduler.limits.context - 1]
+        self.oracle.texts = [answer.prompt + answer.ids for answer in self.answers]  # it knows what is regenerated
         self.answers.append(start(self.scheduler, tokens, max_tokens, logprobs=tiny.VOCABULARY))
         self.step(steps)
 
@@ -133,27 +137,27 @@ class Traffic(RuleBasedStateMachine):
     @precondition(lambda self: len(self.scheduler.running) > 1)
     @rule()
     def fail_a_pass(self):
-        """After the layers have changed their caches. Only a request that had the pass to itself may end."""
-        runner = self.scheduler._runner
+        """After the layers have changed their caches. Only a request that was alone and had no draft may end."""
+        scheduler = self.scheduler
 
         def failing(batch):
-            del runner.execute
-            runner.execute(batch)
-            if len(batch.entries) == 1:
+            del scheduler._execute
+            scheduler._execute(batch)
+            if len(batch.entries) == 1 and not batch.entries[0].is_decoding:
                 running = self.scheduler.running
                 self.may_fail |= {each.request for each in running if each.prefix.cache is batch.entries[0].cache}
             raise ZeroDivisionError("on purpose")
 
-        runner.execute = failing
+        scheduler._execute = failing
         self.step(1)
-        vars(runner).pop("execute", None)
+        vars(scheduler).pop("_execute", None)
 
     @invariant()
     def every_block_is_accounted_for(self):
         self.is_sound = False
         cache, scheduler = self.cache, self.scheduler
         assert set(cache._active) == {sequence.prefix for sequence in scheduler.running}
-        manager, stats = scheduler._kv_cache, scheduler.stats()
+        manager, stats, capacity = scheduler._kv_cache, scheduler.stats(), scheduler.limits.capacity
         in_use = len(manager.full_pool.ref_counts)
         assert in_use * BLOCK_SIZE <= stats.tokens_in_use + stats.tokens_cached <= self.blocks * BLOCK_SIZE
         for group, pool in manager.pools.items():
@@ -171,7 +175,12 @@ class Traffic(RuleBasedStateMachine):
             assert len(prefix.snapshots) <= _MOST_SNAPSHOTS and max(prefix.snapshots, default=0) <= len(prefix.tokens)
         assert all(len(prefix.blocks) == -(-len(prefix.tokens) // BLOCK_SIZE) for prefix in cache._kept)
         slots = [prefix.cache.state_slot for prefix in cache._all() if prefix.cache.state_slot is not None]
-        assert sorted(slots + manager.state_pool.free) == list(range(scheduler.limits.running + SPARE_SLOTS))
+        assert sorted(slots + manager.state_pool.free) == list(range(capacity.sequences + capacity.spare_slots))
+        for sequence in scheduler.running:  # a draft holds no block between steps
+            assert len(sequence.prefix.blocks) <= -(-len(sequence.tokens) // BLOCK_SIZE)
+        for prefix in cache._all() if scheduler._speculator.cache_specs else ():  # all that others may take over
+            length = len(prefix.tokens) if prefix in cache._kept else whole_blocks(len(prefix.tokens))
+            assert tokens_in_rows(prefix)[:length] == list(prefix.tokens[:length])
 
         unfinished = Counter(sequence.request for sequence in (*scheduler.running, *scheduler.waiting))
         assert unfinished == Counter(answer.request for answer in self.answers if answer.result is None)

@@ -91,7 +91,8 @@ def steered_stock(thinker):
 
 def steered_server(thinker, folder, *flags, **options):
     (folder / "rules.yaml").write_text(RULES.format(folder=folder))
-    return Server(folder, thinker.folder, "--rules", folder / "rules.yaml", *flags, **options)
+    flags = ["--rules", folder / "rules.yaml", "--speculation", "off", *flags]  # a script says one token in each pass
+    return Server(folder, thinker.folder, *flags, **options)
 
 
 @pytest.fixture(scope="package")

@@ -178,6 +178,17 @@ def test_the_metrics_count_what_usage_reports(plain):
     assert 128 <= plain.metric("cache_kept_tokens") <= plain.metric("cache_capacity_tokens")
 
 
+@pytest.mark.full
+def test_the_log_and_the_metrics_count_the_same_drafts(moe, tmp_path):
+    with Server(tmp_path, moe.folder) as server:
+        assert server.complete("abc", max_tokens=60, logit_bias={"70": 100}).usage.completion_tokens == 60
+        wait_for(lambda: "draft tokens" in server.log and not server.metric("running"))
+        names = ("drafts", "accepted_tokens", "draft_tokens")
+        drafts, *tokens = (server.metric(f"spec_decode_num_{name}_total") for name in names)
+        assert 0 < drafts <= tokens[0] and "Speculation: n-grams" in server.log
+        assert "tokens/s, {:.0f} of {:.0f} draft tokens accepted".format(*tokens) in server.log
+
+
 def test_every_metric_is_in_the_manual(plain):
     manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
     names = {family.name for family in text_string_to_metric_families(plain.http.get("/metrics").text)}
