@@ -33,6 +33,7 @@ constexpr Target make_target(FormatList<Formats...>) {
           convert<Isa, Half, float>,
           multiply_dense<Isa>,
           attend<Isa>,
+          merge_states<Isa>,
           convolve<Isa>,
           DeltaKernel<Isa>::run,
           selective_scan<Isa>,

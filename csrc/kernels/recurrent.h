@@ -275,7 +275,7 @@ void selective_scan(const ScanHead& shared_head) {
           for (int row = 0; row < kLanes; ++row) {
             if (row >= rows) break;
             float* place = head.state + (top + row) * head.state_size + i;
-            if (head.tokens == 1) {  // memory sets the pace
+            if (first + token == 0) {  // the state comes from memory
               const uintptr_t ahead = kLanes * head.state_size * sizeof(float);
               __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(place) + ahead));
             }

@@ -82,24 +82,33 @@ struct DenseProduct {
 
 constexpr int kTileKeys = 64;
 
-// Up to kTileKeys consecutive tokens' keys and values, in fp16 or fp32.
+// Consecutive tokens' keys and values, in fp16 or fp32. They lie between two neighbouring multiples of kTileKeys.
 struct KeyTile {
   const void *keys, *values;
   int64_t stride;  // in elements
   bool is_half;
   int64_t first;
   int count;
+  const void* next = nullptr;  // the rows that this thread reads next, which are only prefetched; or null
+  int next_count = 0;
 };
 
-// Queries in order of position, and what they have gathered so far. Both widths are multiples of 16.
+// Queries in order of position.
 struct QueryBlock {
-  int rows, key_width, value_width;
+  int key_width;         // a multiple of 16
   const float* queries;  // [rows][key_width], scaled so that a key's weight is 2^score
   const Range* visible;  // the tokens that each row sees
-  float* peaks;          // [rows]; the next two are relative to 2^peak
-  float* totals;         // [rows][16], whose sum is that of the weights
-  float* sums;           // [rows][value_width], of the weighted values
   float* scratch;        // [key_width][kTileKeys]
+};
+
+constexpr float kNoPeak = -std::numeric_limits<float>::max();  // of a row that has seen no key
+
+// What a block of queries has gathered from some keys.
+struct AttentionState {
+  int rows, value_width;  // a multiple of 16
+  float* sums;            // [rows][value_width], of the weighted values
+  float* totals;          // [rows][16], whose sum is that of the weights
+  float* peaks;           // [rows]; the other two are relative to 2^peak
 };
 
 // Some floats of each of a run of tokens.
@@ -161,7 +170,8 @@ struct Target {
   void (*to_halves)(const float* values, int count, Half* out);  // both in multiples of 16
   void (*from_halves)(const Half* values, int count, float* out);
   void (*multiply_dense)(const DenseProduct& product);
-  void (*attend)(const QueryBlock& block, const KeyTile& tile);
+  void (*attend)(const QueryBlock& block, const KeyTile& tile, const AttentionState& state);
+  void (*merge_states)(const AttentionState& state, const AttentionState& other);  // into the first
   void (*convolve)(const ConvBand& band);
   void (*apply_delta_rule)(const DeltaHead& head);
   void (*selective_scan)(const ScanHead& head);

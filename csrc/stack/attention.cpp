@@ -8,7 +8,9 @@ namespace kt {
 namespace {
 
 constexpr int64_t kAbsorbedTokens = 128;      // at a time, because each has a latent for every head
+constexpr int64_t kAbsorbedBlockRows = 96;    // few, because they are wide
 constexpr int64_t kExpandedBlockRows = 1024;  // many, because each block expands the context again
+constexpr int64_t kExpandedPieceKeys = 8192;  // many, because the sums of such a block are slow to merge
 
 // One projection a head.
 std::vector<Projection> by_head(const Matrix& matrix, Heads input, Heads out) {
@@ -17,6 +19,16 @@ std::vector<Projection> by_head(const Matrix& matrix, Heads input, Heads out) {
     projections.push_back({&matrix, head, input.at(0, head), input.row_stride, out.at(0, head), out.row_stride});
   }
   return projections;
+}
+
+// Whether MLA expands for that token of the sequence, and the next token for which that may change.
+std::pair<bool, int64_t> form_at(const Sequence& sequence, int64_t token) {
+  int64_t next = sequence.end();
+  for (const auto& [first, end] : sequence.expanded) {
+    if (first <= token && token < end) return {true, std::min(end, sequence.end())};
+    if (first > token) next = std::min(next, first);
+  }
+  return {false, next};
 }
 
 }  // namespace
@@ -58,32 +70,27 @@ void GroupedAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, 
 void LatentAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
                           Heads latents, Heads out) const {
   store_rows(cpu, sequences, cache, {latents});
-  while (!sequences.empty()) {
-    const bool absorbs = is_cheaper_absorbed(sequences.front());
-    size_t alike = 1;
-    while (alike < sequences.size() && is_cheaper_absorbed(sequences[alike]) == absorbs) ++alike;
-    if (absorbs) {
-      for_each_chunk(sequences.first(alike), kAbsorbedTokens, [&](int64_t row, std::span<const Sequence> pieces) {
-        absorbed(cpu, pieces, cache, queries.from_row(row), out.from_row(row));
-      });
-    } else {
-      const Flash flash{queries, out, queries.count, scale, 0, nullptr, kExpandedBlockRows};
-      flash.run(cpu, sequences.first(alike), [&](const Sequence& sequence, int64_t head) {
-        return expanding_reader(cpu, cache, sequence, head, latents.width - rank());
-      });
+  const bool can_expand = !always_absorbs && !(keys_are_transposed && plain_width() % kPanelRows != 0);
+  std::vector<Sequence> to_expand, to_absorb;
+  const auto absorb_neighbours = [&] {
+    for_each_chunk(to_absorb, kAbsorbedTokens, [&](int64_t row, std::span<const Sequence> pieces) {
+      absorbed(cpu, pieces, cache, queries.from_row(row), out.from_row(row));
+    });
+    to_absorb.clear();
+  };
+  for (Sequence rest : sequences) {
+    while (rest.rows.size() > 0) {
+      const auto [expands, end] = can_expand ? form_at(rest, rest.cached) : std::pair{false, rest.end()};
+      if (expands) absorb_neighbours();
+      (expands ? to_expand : to_absorb).push_back(rest.take(end - rest.cached));
     }
-    sequences = sequences.subspan(alike);
   }
-}
-
-// Counts a head's multiplications. Absorbing projects only the queries, but makes each score wider.
-bool LatentAttention::is_cheaper_absorbed(const Sequence& sequence) const {
-  constexpr int64_t kDequantizingTokens = 32;  // what dequantizing the weights costs, in tokens expanded
-  if (always_absorbs || (keys_are_transposed && plain_width() % kPanelRows != 0)) return true;
-  const int64_t queries = sequence.rows.size(), tokens = sequence.end(), width = plain_width() + values->rows();
-  const int64_t scores = queries * (tokens - queries / 2);
-  return queries == 1 || queries * rank() * width + scores * 2 * rank() <=
-                             (tokens + kDequantizingTokens) * rank() * width + scores * width;
+  absorb_neighbours();
+  if (to_expand.empty()) return;
+  const Flash flash{queries, out, queries.count, scale, 0, nullptr, kExpandedBlockRows, kExpandedPieceKeys};
+  flash.run(cpu, to_expand, [&](const Sequence& sequence, int64_t head) {
+    return expanding_reader(cpu, cache, sequence, head, latents.width - rank());
+  });
 }
 
 // W_k goes onto the queries and W_v onto the results, so that all heads attend to the latents themselves.
@@ -100,7 +107,7 @@ void LatentAttention::absorbed(const Cpu& cpu, std::span<const Sequence> sequenc
     const int64_t row = i / heads, head = i % heads;
     std::copy_n(queries.at(row, head) + plain_width(), rotated_width, latent_queries.at(row, head) + rank());
   });
-  Flash{latent_queries, results, 1, scale, 0, nullptr, 48}.run(
+  Flash{latent_queries, results, 1, scale, 0, nullptr, kAbsorbedBlockRows}.run(
       cpu, sequences, [&](const Sequence& sequence, int64_t) { return cache_reader(cache, sequence, 0, 0); });
   project(cpu, by_head(*values, results, out), rows);
 }

@@ -35,7 +35,6 @@ struct LatentAttention {
            Heads out) const;
 
  private:
-  bool is_cheaper_absorbed(const Sequence& sequence) const;
   void absorbed(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
                 Heads out) const;
   TileReader expanding_reader(const Cpu& cpu, const KVCache& cache, const Sequence& sequence, int64_t head,

@@ -34,6 +34,14 @@ struct Sequence {
 
   int64_t token(int64_t row) const { return cached + row - rows.begin; }
   int64_t end() const { return token(rows.end); }
+
+  // Splits off its first new tokens.
+  Sequence take(int64_t count) {
+    Sequence first = *this;
+    first.rows.end = rows.begin += count;
+    cached += count;
+    return first;
+  }
 };
 
 // Calls body(first row, pieces) for runs of at most `step` rows. The pieces' rows count from that first one.

@@ -1,4 +1,8 @@
-// Divides attention into tasks: blocks of queries, and when those are few, pieces of the context.
+// Divides attention into tasks: blocks of queries, and when those are few, parts of the context.
+//
+// The order of a query's sums is fixed by position. Keys are cut into pieces, each piece is summed tile by tile from
+// zero, and the pieces are merged along one binary tree over their numbers. A task takes a branch of that tree. So
+// neither the threads nor the other queries change a bit of the result.
 #pragma once
 
 #include <functional>
@@ -9,7 +13,7 @@ namespace kt {
 
 constexpr int64_t padded(int64_t width) { return round_up(width, kPanelRows); }
 
-// Gives the first tile of a range of tokens. It need only last until the next call.
+// Gives the tile of up to kTileKeys tokens. It need only last until the next call.
 using TileReader = std::function<KeyTile(Range tokens)>;
 
 struct Flash {
@@ -19,6 +23,7 @@ struct Flash {
   int64_t window = 0;            // how many tokens a query sees, with itself; 0 for all
   const float* sinks = nullptr;  // for each head, a score that takes a share of the weight and has no value
   int64_t block_rows = 192;      // the queries that meet each tile together
+  int64_t piece_keys = 256;      // a power of two. It is the least that a task takes, and each costs a merge.
 
   // Each task makes a reader of its own.
   void run(const Cpu& cpu, std::span<const Sequence> sequences,

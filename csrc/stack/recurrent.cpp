@@ -19,7 +19,10 @@ void for_each_run(const Sequence& sequence, const States& states, StatePart part
     auto next = sequence.past_slots->lower_bound(token);
     if (next != sequence.past_slots->end() && next->first == token) {
       float* past = states.slot(next++->second) + part.first;
-      for (int64_t i = 0; i < part.count; ++i) std::copy_n(state + i * part.stride, part.width, past + i * part.stride);
+      // One long copy need not read the memory that it overwrites.
+      const int64_t joined = part.width == part.stride ? part.count : 1;
+      for (int64_t i = 0; i < part.count; i += joined)
+        std::copy_n(state + i * part.stride, joined * part.width, past + i * part.stride);
     }
     const bool is_padding = token < sequence.padding;
     const int64_t stop = is_padding ? token + 1 : next != sequence.past_slots->end() ? next->first : sequence.end();

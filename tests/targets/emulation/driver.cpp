@@ -132,12 +132,19 @@ Floats attend(const Target& target) {
   const auto keys = array<Half>(), values = array<Half>();
   const auto visible = array<Range>();
   const int rows = visible.size(), count = keys.size() / width;
-  Floats peaks(rows, -1e30f), totals(rows * kPanelRows), sums(rows * width), scratch(width * kTileKeys);
+  Floats peaks(2 * rows, kNoPeak), totals(2 * rows * kPanelRows), sums(2 * rows * width), scratch(width * kTileKeys);
+  const auto state = [&](int index) {
+    return AttentionState{rows, width, &sums[index * rows * width], &totals[index * rows * kPanelRows],
+                          &peaks[index * rows]};
+  };
   for (int first = 0; first < count; first += kTileKeys) {
     target.attend(
-        {rows, width, width, queries.data(), visible.data(), peaks.data(), totals.data(), sums.data(), scratch.data()},
-        {&keys[first * width], &values[first * width], width, true, first, std::min(kTileKeys, count - first)});
+        {width, queries.data(), visible.data(), scratch.data()},
+        {&keys[first * width], &values[first * width], width, true, first, std::min(kTileKeys, count - first)},
+        state(first > 0));
   }
+  target.merge_states(state(0), state(1));
+  sums.resize(rows * width);
   for (int i = 0; i < rows * width; ++i) {
     const float* total = &totals[i / width * kPanelRows];
     sums[i] /= std::reduce(total, total + kPanelRows);
