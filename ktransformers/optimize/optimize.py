@@ -114,7 +114,7 @@ def _load(
     model: PreTrainedModel, plan: Plan, config: PreTrainedConfig, on_filled: Callable[[str], None]
 ) -> PreTrainedModel:
     generation_config = read_generation_config(model, plan.checkpoint.stored)
-    draft_model = plan.draft and _load_draft_model(plan.draft, model)  # first: if it fails, the model is untouched
+    draft_model = _load_draft_model(plan.draft, model) if plan.draft else None  # first, while the model is untouched
     share_threads_with_torch(plan.checkpoint.cpu)
     decoder = model.base_model  # before an operator may take its place
     cpu = plan.checkpoint.cpu
