@@ -1,19 +1,23 @@
 """A draft model's drafts are its stock model's greedy tokens, and the answer is the same with it as without."""
 
 import copy
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from ktransformers import load
+from ktransformers.cli.main import main
+from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.engine.sampler import SamplingParams
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.runtime.kv_cache.manager import KVCacheManager, StockLayers
 from ktransformers.runtime.kv_cache.spec import Capacity
 from ktransformers.speculation.draft_model import MIN_PROBABILITY, DraftModel
-from ktransformers.speculation.proposer import DraftRequest
+from ktransformers.speculation.proposer import DraftRequest, Speculation
 from ktransformers.speculation.proposer_cache import ProposerCache
 from ktransformers.speculation.speculator import Speculator
 from ktransformers.speculation.step_times import StepTimes
@@ -208,3 +212,41 @@ def test_a_sampled_answer_outgrows_its_context_and_its_vocabulary(tmp_path, chec
     first, second = (ask(each, prompt(50), 60, SamplingParams(temperature=1), seed=1) for each in schedulers)
     assert (first.ids, max(first.ids[:20]) >= tiny.VOCABULARY) == (second.ids, True)
     assert schedulers[0].stats().draft_counts.drafted > 0
+
+
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("gpt_oss", marks=pytest.mark.full)])
+def test_two_turns_under_generate(tmp_path, checked_drafts, model_type):
+    model, draft = saved(tmp_path / "model", model_type), saved(tmp_path / "draft", model_type, noise=0.05)
+    loaded, tokens, cache = with_draft_model(model, draft), prompt(50), None
+    for _ in range(2):
+        settings = {"max_new_tokens": 24, "eos_token_id": None, "return_dict_in_generate": True}
+        output = loaded.generate(torch.tensor([tokens]), **settings, **{CACHE_KEYWORD: cache})
+        assert output.sequences[0, len(tokens) :].tolist() == stock_answer(model.stock, tokens, 24)
+        checked_drafts(draft.stock)
+        tokens, cache = [*output.sequences[0].tolist(), 5, 6], output[CACHE_KEYWORD]
+
+
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+
+
+@pytest.mark.full
+@pytest.mark.download
+def test_smollm2_drafts_for_its_larger_sibling(checked_drafts, capsys):
+    question = "Write a Python function that merges two sorted lists."
+    model, tokenizer = load(LARGE, draft_model=SMALL)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
+    answers = []
+    for speculation in (replace(model.speculation, ngram=False), Speculation()):
+        model.speculation = speculation
+        answers.append(model.generate(**inputs, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :].tolist())
+    assert answers[0] == answers[1]
+    checked_drafts(AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32))
+
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["chat", LARGE, "--draft-model", SMALL, "--prompt", question, "--temperature=0", "--max-new-tokens=40"])
+    out, err = capsys.readouterr()
+    accepted, drafted = map(int, re.search(r"(\d+) of (\d+) draft tokens accepted", err).groups())
+    assert (out.strip(), accepted > max(20, drafted / 2)) == (tokenizer.decode(answers[0]).strip(), True)
+    assert f"Speculation: n-grams and the draft model {SMALL}" in err
