@@ -30,7 +30,7 @@ class AttentionKernel {
   static constexpr int kPrefetchingRows = 12;  // the last of many, which take about as long as memory does
   static constexpr int kLongKey = 256;  // from here on, a dot product's final sum costs less than transposing the keys
   static constexpr int kStripColumns = 64;  // of transposed keys, which stay in L1 beside the tile
-  static constexpr int kStepColumns = 16;   // of one key, which are transposed for a step of the lookahead
+  static constexpr int kStepColumns = 16;   // of one key, which are transposed for a step of the readahead
   static constexpr float kInfinity = __builtin_inff();
 
   // Places in the tile, which count from the multiple of kTileKeys before it.
@@ -68,7 +68,7 @@ class AttentionKernel {
         attend_rows<false>(first, end - first < step ? end - first : step, false, nullptr);
       first = end;
     }
-    Lookahead ahead = lookahead(last - first, is_one_pass);
+    Readahead ahead = readahead(last - first, is_one_pass);
     attend_rows<true>(first, last - first, is_one_pass, &ahead);
   }
 
@@ -86,7 +86,7 @@ class AttentionKernel {
   }
 
   // Spreads the next tile over all that is done for those rows.
-  KT_INLINE Lookahead lookahead(int rows, bool transposes) const {
+  KT_INLINE Readahead readahead(int rows, bool transposes) const {
     if (!tile_.next) return {reinterpret_cast<uintptr_t>(tile_.keys), 0, 1};
     using Products = Dense<Isa, Element, true>;
     const int width = block_.key_width;
@@ -99,7 +99,7 @@ class AttentionKernel {
 
   // `transposes` says that short keys are not in the scratch memory yet.
   template <bool Ahead>
-  void attend_rows(int first, int rows, bool transposes, Lookahead* ahead) const {
+  void attend_rows(int first, int rows, bool transposes, Readahead* ahead) const {
     alignas(64) float scores[kScoreRows][kTileKeys];
     const Places seen{seen_by(first).begin, seen_by(first + rows - 1).end};
     const int width = block_.key_width;
@@ -178,8 +178,8 @@ class AttentionKernel {
 
   // Some columns of the keys, as scratch[column][place].
   template <bool Ahead>
-  void transpose_keys(int first_column, int columns, Lookahead* lookahead) const {
-    Lookahead ahead = Ahead ? *lookahead : Lookahead{};
+  void transpose_keys(int first_column, int columns, Readahead* readahead) const {
+    Readahead ahead = Ahead ? *readahead : Readahead{};
     const Places held = held_, places = held.whole_panels();
     const int64_t stride = tile_.stride;
     for (int first = places.begin; first < places.end; first += kLanes) {
@@ -205,7 +205,7 @@ class AttentionKernel {
         for (int i = 0; i < kLanes; ++i) Isa::store_floats(out + (column + i) * kTileKeys, square[i]);
       }
     }
-    if constexpr (Ahead) *lookahead = ahead;
+    if constexpr (Ahead) *readahead = ahead;
   }
 
   // Copies cannot alias the floats.

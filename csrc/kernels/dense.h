@@ -8,10 +8,10 @@ namespace kt {
 
 // Prefetches a run of memory at an even pace, since bursts would stall the core and leave memory idle between them.
 // It takes the run's quarters in turn, which a core reads faster than one stream.
-class Lookahead {
+class Readahead {
  public:
-  Lookahead() = default;
-  KT_INLINE Lookahead(uintptr_t first, uintptr_t bytes, int steps)
+  Readahead() = default;
+  KT_INLINE Readahead(uintptr_t first, uintptr_t bytes, int steps)
       : next_(first), end_(first + bytes), bytes_(bytes), step_((bytes + steps - 1) / steps) {}
 
   KT_INLINE void advance(int steps) {
@@ -25,12 +25,12 @@ class Lookahead {
   uintptr_t next_, end_, bytes_, step_;
 };
 
-// A result's arithmetic depends only on its own row and column. `Ahead` says whether there is a `lookahead`.
+// A result's arithmetic depends only on its own row and column. `Ahead` says whether there is a `readahead`.
 template <class Isa, class Element, bool Ahead>
 struct Dense {
   using Floats = typename Isa::Floats;
   static constexpr int kLanes = Isa::kLanes, kRows = 6, kDotRows = kLanes / 4;
-  static constexpr int kStepElements = 32, kLineElements = 64 / sizeof(Element);  // read for a step of the lookahead
+  static constexpr int kStepElements = 32, kLineElements = 64 / sizeof(Element);  // read for a step of the readahead
 
   const float* left;
   int64_t left_stride;
@@ -38,9 +38,9 @@ struct Dense {
   int64_t right_stride;
   float* out;
   int64_t out_stride;
-  Lookahead* lookahead = nullptr;
+  Readahead* readahead = nullptr;
 
-  // About how many steps of the lookahead each of the two products takes.
+  // About how many steps of the readahead each of the two products takes.
   KT_INLINE static int steps(int rows, int depth, int columns) {
     return (rows + kRows - 1) / kRows * depth * columns / kStepElements;
   }
@@ -76,7 +76,7 @@ struct Dense {
   template <int Rows, int Vectors>
   [[gnu::noinline]] void multiply_rows(int row, int rows, int column, int depth, bool add) const {
     const Dense self = *this;  // a copy cannot alias `out`
-    Lookahead ahead = Ahead ? *lookahead : Lookahead{};
+    Readahead ahead = Ahead ? *readahead : Readahead{};
     for (; row + Rows <= rows && (Rows <= 4 || rows - row != 8); row += Rows) {  // 4 and 4 are faster than 6 and 2
       float* target = self.out + row * self.out_stride + column;
       Floats sums[Rows][Vectors];
@@ -107,7 +107,7 @@ struct Dense {
         for (int j = 0; j < Vectors; ++j) Isa::store_floats(target + i * self.out_stride + j * kLanes, sums[i][j]);
       }
     }
-    if constexpr (Ahead) *lookahead = ahead;
+    if constexpr (Ahead) *readahead = ahead;
     if constexpr (Rows > 1) {
       if (row < rows) multiply_rows<Rows - 1, Vectors>(row, rows, column, depth, add);
     }
@@ -119,7 +119,7 @@ struct Dense {
     KT_UNROLL
     for (int j = 0; j < Count; ++j) sources[j] = right + (first + (j < left_over ? j : 0)) * right_stride;
     Floats sums[kLanes] = {};
-    Lookahead ahead = Ahead ? *lookahead : Lookahead{};
+    Readahead ahead = Ahead ? *readahead : Readahead{};
     for (int k = 0; k < width; k += kLanes) {
       if (Ahead && k % (2 * kLineElements) == 0) ahead.advance(2 * Count);
       Floats factors[Rows];
@@ -132,7 +132,7 @@ struct Dense {
         for (int i = 0; i < Rows; ++i) sums[i * Count + j] = Isa::multiply_add(factors[i], values, sums[i * Count + j]);
       }
     }
-    if constexpr (Ahead) *lookahead = ahead;
+    if constexpr (Ahead) *readahead = ahead;
     float results[kLanes];
     Isa::store_floats(results, Isa::sum_each(sums));
     for (int i = 0; i < Rows; ++i) {
@@ -151,7 +151,7 @@ void multiply_dense(const DenseProduct& product) {
   const auto& [left, left_stride, right, out, out_stride, rows, depth, columns, is_transposed] = product;
   if (is_transposed && rows <= 8) {                           // memory sets the pace
     const uintptr_t bytes = columns * depth * sizeof(float);  // the caller goes on with as many more columns
-    Lookahead ahead(reinterpret_cast<uintptr_t>(right) + bytes, bytes,
+    Readahead ahead(reinterpret_cast<uintptr_t>(right) + bytes, bytes,
                     Dense<Isa, float, true>::transposed_steps(rows, columns, depth));
     Dense<Isa, float, true>{left, left_stride, right, depth, out, out_stride, &ahead}.multiply_transposed(rows, columns,
                                                                                                           depth);
