@@ -10,15 +10,20 @@ from tests.support.engine import ask, prompt
 
 
 @pytest.mark.full
-def test_the_head_drafts_from_the_gpus_states(tmp_path):
+@pytest.mark.parametrize("through", ["engine", "generate"])
+def test_the_head_drafts_from_the_gpus_states(through, tmp_path):
     published = mtp.Published("glm4_moe", with_own_ends=True)
     published.output = published.stock.lm_head.weight
     model = mtp.load(published.save(tmp_path), device="cuda", gpu_experts=0, max_context=128)
     assert model.lm_head.weight.device != CPU and model.speculation.proposer._head.lm_head is None
     passes = mtp.record_passes(model)
-    answer = ask(Scheduler(model), prompt(12), 4)
-    assert answer.result.error is None
+    if through == "engine":
+        answer = ask(Scheduler(model), prompt(12), 4)
+        assert answer.result.error is None
+        tokens = answer.prompt + answer.ids
+    else:
+        tokens = model.generate(tiny.ids(12).to(model.device), min_new_tokens=4, max_new_tokens=4)[0].tolist()
 
     rows, logits = passes[0]
-    text = (answer.prompt + answer.ids)[: rows.start + len(rows.tokens)]
+    text = tokens[: rows.start + len(rows.tokens)]
     assert tiny.relative_error(logits, published.draft_logits(text, 1)[0]) < 2 * BF16_ERROR
