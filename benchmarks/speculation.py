@@ -103,6 +103,7 @@ def served(path: Path, threads: int, rounds: int) -> Iterator[str]:
         ]:
             logged = len(on.log)
             line = compare(name, *(partial(run, server, messages, tokens) for server in (off, on)), rounds)
+            time.sleep(0.3)  # the log follows the response
             counts = re.findall(r"(\d+) of (\d+) draft tokens", on.log[logged:].replace(",", ""))
             accepted, drafted = (sum(int(each[column]) for each in counts) for column in (0, 1))
             yield f"{line}; {accepted} of {drafted} draft tokens accepted"

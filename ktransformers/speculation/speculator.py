@@ -38,7 +38,7 @@ _STALE_STEPS = 256
 _MATCH_CLASSES = (0, 0, 1, 2, 3, 3, 4, 4, *[5] * 4, *[6] * 4, *[7] * 16, 8)
 _NGRAM_RATES = (0.15, 0.35, 0.5, 0.55, 0.7, 0.83, 0.89, 0.94, 0.975), (16, 12, 8, 8, 8, 12, 16, 32, 64), 256
 # A proposer's are classed as the first of a draft, the second, and the rest. Hopeful priors make sure it is tried.
-_PROPOSER_RATES = (0.8, 0.75, 0.7), (3, 3, 3), 96
+_PROPOSER_RATES = (0.8, 0.8, 0.75), (4, 4, 4), 128
 
 
 class DraftState:
