@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from ktransformers.diagnostics.bench import Benchmark
     from ktransformers.diagnostics.speculation import Comparison
+    from ktransformers.kernels.bandwidth import BandwidthProbe
     from ktransformers.optimize.plan.planner import Plan
     from ktransformers.runtime.gpu_resources import Calibration
 
@@ -40,6 +41,7 @@ def bench(
 
     from ktransformers.diagnostics import bench as measure
     from ktransformers.diagnostics.speculation import compare
+    from ktransformers.kernels.bandwidth import BandwidthProbe, read_bandwidth
     from ktransformers.kernels.devices import CPU, gpu_at
     from ktransformers.optimize.optimize import apply_plan, plan_pretrained
     from ktransformers.runtime.gpu_resources import calibrations
@@ -56,10 +58,11 @@ def bench(
         "weights": str(plan.checkpoint.stored),
         "isa": plan.checkpoint.cpu.isa,
         "threads": plan.checkpoint.cpu.threads,
-        "bandwidth": measure.read_bandwidth(plan.checkpoint.cpu),  # while the memory is still free
+        "bandwidth": read_bandwidth(plan.checkpoint.cpu),  # while the memory is still free
         "gpus": {str(device): gpu_at(device).name for device in plan.bytes_by_device() if device != CPU},
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
+        "repetitions": repetitions,
         "results": [],
         "speculation": [],
     }
@@ -67,12 +70,15 @@ def bench(
     speculation = speculation_of(loaded)  # which a `Benchmark` takes away
     summary["calibrations"] = {device: asdict(each) for device, each in calibrations(loaded).items()}
     if not as_json:
-        _print_heading(summary, calibrations(loaded), repetitions)
+        _print_heading(summary, calibrations(loaded))
     for depth in chosen_depths:
-        result = {"depth": depth} | _measure(measure.Benchmark(loaded, depth), summary, repetitions, weight_bytes)
-        summary["results"].append(result)
+        benchmark, probe = measure.Benchmark(loaded, depth), BandwidthProbe.if_it_fits(plan.checkpoint.cpu)
+        summary["results"].append(result := {"depth": depth} | _measure(benchmark, probe, summary, weight_bytes))
+        del benchmark, probe  # the next cache may need their memory
         if not as_json:
             _print_row(result, bool(summary["gpus"]))
+    if not as_json:
+        _print_bandwidth(summary)
     if speculation.is_on and (tokenizer := _tokenizer(model, options.revision, plan)):
         for comparison in compare(loaded, tokenizer, speculation, new_tokens):
             if not as_json:
@@ -102,8 +108,12 @@ def _tokenizer(model: str, revision: str | None, plan: "Plan") -> "PreTrainedTok
 
 
 def _measure(
-    benchmark: "Benchmark", summary: dict[str, Any], repetitions: int, weight_bytes: "Counter[torch.device]"
+    benchmark: "Benchmark",
+    probe: "BandwidthProbe | None",
+    summary: dict[str, Any],
+    weight_bytes: "Counter[torch.device]",
 ) -> dict[str, Any]:
+    """A shared machine's bandwidth changes from minute to minute, so the probe takes turns with decode."""
     from ktransformers.diagnostics.bench import cache_bytes
     from ktransformers.kernels.devices import CPU
 
@@ -111,8 +121,11 @@ def _measure(
     token_bytes = weight_bytes + cache_bytes(benchmark.cache_after(summary["new_tokens"] // 2))
     if summary["gpus"]:
         benchmark.prefill(summary["prompt_tokens"])  # compiles the prefill kernels
-    prefill = [benchmark.prefill(summary["prompt_tokens"]) for _ in range(repetitions)]
-    decode = [benchmark.decode(summary["new_tokens"]) for _ in range(repetitions)]
+    prefill = [benchmark.prefill(summary["prompt_tokens"]) for _ in range(summary["repetitions"])]
+    decode = []
+    for _ in range(summary["repetitions"]):
+        decode.append(benchmark.decode(summary["new_tokens"]))
+        summary["bandwidth"] = max(summary["bandwidth"], probe.measure() if probe else 0)
     return {
         "prefill": _statistics([speed for speed in prefill if speed is not None]),
         "decode": _statistics(decode),
@@ -127,17 +140,17 @@ def _statistics(speeds: list[float]) -> dict[str, float] | None:
     return {"median": median(speeds), "min": min(speeds), "max": max(speeds)} if speeds else None
 
 
-def _print_heading(summary: dict[str, Any], calibrations: "dict[str, Calibration]", repetitions: int) -> None:
+def _print_heading(summary: dict[str, Any], calibrations: "dict[str, Calibration]") -> None:
     terminal.write(
         f"Model:   {summary['model']}\n"
         f"Weights: {summary['weights']}\n"
-        f"CPU:     {summary['isa']}, {summary['threads']} threads, {summary['bandwidth'] / 1e9:.1f} GB/s from RAM\n"
+        f"CPU:     {summary['isa']}, {summary['threads']} threads\n"
     )
     for device, name in summary["gpus"].items():
         terminal.write(f"GPU:     {device}, {name}\n")
         if device in calibrations:
             terminal.write(f"         {calibrations[device]}\n")
-    terminal.write(f"Speeds:  tokens/s without speculation, as the median (and range) of {repetitions}\n\n")
+    terminal.write(f"Speeds:  tokens/s without speculation, as the median (and range) of {summary['repetitions']}\n\n")
     prefill, decode = f"Prefill {summary['prompt_tokens']}", f"Decode {summary['new_tokens']}"
     ram = _RAM_COLUMNS.format("From RAM", "RAM GB/s") if summary["gpus"] else ""
     terminal.write(_ROW.format("Depth", prefill, decode, "Bytes/token", "Decode GB/s") + ram + "\n")
@@ -156,6 +169,15 @@ def _describe(each: "Comparison") -> str:
     return (
         f"Speculation on {each.task}: {each.on:.1f} tokens/s against {each.off:.1f} without "
         f"({each.on / each.off:.2f}x), {each.accepted_tokens} of {each.draft_tokens} draft tokens accepted\n"
+    )
+
+
+def _print_bandwidth(summary: dict[str, Any]) -> None:
+    share = max(result["ram_bytes_per_second"] for result in summary["results"]) / summary["bandwidth"]
+    cached = ", so part of what it reads stays in the CPU's caches" if share > 1 else ""
+    terminal.write(
+        f"\nThese threads read RAM at up to {summary['bandwidth'] / 1e9:.1f} GB/s. "
+        f"Decode reaches {share:.0%} of that{cached}.\n"
     )
 
 

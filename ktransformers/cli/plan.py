@@ -31,9 +31,9 @@ def plan(
     flags: arguments.LoadFlags,
 ) -> None:
     """Show which rule matches which modules, their devices, their memory and the likely speed. Loads no weights."""
-    from ktransformers.diagnostics.bench import read_bandwidth
     from ktransformers.engine.limits import Sizer, check_limits
     from ktransformers.engine.memory import estimate_footprint
+    from ktransformers.kernels.bandwidth import read_bandwidth
     from ktransformers.optimize.optimize import plan_pretrained
     from ktransformers.optimize.plan.estimate import estimate_decode
     from ktransformers.optimize.plan.report import report, report_estimate

@@ -5,19 +5,15 @@ import time
 from collections import Counter
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
-from ktransformers import machine
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.engine import limits
 from ktransformers.engine.probe import can_resume
 from ktransformers.errors import KTransformersError
 from ktransformers.families.routing import ACTIVE_COUNT_NAMES
-from ktransformers.kernels.cpu import native, share_threads_with_torch
 from ktransformers.kernels.devices import CPU, gpu_at
 from ktransformers.operators.experts import count_experts
 from ktransformers.optimize.plan.planner import Plan
@@ -25,8 +21,6 @@ from ktransformers.optimize.plan.step_time import dense_bytes
 from ktransformers.runtime.kv_cache.adapter import is_plain
 from ktransformers.speculation.proposer import Speculation
 
-_PROBE_BYTES = 1 << 30  # well past the CPU's caches
-_PROBE_PASSES = 5
 _ACTIVE_EXPERTS = ("top_k", *ACTIVE_COUNT_NAMES)  # on a router or a config
 _FILL_CHUNK = 2048  # tokens
 
@@ -57,32 +51,6 @@ def layer_bytes(layer: Any) -> Counter[torch.device]:
     # Keys and values may be one tensor. Those without a batch dimension and another one are counters.
     tensors = {leaf for leaf in tree_leaves([keys, vars(layer)]) if isinstance(leaf, torch.Tensor) and leaf.ndim > 1}
     return sum((Counter({tensor.device: tensor.nbytes}) for tensor in tensors), Counter())
-
-
-def read_bandwidth(cpu: native.Cpu) -> float:
-    """Bytes a second on the threads of `cpu`, in the best of a few passes. Each node reads its own memory."""
-    share_threads_with_torch(cpu)
-    size = min(_PROBE_BYTES, machine.available_memory() // 2)
-    if not cpu.nodes:
-        return _best_speed(cpu, np.ones(size, np.uint8))
-    nodes = (native.Cpu(cpu.isa, node.threads, nodes=[node]) for node in cpu.nodes if node.threads)
-    return sum(_best_speed(local, _local_bytes(local, size)) for local in nodes)
-
-
-def _local_bytes(cpu: native.Cpu, size: int) -> NDArray[np.uint8]:
-    row = np.ones((1, 128), np.uint8)  # packing it gets all the pages
-    matrix = native.Matrix("F32", size // (16 * row.nbytes), 1, row.nbytes // 4)
-    cpu.pack(matrix, 0, 0, row)
-    return np.frombuffer(memoryview(matrix), np.uint8)
-
-
-def _best_speed(cpu: native.Cpu, probe: NDArray[np.uint8]) -> float:
-    seconds = []
-    for _ in range(_PROBE_PASSES):
-        start = time.perf_counter()
-        cpu.read_through(probe)
-        seconds.append(time.perf_counter() - start)
-    return probe.nbytes / min(seconds)
 
 
 def _active_experts(model: PreTrainedModel, key: str) -> int:

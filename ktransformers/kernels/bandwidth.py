@@ -29,6 +29,13 @@ class BandwidthProbe:
         size = min(_PROBE_BYTES, machine.available_memory() // (2 * len(nodes)))
         self._parts = [(local, np.frombuffer(memoryview(_matrices(local, size)), np.uint8)) for local in nodes]
 
+    @classmethod
+    def if_it_fits(cls, cpu: native.Cpu) -> "BandwidthProbe | None":
+        """At its whole size, and with as much memory left. A smaller one might measure the CPU's caches."""
+        with suppress(MemoryError):
+            return cls(cpu) if machine.available_memory() >= 2 * _PROBE_BYTES * len(_node_cpus(cpu)) else None
+        return None
+
     def measure(self) -> float:
         """Bytes a second in a plain loop, with the best number of streams."""
         return sum(

@@ -11,6 +11,7 @@ from ktransformers import load
 from ktransformers.cli.main import main
 from ktransformers.diagnostics import bench
 from ktransformers.diagnostics.bench import Benchmark
+from ktransformers.kernels import bandwidth
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.optimize import plan_pretrained
@@ -29,7 +30,7 @@ def run(capsys, monkeypatch):
             main(["bench", *map(str, arguments)])
         return exit_.value.code, *capsys.readouterr()
 
-    monkeypatch.setattr(bench, "_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(bandwidth, "_PROBE_BYTES", 1 << 20)
     return call
 
 
@@ -53,6 +54,16 @@ def test_json_has_each_depth_with_the_bytes_of_its_cache(run, moe):
     assert deep["bytes_per_second"] == deep["bytes_per_token"] * deep["decode"]["median"]
     assert (summary["gpus"], deep["ram_bytes_per_token"]) == ({}, deep["bytes_per_token"])
     assert deep["prefill"].keys() == {"median", "min", "max"}
+
+
+@pytest.mark.parametrize(("available", "expected"), [(1 << 40, 28e9), (1 << 20, 22e9)])
+def test_the_bandwidth_is_the_best_from_before_loading_and_between_decode_runs(
+    run, moe, monkeypatch, available, expected
+):
+    speeds = iter([21e9, 22e9, 20e9, 28e9, 19e9])
+    monkeypatch.setattr(bandwidth.BandwidthProbe, "measure", lambda self: next(speeds))
+    monkeypatch.setattr(bandwidth, "machine", SimpleNamespace(available_memory=lambda: available))
+    assert f"read RAM at up to {expected / 1e9} GB/s" in run(moe.folder, *SMALL, "--speculation", "off")[1]
 
 
 @pytest.mark.full

@@ -9,10 +9,10 @@ import torch
 from ktransformers import load
 from ktransformers.chat.messages import Message
 from ktransformers.cli.main import main
-from ktransformers.diagnostics import bench
 from ktransformers.engine.defaults import RequestDefaults
 from ktransformers.engine.sampler import Sampler, SamplingParams
 from ktransformers.engine.scheduler import Scheduler
+from ktransformers.kernels import bandwidth
 from tests.gpu.support.rig import lagging
 from tests.support import tiny
 
@@ -41,7 +41,7 @@ def run(saved, capsys, monkeypatch):
         assert exit_.value.code == 0, err
         return out
 
-    monkeypatch.setattr(bench, "_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(bandwidth, "_PROBE_BYTES", 1 << 20)
     return call
 
 

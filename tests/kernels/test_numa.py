@@ -11,9 +11,9 @@ import torch
 
 from ktransformers import KTransformersError, machine, optimize_and_load_gguf
 from ktransformers.cli.main import main
-from ktransformers.diagnostics import bench
 from ktransformers.diagnostics.doctor import SystemReport
 from ktransformers.errors import KTransformersWarning
+from ktransformers.kernels import bandwidth
 from ktransformers.kernels.cpu import select_cpu
 from ktransformers.module_keys import fold
 from ktransformers.optimize.options import Options
@@ -204,6 +204,6 @@ def test_doctor_shows_the_nodes_in_use(describe, capsys, monkeypatch):
 
 def test_bandwidth_is_the_sum_of_the_nodes_on_their_own_memory(describe, monkeypatch):
     describe(["0", "1-2"])
-    monkeypatch.setattr(bench, "_PROBE_BYTES", 1 << 20)
-    monkeypatch.setattr(bench, "_best_speed", lambda cpu, probe: cpu.threads * probe.nbytes)
-    assert bench.read_bandwidth(select_cpu()) == 3 << 20
+    monkeypatch.setattr(bandwidth, "_PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(bandwidth, "_seconds", lambda cpu, streams, _, memory: memory.nbytes / (cpu.threads * streams))
+    assert bandwidth.read_bandwidth(select_cpu()) == pytest.approx(3 * 8)

@@ -122,7 +122,9 @@ def test_latent_attention(isa, always_absorbs, is_transposed, threads):
 @pytest.mark.parametrize("isa", blocks.ISAS)
 def test_reading_through_memory_reads_every_word(isa):
     words = np.random.default_rng(0).integers(1 << 32, size=100_003, dtype=np.uint32)
-    assert native.Cpu(isa, 3).read_through(words.view(np.uint8)) == words.sum(dtype=np.uint32)
+    cpu = native.Cpu(isa, 3)
+    for cpu.streams in (1, 3, 8):
+        assert cpu.read_through(words.view(np.uint8)) == words.sum(dtype=np.uint32)
 
 
 def ones(count):

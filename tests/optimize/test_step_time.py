@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ktransformers.cli.main import main
-from ktransformers.diagnostics import bench
+from ktransformers.kernels import bandwidth
 from ktransformers.optimize.plan.knapsack import LayerCosts, choose_counts
 from ktransformers.optimize.plan.step_time import ASSUMED_HANDOFF_SECONDS, ExpertReads, assumed_ram_bandwidth
 
@@ -73,12 +73,12 @@ class TestThePlanCommandOnTheCpu:
     def test_reads_the_active_weights_at_the_assumed_or_the_measured_speed(self, plan, moe, monkeypatch):
         sizes = {name: tensor.nbytes for name, tensor in moe.stock.state_dict().items() if "embed" not in name}
         active = sum(size * 2 / 8 if ".experts." in name else size for name, size in sizes.items())
-        monkeypatch.setattr(bench, "read_bandwidth", lambda cpu: 2e9)
-        for flags, bandwidth in (([], 15e9), (["--measure-ram"], 2e9)):
+        monkeypatch.setattr(bandwidth, "read_bandwidth", lambda cpu: 2e9)
+        for flags, speed in (([], 15e9), (["--measure-ram"], 2e9)):
             decode = json.loads(plan("--json", *flags))["decode"]
-            assert decode["seconds"] - 1.7e-3 == pytest.approx(active / bandwidth, rel=0.01)
-        assert "Assumed: 15 GB/s from RAM, 1.7 ms of Python\n  `ktransformers bench`" in plan()
-        assert "Measured: 2 GB/s from RAM\n  Assumed: 1.7 ms of Python" in plan("--measure-ram")
+            assert decode["seconds"] - 0.3e-3 == pytest.approx(active / speed, rel=0.01)
+        assert "Assumed: 15 GB/s from RAM, 0.3 ms of Python\n  `ktransformers bench`" in plan()
+        assert "Measured: 2 GB/s from RAM\n  Assumed: 0.3 ms of Python" in plan("--measure-ram")
 
     def test_gives_no_estimate_for_layers_that_run_as_modules(self, plan):
         assert "Decode is not estimated: that needs native layers\n" in plan("--no-fuse")

@@ -52,7 +52,7 @@ def estimate_decode(model: PreTrainedModel, plan: Plan, ram_bandwidth: float | N
     on_gpus = {index: spec for index, spec in plan.tiers.native_specs.items() if spec.device != CPU}
     launches = sum(step_time.assumed_launches(spec, index in with_mlp) for index, spec in on_gpus.items())
     seconds["launches"] = launches * step_time.ASSUMED_LAUNCH_SECONDS
-    seconds["python"] = step_time.ASSUMED_PYTHON_SECONDS
+    seconds["python"] = step_time.ASSUMED_PYTHON_SECONDS if plan.budgets else step_time.ASSUMED_PYTHON_SECONDS_ON_CPU
 
     assumptions = [] if ram_bandwidth else [f"{bandwidths[CPU] / 1e9:.0f} GB/s from RAM"]
     assumptions += [f"{bandwidths[gpu] / 1e9:.0f} GB/s on {gpu}" for gpu in plan.budgets]
@@ -62,5 +62,5 @@ def estimate_decode(model: PreTrainedModel, plan: Plan, ram_bandwidth: float | N
         assumptions.append(f"{step_time.ASSUMED_HANDOFF_SECONDS * 1e6:g} microseconds for a hand-off")
     if handoff_layers and any(budget.setup.deferred_experts for budget in plan.budgets.values()):
         assumptions.append("no gain from deferral")
-    assumptions.append(f"{step_time.ASSUMED_PYTHON_SECONDS * 1e3:g} ms of Python")
+    assumptions.append(f"{seconds['python'] * 1e3:g} ms of Python")
     return DecodeEstimate(dict(sorted(seconds.items(), key=lambda part: -part[1])), handoff_layers, assumptions)

@@ -32,6 +32,7 @@ _MLP_LAUNCHES, _GQA_LAUNCHES, _MLA_LAUNCHES, _RECURRENT_LAUNCHES = 5, 7, 13, 10
 ASSUMED_VRAM_EFFICIENCY = 0.75  # the share of the card's peak bandwidth that our kernels reach
 _ASSUMED_VRAM_PEAK = 500e9  # of a card whose driver reports none
 ASSUMED_PYTHON_SECONDS = 1.7e-3  # of `generate`, for each token
+ASSUMED_PYTHON_SECONDS_ON_CPU = 0.3e-3  # where a token is one native call
 # Each thread reads this much, until a desktop's two channels are full. A server's channels grow with its cores.
 _ASSUMED_THREAD_BANDWIDTH, _ASSUMED_DESKTOP_BANDWIDTH, _ASSUMED_SERVER_CORE_BANDWIDTH = 15e9, 60e9, 4e9
 
