@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ktransformers import load
+from ktransformers import load, optimize_and_load_gguf
 from ktransformers.cli.main import main
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.engine.sampler import SamplingParams
@@ -113,7 +113,7 @@ def test_ids_beyond_either_vocabulary(llama):
 
 
 def test_threads_and_copies_draft_alike(llama):
-    model = load(llama.folder, draft_model=llama.folder)[0]
+    model = optimize_and_load_gguf(copy.deepcopy(llama.stock), draft_model=llama.folder)
     prompts = [prompt(20 + seed, seed) for seed in range(8)]
 
     def draft(tokens, proposer=model.speculation.proposer):
