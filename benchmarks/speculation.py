@@ -121,7 +121,10 @@ class Synthetic:
     def propose(self, requests: list) -> list[list[int]]:
         [request], [draft] = requests, self._proposer.propose(requests)
         right = self.text[request.num_cached + len(request.tokens) :][: len(draft)]
-        return [[token if self._chance.random() < ACCEPTANCE else token ^ 1 for token in right]]
+        return [[token if self._is_right(token, request) else token ^ 1 for token in right]]
+
+    def _is_right(self, token: int, request: object) -> bool:
+        return self._chance.random() < ACCEPTANCE and token < request.vocab_size
 
 
 class Answer:

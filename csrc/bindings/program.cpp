@@ -120,7 +120,8 @@ Array<float> run(const BoundProgram& program, const Cpu& cpu, const Array<float>
 std::pair<Array<float>, Floats> run_tokens(const BoundProgram& program, const Cpu& cpu, const std::vector<int64_t>& ids,
                                            const Floats& hidden, const std::vector<int64_t>& positions,
                                            const std::vector<SequenceArgument>& sequence_arguments,
-                                           const Caches& caches, Rows wanted_rows, bool all_hidden, int64_t chunk) {
+                                           const Caches& caches, Rows wanted_rows, bool all_hidden, int64_t chunk,
+                                           std::optional<int64_t> most_logits) {
   const std::vector sequences = sequences_of(sequence_arguments);
   const int64_t tokens = tokens_in(sequences), width = program.hidden().width;
   const std::vector logit_rows = checked_rows(std::move(wanted_rows), tokens);
@@ -133,7 +134,9 @@ std::pair<Array<float>, Floats> run_tokens(const BoundProgram& program, const Cp
 
   const std::optional<Head> head = program.head;
   Floats logits;
-  if (head) logits = Array<float>({std::ssize(logit_rows), head->matrix->rows()});
+  check(most_logits.value_or(1) > 0, "a head must give at least one logit");
+  const int64_t vocabulary = head ? std::min(head->matrix->rows(), most_logits.value_or(INT64_MAX)) : 0;
+  if (head) logits = Array<float>({std::ssize(logit_rows), vocabulary});
   float* logits_data = logits ? logits->mutable_data() : nullptr;
   without_gil([&] {
     program.run(cpu, batch, chunk);
@@ -141,7 +144,7 @@ std::pair<Array<float>, Floats> run_tokens(const BoundProgram& program, const Cp
     const Scratch<float> wanted(logit_rows.size() * width);
     for (size_t i = 0; i < logit_rows.size(); ++i)
       std::copy_n(batch.out + (all_hidden ? logit_rows[i] : i) * width, width, wanted.data() + i * width);
-    head->run(cpu, wanted.data(), logit_rows.size(), logits_data);
+    head->run(cpu, wanted.data(), logit_rows.size(), vocabulary, logits_data);
   });
   return {out, logits};
 }
@@ -306,7 +309,7 @@ void bind_program(py::module_& module) {
           "inverse_frequencies"_a.noconvert(), "scale"_a)
       .def("set_head", set_head, "matrix"_a, "bias"_a.noconvert(), "divisor"_a, "soft_cap"_a)
       .def("run_tokens", run_tokens, "cpu"_a, "ids"_a, "hidden"_a.noconvert(), "positions"_a, "sequences"_a, "caches"_a,
-           "output_rows"_a, "all_hidden"_a, "chunk"_a)
+           "output_rows"_a, "all_hidden"_a, "chunk"_a, "most_logits"_a = py::none())
       .def("run", run, "cpu"_a, "hidden"_a.noconvert(), "cos"_a.noconvert(), "sin"_a.noconvert(), "sequences"_a,
            "caches"_a.noconvert(), "states"_a.noconvert(), "output_rows"_a, "chunk"_a);
 }

@@ -52,10 +52,14 @@ bool is_split(const Cpu& cpu, std::span<const Projection> projections) {
          });
 }
 
+Range rows_of(const Projection& projection, const Share& share) {
+  const Range rows = projection.matrix->rows_in(share, projection.index);
+  return {rows.begin, std::clamp(projection.most_rows, rows.begin, rows.end)};
+}
+
 void project_share(const Cpu& cpu, const Share& share, std::span<const Projection> projections, int64_t tokens) {
   int64_t all_rows = 0;
-  for (const Projection& projection : projections)
-    all_rows += projection.matrix->rows_in(share, projection.index).size();
+  for (const Projection& projection : projections) all_rows += rows_of(projection, share).size();
   if (tokens == 0 || all_rows == 0) return;
 
   const Partition batches(tokens, ceil_div(tokens, kMaxProductTokens), cpu.target.token_multiple);
@@ -64,7 +68,7 @@ void project_share(const Cpu& cpu, const Share& share, std::span<const Projectio
   std::vector<Band> bands;
   for (const Projection& projection : projections) {
     const Matrix& matrix = *projection.matrix;
-    const Range own_rows = matrix.rows_in(share, projection.index);
+    const Range own_rows = rows_of(projection, share);
     if (own_rows.size() == 0) continue;
     if (encoded.empty() || !reads_the_same(cpu, *encoded.back().source, projection)) {
       encoded.push_back({&projection, Inputs(cpu.kernels(matrix.format()), tokens, matrix.columns())});

@@ -14,6 +14,7 @@ struct Projection {
   float* out;
   int64_t out_stride;
   const float* bias = nullptr;
+  int64_t most_rows = INT64_MAX;  // only so many of the first are multiplied
 };
 
 // All in one parallel phase. Neighbours with the same input encode it once. Each NUMA node encodes the

@@ -39,9 +39,8 @@ void Rope::tables(float position, float* cos, float* sin) const {
   }
 }
 
-void Head::run(const Cpu& cpu, const float* hidden, int64_t rows, float* logits) const {
-  const int64_t vocabulary = matrix->rows();
-  const Projection projection{matrix.get(), 0, hidden, matrix->columns(), logits, vocabulary, bias};
+void Head::run(const Cpu& cpu, const float* hidden, int64_t rows, int64_t vocabulary, float* logits) const {
+  const Projection projection{matrix.get(), 0, hidden, matrix->columns(), logits, vocabulary, bias, vocabulary};
   project(cpu, {&projection, 1}, rows);
 
   std::atomic<bool> is_finite = true;

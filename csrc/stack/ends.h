@@ -20,8 +20,8 @@ struct Head {
   float divisor;
   float soft_cap;  // then, logits = soft_cap * tanh(logits / soft_cap); 0 for none
 
-  // From [rows][hidden size] to [rows][vocabulary]. Throws std::overflow_error if a logit is not finite.
-  void run(const Cpu& cpu, const float* hidden, int64_t rows, float* logits) const;
+  // From [rows][hidden size] to the first logits, [rows][vocabulary]. Throws std::overflow_error if one is not finite.
+  void run(const Cpu& cpu, const float* hidden, int64_t rows, int64_t vocabulary, float* logits) const;
 };
 
 }  // namespace kt

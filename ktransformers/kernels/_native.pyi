@@ -202,6 +202,7 @@ class Program:
         output_rows: list[int] | None,
         all_hidden: bool,
         chunk: int,
+        most_logits: int | None = None,
     ) -> tuple[_Floats, _Floats | None]: ...
     def run(
         self,

@@ -82,15 +82,17 @@ class CpuProgram(Program, Executor):
         positions: list[int] | None = None,
         hidden: NDArray[np.float32] | None = None,
         all_hidden: bool = False,
+        most_logits: int | None = None,
     ) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
         """Runs a program that has its own RoPE tables, and perhaps an embedding and a head. It has no use for torch.
 
-        Returns the hidden states of the output rows or of all rows, and the logits of the output rows.
+        Returns the hidden states of the output rows or of all rows, and the logits of the output rows, or only those of
+        the first `most_logits` tokens.
         """
         sequences, rows = self._sequences(batch.entries), batch.output_rows()
         try:
             return self._native.run_tokens(
-                self._cpu, ids, hidden, positions or [], sequences, caches, rows, all_hidden, CHUNK_TOKENS
+                self._cpu, ids, hidden, positions or [], sequences, caches, rows, all_hidden, CHUNK_TOKENS, most_logits
             )
         except OverflowError:
             raise KTransformersError(NON_FINITE_LOGITS) from None

@@ -100,7 +100,8 @@ class MtpProposer:
             _run(self._caching, only_cached, has_output=False)
         while chains:
             last, chains = chains, {}
-            for (index, rows), hidden, logits in zip(last.items(), *self._predict(list(last.values())), strict=True):
+            predicted = self._predict(list(last.values()), max(requests[index].vocab_size for index in last))
+            for (index, rows), hidden, logits in zip(last.items(), *predicted, strict=True):
                 draft, token = drafts[index], int(logits.argmax())
                 is_sure = requests[index].count > 1 and _probability(logits, token) >= self.min_probability
                 if is_sure or not draft:
@@ -109,9 +110,9 @@ class MtpProposer:
                     chains[index] = rows.followed_by(token, hidden)
         return drafts
 
-    def _predict(self, sequences: Sequence[_Rows]) -> tuple[Floats, Floats]:
+    def _predict(self, sequences: Sequence[_Rows], vocab_size: int) -> tuple[Floats, Floats]:
         """The head's hidden state and logits, of each sequence's last row."""
-        hidden, logits = _run(self._drafting, sequences, has_output=True)
+        hidden, logits = _run(self._drafting, sequences, has_output=True, most_logits=vocab_size)
         logits = self._gpu_output.logits(hidden) if self._gpu_output else logits
         assert logits is not None
         return hidden, logits
@@ -125,11 +126,13 @@ class MtpProposer:
         return self  # it keeps nothing of a sequence, and its weights never change
 
 
-def _run(program: CpuProgram, sequences: Sequence[_Rows], has_output: bool) -> tuple[Floats, Floats | None]:
+def _run(
+    program: CpuProgram, sequences: Sequence[_Rows], has_output: bool, most_logits: int | None = None
+) -> tuple[Floats, Floats | None]:
     batch = ForwardBatch([rows.entry(has_output) for rows in sequences])
     ids = [token for rows in sequences for token in rows.tokens]
     hidden = np.concatenate([rows.hidden for rows in sequences]) if sequences[1:] else sequences[0].hidden
-    return program.run_tokens(batch, ids, program.bind(sequences[0].cache), hidden=hidden)
+    return program.run_tokens(batch, ids, program.bind(sequences[0].cache), hidden=hidden, most_logits=most_logits)
 
 
 def _probability(logits: Floats, best: int) -> float:

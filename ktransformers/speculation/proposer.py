@@ -1,5 +1,6 @@
 """What a proposer is asked and what it answers, and the way in which a loaded model carries one."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -22,6 +23,7 @@ class DraftRequest:
     # norm. It is zero where there is none: before the first token, and for tokens that came from a cache.
     hidden_states: torch.Tensor | None
     count: int  # of the tokens to draft after the last one; 0 if only the rows are wanted
+    vocab_size: int = sys.maxsize  # ids from here on are so rare in this sequence that they need no logits
 
 
 class Proposer(Protocol):

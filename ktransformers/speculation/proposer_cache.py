@@ -1,5 +1,6 @@
 """A proposer's rows of one sequence: where they lie, and what it has yet to compute."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
@@ -9,6 +10,8 @@ from ktransformers.runtime.kv_cache.blocks import BlockPool, BlockTable, block_p
 from ktransformers.runtime.kv_cache.manager import SequenceCache
 from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, CacheSpec, Capacity, blocks_for
 from ktransformers.speculation.proposer import DraftRequest
+
+_RECENT_TOKENS, _RARE_TOKENS = 256, 4
 
 
 def beside_the_model(specs: Mapping[int, CacheSpec]) -> dict[int, CacheSpec]:
@@ -66,4 +69,15 @@ class ProposerCache:
                 known = torch.nn.functional.pad(known, (0, 0, missing, 0))
             hidden, self._hidden = known[: stop - start], [] if count else [known[-1:].clone()]
         self.num_cached = stop
-        return DraftRequest(self._cache, start, list(tokens[start:stop]), hidden, count)
+        return DraftRequest(self._cache, start, list(tokens[start:stop]), hidden, count, draft_vocab_size(tokens))
+
+
+def draft_vocab_size(tokens: Sequence[int]) -> int:
+    """Enough ids for 98% of the last tokens.
+
+    Most of what an MTP head reads is the output matrix. BPE gives common tokens low ids, so a draft can do with its
+    first rows: for English and code in Qwen's vocabulary, about 60,000. Another script raises the size by itself.
+    """
+    if len(tokens) < _RECENT_TOKENS:
+        return sys.maxsize
+    return sorted(tokens[-_RECENT_TOKENS:])[-_RARE_TOKENS - 1] + 1

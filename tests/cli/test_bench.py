@@ -121,7 +121,7 @@ def test_the_native_layers_cache_counts_as_the_stock_one(moe):
 
 def test_the_table_has_a_row_for_each_depth(run, tmp_path):
     code, out, _ = run(tiny.saved("jamba", tmp_path).folder, *SMALL, "--depths", "0,20")
-    heading, shallow, deep = (line.split() for line in out.splitlines()[-3:])
+    heading, shallow, deep = (line.split() for line in out.splitlines()[-5:-2])
     assert (code, heading[:5], shallow[0]) == (0, ["Depth", "Prefill", "8", "Decode", "4"], "0")
     assert deep[:2] == ["20", "-"]  # Mamba layers cannot add a prompt to a cache
 

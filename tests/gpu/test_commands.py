@@ -9,6 +9,7 @@ import torch
 from ktransformers import load
 from ktransformers.chat.messages import Message
 from ktransformers.cli.main import main
+from ktransformers.diagnostics import bench
 from ktransformers.engine.defaults import RequestDefaults
 from ktransformers.engine.sampler import Sampler, SamplingParams
 from ktransformers.engine.scheduler import Scheduler
@@ -106,7 +107,7 @@ def test_bench_tells_the_bytes_in_ram_from_those_on_the_gpu(gpu, run, saved):
     experts = LAYERS * TOP_K * 3 * config.hidden_size * config.moe_intermediate_size * 4 * 6 // 8
     assert deep["ram_bytes_per_token"] == pytest.approx(experts, abs=2 * config.hidden_size * 4)  # and an embedding
 
-    *heading, titles, row = run("bench", *flags).splitlines()
+    *heading, titles, row = run("bench", *flags).partition("\n\nThese threads")[0].splitlines()
     assert f"GPU:     {gpu.device}, {gpu.name}" in heading
     calibration = summary["calibrations"][str(gpu.device)]
     assert calibration["handoff"] in calibration["handoff_microseconds"]

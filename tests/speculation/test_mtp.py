@@ -2,12 +2,14 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
 from ktransformers.engine.scheduler import Scheduler
+from ktransformers.speculation.proposer_cache import draft_vocab_size
 from tests.support import llama_cpp, mtp, tiny
 from tests.support.engine import ask, finish, prompt, start
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, Nvfp4
@@ -138,6 +140,22 @@ def test_a_draft_ends_where_the_head_is_unsure(tmp_path):
         lengths.add(length := max(int((chances >= proposer.min_probability).cumprod(0).sum()), 1))
         assert proposer.propose([request]) == [best[:length].tolist()]
     assert len(lengths) > 2
+
+
+@pytest.mark.full
+def test_a_draft_is_the_best_of_the_ids_that_the_sequence_uses(tmp_path):
+    published = mtp.Published("glm4_moe")
+    model, tokens = mtp.load(published.save(tmp_path)), TOKENS[:20]
+    logits = published.draft_logits(tokens, 1)[0]
+    request = mtp.request(mtp.empty_cache(model), tokens, published.hidden_states(tokens[:-1]), 0, 1)
+    for size in (1, 17, best := int(logits.argmax()), best + 1, 10**6):
+        assert model.speculation.proposer.propose([replace(request, vocab_size=size)]) == [[logits[:size].argmax()]]
+
+
+def test_those_ids_cover_all_but_four_of_the_last_256_tokens():
+    assert draft_vocab_size([9] * 255) > 10**6
+    assert draft_vocab_size([900] * 50 + [9] * 252 + [500] * 4) == 10
+    assert draft_vocab_size([9] * 251 + [500] * 5) == 501
 
 
 @pytest.mark.full(but=["qwen3_5_moe_text"])

@@ -124,8 +124,8 @@ def record_passes(model):
     proposer, passes = model.speculation.proposer, []
     predict, proposer.min_probability = proposer._predict, 0  # a random head is sure of nothing
 
-    def recording(sequences):
-        hidden, logits = predict(sequences)
+    def recording(sequences, vocab_size):
+        hidden, logits = predict(sequences, vocab_size)
         passes.extend((rows, torch.tensor(own)) for rows, own in zip(sequences, logits, strict=True))
         return hidden, logits
 
