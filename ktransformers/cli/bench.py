@@ -80,7 +80,7 @@ def bench(
     if not as_json:
         _print_bandwidth(summary)
     if speculation.is_on and (tokenizer := _tokenizer(model, options.revision, plan)):
-        for comparison in compare(loaded, tokenizer, speculation, new_tokens):
+        for comparison in compare(loaded, tokenizer, speculation, new_tokens, repetitions):
             if not as_json:
                 terminal.write(("" if summary["speculation"] else "\n") + _describe(comparison))
             summary["speculation"].append(asdict(comparison))

@@ -5,6 +5,8 @@ import textwrap
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from statistics import median
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -20,20 +22,28 @@ class Comparison:
     task: str
     off: float  # tokens a second
     on: float
-    draft_tokens: int
+    draft_tokens: int  # of all runs
     accepted_tokens: int
 
 
 def compare(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, speculation: Speculation, new_tokens: int
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    speculation: Speculation,
+    new_tokens: int,
+    repetitions: int,
 ) -> Iterator[Comparison]:
-    """One greedy answer to each task that fits the model's context."""
+    """The greedy answer to each task that fits the model's context. The speeds are medians of interleaved runs."""
     for task, message in _tasks().items():
         prompt = _encode(tokenizer, message)
         context = len(prompt) + new_tokens + 1
-        if context <= (context_length(model) or context):
-            (off, _), (on, result) = (_decode(model, each, prompt, context) for each in (Speculation(), speculation))
-            yield Comparison(task, off, on, result.draft_counts.drafted, result.draft_counts.accepted)
+        if context > (context_length(model) or context):
+            continue
+        make = partial(Scheduler, model, max_context=context, max_running=1)
+        both = make(speculation=Speculation()), make(speculation=speculation)
+        speeds = [[_decode(scheduler, prompt) for scheduler in both] for _ in range(repetitions)]
+        (off, on), counts = map(median, zip(*speeds, strict=True)), both[1].stats().draft_counts
+        yield Comparison(task, off, on, counts.drafted, counts.accepted)
 
 
 def _tasks() -> dict[str, str]:
@@ -53,17 +63,15 @@ def _encode(tokenizer: PreTrainedTokenizerBase, message: str) -> list[int]:
     return tokenizer.encode(str(text), add_special_tokens=False)
 
 
-def _decode(
-    model: PreTrainedModel, speculation: Speculation, prompt: list[int], context: int
-) -> tuple[float, RequestResult]:
+def _decode(scheduler: Scheduler, prompt: list[int]) -> float:
     """Tokens a second, from the first one until the context is full."""
-    scheduler, timer = Scheduler(model, max_context=context, max_running=1, speculation=speculation), _Timer()
+    timer = _Timer()
     scheduler.waiting.append(scheduler.prepare(Request(prompt, timer, SamplingParams(temperature=0))))
     while timer.result is None:
         scheduler.step()
     if timer.result.error:
         raise timer.result.error
-    return (len(timer.times) - 1) / (timer.times[-1] - timer.times[0]), timer.result
+    return (len(timer.times) - 1) / (timer.times[-1] - timer.times[0])
 
 
 class _Timer:

@@ -185,11 +185,11 @@ class Scheduler:
 
         # The shortest go first, so that a long prompt holds nobody up. But the oldest is sure of half.
         room = -(-self.limits.chunk_tokens // (_BUSY_SHARE if scheduled else 1))
-        least = min(BLOCK_SIZE, room // 2)
         counts = {prefilling[0]: min(most[prefilling[0]], room // 2)}
         for seq in sorted(most, key=most.__getitem__):
             counts[seq] = min(most[seq], room - sum(count for other, count in counts.items() if other is not seq))
         # A few tokens of what is left over are not worth a chunk, for which MLA expands the whole context again.
+        least = min(BLOCK_SIZE, room // 2) if self._kv_cache.has_latents else 0
         worthwhile = (seq for seq in counts if seq is prefilling[0] or counts[seq] >= min(most[seq], least))
         return scheduled | {seq: self._aligned(seq, counts[seq]) for seq in worthwhile if counts[seq]}
 

@@ -145,10 +145,12 @@ def test_layers_that_run_as_modules_get_no_drafts(models):
 def test_a_draft_takes_only_the_blocks_that_are_left(kind, model_of):
     """Both drafts reach past the end of a block, and one block is free."""
     plain = [ask(Scheduler(model_of(kind)), prompt(length, length), 12) for length in (58, 60)]
-    scheduler = speculating(model_of(kind), max_total_tokens=192)
+    scheduler = speculating(model_of(kind), max_total_tokens=256)
     answers = [start(scheduler, each.prompt, 12, constraint=Pushy([*each.ids[:2], *[POISON] * 6])) for each in plain]
     scheduler.step()
+    taken = (pool := scheduler._kv_cache.full_pool).take()
     scheduler.step()
+    pool.release([taken])
     stats = scheduler.stats()
     assert (stats.draft_counts.drafted, stats.preemptions, stats.tokens_in_use) == (7 + 3, 0, 128)
     finish(scheduler)

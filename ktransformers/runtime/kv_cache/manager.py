@@ -80,6 +80,7 @@ class KVCacheManager:
         self.full_pool = self.pools[_FULL]
         self.state_pool = StatePool(fixed, capacity.sequences + capacity.spare_slots)
         self.has_windows = any(pool.window for pool in self.pools.values())
+        self.has_latents = any(spec.is_latent for spec in in_ram.values())
         self.needs_snapshots = bool(fixed or stock.changing)
         self._stock, self._specs = stock, specs
 
