@@ -24,6 +24,7 @@ from ktransformers.kernels.gpu.attention.triton_backend import TritonDecoder
 from tests.gpu.support import flashinfer_on_cpu, rig
 from tests.gpu.support.models import assert_matches, loaded, saved_in_bf16
 from tests.gpu.test_attention_kernels import Step, assert_close
+from tests.gpu.test_verification import TWO_EXPERTS, Verifier
 from tests.support import tiny
 
 LATENT, GROUPED = LatentShape(2, 512, 64, 0.07), GroupedShape(6, 2, 64, 0.1)
@@ -204,6 +205,24 @@ def test_a_model_decodes_with_it_and_nothing_is_copied_for_it(backend, machine, 
     monkeypatch.setattr(FlashInferDecoder, "__call__", lambda *args: seen.during(call, *args))
     assert_matches(model, saved.stock, (3, 1, 1, 1))
     assert set(seen.names) == {"grouped" if family == "qwen3_moe" else "latent"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "widths"),
+    [("qwen3_moe", TWO_EXPERTS), ("deepseek_v3", {"kv_lora_rank": 512, "qk_rope_head_dim": 64})],
+    ids=["grouped", "latent"],
+)
+def test_a_graph_verifies_drafts_with_it(backend, machine, tmp_path, family, widths, launched, captures):
+    machine(flashinfer_python=VERSION)
+    saved = saved_in_bf16(tiny.config(family, num_hidden_layers=1, head_dim=64, **widths), tmp_path / "model")
+    verifier = Verifier(loaded(saved, device="cuda", max_context=1024), tiny.ids(12, batch=2), [2, 3])
+    captures.clear()
+    launched.clear()
+    verifier.step((0, 2, 1), (1, 1, 1))
+    verifier.step((1, 5, 1))
+    verifier.assert_matches(saved.stock)
+    assert captures == [2] and "attend_splits_kernel" not in launched
 
 
 @both_shapes

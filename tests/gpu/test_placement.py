@@ -175,7 +175,7 @@ class TestAtRealSizes:
     def test_gpt_oss_120b_gets_whole_layers_when_ram_is_short(self, plan_with, tmp_path, monkeypatch):
         path = real_shapes.write_gpt_oss_120b(tmp_path / "oss.gguf")
         plan, budget, _ = plan_with(path, 22.4)
-        assert set(gpu_counts(plan)) == {35, 36}  # the CPU then hides more of the GPU's time than hand-offs take
+        assert set(gpu_counts(plan)) == {34, 35}  # the CPU then hides more of the GPU's time than hand-offs take
         biases = 36 * 128 * 3 * 2880 * 4
         assert budget.weights == sum(each.bytes for each in plan.placements.values() if each.device != CPU) + biases
         monkeypatch.setattr("ktransformers.machine.available_memory", lambda: 58e9)

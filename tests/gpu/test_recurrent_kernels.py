@@ -23,6 +23,7 @@ SLOTS = 9
 BATCHES = {
     "prefill": ([SequenceSlots(6, 4, {2: 7, 5: 0}), SequenceSlots(1, 1), SequenceSlots(2, 3, {0: 8, 1: 5})], 0),
     "decode": ([SequenceSlots(1, 2, {0: 6}), SequenceSlots(1, 0)], 2),
+    "drafts": ([SequenceSlots(5, 2, {1: 6, 2: 3, 3: 7, 4: 1}), SequenceSlots(2, 0, {1: 8})], 1),
     "long": ([SequenceSlots(3, 0), SequenceSlots(131, 5, {64: 1})], 0),
 }
 
@@ -35,7 +36,8 @@ class Step:
         self.tokens = sum(each.tokens for each in self.sequences) + self.spare
         self.before = torch.randn(SLOTS, *shape).to(dtype)
         self.states = self.before.to(gpu.device)
-        table = StateTable(gpu, 2, len(self.sequences) + self.spare, self.tokens)
+        # A graph has room for as many sequences as tokens.
+        table = StateTable(gpu, 2, self.tokens if self.spare else len(self.sequences), self.tokens)
         table.fill([torch.zeros_like(self.states), self.states], self.sequences)
         self.state = table[1]
 
@@ -94,7 +96,7 @@ def test_causal_conv_in_bf16(gpu):
     step.check(values, stock)
 
 
-@pytest.mark.parametrize("batch", ["prefill", "decode"])
+@pytest.mark.parametrize("batch", ["prefill", "decode", pytest.param("drafts", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("key_heads", "heads", "key_width", "width", "is_kda"),
     [
@@ -122,7 +124,7 @@ def test_delta_rule(gpu, batch, key_heads, heads, key_width, width, is_kda):
     step.check(out, lambda rows, state: function(*(x[None, rows] for x in inputs), initial_state=state, **settings))
 
 
-@pytest.mark.parametrize("batch", ["prefill", "decode"])
+@pytest.mark.parametrize("batch", ["prefill", "decode", pytest.param("drafts", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("groups", "heads", "width", "size", "limit"),
     [
