@@ -1,6 +1,6 @@
 """A token's attention has the same bits in whatever step it is computed. test_program.py checks their values."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -138,17 +138,17 @@ def test_grouped_attention(isa, shape):
 @pytest.mark.parametrize("isa", blocks.ISAS)
 def test_latent_attention(isa, kind, is_transposed):
     attention = latent(isa, kind, is_transposed)
-    rows, expanded = attention.random_rows(), [(0, 256), (705, 1023)]
+    rows, expanded = attention.random_rows(), [(1, 256), (705, 1023)]
     mixed = attention.assert_steps_agree(rows, expanded=expanded)
     assert np.isfinite(mixed).all()
     differs = (mixed != attention.prefill(rows)[0]).any(axis=1)
-    assert np.flatnonzero(differs[1:]).tolist() == [token - 1 for run in expanded for token in range(*run) if token]
+    assert np.flatnonzero(differs).tolist() == [token for run in expanded for token in range(*run)]
 
 
 @pytest.mark.full
 def test_a_deep_context_is_cut_among_any_number_of_threads():
     attention = grouped(blocks.ISAS[0], 2, 1, 64, 64)
-    loads = [replace(Load(), threads=threads) for threads in (1, 2, 3, 5, 8, 33)]
+    loads = [Load(threads) for threads in (1, 2, 3, 5, 8, 33)]
     attention.assert_steps_agree(attention.random_rows(9000), [(4095, 2), (8191, 1), (8192, 1), (8900, 100)], (), loads)
 
 

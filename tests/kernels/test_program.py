@@ -11,6 +11,7 @@ from tests.support import blocks
 BLOCK = 48
 # New tokens, cached tokens and padding.
 SEQUENCES = [(1, 1400, 0), (70, 0, 5), (3, 200, 130), (1, 0, 0), (210, 333, 0)]
+EXPANDED = [(2, 60), (201, 202), (300, 530)]  # the tokens for which MLA expands
 
 
 def steps(width):
@@ -35,7 +36,7 @@ def run_in_two_calls(program, cpu, inputs, heads, width, dtype, chunk):
 
     def run(pieces):
         hidden = torch.cat([rows for rows, *_ in pieces]).numpy()
-        sequences = [(len(rows), cached, padding, [table], 0, {}, []) for rows, cached, padding, table in pieces]
+        sequences = [(len(rows), cached, padding, [table], 0, {}, EXPANDED) for rows, cached, padding, table in pieces]
         no_rope = np.empty((len(hidden), 0), np.float32)
         return torch.from_numpy(program.run(cpu, hidden, no_rope, no_rope, sequences, [(cache, 0, 0)], [], None, chunk))
 

@@ -57,10 +57,10 @@ def test_fork_while_another_thread_is_inside_the_pool(threads):
 def test_a_whole_model_runs_in_a_fork_and_in_two_threads(moe):
     model, ids = optimize_and_load_gguf(moe.empty()), tiny.ids(200)
     logits = tiny.logits(model, ids)
-    assert succeeds_in_a_fork(lambda: torch.allclose(tiny.logits(model, ids), logits, atol=1e-5))
+    assert succeeds_in_a_fork(lambda: torch.equal(tiny.logits(model, ids), logits))
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(lambda _: tiny.logits(model, ids), range(6)):
-            torch.testing.assert_close(result, logits)
+            assert torch.equal(result, logits)
 
 
 @on_both_kinds_of_worker

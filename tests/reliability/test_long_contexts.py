@@ -52,9 +52,10 @@ def test_one_shot_chunked_and_cached_runs_agree(long_model, length):
     ids, model = tiny.ids(length - 1), long_model.load()
     expected = last_logits(long_model.stock, ids, length)
 
-    assert_within(TOLERANCE, last_logits(model, ids, length), expected)
+    assert_within(TOLERANCE, one_shot := last_logits(model, ids, length), expected)
     chunks = [length // 2 + 1, 63, length // 2 - 65 - 8, *[1] * 8]
-    assert_within(TOLERANCE, last_logits(model, ids, chunks), expected)
+    assert_within(TOLERANCE, chunked := last_logits(model, ids, chunks), expected)
+    assert torch.equal(chunked, one_shot) or model.config.model_type == "deepseek_v3"  # MLA's form follows each call
 
     scheduler = Scheduler(model, max_context=length, max_total_tokens=length)
     for end, cached in (LAST - 2, 0), (LAST, length - 4):

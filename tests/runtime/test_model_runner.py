@@ -140,9 +140,12 @@ def test_modes_of_generate(case, options, tmp_path, native_runs):
 @pytest.mark.parametrize("case", ["gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("wanted", [0, 1, 9, 99])
 def test_chunks_inside_a_call_and_outputs_that_nobody_wants(case, wanted, tmp_path, monkeypatch):
+    ids, (model, stock) = tiny.ids(30, batch=3), pair(case, tmp_path)
+    whole = model(ids).logits
     monkeypatch.setattr(cpu_program, "CHUNK_TOKENS", 7)
-    ids = tiny.ids(30, batch=3)
-    assert_close(*(each(ids, logits_to_keep=wanted).logits for each in pair(case, tmp_path)))
+    logits = model(ids, logits_to_keep=wanted).logits
+    assert_close(logits, stock(ids, logits_to_keep=wanted).logits)
+    assert torch.equal(logits, whole[:, -wanted:])
 
 
 @pytest.mark.parametrize("case", ["gpt_oss", "deepseek_v3"])
