@@ -339,7 +339,9 @@ class ModelRunner:
         modules = {i: self._as_modules(i, is_last=i == count - 1) for i in range(count) if i not in survey.specs}
         rotary = decoder._modules.get(self._family.rotary)
         is_quick = not modules and (rotary is None or is_stock(rotary, decoder))
-        with_norm = is_quick and survey.has_stock_ends and self.native is not None and self.native.can_take_norm
+        # As a module, the final norm would take a GPU several launches outside its graph.
+        has_norm_on_gpu = self.native is not None and self.native.can_take_norm and self._device.type != "cpu"
+        with_norm = is_quick and survey.has_stock_ends and has_norm_on_gpu
         twin = self._twin(decoder, modules, survey.spans, self._run_natively, is_quick, with_norm)
         return twin_of(self._model, **{self._model.base_model_prefix: twin})
 

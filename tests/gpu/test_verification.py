@@ -77,7 +77,7 @@ def on_gpu(saved, **options):
     return loaded(saved, **{"device": "cuda", "gpu_experts": 1, "max_context": 1024} | options)
 
 
-@pytest.mark.full(but=["plain"])
+@pytest.mark.full
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_one_graph_serves_its_tokens_however_sequences_share_them(saved, kind, captures, launched):
     verifier = Verifier(on_gpu(saved(kind)), tiny.ids(16, batch=2), [2, 3])
