@@ -267,7 +267,7 @@ def _best_lengths(
     chances: Chances, times: StepTimes, extra_cost: float, room: int
 ) -> tuple[float, dict[DraftState, int]]:
     """The highest expected speed, and its draft lengths. Rows all cost the same, so the likeliest tokens go first."""
-    rows = tokens = len(chances)
+    rows, tokens = len(chances), float(len(chances))
     ranked = sorted(((chance, state) for state, each in chances.items() for chance in each), key=lambda pair: -pair[0])
     best_speed, best_count = tokens / (times.cost(rows) + extra_cost), 0
     for count, (chance, _) in enumerate(ranked[:room], 1):
