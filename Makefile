@@ -81,10 +81,12 @@ gpu-wheels:
 # make bench TEXT=wiki.test.raw MODELS="qwen3moe experts-Q2_K" ARGS="--llama-bench ik 'path/llama-bench -rtr 1'"
 TEXT ?= LICENSE
 MODELS ?= granite-Q4_K_M qwen3moe deepseek2
-bench: .venv/installed-bench models/granite-Q4_K_M.gguf models/deepseek2.gguf $(MODELS:%=models/%.gguf)
+bench: .venv/installed-bench models/granite-Q4_K_M.gguf models/deepseek2.gguf models/qwen35moe-mtp.gguf $(MODELS:%=models/%.gguf)
 	$(BIN)/python benchmarks/accuracy.py models/granite-Q4_K_M.gguf $(TEXT)
 	$(BIN)/python benchmarks/speed.py $(MODELS:%=models/%.gguf) --json models/speed.json $(ARGS)
 	$(BIN)/python benchmarks/chart.py models/speed.json models/speed.svg
+	$(BIN)/python benchmarks/steps.py $(MODELS:%=models/%.gguf)
+	$(BIN)/python benchmarks/speculation.py models/granite-Q4_K_M.gguf --mtp models/qwen35moe-mtp.gguf
 	$(BIN)/python benchmarks/serving.py models/granite-Q4_K_M.gguf
 	$(BIN)/python benchmarks/translated_rules.py models/deepseek2.gguf tests/fixtures/legacy_rules/deepseek_v3*.yaml
 

@@ -50,6 +50,7 @@ class Sizes(NamedTuple):
 
 QWEN3_30B = Sizes(2048, 32, 6144, experts=128, active_experts=8, expert_width=768)
 QWEN35_35B = Sizes(2048, 16, 4096, experts=256, active_experts=8, expert_width=512)
+GPT_OSS_20B = Sizes(2880, 64, 2880, experts=32, active_experts=4, expert_width=2880)
 GEMMA4_26B = Sizes(2816, 16, 2112, experts=128, active_experts=8, expert_width=704)
 NEMOTRON3_NANO = Sizes(2688, 32, 1856, experts=128, active_experts=6, expert_width=1856)
 DEEPSEEK_V2_LITE = Sizes(2048, 16, 11264, 64, active_experts=6, expert_width=1408, shared_experts=2, query_rank=768)
@@ -128,6 +129,35 @@ def deepseek2(layers: int, sizes: Sizes = DEEPSEEK_V2_LITE) -> Contents:
         }
 
     return _model("deepseek2", keys, [attention | feed_forward(index) for index in range(layers)], sizes)
+
+
+def gptoss(layers: int, sizes: Sizes = GPT_OSS_20B) -> Contents:
+    hidden, heads, experts, width = sizes.hidden, sizes.heads, sizes.experts, sizes.expert_width
+    keys = sizes.keys() | {
+        "context_length": 131072,
+        "attention.head_count_kv": 8,
+        "attention.key_length": 64,
+        "attention.value_length": 64,
+        "attention.sliding_window": 128,
+        "rope.freq_base": 1.5e5,
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 32.0,
+        "rope.scaling.original_context_length": 4096,
+    }
+    weights = {
+        "attn_q": Tensor("Q8_0", (heads * 64, hidden)),
+        "attn_k": Tensor("Q8_0", (8 * 64, hidden)),
+        "attn_v": Tensor("Q8_0", (8 * 64, hidden)),
+        "attn_output": Tensor("Q8_0", (hidden, heads * 64)),
+        "ffn_gate_inp": Tensor("F32", (experts, hidden)),
+        **_mlp("_exps", (experts,), width, hidden, "MXFP4", "MXFP4"),
+    }
+    biases = {f"{name}.bias": Tensor("F32", weight.shape[:-1]) for name, weight in weights.items()}
+    layer = weights | biases | _norms(hidden, "attn_norm", "post_attention_norm")
+    model = _model("gpt-oss", keys, [layer | {"attn_sinks": Tensor("F32", (heads,))}] * layers, sizes)
+    model.tensors["token_embd.weight"] = Tensor("Q8_0", (sizes.vocabulary, hidden), deviation=16)
+    model.tensors["output.weight"] = Tensor("Q8_0", (sizes.vocabulary, hidden))
+    return model
 
 
 def qwen35moe(layers: int, sizes: Sizes = QWEN35_35B, has_mtp: bool = False) -> Contents:

@@ -47,7 +47,7 @@ PROSE = [
     "How do glaciers shape a landscape?",
     "Tell the history of the bicycle.",
 ]
-CODE_TOKENS, PROSE_TOKENS, STREAM_TOKENS, MTP_TOKENS = 320, 192, 128, 128
+CODE_TOKENS, PROSE_TOKENS, STREAM_TOKENS, MTP_TOKENS = 320, 192, 128, 448
 ACCEPTANCE = 0.8
 
 Run = Callable[[int], tuple[float, list]]  # from a seed to the tokens a second, and the answers

@@ -5,6 +5,7 @@ python benchmarks/write_gguf.py models/NAME.gguf...
 granite-Q4_K_M  the real granite, through llama.cpp's quantizer; or any other file type
 qwen3moe        12 layers of Qwen3-30B-A3B's geometry, with random weights in the types of Q4_K_M
 deepseek2       8 of DeepSeek-V3's layers at V2-Lite's widths, likewise
+gptoss          6 layers of gpt-oss-20b's geometry, with MXFP4 experts and Q8_0 elsewhere
 qwen35moe       8 layers of Qwen3.5-35B-A3B's geometry, likewise
 qwen35moe-mtp   the same with an MTP head
 gemma4          6 layers of gemma-4-26B-A4B's geometry, of which the last is global, likewise
@@ -58,6 +59,8 @@ def write(path: Path) -> None:
             model = random_models.qwen3moe(layers=12)
         case ["deepseek2"]:
             model = random_models.deepseek2(layers=8)
+        case ["gptoss"]:
+            model = random_models.gptoss(layers=6)
         case ["qwen35moe"]:
             model = random_models.qwen35moe(layers=8)
         case ["qwen35moe", "mtp"]:
