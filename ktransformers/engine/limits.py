@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -113,8 +113,7 @@ class Sizer:
         fitting = max(planned, slots // 8)
         self._running = max(1, min(running, fitting))
         # Each token of a draft takes a slot. They get those of the sequences that do not run, even under a low limit.
-        for_drafts = max(0, min(MAX_RUNNING, fitting) - self._running) if footprint.draft_bytes else 0
-        self._spare_slots = SPARE_SLOTS + for_drafts
+        self._most_draft_slots = max(0, min(MAX_RUNNING, fitting) - self._running) if footprint.draft_bytes else 0
         fitting_chunk = max(free // 4 // cost.per_token - cost.padding, _LEAST_CHUNK) if cost.per_token else math.inf
         self._chunk = int(min(chunk_size or default_chunk_size(model.config, footprint.device), fitting_chunk))
         score_bytes = min(max(_LEAST_SCORE_BYTES, footprint.weights // 16), free // 8)
@@ -133,17 +132,20 @@ class Sizer:
 
         footprint = self._footprint
         device = CPU if footprint.is_native else footprint.device  # of the snapshots
-        free = footprint.free[device]
-        left = free - self._needed(context, total)[device]
+        left = {each: footprint.free[each] - size for each, size in self._needed(context, total).items()}
+        snapshot_bytes = max(0, min(footprint.free[device] // 8, left[device] // 2))
+        # Drafts come last, so that they shrink neither the context nor the snapshots and the margin beside those.
+        left[device] -= 2 * snapshot_bytes
+        draft_slots = min(self._most_draft_slots, max(0, left[footprint.device]) // max(footprint.state_bytes, 1))
         return Limits(
             context=context,
-            capacity=self._capacity(context, total),
+            capacity=replace(self._capacity(context, total), spare_slots=SPARE_SLOTS + draft_slots),
             chunk_tokens=self._chunk,
             chunk_pairs=self._pairs,
             waiting=self._waiting,
             cache_bytes=footprint.cache(self._capacity(context, total)).total(),
-            working_bytes=self._working(context, total),
-            snapshot_bytes=max(0, min(free // 8, left // 2)),
+            working_bytes=self._working(context, total) + draft_slots * footprint.state_bytes,
+            snapshot_bytes=snapshot_bytes,
         )
 
     def checked_limits(self, max_context: int | None, max_total_tokens: int | None) -> Limits:
@@ -192,8 +194,7 @@ class Sizer:
         return all(size <= share * self._footprint.free[device] for device, size in needed.items())
 
     def _capacity(self, context: int, total: int) -> Capacity:
-        step_tokens = context if context > self._footprint.longest_chunked else self._chunk
-        return Capacity(total, self._running, step_tokens, self._spare_slots)
+        return Capacity(total, self._running, context if context > self._footprint.longest_chunked else self._chunk)
 
     def _needed(self, context: int, total: int) -> dict[torch.device, int]:
         needed = self._footprint.cache(self._capacity(context, total))
@@ -207,7 +208,7 @@ class Sizer:
         if context > footprint.longest_chunked:
             one_pass = max(one_pass, cost.of_whole(context))
         # A stock cache is copied to grow, to be resumed and into a snapshot.
-        states = (self._running + self._spare_slots) * footprint.state_bytes
+        states = (self._running + SPARE_SLOTS) * footprint.state_bytes
         return one_pass + total * footprint.stock_bytes + states + footprint.draft_bytes
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import resource
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate
 
 import psutil
@@ -112,6 +113,25 @@ def default_limits(weights, token_bytes, context, free, **asked):
 def test_the_default_context(weights, token_bytes, context, free, expected):
     limits = default_limits(weights, token_bytes, context, free)
     assert (limits.context, limits.total_tokens) == (expected, expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("free", "max_context", "spare_slots"), [(100 * GB, None, 17), (10 * GB, None, 2), (10 * GB, 90_000, 2)]
+)
+def test_the_state_slots_for_drafts_take_only_memory_that_is_left(free, max_context, spare_slots):
+    """As in `chat`, which runs one sequence."""
+    paged, model = [PagedSpec(1, 12288, 12288)], tiny.empty(tiny.config("qwen3_moe", max_position_embeddings=262144))
+    footprint = Footprint(CPU, 18 * GB, {CPU: free}, paged, 0, 75 * MB, None, PassCost(100_000), float("inf"))
+    plain, drafting = (
+        Sizer(model, replace(footprint, draft_bytes=size), running=1).checked_limits(max_context, None)
+        for size in (0, 1)
+    )
+    assert (drafting.context, drafting.total_tokens) == (plain.context, plain.total_tokens)
+    assert (drafting.snapshot_bytes, drafting.capacity.spare_slots) == (
+        pytest.approx(plain.snapshot_bytes),
+        spare_slots,
+    )
 
 
 def test_the_cache_shrinks_with_max_context():
