@@ -111,6 +111,16 @@ class PrefixCache:
                 self._reclaim(table.pool)
             table.allocate(start, start + count)
 
+    def make_room_for_draft(self, prefix: Prefix, count: int) -> int:
+        """For up to so many tokens after its next one. Returns how many: a guess evicts nothing from the cache."""
+        self.slide_windows(prefix, 1)
+        start, tables = len(prefix.tokens) + 1, prefix.cache.block_tables.values()
+        blocks = blocks_for(start) + min(len(table.pool.free) for table in tables)
+        stop = min(start + count, blocks * BLOCK_SIZE)
+        for table in tables:
+            table.allocate(start, stop)
+        return stop - start
+
     def snapshot(self, prefix: Prefix) -> None:
         """Lets later sequences resume from where it is now."""
         if not self._manager.needs_snapshots or not prefix.tokens or len(prefix.tokens) in prefix.snapshots:

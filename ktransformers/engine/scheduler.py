@@ -247,7 +247,7 @@ class Scheduler:
             row, output = row + entry.num_new, output + outputs
 
     def _draft(self, decoding: list[Sequence], scheduled: Scheduled) -> None:
-        """Drafts get the blocks and the state slots that are left, and give them back after the pass."""
+        """Drafts get the blocks and the state slots that are free, and give them back after the pass."""
         most = {
             seq.draft_state: int(max(0, min(seq.longest_draft, self._probe.longest_chunked - len(seq.tokens))))
             for seq in decoding
@@ -259,10 +259,8 @@ class Scheduler:
         if not (lengths := self._speculator.plan(most, slots)):
             return
         for seq in decoding:
-            if (state := seq.draft_state) in lengths:
-                if not self._cache.make_room(seq.prefix, len(seq.tokens) + lengths[state]):
-                    lengths[state] = len(seq.prefix.blocks) * BLOCK_SIZE - len(seq.tokens)
-                self._cache.slide_windows(seq.prefix, 1 + lengths[state])
+            if length := lengths.get(seq.draft_state):
+                lengths[seq.draft_state] = self._cache.make_room_for_draft(seq.prefix, length)
         self._speculator.propose(lengths)
 
     def _entry(self, seq: Sequence, count: int) -> BatchEntry:

@@ -159,6 +159,34 @@ def test_a_draft_takes_only_the_blocks_that_are_left(kind, model_of):
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_draft_takes_no_block_from_the_prefix_cache(kind, model_of):
+    """The cache is full, as on any server after a while. The draft reaches into a block that the answer never needs."""
+
+    def next_turn(scheduler):
+        first = ask(scheduler, prompt(180), 4)
+        ask(scheduler, prompt(58, 1), 20, LIVELY, seed=0, constraint=Pushy([POISON] * 20), stop_token_ids=[stop])
+        return outcome(ask(scheduler, text_of(first) + prompt(3), 1))
+
+    stop = ask(Scheduler(model_of(kind)), prompt(58, 1), 3, LIVELY, seed=0).ids[-1]
+    scheduler = speculating(model_of(kind), max_total_tokens=256)
+    assert next_turn(scheduler) == next_turn(Scheduler(model_of(kind), max_total_tokens=256))
+    assert scheduler.stats().draft_counts.drafted >= 9
+
+
+@pytest.mark.full
+def test_a_draft_takes_no_sliding_block_from_the_prefix_cache(model_of):
+    scheduler = speculating(model_of("windows"))
+    ask(scheduler, prompt(300), 1)
+    answer = start(scheduler, prompt(58, 1), 20, constraint=Pushy([POISON] * 20))
+    scheduler.step()
+    [table] = scheduler._cache._kept[0].cache.sliding_tables
+    blocks, table.pool.free = list(table.blocks), []
+    scheduler.step()
+    assert (table.blocks, len(answer.ids), scheduler.stats().draft_counts.drafted) == (blocks, 2, 64 - 59)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_preempted_sequence_goes_on_drafting(kind, model_of):
     expected = [ask(Scheduler(model_of(kind)), prompt(62, seed), 120, LIVELY, seed=0) for seed in range(2)]
     scheduler = speculating(model_of(kind), Oracle(map(text_of, expected)), max_total_tokens=256)
