@@ -151,7 +151,7 @@ class Scheduler:
             self.running.append(seq)
 
     def _attach(self, seq: Sequence, prefix: Prefix) -> None:
-        seq.prefix = prefix
+        seq.attach(prefix)
         self._speculator.attach(seq.draft_state, prefix.cache, seq.num_computed)
 
     def _is_chunked(self, seq: Sequence) -> bool:
@@ -239,29 +239,31 @@ class Scheduler:
             return self._recover(scheduled, error)
         if len(decoding) == len(scheduled) and self._speculator.is_on:
             self._speculator.record_step([seq.draft_state for seq in decoding], time.perf_counter() - start)
-        row = output = 0
-        for (seq, count), entry in zip(scheduled.items(), entries, strict=True):
-            outputs = len(entry.output_tokens)
-            own_hidden = None if hidden is None else hidden[row : row + entry.num_new]
-            self._commit(seq, count, logits if len(entries) == 1 else logits[output : output + outputs], own_hidden)
-            row, output = row + entry.num_new, output + outputs
+        logits_of = logits.split([len(each.output_tokens) for each in entries]) if entries[1:] else [logits]
+        hidden_of = [None] * len(entries) if hidden is None else hidden.split([each.num_new for each in entries])
+        for (seq, count), own_logits, own_hidden in zip(scheduled.items(), logits_of, hidden_of, strict=True):
+            self._commit(seq, count, own_logits, own_hidden)
 
     def _draft(self, decoding: list[Sequence], scheduled: Scheduled) -> None:
         """Drafts get the blocks and the state slots that are free, and give them back after the pass."""
-        most = {
-            seq.draft_state: int(max(0, min(seq.longest_draft, self._probe.longest_chunked - len(seq.tokens))))
-            for seq in decoding
-        }
-        slots = MAX_ROWS
-        if self._kv_cache.needs_snapshots:
-            passed = (seq.prefix.checkpoints_before(seq.num_computed + count) for seq, count in scheduled.items())
-            slots = self._kv_cache.spare_slots - sum(map(len, passed))
-        if not (lengths := self._speculator.plan(most, slots)):
+        most = {seq.draft_state: self._longest_draft(seq) for seq in decoding}
+        if not (lengths := self._speculator.plan(most, self._most_draft_tokens(scheduled))):
             return
         for seq in decoding:
             if length := lengths.get(seq.draft_state):
                 lengths[seq.draft_state] = self._cache.make_room_for_draft(seq.prefix, length)
         self._speculator.propose(lengths)
+
+    def _longest_draft(self, seq: Sequence) -> int:
+        """Past `longest_chunked`, a token's RoPE depends on how far its pass reaches."""
+        return int(max(0, min(seq.longest_draft, self._probe.longest_chunked - len(seq.tokens))))
+
+    def _most_draft_tokens(self, scheduled: Scheduled) -> int:
+        """With recurrent layers each takes a slot, as do the checkpoints that the pass's prefills go by."""
+        if not self._kv_cache.needs_snapshots:
+            return MAX_ROWS
+        checkpoints = (seq.prefix.checkpoints_before(seq.num_computed + count) for seq, count in scheduled.items())
+        return self._kv_cache.spare_slots - sum(map(len, checkpoints))
 
     def _entry(self, seq: Sequence, count: int) -> BatchEntry:
         prefix, drafted = seq.prefix, len(seq.draft_state.draft)
@@ -334,8 +336,9 @@ class Scheduler:
 
     def _recover(self, scheduled: Scheduled, error: Exception) -> None:
         """To see whose failure it is, each tries again alone and without a draft."""
-        if len(scheduled) == 1 and not (only := next(iter(scheduled))).draft_state.draft:
-            return self.end(only, "error", error)
+        first, *others = scheduled
+        if not others and not first.draft_state.draft:
+            return self.end(first, "error", error)
         for seq, count in scheduled.items():
             seq.alone_until = seq.num_computed + count
             if seq.draft_state.draft:

@@ -29,7 +29,8 @@ class Sequence:
         self.cached_tokens: int | None = None  # known once it is admitted
         self.alone_until = 0  # up to this length it has passes of its own, as it may have caused a failure
         self.draft_state = DraftState(self.tokens)
-        self._pause = self._paused_until = 0  # in tokens, of its drafts
+        self._paused_until = 0  # it has no drafts until so many tokens are computed
+        self._pause = 0  # the last one's length in tokens
         self._sampler = Sampler(request.sampling, request.prompt, request.seed)
         self._longest = min(context, len(self.tokens) + (request.max_tokens or context))
         self.next_token: Future[int] | None = None  # if it has to wait for the constraint
@@ -58,6 +59,11 @@ class Sequence:
         if self.next_token or not self.is_decoding or self.num_computed < max(self.alone_until, self._paused_until):
             return 0
         return self._longest - len(self.tokens) - 1
+
+    def attach(self, prefix: Prefix) -> None:
+        """Its next pass has no draft, since an MTP head needs a hidden state and no cache has those."""
+        self.prefix = prefix
+        self._paused_until = max(self._paused_until, self.num_computed + 1)
 
     def pause_drafts(self) -> None:
         """After one that could not be verified. The pause doubles for as long as that keeps happening."""

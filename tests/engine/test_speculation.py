@@ -196,6 +196,19 @@ def test_a_preempted_sequence_goes_on_drafting(kind, model_of):
     assert all(each.result.draft_counts.accepted == each.result.draft_counts.drafted > 80 for each in answers)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_mtp_head_outlasts_a_sequence_that_resumes_without_a_prefill(kind, model_of):
+    """All of it is still cached, so no pass has given a hidden state yet."""
+    expected = ask(Scheduler(model_of(kind)), prompt(9), 30)
+    scheduler = speculating(model_of(kind), Oracle([text_of(expected)], needs_hidden_states=True))
+    answer = start(scheduler, expected.prompt, 30)
+    scheduler.step()
+    scheduler._preempt(scheduler.running[0])
+    finish(scheduler)
+    assert (answer.tokens, answer.result.draft_counts.accepted > 15) == (expected.tokens, True)
+
+
 def test_a_proposer_gets_the_hidden_state_before_each_token(models):
     model, stock = models("paged")
     expected = ask(Scheduler(model), prompt(100), 40)
