@@ -6,6 +6,7 @@ How much of a prompt is reused shows in `cached_tokens` and in the time that it 
 text from that a token at a time, nothing here may depend on where inside a block two sequences diverge.
 """
 
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -285,18 +286,24 @@ def whole_blocks(tokens: int) -> int:
 
 
 def _expanded(owner: Owner, of_source: list[range], hit: int) -> list[range]:
+    """A new prefix's. A request keeps those of its first admission."""
     if owner.expanded is not None:
         return owner.expanded
     inherited = [range(run.start, min(run.stop, hit)) for run in of_source if run.start < hit]
     return inherited + expanded_tokens(hit, owner.prompt_length)
 
 
+def _alike_until(first: list[range], second: list[range]) -> int:
+    """The first token that is in the runs of just one of the two. That is where an edge has no partner."""
+    edges = Counter(edge for run in (*first, *second) for edge in (run.start, run.stop))
+    return min((edge for edge, count in edges.items() if count % 2), default=sys.maxsize)
+
+
 def _match(source: Prefix, owner: Owner, tokens: "array[int]") -> int:
     """To the token only for one who knows it all: the source's own request, its prompt again, or its next turn."""
     common = common_length(source.tokens, tokens)
     if owner.expanded is not None:  # it was preempted, and takes only what was computed as its own tokens were
-        edges = Counter(edge for run in (*owner.expanded, *source.expanded) for edge in (run.start, run.stop))
-        common = min([common, *(edge for edge, count in edges.items() if count % 2)])
+        common = min(_alike_until(owner.expanded, source.expanded), common)
     is_same_prompt = common == len(tokens) == source.owner.prompt_length
     is_next_turn = source.is_finished and common == len(source.tokens)
     return common if source.owner is owner or is_same_prompt or is_next_turn else whole_blocks(common)
