@@ -4,13 +4,14 @@ import json
 import re
 from collections import Counter
 from dataclasses import asdict
+from functools import partial
 from statistics import median
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ktransformers.cli import arguments, terminal
-from ktransformers.errors import KTransformersError, format_bytes
+from ktransformers.errors import FatalGpuError, KTransformersError, format_bytes, warn
 
 if TYPE_CHECKING:
     import torch
@@ -80,10 +81,15 @@ def bench(
     if not as_json:
         _print_bandwidth(summary)
     if speculation.is_on and (tokenizer := _tokenizer(model, options.revision, plan)):
-        for comparison in compare(loaded, tokenizer, speculation, new_tokens, repetitions):
-            if not as_json:
-                terminal.write(("" if summary["speculation"] else "\n") + _describe(comparison))
-            summary["speculation"].append(asdict(comparison))
+        try:
+            for comparison in compare(loaded, partial(_encode, tokenizer), speculation, new_tokens, repetitions):
+                if not as_json:
+                    terminal.write(("" if summary["speculation"] else "\n") + _describe(comparison))
+                summary["speculation"].append(asdict(comparison))
+        except FatalGpuError:
+            raise
+        except KTransformersError as error:  # the table needs neither a chat template nor the scheduler
+            warn(f"speculation cannot be measured: {error}")
     if as_json:
         print(json.dumps(summary, indent=2))
 
@@ -105,6 +111,16 @@ def _tokenizer(model: str, revision: str | None, plan: "Plan") -> "PreTrainedTok
         return read_tokenizer(ModelSource.of(model, revision), plan.checkpoint.stored)
     except KTransformersError:
         return None
+
+
+def _encode(tokenizer: "PreTrainedTokenizerBase", message: str) -> list[int]:
+    """As `chat` would, or as plain text for a base model."""
+    from ktransformers.chat.messages import Chat, Message
+    from ktransformers.chat.processor import ChatProcessor
+
+    if not tokenizer.chat_template:
+        return tokenizer.encode(message + "\n\n")
+    return ChatProcessor(tokenizer, (), len(tokenizer)).chat_prompt(Chat([Message("user", message)])).ids
 
 
 def _measure(

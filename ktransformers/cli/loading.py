@@ -1,5 +1,6 @@
 """How `chat` and `serve` load their model. Whatever can be checked before the weights are read is checked first."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from transformers import PreTrainedModel
@@ -9,17 +10,33 @@ from ktransformers.chat.processor import ChatProcessor
 from ktransformers.chat.template import start_renderer
 from ktransformers.cli.arguments import GenerationFlags, LoadFlags
 from ktransformers.engine.defaults import RequestDefaults, recommended_sampling
-from ktransformers.engine.limits import check_request
+from ktransformers.engine.limits import check_limits, check_request
 from ktransformers.engine.sampler import SamplingParams
+from ktransformers.errors import KTransformersError
 from ktransformers.loading.generation_defaults import gguf_sampling
 from ktransformers.loading.tokenizer import read_tokenizer
 from ktransformers.optimize.optimize import apply_plan, plan_pretrained
+from ktransformers.optimize.plan.planner import Plan
 from ktransformers.optimize.plan.report import describe_speculation, report_speculation
-from ktransformers.optimize.plan.speculation import Planner
+from ktransformers.optimize.plan.speculation import Planner, without_mtp
+from ktransformers.speculation.proposer import speculation_of
 from ktransformers.text import read_text
 from ktransformers.weights.sources import ModelSource
 
 TEMPLATE_ADVICE = "Use the model's instruct or chat version, or give a template with --chat-template FILE."
+
+
+def with_room_for_requests(
+    model: PreTrainedModel, plan: Plan, max_context: int | None, max_total_tokens: int | None
+) -> Plan:
+    """An MTP head that nobody has asked for gives way, if the cache and the working memory fit only without it."""
+    if plan.mtp is None or plan.mtp.is_required:
+        return plan
+    for candidate in (plan, without_mtp(plan, "the MTP head does not fit beside the cache and the working memory")):
+        with suppress(KTransformersError):
+            check_limits(model, max_context, max_total_tokens, candidate)
+            return candidate
+    return plan
 
 
 class PlannedModel:
@@ -42,7 +59,8 @@ class PlannedModel:
         start_renderer()
         self.source = ModelSource(name, flags.revision)
         weights = self.source if flags.gguf_path == name else flags.gguf_path
-        self._empty_model, self.plan = (planner or plan_pretrained)(self.source, weights, flags.rules, options)
+        self._empty_model, plan = (planner or plan_pretrained)(self.source, weights, flags.rules, options)
+        self.plan = with_room_for_requests(self._empty_model, plan, flags.max_context, max_total_tokens)
         self.tokenizer = read_tokenizer(self.source, self.plan.checkpoint.stored, template)
         if template or (template_kwargs and self.tokenizer.chat_template):
             self.check_chat([Message("user", "Hello")])
@@ -60,6 +78,8 @@ class PlannedModel:
 
     def load(self) -> tuple[PreTrainedModel, RequestDefaults]:
         model, generation = apply_plan(self._empty_model, self.plan, self._empty_model.config), self._generation
+        if self.plan.mtp and speculation_of(model).proposer is None:
+            self.plan = without_mtp(self.plan, "the MTP head has failed to load")
         recommended = recommended_sampling(model.config, str(self.tokenizer.chat_template))
         return model, RequestDefaults(
             model.generation_config,

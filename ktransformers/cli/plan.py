@@ -31,6 +31,7 @@ def plan(
     flags: arguments.LoadFlags,
 ) -> None:
     """Show which rule matches which modules, their devices, their memory and the likely speed. Loads no weights."""
+    from ktransformers.cli.loading import with_room_for_requests
     from ktransformers.engine.limits import Sizer, check_limits
     from ktransformers.engine.memory import estimate_footprint
     from ktransformers.kernels.bandwidth import read_bandwidth
@@ -39,6 +40,7 @@ def plan(
     from ktransformers.optimize.plan.report import report, report_estimate
 
     empty_model, planned = plan_pretrained(model, flags.gguf_path, flags.rules, flags.options())
+    planned = with_room_for_requests(empty_model, planned, flags.max_context, None)
     summary: dict[str, Any] = {"model": type(empty_model).__name__} | report(planned)
     limits = Sizer(empty_model, estimate_footprint(empty_model, planned)).limits(flags.max_context, None)
     summary["context"] = limits.context

@@ -5,6 +5,7 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -37,7 +38,8 @@ def profile(
     from ktransformers.weights.sources import ModelSource
 
     source = ModelSource(model, flags.revision)
-    empty_model, plan = plan_pretrained(source, flags.gguf_path, flags.rules, flags.options())
+    options = replace(flags.options(), speculation="off", draft_model=None)  # nothing is decoded
+    empty_model, plan = plan_pretrained(source, flags.gguf_path, flags.rules, options)
     experts = expert_usage.routed_experts(empty_model)
     tokenizer = read_tokenizer(source, plan.checkpoint.stored)
     size = chunk_size or limits.default_chunk_size(empty_model.config, plan.device)

@@ -56,7 +56,7 @@ def convert(
     output_folder = _output_folder(output, source)
     if source.has_gguf:
         _open(source)  # refuses it before a config is made of its metadata
-    model, plan = plan_pretrained(source, None, None, Options())  # proves that the tensors fit the config
+    model, plan = plan_pretrained(source, None, None, Options(speculation="off"))  # the tensors must fit the config
     config_file, stored, tensors = _open(source)
 
     selector = WeightSelector(model, published_model(model, stored))

@@ -3,12 +3,12 @@
 import inspect
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from ktransformers.engine.limits import context_length
 from ktransformers.engine.requests import Request, RequestResult, Token
@@ -28,14 +28,14 @@ class Comparison:
 
 def compare(
     model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
+    encode: Callable[[str], list[int]],
     speculation: Speculation,
     new_tokens: int,
     repetitions: int,
 ) -> Iterator[Comparison]:
     """The greedy answer to each task that fits the model's context. The speeds are medians of interleaved runs."""
     for task, message in _tasks().items():
-        prompt = _encode(tokenizer, message)
+        prompt = encode(message)
         context = len(prompt) + new_tokens + 1
         if context > (context_length(model) or context):
             continue
@@ -52,15 +52,6 @@ def _tasks() -> dict[str, str]:
         "code": f"Rename `prefix` to `margin` in this function. Reply with the whole code.\n\n```python\n{code}```",
         "prose": "Write an essay on why cities need trees.",
     }
-
-
-def _encode(tokenizer: PreTrainedTokenizerBase, message: str) -> list[int]:
-    if not tokenizer.chat_template:
-        return tokenizer.encode(message + "\n\n")
-    text = tokenizer.apply_chat_template(
-        [{"role": "user", "content": message}], add_generation_prompt=True, tokenize=False
-    )
-    return tokenizer.encode(str(text), add_special_tokens=False)
 
 
 def _decode(scheduler: Scheduler, prompt: list[int]) -> float:

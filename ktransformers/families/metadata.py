@@ -148,7 +148,7 @@ class Metadata:
         layers = min([count, *self.mtp_blocks])
         if layers and self.blocks and self.blocks.keys() <= self.mtp_blocks:
             raise KTransformersError(
-                f"{self.file} holds only an MTP head. Name the model's own file, and keep this one beside it."
+                f"{self.file} holds only an MTP head. Keep it beside the model's own file, and name only that one."
             )
         if (empty := next((block for block in range(layers or 1) if block not in self.blocks), None)) is not None:
             raise KTransformersError(f"{self.file} has no tensor of blk.{empty}, though its block_count is {count}.")

@@ -46,7 +46,8 @@ def inject_and_load(
         if placement.operator
     }
     sources = {id(each.gpu_experts.source): each.gpu_experts.source for each in plan.placements.values()}.values()
-    files = [file for source in (plan.checkpoint, *sources) if source for file in source.files]
+    head = plan.mtp.checkpoint if plan.mtp and plan.mtp.is_required else None
+    files = [file for source in (plan.checkpoint, head, *sources) if source for file in source.files]
     for file in files:
         file.stamp()  # downloads it, or finds that it has changed, while the model is still as it was
     top_k = active_experts(model.config) or _USUAL_TOP_K

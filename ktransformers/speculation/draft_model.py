@@ -58,9 +58,8 @@ class DraftModel:
     def _next_entry(self, request: DraftRequest, draft: list[int]) -> tuple[BatchEntry, list[int]]:
         """With its tokens."""
         if draft:
-            return BatchEntry(request.cache, request.num_cached + len(request.tokens) + len(draft) - 1, 1, [0]), draft[
-                -1:
-            ]
+            position = request.num_cached + len(request.tokens) + len(draft) - 1
+            return BatchEntry(request.cache, position, 1, [0]), draft[-1:]
         tokens = request.tokens[: int(min(self._room(request), len(request.tokens)))]
         outputs = [len(tokens) - 1] if self._most_tokens(request) > 0 else []
         return BatchEntry(request.cache, request.num_cached, len(tokens), outputs), tokens

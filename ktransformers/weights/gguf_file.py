@@ -167,6 +167,12 @@ def mtp_head_for(model: str, names: list[str]) -> str | None:
     return min(meant, key=lambda name: (abs(_bits(name) - _bits(model)), _bits(name)), default=None)
 
 
+def mtp_name_for(model: str) -> str:
+    """Of an MTP file that is meant for that model's file."""
+    name = model.rpartition("/")[2]
+    return f"mtp-{_stem(name) or name}.gguf"
+
+
 def is_quantization(name: str) -> bool:
     return bool(_QUANTIZATION.fullmatch(name))
 
@@ -200,8 +206,11 @@ def tags(models: list[str]) -> list[str]:
 
 def model_name(name: str) -> str:
     """What all quantizations of a model, and all their shards, have in common."""
-    stem = shard["stem"] if (shard := _SHARD_NAME.fullmatch(name)) else name.rpartition(".")[0]
-    return re.sub(r"\bi1\b|[\W_]", "", _QUANTIZATION.sub("", stem).lower())  # i1 stands for an importance matrix
+    return re.sub(r"\bi1\b|[\W_]", "", _QUANTIZATION.sub("", _stem(name)).lower())  # i1 is for an importance matrix
+
+
+def _stem(name: str) -> str:
+    return shard["stem"] if (shard := _SHARD_NAME.fullmatch(name)) else name.rpartition(".")[0]
 
 
 def read_header(file: ModelFile) -> GGUFModel:

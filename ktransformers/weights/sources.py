@@ -15,6 +15,7 @@ from ktransformers.weights.gguf_file import (
     gguf_models,
     is_quantization,
     mtp_head_for,
+    mtp_name_for,
     read_gguf,
     tags,
     with_tag,
@@ -154,8 +155,8 @@ def open_weights(source: Source | InMemoryModel, experts: bool = True) -> Stored
 def mtp_gguf_beside(model: GGUFModel) -> ModelFile | None:
     """Where each quantization has a subfolder, the head lies beside those."""
     repository = model.files[0].repository
-    if isinstance(repository, Folder) and is_quantization(repository.path.name):
-        repository = Folder(repository.path.parent, repository.stamps)
+    if isinstance(repository, Folder) and is_quantization((path := Path(os.path.abspath(repository.path))).name):
+        repository = Folder(path.parent, repository.stamps)
     name = mtp_head_for(model.files[0].name, repository.nested_names)
     return repository.file(name) if name else None
 
@@ -164,6 +165,11 @@ def mtp_safetensors_beside(model: SafetensorsModel) -> ModelFile | None:
     """A head in a file of its own, which the checkpoint's index need not list."""
     repository = model.files[0].repository
     return next((repository.file(name) for name in repository.names if _MTP_SAFETENSORS.fullmatch(name)), None)
+
+
+def mtp_file_name(model: GGUFModel | SafetensorsModel) -> str:
+    """A name under which a head beside the model is found, whatever else is there."""
+    return mtp_name_for(model.files[0].name) if isinstance(model, GGUFModel) else "mtp.safetensors"
 
 
 def _hub_id_of(source: Source) -> str | None:

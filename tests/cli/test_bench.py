@@ -81,6 +81,17 @@ def test_speculation_is_measured_apart_from_the_table(run, tmp_path, monkeypatch
     assert "Speculation on" not in run(folder, *SMALL, "--speculation", "off")[1]
 
 
+@pytest.mark.full
+@pytest.mark.filterwarnings("always")
+@pytest.mark.parametrize("template", ["{{ raise_exception('a system message is needed') }}", "{% if %}"])
+def test_a_failing_chat_template_loses_no_result(run, tmp_path, template):
+    folder = tiny.saved("qwen3_moe", tmp_path, with_tokenizer=True).folder
+    (folder / "chat_template.jinja").write_text(template)
+    code, out, err = run(folder, *SMALL, "--json")
+    assert (code, "speculation cannot be measured" in err) == (0, True), err
+    assert [len(json.loads(out)[key]) for key in ("results", "speculation")] == [1, 0]
+
+
 def cache_after_prefill(model_type, tokens, **overrides):
     with torch.no_grad():
         return tiny.stock(tiny.config(model_type, **overrides))(tiny.ids(tokens), use_cache=True).past_key_values

@@ -1,12 +1,15 @@
 """Where an MTP head is found, what it costs, and that no head keeps a model from loading unless it was asked for."""
 
 import copy
+import re
+import shutil
 from itertools import cycle
 
 import pytest
 import torch
 
 from ktransformers import KTransformersError, optimize_and_load_gguf
+from ktransformers.cli.main import main
 from ktransformers.errors import KTransformersWarning, OptionError
 from ktransformers.kernels import devices
 from ktransformers.kernels.devices import CPU
@@ -21,10 +24,19 @@ from tests.support.gguf_writer import Contents
 
 TOKENS = prompt(20)
 CASE = "glm4_moe"
+ONE_TOKEN = ("--prompt", "Hi", "--max-new-tokens", 1)
 
 
 def plan(source, **options):
     return plan_pretrained(source, None, None, Options(threads=1, **options))[1]
+
+
+def run(capsys, *arguments):
+    with pytest.raises(SystemExit) as exit_:
+        main([*map(str, arguments)])
+    printed = capsys.readouterr()
+    assert exit_.value.code == 0, printed.err
+    return printed
 
 
 def assert_drafts_as_reference(model):
@@ -128,6 +140,49 @@ def test_on_the_hub_the_head_is_downloaded_only_to_be_used(apart, tmp_path, monk
         assert_drafts_as_reference(mtp.load(hub.REPOSITORY))
 
 
+@pytest.fixture
+def on_hub(tmp_path, monkeypatch):
+    """A checkpoint whose head has a file of its own."""
+    folder = mtp.Published(CASE).save(tmp_path / "published", "mtp.safetensors")
+    with hub.serving(
+        {each.name: each.read_bytes() for each in folder.iterdir()}, tmp_path / "cache", monkeypatch
+    ) as it:
+        yield it
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:stock transformers cannot load")
+def test_commands_that_decode_nothing_leave_the_head_alone(on_hub, tmp_path, capsys):
+    on_hub.before_answering = lambda method, path: paths.append(path)
+    paths, text = [], tmp_path / "text.txt"
+    text.write_text("Some words to route.")
+    run(capsys, "profile", hub.REPOSITORY, text, "--output", tmp_path / "profile.json", "--threads", 1)
+    run(capsys, "convert", hub.REPOSITORY, tmp_path / "converted", "--to", "w8a16")
+    assert paths and not [path for path in paths if "mtp" in path]
+
+    shutil.copy(tmp_path / "published/mtp.safetensors", tmp_path / "converted")  # as the docs advise
+    assert mtp.load(tmp_path / "converted").speculation.proposer
+
+
+@pytest.mark.full
+def test_a_required_head_is_downloaded_while_the_model_is_as_it_was(on_hub):
+    model, planned = plan_pretrained(hub.REPOSITORY, None, None, Options(threads=1, speculation="mtp"))
+    before, on_hub.before_answering = repr(model), lambda method, path: 404 if "mtp" in path else None
+    with pytest.raises(KTransformersError, match=r"cannot download .*mtp\.safetensors"):
+        apply_plan(model, planned, model.config)
+    assert repr(model) == before
+    assert optimize_and_load_gguf(model, threads=1, speculation="ngram").speculation.ngram
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("always")
+def test_chat_does_not_announce_a_head_that_has_failed_to_load(on_hub, capsys):
+    """Its header is read in ranges, and only a download starts with HEAD."""
+    on_hub.before_answering = lambda method, path: 404 if "mtp" in path and method == "HEAD" else None
+    err = run(capsys, "chat", hub.REPOSITORY, "--threads", 1, *ONE_TOKEN).err
+    assert "Speculation: n-grams; the MTP head has failed to load" in err
+
+
 @pytest.mark.parametrize(
     ("model", "others", "expected"),
     [
@@ -163,6 +218,26 @@ def test_a_model_without_a_head(tmp_path):
         plan(tmp_path / "olmoe", speculation="mtp")
     with pytest.raises(OptionError, match="the weights that the model holds include no MTP head"):
         optimize_and_load_gguf(tiny.stock(families.config(CASE)), speculation="mtp")
+
+
+@pytest.mark.full
+def test_the_refusal_names_a_file_that_would_be_found(apart, tmp_path):
+    """Beside a second model, a head with neither's name is meant for none."""
+    model, head = apart
+    shutil.copy(model, tmp_path / "other-F32.gguf")
+    head = head.rename(tmp_path / "mtp-base.gguf")
+    with pytest.raises(OptionError, match="Without that option, n-grams") as refusal:
+        plan(model, speculation="mtp")
+    head.rename(tmp_path / re.search(r"there is no (\S+) beside them", str(refusal.value))[1].replace("*", "any"))
+    assert plan(model, speculation="mtp").mtp
+
+
+@pytest.mark.full
+def test_the_head_above_the_working_directory(apart, tmp_path, monkeypatch):
+    (tmp_path / "F32").mkdir()
+    apart[0].rename(tmp_path / "F32/m-F32.gguf")
+    monkeypatch.chdir(tmp_path / "F32")
+    assert plan("m-F32.gguf").mtp
 
 
 DAMAGES = {
@@ -221,3 +296,22 @@ def test_a_head_that_does_not_fit(tmp_path, monkeypatch):
         mtp.load(tmp_path)
     monkeypatch.setattr(devices, "available_memory", lambda device: weights + 3 * head)
     assert plan(tmp_path).mtp and not plan(tmp_path, max_context=256).mtp
+
+
+@pytest.mark.full
+def test_the_head_gives_way_to_a_context_that_fits_only_without_it(tmp_path, monkeypatch, capsys):
+    """It takes less than half of what the weights and the cache leave, and working memory needs the rest."""
+    flags = mtp.Published(CASE).save(tmp_path), "--quantize", "q8_0", "--threads", 1, "--max-context", 256
+    head = plan(tmp_path, quantize="q8_0").mtp.bytes
+
+    def fits(available, *more):
+        monkeypatch.setattr(devices, "available_memory", lambda device: available)
+        with pytest.raises(SystemExit) as exit_:
+            main(["plan", *map(str, flags), *more])
+        capsys.readouterr()
+        return exit_.value.code == 0
+
+    least = next(size for size in range(head, 100 * head, head // 2) if fits(size, "--speculation", "ngram"))
+    assert plan(tmp_path, quantize="q8_0", max_context=256).mtp and not fits(least, "--speculation", "mtp")
+    assert "does not fit beside the cache" in run(capsys, "plan", *flags).out
+    assert "does not fit beside the cache" in run(capsys, "chat", *flags, *ONE_TOKEN).err

@@ -17,8 +17,8 @@ from ktransformers.optimize.plan.tiers import DryRun, cpu_cache_dtype
 from ktransformers.optimize.rules.rule_file import load_rules
 from ktransformers.runtime.kv_cache.spec import CacheSpec
 from ktransformers.runtime.program import Program, Unsupported
-from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.loader import Checkpoint
+from ktransformers.weights.sources import mtp_file_name
 from ktransformers.weights.tensor import InMemoryModel
 
 
@@ -69,8 +69,8 @@ def plan_mtp(
             return MtpPlan(head, own, placed, spec, output_device, is_required)
     except KTransformersError as error:
         raise KTransformersError(f"the MTP head cannot be used: {error}") from None
-    beside = ", and there is no mtp-*.gguf beside them" if isinstance(checkpoint.stored, GGUFModel) else ""
-    raise KTransformersError(f"the model's files have no MTP head{beside}.")
+    name = mtp_file_name(checkpoint.stored)
+    raise KTransformersError(f"the model's files have no MTP head, and there is no {name} beside them.")
 
 
 def _dry_run(head: MtpHead, rotary: torch.nn.Module, placements: Mapping[str, Placement]) -> None:

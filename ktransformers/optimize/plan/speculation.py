@@ -52,6 +52,11 @@ def plan_speculation(model: PreTrainedModel, plan: Plan, options: Options, plan_
     return _with_mtp(model, plan, options) if wants_mtp else plan
 
 
+def without_mtp(plan: Plan, why: str) -> Plan:
+    nodes = plan_node_memory(plan.placements.values(), plan.checkpoint.cpu.nodes)
+    return replace(plan, mtp=None, node_memory=nodes, speculation_note=why)
+
+
 def _with_mtp(model: PreTrainedModel, plan: Plan, options: Options) -> Plan:
     """Unless the user has asked for the head, nothing about it may keep the model from loading."""
     is_required = options.speculation == "mtp"
@@ -59,11 +64,12 @@ def _with_mtp(model: PreTrainedModel, plan: Plan, options: Options) -> Plan:
         mtp = plan_mtp(model, plan.checkpoint, plan.placements, is_required)
     except KTransformersError as error:
         if is_required:
-            raise OptionError(f"speculation='mtp' cannot be honoured: {error}", "speculation", "auto") from None
-        return replace(plan, speculation_note=str(error).rstrip("."))
+            problem = f"speculation='mtp' cannot be honoured: {error} Without that option, n-grams draft the tokens."
+            raise OptionError(problem, "speculation", "auto") from None
+        return without_mtp(plan, str(error).rstrip("."))
     if not is_required and mtp.bytes > _MTP_SHARE * (left := _ram_left(plan, mtp, options.max_context)):
         sizes = f"the MTP head would take {format_bytes(mtp.bytes)} of the {format_bytes(left)} that the model leaves"
-        return replace(plan, speculation_note=f"{sizes}, so it is loaded only with speculation='mtp'")
+        return without_mtp(plan, f"{sizes}, so it is loaded only with speculation='mtp'")
     nodes = plan_node_memory([*plan.placements.values(), *mtp.placements.values()], plan.checkpoint.cpu.nodes)
     return replace(plan, mtp=mtp, node_memory=nodes)
 
