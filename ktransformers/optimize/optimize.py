@@ -28,7 +28,7 @@ from ktransformers.optimize.hooks import connect_devices, install_guards
 from ktransformers.optimize.inject import inject_and_load, load_mtp_head
 from ktransformers.optimize.media import refuse_media
 from ktransformers.optimize.options import Options
-from ktransformers.optimize.plan.planner import DraftPlan, Plan, make_plan
+from ktransformers.optimize.plan.planner import DraftPlan, Plan, make_plan, warn_of_full_nodes
 from ktransformers.optimize.plan.speculation import plan_speculation
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.model_runner import ModelRunner
@@ -96,7 +96,9 @@ def plan_model(
         options = replace(options, expert_weights=sources.open(options.expert_weights))
     with explaining_private_layouts(stored, options.expert_weights):
         plan = make_plan(model, rule_file, stored, options)
-    return plan_speculation(model, plan, options, plan_pretrained)
+    plan = plan_speculation(model, plan, options, plan_pretrained)
+    warn_of_full_nodes(plan.node_memory)
+    return plan
 
 
 def apply_plan(model: PreTrainedModel, plan: Plan, config: PreTrainedConfig) -> PreTrainedModel:

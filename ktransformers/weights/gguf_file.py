@@ -148,8 +148,10 @@ def gguf_models(names: list[str]) -> list[str]:
         if file_name.endswith(".gguf") and not is_side_file:
             shard = _SHARD_NAME.fullmatch(name)
             models.setdefault(f"{shard['stem']}-of-{shard['count']}".lower() if shard else name, name)
+    # With no model beside it, a file in MTP/ may be one itself.
+    in_mtp_folder = [name for name in names if _MTP_FILE.search(name) and name.lower().endswith("-mtp.gguf")]
     # Pieces that are still to be joined count only so that the error can say so.
-    return list(models.values()) or [name for name in names if _PIECE_NAME.fullmatch(name)][:1]
+    return list(models.values()) or in_mtp_folder or [name for name in names if _PIECE_NAME.fullmatch(name)][:1]
 
 
 def mtp_head_for(model: str, names: list[str]) -> str | None:

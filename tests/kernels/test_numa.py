@@ -193,6 +193,14 @@ def test_a_full_node_warns_and_spills_over(describe, moe):
     tiny.assert_same_logits(model, moe.stock)
 
 
+@pytest.mark.full
+def test_a_draft_model_counts_towards_a_full_node(describe, moe):
+    describe(["0", "1"], meminfo(0, 10**6) | meminfo(1, 800))
+    optimize_and_load_gguf(moe.empty())  # warnings are errors here
+    with pytest.warns(KTransformersWarning, match=r"node 1 should hold 1\.1 MB"):
+        optimize_and_load_gguf(moe.empty(), draft_model=moe.folder)
+
+
 def test_doctor_shows_the_nodes_in_use(describe, capsys, monkeypatch):
     monkeypatch.setattr(SystemReport, "run_checks", lambda _: [])
     describe(ODD_NODES, ODD_FILES | {name: text for node in (0, 2, 3) for name, text in meminfo(node, 1000).items()})

@@ -107,6 +107,14 @@ def test_a_file_beside_the_model(apart, tmp_path):
 
 
 @pytest.mark.full
+def test_a_lone_model_in_a_folder_called_mtp_is_no_head(apart, tmp_path):
+    (tmp_path / "models/MTP").mkdir(parents=True)
+    model = apart[0].rename(tmp_path / "models/MTP/m-F32-MTP.gguf")
+    for source in (tmp_path / "models", f"{tmp_path}/models:F32"):
+        assert str(plan(source).checkpoint.stored) == str(model)
+
+
+@pytest.mark.full
 def test_the_head_in_a_later_shard(tmp_path):
     head, model = head_contents(), families.contents(families.stock(CASE))
     own = {name: tensor for name, tensor in head.tensors.items() if name.startswith("blk.")}

@@ -130,7 +130,6 @@ def make_plan(model: PreTrainedModel, rule_file: RuleFile, weights: Source | InM
         warn(plan.fallback)
     _warn_of_unused_rules(model, plan)
     _warn_of_unused_gpu_settings(plan, options)
-    _warn_of_full_nodes(nodes)
     return plan
 
 
@@ -166,7 +165,7 @@ def _open_checkpoints(
     return checkpoint, None
 
 
-def _warn_of_full_nodes(nodes: list[NodeMemory]) -> None:
+def warn_of_full_nodes(nodes: list[NodeMemory]) -> None:
     if sum(each.bytes for each in nodes) > devices.available_memory(CPU):  # `check_memory` refuses that
         return
     for each in nodes:
