@@ -80,7 +80,7 @@ gpu-wheels:
 
 # make bench TEXT=wiki.test.raw MODELS="qwen3moe experts-Q2_K" ARGS="--llama-bench ik 'path/llama-bench -rtr 1'"
 TEXT ?= LICENSE
-MODELS ?= granite-Q4_K_M qwen3moe deepseek2
+MODELS ?= granite-Q4_K_M qwen3moe deepseek2 gptoss qwen35moe
 bench: .venv/installed-bench models/granite-Q4_K_M.gguf models/deepseek2.gguf models/qwen35moe-mtp.gguf $(MODELS:%=models/%.gguf)
 	$(BIN)/python benchmarks/accuracy.py models/granite-Q4_K_M.gguf $(TEXT)
 	$(BIN)/python benchmarks/speed.py $(MODELS:%=models/%.gguf) --json models/speed.json $(ARGS)

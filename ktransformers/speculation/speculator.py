@@ -27,6 +27,7 @@ from ktransformers.speculation.step_times import StepTimes
 MAX_ROWS = MAX_GRAPH_TOKENS  # of all decoding sequences and their drafts. On a CPU, more would gain little.
 _MAX_PROPOSED = 8  # by an MTP head or a draft model, which takes a pass for each
 _LEAST_GAIN = 1.03  # a smaller one is within the error of the estimates
+_MOST_SLOWDOWN = 1.5  # of a sequence that waits for the rows of the others' drafts
 _LEAST_CHANCE = 0.1  # of a token that is worth considering
 _NEARLY = 0.8  # a draft's first token may fall so far short of paying, since later rows cost less
 _DEPTH_UNIT = 2048  # each fourfold depth from here on has its own step times, as attention takes a growing share
@@ -270,9 +271,12 @@ def _best_lengths(
     rows, tokens = len(chances), float(len(chances))
     ranked = sorted(((chance, state) for state, each in chances.items() for chance in each), key=lambda pair: -pair[0])
     best_speed, best_count = tokens / (times.cost(rows) + extra_cost), 0
-    for count, (chance, _) in enumerate(ranked[:room], 1):
+    gains, most_cost = dict.fromkeys(chances, 1.0), _MOST_SLOWDOWN * times.cost(rows)  # for a token of any sequence
+    for count, (chance, state) in enumerate(ranked[:room], 1):
         tokens += chance
-        if (speed := tokens / (times.cost(rows + count) + extra_cost)) > best_speed:
+        gains[state] += chance
+        cost = times.cost(rows + count) + extra_cost
+        if (speed := tokens / cost) > best_speed and cost <= most_cost * min(gains.values()):
             best_speed, best_count = speed, count
     lengths: dict[DraftState, int] = {}
     for _, state in ranked[:best_count]:

@@ -182,3 +182,11 @@ def test_an_empty_draft_counts_against_the_proposer(oracle):
     oracle.propose = lambda requests: calls.extend(each for each in requests if each.count) or [[]]
     decode(Speculator(Speculation(True, oracle), 300), oracle.texts, 600)
     assert 0 < len(calls) < 30
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("streams", [2, 8])
+def test_a_sequence_that_loops_does_not_stall_the_others(streams):
+    texts = [*(noise(300, seed, vocabulary=50_000) for seed in range(streams - 1)), [7] * 9000]
+    rows = [rows for rows, length in decode(Speculator(NGRAMS, 50_000), texts, 100)[1] if length < 300]
+    assert streams < min(rows[5:]) and like_a_moe(max(rows)) <= 1.51 * like_a_moe(streams)
