@@ -1,7 +1,6 @@
 #include "stack/ends.h"
 
 #include <atomic>
-#include <bit>
 #include <cmath>
 #include <stdexcept>
 
@@ -12,12 +11,11 @@ namespace {
 
 constexpr int64_t kLogitsInCache = 2048;
 
-// By their bits and without an early exit, so that the loop is vectorized.
-bool are_finite(std::span<const float> values) {
-  constexpr uint32_t kExponent = 0x7f800000, kOneMore = 0x00800000;
-  uint32_t carries = 0;
-  for (const float value : values) carries |= (std::bit_cast<uint32_t>(value) & kExponent) + kOneMore;
-  return carries >> 31 == 0;
+// A bias of -inf rules a token out, so only NaN and +inf are errors. Without an early exit, the loop is vectorized.
+bool are_valid(std::span<const float> logits) {
+  uint32_t invalid = 0;
+  for (const float logit : logits) invalid |= !(logit < INFINITY);
+  return !invalid;
 }
 
 // tanh(x) = 2 sigmoid(2x) - 1
@@ -43,16 +41,16 @@ void Head::run(const Cpu& cpu, const float* hidden, int64_t rows, int64_t vocabu
   const Projection projection{matrix.get(), 0, hidden, matrix->columns(), logits, vocabulary, bias, vocabulary};
   project(cpu, {&projection, 1}, rows);
 
-  std::atomic<bool> is_finite = true;
+  std::atomic<bool> is_valid = true;
   const int64_t pieces = ceil_div(vocabulary, kLogitsInCache);
   cpu.for_each_row(rows * pieces, kLogitsInCache, [&, divisor = divisor](int64_t piece) {
     const int64_t first = piece % pieces * kLogitsInCache;
     const std::span own(logits + piece / pieces * vocabulary + first, std::min(kLogitsInCache, vocabulary - first));
     if (divisor != 1) std::ranges::transform(own, own.begin(), [=](float logit) { return logit / divisor; });
-    if (!are_finite(own)) is_finite = false;
+    if (!are_valid(own)) is_valid = false;
     if (soft_cap) cap_softly(cpu.target, own, soft_cap);
   });
-  if (!is_finite) throw std::overflow_error("a logit is not finite");
+  if (!is_valid) throw std::overflow_error("a logit is not finite");
 }
 
 }  // namespace kt

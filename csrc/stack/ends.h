@@ -20,7 +20,7 @@ struct Head {
   float divisor;
   float soft_cap;  // then, logits = soft_cap * tanh(logits / soft_cap); 0 for none
 
-  // From [rows][hidden size] to the first logits, [rows][vocabulary]. Throws std::overflow_error if one is not finite.
+  // From [rows][hidden size] to the first logits, [rows][vocabulary]. Throws std::overflow_error for NaN and +inf.
   void run(const Cpu& cpu, const float* hidden, int64_t rows, int64_t vocabulary, float* logits) const;
 };
 

@@ -7,10 +7,9 @@ for as long as nobody could tell. From then on, the same loop takes its logits f
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
-from itertools import compress, cycle
 from typing import Any
 
 import numpy as np
@@ -49,8 +48,13 @@ _SKIPPED_METHODS = (
 )
 # Any other argument goes to the modules, which may have a use for it.
 _KNOWN_INPUTS = {
-    *(CACHE_KEYWORD, "attention_mask", "position_ids", "inputs_embeds"),
-    *("use_cache", "logits_to_keep", "tokenizer"),
+    CACHE_KEYWORD,
+    "attention_mask",
+    "position_ids",
+    "inputs_embeds",
+    "use_cache",
+    "logits_to_keep",
+    "tokenizer",
 }
 
 
@@ -69,7 +73,9 @@ class _DecodeLoop:
 
     def generate(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
-        return stock(*args, **kwargs | {"custom_generate": self} if self._is_plain(given) else kwargs)
+        if self._is_plain(given):
+            kwargs["custom_generate"] = self
+        return stock(*args, **kwargs)
 
     def extract_mode_kwargs(self, custom_generate: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """transformers withholds the streamer and the tokenizer from a `custom_generate`, and from its criteria."""
@@ -81,11 +87,12 @@ class _DecodeLoop:
         inputs = dict(arguments)
         processors, criteria = inputs.pop("logits_processor"), inputs.pop("stopping_criteria")
         config, streamer = inputs.pop("generation_config"), inputs.pop("streamer", None)
-        if inputs.pop("synced_gpus", False) or not _are_plain(inputs):
+        has_stock_lists = (type(processors), type(criteria)) == (LogitsProcessorList, StoppingCriteriaList)
+        if inputs.pop("synced_gpus", False) or not has_stock_lists or not _are_plain(inputs):
             return type(model)._sample(model, input_ids, **arguments)
         # A caller who holds the cache may look at it from any code of their own.
         is_given = getattr(inputs[CACHE_KEYWORD], "_is_user_defined", False)
-        is_observed = is_given and not all(map(_is_self_contained, (*processors, *criteria, streamer)))
+        is_observed = is_given and not all(map(_is_self_contained, (processors, criteria, streamer)))
         with self._speculator(input_ids) as speculator:
             if (program := _whole_model(model, speculator)) is None:
                 return type(model)._sample(model, input_ids, **arguments)
@@ -98,6 +105,7 @@ class _DecodeLoop:
             given.get("custom_generate") is not None
             or given.get("assistant_model") is not None
             or not all(name not in vars(model) and has_stock_method(model, name) for name in _SKIPPED_METHODS)
+            or "__call__" in vars(model)  # the stock loop looks that up on the instance
             or torch.compiler.is_compiling()
         ):
             return False
@@ -154,21 +162,7 @@ class _Logits:
         if speculator and speculator.needs_hidden_states:
             inputs = inputs | {HIDDEN_STATES_TO: lambda hidden: chunks.append(hidden.cpu().float())}
         logits = self._take(self._model._prefill(input_ids, self._config, inputs))
-
-        program, cache = self._program, self.cache
-        sequences, length = len(input_ids), adapter.length_of(cache, program.specs)
-        padding = masks.left_padding(self._inputs, sequences, length + 1)
-        is_recording = any(vars(layer).get("record_past") for layer in cache.layers)
-        if padding is None or is_recording or not adapter.can_adapt(cache, program.specs):
-            return logits
-        positions = self._inputs["position_ids"][:, -1].expand(sequences).tolist()
-        if speculator:
-            hidden = torch.cat(chunks, dim=1)[0] if chunks else None
-            self._steps = SpeculativeSteps(
-                program, cache, padding, positions, speculator, input_ids[0].tolist(), hidden
-            )
-        else:
-            self._steps = DecodeSteps(program, cache, padding, positions)
+        self._steps = self._steps_after(input_ids, torch.cat(chunks, dim=1)[0] if chunks else None)
         return logits
 
     def after(self, ids: np.ndarray) -> torch.Tensor:
@@ -191,8 +185,22 @@ class _Logits:
     def close(self) -> None:
         """Leaves the cache as the stock loop would have."""
         steps, self._steps = self._steps, None
-        if steps and (not self._is_observed or steps.cursor.is_as_published()):
+        if steps and self._is_cursor_valid(steps):
             steps.cursor.close()
+        elif steps:
+            steps.cursor.free_slots()
+
+    def _steps_after(self, prompt: torch.Tensor, hidden: torch.Tensor | None) -> DecodeSteps | None:
+        """None if they could not go on from this mask or this cache."""
+        program, cache = self._program, self.cache
+        padding = masks.left_padding(self._inputs, len(prompt), adapter.length_of(cache, program.specs) + 1)
+        is_recording = any(vars(layer).get("record_past") for layer in cache.layers)
+        if padding is None or is_recording or not adapter.can_adapt(cache, program.specs):
+            return None
+        positions = self._inputs["position_ids"][:, -1].expand(len(prompt)).tolist()
+        if self._speculator is None:
+            return DecodeSteps(program, cache, padding, positions)
+        return SpeculativeSteps(program, cache, padding, positions, self._speculator, prompt[0].tolist(), hidden)
 
     def _take(self, outputs: Any) -> torch.Tensor:
         self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)
@@ -205,7 +213,10 @@ class _Logits:
             if program is not self._program and not isinstance(program, GpuModel):
                 return False
         # Past the model's context, its `forward` knows whether to refuse.
-        return steps.position < self._context_limit and (not self._is_observed or steps.cursor.is_as_published())
+        return steps.position < self._context_limit and self._is_cursor_valid(steps)
+
+    def _is_cursor_valid(self, steps: DecodeSteps) -> bool:
+        return not self._is_observed or steps.cursor.is_as_published()
 
 
 def _whole_model(model: PreTrainedModel, speculator: Speculator | None) -> WholeModel | None:
@@ -227,9 +238,14 @@ def _are_plain(inputs: dict[str, Any]) -> bool:
 
 
 def _is_self_contained(callback: object) -> bool:
-    """Whether a processor, a criterion or a streamer runs only transformers' code."""
-    is_stock = type(callback).__module__.startswith("transformers.")
-    return callback is None or (is_stock and not isinstance(callback, PrefixConstrainedLogitsProcessor))
+    """Whether a processor, a criterion, a list of those or a streamer runs only transformers' code."""
+    if callback is None:
+        return True
+    kind = type(callback)
+    if not kind.__module__.startswith("transformers.") or kind is PrefixConstrainedLogitsProcessor:
+        return False
+    has_replaced_method = any(callable(getattr(kind, name, None)) for name in vars(callback))
+    return not has_replaced_method and all(map(_is_self_contained, callback if isinstance(callback, list) else ()))
 
 
 def _decode(
@@ -269,7 +285,7 @@ def _decode(
             input_ids = input_ids.to(gpu)
         for criterion in criteria:
             if _may_stop(criterion, stop_tokens.get(id(criterion)), ids):
-                finished.update(_rows_of(criterion(input_ids, all_scores), len(ids)))
+                finished.update(_finished_rows(criterion(input_ids, all_scores), len(ids)))
         if streamer is not None:
             streamer.put(torch.from_numpy(tokens[:, 0]))
         if len(finished) == len(ids):
@@ -304,11 +320,10 @@ def _may_stop(criterion: Any, stop_tokens: set[int] | None, ids: np.ndarray) -> 
     return stop_tokens is None or not stop_tokens.isdisjoint(ids[:, -1].tolist())
 
 
-def _rows_of(is_done: Any, sequences: int) -> Iterable[int]:
+def _finished_rows(is_done: Any, sequences: int) -> list[int]:
     """A criterion answers for each sequence, or for all at once."""
-    flags = is_done.tolist() if hasattr(is_done, "tolist") else is_done
-    flags = flags if isinstance(flags, list) else [flags]
-    return compress(range(sequences), cycle(flags))
+    flags = np.ravel(is_done.tolist() if isinstance(is_done, torch.Tensor) else is_done)
+    return np.flatnonzero(np.broadcast_to(flags, sequences)).tolist()
 
 
 def _process(processor: Any, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -323,7 +338,6 @@ def _process(processor: Any, input_ids: torch.Tensor, scores: torch.Tensor) -> t
         return processor(input_ids, scores)
     masked = scores.numpy().copy()
     if input_ids.shape[1] < least:
-        masked[
-            :, [token for token in processor.eos_token_id.ravel().tolist() if 0 <= token < masked.shape[1]]
-        ] = -np.inf
+        stop_tokens = [token for token in processor.eos_token_id.ravel().tolist() if 0 <= token < masked.shape[1]]
+        masked[:, stop_tokens] = -np.inf
     return torch.from_numpy(masked)

@@ -22,9 +22,7 @@ class BatchEntry:
     outputs: Sequence[int] | None = None  # which of the new tokens, from 0 and ascending, need an output; None for all
     padding: int = 0  # tokens before this one are never attended to
     past_slots: dict[int, int] = field(default_factory=dict)  # by new token: the slot for the states from before it
-    is_decoding: bool = (
-        False  # several new tokens are a decode step too, as with drafts: a GPU replays a graph for them
-    )
+    is_decoding: bool = False  # also with several new tokens, such as a draft's: a GPU then replays a graph
     expanded: Sequence[range] | None = None  # see `expanded_tokens`. By default, the new tokens are one prefill.
 
     @property

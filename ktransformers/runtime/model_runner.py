@@ -37,9 +37,8 @@ from ktransformers.runtime.native_layers import RECORDED_OUTPUTS, NativeLayers, 
 from ktransformers.runtime.program import Executor, LayerComposer, Unsupported
 from ktransformers.runtime.watch import Guard, any_hook, hook_count, hooks_of, is_stock
 
-HIDDEN_STATES_TO = (
-    "_hidden_states_to"  # an argument of a call: a function that gets the decoder's output for all tokens
-)
+# An argument of a call: a function that gets the decoder's output for all tokens.
+HIDDEN_STATES_TO = "_hidden_states_to"
 _LOGITS_TO_KEEP = "_logits_to_keep"  # as the decoder gets it
 _TOLERANCE = 0.05  # of the self-check. Rounding activations to 8 bits gives about 0.01.
 
@@ -157,11 +156,10 @@ class ModelRunner:
             seen.append(hidden[0])
             return head(select_rows(hidden, batch.output_rows()))
 
+        with_all_rows = replace(batch, entries=[replace(each, outputs=None) for each in batch.entries])
         vars(self._for_batches)["lm_head"] = _StandIn(on_output_rows, head)
         try:
-            return self.execute(replace(batch, entries=[replace(each, outputs=None) for each in batch.entries])), seen[
-                0
-            ]
+            return self.execute(with_all_rows), seen[0]
         finally:
             del vars(self._for_batches)["lm_head"]
 

@@ -51,9 +51,8 @@ class NativeLayers:
         self.devices = {index: spec.device for index, spec in specs.items()}
         self.specs = {index: self._widened(index, spec) for index, spec in specs.items()}
         self.layers = list(decoder.layers)
-        norm_devices = {
-            each.device for each in decoder._modules[family.final_norm].parameters()
-        }  # a user's own may have none
+        final_norm = decoder._modules[family.final_norm]
+        norm_devices = {each.device for each in final_norm.parameters()}  # a user's own may have none
         self.can_take_norm = norm_devices == {self.devices.get(len(self.layers) - 1)}
         self.watches = {index: Watch(decoder.layers[index]) for index in specs}
         self._ends = {

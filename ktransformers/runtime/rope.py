@@ -64,10 +64,8 @@ def is_fixed(rotary: Any, layer_type: str | None) -> bool:
 
 def both_ways(rotary: Any, layer_type: str | None) -> tuple[torch.Tensor, torch.Tensor]:
     """For the self-check: a few positions' tables, as the extension makes them and as the module does."""
-    positions, hidden = (
-        torch.tensor([[1, 7, 300]], device="cpu"),
-        torch.empty(1, 3, 0, dtype=torch.float32, device="cpu"),
-    )
+    positions = torch.tensor([[1, 7, 300]], device="cpu")
+    hidden = torch.empty(1, 3, 0, dtype=torch.float32, device="cpu")
     ours = torch.stack(_cos_and_sin(_compute(rotary, hidden, positions, layer_type)))
     if hasattr(rotary, "mrope_section"):  # it takes time, height and width
         positions = positions.expand(3, -1, -1)

@@ -26,6 +26,7 @@ class DecodeSteps:
         self.cursor = cursor = CacheCursor(cache, *specs, padding, program.gpu_pools, program.turn)
         self._program, self._padding = program, padding
         self._offsets = [position - cursor.length for position in positions]
+        self._caches: Any = None
         self._bind()
 
     @property
@@ -41,8 +42,10 @@ class DecodeSteps:
 
     def _run(self, ids: list[int], new: int) -> tuple[np.ndarray, np.ndarray]:
         """The hidden states and the logits of so many tokens of each sequence, from the cursor on."""
+        if moves := not self.cursor.has_room(new):
+            self._caches = None  # or all of the old memory would stay while it is copied
         past_slots, length = self.cursor.prepare(new), self.cursor.length
-        if self.cursor.sequences is not self._sequences:
+        if moves:
             self._bind()
         for entry in self._batch.entries:
             entry.num_cached, entry.num_new, entry.past_slots = length, new, past_slots
@@ -52,9 +55,8 @@ class DecodeSteps:
         return hidden, logits
 
     def _bind(self) -> None:
-        self._sequences = self.cursor.sequences
-        self._caches: Any = self._program.bind(self._sequences[0])
-        pairs = zip(self._sequences, self._padding, strict=True)
+        self._caches = self._program.bind(self.cursor.sequences[0])
+        pairs = zip(self.cursor.sequences, self._padding, strict=True)
         self._batch = ForwardBatch([BatchEntry(each, 0, 1, padding=padding, expanded=()) for each, padding in pairs])
 
 

@@ -58,12 +58,22 @@ def test_against_torch_and_the_same_in_any_batch(isa, soft_cap, table):
         np.testing.assert_array_equal(some[1], logits[[1, 6]])
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_one_logit_that_is_not_finite_is_found_before_the_soft_cap_hides_it(value, table):
     bias = np.zeros(VOCABULARY, np.float32)
     bias[-1] = value
     with pytest.raises(OverflowError, match="not finite"):
         run(ends(table[1], bias, soft_cap=30), output_rows=[0])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("soft_cap", [0, 30])
+@pytest.mark.parametrize("isa", blocks.ISAS)
+def test_a_bias_may_rule_a_token_out(isa, soft_cap, table):
+    bias = np.zeros(VOCABULARY, np.float32)
+    bias[[0, -1]] = -np.inf
+    logits = run(ends(table[1], bias, soft_cap), native.Cpu(isa, 1), output_rows=[0])[1]
+    assert logits[0, [0, -1]].tolist() == [-(soft_cap or np.inf)] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,24 @@
 """Our loop under `generate`, with and without drafts, against the stock loop on the same model."""
 
 import copy
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import wraps
+from functools import partial, wraps
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import (
+    DynamicCache,
+    LogitsProcessorList,
+    StoppingCriteriaList,
+    TextStreamer,
+)
 
 from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.runtime.cpu_program import CpuProgram
-from ktransformers.runtime.kv_cache import cursor
+from ktransformers.runtime.kv_cache import adapter, cursor
+from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.speculation.proposer import Speculation
 from ktransformers.speculation.speculator import Speculator
 from tests.runtime.test_model_runner import CASES, assert_close, pair
@@ -160,6 +167,7 @@ OPTIONS = {
     "chunks": {"prefill_chunk_size": 5},
     "positions": {"position_ids": 3 * torch.arange(12)[None]},
     "padding": {"attention_mask": (torch.arange(12) >= 5)[None].long()},
+    "guidance": {"guidance_scale": 1.5},
     "one token": {"max_new_tokens": 1},
     "stop tokens": {"eos_token_id": list(range(0, 400, 5)), "min_new_tokens": 9},
     "embeddings": {"inputs": None, "inputs_embeds": torch.linspace(-50, 50, 9 * 64).sin().view(1, 9, 64)},
@@ -271,6 +279,7 @@ def wrap(holder, name):
         lambda model: model.lm_head.orig_module.register_forward_hook(double),
         lambda model: setattr(model, "lm_head", torch.nn.Linear(64, tiny.VOCABULARY)),
         lambda model: wrap(model, "forward"),
+        lambda model: wrap(model, "__call__"),
         lambda model: wrap(model.model, "forward"),
         lambda model: wrap(model.model.embed_tokens, "forward"),
         lambda model: wrap(model, "prepare_inputs_for_generation"),
@@ -387,3 +396,98 @@ def test_threads_generate_at_once(load):
     with ThreadPoolExecutor(3) as pool:
         answers = list(pool.map(lambda ids: model.generate(ids, max_new_tokens=20).tolist(), prompts))
     assert answers == [type(model).generate(model, ids, max_new_tokens=20).tolist() for ids in prompts]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", ["qwen3_moe", "gemma4_text"])
+def test_a_head_that_rules_tokens_out(case, load, steps):
+    model = tiny.stock(load(case).config)
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(tiny.VOCABULARY).index_fill(0, torch.arange(99), -torch.inf))
+    model = optimize_and_load_gguf(model, threads=1, speculation="off")
+    assert assert_as_stock(model, max_new_tokens=4).sequences[0, 12:].min() >= 99
+    assert len(steps) == 3
+
+
+@pytest.mark.full
+def test_a_criterion_that_answers_with_a_column(load):
+    """That is the shape which the stock criteria's docstring gives."""
+    options = {"max_new_tokens": 9, "eos_token_id": None}
+    options["stopping_criteria"] = [lambda ids, scores: torch.tensor([[ids.shape[1] == 16]])]
+    model = load()
+    assert torch.equal(model.generate(PROMPT, **options), type(model).generate(model, PROMPT, **options))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("place", ["criteria", "streamer"])
+def test_a_users_code_inside_a_stock_object_sees_the_cache_grow(place, load, steps):
+    def lengths(generate):
+        cache, seen = DynamicCache(config=model.config), []
+
+        def look(result):
+            seen.append(int(cache.get_seq_length()))
+            return result
+
+        streamer = TextStreamer(tiny.tokenizer())
+        streamer.on_finalized_text = lambda text, stream_end=False: look(None)
+        options = {
+            "criteria": {"stopping_criteria": [StoppingCriteriaList([lambda ids, scores: look(False)])]},
+            "streamer": {"streamer": streamer},
+        }[place]
+        generate(PROMPT, max_new_tokens=4, eos_token_id=None, **options, **{CACHE_KEYWORD: cache})
+        return seen
+
+    model = load()
+    assert lengths(model.generate) == lengths(partial(type(model).generate, model))
+    assert steps
+
+
+@pytest.mark.full
+def test_a_list_of_processors_with_a_call_of_its_own(load):
+    class Reversing(LogitsProcessorList):
+        def __call__(self, ids, scores):
+            return -scores
+
+    model = load()
+    model._get_logits_processor = lambda **_: Reversing()
+    assert_as_stock(model, max_new_tokens=4)
+
+
+@pytest.mark.full
+def test_a_cache_that_grows_frees_each_layers_old_memory_before_it_copies_the_next(load, monkeypatch):
+    arrays, most_alive, original = [], [], BlockPool.add_cache
+
+    def record(pool, cache_id, spec):
+        original(pool, cache_id, spec)
+        arrays.append(weakref.ref(pool.arrays[cache_id]))
+        most_alive.append(sum(each() is not None for each in arrays))
+
+    model = load()
+    model.config.max_position_embeddings = 1000
+    monkeypatch.setattr(BlockPool, "add_cache", record)
+    model.generate(PROMPT, max_new_tokens=300, eos_token_id=None)
+    assert len(arrays) == 2 * max(most_alive) == 2 * model.config.num_hidden_layers
+
+
+@pytest.mark.full
+def test_a_cache_that_was_read_midway_keeps_no_states_of_drafts(load, steps):
+    cache = assert_as_stock(with_oracle(load("qwen3_next")), act=ACTS["read the cache"], cached=0)[CACHE_KEYWORD]
+    state = cache.layers[0].recurrent_states[0]
+    assert max(steps) > 1 and state.untyped_storage().nbytes() == state.nbytes
+
+
+@pytest.mark.full
+def test_ctrl_c_while_the_layers_learn_of_a_token_leaves_the_cache_restored(load, monkeypatch):
+    def interrupt_once(cache, specs, stop):
+        if stop == 15:
+            monkeypatch.undo()
+            adapter.extend(cache, [0], stop)
+            caches.append(cache)
+            raise KeyboardInterrupt
+        extend(cache, specs, stop)
+
+    model, caches, extend = load(), [], adapter.extend
+    monkeypatch.setattr(adapter, "extend", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        observe(model, is_stock=False, cached=7)
+    again = model.generate(PROMPT, max_new_tokens=4, **{CACHE_KEYWORD: caches[0]})
+    assert torch.equal(again, model.generate(PROMPT, max_new_tokens=4))

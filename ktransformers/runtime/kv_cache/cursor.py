@@ -11,6 +11,7 @@ import torch
 from transformers import Cache
 
 from ktransformers.kernels.devices import CPU
+from ktransformers.runtime.gpu_resources import MAX_GRAPH_TOKENS
 from ktransformers.runtime.kv_cache import adapter, states
 from ktransformers.runtime.kv_cache.blocks import BlockPool, allocate
 from ktransformers.runtime.kv_cache.manager import SequenceCache
@@ -38,7 +39,7 @@ class CacheCursor:
         self._states = self._published = states.Slots(cache, layer_states, len(padding), self.length, 0).states
         self._slot_bytes = sum(each.slot_bytes for spec in specs.values() for each in spec.states)
         self._slots: dict[int, int] = {}  # by length, once a single sequence has slots to spare
-        self.sequences: list[SequenceCache] = []  # another list whenever the memory has moved
+        self.sequences: list[SequenceCache] = []
         self.prepare(1)
 
     @property
@@ -46,15 +47,19 @@ class CacheCursor:
         """How many of a step's tokens can be taken back. None for any number."""
         if not self._slot_bytes:
             return None
-        most = max(1, _PAST_BYTES // self._slot_bytes)
+        most = min(max(1, _PAST_BYTES // self._slot_bytes), MAX_GRAPH_TOKENS)
         return most if all(state.device == CPU for state in self._states.values()) else min(most, _GPU_PAST)
+
+    def has_room(self, new: int) -> bool:
+        """For a step of so many tokens. If not, `prepare` moves the memory, and frees what nobody else holds."""
+        return self.length + new <= self._limit and not self._needs_slots(new)
 
     def prepare(self, new: int) -> dict[int, int]:
         """For a step of so many tokens, after any of which the cursor may come to rest. Returns its `past_slots`."""
-        length, needs_slots = self.length, new > 1 and self._states and not self._slots
-        if needs_slots:
-            self._add_slots()
-        if needs_slots or length + new > self._limit:
+        length = self.length
+        if not self.has_room(new):
+            if self._needs_slots(new):
+                self._add_slots()
             self._reserve(new)
         if not self._slots:
             return {}
@@ -65,8 +70,11 @@ class CacheCursor:
 
     def publish(self) -> None:
         """Makes the layers hold the tokens up to the cursor, and leaves what is written beyond it."""
-        for specs in self._specs_by_group.values():
-            adapter.extend(self._cache, specs, self.length)
+        try:
+            self._extend()
+        except KeyboardInterrupt:  # layers of uneven lengths could not be cut back
+            self._extend()
+            raise
         if self._slots:
             slot = self._slots[self.length]
             self._published = {key: state[slot : slot + 1] for key, state in self._states.items()}
@@ -85,8 +93,19 @@ class CacheCursor:
         with self._turn():
             for specs in self._specs_by_group.values():
                 adapter.commit(self._cache, specs, self.length)
-        if self._slots:  # or the layers would keep all the slots alive
-            states.put(self._cache, {key: state.clone() for key, state in self._published.items()}, self.length)
+        self.free_slots()
+
+    def free_slots(self) -> None:
+        """A layer that holds a view of its slot would keep all of them alive. This ends a void cursor too."""
+        if self._slots:
+            states.unshare(self._cache, self._published)
+
+    def _extend(self) -> None:
+        for specs in self._specs_by_group.values():
+            adapter.extend(self._cache, specs, self.length)
+
+    def _needs_slots(self, new: int) -> bool:
+        return new > 1 and bool(self._states) and not self._slots
 
     def _reserve(self, new: int) -> None:
         if self.sequences:
@@ -94,10 +113,9 @@ class CacheCursor:
         self.sequences = [SequenceCache({}, row, states=self._states) for row in range(len(self._padding))]
         limits = []
         for group, specs in self._specs_by_group.items():
+            pool = self._gpu_pools.get(group)
             with self._turn():
-                tables = adapter.reserve(
-                    self._cache, specs, self._padding, self.length, new, self._gpu_pools.get(group)
-                )
+                tables = adapter.reserve(self._cache, specs, self._padding, self.length, new, pool)
             limits.append(tables[0].origin + len(tables[0].blocks) * tables[0].pool.block_size)
             for sequence, table in zip(self.sequences, tables, strict=True):
                 sequence.block_tables[group] = table

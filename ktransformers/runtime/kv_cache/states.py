@@ -122,6 +122,13 @@ def put(cache: Cache, states: Mapping[CacheId, torch.Tensor], length: int) -> No
             counted.fill_(length)
 
 
+def unshare(cache: Cache, states: Mapping[CacheId, torch.Tensor]) -> None:
+    """Gives a copy to each layer that still holds one of these."""
+    for (index, number), state in states.items():
+        if (held := _held(cache.layers[index], number))[0] is state:
+            held[0] = state.clone()
+
+
 def are_in(cache: Cache, states: Mapping[CacheId, torch.Tensor]) -> bool:
     """Whether the layers are as `put` left them."""
     layers = cache.layers
