@@ -33,6 +33,7 @@ def options_from(request, monkeypatch, tmp_path):
             main([*before.split(), request.param, ".", *COMMANDS[request.param], *flags.split()])
         return exit_.value.code
 
+    call.decodes = request.param != "profile"  # which therefore loads no proposer
     monkeypatch.chdir(tmp_path)
     for module in ("cli.loading", "optimize.optimize"):
         monkeypatch.setattr(f"ktransformers.{module}.plan_pretrained", stop)
@@ -58,10 +59,11 @@ def test_every_flag_reaches_the_planner(options_from):
         "--handoff Flags --speculation MTP"
     )
     for_a_gpu = 99, "torch", False, 3, "p.json", True, 0, 2, "flags"
-    assert options == Options(1, "cpu", "q8_0", "e.gguf", False, True, (0, 2, 3), *for_a_gpu, "mtp")
+    speculation, draft_model = ("mtp", "d.gguf") if options_from.decodes else ("off", None)
+    assert options == Options(1, "cpu", "q8_0", "e.gguf", False, True, (0, 2, 3), *for_a_gpu, speculation)
     # The first excludes `--speculation mtp`, and the second needs a model on the hub.
     assert asdict(options).items() & asdict(Options()).items() == {("draft_model", None), ("revision", None)}
-    assert options_from("--draft-model d.gguf").draft_model == "d.gguf"
+    assert options_from("--draft-model d.gguf").draft_model == draft_model
 
 
 def test_ktransformers_spellings(options_from):
@@ -94,7 +96,8 @@ def test_a_bad_value_is_one_line(options_from, capsys, flags, words):
     ],
 )
 def test_flags_may_come_before_the_command(options_from, before, expected):
-    assert options_from("--max-context 999", before) == Options(max_context=999, **expected)
+    speculation = "auto" if options_from.decodes else "off"
+    assert options_from("--max-context 999", before) == Options(max_context=999, speculation=speculation, **expected)
 
 
 @pytest.mark.parametrize(

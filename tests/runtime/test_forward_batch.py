@@ -68,7 +68,9 @@ def test_a_step_gives_the_hidden_states_of_all_its_tokens(models):
     model, stock = models
     steps, ids = Steps(model), tiny.ids(12, batch=2)
     if not steps.runner.is_batched:
-        pytest.skip("a model without a family has no MTP head")
+        with pytest.raises(ValueError, match="does not give its hidden states"):
+            steps.runner.execute_with_hidden_states(ForwardBatch([], ids[0]))
+        return
     entries = [BatchEntry(steps.manager.new_sequence(), 0, 12, outputs) for outputs in ([3, 11], [])]
     for table in (table for entry in entries for table in entry.cache.block_tables.values()):
         table.allocate(0, 12)

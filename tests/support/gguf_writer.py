@@ -100,7 +100,9 @@ class Contents:
     def writer_with_keys(self, path):
         writer = gguf.GGUFWriter(path, self.architecture)
         for key, value in self.keys.items():
-            name = key if key.startswith(("tokenizer.", "general.", "prism.", "split.")) else f"{self.architecture}.{key}"
+            name = (
+                key if key.startswith(("tokenizer.", "general.", "prism.", "split.")) else f"{self.architecture}.{key}"
+            )
             is_count = type(value) is int and value >= 0
             writer.add_key_value(
                 name, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
