@@ -10,10 +10,11 @@ from benchmarks.gpu import models
 from benchmarks.gpu.context import Cases, Context
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.kernels.self_check import require_close
-from ktransformers.runtime.gpu_resources import GRAPH_SIZES, MAX_GRAPH_TOKENS
+from ktransformers.runtime.gpu_resources import GRAPH_SIZES
+from ktransformers.runtime.kv_cache.spec import MAX_DECODE_TOKENS
 
 # As many graphs are kept as there are padded sizes. So one more size drops the first, and the next captures after that.
-BATCH_SIZES = sorted({*GRAPH_SIZES, 5, MAX_GRAPH_TOKENS + 1, MAX_GRAPH_TOKENS + 2})
+BATCH_SIZES = sorted({*GRAPH_SIZES, 5, MAX_DECODE_TOKENS + 1, MAX_DECODE_TOKENS + 2})
 TOLERANCE = 0.03
 
 

@@ -21,9 +21,9 @@ from ktransformers.operators.attention import KDeepseekV2Attention, StockMLA
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.planner import Plan
-from ktransformers.runtime.kv_cache.spec import Capacity, PagedSpec, has_keys
+from ktransformers.runtime.kv_cache.spec import MAX_DECODE_TOKENS, Capacity, PagedSpec, has_keys
 from ktransformers.runtime.model_runner import ModelRunner
-from ktransformers.speculation.speculator import MAX_ROWS, Speculator
+from ktransformers.speculation.speculator import Speculator
 
 _FLOAT = 4  # bytes. Stock code takes softmaxes and scans in fp32 on any device.
 _MASK = 12  # bytes for a query and a key: booleans for each kind of layer, and the floats that SDPA makes of them
@@ -201,7 +201,7 @@ def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
 
 
 def _draft_bytes(model: PreTrainedModel) -> int:
-    return MAX_ROWS * model.config.get_text_config().vocab_size * _FLOAT
+    return MAX_DECODE_TOKENS * model.config.get_text_config().vocab_size * _FLOAT
 
 
 def _is_all_latent_attention(model: PreTrainedModel, modules: set[Any]) -> bool:

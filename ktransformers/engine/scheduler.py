@@ -26,10 +26,10 @@ from ktransformers.kernels.gpu_faults import check_gpus, reporting_gpu_faults
 from ktransformers.runtime import rope
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
 from ktransformers.runtime.kv_cache.manager import KVCacheManager
-from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_RUNNING, Capacity
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_DECODE_TOKENS, MAX_RUNNING, Capacity
 from ktransformers.runtime.model_runner import ModelRunner
 from ktransformers.speculation.proposer import Speculation, speculation_of
-from ktransformers.speculation.speculator import MAX_ROWS, Speculator
+from ktransformers.speculation.speculator import Speculator
 
 _BUSY_SHARE = 4  # while sequences are decoding, a chunk of prefill is this many times smaller
 _CONSTRAINT_SECONDS = 0.002  # a step waits this long for its constraints, and then leaves the slow ones out
@@ -261,7 +261,7 @@ class Scheduler:
     def _most_draft_tokens(self, scheduled: Scheduled) -> int:
         """With recurrent layers each takes a slot, as do the checkpoints that the pass's prefills go by."""
         if not self._kv_cache.needs_snapshots:
-            return MAX_ROWS
+            return MAX_DECODE_TOKENS
         checkpoints = (seq.prefix.checkpoints_before(seq.num_computed + count) for seq, count in scheduled.items())
         return self._kv_cache.spare_slots - sum(map(len, checkpoints))
 

@@ -12,7 +12,8 @@ from ktransformers.runtime.cpu_program import CpuProgram
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
 from ktransformers.runtime.gpu_model import GpuModel
 from ktransformers.runtime.kv_cache.cursor import CacheCursor
-from ktransformers.speculation.speculator import MAX_ROWS, DraftState, Speculator
+from ktransformers.runtime.kv_cache.spec import MAX_DECODE_TOKENS
+from ktransformers.speculation.speculator import DraftState, Speculator
 
 WholeModel = CpuProgram | GpuModel
 
@@ -79,7 +80,7 @@ class SpeculativeSteps(DecodeSteps):
         self._hidden = None if hidden is None else hidden[max(0, len(hidden) - len(prompt)) :]  # embeddings have no ids
         self._taken = 0 if self._hidden is None else len(self._hidden)  # of the last pass's rows
         self._logits = np.empty((0, 0), np.float32)
-        self._most_drafted = self.cursor.most_past or MAX_ROWS
+        self._most_drafted = self.cursor.most_past or MAX_DECODE_TOKENS
 
     def logits_after(self, tokens: list[int], most_drafted: float) -> torch.Tensor:
         self._tokens += tokens

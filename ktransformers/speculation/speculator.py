@@ -15,16 +15,14 @@ import torch
 
 from ktransformers.errors import first_line, warn
 from ktransformers.kernels.gpu_faults import check_gpus
-from ktransformers.runtime.gpu_resources import MAX_GRAPH_TOKENS
 from ktransformers.runtime.kv_cache.manager import SequenceCache
-from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, CacheSpec
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_DECODE_TOKENS, CacheSpec
 from ktransformers.speculation.acceptance import AcceptanceRates, DraftCounts
 from ktransformers.speculation.ngram import NgramMatcher
 from ktransformers.speculation.proposer import Speculation
 from ktransformers.speculation.proposer_cache import PoolViews, ProposerCache, beside_the_model
 from ktransformers.speculation.step_times import StepTimes
 
-MAX_ROWS = MAX_GRAPH_TOKENS  # of all decoding sequences and their drafts. On a CPU, more would gain little.
 _MAX_PROPOSED = 8  # by an MTP head or a draft model, which takes a pass for each
 _LEAST_GAIN = 1.03  # a smaller one is within the error of the estimates
 _MOST_SLOWDOWN = 1.5  # of a sequence that waits for the rows of the others' drafts
@@ -118,13 +116,13 @@ class Speculator:
         state.num_computed, state.draft = num_cached, []
         state.proposer_cache = ProposerCache(self._views.of(cache), num_cached) if self._proposer else None
 
-    def plan(self, most: Mapping[DraftState, int], most_in_all: int = MAX_ROWS) -> dict[DraftState, int]:
+    def plan(self, most: Mapping[DraftState, int], most_in_all: int = MAX_DECODE_TOKENS) -> dict[DraftState, int]:
         """The draft lengths that promise the most tokens a second. Sequences without a draft are left out.
 
         `most` has all sequences that decode in this step, each with the longest draft that it may have. The model has
         computed all their tokens but the last.
         """
-        room, times = max(0, min(most_in_all, MAX_ROWS - len(most))), self._times_for(most)
+        room, times = max(0, min(most_in_all, MAX_DECODE_TOKENS - len(most))), self._times_for(most)
         plain_cost = times.cost(len(most))
         break_even = len(most) * (times.cost(len(most) + 1) / plain_cost - 1)  # the chance at which one more row pays
         drafts, looked_up = {}, {}

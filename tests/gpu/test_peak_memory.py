@@ -11,9 +11,9 @@ from ktransformers.optimize.optimize import apply_plan, plan_pretrained
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan import vram
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
-from ktransformers.runtime.gpu_resources import GRAPH_SIZES, MAX_GRAPH_TOKENS
+from ktransformers.runtime.gpu_resources import GRAPH_SIZES
 from ktransformers.runtime.kv_cache.manager import KVCacheManager, StockLayers
-from ktransformers.runtime.kv_cache.spec import Capacity
+from ktransformers.runtime.kv_cache.spec import MAX_DECODE_TOKENS, Capacity
 from ktransformers.runtime.model_runner import ModelRunner
 from tests.gpu.support import execution
 from tests.gpu.support.models import saved_in_bf16
@@ -77,7 +77,7 @@ def test_a_prompt_of_the_whole_context_stays_within_the_plan(
 @pytest.mark.parametrize("vocabulary", [256, 32768], ids=["graphs", "logits"])
 @torch.no_grad()
 def test_the_plan_counts_the_graphs_and_the_logits_of_drafts(gpu, vocabulary, tmp_path, monkeypatch):
-    monkeypatch.setattr(vram, "_CHUNKS", (MAX_GRAPH_TOKENS,))  # so that a prompt's activations hide nothing
+    monkeypatch.setattr(vram, "_CHUNKS", (MAX_DECODE_TOKENS,))  # so that a prompt's activations hide nothing
     config = tiny.config("qwen3_moe", vocab_size=vocabulary, **SIZES, **SHAPES["qwen3_moe"])
     folder, options = saved_in_bf16(config, tmp_path).folder, Options(device="cuda", gpu_experts=8, max_context=64)
     model, plan = plan_pretrained(folder, None, None, options)
@@ -85,7 +85,7 @@ def test_the_plan_counts_the_graphs_and_the_logits_of_drafts(gpu, vocabulary, tm
     model = apply_plan(model, plan, model.config)
     runner = ModelRunner.for_engine(model, family_of(model.base_model))
     manager = KVCacheManager(runner.cache_specs(), Capacity(64), StockLayers(), runner.gpu_pools())
-    manager.allocate(sequence := manager.new_sequence(), 0, MAX_GRAPH_TOKENS)
+    manager.allocate(sequence := manager.new_sequence(), 0, MAX_DECODE_TOKENS)
 
     def step(tokens):
         runner.execute(ForwardBatch([BatchEntry(sequence, 0, tokens, is_decoding=True)], tiny.ids(tokens)[0] % 256))

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
-from ktransformers.runtime.gpu_resources import GRAPH_SIZES, MAX_GRAPH_TOKENS
+from ktransformers.runtime.gpu_resources import GRAPH_SIZES
+from ktransformers.runtime.kv_cache.spec import MAX_DECODE_TOKENS
 from tests.gpu.support.models import SMALL, assert_close, loaded, saved_in_bf16
 from tests.gpu.test_experts import gpu_ids
 from tests.gpu.test_recurrent_layers import QWEN, RECURRENT
@@ -96,7 +97,7 @@ def test_one_graph_serves_its_tokens_however_sequences_share_them(saved, kind, c
 def test_the_largest_graph_crosses_blocks_and_windows(saved, kind, captures):
     verifier = Verifier(on_gpu(saved(kind)), tiny.ids(80), [9])
     captures.clear()
-    verifier.step((0, 58, MAX_GRAPH_TOKENS - 58))
+    verifier.step((0, 58, MAX_DECODE_TOKENS - 58))
     verifier.step((0, 2, 0))
     verifier.assert_matches(saved(kind).stock)
     assert captures == [1, 1]
@@ -135,7 +136,7 @@ def test_all_steps_that_drafts_can_make_keep_their_graphs(saved, captures, monke
     # Only the graphs count here, so the simulated kernels need not run, and no replay can be compared.
     monkeypatch.setattr("tests.gpu.support.execution.execute", lambda *launch: None)
     monkeypatch.setattr("ktransformers.runtime.gpu.executor.require_close", lambda *_: None)
-    for drafts in [*range(MAX_GRAPH_TOKENS), 0]:
+    for drafts in [*range(MAX_DECODE_TOKENS), 0]:
         verifier.step((0, 1, drafts))
     assert len(captures) - before == len(GRAPH_SIZES)
 

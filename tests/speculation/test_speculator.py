@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ktransformers.runtime.kv_cache.spec import MAX_DECODE_TOKENS
 from ktransformers.speculation import speculator as speculating
 from ktransformers.speculation.ngram import NgramMatcher
 from ktransformers.speculation.proposer import Speculation
-from ktransformers.speculation.speculator import MAX_ROWS, DraftState, Speculator
+from ktransformers.speculation.speculator import DraftState, Speculator
 from ktransformers.speculation.step_times import StepTimes
 from tests.support import tiny
 from tests.support.proposers import Oracle
@@ -98,7 +99,7 @@ def test_a_copy_soon_gets_long_drafts_and_new_text_gets_none():
     gain, steps = decode(Speculator(NGRAMS, 300), [passage + noise(300, 1) + passage], 400)
     assert sum(rows - 1 for rows, length in steps if length < 700) < 5
     copying = [rows for rows, length in steps if length > 700]
-    assert max(copying[:7]) >= 16 and 48 <= max(copying) <= MAX_ROWS and gain > 1.6
+    assert max(copying[:7]) >= 16 and 48 <= max(copying) <= MAX_DECODE_TOKENS and gain > 1.6
 
 
 @pytest.mark.parametrize("streams", [1, 8])
@@ -124,7 +125,7 @@ def test_the_capture_of_a_graph_does_not_pass_for_the_cost_of_rows():
 
 def test_all_drafts_together_keep_to_the_rows_of_a_step():
     steps = decode(Speculator(NGRAMS, 300), [noise(200, seed) * 2 for seed in range(4)], 200)[1]
-    assert max(steps)[0] == MAX_ROWS
+    assert max(steps)[0] == MAX_DECODE_TOKENS
 
 
 @pytest.fixture

@@ -24,8 +24,15 @@ from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.hybrid_layers import USUAL_TOP_K, HybridLayer
 from ktransformers.optimize.plan.knapsack import choose_counts
 from ktransformers.optimize.plan.placement import Placement, is_mostly_floats
-from ktransformers.runtime.gpu_resources import GRAPH_SIZES, MAX_GRAPH_TOKENS, GpuSetup
-from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, MAX_RUNNING, SPARE_SLOTS, CacheSpec, Capacity
+from ktransformers.runtime.gpu_resources import GRAPH_SIZES, GpuSetup
+from ktransformers.runtime.kv_cache.spec import (
+    BLOCK_SIZE,
+    MAX_DECODE_TOKENS,
+    MAX_RUNNING,
+    SPARE_SLOTS,
+    CacheSpec,
+    Capacity,
+)
 from ktransformers.runtime.rope import context_limit
 
 RESERVE = 1 << 30  # for the kernels' code, graphs, libraries' workspaces and the allocator's slack
@@ -113,7 +120,7 @@ class VramPlanner:
         # Drafts make decode steps of every size, whose graphs keep their activations, and each draft needs logits.
         speculates = is_chunked and options.speculation != "off"
         self._graph_bytes = speculates * sum(GRAPH_SIZES) * self._token_working_bytes
-        self._logit_bytes = speculates * MAX_GRAPH_TOKENS * _LOGIT_BYTES * getattr(config, "vocab_size", 0)
+        self._logit_bytes = speculates * MAX_DECODE_TOKENS * _LOGIT_BYTES * getattr(config, "vocab_size", 0)
 
     def best_budget(self, ram_shortage: int = 0) -> VramBudget:
         """If nothing fits, the smallest, so that a plan can show by how much it is too large."""

@@ -11,11 +11,18 @@ import torch
 from transformers import Cache
 
 from ktransformers.kernels.devices import CPU
-from ktransformers.runtime.gpu_resources import MAX_GRAPH_TOKENS
 from ktransformers.runtime.kv_cache import adapter, states
 from ktransformers.runtime.kv_cache.blocks import BlockPool, allocate
 from ktransformers.runtime.kv_cache.manager import SequenceCache
-from ktransformers.runtime.kv_cache.spec import MAX_RUNNING, SPARE_SLOTS, CacheId, CacheSpec, Group, PagedSpec
+from ktransformers.runtime.kv_cache.spec import (
+    MAX_DECODE_TOKENS,
+    MAX_RUNNING,
+    SPARE_SLOTS,
+    CacheId,
+    CacheSpec,
+    Group,
+    PagedSpec,
+)
 
 _PAST_BYTES = 256 << 20  # of recurrent states to go back to, if more than one fits
 _GPU_PAST = MAX_RUNNING + SPARE_SLOTS - 3  # the plan's slots, but for its own and the cache's before and after
@@ -47,7 +54,7 @@ class CacheCursor:
         """How many of a step's tokens can be taken back. None for any number."""
         if not self._slot_bytes:
             return None
-        most = min(max(1, _PAST_BYTES // self._slot_bytes), MAX_GRAPH_TOKENS)
+        most = min(max(1, _PAST_BYTES // self._slot_bytes), MAX_DECODE_TOKENS)
         return most if all(state.device == CPU for state in self._states.values()) else min(most, _GPU_PAST)
 
     def has_room(self, new: int) -> bool:

@@ -16,6 +16,7 @@ Group = tuple[torch.device, int]  # a device and a window. The caches of one gro
 
 MAX_RUNNING = 16  # the engine's defaults, for which a GPU's cache is planned
 GPU_STEP_TOKENS = 8192
+MAX_DECODE_TOKENS = 64  # of all sequences and their drafts in a step. On a CPU, more would gain little.
 SPARE_SLOTS = 2  # of states, beyond the running sequences' own, for drafts and the snapshots within a step
 _CPU_ROW_ALIGNMENT = 16  # values, as csrc/stack/attention.h has it
 _CHECKPOINT_SHARE = 16  # a sliding group has this fraction of the tokens to spare, for prefix reuse
