@@ -1,10 +1,10 @@
 """Measures how fast the threads read RAM, and in how many streams each of them should read it."""
 
 import time
+from bisect import insort
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import cycle
-from statistics import median
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _STREAMS = (1, 2, 4, 8)
 _PROBE_BYTES = 1 << 30  # well past the CPU's caches
 _LEAST_TUNED_BYTES = 256 << 20  # a smaller model stays largely in those caches
 _TUNING_BYTES_PER_THREAD = 32 << 20
-_TUNING_ROUNDS = 7
+_LEAST_ROUNDS, _TUNING_SECONDS = 7, 1.0
 _LEAST_GAIN = 1.02  # for which more streams are taken. They cost a few instructions.
 _MATRICES, _COLUMNS, _PANEL_ROWS = 8, 2048, 16
 
@@ -59,12 +59,20 @@ def tune_streams(cpu: native.Cpu, weight_bytes: int) -> None:
     with suppress(MemoryError):  # which loading will meet too, and explain
         matrices, token = _matrices(local, size), np.ones((1, _COLUMNS), np.float32)
         indices = cycle(range(_MATRICES))  # so that each has left the caches when its turn comes again
-        rounds = [
-            [_seconds(local, streams, local.linear, matrices, next(indices), token) for streams in _STREAMS]
-            for _ in range(_TUNING_ROUNDS)
-        ]
-        seconds = dict(zip(_STREAMS, map(median, zip(*rounds, strict=True)), strict=True))
-        cpu.streams = next(each for each in _STREAMS if seconds[each] <= _LEAST_GAIN * min(seconds.values()))
+        seconds: dict[int, list[float]] = {streams: [] for streams in _STREAMS}
+        deadline = time.perf_counter() + _TUNING_SECONDS
+        while not all(map(_has_settled, seconds.values())):
+            if time.perf_counter() > deadline:
+                return  # other programs are in the way, and a wrong choice would last
+            for streams, own in seconds.items():
+                insort(own, _seconds(local, streams, local.linear, matrices, next(indices), token))
+        best = min(own[0] for own in seconds.values())
+        cpu.streams = next(streams for streams, own in seconds.items() if own[0] <= _LEAST_GAIN * best)
+
+
+def _has_settled(seconds: list[float]) -> bool:
+    """Whether the shortest of those sorted times agree. A disturbance only ever adds time."""
+    return len(seconds) >= _LEAST_ROUNDS and seconds[2] <= 1.04 * seconds[0]
 
 
 def _node_cpus(cpu: native.Cpu) -> list[native.Cpu]:

@@ -9,12 +9,16 @@ from tests.support import blocks
 
 @pytest.fixture
 def tuned(monkeypatch):
-    def tune(seconds, weight_bytes=1 << 30):
-        """`seconds` are by the number of streams, which the product itself must have been given."""
-        clock, real = [0.0], bandwidth._seconds
+    def tune(milliseconds, weight_bytes=1 << 30, delays=()):
+        """The times are by the number of streams, which the product itself must have been given."""
+        clock, real, delays = [0.0], bandwidth._seconds, iter(delays)
 
         def timed(cpu, streams, read, *arguments):
-            return real(cpu, streams, lambda: clock.append(clock[-1] + seconds[cpu.streams]) or read(*arguments))
+            def read_slowly():
+                clock.append(clock[-1] + (milliseconds[cpu.streams] + next(delays, 0)) / 1e3)
+                read(*arguments)
+
+            return real(cpu, streams, read_slowly)
 
         monkeypatch.setattr(bandwidth, "_seconds", timed)
         monkeypatch.setattr(bandwidth, "time", type("Time", (), {"perf_counter": lambda: clock[-1]}))
@@ -30,6 +34,12 @@ def test_the_fewest_streams_that_are_about_the_fastest_are_taken(tuned):
     assert tuned({1: 1.3, 2: 1.2, 4: 1.1, 8: 1}) == 8
     assert tuned({1: 1.1, 2: 1.01, 4: 1, 8: 1.2}) == 2
     assert tuned({1: 1, 2: 1, 4: 1, 8: 1}) == 1
+
+
+def test_other_programs_do_not_decide(tuned):
+    times = {1: 1.3, 2: 1.2, 4: 1.1, 8: 1}
+    assert tuned(times, delays=[delay * (turn > 0) for delay in range(1, 10) for turn in range(4)]) == 8
+    assert tuned(times, delays=(delay * (turn > 0) for delay in range(1, 999) for turn in range(4))) == 4  # the default
 
 
 def test_a_small_model_and_a_lack_of_memory_keep_the_default(tuned, monkeypatch):
