@@ -14,14 +14,13 @@ from ktransformers.kernels.cpu import native
 from ktransformers.kernels.gpu import break_even
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.streaming import Streamer, copy_rate
-from ktransformers.runtime.kv_cache.spec import MAX_DECODE_TOKENS
 from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.packed import PackedMatrix
 
 if TYPE_CHECKING:
     from ktransformers.kernels.gpu.handoff import Handoff, Signalling
 
-GRAPH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, MAX_DECODE_TOKENS)  # a decode step is padded to the next of these
+GRAPH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # a decode step's tokens are padded to the next of these
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ktransformers.runtime.gpu_resources import GRAPH_SIZES
 from ktransformers.runtime.kv_cache.spec import MAX_DECODE_TOKENS
 from ktransformers.speculation import speculator as speculating
 from ktransformers.speculation.ngram import NgramMatcher
@@ -191,3 +192,7 @@ def test_a_sequence_that_loops_does_not_stall_the_others(streams):
     texts = [*(noise(300, seed, vocabulary=50_000) for seed in range(streams - 1)), [7] * 9000]
     rows = [rows for rows, length in decode(Speculator(NGRAMS, 50_000), texts, 100)[1] if length < 300]
     assert streams < min(rows[5:]) and like_a_moe(max(rows)) <= 1.51 * like_a_moe(streams)
+
+
+def test_the_largest_step_with_drafts_has_a_graph():
+    assert GRAPH_SIZES[-1] == MAX_DECODE_TOKENS
