@@ -149,6 +149,13 @@ std::pair<Array<float>, Floats> run_tokens(const BoundProgram& program, const Cp
   return {out, logits};
 }
 
+Scoring scoring_named(const std::string& name) {
+  if (name == "softmax") return Scoring::kSoftmax;
+  if (name == "sigmoid") return Scoring::kSigmoid;
+  check(name == "sqrtsoftplus", "there is no such scoring function");
+  return Scoring::kSqrtSoftplus;
+}
+
 void set_head(BoundProgram& program, std::shared_ptr<Matrix> matrix, const Floats& bias, float divisor,
               float soft_cap) {
   check(matrix && matrix->count() == 1, "a head is a single matrix");
@@ -204,11 +211,12 @@ void bind_program(py::module_& module) {
       .value("NEIGHBOURS_TO_HALVES", Pairing::kNeighboursToHalves);
 
   py::class_<Router>(module, "Router")
-      .def(py::init([](int32_t top_k, bool is_sigmoid, bool normalizes, float scale, int32_t groups, int32_t top_groups,
-                       int32_t group_votes) {
-             return Router{top_k, is_sigmoid, normalizes, scale, groups, top_groups, group_votes, nullptr, nullptr};
+      .def(py::init([](int32_t top_k, const std::string& scoring, bool normalizes, float scale, int32_t groups,
+                       int32_t top_groups, int32_t group_votes) {
+             return Router{top_k,  scoring_named(scoring), normalizes, scale, groups, top_groups, group_votes, nullptr,
+                           nullptr};
            }),
-           "top_k"_a, "is_sigmoid"_a, "normalizes"_a, "scale"_a, "groups"_a, "top_groups"_a, "group_votes"_a);
+           "top_k"_a, "scoring_func"_a, "normalizes"_a, "scale"_a, "groups"_a, "top_groups"_a, "group_votes"_a);
 
   module.def("rope_tables", rope_tables, "positions"_a.noconvert(), "inverse_frequencies"_a.noconvert(), "scale"_a);
 

@@ -336,7 +336,7 @@ void Program::route(Slice logits, Router router, std::span<const float> bias, st
   steps_.push_back([=](Pass& pass) {
     constexpr int64_t kCostOfAScore = 16;  // in floats copied
     pass.cpu.for_each_row(pass.rows, kCostOfAScore * count, [&](int64_t row) {
-      router.route(pass[logits].at(row), count, pass.topk_ids + row * top_k, pass.topk_weights + row * top_k);
+      router.route(pass[logits].at(row), count, nullptr, pass.topk_ids + row * top_k, pass.topk_weights + row * top_k);
     });
     pass.routed = {nullptr, pass.topk_ids, pass.topk_weights, pass.rows, top_k};
   });
@@ -405,13 +405,13 @@ void Program::add(Slice values, float factor, Slice sums) {
   });
 }
 
-void Program::keep_output_rows(std::optional<Slice> still_needed) {
-  std::vector<Slice> registers{hidden()};
-  if (still_needed) {
-    check_whole(*still_needed, still_needed->width);
-    registers.push_back(*still_needed);
+void Program::keep_output_rows(std::vector<Slice> registers) {
+  registers.push_back(hidden());
+  for (const Slice& whole : registers) {
+    check_whole(whole, whole.width);
+    check(!has_dropped_ && std::ranges::count(registers, whole.index, &Slice::index) == 1,
+          "tokens are dropped once from each register");
   }
-  check(!has_dropped_ && !(still_needed && still_needed->index == 0), "tokens are dropped once from each register");
   check(!submitted_, "submitted experts need every token");
   routed_experts_ = 0;
   has_dropped_ = true;

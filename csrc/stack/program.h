@@ -83,8 +83,8 @@ class Program {
   void activate(Slice gate, Slice up, Gating gating);  // into `gate`
   void gate(Slice values, Slice logits);               // values *= sigmoid(logits), which has one column or as many
   void add(Slice values, float factor, Slice sums);
-  // Of that register and of the hidden states. No step that needs every token may follow.
-  void keep_output_rows(std::optional<Slice> still_needed);
+  // Of those registers and of the hidden states. No step that needs every token may follow.
+  void keep_output_rows(std::vector<Slice> registers);
 
   // For the next columns of the tables that the program makes itself.
   void add_rope(Rope rope) { ropes_.push_back(rope); }

@@ -5,9 +5,11 @@
 
 namespace kt {
 
+enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
+
 struct Router {
   int64_t top_k;
-  bool is_sigmoid;  // or softmax
+  Scoring scoring;
   bool normalizes;  // the chosen weights, to a sum of 1
   float scale;      // of the weights
   // Only experts of the best `top_groups` may be chosen. A group is ranked by the sum of its best `group_votes` scores.
@@ -16,7 +18,11 @@ struct Router {
   const float* expert_scales;  // of each expert's weight, after all else; may be null
 
   // Overwrites the logits. The ids are valid whatever those are, and a NaN reaches the weights.
-  void route(float* logits, int64_t experts, int64_t* ids, float* weights) const;
+  // If the experts are `given`, the logits only weigh them.
+  void route(float* logits, int64_t experts, const int64_t* given, int64_t* ids, float* weights) const;
+
+ private:
+  void choose(const float* scores, float unit, int64_t experts, int64_t* ids) const;
 };
 
 }  // namespace kt

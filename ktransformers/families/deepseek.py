@@ -145,7 +145,7 @@ class DeepseekV2(Deepseek2Family):
     def moe(cls, block: StockModule) -> Moe:
         gate = block.gate
         groups = (gate.num_group, gate.topk_group) if gate.topk_method == "group_limited_greedy" else (1, 1)
-        config = RouterConfig(gate.top_k, False, False, gate.routed_scaling_factor, *groups)
+        config = RouterConfig(gate.top_k, "softmax", False, gate.routed_scaling_factor, *groups)
         return Moe(block.experts, gate, config, shared_expert=getattr(block, "shared_experts", None))
 
 
@@ -174,7 +174,7 @@ def deepseek_v3_moe(block: StockModule) -> Moe:
     """Many later models have copied it: sigmoid scores with a bias, experts in groups, and perhaps a shared one."""
     gate, shared = block.gate, getattr(block, "shared_experts", None)
     groups = gate.num_group, gate.topk_group, 2 if gate.topk_group < gate.num_group else 1
-    config = RouterConfig(gate.top_k, True, bool(gate.norm_topk_prob), gate.routed_scaling_factor, *groups)
+    config = RouterConfig(gate.top_k, "sigmoid", bool(gate.norm_topk_prob), gate.routed_scaling_factor, *groups)
     return Moe(block.experts, gate, config, gate.e_score_correction_bias, shared)
 
 

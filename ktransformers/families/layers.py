@@ -145,7 +145,7 @@ class LayerBuilder:
         self._registers: dict[_RegisterKind, list[Slice]] = defaultdict(list)
         self.start_layer(0)
         if last_attending is None:
-            program.keep_output_rows(None)
+            program.keep_output_rows()
 
     def start_layer(self, index: int) -> None:
         """Its registers may be those that another kind of layer has under other names."""

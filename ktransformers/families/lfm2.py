@@ -102,7 +102,7 @@ class Lfm2Moe(Lfm2Family):
     @classmethod
     def moe(cls, block: StockModule) -> Moe:
         gate = block.gate
-        config = RouterConfig(gate.top_k, True, bool(gate.norm_topk_prob), gate.routed_scaling_factor)
+        config = RouterConfig(gate.top_k, "sigmoid", bool(gate.norm_topk_prob), gate.routed_scaling_factor)
         return Moe(block.experts, gate, config, block.expert_bias if block.use_expert_bias else None)
 
     @classmethod

@@ -114,4 +114,6 @@ def _convolve(build: LayerBuilder, parts: tuple[Slice, ...], conv: Conv, activat
 def _cache_spec(conv: Conv, *recurrent: tuple[int, ...]) -> CacheSpec:
     weight = conv.weight
     tail = StateSpec((weight.shape[0], weight.shape[-1]), weight.dtype, weight.device)
-    return CacheSpec(states=(tail, *(StateSpec(shape, torch.float32, weight.device) for shape in recurrent)))
+    return CacheSpec(
+        states=(tail, *(StateSpec(shape, torch.float32, weight.device, "recurrent") for shape in recurrent))
+    )

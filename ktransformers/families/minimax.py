@@ -29,5 +29,5 @@ class MiniMaxM2(Family):
 
     @classmethod
     def moe(cls, block: StockModule) -> Moe:
-        config = RouterConfig(block.gate.top_k, is_sigmoid=True)
+        config = RouterConfig(block.gate.top_k, "sigmoid")
         return Moe(block.experts, block.gate, config, block.e_score_correction_bias)

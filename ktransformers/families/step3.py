@@ -41,7 +41,7 @@ class Step3(Family):
 
     @classmethod
     def moe(cls, block: StockModule) -> Moe:
-        config = RouterConfig(block.gate.top_k, is_sigmoid=True, scale=block.routed_scaling_factor)
+        config = RouterConfig(block.gate.top_k, "sigmoid", scale=block.routed_scaling_factor)
         bias, shared = block.gate.e_score_correction_bias, block.shared_experts
         return Moe(block.experts, block.gate, config, bias, shared, shared_gating=_clamped_gating(shared))
 

@@ -99,7 +99,7 @@ def _attend(cpu: native.Cpu, hidden: Floats) -> Floats:
     program.activate(attended, attended, native.Gating())
     program.dense(attended, np.eye(width, _HEAD, dtype=np.float32), None, normalized)
     program.add(normalized, 100, program.hidden)
-    program.keep_output_rows(attended)
+    program.keep_output_rows([attended])
     no_rope, cache = np.empty((tokens, 0), np.float32), np.empty((1, 1, tokens, 2 * _HEAD), np.float32)
     return program.run(
         cpu, hidden, no_rope, no_rope, [(tokens, 0, 0, [[0]], 0, {}, [])], [(cache, 0, 0)], [], None, tokens
@@ -119,6 +119,6 @@ def _recur(cpu: native.Cpu, hidden: Floats) -> Floats:
     )
     program.gated_norm(scanned, whole, weights[:width], 0, False, True)
     program.add(scanned, 100, whole)
-    program.keep_output_rows(None)
+    program.keep_output_rows([])
     states = [np.ones((1, size * width), np.float32) for size in (4, _HEAD, _HEAD)]
     return program.run(cpu, hidden, hidden, hidden, [(tokens, 0, 0, [], 0, {}, [])], [], states, None, tokens)

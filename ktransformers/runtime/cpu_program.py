@@ -219,8 +219,8 @@ class CpuProgram(Program, Executor):
     def add(self, values: Slice, factor: float, sums: Slice) -> None:
         self._native.add(values, factor, sums)
 
-    def keep_output_rows(self, still_needed: Slice | None) -> None:
-        self._native.keep_output_rows(still_needed)
+    def keep_output_rows(self, *still_needed: Slice) -> None:
+        self._native.keep_output_rows(list(still_needed))
 
     def _sequences(self, entries: Sequence[BatchEntry]) -> list[Any]:
         return [

@@ -5,6 +5,9 @@ heads. A step that has no `out` works in place. Weights are read where the modul
 
 A step with a `state` goes on from what the sequence's slot holds, and leaves there the state after its last token. It
 also fills the sequence's `past_slots`, and skips its padding. States have the layout of the stock cache's.
+
+Sparse attention works with *entries*: runs of so many tokens, numbered from the end of a sequence's padding. A cache
+with a row for each entry keeps it in the block of the entry's last token. A token sees the entries that are complete.
 """
 
 from collections.abc import Mapping, Sequence
@@ -86,6 +89,62 @@ class LatentWeights(Protocol):
     scaling: float
 
 
+class Selection(NamedTuple):
+    """The entries that each token attends to."""
+
+    entries: Slice  # of an exact register: their numbers, ascending, then -1. One head, or one for each KV head.
+    tokens_per_entry: int = 1  # it attends to all of an entry's tokens, up to itself
+    keeps_tail: bool = False  # and to the tokens after the last complete entry
+
+
+class EntryRope(NamedTuple):
+    """Turns some columns of an entry, to the position of its first token."""
+
+    first_column: int
+    pairing: Pairing
+    inverse_frequencies: torch.Tensor  # one for each pair
+    scaling: float
+    layer_type: str | None
+    # Whether it takes that token's cos and sin, which the tail then keeps, or else goes by that token's number.
+    follows_tables: bool = False
+
+
+class Compressor(NamedTuple):
+    """Pools each entry's tokens, column by column, weighted by a softmax over the tokens of `gates + position_bias`.
+
+    With `overlaps`, the values and gates are twice as wide as the result. It then pools the first half of the previous
+    entry's tokens, if there is one, together with the second half of its own.
+    """
+
+    position_bias: torch.Tensor | None  # [tokens per entry, as wide as the gates]
+    overlaps: bool = False
+    norm_weight: torch.Tensor | None = None  # of an RMSNorm after the pooling, as in `Program.norm`
+    epsilon: float = 0.0
+    norm_offset: float = 0.0
+    rope: EntryRope | None = None  # after the norm
+
+
+class HyperConnection(NamedTuple):
+    """DeepSeek's manifold-constrained hyper-connection (mHC) of n residual streams, in fp32."""
+
+    fn: torch.Tensor  # [n + n + n * n, all streams' columns]: for the input, the output and the mix. Or the first n.
+    base: torch.Tensor  # one for each row of `fn`
+    scale: torch.Tensor  # one for each of those parts
+    norm_epsilon: float
+    epsilon: float
+    sinkhorn_iterations: int
+
+
+class NGrams(NamedTuple):
+    """The last 2, 3, ... tokens are hashed to as many rows each. A token before the last `eos` counts as `eos`."""
+
+    table: Any  # an embedding that is read by row
+    multipliers: torch.Tensor  # int64: for the token itself, for the one before it, and so on
+    sizes: torch.Tensor  # int64: each head's number of rows
+    offsets: torch.Tensor  # int64: each head's first row
+    eos: int
+
+
 class Ends(NamedTuple):
     """What a causal language model does before its first layer, and after its final norm."""
 
@@ -97,19 +156,24 @@ class Ends(NamedTuple):
 
 
 class Program(Protocol):
-    hidden: Slice  # the residual stream, which is the program's input and output
+    hidden: Slice  # the residual stream, or several side by side: the program's input, and by default its output
 
     def add_register(self, width: int, is_exact: bool = False) -> Slice:
         """An exact one is fp32 on any device."""
 
     def norm(self, source: Slice, weight: torch.Tensor | None, epsilon: float, offset: float, out: Slice) -> None:
-        """RMSNorm of each head, times `weight + offset` if there is a weight."""
+        """RMSNorm of each head, times `weight + offset` if there is a weight: for one head's columns, or for all."""
+
+    def layer_norm(self, values: Slice, weight: torch.Tensor, bias: torch.Tensor, epsilon: float) -> None: ...
 
     def gated_norm(self, values: Slice, gate: Slice, norm: GatedNorm) -> None:
         """RMSNorm of each head, and the gate's factor. A head of `gate` may span several of `values`."""
 
     def linears(self, source: Slice, linears: Sequence[tuple[Linear, Slice]]) -> None:
         """Several products of one input, each with its `out`."""
+
+    def grouped_linear(self, groups: Slice, linear: Linear, out: Slice) -> None:
+        """Each head of `groups` is multiplied by its own run of the weight's rows, and gives those columns of `out`."""
 
     def clamp(self, values: Slice, limit: float) -> None: ...
 
@@ -119,19 +183,76 @@ class Program(Protocol):
     def multiply(self, left: Slice, right: Slice, out: Slice) -> None:
         """`out` may be one of them."""
 
-    def rotate(self, values: Slice, pairing: Pairing, layer_type: str | None) -> None:
+    def rotate(self, values: Slice, pairing: Pairing, layer_type: str | None, is_inverse: bool = False) -> None:
         """RoPE, by the tables that the model makes for that type of layer."""
 
+    def cache_rows(self, keys: Slice, values: Slice | None, cache: CacheId) -> None:
+        """Adds to the cache as attention does, but does not attend. MLA has its latents as `keys`, and no `values`."""
+
+    def compress(
+        self, values: Slice, gates: Slice | None, compressor: Compressor, tail: CacheId, cache: CacheId
+    ) -> None:
+        """Adds the entries that these tokens complete to the cache. Without gates, an entry is its tokens' mean.
+
+        The state `tail` has a row for each token of the unfinished entry, after those of the previous one if they
+        overlap. A row is the token's values, its gates, and perhaps its cos and its sin, each twice. The rest is zero.
+        """
+
+    def select(self, queries: Slice, head_weights: Slice | None, cache: CacheId, out: Slice) -> None:
+        """The indexer. An entry's score is the sum over the heads of head_weight * ReLU(query . the cache's row).
+
+        `out` gets the best entries as a `Selection` has them, as many as it has columns. Of equal ones, the first wins.
+        """
+
+    def select_blocks(self, queries: Slice, cache: CacheId, block_size: int, local_blocks: int, out: Slice) -> None:
+        """Likewise for each head by itself, from a cache with a row for each token. An entry is a block of tokens.
+
+        Its score is its greatest query . key. The token's own block, and `local_blocks` - 1 before it, always win.
+        """
+
     def grouped_attention(
-        self, qkv: tuple[Slice, Slice, Slice], cache: CacheId, scale: float, sinks: torch.Tensor | None, out: Slice
+        self,
+        qkv: tuple[Slice, Slice, Slice],
+        cache: CacheId,
+        scale: float,
+        sinks: torch.Tensor | None,
+        out: Slice,
+        selection: Selection | None = None,
     ) -> None:
         """Adds the keys and values to the cache, and attends to it within its window. It may spoil `qkv`."""
 
-    def latent_attention(self, queries: Slice, latents: Slice, cache: CacheId, mla: LatentWeights, out: Slice) -> None:
+    def latent_attention(
+        self,
+        queries: Slice,
+        latents: Slice,
+        cache: CacheId,
+        mla: LatentWeights,
+        out: Slice,
+        selection: Selection | None = None,
+    ) -> None:
         """Likewise for MLA. `latents` holds the latent and then the RoPE key."""
+
+    def compressed_attention(
+        self,
+        queries: Slice,
+        keys: Slice,
+        cache: CacheId,
+        compressed: CacheId | None,
+        entries: Slice | None,
+        scale: float,
+        sinks: torch.Tensor,
+        out: Slice,
+    ) -> None:
+        """DeepSeek-V4's, whose one key is its value too. Adds it to the cache, and attends to the window there.
+
+        The same softmax takes in the `compressed` cache's rows: those that `select` has put in `entries`, or all.
+        """
 
     def causal_conv(self, parts: Sequence[Slice], conv: Conv, has_silu: bool, state: CacheId) -> None:
         """The channels are the columns of up to three slices. The state is the last inputs: [channels, kernel size]."""
+
+    def dilated_conv(self, values: Slice, conv: Conv, dilation: int, state: CacheId) -> None:
+        """Likewise, with SiLU, and for a whole register. The state is [channels, (kernel size - 1) * dilation]."""
 
     def delta_rule(
         self, qkv: tuple[Slice, Slice, Slice], dt: Slice, beta: Slice, decay: Decay, state: CacheId, out: Slice
@@ -155,9 +276,17 @@ class Program(Protocol):
         """
 
     def route(
-        self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None, expert_scales: torch.Tensor | None
+        self,
+        logits: Slice,
+        config: RouterConfig,
+        bias: torch.Tensor | None,
+        expert_scales: torch.Tensor | None,
+        experts_by_token: torch.Tensor | None = None,
     ) -> None:
-        """Chooses the experts for the next `submit_experts`. Last, each weight is multiplied by its expert's scale."""
+        """Chooses the experts for the next `submit_experts`. Last, each weight is multiplied by its expert's scale.
+
+        With `experts_by_token`, which is [vocabulary, top_k], the batch's ids choose, and the logits only weigh.
+        """
 
     def submit_experts(self, source: Slice, experts: Experts) -> None:
         """The steps up to `wait_experts` may overlap with them, and must leave `source` alone."""
@@ -181,8 +310,37 @@ class Program(Protocol):
     def add(self, values: Slice, factor: float, sums: Slice) -> None:
         """sums += factor * values, for whole registers. It may spoil `values`."""
 
-    def keep_output_rows(self, still_needed: Slice | None) -> None:
-        """Later steps read only this register and `hidden`, and only for the batch's output rows."""
+    def sigmoid(self, values: Slice, input_scale: float, factor: float) -> None:
+        """values = factor * sigmoid(input_scale * values)"""
+
+    def silu(self, values: Slice, input_scale: float) -> None:
+        """values = SiLU(input_scale * values)"""
+
+    def copy(self, source: Slice, out: Slice) -> None:
+        """To each head of `out`, from its own head or from the only one."""
+
+    def hyper_connection(self, streams: Slice, connection: HyperConnection, mixes: Slice | None, out: Slice) -> None:
+        """`out` is the weighted sum of the streams, which are the heads of a whole register.
+
+        The exact register `mixes` gets the n output weights, and then the n * n of the mix, if `fn` has rows for them.
+        """
+
+    def mean_of_streams(self, streams: Slice, out: Slice) -> None: ...
+
+    def update_streams(self, streams: Slice, update: Slice, weights: Slice, mix: Slice | None) -> None:
+        """streams[j] = weights[j] * update + the sum over i of mix[i, j] * streams[i], or without a mix + streams[j]"""
+
+    def ngram_embedding(self, ngrams: NGrams, history: CacheId, out: Slice) -> None:
+        """The rows for the batch's ids, side by side. The state `history` is the last ids, as floats in RAM."""
+
+    def ngram_gate(self, keys: Slice, queries: Slice, value: Slice) -> None:
+        """For each head: keys = sigmoid(the signed square root of (keys . queries / sqrt(width))) * value"""
+
+    def keep_output_rows(self, *still_needed: Slice) -> None:
+        """Later steps read only these registers and `hidden`, and only for the batch's output rows."""
+
+    def set_output(self, out: Slice, head_input: Slice | None = None) -> None:
+        """The program gives this register in place of `hidden`. A head reads `head_input`, or else the same."""
 
 
 class Executor(Protocol):

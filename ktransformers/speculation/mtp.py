@@ -80,7 +80,7 @@ class MtpProposer:
 
         self._caching, embeddings = self._start_program(cpu)
         self._caching.cache_rows(*head.compose_cached_rows(self._caching, rotary, embeddings), (0, 0))
-        self._caching.keep_output_rows(None)
+        self._caching.keep_output_rows()
         self._caching.make_rope_tables(rotary)
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[list[int]]:

@@ -183,13 +183,13 @@ def test_a_wide_router_serves_launch_after_launch(gpu):
         torch.testing.assert_close((weights.cpu(), ids.cpu().long()), tuple(expected))
 
 
-@pytest.mark.parametrize("is_sigmoid", [True, False])
+@pytest.mark.parametrize("scoring_func", ["sigmoid", "softmax"])
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
-def test_logits_that_are_not_finite_give_ids_that_exist(gpu, is_sigmoid, value):
+def test_logits_that_are_not_finite_give_ids_that_exist(gpu, scoring_func, value):
     logits = torch.full((2, 12), value)
     logits[1, ::2] = 0
     ids, weights = torch.empty(2, 3, dtype=torch.int32, device=gpu.device), torch.empty(2, 3, device=gpu.device)
     settings = {"top_k": 3, "normalizes": True, "scale": 1, "groups": 3, "top_groups": 2, "group_votes": 2}
-    route(gpu, logits.to(gpu.device), None, ids, weights, is_sigmoid=is_sigmoid, **settings)
+    route(gpu, logits.to(gpu.device), None, ids, weights, scoring_func=scoring_func, **settings)
     assert set(ids.flatten().tolist()) <= set(range(12))
     assert value == value or weights.isnan().any(1).all()

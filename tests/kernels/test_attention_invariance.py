@@ -45,7 +45,7 @@ class Attention:
     def finish(self):
         width = self.result.width
         self.program.norm(self.result, np.ones(width, np.float32), 1, 0, self.program.hidden.columns(0, width))
-        self.program.keep_output_rows(None)
+        self.program.keep_output_rows([])
         return self
 
     def random_rows(self, length=LENGTH):

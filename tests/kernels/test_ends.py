@@ -23,7 +23,7 @@ def ends(matrix, bias=None, soft_cap=0):
     program = native.Program(WIDTH)
     program.embed(matrix, 1.5, program.hidden)
     program.rotate(program.hidden, native.Pairing.HALVES, 0)
-    program.keep_output_rows(None)
+    program.keep_output_rows([])
     program.add_rope(FREQUENCIES, 1.2)
     program.set_head(matrix, bias, 0.4, soft_cap)
     return program
@@ -101,7 +101,7 @@ def test_a_program_that_does_not_fit(table):
     with pytest.raises(ValueError, match="size of a bias"):
         ends(table[1], np.zeros(5, np.float32))
     program.rotate(program.hidden, native.Pairing.HALVES, 0)
-    program.keep_output_rows(None)
+    program.keep_output_rows([])
     with pytest.raises(ValueError, match="hidden states are missing"):
         run(program, ids=[])
     with pytest.raises(ValueError, match="number of RoPE frequencies is 0"):

@@ -25,7 +25,7 @@ def finish(program, result):
     program.add(program.hidden, -1, program.hidden)
     program.dense(result, np.eye(out.width, result.width, dtype=np.float32), None, out)
     program.add(out, 1, program.hidden)
-    program.keep_output_rows(result)
+    program.keep_output_rows([result])
 
 
 def run_in_two_calls(program, cpu, inputs, heads, width, dtype, chunk):
@@ -137,7 +137,7 @@ def attention_program():
     result = program.add_register(16)
     program.rotate(hidden, native.Pairing.HALVES, 0)
     program.grouped_attention(hidden, hidden, hidden, 1, 0, None, result)
-    program.keep_output_rows(result)
+    program.keep_output_rows([result])
     return program
 
 
@@ -222,13 +222,13 @@ def test_a_step_that_does_not_fit_is_refused(add_step):
 def test_the_steps_of_experts_must_come_in_order(order, words):
     program, hidden = steps(32)
     experts = native.Experts([(native.Matrix("F32", 2, 32, 32),) * 3], native.Gating())
-    router, x = native.Router(1, False, True, 1, 1, 1, 1), np.zeros((1, 32), np.float32)
+    router, x = native.Router(1, "softmax", True, 1, 1, 1, 1), np.zeros((1, 32), np.float32)
     calls = {
         "route": lambda: program.route(program.add_register(2), router, None, None),
         "route_among_3": lambda: program.route(program.add_register(3), router, None, None),
         "submit": lambda: program.submit_experts(hidden, experts),
         "wait": lambda: program.wait_experts(hidden),
-        "drop": lambda: program.keep_output_rows(program.add_register(1)),
+        "drop": lambda: program.keep_output_rows([program.add_register(1)]),
         "run": lambda: program.run(native.Cpu("portable", 1), x, x, x, [(1, 0, 0, [[]], 0, {}, [])], [], [], None, 1),
     }
     *accepted, refused = order.split()

@@ -53,7 +53,7 @@ def conv_case(kernel_size, has_extras):
     weight, bias = torch.randn(640, 1, kernel_size), torch.randn(640) if has_extras else None
     parts = [heads.columns(0, 300), heads.columns(300, 20)]
     program.causal_conv(parts, weight.numpy(), None if bias is None else bias.numpy(), has_extras)
-    program.keep_output_rows(None)
+    program.keep_output_rows([])
     order = torch.cat([part.flatten() for part in torch.arange(640).view(2, 320).split([300, 20], dim=1)])
 
     def expected(rows, state):
@@ -198,7 +198,7 @@ def test_the_gated_norm(isa, is_sigmoid, norm_before_gate):
     program, (values, gate) = program_with(120, 120)
     weight, rows = torch.randn(20 if norm_before_gate else 120), 10 * torch.randn(5, 240)
     program.gated_norm(values.heads(20), gate.heads(40), weight.numpy(), 0.5, is_sigmoid, norm_before_gate)
-    program.keep_output_rows(None)
+    program.keep_output_rows([])
     x = rows.numpy()
     out = program.run(native.Cpu(isa, 1), x, x, x, [(5, 0, 0, [], 0, {}, [])], [], [], None, 8)
 

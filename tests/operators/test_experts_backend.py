@@ -66,10 +66,10 @@ def test_a_native_program_routes_once_for_two_backends(moe):
     router, x = blocks[0].gate, torch.randn(7, 64)
     program = native.Program(64)
     logits, source, out = (program.add_register(width) for width in (8, 64, 64))
-    program.keep_output_rows(out)
+    program.keep_output_rows([out])
     program.dense(program.hidden, torch.eye(64).numpy(), None, source)
     program.dense(source, router.weight.detach().numpy(), None, logits)
-    program.route(logits, native.Router(router.top_k, False, router.norm_topk_prob, 1, 1, 1, 1), None, None)
+    program.route(logits, native.Router(router.top_k, "softmax", router.norm_topk_prob, 1, 1, 1, 1), None, None)
     for experts in all_experts(loaded(moe))[:2]:
         program.submit_experts(source, experts.backend.native)
         program.add(source, 1, program.hidden)  # other steps run meanwhile

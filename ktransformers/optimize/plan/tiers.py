@@ -175,4 +175,4 @@ class DryRun:
 
     def __getattr__(self, step: str) -> Callable[..., None]:
         getattr(Program, step)  # which must exist
-        return lambda *arguments: None
+        return lambda *arguments, **keywords: None

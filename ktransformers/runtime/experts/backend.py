@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -20,7 +20,7 @@ class RouterConfig:
     """How a router chooses experts from its logits. csrc/stack/router.h explains the fields."""
 
     top_k: int
-    is_sigmoid: bool = False
+    scoring_func: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     normalizes: bool = True
     scale: float = 1.0
     groups: int = 1

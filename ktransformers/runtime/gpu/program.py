@@ -203,7 +203,7 @@ class GpuProgram(Program):
             self._take_over_last(step)
         self._append(step, sums)
 
-    def keep_output_rows(self, still_needed: Slice | None) -> None:
+    def keep_output_rows(self, *still_needed: Slice) -> None:
         """Not worth a second set of registers here."""
 
     @property

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from transformers import PreTrainedConfig
@@ -34,6 +35,14 @@ class PagedSpec:
     is_latent: bool = False
     dtype: torch.dtype = torch.float32
     device: torch.device = CPU
+    # With more, a row is an entry (see runtime/program.py). It lies in the block of its last token, and its place there
+    # is that token's, divided by this.
+    tokens_per_row: int = 1
+    name: str | None = None  # of a cache beside the layer's keys and values, as the stock cache has it: "indexer"
+    values_are_keys: bool = False  # as in DeepSeek-V4. Like any cache without values, it has a `value_width` of 0.
+
+    def rows_per_block(self, block_size: int) -> int:
+        return -(-block_size // self.tokens_per_row)
 
     @property
     def group(self) -> Group:
@@ -66,15 +75,22 @@ class StateSpec:
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32
     device: torch.device = CPU
+    # "tail" is a compressor's unfinished entry, and "ids" the last token ids, which the stock cache takes for a "conv".
+    kind: Literal["conv", "recurrent", "tail", "ids"] = "conv"
+    key: int | str = 0  # among those of its kind in the stock cache's layer: a `state_idx`, or a tail's name
 
     @property
     def slot_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def to(self, device: torch.device) -> "StateSpec":
+        dtype = compute_dtype(device) if self.kind == "conv" else torch.float32  # others would pile up their rounding
+        return replace(self, dtype=dtype, device=CPU if self.kind == "ids" else device)
+
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """Of one layer, which may keep nothing. Its states are its convolution's, and then perhaps a recurrent one."""
+    """Of one layer, which may keep nothing. If it has keys and values, they are its first paged cache."""
 
     paged: tuple[PagedSpec, ...] = ()
     states: tuple[StateSpec, ...] = ()
@@ -82,10 +98,9 @@ class CacheSpec:
 
     def to(self, device: torch.device, kv_dtype: torch.dtype) -> "CacheSpec":
         """A family declares the shapes. The plan decides where they lie, and how precise the keys and values are."""
-        state_dtypes = compute_dtype(device), torch.float32  # a recurrent state would pile up its rounding
         return CacheSpec(
             tuple(replace(each, device=device, dtype=kv_dtype) for each in self.paged),
-            tuple(StateSpec(each.shape, dtype, device) for each, dtype in zip(self.states, state_dtypes, strict=False)),
+            tuple(each.to(device) for each in self.states),
             device,
         )
 

@@ -76,12 +76,12 @@ def small_steps(gpu):
         rope.transform_and_cache(gpu, queries, queries.source, latents, None, slots, _empty(2, 64, 1, 576))
 
     settings = {"top_k": 8, "normalizes": True, "scale": 2.5, "group_votes": 2, "top_groups": 4}
-    for count, groups, is_sigmoid in ((256, 8, True), (384, 1, True), (512, 1, False)):
+    for count, groups, scoring in ((256, 8, "sigmoid"), (384, 1, "sigmoid"), (512, 1, "softmax")):
         logits, router = _empty(4, count, dtype=torch.float32), _empty(count, 7168, dtype=torch.float32)
-        bias = logits[0] if is_sigmoid else None
+        bias = logits[0] if scoring == "sigmoid" else None
         for product in (None, RouterProduct(normed, router, None, ids)):
-            route(gpu, logits, bias, ids, weights, product, is_sigmoid=is_sigmoid, groups=groups, **settings)
-    route(gpu, logits, None, ids, weights, None, _empty(512), is_sigmoid=False, groups=1, **settings)
+            route(gpu, logits, bias, ids, weights, product, scoring_func=scoring, groups=groups, **settings)
+    route(gpu, logits, None, ids, weights, None, _empty(512), scoring_func="softmax", groups=1, **settings)
 
 
 def _norm(width):
