@@ -33,12 +33,22 @@ def fits_fp16(described: Attention, input_norm: Norm, norm_offset: float) -> boo
     cached = attention.cached()
     if not cached.greatest.max() * _HEADROOM <= _FP16.max:
         return False
+    if described.indexer is not None and not _index_keys_fit(described.indexer.key_norm, norm_offset):
+        return False
     is_used = cached.typical > 0
     if (cached.typical[is_used] >= _FP16.smallest_normal).all():
         return True
     # Trained models have dead channels. Rounding those away matters only if what reads them magnifies them again.
     gains = attention.gains() * is_used
     return bool((cached.typical * gains).norm() >= _FP16.smallest_normal * gains.norm())
+
+
+def _index_keys_fit(norm: Norm, norm_offset: float) -> bool:
+    """An indexer's keys come straight from a norm, which may be a LayerNorm."""
+    weights = (norm.weight.double() + norm_offset).abs()
+    bias = 0 if (stored := getattr(norm, "bias", None)) is None else stored.double().abs()
+    greatest = (weights * len(weights) ** 0.5 + bias).max()
+    return bool(greatest * _HEADROOM <= _FP16.max and weights.max() >= _FP16.smallest_normal)
 
 
 class _Bounds:
@@ -70,7 +80,7 @@ class _Bounds:
             source = (mla.q_proj, self._input_norm) if mla.q_lora_rank is None else (mla.q_b_proj, mla.q_a_layernorm)
             rotated = self._projected(*source).typical.view(mla.num_heads, -1)[:, mla.qk_nope_head_dim :]
             return torch.cat([_column_norms(mla.kv_b_proj), rotated.norm(dim=0)])
-        [spec], outputs = attention.cache_spec().paged, _column_norms(attention.out_proj)
+        spec, outputs = attention.cache_spec().paged[0], _column_norms(attention.out_proj)
         queries = self._projected(attention.module.q_proj, self._input_norm).typical
         queries = queries.view(len(outputs) // spec.value_width, -1)[:, : spec.key_width].flatten()  # without the gates
         queries = self._normed(_Channels(queries, queries), attention.q_norm).typical

@@ -6,15 +6,24 @@ no weights yet, so only their shapes and settings may be read here.
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
 
 from ktransformers.runtime import rope
 from ktransformers.runtime.experts.backend import Gating, RouterConfig, mlp_gating
-from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec
-from ktransformers.runtime.program import Experts, LatentWeights, Linear, Pairing, Program, Slice, Unsupported
+from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, PagedSpec, StateSpec
+from ktransformers.runtime.program import (
+    Experts,
+    LatentWeights,
+    Linear,
+    Pairing,
+    Program,
+    Selection,
+    Slice,
+    Unsupported,
+)
 
 _LANES = 16  # of the CPU's steps on whole rows
 
@@ -57,6 +66,30 @@ class LatentModule(LatentWeights, Protocol):
     v_head_dim: int
 
 
+class Indexer(Protocol):
+    """Chooses what each token of sparse attention reads. Its keys are in `LayerBuilder.index_cache`."""
+
+    @property
+    def key_norm(self) -> Norm:
+        """Its weights bound what is cached."""
+
+    def cache_spec(self) -> CacheSpec:
+        """From `index_cache_spec`."""
+
+    def cache_keys(self, build: "LayerBuilder", x: Slice) -> None:
+        """Only adds the tokens to its cache."""
+
+    def select(self, build: "LayerBuilder", x: Slice, query_input: Slice) -> Selection:
+        """Adds them, and selects into a `selection_register`. `query_input` is what attention's queries come from."""
+
+
+def index_cache_spec(width: int, tokens_per_entry: int = 1, tail_width: int = 0) -> CacheSpec:
+    """Of an indexer. One that pools its keys keeps `tail_width` columns for each token of the unfinished entry."""
+    keys = PagedSpec(1, width, 0, tokens_per_row=tokens_per_entry, name="indexer")
+    tail = StateSpec((tokens_per_entry, tail_width), kind="tail", key="indexer")
+    return CacheSpec((keys,), (tail,) if tail_width else ())
+
+
 @dataclass(frozen=True)
 class GroupedAttention:
     """Grouped-query attention, with the options in the order in which they apply."""
@@ -73,6 +106,7 @@ class GroupedAttention:
     window: int = 0
     sinks: torch.Tensor | None = None
     o_proj: Linear | None = None  # if the module has another name for it
+    indexer: Indexer | None = None
 
     @property
     def value_proj(self) -> Linear:
@@ -85,7 +119,7 @@ class GroupedAttention:
     def cache_spec(self) -> CacheSpec:
         kv_heads = _out_width(self.module.k_proj) // self.module.head_dim
         value_width = _out_width(self.value_proj) // kv_heads
-        return CacheSpec((PagedSpec(kv_heads, self.module.head_dim, value_width, self.window),))
+        return _with_indexer(PagedSpec(kv_heads, self.module.head_dim, value_width, self.window), self.indexer)
 
 
 @dataclass(frozen=True)
@@ -94,13 +128,16 @@ class LatentAttention:
 
     module: LatentModule
     pairing: Pairing | None  # None if it has no RoPE
+    indexer: Indexer | None = None
+    shares_selection: bool = False  # it has no indexer, and reads what the last one has selected
 
     @property
     def out_proj(self) -> Linear:
         return self.module.o_proj
 
     def cache_spec(self) -> CacheSpec:
-        return CacheSpec((PagedSpec(1, self.module.kv_lora_rank, self.module.qk_rope_head_dim, is_latent=True),))
+        latents = PagedSpec(1, self.module.kv_lora_rank, self.module.qk_rope_head_dim, is_latent=True)
+        return _with_indexer(latents, self.indexer)
 
 
 class LinearAttention(Protocol):
@@ -115,7 +152,15 @@ class LinearAttention(Protocol):
         """All the steps before `out_proj`."""
 
 
-Attention = GroupedAttention | LatentAttention | LinearAttention
+@runtime_checkable
+class CustomAttention(LinearAttention, Protocol):
+    """It composes its own steps too, but has a paged cache."""
+
+    def cached_rows(self, build: "LayerBuilder", x: Slice) -> tuple[Slice, Slice | None]: ...
+
+
+PagedAttention = GroupedAttention | LatentAttention | CustomAttention
+Attention = PagedAttention | LinearAttention
 
 
 @dataclass(frozen=True)
@@ -129,6 +174,7 @@ class Moe:
     shared_gating: Gating | None = None  # if the shared expert does more than its `act_fn` says
     expert_scales: torch.Tensor | None = None  # of each one's weight
     latent_projections: tuple[Linear, Linear] | None = None  # to the routed experts' own width, and back
+    experts_by_token: torch.Tensor | None = None  # [vocabulary, top_k]: with it, the router only weighs the experts
 
 
 class LayerBuilder:
@@ -140,9 +186,11 @@ class LayerBuilder:
         """After the attention of layer `last_attending`, only the output rows are computed."""
         if program.hidden.width % _LANES:
             raise Unsupported(f"the hidden size is no multiple of {_LANES}")
-        self.program, self._rotary, self._norm_offset = program, rotary, norm_offset
+        self.program, self.rotary, self._norm_offset = program, rotary, norm_offset
         self._last_attending = last_attending
         self._registers: dict[_RegisterKind, list[Slice]] = defaultdict(list)
+        self._lasting: dict[tuple[str, _RegisterKind], Slice] = {}
+        self._selection: Selection | None = None  # the last indexer's
         self.start_layer(0)
         if last_attending is None:
             program.keep_output_rows()
@@ -151,6 +199,14 @@ class LayerBuilder:
         """Its registers may be those that another kind of layer has under other names."""
         self.layer = index
         self._names: dict[_RegisterKind, list[str]] = defaultdict(list)
+
+    @property
+    def index_cache(self) -> CacheId:
+        return self.layer, 1
+
+    @property
+    def index_tail(self) -> CacheId:
+        return self.layer, 0
 
     def norm(self, norm: Norm, source: Slice | None = None, out: Slice | None = None) -> Slice:
         """By default from the hidden states, and into a register of its own."""
@@ -173,11 +229,18 @@ class LayerBuilder:
         else:
             attention.compose(self, x, attended)
         if self.layer == self._last_attending:  # the cache has all that it needs
-            self.program.keep_output_rows(attended)
+            self.program.keep_output_rows(attended, *self._lasting.values())
         return self.linears(attended, update=attention.out_proj)[0]
 
-    def cached_rows(self, attention: GroupedAttention | LatentAttention, x: Slice) -> tuple[Slice, Slice | None]:
-        """Only what attention would add to its cache: the keys and the values, or MLA's latents."""
+    def cached_rows(self, attention: PagedAttention, x: Slice) -> tuple[Slice, Slice | None]:
+        """Only what attention would add to its first cache: the keys and the values, or MLA's latents.
+
+        An indexer's cache is filled on the way.
+        """
+        if isinstance(attention, CustomAttention):
+            return attention.cached_rows(self, x)
+        if attention.indexer is not None:
+            attention.indexer.cache_keys(self, x)
         if isinstance(attention, GroupedAttention):
             found = self._project(attention, x, with_queries=False)
             return found["keys"], found["values"]
@@ -227,13 +290,13 @@ class LayerBuilder:
     def submit_experts(self, moe: Moe, x: Slice, router_input: Slice | None = None) -> None:
         """The routed ones. Steps up to `wait_experts` may overlap with them, and must leave `x` alone."""
         [logits] = self.linears(router_input or x, logits=moe.router)
-        self.program.route(logits, moe.config, moe.bias, moe.expert_scales)
+        self.program.route(logits, moe.config, moe.bias, moe.expert_scales, *_given(moe.experts_by_token))
         if moe.latent_projections:
             [x] = self.linears(x, latent=moe.latent_projections[0])
         self.program.submit_experts(x, moe.experts)
 
     def wait_experts(self, moe: Moe) -> Slice:
-        update = self.register("update", self.program.hidden.width)
+        update = self.register("update", moe.router.weight.shape[1])
         if moe.latent_projections is None:
             self.program.wait_experts(update)
         else:
@@ -247,8 +310,8 @@ class LayerBuilder:
         self.program.linears(x, list(zip(linears.values(), results, strict=True)))
         return results
 
-    def register(self, name: str, width: int) -> Slice:
-        kind = width, name == "logits"
+    def register(self, name: str, width: int, is_exact: bool = False) -> Slice:
+        kind = width, is_exact or name == "logits"
         names, registers = self._names[kind], self._registers[kind]
         if name not in names:
             names.append(name)
@@ -256,12 +319,28 @@ class LayerBuilder:
             registers.append(self.program.add_register(*kind))
         return registers[names.index(name)]
 
+    def lasting_register(self, name: str, width: int, is_exact: bool = False) -> Slice:
+        """No other name shares it. So it keeps its values from layer to layer, and past the last attention."""
+        if (key := (name, (width, is_exact))) not in self._lasting:
+            self._lasting[key] = self.program.add_register(width, is_exact)
+        return self._lasting[key]
+
+    def selection_register(self, entries: int, heads: int = 1) -> Slice:
+        return self.lasting_register("selection", heads * entries, is_exact=True).heads(entries)
+
+    def rotate(self, heads: Slice, layer_type: str | None = None) -> None:
+        """Llama's RoPE, of as many of each head's first columns as the model has frequencies for."""
+        if self.rotary is not None:
+            rotated = 2 * len(rope.inverse_frequencies(self.rotary, layer_type))
+            self.program.rotate(heads.columns(0, rotated), Pairing.HALVES, layer_type)
+
     def _grouped(self, attention: GroupedAttention, x: Slice, attended: Slice) -> None:
         program, module, width = self.program, attention.module, attention.module.head_dim
+        selection = None if attention.indexer is None else attention.indexer.select(self, x, x)
         found = self._project(attention, x, with_queries=True)
         qkv = found["queries"].columns(0, width), found["keys"], found["values"]
         results = attended.heads(found["values"].width)
-        program.grouped_attention(qkv, (self.layer, 0), module.scaling, attention.sinks, results)
+        program.grouped_attention(qkv, (self.layer, 0), module.scaling, attention.sinks, results, *_given(selection))
         if attention.has_output_gate:
             program.gate(results, found["queries"].columns(width, width))
         if gates := found.get("gates"):
@@ -297,23 +376,29 @@ class LayerBuilder:
                 program.clamp(whole, attention.clip_qkv)
         if attention.value_scale != 1:
             program.scale(values, attention.value_scale)
-        if self._rotary is not None:
-            rotated = 2 * len(rope.inverse_frequencies(self._rotary, attention.layer_type))
-            for _, _, heads in turning:
-                program.rotate(heads.columns(0, rotated), Pairing.HALVES, attention.layer_type)
+        for _, _, heads in turning:
+            self.rotate(heads, attention.layer_type)
         return found
 
     def _latent(self, attention: LatentAttention, x: Slice, attended: Slice) -> None:
         module = attention.module
         nope, rotated = module.qk_nope_head_dim, module.qk_rope_head_dim
         if module.q_lora_rank is None:
+            narrow = x
             queries, latents = self.linears(x, queries=module.q_proj, latents=module.kv_a_proj_with_mqa)
         else:
             narrow, latents = self.linears(x, narrow=module.q_a_proj, latents=module.kv_a_proj_with_mqa)
             [queries] = self.linears(self.norm(module.q_a_layernorm, narrow, narrow), queries=module.q_b_proj)
+        if attention.indexer is not None:
+            self._selection = attention.indexer.select(self, x, narrow)
+        elif not attention.shares_selection:
+            self._selection = None
+        elif self._selection is None:
+            raise Unsupported("shares the selection of a layer that is not native with it", module)
         queries = queries.heads(nope + rotated)
         self._prepare_latents(attention, latents, queries.columns(nope, rotated))
-        self.program.latent_attention(queries, latents, (self.layer, 0), module, attended.heads(module.v_head_dim))
+        results = attended.heads(module.v_head_dim)
+        self.program.latent_attention(queries, latents, (self.layer, 0), module, results, *_given(self._selection))
 
     def _prepare_latents(self, attention: LatentAttention, latents: Slice, *queries: Slice) -> None:
         """Norms the latent, and rotates the RoPE key together with those parts of the queries."""
@@ -326,6 +411,15 @@ class LayerBuilder:
 
 def epsilon_of(norm: Norm) -> float:
     return vars(norm)["variance_epsilon" if "variance_epsilon" in vars(norm) else "eps"]
+
+
+def _given(argument: Any) -> list[Any]:
+    return [] if argument is None else [argument]
+
+
+def _with_indexer(first: PagedSpec, indexer: Indexer | None) -> CacheSpec:
+    others = CacheSpec() if indexer is None else indexer.cache_spec()
+    return CacheSpec((first, *others.paged), others.states)
 
 
 def _out_width(linear: Linear) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -177,6 +178,19 @@ def stock(model_config, build=causal_lm):
             module.k_norm.weight.data *= module.head_dim**-0.5
         if type(module).__name__ == "Gemma4TextRouter":
             module.scale.data /= module.scalar_root_size
+    if prepare := getattr(
+        import_module("tests.support.family_cases").OWN.get(model.config.model_type), "prepare", None
+    ):
+        prepare(model)
+    return model
+
+
+def with_shuffled_indexers(model):
+    """A copy that selects other tokens. Its logits are the model's as long as the context fits the top-k budget."""
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        if ".indexer." in name and tensor.ndim > 1:
+            tensor.copy_(tensor[torch.randperm(len(tensor), generator=generator)])
     return model
 
 

@@ -3,10 +3,12 @@
 It defines:
 
 - `CASES`, as in families.py. They get its depth, context length and token ids, but no epsilon or RoPE.
+  The shared tests run 24 tokens, so every window, top-k budget and compression size must be well below that.
 - `contents(model, tokenizer_keys)`, as in gguf_writer.py.
 - Perhaps `AS_RELEASED` and `MAKERS_KEYS`, as in tests/families/test_llama_cpp_converter.py.
 - `save_as_published(model, folder)`, if the converter cannot read what `save_pretrained` writes.
 - Perhaps `LLAMA_CPP_TOLERANCES`, for cases in which llama.cpp approximates a function.
+- Perhaps `prepare(model)`, for tensors that `tiny.stock` cannot make up, such as tables of integers.
 """
 
 import pkgutil
