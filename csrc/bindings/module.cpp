@@ -4,6 +4,7 @@
 #include "bindings/arrays.h"
 #include "formats/quantize.h"
 #include "kernels/dispatch.h"
+#include "runtime/disk_table.h"
 #include "runtime/experts.h"
 #include "runtime/linear.h"
 #include "runtime/system.h"
@@ -54,6 +55,16 @@ Array<float> dequantize(const Cpu& cpu, const Matrix& matrix, int64_t index, con
   Array<float> out(shape);
   float* results = out.mutable_data();
   without_gil([&] { matrix.dequantize(cpu, index, indices, results); });
+  return out;
+}
+
+Array<float> read_rows(const Cpu& cpu, const DiskTable& table, const Array<int64_t>& rows) {
+  std::vector<py::ssize_t> shape(rows.shape(), rows.shape() + rows.ndim());
+  shape.push_back(table.columns());
+  const std::vector<int64_t> indices = copy_of(rows);
+  Array<float> out(shape);
+  float* results = out.mutable_data();
+  without_gil([&] { table.read(cpu, indices, results); });
   return out;
 }
 
@@ -201,6 +212,28 @@ void bind_weights(py::module_& module) {
            "up_bias"_a.noconvert() = py::none(), "down_bias"_a.noconvert() = py::none());
 }
 
+void bind_disk_table(py::module_& module) {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const DiskError& error) {
+      const py::object type = py::module_::import("ktransformers.errors").attr("KTransformersError");
+      py::set_error(type, py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(error.what())));
+    }
+  });
+
+  py::class_<TableFile, std::shared_ptr<TableFile>>(module, "TableFile")
+      .def(py::init<std::string, int>(), "path"_a, "descriptor"_a);
+
+  py::class_<TableShard>(module, "TableShard")
+      .def(py::init<std::shared_ptr<TableFile>, int64_t, int64_t, float>(), "file"_a, "offset"_a, "rows"_a, "scale"_a);
+
+  py::class_<DiskTable, std::shared_ptr<DiskTable>>(module, "DiskTable")
+      .def(py::init<std::string_view, int64_t, std::vector<TableShard>>(), "type"_a, "columns"_a, "shards"_a)
+      .def_property_readonly("rows", &DiskTable::rows)
+      .def_property_readonly("columns", &DiskTable::columns);
+}
+
 void bind_cpu(py::module_& module) {
   module.attr("MAX_THREADS") = kMaxThreads;
   module.def("dismiss_host_team", dismiss_host_team);
@@ -226,6 +259,7 @@ void bind_cpu(py::module_& module) {
       .def("gather", gather, "matrix"_a, "node"_a)
       .def("pack", pack, "matrix"_a, "index"_a, "first_row"_a, "rows"_a.noconvert())
       .def("dequantize", dequantize, "matrix"_a, "index"_a, "rows"_a.noconvert())
+      .def("read_rows", read_rows, "table"_a, "rows"_a.noconvert())
       .def("quantize", quantize, "type"_a, "weights"_a.noconvert())
       .def("linear", linear, "matrix"_a, "index"_a, "input"_a.noconvert())
       .def("linear_each", linear_each, "matrix"_a, "input"_a.noconvert(), "transposed"_a = false)
@@ -239,6 +273,7 @@ void bind_cpu(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   module.attr("SOURCE") = PYBIND11_TOSTRING(KT_SOURCE);  // the fingerprint that setup.py took
   kt::bind_weights(module);
+  kt::bind_disk_table(module);
   kt::bind_cpu(module);
   kt::bind_program(module);
   kt::bind_handoff(module);
