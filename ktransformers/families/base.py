@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.errors import KTransformersError
 from ktransformers.families.cache_range import fits_fp16
-from ktransformers.families.layers import Attention, GroupedAttention, LatentAttention, LayerBuilder, Moe
+from ktransformers.families.layers import Attention, GroupedAttention, LatentAttention, LayerBuilder, Moe, Norm
 from ktransformers.families.metadata import FREQUENCY_DIVISORS, Metadata, context_length, rope_parameters
 from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.kv_cache.spec import CacheSpec
@@ -69,8 +69,14 @@ class Family:
     # The stock modules' names.
     attention_names: ClassVar[tuple[str, ...]] = ("self_attn",)  # a layer has one of them
     input_norm: ClassVar[str] = "input_layernorm"
-    final_norm: ClassVar[str] = "norm"
+    collapse: ClassVar[str | None] = None  # turns several residual streams (see streams.py) into one
+    final_norm: ClassVar[str | None] = "norm"  # after that
     rotary: ClassVar[str] = "rotary_emb"  # a decoder without RoPE lacks it
+
+    # How the stock decoder calls a layer.
+    has_sparse_attention: ClassVar[bool] = False  # so it builds masks of its own, unless it gets some by layer type
+    token_ids_keyword: ClassVar[str | None] = None  # under which it passes the ids, if any layer reads them
+    returns_selection: ClassVar[bool] = False  # a layer returns its indexer's choice too, for the next layer
 
     # The model's names to GGUF's, without the layer. A final ".weight" or ".bias" in the model's is carried over.
     names: ClassVar[dict[str, str]] = {
@@ -109,6 +115,7 @@ class Family:
     # The parts of its MTP head (see mtp.py), by their names in the maker's checkpoint, without a leading "model.".
     # "{layers}" stands for the model's number of layers. A family without any has no head.
     mtp_names: ClassVar[dict[str, str]] = {}
+    mtp_takes_streams: ClassVar[bool] = False  # from before the collapse, and not the state after the final norm
 
     @classmethod
     def window(cls, attention: StockModule) -> int:
@@ -117,8 +124,18 @@ class Family:
 
     @classmethod
     def can_batch(cls, config: PreTrainedConfig) -> bool:
-        """False if its layers pass each other more than the hidden states."""
+        """False if its layers pass each other more than the hidden states and a selection."""
         return True
+
+    @classmethod
+    def stream_count(cls, config: PreTrainedConfig) -> int:
+        """Of residual streams. Each starts as the token's embedding."""
+        return 1
+
+    @classmethod
+    def reuses_selection(cls, layer: StockModule) -> bool:
+        """Whether it attends to what an earlier layer's indexer has chosen."""
+        return cls.returns_selection and getattr(getattr(layer, "self_attn", None), "skip_topk", False)
 
     @classmethod
     def attention_name(cls, layer: StockModule) -> str | None:
@@ -152,15 +169,28 @@ class Family:
         return build.moe(cls.moe(block), x) if hasattr(block, "experts") else [build.mlp(block, x)]
 
     @classmethod
-    def compose(cls, program: Program, decoder: PreTrainedModel, span: range, with_norm: bool) -> None:
-        """Adds some consecutive layers to the program, and then perhaps the decoder's final norm."""
+    def compose_collapse(cls, build: LayerBuilder, module: StockModule, config: PreTrainedConfig) -> Slice:
+        """Does what the `collapse` module does, into a register of its own."""
+        raise NotImplementedError
+
+    @classmethod
+    def compose_end(cls, build: LayerBuilder, collapse: StockModule, norm: Norm, config: PreTrainedConfig) -> Slice:
+        """From the last layer's result to the head's input. Either module may be None."""
+        x = build.program.hidden if collapse is None else cls.compose_collapse(build, collapse, config)
+        return x if norm is None else build.norm(norm, x, x)
+
+    @classmethod
+    def compose(cls, program: Program, decoder: PreTrainedModel, span: range, with_end: bool) -> Slice:
+        """Adds some consecutive layers to the program, and then perhaps the decoder's end. Returns the result."""
         last_attending = max((index for index in span if cls.attention_name(decoder.layers[index])), default=None)
         build = LayerBuilder(program, getattr(decoder, cls.rotary, None), cls.norm_offset, last_attending)
         for index in span:
             build.start_layer(index)
             cls.compose_layer(build, decoder.layers[index])
-        if with_norm:
-            build.norm(getattr(decoder, cls.final_norm), out=program.hidden)
+        if not with_end:
+            return program.hidden
+        collapse, norm = (getattr(decoder, name) if name else None for name in (cls.collapse, cls.final_norm))
+        return cls.compose_end(build, collapse, norm, decoder.config)
 
     @classmethod
     def ends(cls, model: PreTrainedModel) -> Ends:
@@ -172,7 +202,7 @@ class Family:
         """Whether the loaded layer's keys and values stay within fp16's range for any input."""
         attention = cls.attention(layer)
         assert isinstance(attention, GroupedAttention | LatentAttention)
-        return fits_fp16(attention, getattr(layer, cls.input_norm), cls.norm_offset)
+        return fits_fp16(attention, layer.get_submodule(cls.input_norm), cls.norm_offset)
 
     @classmethod
     def describes(cls, metadata: Metadata) -> bool:

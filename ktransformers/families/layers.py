@@ -25,7 +25,7 @@ from ktransformers.runtime.program import (
     Unsupported,
 )
 
-_LANES = 16  # of the CPU's steps on whole rows
+LANES = 16  # of the CPU's steps on whole rows
 
 _RegisterKind = tuple[int, bool]  # its width, and whether it is exact
 
@@ -184,8 +184,8 @@ class LayerBuilder:
         self, program: Program, rotary: nn.Module | None, norm_offset: float, last_attending: int | None
     ) -> None:
         """After the attention of layer `last_attending`, only the output rows are computed."""
-        if program.hidden.width % _LANES:
-            raise Unsupported(f"the hidden size is no multiple of {_LANES}")
+        if program.hidden.width % LANES:
+            raise Unsupported(f"the hidden size is no multiple of {LANES}")
         self.program, self.rotary, self._norm_offset = program, rotary, norm_offset
         self._last_attending = last_attending
         self._registers: dict[_RegisterKind, list[Slice]] = defaultdict(list)
@@ -265,8 +265,8 @@ class LayerBuilder:
         name: str = "update",
     ) -> Slice:
         """An MLP from its parts."""
-        if _out_width(up_proj) % _LANES:
-            raise Unsupported(f"is no multiple of {_LANES} wide", up_proj)
+        if _out_width(up_proj) % LANES:
+            raise Unsupported(f"is no multiple of {LANES} wide", up_proj)
         out = self.register(name, x.width)
         if not self.program.fused_mlp(x, gate_proj, up_proj, down_proj, gating, out):
             if gate_proj is None:

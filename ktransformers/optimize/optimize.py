@@ -138,7 +138,7 @@ def _load(
     if family := family_of(decoder):
         family.mend_modules(decoder)
     if family and plan.tiers.native_specs:
-        native = NativeLayers(decoder, family, plan.tiers.native_specs, cpu, gpus)
+        native = NativeLayers(decoder, family, plan.tiers.native_specs, cpu, gpus, plan.tiers.has_native_collapse)
         ModelRunner(model, family, native).install(input_devices[plan.tiers.decoder])
     model.speculation = _speculation(plan, load_mtp_head(model, plan.mtp) if plan.mtp else draft_model)
     return model

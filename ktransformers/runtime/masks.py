@@ -26,6 +26,16 @@ from ktransformers.runtime.watch import Guard
 NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # for layers that need none
 
 
+class NoMasks(dict[str, None]):
+    """The same for a decoder that takes a mask for each type of layer. Some take the first, whatever its type."""
+
+    def __init__(self) -> None:
+        super().__init__(full_attention=None)
+
+    def __missing__(self, layer_type: str) -> None:
+        return None
+
+
 @dataclass(frozen=True)
 class CausalMask:
     cached: int  # the number of keys before the first query's own
@@ -178,6 +188,8 @@ def _defer_mask(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     is_token, cache = kwargs.get("attention_mask"), compat.cache_among(kwargs)
     config: Any = decoder.config
     if tokens is None or tokens.ndim < 2 or len(args) > 1 or not is_plainly_causal(config, kwargs):
+        return None
+    if "indexed_attention" in (getattr(config, "layer_types", None) or ()):  # whose mask only counts the tokens
         return None
     if is_token is None:
         if _is_packed(kwargs):

@@ -19,13 +19,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 
 from ktransformers.compat import CACHE_KEYWORD, cache_among, without_fallback_warnings
 from ktransformers.errors import KTransformersError, warn
 from ktransformers.kernels.devices import compute_dtype
 from ktransformers.kernels.self_check import attempt, require_close
 from ktransformers.runtime import masks, rope
+from ktransformers.runtime.chunked_call import call_in_chunks
 from ktransformers.runtime.cpu_program import Bindings, CpuProgram
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, select_rows
 from ktransformers.runtime.kv_cache import adapter, states
@@ -35,14 +36,14 @@ from ktransformers.runtime.kv_cache.spec import CacheSpec, Group, has_keys
 from ktransformers.runtime.native_ends import NativeEnds
 from ktransformers.runtime.native_layers import RECORDED_OUTPUTS, NativeLayers, Survey
 from ktransformers.runtime.program import Executor, LayerComposer, Unsupported
+from ktransformers.runtime.twin import Layer, StandIn, skip, twin_of
 from ktransformers.runtime.watch import Guard, any_hook, hook_count, hooks_of, is_stock
 
-# An argument of a call: a function that gets the decoder's output for all tokens.
+# An argument of a call: a function that gets the hidden states that an MTP head takes, for each chunk of tokens.
 HIDDEN_STATES_TO = "_hidden_states_to"
 _LOGITS_TO_KEEP = "_logits_to_keep"  # as the decoder gets it
+_PACKING = ("cu_seq_lens_q", "seq_idx")  # arguments that put several sequences into one row
 _TOLERANCE = 0.05  # of the self-check. Rounding activations to 8 bits gives about 0.01.
-
-Layer = Callable[..., torch.Tensor]
 
 
 class _Span(NamedTuple):
@@ -52,19 +53,8 @@ class _Span(NamedTuple):
     states: states.LayerStates
     tables: rope.Tables
     is_last: bool
-
-
-class _StandIn:
-    """What a twin calls in place of a layer. A stock loop may read the layer's attributes too."""
-
-    def __init__(self, run: Layer, layer: nn.Module) -> None:
-        self._run, self._layer = run, layer
-
-    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self._run(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_layer"), name)
+    has_end: bool  # it runs the decoder's end too
+    token_ids_keyword: str | None
 
 
 class ModelRunner:
@@ -96,6 +86,9 @@ class ModelRunner:
         runner = cls(model, family, installed.native if installed else None)
         if installed and runner.native:
             runner._survey, runner._ends = runner.native.survey(), installed._ends
+        # As modules, such layers need masks, selections and histories that only the stock decoder can give them.
+        if family.has_sparse_attention and len(runner.native_layers) < len(decoder.layers):
+            return cls(model, None, None)
         return runner
 
     @property
@@ -129,6 +122,9 @@ class ModelRunner:
         """The logits of the batch's output rows. The caller has allocated the new tokens' blocks."""
         if program := self._program_for(batch):
             return torch.from_numpy(self._run_whole(program, batch, all_hidden=False)[1])
+        return self._execute_modules(batch)
+
+    def _execute_modules(self, batch: ForwardBatch, twin: Any = None) -> torch.Tensor:
         for rotary in self._dynamic_rotaries:
             rope.reset_dynamic(rotary)
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "inputs_embeds": batch.inputs_embeds}
@@ -138,30 +134,35 @@ class ModelRunner:
             return self._execute_stock(batch.entries[0], inputs)
         self._batch = batch
         try:
-            output = self._for_batches(**inputs, attention_mask=masks.NO_MASK, use_cache=False, return_dict=True)
+            output = (twin or self._for_batches)(**inputs, **self._no_mask, use_cache=False, return_dict=True)
         finally:
             self._batch = ForwardBatch([])
         return output.logits[0]
 
     def execute_with_hidden_states(self, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Those logits, and the hidden states after the final norm for all rows: [rows, hidden size]."""
+        """Those logits, and for all rows the hidden states that an MTP head takes: [rows, width]."""
         if self._family is None:
             raise ValueError("this model does not give its hidden states")
         if program := self._program_for(batch):
             hidden, logits = self._run_whole(program, batch, all_hidden=True)
             return torch.from_numpy(logits), torch.from_numpy(hidden)
-        head, seen = self._model.lm_head, []
+        twin = parent = self._for_batches
+        name, seen = "lm_head", []  # of the module that takes those states
+        if self._family.mtp_takes_streams and self._family.collapse:
+            twin = self._for_batches_without_end
+            parent, name = getattr(twin, twin.base_model_prefix), self._family.collapse
+        module = getattr(parent, name)
 
         def on_output_rows(hidden: torch.Tensor) -> torch.Tensor:
-            seen.append(hidden[0])
-            return head(select_rows(hidden, batch.output_rows()))
+            seen.append(hidden[0].flatten(1))
+            return module(select_rows(hidden.flatten(2), batch.output_rows()).unflatten(2, hidden.shape[2:]))
 
         with_all_rows = replace(batch, entries=[replace(each, outputs=None) for each in batch.entries])
-        vars(self._for_batches)["lm_head"] = _StandIn(on_output_rows, head)
+        vars(parent)[name] = StandIn(on_output_rows, module)
         try:
-            return self.execute(with_all_rows), seen[0]
+            return self._execute_modules(with_all_rows, twin), seen[0]
         finally:
-            del vars(self._for_batches)["lm_head"]
+            del vars(parent)[name]
 
     def install(self, input_device: torch.device) -> None:
         assert self.native is not None
@@ -175,21 +176,58 @@ class ModelRunner:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         native, kept = self.native, kwargs.pop(_LOGITS_TO_KEEP, 0)
-        if receive := kwargs.pop(HIDDEN_STATES_TO, None):
-            receive((output := self(*args, **kwargs))[0])
-            return output
+        receive = kwargs.pop(HIDDEN_STATES_TO, None)
         assert native is not None
+        decoder, family = native.decoder, native.family
+        gives_streams = receive is not None and family.mtp_takes_streams
+        if gives_streams and family.collapse:
+            decoder = twin_of(
+                decoder, **{family.collapse: partial(_passing, receive, getattr(decoder, family.collapse))}
+            )
+
+        def forward(twin: Any, *args: Any, **kwargs: Any) -> Any:
+            output = type(twin).forward(twin, *args, **kwargs)
+            if receive and not gives_streams:
+                receive(output[0])
+            return output
+
         inputs = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs if args else kwargs
         tokens: Any = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
         survey = self._survey_for(native, tokens, inputs)
-        if survey is None or (batch := _batch_of(tokens, inputs, survey, kept)) is None:
-            return type(native.decoder).forward(native.decoder, *args, **kwargs)
+        if family.has_sparse_attention:
+            rope.mend_cached_positions(cache_among(inputs))
+        if survey is None or (batch := _batch_of(tokens, inputs, survey, 0 if receive else kept)) is None:
+            return forward(decoder, *args, **kwargs)
         # Python is a good part of a small model's token. So where all is native, the decoder's ends take shortcuts.
-        is_quick = survey.has_stock_ends and len(survey.specs) == len(native.layers)
-        modules = {} if is_quick else {i: layer for i, layer in enumerate(native.layers) if i not in survey.specs}
-        run, with_norm = partial(_run_on_stock_cache, batch), is_quick and native.can_take_norm
-        twin = self._twin(native.decoder, modules, survey.spans, run, is_quick, with_norm)
-        return twin.forward(**(inputs | {"attention_mask": masks.NO_MASK} if is_quick else inputs))
+        is_native = len(survey.specs) == len(native.layers)
+        is_quick = is_native and survey.has_stock_ends
+        modules = {} if is_native else {i: layer for i, layer in enumerate(native.layers) if i not in survey.specs}
+        with_end = is_quick and native.can_take_end and not gives_streams
+
+        def call(batch: ForwardBatch, inputs: dict[str, Any]) -> Any:
+            run = partial(_run_on_stock_cache, batch)
+            return forward(self._twin(decoder, modules, survey.spans, run, is_quick, with_end), **inputs)
+
+        if not is_native:
+            return call(batch, inputs)
+        inputs = inputs | self._no_mask
+        if family.has_sparse_attention and inputs.get("position_ids") is None:
+            inputs |= _positions_after_padding(batch, survey, tokens.device)
+        if not (is_quick and family.collapse) or tokens.shape[1] == 1:
+            return call(batch, inputs)
+        size = max(native.executor(span, with_end and span is survey.spans[-1]).chunk_tokens for span in survey.spans)
+        uses_cache = decoder.config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
+        if tokens.shape[1] > size and cache_among(inputs) is None and uses_cache:
+            inputs[CACHE_KEYWORD] = DynamicCache(config=decoder.config)
+        if tokens.shape[1] <= size or cache_among(inputs) is None:
+            return call(batch, inputs)
+        return call_in_chunks(call, batch, inputs, size)
+
+    @cached_property
+    def _no_mask(self) -> dict[str, Any]:
+        """The argument that keeps the stock decoder from building any."""
+        is_by_type = self._family is not None and self._family.has_sparse_attention
+        return {"attention_mask": masks.NoMasks() if is_by_type else masks.NO_MASK}
 
     def _program_for(self, batch: ForwardBatch) -> CpuProgram | None:
         if len(batch.entries) > 1 and not self.is_batched:
@@ -217,20 +255,26 @@ class ModelRunner:
         spans: Sequence[range],
         run: Layer,
         is_quick: bool = False,
-        with_norm: bool = False,
+        with_end: bool = False,
     ) -> Any:
         """A decoder with those layers as modules, and with a call of `run` in place of each native span."""
-        assert self._family is not None
-        tables, originals = rope.Tables(), list(decoder.layers)
+        family = self._family
+        assert family is not None
+        tables, originals, runs = rope.Tables(), list(decoder.layers), {}
         for span in spans:
             assert self.native is not None
             is_last = span.stop == len(originals)
-            executor = self.native.executor(span, with_norm and is_last)
-            modules[span.start] = partial(run, _Span(executor, self.native.states(span), tables, is_last))
-        layers = [_StandIn(modules.get(index, _skip), originals[index]) for index in range(max(modules) + 1)]
-        ends: dict[str, Layer] = {self._family.final_norm: _skip} if with_norm else {}
-        if (rotary := decoder._modules.get(self._family.rotary)) is not None:
-            ends[self._family.rotary] = partial(tables.record, rotary, is_quick)
+            executor = self.native.executor(span, with_end and is_last)
+            own = self.native.states(span), tables, is_last, with_end and is_last, family.token_ids_keyword
+            runs[span.start] = partial(run, _Span(executor, *own))
+        layers = []
+        for index in range(max([0, *modules, *runs]) + 1):
+            ours = runs.get(index, skip)
+            ours = partial(_without_selection, ours) if family.returns_selection else ours
+            layers.append(StandIn(modules.get(index, ours), originals[index]))
+        ends: dict[str, Layer] = {name: skip for name in (family.collapse, family.final_norm) if name and with_end}
+        if (rotary := decoder._modules.get(family.rotary)) is not None:
+            ends[family.rotary] = partial(tables.record, rotary, is_quick)
         twin = twin_of(decoder, layers=layers, **ends)
         vars(twin).pop("forward", None)
         return twin
@@ -244,6 +288,8 @@ class ModelRunner:
             or any(map(inputs.get, RECORDED_OUTPUTS))
             or inputs.get("return_shared_kv_states")  # Gemma-4's modules collect those for its drafter
             or inputs.get("is_causal") is False
+            or (native.family.has_sparse_attention and any(inputs.get(name) is not None for name in _PACKING))
+            or (native.family.token_ids_keyword == "input_ids" and tokens.is_floating_point())  # stock has no ids then
             or (cache is not None and not isinstance(cache, Cache))
             or (torch.is_grad_enabled() and _may_need_gradients(native.decoder, tokens, cache))
             or torch.compiler.is_compiling()
@@ -258,27 +304,43 @@ class ModelRunner:
     def _drop_layers_that_disagree(self, native: NativeLayers, device: torch.device) -> None:
         """The self-check: of each kind of layer, the first without a hook runs both ways on a few tokens."""
         kinds = defaultdict(list)
-        for index, watch in native.watches.items():
-            kinds[native.specs[index], tuple(map(type, watch.module.modules()))].append(index)
-        for indices in kinds.values():
-            if not (unhooked := [index for index in indices if not any_hook(native.watches[index].hooks)]):
+        for unit in (unit for unit in native.units if unit.start in native.watches):
+            kinds[tuple((native.specs[i], *map(type, native.layers[i].modules())) for i in unit)].append(unit)
+        for units in kinds.values():
+            if not (unhooked := [unit for unit in units if not any(any_hook(native.watches[i].hooks) for i in unit)]):
                 continue
             compare = partial(self._compare_with_modules, native, unhooked[0], device)
             if problem := attempt(compare, fatal=(KTransformersError,))[1]:
-                warn(f"decoder layer {unhooked[0]} and those like it will run as modules: {problem}")
-                native.watches = {index: watch for index, watch in native.watches.items() if index not in indices}
+                warn(f"decoder layer {unhooked[0].start} and those like it will run as modules: {problem}")
+                native.watches = {
+                    i: watch for i, watch in native.watches.items() if all(i not in each for each in units)
+                }
         native.executors.clear()
 
     @torch.no_grad()
-    def _compare_with_modules(self, native: NativeLayers, index: int, device: torch.device) -> None:
-        shape = (1, 7, native.decoder.config.hidden_size)
-        small = 0.01 * torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    def _compare_with_modules(self, native: NativeLayers, unit: range, device: torch.device) -> None:
+        decoder, random = native.decoder, torch.Generator().manual_seed(0)
+        small = 0.01 * torch.randn((1, 7, native.width), generator=random, dtype=torch.float32, device="cpu")
+        streams = small.to(device, compute_dtype(device))  # which differ, or their mix would not show
+        embeddings = streams[..., : decoder.config.hidden_size]
         inputs: dict[str, Any] = dict.fromkeys([*RECORDED_OUTPUTS, "use_cache", "return_dict"], False)
-        inputs["inputs_embeds"] = small.to(device, compute_dtype(device))
-        run = partial(_run_on_stock_cache, ForwardBatch([BatchEntry(SequenceCache({}), 0, shape[1])]))
+        if native.family.token_ids_keyword:
+            inputs["input_ids"] = torch.randint(decoder.config.vocab_size, (1, 7), generator=random, device="cpu").to(
+                device
+            )
+            decoder = twin_of(decoder, embed_tokens=lambda ids: embeddings)
+        else:
+            inputs["inputs_embeds"] = embeddings
+        run = partial(_run_on_stock_cache, ForwardBatch([BatchEntry(SequenceCache({}), 0, 7)]))
+
+        def result(twin: Any) -> torch.Tensor:
+            first = twin.layers[unit.start]
+            twin.layers[unit.start] = StandIn(lambda x, *a, **k: first(streams.view(x.shape), *a, **k), first)
+            return twin.forward(**inputs)[0]
+
         with without_fallback_warnings():
-            expected = self._twin(native.decoder, {index: native.layers[index]}, [], run).forward(**inputs)[0]
-        actual = self._twin(native.decoder, {}, [range(index, index + 1)], run).forward(**inputs)[0]
+            expected = result(self._twin(decoder, {index: native.layers[index] for index in unit}, [], run))
+        actual = result(self._twin(decoder, {}, [unit], run))
         # The median, because of routing near-ties. Weights that are not finite are reported when they are used.
         if expected.isfinite().all():
             require_close("the native layer's result", actual[0], expected[0], _TOLERANCE, of="median row")
@@ -288,8 +350,8 @@ class ModelRunner:
         """None if the embedding and the head have to run as modules."""
         if len(native.watches) < len(native.layers):
             return None
-        decoder = self._twin(native.decoder, {0: _skip}, [], _skip, is_quick=True, with_norm=True)
-        inputs = dict.fromkeys([*RECORDED_OUTPUTS, "use_cache"], False) | {"attention_mask": masks.NO_MASK}
+        decoder = self._twin(native.decoder, {}, [], skip, is_quick=True, with_end=not native.family.collapse)
+        inputs = dict.fromkeys([*RECORDED_OUTPUTS, "use_cache"], False) | self._no_mask
 
         def without_layers(ids: torch.Tensor) -> torch.Tensor:
             model = twin_of(self._model, **{self._model.base_model_prefix: decoder})
@@ -329,7 +391,15 @@ class ModelRunner:
         return output.logits[0, from_end]
 
     @cached_property
-    def _for_batches(self) -> Callable[..., Any]:
+    def _for_batches(self) -> Any:
+        # As a module, the final norm would take a GPU several launches outside its graph.
+        return self._batched_twin(with_end=self._device.type != "cpu")
+
+    @cached_property
+    def _for_batches_without_end(self) -> Any:
+        return self._batched_twin(with_end=False)
+
+    def _batched_twin(self, with_end: bool) -> Any:
         """A twin of the model that takes all of a batch's tokens as one sequence."""
         assert self._family is not None
         decoder, survey = self._model.base_model, self._survey
@@ -337,17 +407,15 @@ class ModelRunner:
         modules = {i: self._as_modules(i, is_last=i == count - 1) for i in range(count) if i not in survey.specs}
         rotary = decoder._modules.get(self._family.rotary)
         is_quick = not modules and (rotary is None or is_stock(rotary, decoder))
-        # As a module, the final norm would take a GPU several launches outside its graph.
-        has_norm_on_gpu = self.native is not None and self.native.can_take_norm and self._device.type != "cpu"
-        with_norm = is_quick and survey.has_stock_ends and has_norm_on_gpu
-        twin = self._twin(decoder, modules, survey.spans, self._run_natively, is_quick, with_norm)
+        with_end = (
+            with_end and is_quick and survey.has_stock_ends and self.native is not None and self.native.can_take_end
+        )
+        twin = self._twin(decoder, modules, survey.spans, self._run_natively, is_quick, with_end)
         return twin_of(self._model, **{self._model.base_model_prefix: twin})
 
     def _run_natively(self, span: _Span, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         with span.executor.turn():
-            return span.executor.run(
-                self._batch, hidden, span.tables, self._batch.output_rows() if span.is_last else None
-            )
+            return _run_span(self._batch, span, hidden, kwargs)
 
     def _as_modules(self, index: int, is_last: bool) -> Layer:
         """The layer on all rows, with attention taking the sequences in turn. A user's own layer does so whole."""
@@ -406,18 +474,17 @@ def cache_keyword(model: PreTrainedModel) -> str | None:
     )
 
 
-def twin_of(module: nn.Module, **replacements: Any) -> Any:
-    """It shares the module's hooks, and all children but those."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **replacements)
-    vars(twin).pop("_call_impl", None)  # our guards, which would call the original
-    if vars(twin).get("forward") is vars(twin).get("_guarded_forward"):
-        vars(twin).pop("forward", None)
-    return twin
+def _without_selection(run: Layer, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
+    """No layer that runs as modules reuses a native layer's."""
+    return run(*args, **kwargs), None
 
 
-def _skip(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return hidden
+def _run_span(batch: ForwardBatch, span: _Span, hidden: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
+    """The stock decoder may give the streams an axis of their own. `arguments` are those of a layer."""
+    if span.token_ids_keyword and (ids := arguments.get(span.token_ids_keyword)) is not None:
+        batch = replace(batch, input_ids=ids.flatten())
+    out = span.executor.run(batch, hidden.flatten(2), span.tables, batch.output_rows() if span.is_last else None)
+    return out if hidden.ndim == 3 or span.has_end else out.unflatten(2, hidden.shape[2:])
 
 
 def _run_on_stock_cache(
@@ -436,7 +503,7 @@ def _run_on_stock_cache(
         slots = states.Slots(given, span.states, len(padding), first.num_cached, first.num_new)
         for row, entry in enumerate(batch.entries):
             entry.cache.states, entry.cache.state_slot, entry.past_slots = slots.states, row, slots.past_slots(row)
-        out = executor.run(batch, hidden, span.tables, batch.output_rows() if span.is_last else None)
+        out = _run_span(batch, span, hidden, kwargs)
         slots.commit()
         for specs in executor.specs_by_group.values():
             adapter.commit(cache, specs, first.length)
@@ -451,6 +518,22 @@ def _batch_of(tokens: torch.Tensor, inputs: dict[str, Any], survey: Survey, kept
         return None
     outputs = range(new - kept, new) if 0 < kept < new and survey.has_stock_ends else None
     return ForwardBatch([BatchEntry(SequenceCache({}), cached, new, outputs, each) for each in padding])
+
+
+def _positions_after_padding(batch: ForwardBatch, survey: Survey, device: torch.device) -> dict[str, torch.Tensor]:
+    """Entries are rotated by their distance from the padding. The stock decoder would read that off its mask."""
+    first, padding = batch.entries[0], [[entry.padding] for entry in batch.entries]
+    if not any(map(any, padding)) or all(
+        each.tokens_per_row == 1 for spec in survey.specs.values() for each in spec.paged
+    ):
+        return {}
+    numbers = torch.arange(first.num_cached, first.length, device=device)
+    return {"position_ids": (numbers - torch.tensor(padding, device=device)).clamp(min=0)}
+
+
+def _passing(receive: Callable[[torch.Tensor], None], module: Layer, streams: torch.Tensor) -> torch.Tensor:
+    receive(streams.flatten(2))
+    return module(streams)
 
 
 def _may_need_gradients(decoder: nn.Module, tokens: torch.Tensor, cache: Any) -> bool:

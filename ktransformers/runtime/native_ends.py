@@ -27,7 +27,7 @@ class NativeEnds:
         is_stock_class = type(model).__module__.startswith(("transformers.", "ktransformers."))
         if not is_stock_class or model.base_model is not decoder or "lm_head" not in model._modules:
             raise Unsupported("the model is not a stock causal language model")
-        if set(layers.devices.values()) != {CPU} or not layers.can_take_norm:
+        if set(layers.devices.values()) != {CPU} or not layers.can_take_end:
             raise Unsupported("the layers are not all on the CPU")
         self._model, self._layers, ends = model, layers, layers.family.ends(model)
         _require_kernel(ends.embedding, "KEmbeddingCPU", nn.Embedding, decoder)
@@ -44,7 +44,10 @@ class NativeEnds:
         return self._built[1]
 
     def compare_with_modules(self, without_layers: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """The self-check, against a twin of the model that skips the final norm too, which would hide a wrong scale."""
+        """The self-check, against a twin of the model without layers.
+
+        Unless there are streams to collapse, both ways skip the decoder's end, whose norm would hide a wrong scale.
+        """
         if (ends := self._unchanged_ends()) is None:
             raise Unsupported("the modules have hooks")
         layers = self._layers
@@ -76,10 +79,13 @@ class NativeEnds:
 
     def _compose(self, ends: Ends, span: range) -> CpuProgram:
         layers, decoder = self._layers, self._layers.decoder
-        program = CpuProgram(layers.cpu, decoder.config.hidden_size, {index: layers.specs[index] for index in span})
-        program.embed(ends.embedding, ends.embedding_scale, program.hidden)
-        layers.family.compose(program, decoder, span, with_norm=bool(span))
-        program.make_rope_tables(decoder._modules.get(layers.family.rotary))
+        family = layers.family
+        program = CpuProgram(layers.cpu, layers.width, {index: layers.specs[index] for index in span})
+        program.embed(ends.embedding, ends.embedding_scale, program.hidden.heads(decoder.config.hidden_size))
+        result = family.compose(program, decoder, span, with_end=bool(span or family.collapse))
+        if family.collapse:
+            program.set_output(program.hidden if family.mtp_takes_streams else result, head_input=result)
+        program.make_rope_tables(decoder._modules.get(family.rotary))
         program.head(ends.head, ends.logits_divisor, ends.soft_cap)
         return program
 

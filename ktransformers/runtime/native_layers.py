@@ -1,8 +1,8 @@
 """The decoder layers that can run natively: which of them still can, and the programs that run them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,7 @@ from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.spec import CacheSpec, Group
 from ktransformers.runtime.kv_cache.states import LayerStates
-from ktransformers.runtime.program import Executor, LayerComposer
+from ktransformers.runtime.program import Executor, LayerComposer, Program
 from ktransformers.runtime.watch import Watch, any_global_hook, hook_count, is_stock
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Survey:
 
     specs: dict[int, CacheSpec] = field(default_factory=dict)  # of those layers, in order
     spans: list[range] = field(default_factory=list)  # of neighbours among them on one device
-    has_stock_ends: bool = False  # the rotary module and the final norm, and nobody looks at the decoder's output
+    has_stock_ends: bool = False  # the rotary module and the decoder's end, and nobody looks at the decoder's output
     hook_count: int | None = None  # when it was made; None if it is to be made again at once
 
 
@@ -45,18 +45,23 @@ class NativeLayers:
         specs: Mapping[int, CacheSpec],
         cpu: native.Cpu,
         gpus: Mapping[torch.device, GpuResources],
+        has_native_collapse: bool,
     ) -> None:
         """`specs` are those that the plan gives the native layers."""
         self.decoder, self.family, self.cpu, self._gpus = decoder, family, cpu, gpus
         self.devices = {index: spec.device for index, spec in specs.items()}
         self.specs = {index: self._widened(index, spec) for index, spec in specs.items()}
         self.layers = list(decoder.layers)
-        final_norm = decoder._modules[family.final_norm]
-        norm_devices = {each.device for each in final_norm.parameters()}  # a user's own may have none
-        self.can_take_norm = norm_devices == {self.devices.get(len(self.layers) - 1)}
+        self.units = units_of(family, self.layers)
+        self.width = decoder.config.hidden_size * family.stream_count(decoder.config)  # of the hidden states
+        self.end_names = [name for name in (family.collapse, family.final_norm) if name]
+        self.can_take_end = has_native_collapse or not family.collapse
+        if family.final_norm:  # a user's own may have no parameters
+            norm_devices = {each.device for each in decoder._modules[family.final_norm].parameters()}
+            self.can_take_end &= norm_devices == {self.devices.get(len(self.layers) - 1)}
         self.watches = {index: Watch(decoder.layers[index]) for index in specs}
         self._ends = {
-            name: Watch(end) for name, end in decoder.named_children() if name in (family.final_norm, family.rotary)
+            name: Watch(end) for name, end in decoder.named_children() if name in (*self.end_names, family.rotary)
         }
         self._settings = self._current_settings()
         self._stages: dict[torch.device, GpuStage] = {}
@@ -72,7 +77,8 @@ class NativeLayers:
             or any_global_hook()
         ):
             return Survey()
-        specs = {i: self.specs[i] for i, watch in self.watches.items() if watch.is_as_it_was()}
+        unchanged = {index for index, watch in self.watches.items() if watch.is_as_it_was()}
+        specs = {index: self.specs[index] for unit in self.units if unchanged.issuperset(unit) for index in unit}
         has_stock_ends = self.has_stock_ends()
         is_settled = has_stock_ends and len(specs) == len(self.watches)  # removing a hook leaves no trace
         return Survey(specs, self._spans(specs), has_stock_ends, hook_count() if is_settled else None)
@@ -84,12 +90,12 @@ class NativeLayers:
             for name, watch in self._ends.items()
         )
 
-    def executor(self, span: range, with_norm: bool = False) -> Executor:
-        """What runs those layers, and then perhaps the decoder's final norm."""
-        if (span, with_norm) not in self.executors:
+    def executor(self, span: range, with_end: bool = False) -> Executor:
+        """What runs those layers, and then perhaps the decoder's end: its collapse and its final norm."""
+        if (span, with_end) not in self.executors:
             build = self._on_cpu if self.devices[span[0]] == CPU else self._on_gpu
-            self.executors[span, with_norm] = build(span, with_norm)
-        return self.executors[span, with_norm]
+            self.executors[span, with_end] = build(span, with_end)
+        return self.executors[span, with_end]
 
     def states(self, span: range) -> LayerStates:
         return {index: self.specs[index].states for index in span if self.specs[index].states}
@@ -117,31 +123,42 @@ class NativeLayers:
     def _current_settings(self) -> list[Any]:
         return [getattr(self.decoder.config, name, None) for name in _READ_ON_EACH_CALL]
 
-    def _on_cpu(self, span: range, with_norm: bool) -> Executor:
-        program = CpuProgram(self.cpu, self.decoder.config.hidden_size, {i: self.specs[i] for i in span})
-        self.family.compose(program, self.decoder, span, with_norm)
+    def _on_cpu(self, span: range, with_end: bool) -> Executor:
+        program = CpuProgram(self.cpu, self.width, {i: self.specs[i] for i in span})
+        self._compose(program, span, with_end)
         return program
 
-    def _on_gpu(self, span: range, with_norm: bool) -> Executor:
+    def _on_gpu(self, span: range, with_end: bool) -> Executor:
         from ktransformers.runtime.gpu.executor import GpuExecutor
 
-        return GpuExecutor(self._stage(self.devices[span[0]]), self._gpu_program(span, with_norm))
+        return GpuExecutor(self._stage(self.devices[span[0]]), self._gpu_program(span, with_end))
 
     def _stage(self, device: torch.device) -> "GpuStage":
         from ktransformers.runtime.gpu.executor import GpuStage
 
         if device not in self._stages:
-            layers = [range(index, index + 1) for index, other in self.devices.items() if other == device]
+            layers = [unit for unit in self.units if self.devices.get(unit.start) == device]
             self._stages[device] = GpuStage(self._gpus[device], [self._gpu_program(each, False) for each in layers])
         return self._stages[device]
 
-    def _gpu_program(self, span: range, with_norm: bool) -> "GpuProgram":
+    def _gpu_program(self, span: range, with_end: bool) -> "GpuProgram":
         from ktransformers.runtime.gpu.program import GpuProgram
 
         resources = self._gpus[self.devices[span[0]]]
-        program = GpuProgram(resources, self.decoder.config.hidden_size, {i: self.specs[i] for i in span})
-        self.family.compose(program, self.decoder, span, with_norm)
+        program = GpuProgram(resources, self.width, {i: self.specs[i] for i in span})
+        self._compose(program, span, with_end)
         return program
+
+    def _compose(self, program: Program, span: range, with_end: bool) -> None:
+        result = self.family.compose(program, self.decoder, span, with_end)
+        if with_end and self.family.collapse:
+            program.set_output(result)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"executors": {}}  # a copy of the model has its own norms and routers
+
+
+def units_of(family: LayerComposer, layers: Sequence[Any]) -> list[range]:
+    """Each is a layer, and those after it that reuse its selection. No selection enters or leaves a program."""
+    starts = [index for index, layer in enumerate(layers) if not index or not family.reuses_selection(layer)]
+    return [range(start, stop) for start, stop in pairwise([*starts, len(layers)])]

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 from ktransformers.kernels.cpu import as_array, native
 
 _FIXED_FREQUENCIES = {"default", "linear", "yarn", "llama3", "proportional"}
+_INTERLEAVING = {"deepseek_v4"}  # in the versions of transformers that have `recomposition_frequencies`
 _RESTARTING = {"phi3", "phi4_multimodal", "phimoe"}  # see their `prepare_inputs_for_generation`
 
 
@@ -26,11 +27,16 @@ class Tables:
     ) -> Any:
         """Stands in for the decoder's rotary module. The quick way suits only native layers."""
         layer_type = next(iter([*args, *kwargs.values()]), None)
+        new = hidden.shape[1]
+        has_past = position_ids.shape[-1] > new  # see `mend_cached_positions`
         if is_quick:
-            tables = _compute(rotary, hidden, position_ids, layer_type)
+            tables = own = _compute(rotary, hidden, position_ids[..., -new:] if has_past else position_ids, layer_type)
         else:
             tables = rotary(hidden, position_ids, *args, **kwargs)
-        self._by_layer_type[layer_type] = tables
+            own = [each[:, -new:] for each in tables] if has_past else tables
+            if _repeats_each_column(rotary):
+                own = [each[..., ::2] for each in own]
+        self._by_layer_type[layer_type] = own
         return tables
 
     def side_by_side(self, columns: Mapping[str | None, range], sequences: int) -> list[torch.Tensor]:
@@ -70,7 +76,15 @@ def both_ways(rotary: Any, layer_type: str | None) -> tuple[torch.Tensor, torch.
     if hasattr(rotary, "mrope_section"):  # it takes time, height and width
         positions = positions.expand(3, -1, -1)
     stock = torch.stack(_cos_and_sin(rotary(hidden, positions, *filter(None, [layer_type]))))
-    return ours, stock[..., : ours.shape[-1]]
+    return ours, stock[..., ::2] if _repeats_each_column(rotary) else stock[..., : ours.shape[-1]]
+
+
+def mend_cached_positions(cache: Any) -> None:
+    """In transformers 5.17, Qwen3.8's decoder keeps all positions on its cache, where native steps add none."""
+    if (known := getattr(cache, "position_ids", None)) is None:
+        return
+    missing = torch.arange(max(0, (length := cache.get_seq_length()) - known.shape[-1]), device=known.device)
+    cache.position_ids = torch.cat([known[..., :length], known[..., -1:] + 1 + missing], dim=-1)
 
 
 def context_limit(config: PreTrainedConfig) -> float:
@@ -124,13 +138,21 @@ def _compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor, laye
     """What the stock module would give, in fp32. For one token, its many small operations cost more than a layer."""
     is_text = position_ids.ndim == 3 and position_ids.stride(0) == 0  # M-RoPE's time, height and width are then one
     if not (position_ids.ndim == 2 or is_text) or not is_fixed(rotary, layer_type):
-        return rotary(hidden[..., :0].float(), position_ids, *filter(None, [layer_type]))
+        tables = rotary(hidden[..., :0].float(), position_ids, *filter(None, [layer_type]))
+        return [each[..., ::2] for each in tables] if _repeats_each_column(rotary) else tables
     position_ids = position_ids[0] if is_text else position_ids
     frequencies, factor = inverse_frequencies(rotary, layer_type), attention_scaling(rotary, layer_type)
     if not frequencies.is_cpu:
         turns = position_ids.to(frequencies.device)[..., None] * frequencies
         return (turns.cos(), turns.sin()) if factor == 1 else (turns.cos() * factor, turns.sin() * factor)
     return native.rope_tables(as_array(position_ids), as_array(frequencies), factor)
+
+
+def _repeats_each_column(rotary: Any) -> bool:
+    """Most modules give each pair's column once, and perhaps all of them again. Ours need them in that order."""
+    return getattr(getattr(rotary, "config", None), "model_type", None) in _INTERLEAVING and hasattr(
+        rotary, "recomposition_frequencies"
+    )
 
 
 def _cos_and_sin(tables: Any) -> list[torch.Tensor]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import cast
 
 import torch
 from transformers import PreTrainedModel
@@ -13,10 +12,10 @@ from ktransformers.families.mtp import MtpHead
 from ktransformers.kernels.devices import CPU
 from ktransformers.loading.mtp import find_head, match_head
 from ktransformers.optimize.plan.placement import DeviceMap, Placement, place_modules
-from ktransformers.optimize.plan.tiers import DryRun, cpu_cache_dtype
+from ktransformers.optimize.plan.tiers import cpu_cache_dtype, dry_program
 from ktransformers.optimize.rules.rule_file import load_rules
 from ktransformers.runtime.kv_cache.spec import CacheSpec
-from ktransformers.runtime.program import Program, Unsupported
+from ktransformers.runtime.program import Unsupported
 from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.sources import mtp_file_name
 from ktransformers.weights.tensor import InMemoryModel
@@ -75,7 +74,7 @@ def plan_mtp(
 
 def _dry_run(head: MtpHead, rotary: torch.nn.Module, placements: Mapping[str, Placement]) -> None:
     keys: dict[object, str] = {module: key for key, module in head.named_modules()}
-    program = cast(Program, DryRun(head.config.hidden_size, CPU, {each: placements[keys[each]] for each in keys}))
+    program = dry_program(head.family, head.config, CPU, {each: placements[keys[each]] for each in keys})
     try:
         head.compose(program, rotary, program.add_register(program.hidden.width))
     except Unsupported as error:

@@ -19,6 +19,7 @@ from ktransformers.optimize.plan.placement import Placement
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.runtime.experts.backend import identify_gating
 from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec
+from ktransformers.runtime.native_layers import units_of
 from ktransformers.runtime.program import Experts, LatentWeights, Linear, Program, Slice, Unsupported
 from ktransformers.runtime.watch import is_stock
 
@@ -31,6 +32,7 @@ class Tiers:
     decoder: str  # its key
     obstacles: tuple[str | None, ...]  # for each layer; None if it runs natively
     specs: dict[int, CacheSpec]  # of each layer that is native or keeps anything
+    has_native_collapse: bool = False  # of the residual streams, on the last layer's device
 
     @property
     def native_specs(self) -> dict[int, CacheSpec]:
@@ -47,18 +49,22 @@ def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse
     keys = {module: key for key, module in model.named_modules()}
     cpu_dtype = cpu_cache_dtype(placements)
     obstacles: list[str | None] = []
-    for index, layer in enumerate(decoder.layers if isinstance(decoder._modules.get("layers"), nn.ModuleList) else ()):
-        device = placements.get(f"{keys[layer]}.{(family_of(decoder) or Family).input_norm}", placements[""]).device
+    placed: dict[object, Placement] = {module: placements[key] for module, key in keys.items() if key in placements}
+    layers = list(decoder.layers) if isinstance(decoder._modules.get("layers"), nn.ModuleList) else []
+    family = family_of(decoder) or Family
+    for unit in units_of(family, layers):
+        device = placements.get(f"{keys[layers[unit.start]]}.{family.input_norm}", placements[""]).device
         try:
-            family = _native_family(decoder, device, fuse)
-            _dry_run(family, decoder, index, device, {module: placements[keys[module]] for module in layer.modules()})
+            _require_native_family(decoder, device, fuse)
+            _dry_run(family, decoder, unit, device, placed)
         except Unsupported as error:
-            name = keys.get(error.module, "").removeprefix(keys[layer]).lstrip(".") or "the layer"
-            obstacles.append(f"{name} {error}" if error.module is not None else str(error))
+            obstacles += _obstacles(error, keys.get(error.module, ""), {index: keys[layers[index]] for index in unit})
         else:
-            obstacles.append(None)
-            specs[index] = family.cache_spec(layer).to(device, cpu_dtype if device == CPU else compute_dtype(device))
-    return Tiers(keys[decoder], tuple(obstacles), specs)
+            obstacles += [None] * len(unit)
+            kv_dtype = cpu_dtype if device == CPU else compute_dtype(device)
+            specs |= {index: family.cache_spec(layers[index]).to(device, kv_dtype) for index in unit}
+    has_native_collapse = obstacles[-1:] == [None] and _has_native_collapse(family, decoder, device, placed)
+    return Tiers(keys[decoder], tuple(obstacles), specs, has_native_collapse)
 
 
 def cpu_cache_dtype(placements: Mapping[str, Placement]) -> torch.dtype:
@@ -101,10 +107,20 @@ def _cached_width(key: str, module: nn.Module, config: PreTrainedConfig) -> int:
     return 0
 
 
-def _native_family(decoder: PreTrainedModel, device: torch.device, fuse: bool) -> type[Family]:
+def _obstacles(error: Unsupported, key: str, layer_keys: Mapping[int, str]) -> list[str]:
+    """For each layer of a unit. `key` is that of the module which the error is about."""
+    if error.module is None:
+        return [str(error)] * len(layer_keys)
+    culprit = next((index for index, own in layer_keys.items() if f"{key}.".startswith(f"{own}.")), min(layer_keys))
+    name = key.removeprefix(layer_keys[culprit]).lstrip(".") or "the layer"
+    shared = f"shares its indexer's selection with layer {culprit}, which is not native"
+    return [f"{name} {error}" if index == culprit else shared for index in layer_keys]
+
+
+def _require_native_family(decoder: PreTrainedModel, device: torch.device, fuse: bool) -> None:
     if not fuse:
         raise Unsupported("fuse is off")
-    if (family := family_of(decoder)) is None:
+    if family_of(decoder) is None:
         raise Unsupported(f"there are no native steps for {type(decoder).__name__}")
     if "forward" in vars(decoder):
         raise Unsupported("the decoder has a forward of its own")
@@ -112,24 +128,37 @@ def _native_family(decoder: PreTrainedModel, device: torch.device, fuse: bool) -
         raise Unsupported("the decoder's number of layers is not its config's")
     if device != CPU and (obstacle := gpu_at(device).obstacle):
         raise Unsupported(f"our kernels cannot run on {device}: {obstacle}")
-    return family
 
 
 def _dry_run(
-    family: type[Family], decoder: PreTrainedModel, index: int, device: torch.device, placed: Mapping[object, Placement]
+    family: type[Family],
+    decoder: PreTrainedModel,
+    unit: range,
+    device: torch.device,
+    placed: Mapping[object, Placement],
 ) -> None:
-    layer = decoder.layers[index]
-    experts = [module for module in layer.modules() if isinstance(module, StockExperts)]
+    modules = [module for index in unit for module in decoder.layers[index].modules()]
+    experts = [module for module in modules if isinstance(module, StockExperts)]
     in_experts = {part for module in cast(list[nn.Module], experts) for part in module.modules() if part is not module}
-    for module in layer.modules():  # what is inside the experts runs wherever they do
+    for module in modules:  # what is inside the experts runs wherever they do
         _require_unchanged(module, placed[module], placed[module].device if module in in_experts else device, decoder)
-    program = cast(Program, DryRun(decoder.config.hidden_size, device, placed))
     try:
-        family.compose(program, decoder, range(index, index + 1), with_norm=False)
+        family.compose(dry_program(family, decoder.config, device, placed), decoder, unit, with_end=False)
     except AttributeError as error:  # a stock class in the place of another
-        raise Unsupported(f"is not built as its family's layers are: {error}", layer) from error
-    if len((spec := family.cache_spec(layer)).paged) + bool(spec.states) > 1:
-        raise Unsupported("a native layer keeps either one paged cache or states")
+        raise Unsupported(f"is not built as its family's layers are: {error}", modules[0]) from error
+
+
+def _has_native_collapse(
+    family: type[Family], decoder: PreTrainedModel, device: torch.device, placed: Mapping[object, Placement]
+) -> bool:
+    if family.collapse is None:
+        return False
+    with suppress(AttributeError, Unsupported):
+        for module in getattr(decoder, family.collapse).modules():
+            _require_unchanged(module, placed[module], device, decoder)
+        family.compose(dry_program(family, decoder.config, device, placed), decoder, range(0), with_end=True)
+        return True
+    return False
 
 
 def _require_unchanged(module: nn.Module, placement: Placement, device: torch.device, decoder: nn.Module) -> None:
@@ -149,7 +178,13 @@ def _require_unchanged(module: nn.Module, placement: Placement, device: torch.de
         raise Unsupported(f"is a {type(module).__name__}", module)
 
 
-class DryRun:
+def dry_program(
+    family: type[Family], config: PreTrainedConfig, device: torch.device, placed: Mapping[object, Placement]
+) -> Program:
+    return cast(Program, _DryRun(config.hidden_size * family.stream_count(config), device, placed))
+
+
+class _DryRun:
     """A program that adds no steps. It refuses those whose weights the plan leaves in a form that no step takes."""
 
     def __init__(self, hidden_size: int, device: torch.device, placed: Mapping[object, Placement]) -> None:
@@ -160,10 +195,13 @@ class DryRun:
 
     def linears(self, source: Slice, linears: Sequence[tuple[Linear, Slice]]) -> None:
         for linear, _ in linears:
-            if self._device == CPU and self._placed[linear].op is None and source.width % 16:
+            is_dense = linear not in self._placed or self._placed[linear].op is None  # a bare parameter has no place
+            if self._device == CPU and is_dense and source.width % 16:
                 raise Unsupported("is dense, and no multiple of 16 wide", linear)
 
-    def latent_attention(self, queries: Slice, latents: Slice, cache: object, mla: LatentWeights, out: Slice) -> None:
+    def latent_attention(
+        self, queries: Slice, latents: Slice, cache: object, mla: LatentWeights, *others: object
+    ) -> None:
         if not self._placed[mla].operator:
             raise Unsupported("is not a KDeepseekV2Attention", mla)
 

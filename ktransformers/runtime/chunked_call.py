@@ -1,0 +1,44 @@
+"""Calls a decoder on a long prompt a chunk at a time, because it would hold all of its residual streams at once."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ktransformers.runtime.forward_batch import ForwardBatch, expanded_tokens
+
+_TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "ple_input_ids": 1, "position_ids": -1}
+
+Call = Callable[[ForwardBatch, dict[str, Any]], Any]
+
+
+def call_in_chunks(call: Call, batch: ForwardBatch, inputs: dict[str, Any], size: int) -> Any:
+    """`inputs` have a cache and no mask. The last chunk is a whole one, as a cache may record its last states."""
+    first, hidden = batch.entries[0], []
+    for stop in reversed(range(first.num_new, 0, -size)):
+        tokens = range(max(0, stop - size), stop)
+        parts = {
+            name: inputs[name].narrow(axis, tokens.start, len(tokens))
+            for name, axis in _TOKEN_AXES.items()
+            if inputs.get(name) is not None
+        }
+        output = call(_part_of(batch, tokens), inputs | parts)
+        hidden.append(output[0])
+    if isinstance(output, tuple):
+        return torch.cat(hidden, dim=1), *output[1:]
+    output.last_hidden_state = torch.cat(hidden, dim=1)
+    return output
+
+
+def _part_of(batch: ForwardBatch, tokens: range) -> ForwardBatch:
+    """Each chunk has at least one output, which stock modules need. Callers count their logits from the end."""
+    first = batch.entries[0]
+    outputs = range(min(max(first.output_tokens[0] - tokens.start, 0), len(tokens) - 1), len(tokens))
+    part = {"num_cached": first.num_cached + tokens.start, "num_new": len(tokens), "outputs": outputs}
+    return ForwardBatch(
+        [
+            replace(each, **part, expanded=expanded_tokens(max(each.num_cached, each.padding), each.length))
+            for each in batch.entries
+        ]
+    )
