@@ -1,8 +1,10 @@
 """The engines that the benchmarks compare. Each runs in a process of its own, with its own threads and peak memory."""
 
+import ctypes
 import multiprocessing
 import re
 import time
+from abc import ABC, abstractmethod
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -98,33 +100,70 @@ class Dequantized(Stock):
             experts.down_proj.data = get(f"{block}.ffn_down_exps")
 
 
-class LlamaCpp:
-    def __init__(self, path: Path, threads: int, options: dict[str, Any]) -> None:
-        from llama_cpp import Llama
+class TokenEvaluator(ABC):
+    """llama.cpp or a fork. Windows and recurrent states cannot be cropped, so each measurement restores a copy."""
 
-        self.model = Llama(str(path), n_threads=threads, n_threads_batch=threads, verbose=False, **options)
-        self.random = np.random.default_rng(0)
+    def __init__(self, vocabulary: int) -> None:
+        self._vocabulary, self._random = vocabulary, np.random.default_rng(0)
+
+    def fill(self, depth: int) -> None:
+        self._depth, self._state = 0, None
+        self._speed(1, depth)
+        self._depth, self._state = depth, self._save() if depth else None
+
+    def measure(self, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
+        return {"prefill": self._speed(1, prompt_tokens), "decode": self._speed(new_tokens, 1)}
+
+    def _speed(self, passes: int, tokens: int) -> float:
+        batches = self._random.integers(self._vocabulary, size=(passes, tokens)).tolist()
+        self._clear()
+        if self._state is not None and not self._restore(self._state):
+            raise RuntimeError("the filled cache could not be restored")
+        start = time.perf_counter()
+        for index, ids in enumerate(batches):
+            self._evaluate(ids, self._depth + index * tokens)
+        return passes * tokens / (time.perf_counter() - start)
+
+    @abstractmethod
+    def _evaluate(self, ids: list[int], position: int) -> None: ...
+
+    @abstractmethod
+    def _clear(self) -> None: ...
+
+    @abstractmethod
+    def _save(self) -> ctypes.Array: ...
+
+    @abstractmethod
+    def _restore(self, state: ctypes.Array) -> bool: ...
+
+
+class LlamaCpp(TokenEvaluator):
+    def __init__(self, path: Path, threads: int, options: dict[str, Any]) -> None:
+        import llama_cpp
+
+        self.api = llama_cpp
+        self.model = llama_cpp.Llama(str(path), n_threads=threads, n_threads_batch=threads, verbose=False, **options)
+        super().__init__(self.model.n_vocab())
 
     def logits(self, ids: list[int]) -> np.ndarray:
         self.model.reset()
         self.model.eval(ids)
         return np.array(self.model.scores[: len(ids)])
 
-    def fill(self, depth: int) -> None:
-        self.depth = 0
-        self._speed(1, depth)
-        self.depth = depth
+    def _evaluate(self, ids: list[int], position: int) -> None:
+        self.model.n_tokens = position
+        self.model.eval(ids)
 
-    def measure(self, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
-        return {"prefill": self._speed(1, prompt_tokens), "decode": self._speed(new_tokens, 1)}
+    def _clear(self) -> None:
+        self.api.llama_memory_clear(self.api.llama_get_memory(self.model.ctx), False)
 
-    def _speed(self, passes: int, tokens: int) -> float:
-        batches = self.random.integers(self.model.n_vocab(), size=(passes, tokens)).tolist()
-        self.model.n_tokens = self.depth  # eval crops the cache to this
-        start = time.perf_counter()
-        for ids in batches:
-            self.model.eval(ids)
-        return passes * tokens / (time.perf_counter() - start)
+    def _save(self) -> ctypes.Array:
+        state = (ctypes.c_uint8 * self.api.llama_state_seq_get_size(self.model.ctx, 0))()
+        self.api.llama_state_seq_get_data(self.model.ctx, state, len(state), 0)
+        return state
+
+    def _restore(self, state: ctypes.Array) -> bool:
+        return self.api.llama_state_seq_set_data(self.model.ctx, state, len(state), 0) > 0
 
 
 class BatchedLlamaCpp:

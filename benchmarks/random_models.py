@@ -2,19 +2,23 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import NamedTuple
 
 import gguf
 import numpy as np
+import sympy
 
 from tests.support.gguf_writer import Contents
 
 VOCABULARY = 49216  # cut down with the layers, so that the head keeps about its share of a token's bytes
+SMALL_VOCABULARY = 8192  # likewise, for files with only two to four layers
 POOL_PIECES = 4096
 _WHOLE_NAMES = (".bias", ".scale", "ssm_a", "ssm_d")  # other tensors' names get ".weight"
+_WIDE_KEYS = (".layer_multipliers", ".head_offsets", ".head_vocab_sizes")  # llama.cpp wants these as UINT64
 
 Pool = Callable[[gguf.GGMLQuantizationType, int, float, float], np.ndarray]  # as `_pool`
 
@@ -24,7 +28,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     deviation: float = 0.02
     mean: float = 0
-    values: Callable[[np.random.Generator], np.ndarray] | None = None  # of an F32 tensor, if they are not normal
+    values: Callable[[np.random.Generator], np.ndarray] | None = None  # of an F32 or I32 tensor, if they are not normal
 
 
 class Sizes(NamedTuple):
@@ -55,6 +59,9 @@ GEMMA4_26B = Sizes(2816, 16, 2112, experts=128, active_experts=8, expert_width=7
 NEMOTRON3_NANO = Sizes(2688, 32, 1856, experts=128, active_experts=6, expert_width=1856)
 DEEPSEEK_V2_LITE = Sizes(2048, 16, 11264, 64, active_experts=6, expert_width=1408, shared_experts=2, query_rank=768)
 DEEPSEEK_V3 = Sizes(7168, 128, 18432, experts=256, active_experts=8, expert_width=2048, query_rank=1536)
+GLM_5 = Sizes(6144, 64, 12288, experts=256, active_experts=8, expert_width=2048, query_rank=2048)
+DEEPSEEK_V4_FLASH = Sizes(4096, 64, 2048, experts=256, active_experts=6, expert_width=2048, query_rank=1024)
+QWEN38_FLASH_NEXT = Sizes(2560, 24, 640, experts=512, active_experts=10, expert_width=640)
 
 
 def qwen3moe(layers: int, expert_type: str | None = None, sizes: Sizes = QWEN3_30B) -> Contents:
@@ -84,19 +91,21 @@ def qwen3moe(layers: int, expert_type: str | None = None, sizes: Sizes = QWEN3_3
     return _model("qwen3moe", keys, [layer(index) for index in range(layers)], sizes)
 
 
-def deepseek2(layers: int, sizes: Sizes = DEEPSEEK_V2_LITE) -> Contents:
-    """DeepSeek-V3's layers, of which the first is dense."""
+def deepseek2(
+    layers: int, sizes: Sizes = DEEPSEEK_V2_LITE, dense_layers: int = 1, key_width: int = 192, value_width: int = 128
+) -> Contents:
+    """DeepSeek-V3's layers, of which the first ones are dense. The widths are a head's."""
     hidden, heads, rank, width = sizes.hidden, sizes.heads, sizes.query_rank, sizes.expert_width
     keys = sizes.keys() | {
         "context_length": 32768,
-        "leading_dense_block_count": 1,
+        "leading_dense_block_count": dense_layers,
         "attention.head_count_kv": 1,
         "attention.q_lora_rank": rank,
         "attention.kv_lora_rank": 512,
         "attention.key_length": 576,
         "attention.value_length": 512,
-        "attention.key_length_mla": 192,
-        "attention.value_length_mla": 128,
+        "attention.key_length_mla": key_width,
+        "attention.value_length_mla": value_width,
         "rope.dimension_count": 64,
         "rope.freq_base": 5e4,
         "expert_shared_count": sizes.shared_experts,
@@ -108,16 +117,16 @@ def deepseek2(layers: int, sizes: Sizes = DEEPSEEK_V2_LITE) -> Contents:
         **_norms(hidden, "attn_norm", "ffn_norm"),
         "attn_q_a": Tensor("Q4_K", (rank, hidden)),
         "attn_q_a_norm": _norm(rank),
-        "attn_q_b": Tensor("Q4_K", (heads * 192, rank)),
+        "attn_q_b": Tensor("Q4_K", (heads * key_width, rank)),
         "attn_kv_a_mqa": Tensor("Q4_K", (576, hidden)),
         "attn_kv_a_norm": _norm(512),
-        "attn_k_b": Tensor("Q5_0", (heads, 512, 128)),
-        "attn_v_b": Tensor("Q4_K", (heads, 128, 512)),
-        "attn_output": Tensor("Q4_K", (hidden, heads * 128)),
+        "attn_k_b": Tensor("Q5_0", (heads, 512, key_width - 64)),
+        "attn_v_b": Tensor("Q4_K", (heads, value_width, 512)),
+        "attn_output": Tensor("Q4_K", (hidden, heads * value_width)),
     }
 
     def feed_forward(index: int) -> dict[str, Tensor]:
-        if index == 0:
+        if index < dense_layers:
             return _mlp("", (), sizes.dense_width, hidden, "Q4_K", "Q6_K")
         # V2-Lite's 1408 is no multiple of 256, so llama.cpp's quantizer falls back to blocks of 32.
         down_type = "Q6_K" if width % 256 == 0 else "Q5_0" if index % 2 else "Q8_0"
@@ -129,6 +138,212 @@ def deepseek2(layers: int, sizes: Sizes = DEEPSEEK_V2_LITE) -> Contents:
         }
 
     return _model("deepseek2", keys, [attention | feed_forward(index) for index in range(layers)], sizes)
+
+
+def deepseek32(layers: int, sizes: Sizes = DEEPSEEK_V3, dense_layers: int = 0) -> Contents:
+    """DeepSeek-V3's layers, each with an indexer."""
+    model = deepseek2(layers, sizes, dense_layers)
+    return _with_indexers(model, "deepseek32", sizes, heads=64, layers=range(layers))
+
+
+def glm5(layers: int, sizes: Sizes = GLM_5, dense_layers: int = 0) -> Contents:
+    """As in GLM-5.2, the first three layers and then every fourth have an indexer. The others share its selection."""
+    model = deepseek2(layers, sizes, dense_layers, key_width=256, value_width=256)
+    selects = [index < 3 or index % 4 == 2 for index in range(layers)]
+    model.keys |= {"attention.indexer.types": selects, "rope.freq_base": 1e6, "expert_weights_scale": 2.5}
+    return _with_indexers(model, "glm-dsa", sizes, heads=32, layers=compress(range(layers), selects))
+
+
+def _with_indexers(model: Contents, architecture: str, sizes: Sizes, heads: int, layers: Iterable[int]) -> Contents:
+    indexer = {
+        "attn_q_b.weight": Tensor("Q4_K", (heads * 128, sizes.query_rank)),
+        "attn_k.weight": Tensor("Q4_K", (128, sizes.hidden)),
+        "k_norm.weight": _norm(128),
+        "k_norm.bias": Tensor("F32", (128,)),
+        "proj.weight": Tensor("F32", (heads, sizes.hidden)),
+    }
+    tensors = {f"blk.{index}.indexer.{name}": tensor for index in layers for name, tensor in indexer.items()}
+    keys = _indexer_keys(heads, budget=2048) | {"context_length": 163840}
+    return Contents(architecture, model.keys | keys, model.tensors | tensors)
+
+
+def deepseek4(ratios: list[int], sizes: Sizes = DEEPSEEK_V4_FLASH, hash_layers: int = 1) -> Contents:
+    """A layer for each compression ratio, where 0 is a window alone. The first layers route by token id."""
+    hidden, heads, rank, width = sizes.hidden, sizes.heads, sizes.query_rank, sizes.expert_width
+    keys = sizes.keys() | {
+        "context_length": 1048576,
+        "embedding_length_out": 4 * hidden,
+        "attention.head_count_kv": 1,
+        "attention.key_length": 512,
+        "attention.value_length": 512,
+        "attention.q_lora_rank": rank,
+        "attention.sliding_window": 128,
+        "attention.output_group_count": 8,
+        "attention.output_lora_rank": 1024,
+        "attention.compress_ratios": ratios,
+        "attention.compress_rope_freq_base": 1.6e5,
+        **_indexer_keys(heads=64, budget=512),
+        "rope.dimension_count": 64,
+        "rope.freq_base": 1e4,
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 16.0,
+        "rope.scaling.original_context_length": 65536,
+        "rope.scaling.yarn_beta_fast": 32.0,
+        "rope.scaling.yarn_beta_slow": 1.0,
+        "hyper_connection.count": 4,
+        "hyper_connection.sinkhorn_iterations": 20,
+        "hyper_connection.epsilon": 1e-6,
+        "hash_layer_count": hash_layers,
+        "expert_shared_count": 1,
+        "expert_weights_scale": 1.5,
+        "expert_weights_norm": True,
+        "expert_gating_func": 4,  # the square root of softplus
+        "swiglu_clamp_exp": [10.0] * len(ratios),
+        "swiglu_clamp_shexp": [10.0] * len(ratios),
+    }
+
+    def compressor(name: str, ratio: int, row: int) -> dict[str, Tensor]:
+        projected = 2 * row if ratio == 4 else row  # groups of 4 overlap
+        return {
+            f"{name}_compressor_kv": Tensor("Q8_0", (projected, hidden)),
+            f"{name}_compressor_gate": Tensor("Q8_0", (projected, hidden)),
+            f"{name}_compressor_ape": Tensor("F32", (ratio, projected)),
+            f"{name}_compressor_norm": _norm(row),
+        }
+
+    def distinct_experts(random: np.random.Generator) -> np.ndarray:
+        return random.random((sizes.vocabulary, sizes.experts)).argsort()[:, : sizes.active_experts]
+
+    common = {
+        **_norms(hidden, "attn_norm", "ffn_norm"),
+        **_sinkhorn_streams(hidden),
+        "attn_q_a": Tensor("Q8_0", (rank, hidden)),
+        "attn_q_a_norm": _norm(rank),
+        "attn_q_b": Tensor("Q8_0", (heads * 512, rank)),
+        "attn_kv": Tensor("Q8_0", (512, hidden)),
+        "attn_kv_a_norm": _norm(512),
+        "attn_sinks": Tensor("F32", (heads,)),
+        "attn_output_a": Tensor("Q8_0", (8 * 1024, heads * 512 // 8)),
+        "attn_output_b": Tensor("Q8_0", (hidden, 8 * 1024)),
+        "ffn_gate_inp": Tensor("BF16", (sizes.experts, hidden)),
+        **_mlp("_shexp", (), width, hidden, "Q8_0", "Q8_0"),
+        **_mlp("_exps", (sizes.experts,), width, hidden, "MXFP4", "MXFP4"),
+    }
+    indexer = {"indexer.attn_q_b": Tensor("Q8_0", (64 * 128, rank)), "indexer.proj": Tensor("Q8_0", (64, hidden))}
+    compressors = {
+        0: {},
+        4: compressor("attn", 4, 512) | compressor("indexer", 4, 128) | indexer,
+        128: compressor("attn", 128, 512),
+    }
+    by_token = {"ffn_gate_tid2eid": Tensor("I32", (sizes.vocabulary, sizes.active_experts), values=distinct_experts)}
+    by_score = {"exp_probs_b.bias": Tensor("F32", (sizes.experts,))}
+    layers = [
+        common | compressors[ratio] | (by_token if index < hash_layers else by_score)
+        for index, ratio in enumerate(ratios)
+    ]
+    model = _model("deepseek4", keys, layers, sizes)
+    for name in ("token_embd.weight", "output.weight"):
+        model.tensors[name] = model.tensors[name]._replace(type="Q8_0")
+    model.tensors |= {
+        "output_hc_fn.weight": Tensor("F32", (4, 4 * hidden)),
+        "output_hc_base.weight": Tensor("F32", (4,)),
+        "output_hc_scale.weight": _norm(1, 0.25),
+    }
+    return model
+
+
+def qwen4exp(layers: int, sizes: Sizes = QWEN38_FLASH_NEXT, ngram_rows: int = 20_000_000) -> Contents:
+    """Three gated delta nets to one indexed layer. The second adds n-grams: 16 heads of about `ngram_rows` rows."""
+    hidden, heads, width, streams = sizes.hidden, sizes.heads, sizes.expert_width, 4 * sizes.hidden
+    recurrent = [index % 4 != 3 for index in range(layers)]
+    primes = [sympy.nextprime(ngram_rows - 1, head + 1) for head in range(16)]
+    keys = (
+        sizes.keys()
+        | {
+            "context_length": 262144,
+            "full_attention_interval": 4,
+            "attention.recurrent_layers": recurrent,
+            "attention.compress_ratios": [0 if each else 4 for each in recurrent],
+            "attention.head_count_kv": 2,
+            "attention.key_length": 256,
+            "attention.value_length": 256,
+            **_indexer_keys(heads=4, budget=2048),
+            "rope.freq_base": 1e7,
+            "rope.dimension_count": 64,
+            "rope.dimension_sections": [11, 11, 10, 0],
+            "expert_shared_feed_forward_length": width,
+            "ssm.conv_kernel": 4,
+            "ssm.state_size": 128,
+            "ssm.group_count": 16,
+            "ssm.time_step_rank": 48,
+            "ssm.inner_size": 6144,
+            "hyper_connection.count": 4,
+            "hyper_connection.low_rank": 320,
+            "embedding_length_per_layer_input": hidden // 16,
+            "ple.layers": [1],
+            "ple.ngram_size": 3,
+            "ple.heads_per_ngram": 8,
+            "ple.conv_kernel": 4,
+            "ple.eos_token_id": 0,
+            "ple.layer_multipliers": [23703573157769, 20109073645365, 8052911324071],  # any odd numbers of 45 bits
+            "ple.head_offsets": [0, *accumulate(primes[:-1])],
+            "ple.head_vocab_sizes": primes,
+        }
+    )
+
+    def mixer(name: str, down: str, rows: int) -> dict[str, Tensor]:
+        # The rank of 320 is no multiple of 256, so llama.cpp's quantizer falls back to blocks of 32.
+        return {
+            f"{name}_norm": _norm(streams),
+            f"{name}_{down}": Tensor("Q4_K", (rows, streams)),
+            f"{name}_up": Tensor("Q5_0", (streams, 320)),
+        }
+
+    attention = {
+        "attn_q": Tensor("Q4_K", (2 * heads * 256, hidden)),  # with the output gate
+        "attn_k": Tensor("Q4_K", (2 * 256, hidden)),
+        "attn_v": Tensor("Q6_K", (2 * 256, hidden)),
+        "attn_output": Tensor("Q4_K", (hidden, heads * 256)),
+        **_norms(256, "attn_q_norm", "attn_k_norm"),
+        "indexer.q_proj": Tensor("BF16", (4 * 128, hidden)),
+        "indexer.k_proj": Tensor("BF16", (128, hidden)),
+        **_norms(128, "indexer.q_norm", "indexer.k_norm"),
+    }
+    delta_net = {
+        "attn_qkv_gate": Tensor("Q4_K", (10240 + 6144, hidden)),
+        "ssm_beta_alpha": Tensor("Q4_K", (2 * 48, hidden)),
+        "ssm_out": Tensor("Q4_K", (hidden, 6144)),
+        "ssm_norm": _norm(128),
+        "ssm_dt.bias": Tensor("F32", (48,)),
+        "ssm_conv1d": Tensor("F32", (10240, 4), deviation=0.4),
+        "ssm_a": Tensor("F32", (48,), values=lambda random: -np.exp(random.uniform(-4, 1, 48))),
+    }
+    ngrams = {
+        "ple_key": Tensor("Q4_K", (streams, hidden)),
+        "ple_value": Tensor("Q4_K", (hidden, hidden)),
+        "ple_conv1d": Tensor("F32", (streams, 4), deviation=0.4),
+        **_norms(streams, "ple_norm_key", "ple_norm_query", "ple_norm_conv"),
+    }
+
+    def layer(index: int) -> dict[str, Tensor]:
+        down_type = "Q5_0" if index % 2 else "Q8_0"  # 640 is no multiple of 256 either
+        return {
+            **mixer("hc_attn", "down_inject", 320 + 4),
+            **mixer("hc_ffn", "down_inject", 320 + 4),
+            **(delta_net if recurrent[index] else attention),
+            **(ngrams if index == 1 else {}),
+            "ffn_gate_inp": Tensor("F32", (sizes.experts, hidden)),
+            "ffn_gate_inp_shexp": Tensor("F32", (1, hidden)),
+            **_mlp("_exps", (sizes.experts,), width, hidden, "Q4_K", down_type),
+            **_mlp("_shexp", (), width, hidden, "Q4_K", down_type),
+        }
+
+    model = _model("qwen4exp", keys, [layer(index) for index in range(layers)], sizes)
+    del model.tensors["output_norm.weight"]
+    model.tensors |= {f"{name}.weight": tensor for name, tensor in mixer("output_hc", "down", 320).items()}
+    table_shape = (math.ceil(sum(primes) / 128) * 128, hidden // 16)
+    model.tensors["per_layer_token_embd.weight"] = Tensor("IQ4_NL", table_shape, deviation=1)
+    return model
 
 
 def gptoss(layers: int, sizes: Sizes = GPT_OSS_20B) -> Contents:
@@ -327,6 +542,9 @@ def nemotron_h_moe(layers: int, sizes: Sizes = NEMOTRON3_NANO) -> Contents:
 def write(model: Contents, path: Path, pool: Pool | None = None) -> None:
     """With one tensor in memory at a time. By default, ggml makes the blocks."""
     writer, random = model.writer_with_keys(path), np.random.default_rng(0)
+    for name, field in writer.kv_data[0].items():
+        if name.endswith(_WIDE_KEYS):
+            field.sub_type = gguf.GGUFValueType.UINT64
     for name, tensor in model.tensors.items():
         kind = gguf.GGMLQuantizationType[tensor.type]
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
@@ -367,6 +585,19 @@ def _norms(width: int, *names: str) -> dict[str, Tensor]:
     return dict.fromkeys(names, _norm(width))
 
 
+def _indexer_keys(heads: int, budget: int) -> dict[str, int]:
+    return {
+        "attention.indexer.head_count": heads,
+        "attention.indexer.key_length": 128,
+        "attention.indexer.top_k": budget,
+    }
+
+
+def _sinkhorn_streams(hidden: int) -> dict[str, Tensor]:
+    mixer = {"fn": Tensor("F32", (24, 4 * hidden)), "base": Tensor("F32", (24,)), "scale": _norm(3, 0.25)}
+    return {f"hc_{block}_{name}": tensor for block in ("attn", "ffn") for name, tensor in mixer.items()}
+
+
 def _mlp(
     suffix: str, experts: tuple[int, ...], width: int, hidden: int, up_type: str, down_type: str
 ) -> dict[str, Tensor]:
@@ -377,9 +608,9 @@ def _mlp(
 def _draw(tensor: Tensor, random: np.random.Generator, pool: Pool) -> np.ndarray:
     """Quantizing billions of weights would take hours, so their blocks come from a pool."""
     if tensor.values:
-        return tensor.values(random).astype(np.float32)
+        return tensor.values(random).astype(np.int32 if tensor.type == "I32" else np.float32)
     kind = gguf.GGMLQuantizationType[tensor.type]
-    columns = max(gguf.GGML_QUANT_SIZES[kind][0], min(32, tensor.shape[-1]))
+    columns = max(gguf.GGML_QUANT_SIZES[kind][0], math.gcd(32, tensor.shape[-1]))
     picks = random.integers(POOL_PIECES, size=math.prod(tensor.shape) // columns)
     return pool(kind, columns, tensor.mean, tensor.deviation).take(picks, axis=0)
 

@@ -2,6 +2,10 @@
 
 python benchmarks/speed.py models/*.gguf --json speed.json
 python benchmarks/speed.py models/qwen3moe.gguf --against --llama-bench ik_llama.cpp "ik/build/bin/llama-bench -rtr 1"
+python benchmarks/speed.py models/glm5.gguf --against --ik ik_llama.cpp "ik repack_tensors=1 dsa=1 mla_attn=1"
+
+--ik takes a built checkout of ik_llama.cpp, and fields of its llama_model_params or llama_context_params. Every engine
+but a llama-bench fills its cache once for each depth.
 """
 
 import argparse
@@ -15,6 +19,7 @@ from pathlib import Path
 from statistics import median
 
 from engines import EngineProcess, LlamaCpp, Ours, Stock
+from ik_llama import IkLlamaCpp, library_path
 from llama_bench import LlamaBench
 
 OURS = "ktransformers"
@@ -24,14 +29,16 @@ PHASES = ("prefill", "decode")
 
 
 def start(path: Path, arguments: argparse.Namespace) -> dict[str, EngineProcess | LlamaBench]:
-    threads = arguments.threads
+    threads, context = arguments.threads, max(arguments.depths) + max(arguments.prompt_tokens, arguments.new_tokens, 32)
     engines = {OURS: EngineProcess(Ours, path, threads)}
     for name in arguments.against:
         if name.startswith("llama.cpp"):
-            options = {"n_ctx": max(arguments.depths) + PROMPT_TOKENS, "flash_attn": name == "llama.cpp"}
+            options = {"n_ctx": context, "flash_attn": name == "llama.cpp"}
             engines[name] = EngineProcess(LlamaCpp, path, threads, options)
         elif path.name.startswith("granite"):  # the only one with a checkpoint
             engines[name] = EngineProcess(Stock, name.removeprefix("transformers-"), threads)
+    for name, (checkout, settings) in arguments.ik:
+        engines[name] = EngineProcess(IkLlamaCpp, checkout, path, threads, context, settings)
     return engines | {name: LlamaBench(command, path, threads) for name, command in arguments.llama_bench}
 
 
@@ -79,26 +86,40 @@ def table(runs: list[dict]) -> str:
     return "\n".join(lines)
 
 
+def parse_ik(text: str) -> tuple[Path, dict[str, int]]:
+    checkout, *settings = shlex.split(text)
+    return Path(checkout).expanduser(), {name: int(value) for name, value in (each.split("=") for each in settings)}
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--against", nargs="*", choices=PEERS, default=PEERS[:1], help="by default, llama.cpp")
     parser.add_argument("--llama-bench", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"))
+    parser.add_argument("--ik", nargs=2, action="append", default=[], metavar=("NAME", "'CHECKOUT FIELD=NUMBER...'"))
+    parser.add_argument("--prompt-tokens", type=int, default=PROMPT_TOKENS)
+    parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
     parser.add_argument("--depths", type=int, nargs="+", default=[0, 8192])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="saves every measurement, for chart.py")
     arguments = parser.parse_args()
 
+    try:
+        arguments.ik = [(name, parse_ik(text)) for name, text in arguments.ik]
+    except ValueError:
+        parser.error("--ik takes a name, and then a folder with settings, such as 'ik dsa=1 mla_attn=1'")
+    libraries = [library_path(checkout) for _, (checkout, _) in arguments.ik]
     programs = [Path(shlex.split(command)[0]).expanduser() for _, command in arguments.llama_bench]
-    missing = [path for path in arguments.files if not path.is_file()]
+    missing = [path for path in arguments.files + libraries if not path.is_file()]
     if missing := missing + [program for program in programs if not shutil.which(program)]:
         parser.error(f"{missing[0]} was not found")
-    names = [OURS, *arguments.against, *(name for name, _ in arguments.llama_bench)]
+    names = [OURS, *arguments.against, *(name for name, _ in arguments.llama_bench + arguments.ik)]
     if len(set(names)) < len(names):
         parser.error(f"two engines have one name: {', '.join(names)}")
-    if min(arguments.depths) < 0 or min(arguments.threads, arguments.rounds) < 1:
-        parser.error("depths start at 0, and threads and rounds at 1")
+    sizes = arguments.prompt_tokens, arguments.new_tokens
+    if min(arguments.depths) < 0 or min(arguments.threads, arguments.rounds, *sizes) < 1:
+        parser.error("depths start at 0, and threads, rounds and tokens at 1")
     return arguments
 
 
@@ -108,8 +129,8 @@ def main() -> None:
     report = {
         "cpu": cpu[1] if cpu else "an unnamed CPU",
         "threads": arguments.threads,
-        "prompt_tokens": PROMPT_TOKENS,
-        "new_tokens": NEW_TOKENS,
+        "prompt_tokens": arguments.prompt_tokens,
+        "new_tokens": arguments.new_tokens,
         "runs": [],
     }
     try:
@@ -118,7 +139,8 @@ def main() -> None:
             for depth in sorted(set(arguments.depths)):  # so that each depth's peak memory is its own
                 print(f"{path.stem} at depth {depth}", file=sys.stderr)
                 entry = {"file": path.stem, "bytes": path.stat().st_size, "depth": depth}
-                report["runs"].append(entry | {"engines": compare(engines, depth, arguments.rounds)})
+                results = compare(engines, depth, arguments.rounds, arguments.prompt_tokens, arguments.new_tokens)
+                report["runs"].append(entry | {"engines": results})
                 if arguments.json:
                     arguments.json.write_text(json.dumps(report, indent=1))
             for engine in engines.values():

@@ -10,6 +10,9 @@ qwen35moe       8 layers of Qwen3.5-35B-A3B's geometry, likewise
 qwen35moe-mtp   the same with an MTP head
 gemma4          6 layers of gemma-4-26B-A4B's geometry, of which the last is global, likewise
 nemotron_h_moe  the first 9 layers of Nemotron-3-Nano-30B-A3B's geometry, likewise
+glm5            2 of GLM-5's MoE layers with their indexers, and half of their experts, likewise
+deepseek4       3 layers of DeepSeek-V4-Flash, one of each kind, with half of their experts in MXFP4 and Q8_0 elsewhere
+qwen4exp        4 layers of Qwen3.8-Flash-Next with half of their experts, and an n-gram table of 1 GB
 experts-IQ2_XS  4 layers of qwen3moe, whose experts have this or any other tensor type
 """
 
@@ -33,13 +36,15 @@ from tests.support import gguf_writer, llama_cpp
 
 
 def tokenizer_keys(size: int | None = None) -> dict:
-    """Granite's tokenizer, padded to `size` tokens."""
+    """Granite's tokenizer, padded or cut to `size` tokens."""
     folder = Path(snapshot_download(GRANITE, allow_patterns=["*.json"]))
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     added = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
     known = {index: token for token, index in tokenizer["model"]["vocab"].items()} | added
     tokens = [known.get(index, f"[PAD{index}]") for index in range(size or len(known))]
     merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+    kept = set(tokens)
+    merges = [pair for pair in merges if kept.issuperset([*pair.split(" "), pair.replace(" ", "")])]
     template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
     keys = {"tokenizer.chat_template": template, "tokenizer.ggml.bos_token_id": 0, "tokenizer.ggml.eos_token_id": 0}
     return gguf_writer.byte_level_keys(tokens, merges, added, "refact") | keys
@@ -49,6 +54,11 @@ def write_granite(path: Path, kind: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
     unquantized = gguf_writer.contents(model, tokenizer_keys()).write(path.with_name("unquantized.gguf"))
     llama_cpp.quantize(unquantized, path, kind)
+
+
+def halved(sizes: random_models.Sizes) -> random_models.Sizes:
+    """With all of their experts, even these few layers would not fit in memory once for each engine."""
+    return sizes._replace(experts=sizes.experts // 2, vocabulary=random_models.SMALL_VOCABULARY)
 
 
 def write(path: Path) -> None:
@@ -69,11 +79,17 @@ def write(path: Path) -> None:
             model = random_models.gemma4(layers=6)
         case ["nemotron_h_moe"]:
             model = random_models.nemotron_h_moe(layers=9)
+        case ["glm5"]:
+            model = random_models.glm5(layers=2, sizes=halved(random_models.GLM_5))
+        case ["deepseek4"]:
+            model = random_models.deepseek4(ratios=[0, 4, 128], sizes=halved(random_models.DEEPSEEK_V4_FLASH))
+        case ["qwen4exp"]:
+            model = random_models.qwen4exp(4, halved(random_models.QWEN38_FLASH_NEXT), ngram_rows=700_000)
         case ["experts", kind] if kind in gguf.GGMLQuantizationType.__members__:
             model = random_models.qwen3moe(layers=4, expert_type=kind)
         case _:
             raise SystemExit(f"{path.name} is none of the names that --help lists")
-    model.keys |= tokenizer_keys(random_models.VOCABULARY)
+    model.keys |= tokenizer_keys(model.keys["vocab_size"])
     random_models.write(model, path)
 
 
