@@ -24,6 +24,7 @@ from ktransformers.runtime.program import Experts, LatentWeights, Linear, Progra
 from ktransformers.runtime.watch import is_stock
 
 _TORCH_MODULES = (nn.Linear, nn.Conv1d, nn.Identity)  # that stock layers are made of
+_KEY_PROJECTIONS = (".k_proj", ".kv_a_proj_with_mqa", ".self_attn.kv_proj")
 _BORROWED_NORM = "transformers.models.zamba2.modeling_zamba2.Zamba2RMSNormGated"  # by Nemotron-H, in transformers 5.17
 
 
@@ -69,7 +70,7 @@ def plan_tiers(model: PreTrainedModel, placements: Mapping[str, Placement], fuse
 
 def cpu_cache_dtype(placements: Mapping[str, Placement]) -> torch.dtype:
     """As in the stock model, a checkpoint in fp32 gets a cache in fp32."""
-    projections = (each for key, each in placements.items() if key.endswith((".k_proj", ".kv_a_proj_with_mqa")))
+    projections = (each for key, each in placements.items() if key.endswith(_KEY_PROJECTIONS))
     is_fp32 = all(each.tensors[0].stored_type in ("F32", "F64") for each in projections if each.tensors)
     return torch.float32 if is_fp32 else torch.float16
 
@@ -174,7 +175,7 @@ def _require_unchanged(module: nn.Module, placement: Placement, device: torch.de
     if "forward" in vars(module):
         raise Unsupported("has a forward of its own", module)
     is_shared = type(module) in _TORCH_MODULES or class_path(type(module)) == _BORROWED_NORM
-    if not (is_shared or is_stock(module, decoder) or placement.key.endswith((".act_fn", ".act"))):
+    if not (is_shared or is_stock(module, decoder) or placement.key.endswith((".act_fn", ".act", ".score_fn"))):
         raise Unsupported(f"is a {type(module).__name__}", module)
 
 
