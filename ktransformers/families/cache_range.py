@@ -33,7 +33,7 @@ def fits_fp16(described: Attention, input_norm: Norm, norm_offset: float) -> boo
     cached = attention.cached()
     if not cached.greatest.max() * _HEADROOM <= _FP16.max:
         return False
-    if described.indexer is not None and not _index_keys_fit(described.indexer.key_norm, norm_offset):
+    if described.indexer is not None and not normed_keys_fit(described.indexer.key_norm, norm_offset):
         return False
     is_used = cached.typical > 0
     if (cached.typical[is_used] >= _FP16.smallest_normal).all():
@@ -43,8 +43,8 @@ def fits_fp16(described: Attention, input_norm: Norm, norm_offset: float) -> boo
     return bool((cached.typical * gains).norm() >= _FP16.smallest_normal * gains.norm())
 
 
-def _index_keys_fit(norm: Norm, norm_offset: float) -> bool:
-    """An indexer's keys come straight from a norm, which may be a LayerNorm."""
+def normed_keys_fit(norm: Norm, norm_offset: float) -> bool:
+    """For keys that come straight from a norm, as an indexer's do. It may be a LayerNorm."""
     weights = (norm.weight.double() + norm_offset).abs()
     bias = 0 if (stored := getattr(norm, "bias", None)) is None else stored.double().abs()
     greatest = (weights * len(weights) ** 0.5 + bias).max()

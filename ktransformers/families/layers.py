@@ -228,9 +228,14 @@ class LayerBuilder:
             self._grouped(attention, x, attended)
         else:
             attention.compose(self, x, attended)
-        if self.layer == self._last_attending:  # the cache has all that it needs
-            self.program.keep_output_rows(attended, *self._lasting.values())
+        self.end_attention(attended)
         return self.linears(attended, update=attention.out_proj)[0]
+
+    def end_attention(self, attended: Slice) -> None:
+        """Once the layer's cache has all that it needs. A `CustomAttention` may call it early, with its own result."""
+        if self.layer == self._last_attending:
+            self.program.keep_output_rows(attended, *self._lasting.values())
+            self._last_attending = None
 
     def cached_rows(self, attention: PagedAttention, x: Slice) -> tuple[Slice, Slice | None]:
         """Only what attention would add to its first cache: the keys and the values, or MLA's latents.
