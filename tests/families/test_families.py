@@ -189,7 +189,8 @@ def test_llama_cpp_reads_the_same_model(case, layout, tmp_path):
     # llama.cpp takes YaRN's betas from its options, not from the file.
     rope = getattr(stock.config, "rope_parameters", None) or {}
     betas = {f"yarn_{name}": rope[name] for name in ("beta_fast", "beta_slow") if name in rope}
-    logits = llama_cpp.logits(written(case, layout, tmp_path), tiny.ids(), **betas)
+    options = family_cases.joined("LLAMA_CPP_OPTIONS").get(case, {})
+    logits = llama_cpp.logits(written(case, layout, tmp_path), tiny.ids(), **betas, **options)
     tolerance = family_cases.joined("LLAMA_CPP_TOLERANCES").get(case, 1e-4)
     torch.testing.assert_close(logits, tiny.logits(stock), atol=tolerance, rtol=1e-4)
 

@@ -49,5 +49,6 @@ def converted(request, tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_the_converted_file_matches_stock(case, converted):
     stock, path = converted[case]
-    model = optimize_and_load_gguf(tiny.empty(load_config(path)), gguf_path=path, threads=1)
+    rules = getattr(family_cases.OWN.get(stock.config.model_type), "CONVERTED_RULES", None)
+    model = optimize_and_load_gguf(tiny.empty(load_config(path)), rules, path, threads=1)
     tiny.assert_same_logits(model, stock)

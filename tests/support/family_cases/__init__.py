@@ -8,6 +8,8 @@ It defines:
 - Perhaps `AS_RELEASED` and `MAKERS_KEYS`, as in tests/families/test_llama_cpp_converter.py.
 - `save_as_published(model, folder)`, if the converter cannot read what `save_pretrained` writes.
 - Perhaps `LLAMA_CPP_TOLERANCES`, for cases in which llama.cpp approximates a function.
+- Perhaps `LLAMA_CPP_OPTIONS`, for cases that it runs rightly only with some.
+- Perhaps `CONVERTED_RULES`, if the converter's file holds weights that our kernels would not run exactly.
 - Perhaps `prepare(model)`, for tensors that `tiny.stock` cannot make up, such as tables of integers.
 """
 
