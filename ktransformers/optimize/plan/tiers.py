@@ -23,7 +23,7 @@ from ktransformers.runtime.native_layers import units_of
 from ktransformers.runtime.program import Experts, LatentWeights, Linear, Program, Slice, Unsupported
 from ktransformers.runtime.watch import is_stock
 
-_TORCH_MODULES = (nn.Linear, nn.Conv1d, nn.Identity)  # that stock layers are made of
+_TORCH_MODULES = (nn.Linear, nn.Conv1d, nn.LayerNorm, nn.Identity)  # that stock layers are made of
 _KEY_PROJECTIONS = (".k_proj", ".kv_a_proj_with_mqa", ".self_attn.kv_proj")
 _BORROWED_NORM = "transformers.models.zamba2.modeling_zamba2.Zamba2RMSNormGated"  # by Nemotron-H, in transformers 5.17
 
