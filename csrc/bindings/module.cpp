@@ -226,10 +226,12 @@ void bind_disk_table(py::module_& module) {
       .def(py::init<std::string, int>(), "path"_a, "descriptor"_a);
 
   py::class_<TableShard>(module, "TableShard")
-      .def(py::init<std::shared_ptr<TableFile>, int64_t, int64_t, float>(), "file"_a, "offset"_a, "rows"_a, "scale"_a);
+      .def(py::init<std::shared_ptr<TableFile>, int64_t, int64_t>(), "file"_a, "offset"_a, "rows"_a);
 
   py::class_<DiskTable, std::shared_ptr<DiskTable>>(module, "DiskTable")
-      .def(py::init<std::string_view, int64_t, std::vector<TableShard>>(), "type"_a, "columns"_a, "shards"_a)
+      .def(py::init<std::string_view, int64_t, std::vector<TableShard>, float>(), "type"_a, "columns"_a, "shards"_a,
+           "scale"_a)
+      .def(py::init<std::shared_ptr<Matrix>>(), "matrix"_a)
       .def_property_readonly("rows", &DiskTable::rows)
       .def_property_readonly("columns", &DiskTable::columns);
 }

@@ -84,18 +84,27 @@ void TableFile::check_unchanged() const {
   }
 }
 
-DiskTable::DiskTable(std::string_view type, int64_t columns, std::vector<TableShard> shards)
-    : format_(type == "F8_E4M3" ? nullptr : &find_format(type)), columns_(columns), shards_(std::move(shards)) {
+DiskTable::DiskTable(std::string_view type, int64_t columns, std::vector<TableShard> shards, float scale)
+    : format_(type == "F8_E4M3" ? nullptr : &find_format(type)),
+      columns_(columns),
+      scale_(scale),
+      shards_(std::move(shards)) {
   check(columns > 0 && columns <= INT32_MAX, "a table's width must be between 1 and 2^31 - 1");
   check(!format_ || columns % format_->block_columns == 0, "a table's width must be a whole number of blocks");
   header_bytes_ = format_ ? format_->header_bytes / kPanelRows : 0;
   row_bytes_ = format_ ? format_->source_bytes(columns) - header_bytes_ : columns;
-  for (const auto& [file, offset, count, scale] : shards_) {
+  for (const auto& [file, offset, count] : shards_) {
     check(file && offset >= 0 && offset <= file->size() && count >= 0 && count <= (file->size() - offset) / row_bytes_,
           "a shard lies outside its file");
     check(count <= INT64_MAX - rows(), "the table has too many rows");
     first_rows_.push_back(rows() + count);
   }
+}
+
+DiskTable::DiskTable(std::shared_ptr<const Matrix> matrix) : matrix_(std::move(matrix)) {
+  check(matrix_ && matrix_->count() == 1, "a table is a single matrix");
+  columns_ = matrix_->columns();
+  first_rows_.push_back(matrix_->rows());
 }
 
 DiskTable::Place DiskTable::find(int64_t row) const {
@@ -122,6 +131,7 @@ void DiskTable::decode(const Cpu& cpu, const SourceRows& rows, float* out) const
 }
 
 void DiskTable::read(const Cpu& cpu, std::span<const int64_t> rows, float* out) const {
+  if (matrix_) return matrix_->dequantize(cpu, 0, rows, out);
   std::vector<Place> places;
   std::vector<bool> is_read(shards_.size());
   for (const int64_t row : rows) is_read[places.emplace_back(find(row)).shard] = true;
@@ -137,9 +147,7 @@ void DiskTable::read(const Cpu& cpu, std::span<const int64_t> rows, float* out) 
       shards_[shard].file->read(offset, row.subspan(header_bytes_));
     }
     decode(cpu, {stored.data(), panel.size(), stride, stride}, out + panel.begin * columns_);
-    for (int64_t i = panel.begin; i < panel.end; ++i) {
-      for (float& value : std::span(out + i * columns_, columns_)) value *= shards_[places[i].shard].scale;
-    }
+    for (float& value : std::span(out + panel.begin * columns_, panel.size() * columns_)) value *= scale_;
   };
   cpu.for_each_range(rows.size(), kPanelRows, [&](Range task) {
     for_each_piece(task, kRowsInFlight, [&](Range batch) {

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/cpu.h"
+#include "runtime/matrix.h"
 
 namespace kt {
 
@@ -45,13 +45,14 @@ struct TableShard {
   std::shared_ptr<TableFile> file;
   int64_t offset;  // in bytes
   int64_t rows;
-  float scale;  // of all its values
 };
 
 class DiskTable {
  public:
-  // `type` is a format's name, or F8_E4M3.
-  DiskTable(std::string_view type, int64_t columns, std::vector<TableShard> shards);
+  // `type` is a format's name, or F8_E4M3. All values are multiplied by `scale`.
+  DiskTable(std::string_view type, int64_t columns, std::vector<TableShard> shards, float scale);
+  // For a model that came from memory, and so has no files.
+  explicit DiskTable(std::shared_ptr<const Matrix> matrix);
 
   int64_t rows() const { return first_rows_.back(); }
   int64_t columns() const { return columns_; }
@@ -69,10 +70,12 @@ class DiskTable {
   // Of at most one panel's rows.
   void decode(const Cpu& cpu, const SourceRows& rows, float* out) const;
 
-  const Format* format_;  // none for F8_E4M3, whose formats have scales among their codes
+  std::shared_ptr<const Matrix> matrix_;  // in place of shards
+  const Format* format_ = nullptr;        // none for F8_E4M3, whose formats have scales among their codes
   int64_t columns_;
-  int64_t header_bytes_;  // that the format wants before a row: a scale, which the files hold only once
-  int64_t row_bytes_;     // in a file
+  int64_t header_bytes_ = 0;  // that the format wants before a row: a scale, which the files hold only once
+  int64_t row_bytes_ = 0;     // in a file
+  float scale_ = 1;
   std::vector<TableShard> shards_;
   std::vector<int64_t> first_rows_ = {0};  // of each shard, and then the end
 };

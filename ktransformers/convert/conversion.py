@@ -22,6 +22,7 @@ from ktransformers.loading.conversion_mapping import published_model
 from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.progress import progress_bar
+from ktransformers.weights.disk_table import take_tables
 from ktransformers.weights.files import ModelFile
 from ktransformers.weights.quantized import join_parts
 from ktransformers.weights.safetensors_file import SafetensorsModel
@@ -109,10 +110,12 @@ def _open(source: ModelSource) -> tuple[ModelFile, SafetensorsModel, dict[str, L
         raise KTransformersError(f"{source} is a GGUF model. {advice}")
     if (config_file := source.repository.find("config.json")) is None:
         raise KTransformersError(f"{source.repository} has no config.json.")
-    tensors = join_parts(stored.tensors, stored.quantization_config())
+    tables, others = take_tables(stored.tensors)
+    tensors = join_parts(others, stored.quantization_config())
     for tensor in tensors.values():
         if tensor.type.dtype is None and not tensor.type.name.startswith("FP8"):
             raise KTransformersError(f"{source} is quantized already: {tensor.name} is {tensor.type.name}. {advice}")
+    tensors |= {table.name: table for table in tables.values()}  # in the place of its first shard
     return config_file, stored, {name: tensors[name] for name in stored.tensors if name in tensors}
 
 

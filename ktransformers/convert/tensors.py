@@ -13,6 +13,7 @@ from ktransformers.loading.conversion_mapping import KeyMapping
 from ktransformers.operators.experts import CommonExperts, StockExperts
 from ktransformers.operators.linear import ROUTER_NAMES
 from ktransformers.weights import views
+from ktransformers.weights.disk_table import TableTensor, table_name
 from ktransformers.weights.tensor import LazyTensor, row_chunks
 
 
@@ -91,6 +92,8 @@ class WeightSelector(KeyMapping):
         return {key for key in linears if f"{key}.weight" not in targets}
 
     def _weights_in(self, name: str, tensor: LazyTensor, loaded: Mapping[str, LazyTensor]) -> list[Weight]:
+        if isinstance(tensor, TableTensor):  # joined, for the reason below
+            return [Weight(table_name(name), tensor, name)]
         target, pattern = self.rename(name)
         if target not in self.state:  # an MTP layer or a vision tower, say
             return [Weight(name, tensor, name)]

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,10 +35,13 @@ class TableFile:
     def __init__(self, path: bytes, descriptor: int) -> None: ...
 
 class TableShard:
-    def __init__(self, file: TableFile, offset: int, rows: int, scale: float) -> None: ...
+    def __init__(self, file: TableFile, offset: int, rows: int) -> None: ...
 
 class DiskTable:
-    def __init__(self, type: str, columns: int, shards: Sequence[TableShard]) -> None: ...
+    @overload
+    def __init__(self, type: str, columns: int, shards: Sequence[TableShard], scale: float) -> None: ...
+    @overload
+    def __init__(self, matrix: Matrix) -> None: ...
     @property
     def rows(self) -> int: ...
     @property

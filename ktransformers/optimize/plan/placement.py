@@ -20,6 +20,7 @@ from ktransformers.operators.experts import count_experts
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.optimize.rules.rule_file import Rule, RuleFile
 from ktransformers.runtime.gpu_resources import GpuExperts
+from ktransformers.weights.disk_table import TableTensor
 from ktransformers.weights.loader import Checkpoint, dense_dtype, join_key, own_tensors
 from ktransformers.weights.packed import packed_bytes
 from ktransformers.weights.tensor import LazyTensor
@@ -78,10 +79,13 @@ class PlannedTensor:
     type: str
     stored_type: str
     bytes: int  # 0 if it is tied to an earlier one
-    numel: int
+    numel: int  # that are loaded
+    disk_bytes: int = 0  # that stay in the file, and are read by row
 
     @classmethod
     def packed(cls, tensor: LazyTensor) -> "PlannedTensor":
+        if isinstance(tensor, TableTensor):
+            return cls(tensor.type.name, tensor.type.name, bytes=0, numel=0, disk_bytes=tensor.nbytes)
         return cls(tensor.type.name, tensor.stored_type.name, packed_bytes(tensor), tensor.rows * tensor.columns)
 
 
@@ -109,6 +113,10 @@ class Placement(OperatorPlan):
     @property
     def bytes(self) -> int:
         return sum(tensor.bytes for tensor in self.tensors)
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(tensor.disk_bytes for tensor in self.tensors)
 
 
 def is_mostly_floats(placements: Iterable[Placement]) -> bool:
