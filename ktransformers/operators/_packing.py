@@ -125,6 +125,39 @@ class GpuWeight(ReadOnly):
         return f"GpuWeight({list(self.shape)}, {self.device})"
 
 
+class GroupedWeight(ReadOnly):
+    """Of a linear layer that multiplies each group of its inputs by its own run of rows. It has a matrix for each."""
+
+    matrix: "PackedMatrix | GpuMatrix"
+    _product: Callable[[torch.Tensor], torch.Tensor]  # from [groups, tokens, columns] to [groups, tokens, rows]
+
+    @classmethod
+    def in_ram(cls, matrix: PackedMatrix, native: bool) -> "GroupedWeight":
+        groups = range(matrix.count)
+        like = torch.empty(matrix.count * matrix.rows, matrix.columns, dtype=torch.float32, device="meta")
+        weight = cls(like, lambda: torch.cat([matrix.dequantize(index=group) for group in groups]))
+        weight.matrix = matrix
+        weight._product = matrix.linear_each if native else matrix.linear_each_in_torch
+        return weight
+
+    @classmethod
+    def on_gpu(cls, matrix: "GpuMatrix") -> "GroupedWeight":
+        groups = [GpuWeight(type(matrix)(matrix.multiplier, data)) for data in matrix.data]
+        like = torch.empty(len(groups) * matrix.rows, matrix.columns, dtype=torch.bfloat16, device="meta")
+        weight = cls(like, lambda: torch.cat([group._read() for group in groups]), matrix.data.device)
+        weight.matrix = matrix
+        weight._product = lambda x: torch.stack([group.linear(part) for group, part in zip(groups, x, strict=True)])
+        return weight
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """From [..., groups, columns] to [..., groups, rows]. Like the stock module, it ignores the bias."""
+        by_group = self._product(x.reshape(-1, *x.shape[-2:]).transpose(0, 1))
+        return by_group.transpose(0, 1).reshape(*x.shape[:-1], self.matrix.rows)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"GroupedWeight({list(self.shape)}, {self.device})"
+
+
 class PackingOperator(BaseInjectedModule):
     """On the CPU, both ops hold the weights packed. On a GPU, the torch op is the stock module on dense weights."""
 

@@ -9,12 +9,13 @@ from torch import nn
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU, gpu_at
 from ktransformers.legacy.custom_operators import KLinearBase
-from ktransformers.operators._packing import GpuWeight, PackedWeight, PackingOperator, usable_gpu
+from ktransformers.operators._packing import GpuWeight, GroupedWeight, PackedWeight, PackingOperator, usable_gpu
 from ktransformers.operators.base_operator import OperatorPlan, PlanRequest
-from ktransformers.weights.loader import Checkpoint, upload
+from ktransformers.operators.experts import class_path
+from ktransformers.weights.loader import Checkpoint, upload, upload_groups
 from ktransformers.weights.packed import PackedMatrix, ShuffledMatrix
 from ktransformers.weights.tensor import LazyTensor
-from ktransformers.weights.views import Shuffled, in_four_bits
+from ktransformers.weights.views import Reshaped, Shuffled, in_four_bits
 
 __all__ = ["KLinearBase", "KTransformersLinear"]
 
@@ -22,6 +23,8 @@ _Op = Literal["KLinearCPUInfer", "KLinearMarlin", "KLinearFP8", "KLinearTorch"] 
 
 # Routers that are plain linear layers. They are tiny, and rounding them would change which experts run.
 ROUTER_NAMES = {"gate", "router", "wg", "shared_expert_gate"}
+# Its own forward views the weight by group, which would dequantize all of it for each token.
+_GROUPED_LINEAR = "transformers.models.deepseek_v4.modeling_deepseek_v4.DeepseekV4GroupedLinear"
 
 
 class KTransformersLinear(PackingOperator):
@@ -36,7 +39,7 @@ class KTransformersLinear(PackingOperator):
 
     def __init__(self, *args: Any, generate_op: _Op = None, prefill_op: _Op = None, **kwargs: Any) -> None:
         super().__init__(*args, generate_op=generate_op, **kwargs)
-        self._direct_weight: PackedWeight | GpuWeight | None = None
+        self._direct_weight: PackedWeight | GpuWeight | GroupedWeight | None = None
         self._prefill_threshold = 0  # the tokens from which its prefill_device computes it; 0 for never
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +84,7 @@ class KTransformersLinear(PackingOperator):
     def _matrices(cls, key: str, module: nn.Module, checkpoint: Checkpoint) -> dict[str, list[LazyTensor]]:
         tensor = checkpoint.tensors[f"{key}.weight"]
         parts = tensor.parts if isinstance(tensor, Shuffled) and tensor.mixes_types else [tensor]
-        return {"weight": [checkpoint.for_kernel(part, exact=_is_router(key)) for part in parts]}
+        return {"weight": [_by_group(module, checkpoint.for_kernel(part, exact=_is_router(key))) for part in parts]}
 
     def _pack(self, matrices: dict[str, list[LazyTensor]]) -> None:
         on_cpu = self.generate_device == "cpu"
@@ -91,25 +94,41 @@ class KTransformersLinear(PackingOperator):
             return
         del self.orig_module.weight
         self.orig_module.weight = weight
-        if type(self.orig_module).forward is nn.Linear.forward:  # a subclass keeps its own forward
+        # Any other subclass keeps its own forward.
+        if type(self.orig_module).forward is nn.Linear.forward or isinstance(weight, GroupedWeight):
             self._direct_weight = weight
         if self._resources and isinstance(weight.matrix, PackedMatrix):
             self._prefill_threshold = self._resources.linear_threshold(weight.matrix)
             self._resources.calibration.prefill_thresholds[self.key] = self._prefill_threshold
 
-    def _weight_in_ram(self, tensors: list[LazyTensor]) -> PackedWeight:
+    def _weight_in_ram(self, tensors: list[LazyTensor]) -> PackedWeight | GroupedWeight:
         parts = [self.gguf_loader.packed(part) for part in tensors]
+        if _is_grouped(self.orig_module):
+            return GroupedWeight.in_ram(parts[0], self.generate_op == self._native_op)
         tensor = self.gguf_loader.checkpoint.tensors[f"{self.key}.weight"]
         matrix: PackedMatrix | ShuffledMatrix = parts[0]
         if isinstance(tensor, Shuffled) and tensor.mixes_types:
             matrix = ShuffledMatrix(parts, torch.from_numpy(tensor.order))
         return PackedWeight(matrix, self.generate_op == self._native_op)
 
-    def _weight_on_gpu(self, tensor: LazyTensor) -> GpuWeight | None:
+    def _weight_on_gpu(self, tensor: LazyTensor) -> GpuWeight | GroupedWeight | None:
         gpu = gpu_at(torch.device(self.generate_device))
         matrix = self.gguf_loader.pack_uncached(_as_named(self.key, tensor, self._named_op))
-        can_run = self.gguf_loader.gpu_types.can_run(gpu, matrix, is_required=self._named_op is not None)
-        return GpuWeight(upload(gpu, matrix)) if can_run else None
+        if not self.gguf_loader.gpu_types.can_run(gpu, matrix, is_required=self._named_op is not None):
+            return None
+        if _is_grouped(self.orig_module):
+            return GroupedWeight.on_gpu(upload_groups(gpu, matrix))
+        return GpuWeight(upload(gpu, matrix))
+
+
+def _is_grouped(module: nn.Module) -> bool:
+    return class_path(type(module)) == _GROUPED_LINEAR
+
+
+def _by_group(module: Any, tensor: LazyTensor) -> LazyTensor:
+    if not _is_grouped(module):
+        return tensor
+    return Reshaped(tensor, (module.n_groups, tensor.rows // module.n_groups, tensor.columns))
 
 
 def _is_router(key: str) -> bool:

@@ -63,6 +63,15 @@ def upload(gpu: Gpu, matrix: PackedMatrix, rows: int | None = None) -> "GpuMatri
     return GpuMatrix(Multiplier(gpu, matrix.type.name, 1, rows, matrix.columns, orders), panels.to(gpu.device))
 
 
+def upload_groups(gpu: Gpu, matrix: PackedMatrix) -> "GpuMatrix":
+    """Copies all the matrices, which are parts of one linear layer and so have the same order of columns."""
+    from ktransformers.kernels.gpu.matrix import GpuMatrix, Multiplier
+
+    orders = None if matrix.orders is None else matrix.orders[:1]
+    multiplier = Multiplier(gpu, matrix.type.name, matrix.count, matrix.rows, matrix.columns, orders)
+    return GpuMatrix(multiplier, matrix.bytes().to(gpu.device))
+
+
 def check_gpu_linear(
     gpu: Gpu, matrix: PackedMatrix, tokens: int = 3, rows: int = 64, tolerance: float = 0.02, of: Measure = "whole"
 ) -> None:
@@ -147,7 +156,7 @@ class WeightLoader:
         """For weights on their way to a GPU, which need not stay in RAM."""
         if tensor in self._packed:
             return self._packed[tensor]
-        return pack_by_rows(self.checkpoint.cpu, tensor, [0, tensor.rows], self.progress)[0]
+        return pack_by_rows(self.checkpoint.cpu, tensor, [0, tensor.shape[-2]], self.progress)[0]
 
     def fill(self, module: nn.Module, key: str, device: torch.device | None = None) -> None:
         """Loads the module's own parameters and buffers, once, as dense tensors on its planned device."""

@@ -51,7 +51,7 @@ class PackedMatrix:
     def linear_each(self, x: torch.Tensor) -> torch.Tensor:
         """x[i] @ matrix[i].T, from [count, tokens, columns] to [count, tokens, rows]."""
         if needs_gradient(x):
-            return torch.stack([self.linear_in_torch(part, index) for index, part in enumerate(x)])
+            return self.linear_each_in_torch(x)
         return torch.from_numpy(self.cpu.linear_each(self.native, as_array(x)))
 
     def transposed_linear_each(self, x: torch.Tensor) -> torch.Tensor:
@@ -64,6 +64,9 @@ class PackedMatrix:
         """The reference: fp32 throughout, dequantizing a few megabytes at a time."""
         weights = (self.dequantize(torch.arange(*chunk), index) for chunk in row_chunks(self.rows, self.columns))
         return torch.cat([torch.nn.functional.linear(x.float(), rows) for rows in weights], dim=-1)
+
+    def linear_each_in_torch(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.stack([self.linear_in_torch(part, index) for index, part in enumerate(x)])
 
     def dequantize(self, rows: torch.Tensor | None = None, index: int = 0) -> torch.Tensor:
         """The given rows, or all, as fp32 [*rows.shape, columns]."""

@@ -78,6 +78,7 @@ class Reshaped(LazyTensor):
     def __init__(self, source: LazyTensor, shape: tuple[int, ...]) -> None:
         super().__init__(source.name, source.type, shape)
         self.source = source
+        self.stored_type = source.stored_type
         self.is_reordered = source.is_reordered
 
     def read(self, start: int, stop: int) -> Rows:
