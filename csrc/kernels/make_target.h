@@ -8,6 +8,7 @@
 
 #include "formats/all.h"
 #include "kernels/attention.h"
+#include "kernels/indexer.h"
 #include "kernels/panel.h"
 #include "kernels/recurrent.h"
 #include "kernels/rows.h"
@@ -34,6 +35,7 @@ constexpr Target make_target(FormatList<Formats...>) {
           multiply_dense<Isa>,
           attend<Isa>,
           merge_states<Isa>,
+          score_entries<Isa>,
           convolve<Isa>,
           DeltaKernel<Isa>::run,
           selective_scan<Isa>,

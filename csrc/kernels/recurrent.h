@@ -125,15 +125,20 @@ class DeltaKernel {
     return 1 / __builtin_sqrtf(Isa::sum(squares)[0] + 1e-6f);
   }
 
+  KT_INLINE Floats decay_for(Floats dt) const {
+    if (head_.lower_bound < 0) return decay_of<Isa>(sigmoid<Isa>(dt * head_.rate), -head_.lower_bound);
+    return decay_of<Isa>(softplus<Isa>(dt), head_.rate);
+  }
+
   // Returns the token's beta.
   KT_INLINE float prepare(int64_t token, const Factors& out) const {
     const float *query = head_.queries.at(token), *key = head_.keys.at(token), *dt = head_.dt.at(token);
     const float query_scale = inverse_length(query) / __builtin_sqrtf(rows_), key_scale = inverse_length(key);
-    Floats decay = decay_of<Isa>(softplus<Isa>(Isa::splat(dt[0] + head_.dt_bias[0])), head_.rate);
+    Floats decay = decay_for(Isa::splat(dt[0] + head_.dt_bias[0]));
     for_each_vector<Isa>(rows_, [&](int i, int count) __attribute__((always_inline)) {
       if (head_.has_dt_for_each_row) {
         const Floats biased = load_some<Isa>(dt + i, count) + load_some<Isa>(head_.dt_bias + i, count);
-        decay = decay_of<Isa>(softplus<Isa>(biased), head_.rate);
+        decay = decay_for(biased);
       }
       const Floats unit_key = load_some<Isa>(key + i, count) * key_scale;
       store_some<Isa>(out.query + i, load_some<Isa>(query + i, count) * query_scale, count);

@@ -111,6 +111,24 @@ struct AttentionState {
   float* peaks;           // [rows]; the other two are relative to 2^peak
 };
 
+// A query's score for a key is the sum over its heads of weight * ReLU(head . key). Without weights it has one head,
+// and the score is the plain product.
+struct IndexerQueries {
+  int count, heads, width;    // a multiple of 16
+  const float* values;        // [count][heads][width]
+  const float* head_weights;  // [count][heads], or null
+  float* scratch;             // [width][kTileKeys]
+};
+
+// Up to kTileKeys keys, in fp16 or fp32.
+struct IndexerKeys {
+  const void* const* rows;  // from kTileKeys on, those that this thread reads next, which are only prefetched
+  int count, next_count;
+  bool is_half;
+  float* scores;  // [queries][kTileKeys], all of which it overwrites
+  int64_t scores_stride;
+};
+
 // Some floats of each of a run of tokens.
 struct TokenRows {
   float* data;
@@ -143,7 +161,8 @@ struct DeltaHead {
   float* scratch;           // [key_width][the columns rounded up to kDeltaColumns, + 4 * kDeltaTokens]
   int64_t tokens;
   int key_width, columns;
-  float rate;  // exp(A_log)
+  float rate;         // exp(A_log)
+  float lower_bound;  // of the decay's logarithm, which is then lower_bound * sigmoid(rate * dt); 0 for none
   bool has_dt_for_each_row;
 };
 
@@ -172,6 +191,7 @@ struct Target {
   void (*multiply_dense)(const DenseProduct& product);
   void (*attend)(const QueryBlock& block, const KeyTile& tile, const AttentionState& state);
   void (*merge_states)(const AttentionState& state, const AttentionState& other);  // into the first
+  void (*score_entries)(const IndexerQueries& queries, const IndexerKeys& keys);
   void (*convolve)(const ConvBand& band);
   void (*apply_delta_rule)(const DeltaHead& head);
   void (*selective_scan)(const ScanHead& head);

@@ -3,6 +3,8 @@
 #include <numeric>
 
 #include "runtime/linear.h"
+#include "stack/gather.h"
+#include "stack/products.h"
 
 namespace kt {
 namespace {
@@ -11,15 +13,6 @@ constexpr int64_t kAbsorbedTokens = 128;      // at a time, because each has a l
 constexpr int64_t kAbsorbedBlockRows = 96;    // few, because they are wide
 constexpr int64_t kExpandedBlockRows = 1024;  // many, because each block expands the context again
 constexpr int64_t kExpandedPieceKeys = 8192;  // many, because the sums of such a block are slow to merge
-
-// One projection a head.
-std::vector<Projection> by_head(const Matrix& matrix, Heads input, Heads out) {
-  std::vector<Projection> projections;
-  for (int64_t head = 0; head < input.count; ++head) {
-    projections.push_back({&matrix, head, input.at(0, head), input.row_stride, out.at(0, head), out.row_stride});
-  }
-  return projections;
-}
 
 // Whether MLA expands for that token of the sequence, and the next token for which that may change.
 std::pair<bool, int64_t> form_at(const Sequence& sequence, int64_t token) {
@@ -31,56 +24,67 @@ std::pair<bool, int64_t> form_at(const Sequence& sequence, int64_t token) {
   return {false, next};
 }
 
+// To all the keys that the tokens see, or to those of the selection.
+void attend(const Cpu& cpu, const Flash& flash, std::span<const Sequence> sequences, const KVCache& cache,
+            int64_t value_column, const Selection* selection) {
+  std::vector<Sequence> dense, sparse;
+  for (Sequence rest : sequences) {
+    if (const int64_t count = selection ? selection->num_dense(rest) : rest.rows.size())
+      dense.push_back(rest.take(count));
+    if (rest.rows.size() > 0) sparse.push_back(rest);
+  }
+  flash.run(cpu, dense,
+            [&](const Sequence& sequence, int64_t head) { return cache_reader(cache, sequence, head, value_column); });
+  if (sparse.empty()) return;
+  const auto count = [&](const Sequence& sequence, int64_t row, int64_t head) {
+    return selection->num_tokens(sequence, row, head);
+  };
+  const auto find = [&](const Sequence& sequence, int64_t row, int64_t head, Range places, const std::byte** rows) {
+    int64_t tokens[kTileKeys];
+    selection->tokens(sequence, row, head, places, tokens);
+    for (int64_t i = 0; i < places.size(); ++i) rows[i] = cache.row(sequence, head, tokens[i]);
+  };
+  attend_to_gathered(cpu, flash, sparse, {cache, value_column, count, find});
+}
+
 }  // namespace
 
 void store_rows(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache,
                 std::initializer_list<Heads> parts) {
   cpu.for_each_row(sequences.back().rows.end, cache.heads * cache.width, [&](int64_t row) {
-    const Sequence& sequence =
-        *std::ranges::upper_bound(sequences, row, {}, [](const Sequence& s) { return s.rows.end; });
+    const Sequence& sequence = sequence_at(sequences, row);
     for (int64_t head = 0; head < cache.heads; ++head) {
-      std::byte* target = cache.row(sequence, head, sequence.token(row));
-      const auto write = [&](const float* values, int64_t count) {
-        if (cache.is_half) {
-          cpu.target.to_halves(values, count, reinterpret_cast<Half*>(target));
-        } else {
-          std::copy_n(values, count, reinterpret_cast<float*>(target));
-        }
-        target += count * cache.element_bytes();
-      };
-      for (const Heads& part : parts) {
-        const int64_t whole = part.width / kPanelRows * kPanelRows;
-        float rest[kPanelRows] = {};
-        std::copy_n(part.at(row, head) + whole, part.width - whole, rest);
-        write(part.at(row, head), whole);
-        write(rest, padded(part.width) - whole);
-      }
+      std::byte* place = cache.row(sequence, head, sequence.token(row));
+      for (const Heads& part : parts) place = cache.write(cpu.target, part.at(row, head), part.width, place);
     }
   });
 }
 
 void GroupedAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
-                           Heads keys, Heads values, Heads out) const {
+                           Heads keys, Heads values, const Selection* selection, Heads out) const {
   store_rows(cpu, sequences, cache, {keys, values});
-  Flash{queries, out, keys.count, scale, window, sinks}.run(
-      cpu, sequences,
-      [&](const Sequence& sequence, int64_t head) { return cache_reader(cache, sequence, head, padded(keys.width)); });
+  attend(cpu, Flash{queries, out, keys.count, scale, window, sinks}, sequences, cache, padded(keys.width), selection);
 }
 
 void LatentAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
-                          Heads latents, Heads out) const {
+                          Heads latents, const Selection* selection, Heads out) const {
   store_rows(cpu, sequences, cache, {latents});
   const bool can_expand = !always_absorbs && !(keys_are_transposed && plain_width() % kPanelRows != 0);
   std::vector<Sequence> to_expand, to_absorb;
   const auto absorb_neighbours = [&] {
     for_each_chunk(to_absorb, kAbsorbedTokens, [&](int64_t row, std::span<const Sequence> pieces) {
-      absorbed(cpu, pieces, cache, queries.from_row(row), out.from_row(row));
+      const Selection own = selection ? selection->from_row(row) : Selection{};
+      absorbed(cpu, pieces, cache, queries.from_row(row), selection ? &own : nullptr, out.from_row(row));
     });
     to_absorb.clear();
   };
   for (Sequence rest : sequences) {
     while (rest.rows.size() > 0) {
-      const auto [expands, end] = can_expand ? form_at(rest, rest.cached) : std::pair{false, rest.end()};
+      // Only tokens that attend to the same keys can share their expansion.
+      const int64_t dense_end = rest.cached + (selection ? selection->num_dense(rest) : rest.rows.size());
+      auto [expands, end] =
+          can_expand && rest.cached < dense_end ? form_at(rest, rest.cached) : std::pair{false, rest.end()};
+      if (expands) end = std::min(end, dense_end);
       if (expands) absorb_neighbours();
       (expands ? to_expand : to_absorb).push_back(rest.take(end - rest.cached));
     }
@@ -95,7 +99,7 @@ void LatentAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, c
 
 // W_k goes onto the queries and W_v onto the results, so that all heads attend to the latents themselves.
 void LatentAttention::absorbed(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
-                               Heads out) const {
+                               const Selection* selection, Heads out) const {
   const int64_t rows = sequences.back().rows.end, heads = queries.count;
   const int64_t rotated_width = queries.width - plain_width(), width = rank() + rotated_width;
   const Scratch<float> query_floats(rows * heads * width), result_floats(rows * heads * rank());
@@ -107,8 +111,7 @@ void LatentAttention::absorbed(const Cpu& cpu, std::span<const Sequence> sequenc
     const int64_t row = i / heads, head = i % heads;
     std::copy_n(queries.at(row, head) + plain_width(), rotated_width, latent_queries.at(row, head) + rank());
   });
-  Flash{latent_queries, results, 1, scale, 0, nullptr, kAbsorbedBlockRows}.run(
-      cpu, sequences, [&](const Sequence& sequence, int64_t) { return cache_reader(cache, sequence, 0, 0); });
+  attend(cpu, Flash{latent_queries, results, 1, scale, 0, nullptr, kAbsorbedBlockRows}, sequences, cache, 0, selection);
   project(cpu, by_head(*values, results, out), rows);
 }
 
@@ -144,6 +147,35 @@ TileReader LatentAttention::expanding_reader(const Cpu& cpu, const KVCache& cach
     }
     return KeyTile{tile_rows, tile_rows + key_width, stride, false, tile.first, tile.count};
   };
+}
+
+// A token's keys are its entries, and then its window.
+void CompressedAttention::run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache,
+                              const KVCache* compressed, Heads queries, Heads keys, const Selection* selection,
+                              Heads out) const {
+  store_rows(cpu, sequences, cache, {keys});
+  const Flash flash{queries, out, 1, scale, window, sinks, kAbsorbedBlockRows};
+  if (!compressed) return attend(cpu, flash, sequences, cache, 0, nullptr);
+
+  const auto num_entries = [&](const Sequence& sequence, int64_t row) {
+    return selection ? std::ssize(selection->of(row, 0)) : sequence.num_seen(row) / tokens_per_entry;
+  };
+  const auto count = [&](const Sequence& sequence, int64_t row, int64_t) {
+    return num_entries(sequence, row) + std::min(window, sequence.num_seen(row));
+  };
+  const auto find = [&](const Sequence& sequence, int64_t row, int64_t, Range places, const std::byte** rows) {
+    const int64_t entries = num_entries(sequence, row), complete = sequence.num_seen(row) / tokens_per_entry;
+    const int64_t oldest = sequence.token(row) + 1 - std::min(window, sequence.num_seen(row));
+    for (int64_t place = places.begin; place < places.end; ++place) {
+      if (place >= entries) {
+        *rows++ = cache.row(sequence, 0, oldest + place - entries);
+      } else {
+        const int64_t entry = selection ? entry_number(selection->entries.at(row)[place], complete) : place;
+        *rows++ = compressed->entry(sequence, entry, tokens_per_entry);
+      }
+    }
+  };
+  attend_to_gathered(cpu, flash, sequences, {cache, 0, count, find});
 }
 
 }  // namespace kt

@@ -1,8 +1,9 @@
-// The two kinds of attention. Each adds the batch's tokens to the cache, and attends to it.
+// The kinds of attention. Each adds the batch's tokens to the cache, and attends to it: all of it, or a selection.
 #pragma once
 
 #include "runtime/matrix.h"
 #include "stack/flash.h"
+#include "stack/selection.h"
 
 namespace kt {
 
@@ -17,7 +18,7 @@ struct GroupedAttention {
   const float* sinks;
 
   void run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries, Heads keys,
-           Heads values, Heads out) const;
+           Heads values, const Selection* selection, Heads out) const;
 };
 
 // A head's key is W_k * latent beside a rotated part that all heads share, and its value is W_v * latent.
@@ -32,13 +33,24 @@ struct LatentAttention {
   int64_t plain_width() const { return keys_are_transposed ? keys->columns() : keys->rows(); }
 
   void run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries, Heads latents,
-           Heads out) const;
+           const Selection* selection, Heads out) const;
 
  private:
   void absorbed(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, Heads queries,
-                Heads out) const;
+                const Selection* selection, Heads out) const;
   TileReader expanding_reader(const Cpu& cpu, const KVCache& cache, const Sequence& sequence, int64_t head,
                               int64_t rotated_width) const;
+};
+
+// DeepSeek-V4's. A row of either cache is one key, which is its own value.
+struct CompressedAttention {
+  float scale;
+  int64_t window;
+  const float* sinks;
+  int64_t tokens_per_entry;  // of the compressed cache, if there is one
+
+  void run(const Cpu& cpu, std::span<const Sequence> sequences, const KVCache& cache, const KVCache* compressed,
+           Heads queries, Heads keys, const Selection* selection, Heads out) const;
 };
 
 }  // namespace kt

@@ -10,6 +10,10 @@
 
 namespace kt {
 
+constexpr int64_t kExactInFloat = 1 << 24;  // registers and states hold ids and entries' numbers below this as floats
+
+constexpr int64_t padded(int64_t width) { return round_up(width, kPanelRows); }
+
 // For each row of the batch, `count` runs of `width` floats.
 struct Heads {
   float* data;
@@ -18,6 +22,7 @@ struct Heads {
 
   float* at(int64_t row, int64_t head = 0) const { return data + row * row_stride + head * stride; }
   float* column(int64_t row, int64_t number) const { return at(row, number / width) + number % width; }  // of all heads
+  Heads head(int64_t number) const { return {at(0, number), row_stride, 1, stride, width}; }
   Heads from_row(int64_t row) const { return {at(row), row_stride, count, stride, width}; }
 };
 
@@ -34,6 +39,8 @@ struct Sequence {
 
   int64_t token(int64_t row) const { return cached + row - rows.begin; }
   int64_t end() const { return token(rows.end); }
+  int64_t row(int64_t token) const { return rows.begin + token - cached; }
+  int64_t num_seen(int64_t row) const { return std::max<int64_t>(0, token(row) + 1 - padding); }  // with itself
 
   // Splits off its first new tokens.
   Sequence take(int64_t count) {
@@ -43,6 +50,10 @@ struct Sequence {
     return first;
   }
 };
+
+inline const Sequence& sequence_at(std::span<const Sequence> sequences, int64_t row) {
+  return *std::ranges::upper_bound(sequences, row, {}, [](const Sequence& each) { return each.rows.end; });
+}
 
 // Calls body(first row, pieces) for runs of at most `step` rows. The pieces' rows count from that first one.
 template <class Body>
@@ -63,20 +74,44 @@ void for_each_chunk(std::span<const Sequence> sequences, int64_t step, const Bod
   });
 }
 
-// One layer's [blocks][heads][block_size][width], in fp16 or fp32. A token's row holds its key and its value.
+// One layer's [blocks][heads][rows a block][width], in fp16 or fp32. A token's row holds its key and its value.
 struct KVCache {
   std::byte* data;
   bool is_half;
-  int64_t blocks, heads, block_size, width;
-  int64_t group;   // which of a sequence's block tables it follows
-  int64_t origin;  // the token at the start of that table's first block
+  int64_t blocks, heads, block_rows, width;
+  int64_t block_size;  // in tokens
+  int64_t group;       // which of a sequence's block tables it follows
+  int64_t origin;      // the token at the start of that table's first block
 
   int64_t element_bytes() const { return is_half ? sizeof(Half) : sizeof(float); }
+  int64_t row_bytes() const { return width * element_bytes(); }
   int64_t left_in_block(int64_t token) const { return block_size - (token - origin) % block_size; }
 
-  std::byte* row(const Sequence& sequence, int64_t head, int64_t token) const {
+  std::byte* row(const Sequence& sequence, int64_t head, int64_t token, int64_t tokens_per_row = 1) const {
     const int64_t block = sequence.block_tables[group][(token - origin) / block_size];
-    return data + ((block * heads + head) * block_size + (token - origin) % block_size) * width * element_bytes();
+    return data + ((block * heads + head) * block_rows + (token - origin) % block_size / tokens_per_row) * row_bytes();
+  }
+
+  // In a cache with a row for each entry. That lies in the block of the entry's last token.
+  std::byte* entry(const Sequence& sequence, int64_t number, int64_t tokens_per_entry) const {
+    return row(sequence, 0, sequence.padding + (number + 1) * tokens_per_entry - 1, tokens_per_entry);
+  }
+
+  // Pads the values to a multiple of 16, and returns the end of what it has written.
+  std::byte* write(const Target& target, const float* values, int64_t count, std::byte* place) const {
+    const int64_t whole = count / kPanelRows * kPanelRows;
+    float rest[kPanelRows] = {};
+    std::copy_n(values + whole, count - whole, rest);
+    for (const std::span<const float> part :
+         {std::span(values, whole), std::span<const float>(rest, padded(count) - whole)}) {
+      if (is_half) {
+        target.to_halves(part.data(), part.size(), reinterpret_cast<Half*>(place));
+      } else {
+        std::ranges::copy(part, reinterpret_cast<float*>(place));
+      }
+      place += part.size() * element_bytes();
+    }
+    return place;
   }
 };
 

@@ -63,10 +63,12 @@ class Run {
         value_width_(padded(flash.out.width)) {
     int64_t keys = 0;
     for (const Sequence& sequence : sequences) {
+      const int64_t turn = (&sequence - sequences.data()) % flash.key_heads;
+      const Range heads = flash.has_sequence_for_each_key_head ? Range{turn, turn + 1} : Range{0, flash.key_heads};
       for_each_piece(sequence.rows, std::max<int64_t>(1, flash.block_rows / heads_per_key_), [&](Range rows) {
         const Range seen{visible(sequence, rows.begin).begin, visible(sequence, rows.end - 1).end};
-        for (int64_t head = 0; head < flash.key_heads; ++head) groups_.push_back({&sequence, rows, head, seen});
-        keys += seen.size() * flash.key_heads;
+        for (int64_t head = heads.begin; head < heads.end; ++head) groups_.push_back({&sequence, rows, head, seen});
+        keys += seen.size() * heads.size();
       });
     }
     std::ranges::stable_sort(groups_, std::greater{},
@@ -127,7 +129,7 @@ class Run {
   int64_t query_rows(const QueryGroup& group) const { return group.rows.size() * heads_per_key_; }
 
   Range visible(const Sequence& sequence, int64_t row) const {
-    const int64_t end = std::max<int64_t>(0, sequence.token(row) + 1 - sequence.padding);
+    const int64_t end = sequence.num_seen(row);
     return {flash_.window ? std::max<int64_t>(0, end - flash_.window) : 0, end};
   }
 
@@ -203,7 +205,7 @@ class Run {
 
 void Flash::run(const Cpu& cpu, std::span<const Sequence> sequences,
                 const std::function<TileReader(const Sequence&, int64_t)>& make_reader) const {
-  Run(*this, cpu, sequences).run(make_reader);
+  if (!sequences.empty()) Run(*this, cpu, sequences).run(make_reader);
 }
 
 TileReader cache_reader(const KVCache& cache, const Sequence& sequence, int64_t head, int64_t value_column) {
@@ -211,7 +213,7 @@ TileReader cache_reader(const KVCache& cache, const Sequence& sequence, int64_t 
     const std::byte* rows = cache.row(sequence, head, tokens.begin);
     const std::byte* next = tokens.end < sequence.end() ? cache.row(sequence, head, tokens.end) : nullptr;
     if (tokens.size() > cache.left_in_block(tokens.begin)) {
-      const int64_t row_bytes = cache.width * cache.element_bytes();
+      const int64_t row_bytes = cache.row_bytes();
       joined.resize(tokens.size() * row_bytes);
       for (int64_t i = 0; i < tokens.size(); ++i)
         std::copy_n(cache.row(sequence, head, tokens.begin + i), row_bytes, &joined[i * row_bytes]);

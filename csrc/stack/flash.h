@@ -11,8 +11,6 @@
 
 namespace kt {
 
-constexpr int64_t padded(int64_t width) { return round_up(width, kPanelRows); }
-
 // Gives the tile of up to kTileKeys tokens. It need only last until the next call.
 using TileReader = std::function<KeyTile(Range tokens)>;
 
@@ -24,6 +22,7 @@ struct Flash {
   const float* sinks = nullptr;  // for each head, a score that takes a share of the weight and has no value
   int64_t block_rows = 192;      // the queries that meet each tile together
   int64_t piece_keys = 256;      // a power of two. It is the least that a task takes, and each costs a merge.
+  bool has_sequence_for_each_key_head = false;  // then they take the key heads in turn, and each stands for only one
 
   // Each task makes a reader of its own.
   void run(const Cpu& cpu, std::span<const Sequence> sequences,

@@ -1,70 +1,7 @@
-#include "stack/program.h"
-
-#include <cmath>
-
-#include "runtime/check.h"
-#include "runtime/linear.h"
+// A program's registers and caches, and its run. The steps are in steps.cpp and sequence_steps.cpp.
+#include "stack/pass.h"
 
 namespace kt {
-namespace {
-
-const float* data_or_null(std::span<const float> values, int64_t size) {
-  if (!values.empty()) check_equal("the size of a bias or of scales", values.size(), size);
-  return values.empty() ? nullptr : values.data();
-}
-
-const float* data_of(const char* what, std::span<const float> values, int64_t size) {
-  check_equal(what, values.size(), size);
-  return values.data();
-}
-
-// Whether it has a column for each of so many heads' columns, with no such head lying in two of its own.
-bool holds_heads(Slice slice, int64_t count, int64_t width) {
-  return slice.size() == count * width && slice.width % width == 0;
-}
-
-void rotate_neighbours(float* values, const float* cos, const float* sin, int64_t pairs, bool to_halves) {
-  thread_local std::vector<float> kept;  // so that a head allocates nothing
-  kept.assign(values, values + 2 * pairs);
-  const float* before = kept.data();
-  for (int64_t i = 0; i < pairs; ++i) {
-    const float x = before[2 * i], y = before[2 * i + 1];
-    values[to_halves ? i : 2 * i] = x * cos[i] - y * sin[i];
-    values[to_halves ? i + pairs : 2 * i + 1] = y * cos[i] + x * sin[i];
-  }
-}
-
-}  // namespace
-
-// One chunk of a batch, on its way through the steps.
-struct Program::Pass {
-  const Cpu& cpu;
-  const ForwardBatch& batch;
-  std::span<const Heads> registers;
-  std::span<const Sequence> sequences;
-  int64_t first_row, rows;
-  int64_t* topk_ids;
-  float* topk_weights;
-  const int64_t* zeros;  // with `ones`, the routing that sends every token to a single expert
-  const float* ones;
-  const float *cos = nullptr, *sin = nullptr;  // from `first_row` on
-  int64_t rope_stride = 0;
-  RoutedTokens routed{};
-  std::unique_ptr<ExpertsBackend::Pending> pending{};
-
-  Heads operator[](Slice slice) const {
-    const Heads& whole = registers[slice.index];
-    return {whole.data + slice.first, whole.row_stride, slice.count, slice.stride, slice.width};
-  }
-
-  // Calls body(row, head).
-  template <class Body>
-  void for_each_head(Slice slice, const Body& body) const {
-    cpu.for_each_row(rows, slice.size(), [&](int64_t row) {
-      for (int64_t head = 0; head < slice.count; ++head) body(row, head);
-    });
-  }
-};
 
 Slice Program::add_register(int64_t width) {
   check(width > 0 && width <= INT32_MAX, "a register's width must be between 1 and 2^31 - 1");
@@ -88,7 +25,37 @@ void Program::check_whole(Slice slice, int64_t width) const {
   check_equal("a register's width", slice.width, width);
 }
 
+void Program::check_heads_of_whole(Slice slice) const {
+  check_slices({slice});
+  check(slice.size() == widths_[slice.index], "this step takes the heads of a whole register");
+}
+
+void Program::check_streams(Slice streams, Slice one) const {
+  check_heads_of_whole(streams);
+  check_whole(one, streams.width);
+  check(streams.count <= kMaxResidualStreams && streams.width % kPanelRows == 0 && one.index != streams.index,
+        "there may be up to 8 streams, each a multiple of 16 wide");
+}
+
+void Program::check_selection(const std::optional<Selected>& selected, int64_t key_heads) const {
+  if (!selected) return;
+  check_slices({selected->entries});
+  check(selected->entries.count == 1 || selected->entries.count == key_heads, "the selection's heads do not fit");
+  check_below("the tokens of an entry, less one", selected->tokens_per_entry - 1, INT32_MAX);
+}
+
+void Program::take_ids(int64_t vocabulary) {
+  vocabulary_ = vocabulary_ ? std::min(vocabulary_, vocabulary) : vocabulary;
+}
+
+void Program::set_output(Slice out, Slice head_input) {
+  check_whole(out, out.width);
+  check_whole(head_input, head_input.width);
+  output_ = out.index, head_input_ = head_input.index;
+}
+
 size_t Program::add_cache(CacheShape shape) {
+  check_below("the tokens of a row, less one", shape.tokens_per_row - 1, INT32_MAX);
   check(!has_dropped_, "attention needs every token");
   cache_shapes_.push_back(shape);
   return cache_shapes_.size() - 1;
@@ -98,336 +65,6 @@ size_t Program::add_state(int64_t size) {
   check(!has_dropped_, "a recurrent step needs every token");
   state_sizes_.push_back(size);
   return state_sizes_.size() - 1;
-}
-
-void Program::embed(std::shared_ptr<const Matrix> table, float scale, Slice out) {
-  check(table && table->count() == 1, "an embedding is a single matrix");
-  check(steps_.empty(), "the embedding is a program's first step");
-  check_whole(out, table->columns());
-  vocabulary_ = table->rows();
-  embeds_hidden_ = out.index == 0;
-  steps_.push_back([=](Pass& pass) {
-    table->dequantize(pass.cpu, 0, pass.batch.ids.subspan(pass.first_row, pass.rows), pass[out].data);
-    if (scale == 1) return;
-    pass.for_each_head(out, [&, scale](int64_t row, int64_t) {
-      for (float& value : std::span(pass[out].at(row), out.width)) value *= scale;
-    });
-  });
-}
-
-void Program::norm(Slice in, std::span<const float> weights, float epsilon, float offset, Slice out) {
-  check_slices({in, out});
-  check(in.count == out.count && in.width == out.width, "a norm keeps its input's shape");
-  check_equal("the size of a norm's weights", weights.size(), in.width);
-  steps_.push_back([=, norm = Norm{weights.data(), epsilon, offset}](Pass& pass) {
-    pass.for_each_head(in, [&](int64_t row, int64_t head) {
-      pass.cpu.target.normalize(pass[in].at(row, head), norm, in.width, pass[out].at(row, head));
-    });
-  });
-}
-
-void Program::gated_norm(Slice values, Slice gate, std::span<const float> weights, float epsilon, bool is_sigmoid,
-                         bool norm_before_gate) {
-  check_slices({values, gate});
-  check(holds_heads(gate, values.count, values.width), "the gate does not fit");
-  const int64_t weights_stride = std::ssize(weights) == values.width ? 0 : values.width;
-  if (weights_stride) check_equal("the size of a norm's weights", weights.size(), values.size());
-  steps_.push_back([=](Pass& pass) {
-    const Target& target = pass.cpu.target;
-    pass.for_each_head(values, [&](int64_t row, int64_t head) {
-      float *own = pass[values].at(row, head), *logits = pass[gate].column(row, head * values.width);
-      if (!norm_before_gate) target.multiply_by_gate(own, logits, values.width, is_sigmoid);
-      target.normalize(own, {&weights[head * weights_stride], epsilon, 0}, values.width, own);
-      if (norm_before_gate) target.multiply_by_gate(own, logits, values.width, is_sigmoid);
-    });
-  });
-}
-
-void Program::linear(Slice in, std::vector<Linear> linears) {
-  check_slices({in});
-  for (const auto& [matrix, bias, out] : linears) {
-    check(matrix && matrix->count() == 1, "a linear step takes single matrices");
-    check_equal("a linear step's input width", in.width, matrix->columns());
-    check_whole(out, matrix->rows());
-    data_or_null(bias, out.width);
-  }
-  steps_.push_back([=](Pass& pass) {
-    std::vector<Projection> projections;
-    for (const auto& [matrix, bias, out] : linears) {
-      projections.push_back({matrix.get(), 0, pass[in].data, pass[in].row_stride, pass[out].data, out.width,
-                             data_or_null(bias, out.width)});
-    }
-    project(pass.cpu, projections, pass.rows);
-  });
-}
-
-void Program::dense(Slice in, std::span<const float> weights, std::span<const float> bias, Slice out) {
-  check_slices({in});
-  check_whole(out, weights.size() / in.width);
-  check(in.width % kPanelRows == 0, "dense weights must be a multiple of 16 wide");
-  steps_.push_back([=, bias = data_or_null(bias, out.width)](Pass& pass) {
-    constexpr int64_t kTokens = 16, kColumns = 16;  // both stay in L1 and L2
-    const int64_t bands = ceil_div(out.width, kColumns);
-    parallel_for(pass.cpu.team(), ceil_div(pass.rows, kTokens) * bands, [&](int64_t task) {
-      const int64_t row = task / bands * kTokens, column = task % bands * kColumns;
-      const int rows = std::min(kTokens, pass.rows - row), columns = std::min(kColumns, out.width - column);
-      float* results = pass[out].at(row) + column;
-      pass.cpu.target.multiply_dense({pass[in].at(row), pass[in].row_stride, &weights[column * in.width], results,
-                                      out.width, rows, static_cast<int>(in.width), columns, true});
-      for (int i = 0; bias && i < rows; ++i)
-        pass.cpu.target.add_scaled(bias + column, 1, columns, results + i * out.width);
-    });
-  });
-}
-
-void Program::clamp(Slice values, float limit) {
-  check_slices({values});
-  check(limit >= 0, "a limit cannot be negative");
-  steps_.push_back([=](Pass& pass) {
-    pass.for_each_head(values, [&](int64_t row, int64_t head) {
-      for (float& value : std::span(pass[values].at(row, head), values.width)) value = std::clamp(value, -limit, limit);
-    });
-  });
-}
-
-void Program::scale(Slice values, std::span<const float> factor) {
-  check_slices({values});
-  steps_.push_back([=, stored = data_of("the size of a factor", factor, 1)](Pass& pass) {
-    pass.for_each_head(values, [&, factor = *stored](int64_t row, int64_t head) {
-      for (float& value : std::span(pass[values].at(row, head), values.width)) value *= factor;
-    });
-  });
-}
-
-void Program::multiply(Slice left, Slice right, Slice out) {
-  check_slices({left, right, out});
-  for (const Slice& factors : {left, right})
-    check(factors.count == out.count && factors.width == out.width, "the factors do not fit");
-  steps_.push_back([=](Pass& pass) {
-    pass.for_each_head(out, [&](int64_t row, int64_t head) {
-      const float* first = pass[left].at(row, head);
-      std::transform(first, first + out.width, pass[right].at(row, head), pass[out].at(row, head), std::multiplies{});
-    });
-  });
-}
-
-void Program::rotate(Slice values, Pairing pairing, int64_t first_column) {
-  check_slices({values});
-  check(values.width % 2 == 0 && !has_dropped_, "a rotation takes pairs of columns, and every token");
-  check_below("a column of the RoPE tables", first_column, INT32_MAX);
-  const int64_t pairs = values.width / 2;
-  rope_columns_ = std::max(rope_columns_, first_column + pairs);
-  steps_.push_back([=](Pass& pass) {
-    pass.for_each_head(values, [&](int64_t row, int64_t head) {
-      const int64_t start = row * pass.rope_stride + first_column;
-      const float *cos = pass.cos + start, *sin = pass.sin + start;
-      float* first = pass[values].at(row, head);
-      if (pairing == Pairing::kHalves) return pass.cpu.target.rotate(first, first + pairs, cos, sin, pairs);
-      rotate_neighbours(first, cos, sin, pairs, pairing == Pairing::kNeighboursToHalves);
-    });
-  });
-}
-
-void Program::grouped_attention(Slice queries, Slice keys, Slice values, float scale, int64_t window,
-                                std::span<const float> sinks, Slice out) {
-  check_slices({queries, keys, values, out});
-  check(queries.width == keys.width && queries.count % keys.count == 0 && keys.count == values.count &&
-            out.count == queries.count && out.width == values.width && window >= 0,
-        "the heads of queries, keys, values and results do not fit");
-  const GroupedAttention attention{scale, window, data_or_null(sinks, queries.count)};
-  const size_t cache = add_cache({keys.count, padded(keys.width) + padded(values.width), window});
-  steps_.push_back([=](Pass& pass) {
-    attention.run(pass.cpu, pass.sequences, pass.batch.caches[cache], pass[queries], pass[keys], pass[values],
-                  pass[out]);
-  });
-}
-
-void Program::latent_attention(Slice queries, Slice latents, LatentAttention attention, Slice out) {
-  check_slices({queries, latents, out});
-  const auto &keys = attention.keys, &values = attention.values;
-  check(keys && values && keys->count() == queries.count && values->count() == queries.count &&
-            out.count == queries.count,
-        "latent attention takes two matrices a head");
-  const int64_t rank = attention.rank(), rotated_width = latents.width - rank;
-  check((attention.keys_are_transposed ? keys->rows() : keys->columns()) == rank && rank > 0 && rotated_width >= 0 &&
-            attention.plain_width() > 0 && queries.width == attention.plain_width() + rotated_width &&
-            out.width == values->rows(),
-        "the widths of queries, latents and results do not fit the matrices");
-  const size_t cache = add_cache({1, padded(latents.width), 0});
-  steps_.push_back([=](Pass& pass) {
-    attention.run(pass.cpu, pass.sequences, pass.batch.caches[cache], pass[queries], pass[latents], pass[out]);
-  });
-}
-
-void Program::cache_rows(Slice keys, std::optional<Slice> values, int64_t window) {
-  check_slices({keys, values.value_or(keys)});
-  check(keys.count == values.value_or(keys).count && window >= 0, "the heads of keys and values do not fit");
-  const size_t cache = add_cache({keys.count, padded(keys.width) + (values ? padded(values->width) : 0), window});
-  steps_.push_back([=](Pass& pass) {
-    if (!values) return store_rows(pass.cpu, pass.sequences, pass.batch.caches[cache], {pass[keys]});
-    store_rows(pass.cpu, pass.sequences, pass.batch.caches[cache], {pass[keys], pass[*values]});
-  });
-}
-
-void Program::causal_conv(std::vector<Slice> parts, std::span<const float> weights, std::span<const float> bias,
-                          bool has_silu) {
-  int64_t channels = 0;
-  for (const Slice& part : parts) {
-    check_slices({part});
-    channels += part.size();
-  }
-  check(channels > 0 && weights.size() % channels == 0, "a convolution's weights do not fit its channels");
-  const int64_t kernel_size = weights.size() / channels;
-  check(kernel_size >= 1 && kernel_size <= kMaxKernelSize, "a convolution's kernel size must be between 1 and 8");
-  const CausalConv conv{weights.data(), data_or_null(bias, channels), kernel_size, has_silu};
-  steps_.push_back([=, state = add_state(weights.size())](Pass& pass) {
-    std::vector<Heads> heads;
-    for (const Slice& part : parts) heads.push_back(pass[part]);
-    conv.run(pass.cpu, pass.sequences, pass.batch.states[state], heads);
-  });
-}
-
-void Program::delta_rule(Slice queries, Slice keys, Slice values, Slice dt, Slice beta, std::span<const float> a_log,
-                         std::span<const float> dt_bias, Slice out) {
-  check_slices({queries, keys, values, dt, beta, out});
-  const int64_t heads = out.count;
-  check(queries.count == keys.count && queries.width == keys.width && heads % keys.count == 0 &&
-            holds_heads(values, heads, out.width) && holds_heads(beta, heads, 1) &&
-            (holds_heads(dt, heads, 1) || holds_heads(dt, heads, keys.width)),
-        "the heads of the delta rule's inputs and results do not fit");
-  const DeltaRule rule{
-      {data_of("the size of A_log", a_log, heads), data_of("the size of dt_bias", dt_bias, dt.size())}};
-  steps_.push_back([=, state = add_state(out.size() * keys.width)](Pass& pass) {
-    rule.run(pass.cpu, pass.sequences, pass.batch.states[state],
-             {pass[queries], pass[keys], pass[values], pass[dt], pass[beta]}, pass[out]);
-  });
-}
-
-void Program::selective_scan(Slice x, Slice b, Slice c, Slice dt, std::span<const float> a_log,
-                             std::span<const float> dt_bias, std::span<const float> skip,
-                             std::pair<float, float> dt_limit, Slice out) {
-  check_slices({x, b, c, dt, out});
-  const int64_t heads = out.count;
-  check(b.count == c.count && b.width == c.width && heads % b.count == 0 && holds_heads(x, heads, out.width) &&
-            holds_heads(dt, heads, 1),
-        "the heads of the scan's inputs and results do not fit");
-  check(dt_limit.first <= dt_limit.second && dt_limit.second >= 0, "the limits of dt leave no positive value");
-  const Decay decay{data_of("the size of A_log", a_log, heads), data_of("the size of dt_bias", dt_bias, heads)};
-  const SelectiveScan scan{decay, data_of("the size of D", skip, heads), dt_limit.first, dt_limit.second};
-  steps_.push_back([=, state = add_state(out.size() * b.width)](Pass& pass) {
-    scan.run(pass.cpu, pass.sequences, pass.batch.states[state], {pass[x], pass[b], pass[c], pass[dt]}, pass[out]);
-  });
-}
-
-void Program::route(Slice logits, Router router, std::span<const float> bias, std::span<const float> expert_scales) {
-  const int64_t count = logits.width, top_k = router.top_k;
-  check_whole(logits, count);
-  check(!submitted_, "submitted experts still need the last routing");
-  check(router.top_groups >= 1 && router.top_groups <= router.groups && count % router.groups == 0,
-        "the router's groups do not fit its experts");
-  const int64_t group_size = count / router.groups;
-  check(top_k >= 1 && top_k <= router.top_groups * group_size && router.group_votes >= 1 &&
-            router.group_votes <= group_size,
-        "the router's groups are too small");
-  router.bias = data_or_null(bias, count);
-  router.expert_scales = data_or_null(expert_scales, count);
-  routed_experts_ = count;
-  max_top_k_ = std::max(max_top_k_, top_k);
-  steps_.push_back([=](Pass& pass) {
-    constexpr int64_t kCostOfAScore = 16;  // in floats copied
-    pass.cpu.for_each_row(pass.rows, kCostOfAScore * count, [&](int64_t row) {
-      router.route(pass[logits].at(row), count, nullptr, pass.topk_ids + row * top_k, pass.topk_weights + row * top_k);
-    });
-    pass.routed = {nullptr, pass.topk_ids, pass.topk_weights, pass.rows, top_k};
-  });
-}
-
-void Program::submit_experts(Slice in, std::shared_ptr<const ExpertsBackend> backend) {
-  check(backend != nullptr, "the experts are missing");
-  check(routed_experts_ > 0 && !submitted_, "experts are submitted after routing, one backend at a time");
-  check_equal("the router's number of experts", routed_experts_, backend->count());
-  check_whole(in, backend->hidden_size());
-  submitted_ = backend;
-  steps_.push_back([=](Pass& pass) {
-    pass.routed.hidden = pass[in].data;
-    pass.pending = backend->submit(pass.cpu, pass.routed);
-  });
-}
-
-void Program::wait_experts(Slice out) {
-  check(submitted_ != nullptr, "no experts have been submitted");
-  check_whole(out, submitted_->hidden_size());
-  steps_.push_back([=, backend = std::move(submitted_)](Pass& pass) {
-    backend->wait(pass.cpu, pass.routed, std::move(pass.pending), pass[out].data);
-  });
-}
-
-void Program::mlp(Slice in, std::shared_ptr<const ExpertsBackend> only_expert, Slice out) {
-  check(only_expert != nullptr, "the expert is missing");
-  check_whole(in, only_expert->hidden_size());
-  check_whole(out, only_expert->hidden_size());
-  steps_.push_back([=](Pass& pass) {
-    only_expert->forward(pass.cpu, {pass[in].data, pass.zeros, pass.ones, pass.rows, 1}, pass[out].data);
-  });
-}
-
-void Program::activate(Slice gate, Slice up, Gating gating) {
-  check_whole(gate, up.width);
-  check_whole(up, gate.width);
-  check(gate.width % kPanelRows == 0, "the activation takes a multiple of 16 columns");
-  steps_.push_back([=](Pass& pass) {
-    pass.for_each_head(gate, [&](int64_t row, int64_t) {
-      pass.cpu.target.apply_gating(gating, pass[gate].at(row), pass[up].at(row), gate.width);
-    });
-  });
-}
-
-void Program::gate(Slice values, Slice logits) {
-  check_slices({values, logits});
-  check(logits.count == values.count && (logits.width == values.width || logits.width == 1), "the gate does not fit");
-  steps_.push_back([=](Pass& pass) {
-    pass.for_each_head(values, [&](int64_t row, int64_t head) {
-      float *gated = pass[values].at(row, head), *own = pass[logits].at(row, head);
-      if (logits.width > 1) return pass.cpu.target.multiply_by_gate(gated, own, values.width, true);
-      const float factor = 1 / (1 + std::exp(-*own));
-      for (float& value : std::span(gated, values.width)) value *= factor;
-    });
-  });
-}
-
-void Program::add(Slice values, float factor, Slice sums) {
-  check_whole(sums, sums.width);
-  check_whole(values, sums.width);
-  steps_.push_back([=](Pass& pass) {
-    pass.for_each_head(values, [&](int64_t row, int64_t) {
-      pass.cpu.target.add_scaled(pass[values].at(row), factor, values.width, pass[sums].at(row));
-    });
-  });
-}
-
-void Program::keep_output_rows(std::vector<Slice> registers) {
-  registers.push_back(hidden());
-  for (const Slice& whole : registers) {
-    check_whole(whole, whole.width);
-    check(!has_dropped_ && std::ranges::count(registers, whole.index, &Slice::index) == 1,
-          "tokens are dropped once from each register");
-  }
-  check(!submitted_, "submitted experts need every token");
-  routed_experts_ = 0;
-  has_dropped_ = true;
-  steps_.push_back([=](Pass& pass) {
-    const auto outputs = pass.batch.output_rows;
-    const auto first = std::ranges::lower_bound(outputs, pass.first_row);
-    const std::span kept(first, std::ranges::lower_bound(outputs, pass.first_row + pass.rows));
-    pass.rows = kept.size();
-    for (const Slice& whole : registers) {
-      const Heads values = pass[whole];
-      for (int64_t row = 0; row < pass.rows; ++row) {
-        const int64_t source = kept[row] - pass.first_row;
-        if (source != row) std::copy_n(values.at(source), values.width, values.at(row));
-      }
-    }
-  });
 }
 
 void Program::check_inputs(const ForwardBatch& batch, int64_t tokens) const {
@@ -445,10 +82,11 @@ void Program::check_caches(const ForwardBatch& batch) const {
   check_equal("the number of caches", batch.caches.size(), cache_shapes_.size());
   for (size_t i = 0; i < cache_shapes_.size(); ++i) {
     const KVCache& cache = batch.caches[i];
-    const auto [heads, width, window] = cache_shapes_[i];
+    const auto [heads, width, window, tokens_per_row] = cache_shapes_[i];
     check_equal("a cache's number of heads", cache.heads, heads);
     check_equal("a cache's width", cache.width, width);
     check(cache.block_size > 0, "a cache's blocks are empty");
+    check_equal("the rows of a cache's block", cache.block_rows, ceil_div(cache.block_size, tokens_per_row));
     for (const Sequence& sequence : batch.sequences) {
       const int64_t oldest = window ? std::max<int64_t>(0, sequence.cached - window + 1) : 0;
       check(cache.origin >= 0 && cache.origin <= oldest, "a cache lacks tokens that would be attended to");
@@ -521,7 +159,7 @@ void Program::run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) cons
   const std::vector<int64_t> zeros(rows, 0);
   const std::vector<float> ones(rows, 1);
 
-  float* out = batch.out;
+  float *out = batch.out, *head_input = batch.head_input;
   for_each_chunk(batch.sequences, rows, [&](int64_t first_row, std::span<const Sequence> pieces) {
     Pass pass{cpu,
               batch,
@@ -538,8 +176,10 @@ void Program::run(const Cpu& cpu, const ForwardBatch& batch, int64_t chunk) cons
     pass.cos = batch.cos ? batch.cos + first_row * batch.rope_stride : cos.data();
     pass.sin = batch.cos ? batch.sin + first_row * batch.rope_stride : sin.data();
     if (batch.hidden) std::copy_n(batch.hidden + first_row * widths_[0], pass.rows * widths_[0], registers[0].data);
+    if (vocabulary_) pass.ids.assign(&batch.ids[first_row], &batch.ids[first_row] + pass.rows);
     for (const auto& step : steps_) step(pass);
-    out = std::copy_n(registers[0].data, pass.rows * widths_[0], out);
+    out = std::copy_n(registers[output_].data, pass.rows * widths_[output_], out);
+    if (head_input) head_input = std::copy_n(registers[head_input_].data, pass.rows * widths_[head_input_], head_input);
   });
 }
 

@@ -61,6 +61,10 @@ TokenRows from(const Heads& heads, int64_t row, int64_t column) {
   return {heads.column(row, column), heads.row_stride};
 }
 
+void copy_strided(const float* source, int64_t source_stride, int64_t count, float* target, int64_t target_stride) {
+  for (int64_t i = 0; i < count; ++i) target[i * target_stride] = source[i * source_stride];
+}
+
 float* scratch_of(int64_t floats) {
   struct alignas(64) Line {
     float values[16];
@@ -100,6 +104,38 @@ void CausalConv::run(const Cpu& cpu, std::span<const Sequence> sequences, const 
   });
 }
 
+void DilatedConv::run(const Cpu& cpu, std::span<const Sequence> sequences, const States& states, Heads values) const {
+  const Partition bands(values.width, ceil_div(values.width, kBandChannels), kPanelRows);
+  const int64_t kept = span(), ring_size = kept + 1;
+  cpu.for_each_range(sequences.size() * bands.count(), 1, [&](Range tasks) {
+    // All are [_][kBandChannels]. The input of a run's token t has the place (kept + t) % ring_size.
+    float *taps = scratch_of((kernel_size + ring_size + 1) * kBandChannels), *sums = taps + kernel_size * kBandChannels;
+    const auto input = [&](int64_t place) { return sums + (1 + place % ring_size) * kBandChannels; };
+    for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+      const Range band = bands[task % bands.count()];
+      const int64_t channels = band.size();
+      for (int64_t tap = 0; tap < kernel_size; ++tap)
+        copy_strided(weights + band.begin * kernel_size + tap, kernel_size, channels, taps + tap * kBandChannels, 1);
+      const StatePart part{band.begin * kept, channels * kept};
+      for_each_run(sequences[task / bands.count()], states, part, [&](Range rows, float* state) {
+        for (int64_t i = 0; i < kept; ++i) copy_strided(state + i, kept, channels, input(i), 1);
+        for (int64_t token = 0; token < rows.size(); ++token) {
+          float* own = values.at(rows.begin + token) + band.begin;
+          std::copy_n(own, channels, input(kept + token));
+          std::fill_n(sums, channels, 0.0f);
+          for (int64_t tap = 0; tap < kernel_size; ++tap) {
+            const float *inputs = input(token + tap * dilation), *factors = taps + tap * kBandChannels;
+            for (int64_t i = 0; i < channels; ++i) sums[i] += inputs[i] * factors[i];
+          }
+          std::fill_n(own, channels, 1.0f);
+          cpu.target.multiply_by_gate(own, sums, channels, false);
+        }
+        for (int64_t i = 0; i < kept; ++i) copy_strided(input(rows.size() + i), 1, channels, state + i, kept);
+      });
+    }
+  });
+}
+
 void DeltaRule::run(const Cpu& cpu, std::span<const Sequence> sequences, const States& states, const Inputs& in,
                     Heads out) const {
   const int64_t key_width = in.keys.width, dt_width = in.dt.count * in.dt.width / out.count;
@@ -125,6 +161,7 @@ void DeltaRule::run(const Cpu& cpu, std::span<const Sequence> sequences, const S
               .key_width = static_cast<int>(key_width),
               .columns = static_cast<int>(columns.size()),
               .rate = std::exp(decay.a_log[head]),
+              .lower_bound = lower_bound,
               .has_dt_for_each_row = dt_width > 1,
           });
         });

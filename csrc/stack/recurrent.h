@@ -16,6 +16,15 @@ struct CausalConv {
            std::span<const Heads> parts) const;
 };
 
+// Likewise with SiLU, and with its taps `dilation` tokens apart.
+struct DilatedConv {
+  const float* weights;  // [channels][kernel_size]
+  int64_t kernel_size, dilation;
+
+  int64_t span() const { return (kernel_size - 1) * dilation; }  // the inputs that the state keeps of each channel
+  void run(const Cpu& cpu, std::span<const Sequence> sequences, const States& states, Heads values) const;
+};
+
 struct Decay {
   const float *a_log, *dt_bias;
 };
@@ -26,6 +35,7 @@ struct DeltaRule {
   };
 
   Decay decay;
+  float lower_bound;  // 0 for none
 
   void run(const Cpu& cpu, std::span<const Sequence> sequences, const States& states, const Inputs& in,
            Heads out) const;

@@ -1,4 +1,4 @@
-#include "stack/ends.h"
+#include "stack/head.h"
 
 #include <atomic>
 #include <cmath>
@@ -28,14 +28,6 @@ void cap_softly(const Target& target, std::span<float> logits, float cap) {
 }
 
 }  // namespace
-
-void Rope::tables(float position, float* cos, float* sin) const {
-  for (const float frequency : inverse_frequencies) {
-    const float angle = position * frequency;
-    *cos++ = std::cos(angle) * scale;
-    *sin++ = std::sin(angle) * scale;
-  }
-}
 
 void Head::run(const Cpu& cpu, const float* hidden, int64_t rows, int64_t vocabulary, float* logits) const {
   const Projection projection{matrix.get(), 0, hidden, matrix->columns(), logits, vocabulary, bias, vocabulary};

@@ -1,18 +1,9 @@
-// What a model does before its first layer and after its last, apart from the embedding lookup and the final norm.
+// The head: what a model does after its final norm.
 #pragma once
 
 #include "runtime/matrix.h"
 
 namespace kt {
-
-// RoPE whose frequencies do not depend on the context's length.
-struct Rope {
-  std::span<const float> inverse_frequencies;
-  float scale;
-
-  // One row of each table.
-  void tables(float position, float* cos, float* sin) const;
-};
 
 struct Head {
   std::shared_ptr<const Matrix> matrix;
