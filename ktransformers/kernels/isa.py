@@ -102,7 +102,15 @@ def _attend(cpu: native.Cpu, hidden: Floats) -> Floats:
     program.keep_output_rows([attended])
     no_rope, cache = np.empty((tokens, 0), np.float32), np.empty((1, 1, tokens, 2 * _HEAD), np.float32)
     return program.run(
-        cpu, hidden, no_rope, no_rope, [(tokens, 0, 0, [[0]], 0, {}, [])], [(cache, 0, 0)], [], None, tokens
+        cpu,
+        hidden,
+        no_rope,
+        no_rope,
+        [(tokens, 0, 0, [[0]], 0, {}, [])],
+        [(cache, 0, 0, cache.shape[2])],
+        [],
+        None,
+        tokens,
     )
 
 

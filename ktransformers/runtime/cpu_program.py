@@ -18,18 +18,22 @@ from ktransformers.runtime.experts.backend import Gating, RouterConfig
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, expanded_tokens
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.manager import SequenceCache
-from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec
+from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, PagedSpec
 from ktransformers.runtime.program import (
+    Compressor,
     Conv,
     Decay,
     Executor,
     Experts,
     GatedNorm,
+    HyperConnection,
     LatentWeights,
     Linear,
+    NGrams,
     Pairing,
     Program,
     ScanWeights,
+    Selection,
     Slice,
     Unsupported,
     rope_columns,
@@ -48,8 +52,8 @@ class CpuProgram(Program, Executor):
         self._cpu, self._native, self.specs = cpu, native.Program(hidden_size), specs
         self.hidden = self._native.hidden
         self.specs_by_group, self.gpu_pools, self.chunk_tokens = specs_by_group(specs), {}, CHUNK_TOKENS
-        self._caches: list[tuple[CacheId, int]] = []  # of each attention step, with the number of its group
-        self._states: list[CacheId] = []  # of each recurrent step
+        self._caches: list[tuple[CacheId, int]] = []  # as the steps use them, with the number of its group
+        self._states: list[CacheId] = []  # likewise
         self._rope: dict[str | None, range] = {}
         self._vocabulary = 0
 
@@ -67,8 +71,9 @@ class CpuProgram(Program, Executor):
         sequences, (caches, states) = self._sequences(batch.entries), self._arrays(batch.entries[0].cache)
         rows = as_array(hidden.cpu()).reshape(-1, self.hidden.width)
         cos, sin = tables.as_arrays(self._rope, hidden.shape[0]) if self._rope else [rows[:, :0]] * 2
-        out = self._native.run(self._cpu, rows, cos, sin, sequences, caches, states, output_rows, CHUNK_TOKENS)
-        return torch.from_numpy(out.reshape(hidden.shape[0], -1, self.hidden.width)).to(hidden)
+        ids = batch.input_ids.tolist() if self._native.takes_ids and batch.input_ids is not None else []
+        out = self._native.run(self._cpu, rows, cos, sin, sequences, caches, states, output_rows, CHUNK_TOKENS, ids)
+        return torch.from_numpy(out.reshape(hidden.shape[0], -1, out.shape[1])).to(hidden)
 
     def bind(self, cache: SequenceCache) -> native.Caches:
         """For any batch whose sequences have the pools, origins and states of that one. It keeps their memory alive."""
@@ -102,7 +107,7 @@ class CpuProgram(Program, Executor):
             raise
 
     def embed(self, embedding: Linear, scale: float, out: Slice) -> None:
-        """Looks up the ids of `run_tokens`. It must be the first step."""
+        """Looks up the ids of `run_tokens`, for each head of `out`. It must be the first step."""
         matrix = _packed(embedding)
         self._native.embed(matrix.native, scale, out)
         self._vocabulary = matrix.rows
@@ -120,8 +125,7 @@ class CpuProgram(Program, Executor):
         self._native.set_head(_packed(linear).native, _bias(linear), divisor, soft_cap or 0)
 
     def cache_rows(self, keys: Slice, values: Slice | None, cache: CacheId) -> None:
-        """Adds to the cache as attention does, but does not attend. MLA has its latents as `keys`, and no `values`."""
-        self._native.cache_rows(keys, values, self._use(cache))
+        self._native.cache_rows(keys, values, self._use(cache).window)
 
     def add_register(self, width: int, is_exact: bool = False) -> Slice:
         return self._native.add_register(width)
@@ -131,6 +135,9 @@ class CpuProgram(Program, Executor):
             self._native.norm(source, np.ones(source.width, np.float32), epsilon, 0, out)
         else:
             self._native.norm(source, as_array(weight), epsilon, offset, out)
+
+    def layer_norm(self, values: Slice, weight: torch.Tensor, bias: torch.Tensor, epsilon: float) -> None:
+        self._native.layer_norm(values, as_array(weight), as_array(bias), epsilon)
 
     def gated_norm(self, values: Slice, gate: Slice, norm: GatedNorm) -> None:
         self._native.gated_norm(values, gate, as_array(norm.weight), *norm[1:])
@@ -145,6 +152,12 @@ class CpuProgram(Program, Executor):
         if packed:
             self._native.linear(source, packed)
 
+    def grouped_linear(self, groups: Slice, linear: Linear, out: Slice) -> None:
+        if matrix := _matrix(linear):
+            self._native.grouped_linear(groups, matrix.native, out)
+        else:
+            self._native.grouped_dense(groups, as_array(linear.weight), out)
+
     def clamp(self, values: Slice, limit: float) -> None:
         self._native.clamp(values, limit)
 
@@ -154,42 +167,106 @@ class CpuProgram(Program, Executor):
     def multiply(self, left: Slice, right: Slice, out: Slice) -> None:
         self._native.multiply(left, right, out)
 
-    def rotate(self, values: Slice, pairing: Pairing, layer_type: str | None) -> None:
-        self._native.rotate(values, pairing, rope_columns(self._rope, layer_type, values).start)
+    def rotate(self, values: Slice, pairing: Pairing, layer_type: str | None, is_inverse: bool = False) -> None:
+        self._native.rotate(values, pairing, rope_columns(self._rope, layer_type, values).start, is_inverse)
+
+    def compress(
+        self, values: Slice, gates: Slice | None, compressor: Compressor, tail: CacheId, cache: CacheId
+    ) -> None:
+        self._states.append(tail)
+        pooling = self._use(cache).tokens_per_row, _array(compressor.position_bias), compressor.overlaps
+        norm = _array(compressor.norm_weight), compressor.epsilon, compressor.norm_offset
+        rotation = []
+        if turn := compressor.rope:
+            rotation = [turn.first_column, turn.pairing, as_array(turn.inverse_frequencies), turn.scaling]
+            if turn.follows_tables:
+                rotated = values.columns(turn.first_column, 2 * len(turn.inverse_frequencies))
+                rotation.append(rope_columns(self._rope, turn.layer_type, rotated).start)
+        self._native.compress(values, gates, *pooling, *norm, *rotation)
+
+    def select(self, queries: Slice, head_weights: Slice | None, cache: CacheId, out: Slice) -> None:
+        self._native.select(queries, head_weights, self._use(cache).tokens_per_row, out)
+
+    def select_blocks(self, queries: Slice, cache: CacheId, block_size: int, local_blocks: int, out: Slice) -> None:
+        self._use(cache)
+        self._native.select_blocks(queries, block_size, local_blocks, out)
 
     def grouped_attention(
-        self, qkv: tuple[Slice, Slice, Slice], cache: CacheId, scale: float, sinks: torch.Tensor | None, out: Slice
+        self,
+        qkv: tuple[Slice, Slice, Slice],
+        cache: CacheId,
+        scale: float,
+        sinks: torch.Tensor | None,
+        out: Slice,
+        selection: Selection | None = None,
     ) -> None:
-        self._native.grouped_attention(*qkv, scale, self._use(cache), _array(sinks), out)
+        self._native.grouped_attention(*qkv, scale, self._use(cache).window, _array(sinks), out, _selected(selection))
 
-    def latent_attention(self, queries: Slice, latents: Slice, cache: CacheId, mla: LatentWeights, out: Slice) -> None:
+    def latent_attention(
+        self,
+        queries: Slice,
+        latents: Slice,
+        cache: CacheId,
+        mla: LatentWeights,
+        out: Slice,
+        selection: Selection | None = None,
+    ) -> None:
         up = mla.packed_kv_b
         assert up is not None
         self._use(cache)
         weights = up.keys.native, up.values.native, up.keys_are_transposed
-        self._native.latent_attention(queries, latents, *weights, mla.scaling, mla.absorb_for_prefill, out)
+        self._native.latent_attention(
+            queries, latents, *weights, mla.scaling, mla.absorb_for_prefill, out, _selected(selection)
+        )
+
+    def compressed_attention(
+        self,
+        queries: Slice,
+        keys: Slice,
+        cache: CacheId,
+        compressed: CacheId | None,
+        entries: Slice | None,
+        scale: float,
+        sinks: torch.Tensor,
+        out: Slice,
+    ) -> None:
+        window = self._use(cache).window
+        tokens_per_entry = self._use(compressed).tokens_per_row if compressed else 0
+        self._native.compressed_attention(queries, keys, scale, window, as_array(sinks), tokens_per_entry, entries, out)
 
     def causal_conv(self, parts: Sequence[Slice], conv: Conv, has_silu: bool, state: CacheId) -> None:
         self._states.append(state)
         self._native.causal_conv(list(parts), as_array(conv.weight), _array(conv.bias), has_silu)
 
+    def dilated_conv(self, values: Slice, conv: Conv, dilation: int, state: CacheId) -> None:
+        self._states.append(state)
+        self._native.dilated_conv(values, as_array(conv.weight), dilation)
+
     def delta_rule(
         self, qkv: tuple[Slice, Slice, Slice], dt: Slice, beta: Slice, decay: Decay, state: CacheId, out: Slice
     ) -> None:
         self._states.append(state)
-        self._native.delta_rule(*qkv, dt, beta, as_array(decay.A_log), as_array(decay.dt_bias), out)
+        self._native.delta_rule(
+            *qkv, dt, beta, as_array(decay.A_log), as_array(decay.dt_bias), out, decay.lower_bound or 0
+        )
 
     def selective_scan(
         self, xbc: tuple[Slice, Slice, Slice], dt: Slice, weights: ScanWeights, state: CacheId, out: Slice
     ) -> None:
         self._states.append(state)
-        a_log, dt_bias, skip = map(as_array, (*weights.decay, weights.D))
+        a_log, dt_bias, skip = map(as_array, (weights.decay.A_log, weights.decay.dt_bias, weights.D))
         self._native.selective_scan(*xbc, dt, a_log, dt_bias, skip, weights.dt_limit, out)
 
     def route(
-        self, logits: Slice, config: RouterConfig, bias: torch.Tensor | None, expert_scales: torch.Tensor | None
+        self,
+        logits: Slice,
+        config: RouterConfig,
+        bias: torch.Tensor | None,
+        expert_scales: torch.Tensor | None,
+        experts_by_token: torch.Tensor | None = None,
     ) -> None:
-        self._native.route(logits, native.Router(**asdict(config)), _array(bias), _array(expert_scales))
+        table = None if experts_by_token is None else experts_by_token.long().contiguous().numpy()
+        self._native.route(logits, native.Router(**asdict(config)), _array(bias), _array(expert_scales), table)
 
     def submit_experts(self, source: Slice, experts: Experts) -> None:
         assert experts.backend.native is not None
@@ -219,6 +296,35 @@ class CpuProgram(Program, Executor):
     def add(self, values: Slice, factor: float, sums: Slice) -> None:
         self._native.add(values, factor, sums)
 
+    def sigmoid(self, values: Slice, input_scale: float, factor: float) -> None:
+        self._native.sigmoid(values, input_scale, factor)
+
+    def silu(self, values: Slice, input_scale: float) -> None:
+        self._native.silu(values, input_scale)
+
+    def copy(self, source: Slice, out: Slice) -> None:
+        self._native.copy(source, out)
+
+    def hyper_connection(self, streams: Slice, connection: HyperConnection, mixes: Slice | None, out: Slice) -> None:
+        self._native.hyper_connection(streams, *map(as_array, connection[:3]), *connection[3:], mixes, out)
+
+    def mean_of_streams(self, streams: Slice, out: Slice) -> None:
+        self._native.mean_of_streams(streams, out)
+
+    def update_streams(self, streams: Slice, update: Slice, weights: Slice, mix: Slice | None) -> None:
+        self._native.update_streams(streams, update, weights, mix)
+
+    def ngram_embedding(self, ngrams: NGrams, history: CacheId, out: Slice) -> None:
+        self._states.append(history)
+        constants = (each.tolist() for each in (ngrams.multipliers, ngrams.sizes, ngrams.offsets))
+        self._native.ngram_embedding(ngrams.table.weight.table.native, *constants, ngrams.eos, out)
+
+    def ngram_gate(self, keys: Slice, queries: Slice, value: Slice) -> None:
+        self._native.ngram_gate(keys, queries, value)
+
+    def set_output(self, out: Slice, head_input: Slice | None = None) -> None:
+        self._native.set_output(out, head_input or out)
+
     def keep_output_rows(self, *still_needed: Slice) -> None:
         self._native.keep_output_rows(list(still_needed))
 
@@ -239,14 +345,17 @@ class CpuProgram(Program, Executor):
     def _arrays(self, cache: SequenceCache) -> tuple[list[Any], list[NDArray[np.float32]]]:
         """The caches and the states of the steps. All sequences of a batch have the same pools and origins."""
         tables = [cache.block_tables[group] for group in self.specs_by_group]
-        caches = [(tables[group].pool.arrays[key], group, tables[group].origin) for key, group in self._caches]
+        caches = [
+            (tables[group].pool.arrays[key], group, tables[group].origin, tables[group].pool.block_size)
+            for key, group in self._caches
+        ]
         return caches, [cache.states[key].detach().numpy() for key in self._states]
 
-    def _use(self, cache: CacheId) -> int:
-        """Gives that cache to the next attention step, and returns its window."""
+    def _use(self, cache: CacheId) -> PagedSpec:
+        """Gives that cache to the next step."""
         spec = self.specs[cache[0]].paged[cache[1]]
         self._caches.append((cache, list(self.specs_by_group).index(spec.group)))
-        return spec.window
+        return spec
 
 
 class Bindings:
@@ -271,6 +380,10 @@ def _expanded(entry: BatchEntry) -> list[tuple[int, int]]:
     if runs is None:
         runs = expanded_tokens(max(entry.num_cached, entry.padding), entry.length)
     return [(run.start, run.stop) for run in runs]
+
+
+def _selected(selection: Selection | None) -> native.Selected | None:
+    return None if selection is None else native.Selected(*selection)
 
 
 def _packed(module: Linear) -> PackedMatrix:

@@ -59,6 +59,7 @@ class Decay(NamedTuple):
 
     A_log: torch.Tensor  # one for each head, in any shape
     dt_bias: torch.Tensor  # as many as a token's dt
+    lower_bound: float | None = None  # with one, by exp(lower_bound * sigmoid(exp(A_log) * (dt + dt_bias)))
 
 
 class ScanWeights(NamedTuple):
@@ -90,7 +91,7 @@ class LatentWeights(Protocol):
 
 
 class Selection(NamedTuple):
-    """The entries that each token attends to."""
+    """The entries that each token attends to. While they fit the budget, the indexer must have taken them all."""
 
     entries: Slice  # of an exact register: their numbers, ascending, then -1. One head, or one for each KV head.
     tokens_per_entry: int = 1  # it attends to all of an entry's tokens, up to itself

@@ -87,7 +87,9 @@ class Attention:
 
     def _run(self, load, hidden, sequences, cache, origin):
         cpu, no_rope = native.Cpu(self.isa, load.threads), hidden[:, :0]
-        out = self.program.run(cpu, hidden, no_rope, no_rope, sequences, [(cache, 0, origin)], [], None, load.chunk)
+        out = self.program.run(
+            cpu, hidden, no_rope, no_rope, sequences, [(cache, 0, origin, cache.shape[2])], [], None, load.chunk
+        )
         return out[:, : self.result.width]
 
 

@@ -38,7 +38,9 @@ def run_in_two_calls(program, cpu, inputs, heads, width, dtype, chunk):
         hidden = torch.cat([rows for rows, *_ in pieces]).numpy()
         sequences = [(len(rows), cached, padding, [table], 0, {}, EXPANDED) for rows, cached, padding, table in pieces]
         no_rope = np.empty((len(hidden), 0), np.float32)
-        return torch.from_numpy(program.run(cpu, hidden, no_rope, no_rope, sequences, [(cache, 0, 0)], [], None, chunk))
+        return torch.from_numpy(
+            program.run(cpu, hidden, no_rope, no_rope, sequences, [(cache, 0, 0, cache.shape[2])], [], None, chunk)
+        )
 
     parts = list(zip(inputs, SEQUENCES, tables, strict=True))
     run([(rows[:cached], 0, padding, table) for rows, (_, cached, padding), table in parts if cached])
@@ -153,10 +155,10 @@ def attention_program():
         ({"sequences": [(4, 0, 0, [], 0, {}, [])]}, "group 0 is outside"),
         ({"sequences": [(3, 0, 0, [[0]], 0, {}, [])]}, "number of rows"),
         ({"caches": []}, "number of caches"),
-        ({"caches": [(np.zeros((2, 1, 8, 32), np.float16), 0, 1)]}, "lacks tokens"),
-        ({"caches": [(np.zeros((2, 1, 8, 16), np.float16), 0, 0)]}, "cache's width"),
-        ({"caches": [(np.zeros((2, 1, 8, 32), np.int16), 0, 0)]}, "fp16 or fp32"),
-        ({"caches": [(np.zeros((2, 1, 16, 32), np.float16)[:, :, ::2], 0, 0)]}, "contiguous"),
+        ({"caches": [(np.zeros((2, 1, 8, 32), np.float16), 0, 1, 8)]}, "lacks tokens"),
+        ({"caches": [(np.zeros((2, 1, 8, 16), np.float16), 0, 0, 8)]}, "cache's width"),
+        ({"caches": [(np.zeros((2, 1, 8, 32), np.int16), 0, 0, 8)]}, "fp16 or fp32"),
+        ({"caches": [(np.zeros((2, 1, 16, 32), np.float16)[:, :, ::2], 0, 0, 8)]}, "contiguous"),
         (dict.fromkeys(["cos", "sin"], np.ones((4, 7), np.float32)), "RoPE tables are too narrow"),
         ({"hidden": np.ones((4, 32), np.float32)}, "width"),
         ({"chunk": 0}, "must hold a token"),
@@ -167,7 +169,7 @@ def test_a_batch_that_does_not_fit_is_refused(change, words):
     arguments = dict.fromkeys(["hidden", "cos", "sin"], np.ones((4, 16), np.float32))
     arguments |= {
         "sequences": [(4, 0, 0, [[1]], 0, {}, [])],
-        "caches": [(np.zeros((2, 1, 8, 32), np.float16), 0, 0)],
+        "caches": [(np.zeros((2, 1, 8, 32), np.float16), 0, 0, 8)],
         "chunk": 8,
     }
     arguments |= {"states": [], "output_rows": None}

@@ -64,20 +64,22 @@ def conv_case(kernel_size, has_extras):
     return Case(program, 640, (640, kernel_size), expected)
 
 
-def delta_case(key_heads, heads, key_width, value_width, is_kda):
+def delta_case(key_heads, heads, key_width, value_width, is_kda, lower_bound=0):
     dt_width = key_width if is_kda else 1
     widths = [key_heads * key_width] * 2 + [heads * value_width, heads * dt_width, heads]
     program, (q, k, v, dt, beta) = program_with(*widths)
     a_log, dt_bias = torch.linspace(-6, 3, heads), 3 * torch.randn(heads * dt_width)
     result = program.add_register(heads * value_width)
     qkv = q.heads(key_width), k.heads(key_width), v
-    program.delta_rule(*qkv, dt, beta, a_log.numpy(), dt_bias.numpy(), result.heads(value_width))
+    program.delta_rule(*qkv, dt, beta, a_log.numpy(), dt_bias.numpy(), result.heads(value_width), lower_bound)
     finish(program, result)
 
     def expected(rows, state):
         q, k, v, dt, beta = rows[None].split(widths, dim=-1)
         q, k = (each.unflatten(2, (key_heads, -1)).repeat_interleave(heads // key_heads, 2) for each in (q, k))
         g = -a_log.exp()[:, None] * functional.softplus(dt + dt_bias).unflatten(2, (heads, -1))
+        if lower_bound:
+            g = lower_bound * (a_log.exp()[:, None] * (dt + dt_bias).unflatten(2, (heads, -1))).sigmoid()
         rule = inspect.unwrap(recurrent_kimi_delta_attention if is_kda else torch_recurrent_gated_delta_rule)
         inputs = q, k, v.unflatten(2, (heads, -1)), g if is_kda else g[..., 0], beta.sigmoid()
         out, state = rule(*inputs, state[None], output_final_state=True, use_qk_l2norm_in_kernel=True)
@@ -111,6 +113,7 @@ CASES = {
     "gated delta net": (delta_case, 1, 2, 128, 128, False),
     "odd delta net": (delta_case, 2, 4, 21, 44, False),
     "kda": (delta_case, 2, 2, 128, 128, True),
+    "bounded kda": (delta_case, 2, 2, 128, 128, True, -5),
     "odd kda": (delta_case, 2, 2, 23, 8, True),
     "mamba2": (scan_case, 2, 4, 64, 128, (0, np.inf)),
     "odd mamba2": (scan_case, 1, 8, 22, 19, (0.05, 0.3)),
