@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from ktransformers.compat import require_model_type
@@ -17,6 +18,14 @@ from ktransformers.weights.gguf_file import GGUFModel
 # What a multimodal config may say once, for all of its parts.
 _SHARED_WITH_TEXT = ("quantization_config", "dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 _TEXT_CONFIG_NAMES = ("text_config", "llm_config")
+
+# Models that transformers lacks, and that could pass for a family: K3's text config says "kimi_linear", and some tools
+# relabel V4.1 as V4. Each has its GGUF architecture, its `model_type` and its class in a config's `architectures`.
+_WITHOUT_STOCK_MODEL = {
+    "DeepSeek-V4.1": ("deepseek41", "deepseek_v41", "DeepseekV41ForCausalLM"),
+    "Kimi-K3": ("kimi-k3", "kimi_k3", "KimiK3ForConditionalGeneration"),
+    "Kimi-K3.1": ("kimi-k31", "kimi_k31", "KimiK31ForConditionalGeneration"),
+}
 
 
 @cache
@@ -38,7 +47,8 @@ def family_of(decoder: PreTrainedModel) -> type[Family] | None:
 
 
 def architectures_of(family: type[Family]) -> tuple[str, ...]:
-    return family.architecture, *family.other_architectures
+    """Empty for a family that loads only from safetensors."""
+    return tuple(filter(None, (family.architecture, *family.other_architectures)))
 
 
 def config_from_gguf(file: GGUFModel) -> PreTrainedConfig:
@@ -70,6 +80,16 @@ def stock_config_dict(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def require_stock_model(source: object, *labels: object) -> None:
+    """Raises if one of the names that a file gives its model is that of a model which transformers lacks."""
+    for model, own_labels in _WITHOUT_STOCK_MODEL.items():
+        if any(str(label).removesuffix("_text") in own_labels for label in labels):
+            raise KTransformersError(
+                f"{source} is of {model}. transformers {transformers.__version__} has no such model, and "
+                "ktransformers runs only the models that transformers has."
+            )
+
+
 def text_part(values: dict[str, Any]) -> dict[str, Any]:
     """The text model's part of a multimodal config.json, or else all of it."""
     return next((values[name] for name in _TEXT_CONFIG_NAMES if isinstance(values.get(name), dict)), values)
@@ -83,6 +103,7 @@ def shared_with_text(whole: Mapping[str, Any], text: Mapping[str, Any]) -> dict[
 
 def _family_in(metadata: Metadata) -> type[Family]:
     families, architecture = all_families().values(), metadata.file.architecture
+    require_stock_model(metadata.file, architecture)
     for family in families:
         if architecture in architectures_of(family) and family.describes(metadata):
             return family

@@ -140,7 +140,10 @@ class Metadata:
         if "nextn_predict_layers" not in self:
             return blocks
         count = self.count("block_count")
-        return blocks.union(range(count - self.count("nextn_predict_layers", 0, most=min(count - 1, _MOST_MTP)), count))
+        counted = set(range(count - self.count("nextn_predict_layers", 0, most=min(count - 1, _MOST_MTP)), count))
+        if self.file.architecture == "deepseek4":  # some of its files have the key, and yet count only the model's
+            counted -= self.blocks.keys()
+        return blocks | counted
 
     @cached_property
     def layers(self) -> int:
@@ -218,10 +221,12 @@ FREQUENCY_DIVISORS = "rope_freqs.weight"
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 
-def rope_parameters(metadata: Metadata, rotated: int, padded_to: int | None = None) -> dict[str, Any]:
+def rope_parameters(
+    metadata: Metadata, rotated: int, padded_to: int | None = None, default_type: str = "linear"
+) -> dict[str, Any]:
     """`rotated` is how many of a head's dimensions turn. Some files have divisors for more, of which they use those."""
     theta = rope_theta(metadata)
-    kind = metadata.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
+    kind = metadata.choice("rope.scaling.type", ("none", "linear", "yarn"), default_type)
     factor = metadata.number("rope.scaling.factor", metadata.number("rope.scale_linear", 1.0))
     is_scaled = kind != "none" and factor != 1
 

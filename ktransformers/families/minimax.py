@@ -21,13 +21,17 @@ class MiniMaxM2(Family):
 
     @classmethod
     def mend_config(cls, values: Values) -> Values:
-        """transformers 5.17 overlooks `rotary_dim`, and would rotate the whole head."""
-        rotated, width = values.get("rotary_dim"), values.get("head_dim")
-        if isinstance(rotated, int) and isinstance(width, int) and width > 0:
-            return {"partial_rotary_factor": rotated / width} | values
-        return values
+        return with_rotary_factor(values)
 
     @classmethod
     def moe(cls, block: StockModule) -> Moe:
         config = RouterConfig(block.gate.top_k, "sigmoid")
         return Moe(block.experts, block.gate, config, block.e_score_correction_bias)
+
+
+def with_rotary_factor(values: Values) -> Values:
+    """Some versions of transformers overlook `rotary_dim`, and would rotate the whole head."""
+    rotated, width = values.get("rotary_dim"), values.get("head_dim")
+    if isinstance(rotated, int) and isinstance(width, int) and width > 0:
+        return {"partial_rotary_factor": rotated / width} | values
+    return values

@@ -7,6 +7,7 @@ from ktransformers.families.base import Values
 from ktransformers.families.metadata import Metadata
 
 SOFTMAX, SIGMOID = ExpertGatingFuncType.SOFTMAX.value, ExpertGatingFuncType.SIGMOID.value
+SQRT_SOFTPLUS = 4  # newer than the gguf package may be
 EXPERT_COUNT_NAMES = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")  # a config has one
 ACTIVE_COUNT_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 

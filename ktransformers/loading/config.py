@@ -14,6 +14,7 @@ from ktransformers.families import (
     all_families,
     architectures_of,
     config_from_gguf,
+    require_stock_model,
     shared_with_text,
     stock_config_dict,
     text_part,
@@ -74,6 +75,8 @@ def is_config_of(file: ModelFile, gguf: GGUFModel) -> bool | None:
 
 def _values(file: ModelFile) -> dict[str, Any]:
     values = file.read_json()
+    classes = values["architectures"] if isinstance(values.get("architectures"), list) else []
+    require_stock_model(file, values.get("model_type"), text_part(values).get("model_type"), *classes)
     try:
         return stock_config_dict(values)
     except (TypeError, ValueError, AttributeError, KeyError) as error:  # a value of the wrong kind

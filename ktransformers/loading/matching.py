@@ -110,7 +110,7 @@ def _match(
 def _from_gguf(
     model: PreTrainedModel, file: GGUFModel, shapes: dict[str, Shape], problems: dict[str, str]
 ) -> tuple[dict[str, LazyTensor], list[str]]:
-    families = all_families()
+    families = {name: family for name, family in all_families().items() if architectures_of(family)}
     if model.config.model_type not in families:
         raise KTransformersError(
             f"models of type {model.config.model_type!r} load from safetensors, but not from GGUF. "
