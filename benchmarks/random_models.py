@@ -19,6 +19,11 @@ SMALL_VOCABULARY = 8192  # likewise, for files with only two to four layers
 POOL_PIECES = 4096
 _WHOLE_NAMES = (".bias", ".scale", "ssm_a", "ssm_d")  # other tensors' names get ".weight"
 _WIDE_KEYS = (".layer_multipliers", ".head_offsets", ".head_vocab_sizes")  # llama.cpp wants these as UINT64
+_SINKHORN_KEYS = {
+    "hyper_connection.count": 4,
+    "hyper_connection.sinkhorn_iterations": 20,
+    "hyper_connection.epsilon": 1e-6,
+}
 
 Pool = Callable[[gguf.GGMLQuantizationType, int, float, float], np.ndarray]  # as `_pool`
 
@@ -61,6 +66,8 @@ DEEPSEEK_V2_LITE = Sizes(2048, 16, 11264, 64, active_experts=6, expert_width=140
 DEEPSEEK_V3 = Sizes(7168, 128, 18432, experts=256, active_experts=8, expert_width=2048, query_rank=1536)
 GLM_5 = Sizes(6144, 64, 12288, experts=256, active_experts=8, expert_width=2048, query_rank=2048)
 DEEPSEEK_V4_FLASH = Sizes(4096, 64, 2048, experts=256, active_experts=6, expert_width=2048, query_rank=1024)
+GLM_53_FLASH = Sizes(4096, 64, 12288, experts=288, active_experts=8, expert_width=2048, query_rank=1536)
+MINIMAX_M3 = Sizes(6144, 64, 12288, experts=128, active_experts=4, expert_width=3072)
 QWEN38_FLASH_NEXT = Sizes(2560, 24, 640, experts=512, active_experts=10, expert_width=640)
 
 
@@ -92,7 +99,12 @@ def qwen3moe(layers: int, expert_type: str | None = None, sizes: Sizes = QWEN3_3
 
 
 def deepseek2(
-    layers: int, sizes: Sizes = DEEPSEEK_V2_LITE, dense_layers: int = 1, key_width: int = 192, value_width: int = 128
+    layers: int,
+    sizes: Sizes = DEEPSEEK_V2_LITE,
+    dense_layers: int = 1,
+    key_width: int = 192,
+    value_width: int = 128,
+    rotated: int = 64,
 ) -> Contents:
     """DeepSeek-V3's layers, of which the first ones are dense. The widths are a head's."""
     hidden, heads, rank, width = sizes.hidden, sizes.heads, sizes.query_rank, sizes.expert_width
@@ -102,11 +114,11 @@ def deepseek2(
         "attention.head_count_kv": 1,
         "attention.q_lora_rank": rank,
         "attention.kv_lora_rank": 512,
-        "attention.key_length": 576,
+        "attention.key_length": 512 + rotated,
         "attention.value_length": 512,
         "attention.key_length_mla": key_width,
         "attention.value_length_mla": value_width,
-        "rope.dimension_count": 64,
+        "rope.dimension_count": rotated,
         "rope.freq_base": 5e4,
         "expert_shared_count": sizes.shared_experts,
         "expert_weights_scale": 2.446,
@@ -118,9 +130,9 @@ def deepseek2(
         "attn_q_a": Tensor("Q4_K", (rank, hidden)),
         "attn_q_a_norm": _norm(rank),
         "attn_q_b": Tensor("Q4_K", (heads * key_width, rank)),
-        "attn_kv_a_mqa": Tensor("Q4_K", (576, hidden)),
+        "attn_kv_a_mqa": Tensor("Q4_K", (512 + rotated, hidden)),
         "attn_kv_a_norm": _norm(512),
-        "attn_k_b": Tensor("Q5_0", (heads, 512, key_width - 64)),
+        "attn_k_b": Tensor("Q5_0", (heads, 512, key_width - rotated)),
         "attn_v_b": Tensor("Q4_K", (heads, value_width, 512)),
         "attn_output": Tensor("Q4_K", (hidden, heads * value_width)),
     }
@@ -190,16 +202,13 @@ def deepseek4(ratios: list[int], sizes: Sizes = DEEPSEEK_V4_FLASH, hash_layers: 
         "rope.scaling.original_context_length": 65536,
         "rope.scaling.yarn_beta_fast": 32.0,
         "rope.scaling.yarn_beta_slow": 1.0,
-        "hyper_connection.count": 4,
-        "hyper_connection.sinkhorn_iterations": 20,
-        "hyper_connection.epsilon": 1e-6,
+        **_SINKHORN_KEYS,
         "hash_layer_count": hash_layers,
         "expert_shared_count": 1,
         "expert_weights_scale": 1.5,
         "expert_weights_norm": True,
         "expert_gating_func": 4,  # the square root of softplus
-        "swiglu_clamp_exp": [10.0] * len(ratios),
-        "swiglu_clamp_shexp": [10.0] * len(ratios),
+        **_clamp_keys(len(ratios)),
     }
 
     def compressor(name: str, ratio: int, row: int) -> dict[str, Tensor]:
@@ -344,6 +353,89 @@ def qwen4exp(layers: int, sizes: Sizes = QWEN38_FLASH_NEXT, ngram_rows: int = 20
     table_shape = (math.ceil(sum(primes) / 128) * 128, hidden // 16)
     model.tensors["per_layer_token_embd.weight"] = Tensor("IQ4_NL", table_shape, deviation=1)
     return model
+
+
+def glm5_next(layers: int, sizes: Sizes = GLM_53_FLASH, dense_layers: int = 0) -> Contents:
+    """Three KDA layers to one with latent attention, which has no RoPE and whose indexer pools 4 tokens."""
+    hidden, heads, inner = sizes.hidden, sizes.heads, sizes.heads * 128
+    indexed = [index % 4 == 3 for index in range(layers)]
+    model = deepseek2(layers, sizes, dense_layers, key_width=256, value_width=256, rotated=0)
+    model = _with_indexers(model, "glm5-next", sizes, heads=32, layers=compress(range(layers), indexed))
+    model.keys |= {
+        "context_length": 1048576,
+        "attention.head_count_kv": [int(each) for each in indexed],
+        "attention.layer_norm_epsilon": 1e-6,
+        "attention.indexer.kpool": 4,
+        "attention.indexer.kpool_select_tail": True,
+        "ssm.conv_kernel": 4,
+        "kda.head_dim": 128,
+        "kda.gate_lower_bound": -5.0,
+        **_SINKHORN_KEYS,
+        **_clamp_keys(layers),
+    }
+    kda = {
+        **dict.fromkeys(("attn_q", "attn_k", "attn_v"), Tensor("Q4_K", (inner, hidden))),
+        **{f"ssm_conv1d_{part}": Tensor("F32", (1, inner, 1, 4), deviation=0.4) for part in "qkv"},
+        **{f"ssm_{gate}_a": Tensor("BF16", (128, hidden)) for gate in "fg"},
+        **{f"ssm_{gate}_b": Tensor("BF16", (inner, 128)) for gate in "fg"},
+        "ssm_beta": Tensor("BF16", (heads, hidden)),
+        "ssm_dt.bias": Tensor("F32", (inner,)),
+        "ssm_a": Tensor("F32", (heads,), values=lambda random: -np.exp(random.uniform(-4, 1, heads))),
+        "ssm_norm": _norm(128),
+        "attn_output": Tensor("Q4_K", (hidden, inner)),
+    }
+    pooling = {
+        "indexer_compressor_gate": Tensor("F32", (128, hidden)),
+        "indexer_compressor_ape": Tensor("F32", (4, 128)),
+    }
+    for index in range(layers):
+        if not indexed[index]:
+            latent = tuple(f"blk.{index}.attn_{part}_" for part in ("q", "k", "v", "kv"))
+            model.tensors = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(latent)}
+        model.tensors |= _in_block(index, _sinkhorn_streams(hidden) | (pooling if indexed[index] else kda))
+    return model
+
+
+def minimax_m3(layers: int, sizes: Sizes = MINIMAX_M3, dense_layers: int = 0) -> Contents:
+    """The dense layers have full attention. In the others, each KV head's indexer selects blocks of 128 tokens."""
+    hidden, heads, width = sizes.hidden, sizes.heads, sizes.expert_width
+    keys = sizes.keys() | {
+        "context_length": 524288,
+        "leading_dense_block_count": dense_layers,
+        "attention.head_count_kv": 4,
+        "attention.key_length": 128,
+        "attention.value_length": 128,
+        **_indexer_keys(heads=4, budget=16),
+        "attention.indexer.block_size": 128,
+        "attention.indexer.local_blocks": 1,
+        "attention.indexer.types": [index >= dense_layers for index in range(layers)],
+        "rope.dimension_count": 64,
+        "rope.freq_base": 5e6,
+        "expert_shared_count": 1,
+        "expert_weights_scale": 2.0,
+        "expert_weights_norm": True,
+        "expert_gating_func": int(gguf.ExpertGatingFuncType.SIGMOID),
+    }
+    attention = {
+        **_norms(hidden, "attn_norm", "ffn_norm"),
+        "attn_q": Tensor("Q4_K", (heads * 128, hidden)),
+        "attn_k": Tensor("Q4_K", (4 * 128, hidden)),
+        "attn_v": Tensor("Q6_K", (4 * 128, hidden)),
+        "attn_output": Tensor("Q4_K", (hidden, heads * 128)),
+        **_norms(128, "attn_q_norm", "attn_k_norm"),
+    }
+    dense = _mlp("", (), sizes.dense_width, hidden, "Q4_K", "Q6_K")
+    sparse = {
+        "indexer.q_proj": Tensor("F32", (4 * 128, hidden)),
+        "indexer.k_proj": Tensor("F32", (128, hidden)),
+        **_norms(128, "indexer.q_norm", "indexer.k_norm"),
+        "ffn_gate_inp": Tensor("F32", (sizes.experts, hidden)),
+        "exp_probs_b.bias": Tensor("F32", (sizes.experts,)),
+        **_mlp("_shexp", (), width, hidden, "Q4_K", "Q6_K"),
+        **_mlp("_exps", (sizes.experts,), width, hidden, "Q4_K", "Q6_K"),
+    }
+    blocks = [attention | (dense if index < dense_layers else sparse) for index in range(layers)]
+    return _model("minimax-m3", keys, blocks, sizes)
 
 
 def gptoss(layers: int, sizes: Sizes = GPT_OSS_20B) -> Contents:
@@ -541,7 +633,15 @@ def nemotron_h_moe(layers: int, sizes: Sizes = NEMOTRON3_NANO) -> Contents:
 
 def write(model: Contents, path: Path, pool: Pool | None = None) -> None:
     """With one tensor in memory at a time. By default, ggml makes the blocks."""
-    writer, random = model.writer_with_keys(path), np.random.default_rng(0)
+    writer, random = write_header(model, path), np.random.default_rng(0)
+    for tensor in model.tensors.values():
+        writer.write_tensor_data(_draw(tensor, random, pool or _pool))
+    writer.close()
+
+
+def write_header(model: Contents, path: Path) -> gguf.GGUFWriter:
+    """The writer is left open for the tensors' data."""
+    writer = model.writer_with_keys(path)
     for name, field in writer.kv_data[0].items():
         if name.endswith(_WIDE_KEYS):
             field.sub_type = gguf.GGUFValueType.UINT64
@@ -552,29 +652,31 @@ def write(model: Contents, path: Path, pool: Pool | None = None) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for tensor in model.tensors.values():
-        writer.write_tensor_data(_draw(tensor, random, pool or _pool))
-    writer.close()
+    return writer
 
 
 def _model(architecture: str, keys: dict, layers: list[dict[str, Tensor]], sizes: Sizes) -> Contents:
     hidden, vocabulary = sizes.hidden, sizes.vocabulary
     tensors = {
         # Large embeddings keep tokens distinct through the layers, so routing stays spread out.
-        "token_embd": Tensor("Q4_K", (vocabulary, hidden), deviation=4),
-        "output": Tensor("Q6_K", (vocabulary, hidden)),
-        "output_norm": _norm(hidden),
+        "token_embd.weight": Tensor("Q4_K", (vocabulary, hidden), deviation=4),
+        "output.weight": Tensor("Q6_K", (vocabulary, hidden)),
+        "output_norm.weight": _norm(hidden),
     }
     for index, layer in enumerate(layers):
-        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in layer.items()}
+        tensors |= _in_block(index, layer)
     common = {
         "block_count": len(layers),
         "embedding_length": hidden,
         "vocab_size": vocabulary,
         "attention.layer_norm_rms_epsilon": 1e-6,
     }
-    named = {name if name.endswith(_WHOLE_NAMES) else f"{name}.weight": tensor for name, tensor in tensors.items()}
-    return Contents(architecture, keys | common, named)
+    return Contents(architecture, keys | common, tensors)
+
+
+def _in_block(index: int, layer: dict[str, Tensor]) -> dict[str, Tensor]:
+    whole = {name if name.endswith(_WHOLE_NAMES) else f"{name}.weight": tensor for name, tensor in layer.items()}
+    return {f"blk.{index}.{name}": tensor for name, tensor in whole.items()}
 
 
 def _norm(width: int, weight: float = 1) -> Tensor:
@@ -591,6 +693,10 @@ def _indexer_keys(heads: int, budget: int) -> dict[str, int]:
         "attention.indexer.key_length": 128,
         "attention.indexer.top_k": budget,
     }
+
+
+def _clamp_keys(layers: int) -> dict[str, list[float]]:
+    return {"swiglu_clamp_exp": [10.0] * layers, "swiglu_clamp_shexp": [10.0] * layers}
 
 
 def _sinkhorn_streams(hidden: int) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ktransformers.diagnostics.bench import Benchmark
     from ktransformers.diagnostics.speculation import Comparison
     from ktransformers.kernels.bandwidth import BandwidthProbe
+    from ktransformers.optimize.plan.needs import CacheReads
     from ktransformers.optimize.plan.planner import Plan
     from ktransformers.runtime.gpu_resources import Calibration
 
@@ -45,6 +46,7 @@ def bench(
     from ktransformers.kernels.bandwidth import BandwidthProbe, read_bandwidth
     from ktransformers.kernels.devices import CPU, gpu_at
     from ktransformers.optimize.optimize import apply_plan, plan_pretrained
+    from ktransformers.optimize.plan.needs import CacheReads
     from ktransformers.runtime.gpu_resources import calibrations
     from ktransformers.speculation.proposer import speculation_of
 
@@ -53,7 +55,7 @@ def bench(
     empty_model, plan = plan_pretrained(model, flags.gguf_path, flags.rules, options)
     measure.check_fits(empty_model, max(chosen_depths), prompt_tokens, new_tokens)
     plan.check_memory()
-    weight_bytes = measure.weight_bytes(empty_model, plan)
+    reads = measure.weight_bytes(empty_model, plan), CacheReads(empty_model, plan.tiers.native_specs)
     summary: dict[str, Any] = {
         "model": type(empty_model).__name__,
         "weights": str(plan.checkpoint.stored),
@@ -74,7 +76,7 @@ def bench(
         _print_heading(summary, calibrations(loaded))
     for depth in chosen_depths:
         benchmark, probe = measure.Benchmark(loaded, depth), BandwidthProbe.if_it_fits(plan.checkpoint.cpu)
-        summary["results"].append(result := {"depth": depth} | _measure(benchmark, probe, summary, weight_bytes))
+        summary["results"].append(result := {"depth": depth} | _measure(benchmark, probe, summary, *reads))
         del benchmark, probe  # the next cache may need their memory
         if not as_json:
             _print_row(result, bool(summary["gpus"]))
@@ -128,13 +130,14 @@ def _measure(
     probe: "BandwidthProbe | None",
     summary: dict[str, Any],
     weight_bytes: "Counter[torch.device]",
+    cache_reads: "CacheReads",
 ) -> dict[str, Any]:
     """A shared machine's bandwidth changes from minute to minute, so the probe takes turns with decode."""
     from ktransformers.diagnostics.bench import cache_bytes
     from ktransformers.kernels.devices import CPU
 
     # The cache of the middle token stands for all. Getting there warms the model up, too.
-    token_bytes = weight_bytes + cache_bytes(benchmark.cache_after(summary["new_tokens"] // 2))
+    token_bytes = weight_bytes + cache_bytes(benchmark.cache_after(summary["new_tokens"] // 2), cache_reads)
     if summary["gpus"]:
         benchmark.prefill(summary["prompt_tokens"])  # compiles the prefill kernels
     prefill = [benchmark.prefill(summary["prompt_tokens"]) for _ in range(summary["repetitions"])]

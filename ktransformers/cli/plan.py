@@ -37,6 +37,7 @@ def plan(
     from ktransformers.kernels.bandwidth import read_bandwidth
     from ktransformers.optimize.optimize import plan_pretrained
     from ktransformers.optimize.plan.estimate import estimate_decode
+    from ktransformers.optimize.plan.needs import CacheReads
     from ktransformers.optimize.plan.report import report, report_estimate
 
     empty_model, planned = plan_pretrained(model, flags.gguf_path, flags.rules, flags.options())
@@ -49,7 +50,10 @@ def plan(
         in_ram["cache_tokens"] = limits.total_tokens
     measured = read_bandwidth(planned.checkpoint.cpu) if measure_ram else None
     estimate = estimate_decode(empty_model, planned, measured)
-    summary["decode"] = estimate and report_estimate(estimate) | {"measured_ram_bandwidth": measured}
+    summary["decode"] = estimate and report_estimate(estimate) | {
+        "measured_ram_bandwidth": measured,
+        "cache_bytes_at_context": CacheReads(empty_model, planned.tiers.native_specs).at(limits.context).total(),
+    }
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
@@ -59,6 +63,12 @@ def plan(
 
 def _rule_name(entry: dict[str, Any]) -> str:
     return f"{entry['rule']} (line {entry['line']})" if entry["rule"] else "-"
+
+
+def _size(entry: dict[str, Any]) -> str:
+    if entry["disk_bytes"]:
+        return f"{format_bytes(entry['disk_bytes'])} on disk"
+    return format_bytes(entry["bytes"]) if entry["bytes"] else "tied" if entry["types"] else "-"
 
 
 def _print_table(summary: dict[str, Any]) -> None:
@@ -85,7 +95,7 @@ def _print_table(summary: dict[str, Any]) -> None:
             group["device"]
             + (f", {group['gpu_experts']} on {group['gpu']}" if group["gpu"] and group["gpu_experts"] else ""),
             types or "-",
-            format_bytes(group["bytes"]) if group["bytes"] else "tied" if types else "-",
+            _size(group),
         )
         table.add_row(*(Text(terminal.printable(cell)) for cell in cells))
     Console(width=None if sys.stdout.isatty() else 1000).print(table)
@@ -107,6 +117,8 @@ def _print_table(summary: dict[str, Any]) -> None:
         total, available = format_bytes(sum(parts.values())), format_bytes(memory["available"])
         listed = ", ".join(f"{part} {format_bytes(size)}" for part, size in parts.items())
         print(f"Total on {device}: {total} of {available} available\n  {listed} for {memory['cache_tokens']:,} tokens")
+    if on_disk := sum(group["disk_bytes"] for group in summary["modules"]):
+        print(f"On disk: {format_bytes(on_disk)} of n-gram table, which is read by row and never loaded")
     print(f"Context of chat and serve: {summary['context']:,} tokens")
     for node in summary["numa_nodes"]:
         room = "" if node["available"] is None else f" of {format_bytes(node['available'])} available"
@@ -125,6 +137,8 @@ def _print_estimate(estimate: dict[str, Any] | None, has_gpus: bool) -> None:
     parts = (f"{_STEP_PARTS[part]} {1e3 * time:.2f} ms" for part, time in estimate["parts"].items() if time >= 5e-6)
     print(f"Estimated decode: {1 / seconds:.1f} tokens/s for one short sequence, bound by {bound}")
     print(f"  {1e3 * seconds:.2f} ms a token: {', '.join(parts)}")
+    if cache := estimate["cache_bytes_at_context"]:
+        print(f"  At the end of the context, a token also reads {format_bytes(cache)} of the KV cache")
     if has_gpus:
         print(f"  Layers with a hand-off to the CPU: {layers}")
     if measured := estimate["measured_ram_bandwidth"]:

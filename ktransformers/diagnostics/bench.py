@@ -16,6 +16,7 @@ from ktransformers.errors import KTransformersError
 from ktransformers.families.routing import ACTIVE_COUNT_NAMES
 from ktransformers.kernels.devices import CPU, gpu_at
 from ktransformers.operators.experts import count_experts
+from ktransformers.optimize.plan.needs import CacheReads
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.optimize.plan.step_time import dense_bytes
 from ktransformers.runtime.kv_cache.adapter import is_plain
@@ -26,7 +27,7 @@ _FILL_CHUNK = 2048  # tokens
 
 
 def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
-    """The bytes that one token reads: one row of each embedding, and the active experts. `model` is not yet loaded."""
+    """The bytes that one token reads: its rows of each embedding, and the active experts. `model` is not yet loaded."""
     totals = dense_bytes(model, plan.placements)
     for key, count in count_experts(model).items():
         placement = plan.placements[key]
@@ -39,8 +40,13 @@ def weight_bytes(model: PreTrainedModel, plan: Plan) -> Counter[torch.device]:
     return totals
 
 
-def cache_bytes(cache: Any) -> Counter[torch.device]:
-    return sum(map(layer_bytes, getattr(cache, "layers", ())), Counter())
+def cache_bytes(cache: Any, reads: CacheReads | None = None) -> Counter[torch.device]:
+    """What a decode step reads of it: all, except in the layers that `reads` knows to select their entries."""
+    layers = dict(enumerate(getattr(cache, "layers", ())))
+    if reads is None or not reads.sparse_layers:
+        return sum(map(layer_bytes, layers.values()), Counter())
+    selected = reads.at(layers[min(reads.sparse_layers)].get_seq_length(), reads.sparse_layers)
+    return sum((layer_bytes(layer) for index, layer in layers.items() if index not in reads.sparse_layers), selected)
 
 
 def layer_bytes(layer: Any) -> Counter[torch.device]:

@@ -20,6 +20,7 @@ from ktransformers.module_keys import layer_index
 from ktransformers.operators.attention import KDeepseekV2Attention, StockMLA
 from ktransformers.operators.base_operator import BaseInjectedModule
 from ktransformers.operators.experts import StockExperts
+from ktransformers.optimize.plan.needs import needs_of
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.runtime.kv_cache.spec import MAX_DECODE_TOKENS, Capacity, PagedSpec, has_keys
 from ktransformers.runtime.model_runner import ModelRunner
@@ -29,6 +30,7 @@ _FLOAT = 4  # bytes. Stock code takes softmaxes and scans in fp32 on any device.
 _MASK = 12  # bytes for a query and a key: booleans for each kind of layer, and the floats that SDPA makes of them
 _SCORE_COPIES = 4  # that are alive at once: the scores, those with a bias, those with the mask, and their softmax
 _DELTA_CHUNK = 64  # the tokens of a block in the stock delta rule
+_INDEXER_BYTES = 3 << 24  # the most scores that csrc/stack/indexer.cpp holds, and two copies to choose among them
 _WITH_A_MASK_FOR_EACH_HEAD = {"doge", "inkling_text", "inkling2_text", "inkling2_loop_text"}
 
 
@@ -41,9 +43,10 @@ class PassCost:
     per_pair: int = 0  # for each pair of those: masks and scores
     padding: int = 0  # tokens that a scan may add to fill its last block
     longest_unmasked: float = 0  # a sequence up to this length that is prefilled in one pass forms no pairs
+    fixed: int = 0
 
     def of_chunk(self, tokens: int, length: int, pairs: int) -> int:
-        return (tokens + self.padding) * self.per_token + length * self.per_key + pairs * self.per_pair
+        return self.fixed + (tokens + self.padding) * self.per_token + length * self.per_key + pairs * self.per_pair
 
     def of_whole(self, length: int) -> int:
         return self.of_chunk(length, length, 0 if length <= self.longest_unmasked else length * length)
@@ -52,12 +55,12 @@ class PassCost:
 def pass_cost(model: PreTrainedModel, device: torch.device, native: Collection[int], tiled: bool) -> PassCost:
     """`native` are the layers that do not run as modules. `tiled` says that attention is all KDeepseekV2Attention."""
     config = model.config.get_text_config()
-    activations = _FLOAT * _widest_layer(model, config)
     modules = [index for index in range(config.num_hidden_layers) if index not in native] if native else []
     if native and not modules:
-        return PassCost(activations if device == CPU else 0)  # the plan has counted a GPU's
+        return _native_cost(model, native) if device == CPU else PassCost()  # the plan has counted a GPU's
 
     scan_width, padding = _scan(model)
+    activations = _FLOAT * _widest_layer(model, config, streams=_most(config, "hc_mult", "hc_count") or 1)
     per_token = 2 * activations + _FLOAT * scan_width  # torch keeps the result of each small operation
     if "logits_to_keep" not in inspect.signature(model.forward).parameters:  # all logits, scaled and capped
         per_token += 3 * _FLOAT * config.vocab_size
@@ -85,7 +88,22 @@ def pass_cost(model: PreTrainedModel, device: torch.device, native: Collection[i
     )
 
 
-def _widest_layer(model: PreTrainedModel, config: Any) -> int:
+def _native_cost(model: PreTrainedModel, layers: Collection[int]) -> PassCost:
+    """On the CPU. Residual streams and selections have registers that no module's width shows."""
+    programs, config = needs_of(model, layers), model.config.get_text_config()
+    # Beside a program's registers, the pass has its input, its output and the experts' activations.
+    others = _FLOAT * _experts_width(config) if active_experts(config) else 0
+    widest = max(each.token_bytes(torch.float32) + 2 * _FLOAT * each.hidden_size for each in programs)
+    per_token = max(_FLOAT * _widest_layer(model, config, streams=1), widest + others)
+    return PassCost(per_token, fixed=_INDEXER_BYTES * any(each.selections for each in programs))
+
+
+def _experts_width(config: Any) -> int:
+    middle = _most(config, "moe_intermediate_size", "expert_ffn_hidden_size") or _most(config, "intermediate_size")
+    return (active_experts(config) or 8) * middle
+
+
+def _widest_layer(model: PreTrainedModel, config: Any, streams: int) -> int:
     """In values for a token: the inputs and outputs of its products."""
     hidden = _most(config, "hidden_size")
     widths: Counter[int | None] = Counter()
@@ -95,16 +113,13 @@ def _widest_layer(model: PreTrainedModel, config: Any) -> int:
         if isinstance(module, nn.Linear):
             width = module.in_features + module.out_features
         elif isinstance(module, StockExperts):
-            middle = _most(config, "moe_intermediate_size", "expert_ffn_hidden_size") or _most(
-                config, "intermediate_size"
-            )
-            width = (active_experts(config) or 8) * (hidden + 3 * middle)
+            width = (active_experts(config) or 8) * hidden + 3 * _experts_width(config)
         else:  # other experts may each take every token
             matrices = (each.shape for each in module.parameters(recurse=False) if each.ndim >= 2)
             width = sum(shape[:-2].numel() * sum(shape[-2:]) for shape in matrices)
         widths[layer_index(key)] += width
     layers = [width for layer, width in widths.items() if layer is not None]
-    return 8 * hidden * (_most(config, "hc_mult", "hc_count") or 1) + max(layers or widths.values())
+    return 8 * hidden * streams + max(layers or widths.values())
 
 
 def _scan(model: PreTrainedModel) -> tuple[int, int]:
@@ -181,20 +196,25 @@ def estimate_footprint(model: PreTrainedModel, plan: Plan) -> Footprint:
     in_stock_caches = [each for spec in others for each in spec.paged if each.device == CPU]
     drafting = [*plan.draft.plan.tiers.specs.values()] if plan.draft else [plan.mtp.spec] if plan.mtp else []
     tiled = {model.get_submodule(key) for key, each in plan.placements.items() if each.operator is KDeepseekV2Attention}
-    cost = pass_cost(model, plan.device, native, _is_all_latent_attention(model, tiled))
+    if plan.device == CPU:
+        cost = pass_cost(model, CPU, native, _is_all_latent_attention(model, tiled))
+    else:  # the GPUs may have left some layers to the CPU
+        on_cpu = [index for index, spec in native.items() if spec.device == CPU]
+        cost = _native_cost(model, on_cpu) if on_cpu else PassCost()
     return Footprint(
         device=CPU,
         weights=sum(placement.bytes for placement in plan.placements.values()),
         free={CPU: max(0, devices.available_memory(CPU) - plan.bytes_by_device().get(CPU, 0))},
         paged=[each for spec in (*native.values(), *drafting) for each in spec.paged if each.device == CPU],
         stock_bytes=sum(
-            each.kv_heads * (each.key_width + each.value_width) * each.dtype.itemsize for each in in_stock_caches
+            each.kv_heads * (each.key_width + each.value_width) * each.dtype.itemsize // each.tokens_per_row
+            for each in in_stock_caches
         ),
         state_bytes=sum(
             each.slot_bytes for spec in plan.tiers.specs.values() for each in spec.states if each.device == CPU
         ),
         gpu_tokens=min((budget.setup.cache_tokens for budget in plan.budgets.values()), default=None),
-        cost=cost if plan.device == CPU else PassCost(),
+        cost=cost,
         longest_chunked=longest_chunked(model),
         draft_bytes=_draft_bytes(model) if plan.ngram or drafting else 0,
     )

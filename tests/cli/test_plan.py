@@ -40,6 +40,7 @@ def test_layers_are_folded_by_rule_and_nothing_is_read(run, moe, rules, no_reads
         "types": ["Q8_0"],
         "stored_types": ["F32"],
         "bytes": 3 * (8 * 3 * 64 * 32) // 32 * 34,
+        "disk_bytes": 0,
     }
     assert modules["model.layers.2.mlp.experts"]["op"] == "KExpertsTorch"
     assert (modules["lm_head"]["rule"], modules["lm_head"]["bytes"]) == (None, 300 * 64 * 4)

@@ -2,10 +2,88 @@
 
 import math
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import gguf
 
+from benchmarks import random_models as models
+from tests.support.gguf_writer import Contents
+
 Q = gguf.GGMLQuantizationType
+
+CONTEXT = 131072
+
+
+@dataclass(frozen=True)
+class Published:
+    """A released model with sparse attention, and arithmetic from its config."""
+
+    contents: Callable[[], Contents]
+    token_values: int  # in the cache, without windows
+    values_read: int  # of the cache, by the last token of CONTEXT
+    window_values: int = 0  # of a token
+    state_values: int = 0  # of a sequence, in linear attention and in compressors' tails
+    table_bytes: int = 0
+
+    def assert_cache(self, size, tokens):
+        """With 16 bits a value. Windows have room for 16 sequences, a prefill chunk and some checkpoints."""
+        windows = size / 2 - tokens * self.token_values
+        assert (16 * 128 + 2048) * self.window_values <= windows <= 21000 * self.window_values
+
+
+PUBLISHED = {
+    "deepseek_v32": Published(
+        lambda: models.deepseek32(61, models.DEEPSEEK_V3._replace(vocabulary=129280), dense_layers=3),
+        token_values=61 * (576 + 128),
+        values_read=61 * (2048 * 576 + CONTEXT * 128),
+    ),
+    "glm_moe_dsa": Published(  # GLM-5.2, which has 21 indexers
+        lambda: models.glm5(78, models.GLM_5._replace(vocabulary=154880), dense_layers=3),
+        token_values=78 * 576 + 21 * 128,
+        values_read=78 * 2048 * 576 + 21 * CONTEXT * 128,
+    ),
+    "deepseek_v4": Published(
+        lambda: models.deepseek4(
+            [0, 0, *[4, 128] * 20, 4], models.DEEPSEEK_V4_FLASH._replace(vocabulary=129280), hash_layers=3
+        ),
+        token_values=21 * (512 + 128) // 4 + 20 * 512 // 64,  # each block of 64 tokens has room for an entry of 128
+        values_read=43 * 128 * 512 + 21 * (512 * 512 + CONTEXT // 4 * 128) + 20 * CONTEXT // 128 * 512,
+        window_values=43 * 512,
+        state_values=21 * 8 * 4 * (512 + 128) + 20 * 128 * 2 * 512,
+    ),
+    "qwen4_exp": Published(
+        lambda: models.qwen4exp(48, models.QWEN38_FLASH_NEXT._replace(vocabulary=248320)),
+        token_values=12 * (2 * 512 + 128 // 4),
+        values_read=12 * (2048 * 2 * 512 + CONTEXT // 4 * 128),
+        state_values=36 * (48 * 128 * 128 + 10240 * 4),
+        table_bytes=320_001_536 * 160 * 18 // 32,
+    ),
+    "glm5_next": Published(
+        lambda: models.glm5_next(45, models.GLM_53_FLASH._replace(vocabulary=154880), dense_layers=3),
+        token_values=11 * (512 + 128 // 4),
+        values_read=11 * (2048 * 512 + CONTEXT // 4 * 128),
+        state_values=34 * (64 * 128 * 128 + 3 * 8192 * 4),
+    ),
+    "minimax_m3": Published(
+        lambda: models.minimax_m3(60, models.MINIMAX_M3._replace(vocabulary=200064), dense_layers=3),
+        token_values=60 * 4 * 256 + 57 * 128,
+        values_read=3 * CONTEXT * 4 * 256 + 57 * (16 * 128 * 4 * 256 + CONTEXT * 128),
+    ),
+}
+
+
+def write_published(name, folder):
+    return write_hollow(PUBLISHED[name].contents(), folder / f"{name}.gguf")
+
+
+def write_hollow(model, path):
+    """Any model of benchmarks/random_models.py, with zeros for weights."""
+    writer = models.write_header(model, path)
+    sizes = [path.stat().st_size, *(tensor.nbytes for tensor in writer.tensors[0].values())]
+    writer.close()
+    os.truncate(path, sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes))
+    return path
 
 
 def write_gguf(path, architecture, keys, tensors):

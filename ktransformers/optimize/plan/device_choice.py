@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ktransformers.errors import FatalGpuError, OptionError, format_bytes
+from ktransformers.families import family_of
 from ktransformers.kernels import devices, startup
 from ktransformers.kernels.devices import AUTO, CPU, all_gpus, gpu_at
 from ktransformers.kernels.gpu.driver import explain
@@ -22,8 +23,9 @@ from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.hybrid_layers import find_hybrid_layers
 from ktransformers.optimize.plan.placement import DeviceMap, Placement, place_modules, split_layers
 from ktransformers.optimize.plan.tiers import plan_tiers
-from ktransformers.optimize.plan.vram import VramPlanner
+from ktransformers.optimize.plan.vram import VramBudget, VramPlanner
 from ktransformers.optimize.rules.rule_file import RuleFile
+from ktransformers.runtime.native_layers import units_of
 from ktransformers.weights.loader import Checkpoint
 
 
@@ -139,12 +141,18 @@ class DeviceChoice:
         tiers = plan_tiers(model, placements, options.fuse)
         hybrids = find_hybrid_layers(model, placements, self._checkpoint, None, options)
         vram = VramPlanner(model, placements, tiers.specs, hybrids, first, options, not any(tiers.obstacles or [True]))
-        layers = range(1 + max((layer for key in placements if (layer := layer_index(key)) is not None), default=-1))
-        for budget in vram.budgets_without_experts():
-            sizes = [vram.layer_bytes[i] + vram.cache_bytes(i, budget.setup.cache_tokens) for i in layers]
+        units = _units(model, placements)
+
+        def split(budget: VramBudget) -> tuple[list[torch.device], dict[torch.device, int]]:
+            """Each layer's device, and the room of each GPU that has any."""
+            context = budget.setup.cache_tokens
+            sizes = [sum(vram.layer_bytes[i] + vram.cache_bytes(i, context) for i in unit) for unit in units]
             rooms = {gpu: size - budget.working for gpu, size in free_bytes.items()}
             rooms = _with_room_for_a_layer(rooms, max(sizes, default=0), vram.layer_bytes[None])
-            chosen = split_layers(sizes, rooms)
+            return [device for unit, device in zip(units, split_layers(sizes, rooms), strict=True) for _ in unit], rooms
+
+        for budget in vram.budgets_without_experts():
+            chosen, rooms = split(budget)
             if rooms and CPU not in chosen:
                 break
         else:
@@ -155,8 +163,10 @@ class DeviceChoice:
             elif rooms:
                 self._shortage = (
                     f"the {format_bytes(sum(free_bytes[gpu] for gpu in rooms))} of free GPU memory hold only "
-                    f"{chosen.index(CPU)} of the {len(layers)} layers, so the others run on the CPU. "
+                    f"{chosen.index(CPU)} of the {len(chosen)} layers, so the others run on the CPU. "
                 ) + self._memory_cure()
+                if shorter := next((each for each in vram.shorter_budgets(budget) if CPU not in split(each)[0]), None):
+                    self._shortage += f" All layers fit with max_context={shorter.setup.cache_tokens}."
         self._too_full = {
             gpu: f"it has only {format_bytes(size)} free. {self._memory_cure()}"
             for gpu, size in free_bytes.items()
@@ -169,6 +179,14 @@ class DeviceChoice:
     def _memory_cure(self) -> str:
         smaller = "max_context or quantization" if self._options.max_context else "quantization"
         return f"End the programs that fill it, which `nvidia-smi` lists, or use a smaller {smaller}."
+
+
+def _units(model: PreTrainedModel, placements: Mapping[str, Placement]) -> list[range]:
+    """The runs of layers that must have one device, because they share an indexer's selection."""
+    if family := family_of(model.base_model):
+        return units_of(family, list(model.base_model.layers))
+    layers = 1 + max((layer for key in placements if (layer := layer_index(key)) is not None), default=-1)
+    return [range(layer, layer + 1) for layer in range(layers)]
 
 
 def _with_room_for_a_layer(rooms: Mapping[torch.device, int], layer: int, others: int) -> dict[torch.device, int]:

@@ -44,7 +44,8 @@ def estimate_decode(model: PreTrainedModel, plan: Plan, ram_bandwidth: float | N
             placement = plan.placements[key]
             sizes[placement.device] += placement.bytes * (active_experts(model.config) or count) // count
     for state in (state for spec in plan.tiers.specs.values() for state in spec.states):
-        sizes[state.device] += 2 * state.slot_bytes  # it is read and written
+        if state.kind != "tail":  # of which most steps touch one row
+            sizes[state.device] += 2 * state.slot_bytes  # it is read and written
     for device, size in (+sizes).items():
         seconds["ram" if device == CPU else "vram"] += size / bandwidths[device]
 

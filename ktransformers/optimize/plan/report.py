@@ -136,4 +136,5 @@ def _entry(group: list[Placement]) -> dict[str, Any]:
         "count": len(group),
         **_traits(group[0]),
         "bytes": sum(placement.bytes for placement in group),
+        "disk_bytes": sum(placement.disk_bytes for placement in group),
     }

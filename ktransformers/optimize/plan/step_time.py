@@ -23,6 +23,7 @@ from ktransformers.kernels.devices import gpu_at
 from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.plan.placement import Placement
 from ktransformers.runtime.kv_cache.spec import CacheSpec
+from ktransformers.weights.disk_table import TABLE_MODULE
 
 # No GPU has confirmed these. `plan` prints those that its estimate uses.
 ASSUMED_HANDOFF_SECONDS = 50e-6  # to the CPU and back, without the experts' own time
@@ -55,14 +56,16 @@ def assumed_launches(spec: CacheSpec, has_mlp: bool) -> int:
 
 
 def dense_bytes(model: PreTrainedModel, placements: Mapping[str, Placement]) -> Counter[torch.device]:
-    """What a token reads besides the routed experts: one row of each embedding, and all other weights."""
+    """What a token reads besides the routed experts: its rows of each embedding, and all other weights."""
     totals: Counter[torch.device] = Counter()
     head = model.get_output_embeddings()
     keys = {module: key for key, module in model.named_modules()}
     for module, key in keys.items():
         size = placements[key].bytes
         if isinstance(module, nn.Embedding):
-            size //= module.num_embeddings
+            size = (size + placements[key].disk_bytes) // module.num_embeddings
+            if key.endswith(TABLE_MODULE):  # a row for each of its heads
+                size *= (model.config.ngram_size - 1) * model.config.heads_per_ngram
         elif module is head and not size:  # tied, and counted with the embedding
             size = placements[keys[model.get_input_embeddings()]].bytes
         if not isinstance(module, StockExperts):

@@ -14,6 +14,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError, OptionError, format_bytes
+from ktransformers.families import family_of
+from ktransformers.families.base import Family
 from ktransformers.families.routing import active_experts
 from ktransformers.kernels import devices
 from ktransformers.kernels.devices import CPU
@@ -23,6 +25,7 @@ from ktransformers.operators.experts import StockExperts, common_interface
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.hybrid_layers import USUAL_TOP_K, HybridLayer
 from ktransformers.optimize.plan.knapsack import choose_counts
+from ktransformers.optimize.plan.needs import needs_of
 from ktransformers.optimize.plan.placement import Placement, is_mostly_floats
 from ktransformers.runtime.gpu_resources import GRAPH_SIZES, GpuSetup
 from ktransformers.runtime.kv_cache.spec import (
@@ -40,6 +43,7 @@ _CONTEXTS = (32768, 16384, 8192, 4096)  # by default, the first that fits
 _CHUNKS = (8192, 4096, 2048, 1024)  # likewise. Experts are streamed once for each chunk, so larger is faster.
 _RAM_SHARE = 0.9  # of the free RAM. If the weights would take more, whole layers leave it first.
 _LOGIT_BYTES = 8  # in bf16 before and after a soft cap, and in fp32
+_MOST_SCORE_BYTES = 1 << 26  # of an indexer, which takes a chunk's tokens in groups
 
 
 @dataclass(frozen=True)
@@ -104,19 +108,28 @@ class VramPlanner:
         limit = context_limit(model.config)
         self._contexts = [options.max_context] if options.max_context else [int(min(c, limit)) for c in _CONTEXTS]
         config = model.config.get_text_config()
+        family = family_of(model.base_model) or Family
         self._hidden_size = getattr(config, "hidden_size", 0)
+        self._streams_width = self._hidden_size * family.stream_count(config)
+        self._embeds_in_chunks = is_chunked and family.has_sparse_attention
 
         self.layer_bytes: Counter[int | None] = Counter()  # of weights; under None, of those outside the layers
         for placement in self._placements:
             self.layer_bytes[layer_index(placement.key)] += placement.bytes
-        widths = {("hidden", 0): 8 * self._hidden_size}  # a token's activations, which the layers share
+        widths = {
+            ("hidden", 0): 8 * (self._hidden_size if is_chunked else self._streams_width)
+        }  # a token's activations, which the layers share
         for key, module in model.named_modules():
             if layer_index(key) is not None and device in (placements[key].device, placements[key].gpu):
                 name = key.rpartition(".")[2]
                 width = _working_width(name, module, placements[key], config)
                 kind = name, width if ".self_attn." in key else 0  # heads that differ by layer have their own registers
                 widths[kind] = max(widths.get(kind, 0), width)
-        self._token_working_bytes = 2 * sum(widths.values())
+        # Residual streams and selections have registers that no module's width shows.
+        programs = needs_of(model, [layer for layer, spec in specs.items() if is_chunked and spec.device == device])
+        registers = max((each.token_bytes(torch.bfloat16) for each in programs), default=0)
+        self._token_working_bytes = max(2 * sum(widths.values()), registers + 2 * widths.get(("experts", 0), 0))
+        self._has_indexers = any(each.selections for each in programs)
         # Drafts make decode steps of every size, whose graphs keep their activations, and each draft needs logits.
         speculates = is_chunked and options.speculation != "off"
         self._graph_bytes = speculates * sum(GRAPH_SIZES) * self._token_working_bytes
@@ -147,8 +160,10 @@ class VramPlanner:
         buffer = max((layer.stream_buffer_bytes() for layer in streamed), default=0)
         least = (options.gpu_prefill_threshold or 2 * _CHUNKS[-1]) if streamed else 0  # for streaming to be worth it
         chunk = max(min(chunk, max(context, _CHUNKS[-1])), least)
-        whole_prompt = 3 * 2 * self._hidden_size * context  # its embeddings, and the results before and after the norm
         in_flight = min(chunk, context) if self._is_chunked else context * 3 // 2
+        # The embeddings, and the results before and after the norm.
+        hidden_states = 3 * 2 * self._streams_width * (in_flight if self._embeds_in_chunks else context)
+        scores = sum(min(_MOST_SCORE_BYTES, 4 * tokens * context) for tokens in (in_flight, MAX_DECODE_TOKENS))
         passing = max(in_flight * self._token_working_bytes, self._logit_bytes)  # the first is freed before the second
         setup = GpuSetup(
             chunk_tokens=chunk,
@@ -165,7 +180,7 @@ class VramPlanner:
             weights=self.layer_bytes.total() + sum(layer.bias_bytes for layer in self._hybrids),
             experts=sum(count * layer.reads.gpu_expert_bytes for layer, count in gpu_experts.items()),
             cache=sum(self.cache_bytes(layer, context) for layer in self._specs),
-            working=RESERVE + 2 * buffer + self._graph_bytes + passing + whole_prompt,
+            working=RESERVE + 2 * buffer + self._graph_bytes + passing + hidden_states + self._has_indexers * scores,
             available=self._available,
             gpu_experts=gpu_experts,
             setup=setup,
@@ -174,6 +189,12 @@ class VramPlanner:
     def budgets_without_experts(self) -> Iterator[VramBudget]:
         """The most wanted first, and the smallest last."""
         return (self.budget(context, chunk, 0) for context in self._contexts for chunk in _CHUNKS)
+
+    def shorter_budgets(self, budget: VramBudget) -> Iterator[VramBudget]:
+        """The least for each shorter context in steps of 4,096 tokens, the longest first."""
+        step = _CONTEXTS[-1]
+        contexts = range((budget.setup.cache_tokens - 1) // step * step, 0, -step)
+        return (self.budget(context, _CHUNKS[-1], 0) for context in contexts)
 
     def cache_bytes(self, layer: int, context: int) -> int:
         """With the states of as many sequences as the engine runs by default."""
