@@ -16,6 +16,8 @@ _VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 CACHE_KEYWORD = "cache" if _VERSION >= (5, 24) else "past_key_values"
 # Whether Mamba-2's scan is known to contract with `einsum`. Older ones form each product in full, and then sum it.
 CONTRACTS_MAMBA_SCANS = _VERSION >= (5, 27)
+# Whether the cache's layers for sparse attention are known to keep finished entries and tails, as native layers do.
+HAS_COMPRESSED_CACHE = _VERSION >= (5, 27)
 # The name of the module that makes LFM2-MoE's RoPE tables.
 LFM2_MOE_ROTARY = "rotary_emb" if _VERSION >= (5, 26) else "pos_emb"
 

@@ -111,7 +111,7 @@ class ModelRunner:
                 and all(is_stock(each, decoder) for each in (layer, *layer.children()))
             ):
                 with suppress(AttributeError, Unsupported):  # a user's module deeper down
-                    specs |= {index: spec} if (spec := self._family.cache_spec(layer)).states else {}
+                    specs |= {index: spec} if states.can_bind(spec := self._family.cache_spec(layer)) else {}
         return specs
 
     def gpu_pools(self) -> dict[Group, BlockPool]:

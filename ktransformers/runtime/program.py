@@ -347,7 +347,7 @@ class Program(Protocol):
 class Executor(Protocol):
     """Runs the program of a span of layers."""
 
-    specs_by_group: Mapping[Group, Mapping[int, PagedSpec]]  # of each layer's keys and values
+    specs_by_group: Mapping[Group, Mapping[CacheId, PagedSpec]]
     gpu_pools: Mapping[Group, BlockPool]
     chunk_tokens: int  # that pass through all the layers at a time
 
@@ -403,10 +403,11 @@ class LayerComposer(Protocol):
     def can_batch(self, config: Any) -> bool: ...
 
 
-def specs_by_group(specs: Mapping[int, CacheSpec]) -> dict[Group, dict[int, PagedSpec]]:
-    first = {index: spec.paged[0] for index, spec in specs.items() if spec.paged}
-    groups = dict.fromkeys(spec.group for spec in first.values())
-    return {group: {index: spec for index, spec in first.items() if spec.group == group} for group in groups}
+def specs_by_group(specs: Mapping[int, CacheSpec]) -> dict[Group, dict[CacheId, PagedSpec]]:
+    """Sliding groups come first. Only keys and values slide, so a layer's always come before its other caches."""
+    paged = {(index, number): each for index, spec in specs.items() for number, each in enumerate(spec.paged)}
+    groups = sorted(dict.fromkeys(spec.group for spec in paged.values()), key=lambda group: not group[1])
+    return {group: {key: spec for key, spec in paged.items() if spec.group == group} for group in groups}
 
 
 def rope_columns(columns: dict[str | None, range], layer_type: str | None, values: Slice) -> range:

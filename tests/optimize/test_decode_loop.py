@@ -480,7 +480,7 @@ def test_ctrl_c_while_the_layers_learn_of_a_token_leaves_the_cache_restored(load
     def interrupt_once(cache, specs, stop):
         if stop == 15:
             monkeypatch.undo()
-            adapter.extend(cache, [0], stop)
+            adapter.extend(cache, [(0, 0)], stop)
             caches.append(cache)
             raise KeyboardInterrupt
         extend(cache, specs, stop)

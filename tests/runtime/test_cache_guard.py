@@ -25,7 +25,7 @@ MODELS = {
     "no family": (lambda: tiny.config("phimoe"), {}, True),
     "full window": (lambda: families.config("mixtral", sliding_window=7), {}, False),
     "recurrent": (lambda: families.config("qwen3_next"), {}, False),
-    "indexer": (lambda: tiny.config("deepseek_v32"), {}, False),
+    "indexer": (lambda: tiny.config("deepseek_v32"), {}, True),
 }
 
 

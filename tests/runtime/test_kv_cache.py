@@ -11,8 +11,8 @@ from transformers import DynamicCache
 from ktransformers import optimize_and_load_gguf
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.families import family_of
-from ktransformers.runtime.kv_cache import adapter
 from ktransformers.runtime.kv_cache.blocks import NO_BLOCK
+from ktransformers.runtime.kv_cache.leases import ContiguousLease
 from ktransformers.runtime.kv_cache.manager import KVCacheManager, StockLayers
 from ktransformers.runtime.kv_cache.spec import CacheSpec, Capacity, PagedSpec, StateSpec
 from tests.runtime.test_model_runner import CASES, assert_close, in_pieces
@@ -141,14 +141,14 @@ def test_layers_that_are_swapped_between_caches_keep_their_own_tokens(moe):
 @torch.no_grad()
 def test_threads_copy_one_prompts_cache_at_once(moe, monkeypatch):
     ours, stock = (each(tiny.ids(), use_cache=True) for each in (optimize_and_load_gguf(moe.empty()), moe.stock))
-    reads, read = [], adapter._ContiguousLease.read
+    reads, read = [], ContiguousLease.read
 
     def slow_read(*args):  # so that all threads meet in each layer
-        reads.append(args[1])
+        reads.append(args[1][0])
         time.sleep(0.02)
         return read(*args)
 
-    monkeypatch.setattr(adapter._ContiguousLease, "read", slow_read)
+    monkeypatch.setattr(ContiguousLease, "read", slow_read)
     with ThreadPoolExecutor(4) as pool:
         for twin in pool.map(copy.deepcopy, [ours[CACHE_KEYWORD]] * 4):
             assert_close(twin.layers[-1].keys, stock[CACHE_KEYWORD].layers[-1].keys)

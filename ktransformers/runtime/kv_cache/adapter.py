@@ -1,187 +1,68 @@
 """Our KV cache inside a stock `DynamicCache`, on any device.
 
-A layer whose tokens are in our blocks becomes a `PagedLayer`, which has no `keys` and `values`. Any use of those turns
-it back into the stock layer, with the stock contents. So beam search, copies and users' own code need no support here:
-the next call takes in whatever the layer holds by then.
+A layer whose tokens are in our blocks becomes a `PagedLayer`, which has no `keys` and `values`, nor an indexer's or a
+compressor's rows. Any use of those turns it back into the stock layer, with the stock contents. So beam search, copies
+and users' own code need no support here: the next call takes in whatever the layer holds by then.
 """
 
+import functools
 import threading
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ktransformers.compat import storage_users
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
-from ktransformers.kernels.devices import CPU
-from ktransformers.runtime.kv_cache import states
-from ktransformers.runtime.kv_cache.blocks import NO_BLOCK, BlockPool, BlockTable
-from ktransformers.runtime.kv_cache.spec import CacheSpec, Group, PagedSpec, blocks_for
+from ktransformers.kernels.devices import compute_dtype
+from ktransformers.runtime.kv_cache import indexed, states
+from ktransformers.runtime.kv_cache.blocks import BlockPool, BlockTable
+from ktransformers.runtime.kv_cache.leases import ContiguousLease, Lease, Loan, Need, PagedLease, ring_pool
+from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, Group, PagedSpec
 
-_SPARE_TOKENS = 256  # at least so many, in a contiguous lease
+GroupSpecs = Mapping[CacheId, PagedSpec]  # of one group's caches, in order
 _TURNING_BACK = threading.RLock()  # several threads may copy one prompt's cache
 
 
-@dataclass(slots=True)
-class _Need:
-    """What a call needs of one group: room for each sequence's tokens from `start` to `stop`."""
-
-    group: Group
-    padding: Sequence[int]  # of each sequence
-    start: int
-    stop: int
-    pool: BlockPool | None  # a GPU's
-
-
-class _ContiguousLease:
-    """A pool of a cache's own, with one large block for each sequence, so that `keys` and `values` can be views."""
-
-    def __init__(self, need: _Need) -> None:
-        tokens, self._origin = need.stop - need.start, need.start
-        spare = tokens if need.group[0] == CPU else tokens // 8  # RAM that is never written costs nothing
-        self.pool = BlockPool(need.group, len(need.padding), block_size=tokens + max(spare, _SPARE_TOKENS))
-        self.tables = [BlockTable(self.pool, [block], need.start) for block in range(len(need.padding))]
-        self.loans: WeakValueDictionary[int, _Loan] = WeakValueDictionary()  # by layer
-
-    def fits(self, need: _Need) -> bool:
-        return (
-            (None, self.pool.group, len(self.tables)) == (need.pool, need.group, len(need.padding))
-            and self._origin <= need.start
-            and need.stop - self._origin <= self.pool.block_size
-        )
-
-    def is_mostly_past(self, start: int, stop: int) -> bool:
-        """Whether a sliding window, which holds those tokens, has left most of the written memory behind."""
-        return start - self._origin > 2 * (stop - start + _SPARE_TOKENS)
-
-    def read(self, index: int, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = self.pool.by_head((index, 0)).narrow(2, start - self._origin, stop - start)
-        return self.pool.specs[index, 0].split(rows)
-
-    def write(self, index: int, start: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        for view, tensor in zip(self.read(index, start, start + keys.shape[2]), (keys, values), strict=True):
-            view.copy_(tensor.detach())
-
-
-class _PagedLease:
-    """Blocks of the model's pool on a GPU, whose graphs need fixed addresses. They leave out a sequence's padding."""
-
-    def __init__(self, pool: BlockPool, padding: Sequence[int]) -> None:
-        self.pool, self._padding = pool, padding
-        self.tables = [BlockTable(pool, origin=origin) for origin in padding]
-        self.loans: WeakValueDictionary[int, _Loan] = WeakValueDictionary()
-        for table in self.tables:
-            weakref.finalize(self, table.truncate, 0)
-
-    def fits(self, need: _Need) -> bool:
-        return self.pool is need.pool and self._padding == need.padding
-
-    def allocate(self, start: int, stop: int, chunk_tokens: int | None = None) -> None:
-        """If the tokens come a chunk at a time, those that will leave a sliding window take turns in a ring."""
-        pool, passing = self.pool, []
-        if chunk_tokens and pool.window and all(_forgets(loan.owner()) for loan in self.loans.values()):
-            for table in self.tables:
-                kept = table.span(table.window_start(stop), stop).start
-                passing += [(table.blocks, index) for index in table.holes(start, stop) if index < kept]
-        # Those blocks are full and are written in order, so the ring needs no more than a chunk and its window.
-        ring = min(len(passing), blocks_for(pool.window + (chunk_tokens or 0)))
-        pool.make_free(sum(len(table.holes(start, stop)) for table in self.tables) - len(passing) + ring)
-        for number, (blocks, index) in enumerate(passing):
-            earlier, place = passing[number - ring]
-            blocks[index] = pool.take() if number < ring else pool.share(earlier[place])
-        for table in self.tables:
-            table.allocate(start, stop)
-
-    def trim(self) -> None:
-        """Frees the blocks that hold no layer's tokens."""
-        loans = list(self.loans.values())
-        start, stop = min((loan.start for loan in loans), default=0), max((loan.stop for loan in loans), default=0)
-        for table in self.tables:
-            table.truncate(stop)
-            first = last = min(table.span(start, stop).start, len(table.blocks))
-            while first and table.blocks[first - 1] != NO_BLOCK:
-                first -= 1
-            table.release(range(first, last))
-
-    def read(self, index: int, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """A copy, in which padding is zero."""
-        rows = self.pool.caches[index, 0].flatten(0, 1)
-        found = rows.new_zeros((len(self.tables), stop - start, *rows.shape[1:]))
-        for sequence, first, slots in self._real_tokens(start, stop):
-            found[sequence, first:] = rows[slots]
-        return self.pool.specs[index, 0].split(found.transpose(1, 2))
-
-    def write(self, index: int, start: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        self.allocate(start, start + keys.shape[2])
-        rows = self.pool.caches[index, 0].flatten(0, 1)
-        joined = torch.cat([keys.detach(), values.detach()], dim=-1).transpose(1, 2).to(rows.device, rows.dtype)
-        for sequence, first, slots in self._real_tokens(start, start + keys.shape[2]):
-            rows.index_copy_(0, slots, joined[sequence, first:])
-
-    def _real_tokens(self, start: int, stop: int) -> Iterator[tuple[int, int, torch.Tensor]]:
-        for sequence, table in enumerate(self.tables):
-            if (first := max(start, table.origin)) < stop:
-                yield sequence, first - start, torch.from_numpy(table.slots(first, stop)).to(self.pool.device)
-
-
-_Lease = _ContiguousLease | _PagedLease  # the blocks that one stock cache has in one group
-
-
-class _Loan:
-    """One layer's part of a lease. The layer holds the tokens from `start` to `stop`."""
-
-    def __init__(self, lease: _Lease, layer: Any, index: int, spec: PagedSpec, start: int, stop: int) -> None:
-        self.lease, self.index, self.spec, self.owner = lease, index, spec, weakref.ref(layer)
-        self.start, self.stop = start, stop
-        self.written = stop  # after a crop, somebody may still have a view of the tokens up to here
-        self._users = storage_users(lease.pool.caches[index, 0])
-        lease.loans[index] = self
-
-    def is_of(self, layer: object) -> bool:
-        """A shallow copy of the layer refers to this too."""
-        return self.owner() is layer
-
-    def can_grow(self, spec: PagedSpec) -> bool:
-        """Whether new tokens can go behind those that it holds."""
-        is_cropped = self.stop < self.written and isinstance(self.lease, _ContiguousLease)
-        is_viewed = is_cropped and storage_users(self.lease.pool.caches[self.index, 0]) > self._users
-        return self.spec == spec and not is_viewed
-
-    def __reduce__(self) -> Any:
-        return type(None), ()  # a copy of the layer gets its own
-
-
 class PagedLayer(DynamicLayer):  # type: ignore[misc]
-    _loan: _Loan
+    """Mixed into the layer's stock class."""
+
+    _stock_class: type
+    _loans: dict[int, Loan]  # by the cache's number, the keys' first. Shallow copies share it, so it is never changed.
 
     def get_seq_length(self) -> int:
-        return self._loan.stop
+        return self._loans[0].stop
 
     @property
     def paged_bytes(self) -> int:
-        loan = self._loan
-        return len(loan.lease.tables) * (loan.stop - loan.start) * loan.spec.token_bytes
+        loans = self._loans.values()
+        return sum(len(loan.lease.tables) * (loan.stop - loan.start) * loan.spec.token_bytes for loan in loans)
 
     def crop(self, tokens_to_remove: int) -> None:
-        loan = self._loan
+        loan = self._loans[0]
         has_slid = self.is_sliding and loan.stop >= self.sliding_window and not self.record_past
-        if has_slid or not loan.start - loan.stop < tokens_to_remove <= 0:
+        if (
+            has_slid
+            or not loan.start - loan.stop < tokens_to_remove <= 0
+            or indexed.all_rows(self, self._stock_class)
+            or not states.roll_back_tails(self, -int(tokens_to_remove))
+        ):
             return _turn_back(self).crop(tokens_to_remove)
-        loan.stop += int(tokens_to_remove)
+        stop = loan.stop + int(tokens_to_remove)
+        for each in self._loans.values():
+            each.stop = stop
         if self.is_sliding:
             self._slide(keeps_past=False)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("keys", "values"):
-            raise AttributeError(name)
-        return getattr(_turn_back(self), name)
+    def _slide(self, keeps_past: bool) -> None:
+        loan = self._loans[0]
+        object.__setattr__(self, "cumulative_length", loan.stop)
+        if not keeps_past:
+            loan.start = max(loan.start, loan.stop - self.sliding_window + 1)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(_turn_back(self), name, value)
@@ -193,64 +74,60 @@ class PagedLayer(DynamicLayer):  # type: ignore[misc]
         return _turn_back(self).__reduce_ex__(protocol)
 
 
-class _PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):  # type: ignore[misc]
-    def _slide(self, keeps_past: bool) -> None:
-        loan = self._loan
-        object.__setattr__(self, "cumulative_length", loan.stop)
-        if not keeps_past:
-            loan.start = max(loan.start, loan.stop - self.sliding_window + 1)
-
-
-_PLAIN = (PagedLayer, DynamicLayer)
-
-
 def reserve(
     cache: Cache,
-    specs: Mapping[int, PagedSpec],
+    specs: GroupSpecs,
     padding: Sequence[int],
     cached: int,
     new: int,
     pool: BlockPool | None = None,
     chunk_tokens: int | None = None,
 ) -> list[BlockTable]:
-    """Each sequence's table for some layers of one group, with their cached tokens and with room for the new ones.
+    """Each sequence's table for some caches of one group, with their cached tokens and with room for the new ones.
 
-    The layers count the new tokens only after `commit`. `pool` is a GPU's, which takes `chunk_tokens` at a time.
+    The layers count the new tokens only after `commit`. `pool` is a GPU's. Given `chunk_tokens`, the tokens must go
+    through the layers so many at a time.
     """
-    need = _Need(next(iter(specs.values())).group, padding, cached, cached + new, pool)
+    group = next(iter(specs.values())).group
+    is_long = pool is None and group[1] and chunk_tokens and new > chunk_tokens + group[1]
+    if is_long and all(index < len(cache.layers) and _forgets(cache.layers[index]) for index, _ in specs):
+        pool = ring_pool(group, len(padding), chunk_tokens or 0)
+    need = Need(group, padding, cached, cached + new, pool)
     lease = _untouched_lease(cache.layers, specs, cached)
     if lease is None or not lease.fits(need):
         lease = _gather(cache, specs, need)
-    if isinstance(lease, _PagedLease):
+    if isinstance(lease, PagedLease):
         lease.trim()
-        lease.allocate(cached, cached + new, chunk_tokens)
+        all_forget = all(_forgets(loan.owner()) for loan in lease.loans.values()) if group[1] else False
+        lease.allocate(cached, cached + new, chunk_tokens if all_forget else None)
     return lease.tables
 
 
-def extend(cache: Cache, specs: Mapping[int, PagedSpec], stop: int) -> None:
-    """Makes the layers of a `reserve` hold the tokens up to `stop`, as their own `update` would have."""
-    for index in specs:
+def extend(cache: Cache, specs: Iterable[CacheId], stop: int) -> None:
+    """Makes the caches of a `reserve` hold the tokens up to `stop`, as their layers' own `update` would have."""
+    for index, number in specs:
         layer = cache.layers[index]
-        layer._loan.stop = layer._loan.written = stop
+        loan = layer._loans[number]
+        loan.stop = loan.written = stop
         if layer.is_sliding:
             layer._slide(keeps_past=layer.record_past)
 
 
-def commit(cache: Cache, specs: Mapping[int, PagedSpec], stop: int) -> None:
+def commit(cache: Cache, specs: GroupSpecs, stop: int) -> None:
     """That, and frees the memory that they need no more. The tokens may move, so the tables are void."""
     extend(cache, specs, stop)
-    layer = cache.layers[max(specs)]
-    lease = layer._loan.lease
-    if isinstance(lease, _PagedLease):
+    index, number = next(iter(specs))
+    loan = cache.layers[index]._loans[number]
+    if isinstance(lease := loan.lease, PagedLease):
         lease.trim()
-    elif lease.is_mostly_past(start := layer._loan.start, stop):
-        start = min(cache.layers[index]._loan.start for index in specs)
-        smaller = _ContiguousLease(_Need(lease.pool.group, [0] * len(lease.tables), start, stop, None))
-        for index, spec in specs.items():
-            _take_in(smaller, cache.layers[index], index, spec, stop)
+    if lease.is_mostly_past(loan.start, stop):
+        start = min(cache.layers[index]._loans[number].start for index, number in specs)
+        smaller = ContiguousLease(Need(lease.pool.group, lease.padding, start, stop, None))
+        for key, spec in specs.items():
+            _take_in(smaller, cache.layers[key[0]], key, spec, stop)
 
 
-def is_untouched(cache: Cache, specs: Mapping[int, PagedSpec], pool: BlockPool, stop: int) -> bool:
+def is_untouched(cache: Cache, specs: GroupSpecs, pool: BlockPool, stop: int) -> bool:
     """Whether the layers are as `extend` left them, in that pool."""
     lease = _untouched_lease(cache.layers, specs, stop)
     return lease is not None and lease.pool is pool
@@ -261,11 +138,14 @@ def length_of(cache: Cache, specs: Mapping[int, CacheSpec]) -> int:
     return int(cache.get_seq_length(next((index for index, spec in specs.items() if spec.paged), 0)))
 
 
-def scratch_cache(specs_by_group: Mapping[Group, Mapping[int, PagedSpec]]) -> Cache:
+def scratch_cache(specs_by_group: Mapping[Group, GroupSpecs]) -> Cache:
     """For a call that keeps no cache. Its sliding layers need no more room than they do in any other."""
-    cache, windows = DynamicCache(), {i: window for (_, window), specs in specs_by_group.items() for i in specs}
+    windows = {i: window for (_, window), specs in specs_by_group.items() for i, number in specs if not number}
+    cache = DynamicCache()
     for index in range(max(windows, default=-1) + 1):
-        cache.layers.append(DynamicSlidingWindowLayer(windows[index]) if windows.get(index) else DynamicLayer())
+        window = windows.get(index)
+        layer = indexed.NativeSlidingIndexedLayer(sliding_window=window) if window else indexed.NativeIndexedLayer()
+        cache.layers.append(layer)
     return cache
 
 
@@ -274,15 +154,17 @@ def append_latents(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`cache.update` for MLA that runs as a module, without a copy of what is cached. All are [batch, 1, tokens, _]."""
     layer: Any = cache.layers[index] if _only_appends(cache) and index < len(cache.layers) else None
-    cached = layer.get_seq_length() if is_plain(layer) else 0
-    if not cached or (type(layer) is DynamicLayer and needs_gradient(layer.keys, layer.values)):
+    cached = layer.get_seq_length() if is_plain(layer) or is_indexed(layer) else 0
+    if not cached or (not isinstance(layer, PagedLayer) and needs_gradient(layer.keys, layer.values)):
         return cache.update(latent, rope_key, index)
+    if isinstance(layer, PagedLayer) and len(layer._loans) > 1:
+        _turn_back(layer)  # the indexer's module adds to the other cache
     widths, stop = (latent.shape[-1], rope_key.shape[-1]), cached + latent.shape[2]
-    specs = {index: PagedSpec(1, *widths, is_latent=True, dtype=latent.dtype, device=latent.device)}
+    specs = {(index, 0): PagedSpec(1, *widths, is_latent=True, dtype=latent.dtype, device=latent.device)}
     reserve(cache, specs, [0] * len(latent), cached, latent.shape[2])
-    layer._loan.lease.write(index, cached, latent, rope_key)
+    layer._loans[0].lease.write((index, 0), cached, latent, rope_key)
     commit(cache, specs, stop)
-    return layer._loan.lease.read(index, 0, stop)
+    return layer._loans[0].lease.read((index, 0), 0, stop)
 
 
 def can_adapt(cache: Any, specs: Mapping[int, CacheSpec]) -> bool:
@@ -292,24 +174,35 @@ def can_adapt(cache: Any, specs: Mapping[int, CacheSpec]) -> bool:
     layers = cache.layers
     for index, spec in specs.items():
         if index >= len(layers):
-            fits = not spec.states and cache.layer_class_to_replicate is DynamicLayer
-        elif spec.states:
-            fits = states.can_adapt(layers[index])
+            fits = not spec.states and len(spec.paged) < 2 and cache.layer_class_to_replicate is DynamicLayer
+        elif spec.paged:
+            fits = _can_hold(layers[index], spec)
         else:
-            fits = all(_holds_window(layers[index], each.window) for each in spec.paged)
+            fits = not spec.states or states.can_adapt(layers[index], spec.states)
         if not fits:
             return False
     return True
 
 
+def stock_class(layer: Any) -> type:
+    """Of a cache's layer, paged or not."""
+    return layer._stock_class if isinstance(layer, PagedLayer) else type(layer)
+
+
 def is_plain(layer: Any) -> bool:
     """Whether a cache's layer just grows, and so can be cropped."""
-    return type(layer) in _PLAIN
+    return stock_class(layer) is DynamicLayer
 
 
 def is_sliding(layer: Any) -> bool:
     """Whether a cache's layer keeps a window of the last tokens, and nothing else."""
-    return type(layer) in (_PagedSlidingLayer, DynamicSlidingWindowLayer)
+    return stock_class(layer) is DynamicSlidingWindowLayer
+
+
+def is_indexed(layer: Any) -> bool:
+    """Whether a stock layer keeps the keys and values of all tokens, and beside them an indexer's rows."""
+    kind = stock_class(layer)
+    return bool(indexed.attribute_of(kind)) and not (layer.is_sliding or issubclass(kind, indexed.NativeIndexedLayer))
 
 
 def held_tensors(holder: Any) -> Iterator[torch.Tensor]:
@@ -317,7 +210,7 @@ def held_tensors(holder: Any) -> Iterator[torch.Tensor]:
     if isinstance(holder, torch.Tensor):
         yield holder
     elif isinstance(holder, PagedLayer):
-        yield from (holder.keys, holder.values)
+        yield from held_tensors(_turn_back(holder))
     elif isinstance(holder, dict | list | tuple):
         for item in holder.values() if isinstance(holder, dict) else holder:
             yield from held_tensors(item)
@@ -333,8 +226,13 @@ def _only_appends(cache: Any) -> bool:
     return isinstance(cache, Cache) and type(cache).update is Cache.update and not cache.offloading
 
 
-def _holds_window(layer: Any, window: int) -> bool:
-    return type(layer) in _PLAIN or (is_sliding(layer) and layer.sliding_window == window)
+def _can_hold(layer: Any, spec: CacheSpec) -> bool:
+    kind, window = stock_class(layer), spec.paged[0].window
+    if len(spec.paged) == 1 and not spec.states:
+        is_known = kind is DynamicLayer or kind is DynamicSlidingWindowLayer or bool(indexed.attribute_of(kind))
+    else:
+        is_known = indexed.can_adapt(layer, kind, spec)
+    return is_known and (not layer.is_sliding or layer.sliding_window == window)
 
 
 def _forgets(layer: Any) -> bool:
@@ -342,21 +240,25 @@ def _forgets(layer: Any) -> bool:
     return layer.is_sliding and not layer.record_past
 
 
-def _renew_loan(layer: Any, index: int, cached: int) -> _Loan | None:
-    """The layer's loan, if that still has all its tokens. A layer that was only looked at becomes paged again."""
+def _loan_of(layer: Any, key: CacheId) -> Loan | None:
+    """The layer's own. If the layer has been turned back, its tensors may have been replaced since."""
+    loan: Loan | None = vars(layer).get("_loans", {}).get(key[1])
+    return loan if loan and loan.key == key and loan.is_of(layer) else None
+
+
+def _renew_loan(layer: Any, key: CacheId, cached: int) -> Loan | None:
+    """The cache's loan, if that still has all its tokens. Keys and values that were only looked at are paged again."""
     if (length := layer.get_seq_length()) != cached:
         raise KTransformersError(
             f"the cache's layers hold {cached} and {length} tokens. It is another model's, or a call with it failed."
         )
-    loan: _Loan | None = vars(layer).get("_loan")
-    if loan is None or loan.index != index or not loan.is_of(layer):
-        return None
-    if isinstance(layer, PagedLayer):
+    loan = _loan_of(layer, key)
+    if loan is None or isinstance(layer, PagedLayer):
         return loan
     start = cached - layer.keys.shape[2] if cached else 0
-    if isinstance(loan.lease, _PagedLease) or not loan.lease.tables[0].origin <= start < cached <= loan.written:
+    if not loan.lease.tables[0].origin <= start < cached <= loan.written:
         return None
-    keys, values = loan.lease.read(index, start, cached)
+    keys, values = loan.lease.read(key, start, cached)
     if not (layer.keys.is_set_to(keys) and layer.values.is_set_to(values)):
         return None
     loan.start, loan.stop = start, cached
@@ -365,75 +267,125 @@ def _renew_loan(layer: Any, index: int, cached: int) -> _Loan | None:
 
 
 def _first_token(layer: Any, spec: PagedSpec, sequences: int, cached: int) -> int:
-    """Of those that a stock layer holds. Raises if they do not have the spec's shape."""
+    """Of those whose keys and values a stock layer holds. Raises if they do not have the spec's shape."""
     if not cached:
         return 0
-    for stored, width in ((layer.keys, spec.key_width), (layer.values, spec.value_width)):
-        if stored.shape != (expected := (sequences, spec.kv_heads, layer.keys.shape[2], width)):
-            raise KTransformersError(
-                f"the cache is from another model or batch: it holds {list(stored.shape)}, "
-                f"where {list(expected)} would fit."
-            )
+    value_width = spec.key_width if spec.values_are_keys else spec.value_width
+    for stored, width in ((layer.keys, spec.key_width), (layer.values, value_width)):
+        _check_shape(stored.shape, (sequences, spec.kv_heads, layer.keys.shape[2], width))
     return cached - layer.keys.shape[2]
 
 
-def _untouched_lease(layers: Sequence[Any], specs: Mapping[int, PagedSpec], cached: int) -> _Lease | None:
-    """The layers' lease if they are as the last `commit` left them. This runs for each token, so it is kept lean."""
+def _check_shape(found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if found != expected:
+        raise KTransformersError(
+            f"the cache is from another model or batch: it holds {list(found)}, where {list(expected)} would fit."
+        )
+
+
+def _untouched_lease(layers: Sequence[Any], specs: GroupSpecs, cached: int) -> Lease | None:
+    """The caches' lease if they are as the last `commit` left them. This runs for each token, so it is kept lean."""
     lease = None
-    for index, spec in specs.items():
+    for key, spec in specs.items():
+        index, number = key
         if index >= len(layers) or not isinstance(layer := layers[index], PagedLayer):
             return None
-        loan = layer._loan
+        if (loan := layer._loans.get(number)) is None:
+            return None
         lease = lease or loan.lease
-        if not (
-            loan.lease is lease and loan.spec is spec and loan.index == index and loan.stop == loan.written == cached
-        ):
+        if not (loan.lease is lease and loan.spec is spec and loan.key == key and loan.stop == loan.written == cached):
             return None
     return lease
 
 
-def _gather(cache: Cache, specs: Mapping[int, PagedSpec], need: _Need) -> _Lease:
-    """Brings the layers' tokens into one lease that has room, whatever has been done to them since the last call."""
-    cache.layers.extend(DynamicLayer() for _ in range(max(specs) + 1 - len(cache.layers)))
+def _gather(cache: Cache, specs: GroupSpecs, need: Need) -> Lease:
+    """Brings the caches' tokens into one lease that has room, whatever has been done to them since the last call."""
+    cache.layers.extend(DynamicLayer() for _ in range(max(specs)[0] + 1 - len(cache.layers)))
     layers, cached = cache.layers, need.start
-    loans = {index: _renew_loan(layers[index], index, cached) for index in specs}
+    loans = {key: _renew_loan(layers[key[0]], key, cached) for key in specs}
     start = min(
-        loan.start if loan else _first_token(layers[index], specs[index], len(need.padding), cached)
-        for index, loan in loans.items()
+        loan.start if loan else 0 if number else _first_token(layers[index], spec, len(need.padding), cached)
+        for ((index, number), spec), loan in zip(specs.items(), loans.values(), strict=True)
     )
     lease = _lease_for(replace(need, start=start), cache, loans)
-    for index, loan in loans.items():
-        if loan and loan.lease is lease and loan.can_grow(specs[index]):
-            loan.spec, loan.written = specs[index], cached
+    for key, spec in specs.items():
+        layer = layers[key[0]]
+        loan = _loan_of(layer, key) if loans[key] else None  # taking in its keys may have turned the layer back
+        if loan and loan.lease is lease and loan.can_grow(spec):
+            loan.spec, loan.written = spec, cached
         else:
-            _take_in(lease, layers[index], index, specs[index], cached)
+            _take_in(lease, layer, key, spec, cached)
     return lease
 
 
-def _lease_for(need: _Need, cache: Cache, loans: Mapping[int, _Loan | None]) -> _Lease:
-    """One that these layers or others of the cache have, or else a new one."""
-    others = (layer._loan for layer in cache.layers if isinstance(layer, PagedLayer))
+def _lease_for(need: Need, cache: Cache, loans: Mapping[CacheId, Loan | None]) -> Lease:
+    """One that these caches or others of the cache have, or else a new one."""
+    others = (loan for layer in cache.layers if isinstance(layer, PagedLayer) for loan in layer._loans.values())
     for lease in (loan.lease for loan in chain(loans.values(), others) if loan):
         # A layer that was taken out of the cache may still hold its place in the lease.
-        joining = (index for index, loan in loans.items() if not loan or loan.lease is not lease)
-        if lease.fits(need) and all(i not in lease.loans or lease.loans[i].is_of(cache.layers[i]) for i in joining):
+        joining = (key for key, loan in loans.items() if not loan or loan.lease is not lease)
+        if lease.fits(need) and all(
+            key not in lease.loans or lease.loans[key].is_of(cache.layers[key[0]]) for key in joining
+        ):
             return lease
-    return _PagedLease(need.pool, need.padding) if need.pool else _ContiguousLease(need)
+    return PagedLease(need.pool, need.padding) if need.pool else ContiguousLease(need)
 
 
-def _take_in(lease: _Lease, layer: Any, index: int, spec: PagedSpec, cached: int) -> None:
-    """Copies the layer's tokens into the lease. Their old memory is freed before the next layer's are copied."""
-    start, stored = _first_token(layer, spec, len(lease.tables), cached), (layer.keys, layer.values)
-    if (old := vars(layer).pop("_loan", None)) and old.is_of(layer) and isinstance(old.lease, _ContiguousLease):
-        old.lease.pool.drop_cache((old.index, 0))
-        del old.lease.loans[old.index]
-    if isinstance(lease, _ContiguousLease):
-        lease.pool.add_cache((index, 0), spec)
-    if cached:
-        lease.write(index, start, *stored)
-    if not layer.is_initialized:
-        layer.lazy_initialization(*[lease.pool.caches[index, 0]] * 2)
-    _make_paged(layer, _Loan(lease, layer, index, spec, start, cached))
+def _take_in(lease: Lease, layer: Any, key: CacheId, spec: PagedSpec, cached: int) -> None:
+    """Copies a cache's tokens into the lease. Their old memory is freed before the next cache's are copied."""
+    old = _loan_of(layer, key)
+    if key[1]:
+        start, entries = 0, _entries_of(layer, old, spec, lease.padding, cached)
+        lease.take_over(key, spec, old)
+        if cached:
+            lease.write_entries(key, cached, entries)
+    else:
+        is_lent = old and isinstance(layer, PagedLayer) and old.spec == spec and old.lease.padding == lease.padding
+        start = old.start if old and is_lent else _first_token(layer, spec, len(lease.tables), cached)
+        stored = old.lease.read(key, start, cached) if old and is_lent else (layer.keys, layer.values)
+        lease.take_over(key, spec, old)
+        if cached:
+            lease.write(key, start, *stored)
+        if not layer.is_initialized:
+            layer.lazy_initialization(*[lease.pool.caches[key]] * 2)
+    _make_paged(layer, Loan(lease, layer, key, spec, start, cached))
+
+
+def _entries_of(
+    layer: Any, loan: Loan | None, spec: PagedSpec, padding: Sequence[int], cached: int
+) -> list[torch.Tensor]:
+    """Each sequence's complete entries in one of the layer's further caches: [entries, width]."""
+    if not cached:
+        return []
+    kind = stock_class(layer)
+    rows = _as_stock(loan, kind) if loan else indexed.get_rows(layer, kind, spec.name)
+    if rows is None:
+        raise KTransformersError(
+            f"the cache holds {cached} tokens, but not their {spec.name}'s rows. It is another model's, or was built "
+            "from keys and values alone. Use a new one."
+        )
+    spans = _entry_rows(kind, spec, padding, cached)
+    _check_shape(rows.shape, (len(padding), max(rows.shape[1], *(span.stop for span in spans)), spec.key_width))
+    return [own[span] for own, span in zip(rows, spans, strict=True)]
+
+
+def _entry_rows(kind: type, spec: PagedSpec, padding: Sequence[int], length: int) -> list[slice]:
+    """Where the stock layer has each sequence's complete entries."""
+    if indexed.keeps_padding(kind, spec):
+        return [slice(min(each, length), length) for each in padding]
+    return [slice(0, max(length - each, 0) // spec.tokens_per_row) for each in padding]
+
+
+def _as_stock(loan: Loan, kind: type) -> torch.Tensor:
+    """A copy of a further cache, since the modules write into it, in their own type."""
+    spec, lease = loan.spec, loan.lease
+    shape = len(lease.tables), -(-loan.stop // spec.tokens_per_row), spec.key_width
+    with torch.inference_mode(False):
+        rows = torch.zeros(shape, dtype=compute_dtype(spec.device), device=spec.device)
+    spans = _entry_rows(kind, spec, lease.padding, loan.stop)
+    for own, span, entries in zip(rows.unbind(), spans, lease.read_entries(loan.key, loan.stop), strict=True):
+        own[span] = entries
+    return rows
 
 
 def _turn_back(layer: Any) -> Any:
@@ -441,15 +393,38 @@ def _turn_back(layer: Any) -> Any:
     state = vars(layer)
     with _TURNING_BACK:
         if isinstance(layer, PagedLayer):
-            loan = layer._loan
-            state["keys"], state["values"] = loan.lease.read(loan.index, loan.start, loan.stop)
-            object.__setattr__(layer, "__class__", DynamicSlidingWindowLayer if layer.is_sliding else DynamicLayer)
-            if isinstance(loan.lease, _PagedLease):
-                state["_loan"] = None  # those were copies
+            (loan, *others), kind = layer._loans.values(), layer._stock_class
+            state["keys"], state["values"] = loan.lease.read(loan.key, loan.start, loan.stop)
+            for other in others:
+                indexed.set_rows(layer, kind, other.spec.name, _as_stock(other, kind))
+                other.lease.give_up(other.key)
+            tails = indexed.tails(layer)
+            tails.update({name: tail.to(compute_dtype(tail.device)) for name, tail in tails.items()})
+            object.__setattr__(layer, "__class__", kind)
+            state["_loans"] = {0: loan} if isinstance(loan.lease, ContiguousLease) else {}  # all others were copied
     return layer
 
 
-def _make_paged(layer: Any, loan: _Loan) -> None:
-    del layer.keys, layer.values
-    layer._loan = loan
-    layer.__class__ = _PagedSlidingLayer if layer.is_sliding else PagedLayer
+def _make_paged(layer: Any, loan: Loan) -> None:
+    """The loan takes the place of one of the layer's caches."""
+    state, number = vars(layer), loan.key[1]
+    if not isinstance(layer, PagedLayer):
+        state.update(_loans={0: loan}, keys=None, values=None)
+        layer.__class__ = _paged_class(type(layer))
+        return
+    state["_loans"] = layer._loans | {number: loan}
+    if number:
+        if not indexed.can_hold(layer._stock_class, loan.spec):
+            object.__setattr__(layer, "__class__", _paged_class(indexed.stand_in(layer, layer._stock_class)))
+        indexed.set_rows(layer, layer._stock_class, loan.spec.name, None)
+
+
+@functools.cache
+def _paged_class(kind: type) -> type:
+    def turning_back(name: str) -> property:
+        return property(lambda layer: getattr(_turn_back(layer), name))
+
+    hidden = {name: turning_back(name) for name in ("keys", "values", indexed.attribute_of(kind)) if name}
+    bases = (PagedLayer,) if kind is DynamicLayer else (PagedLayer, kind)
+    # With the `_layer_type` of a model's own class, transformers would register this one in its place.
+    return type(f"Paged{kind.__name__}", bases, {"_stock_class": kind, "_layer_type": None, **hidden})

@@ -42,7 +42,7 @@ class BlockPool:
         self.device, self.window = self.group = group
         self.num_blocks, self.block_size = num_blocks, block_size
         self.specs: dict[CacheId, PagedSpec] = {}
-        # [blocks, KV heads, tokens, row] on the CPU, which reads a head at a time. A GPU has tokens before heads.
+        # [blocks, KV heads, rows, row] on the CPU, which reads a head at a time. A GPU has rows before heads.
         self.caches: dict[CacheId, torch.Tensor] = {}
         self.arrays: dict[CacheId, NDArray[Any]] = {}  # the same memory, as the C++ extension takes it
         self.free = list(reversed(range(num_blocks)))
@@ -57,7 +57,7 @@ class BlockPool:
         self.arrays.pop(cache_id, None)
 
     def by_head(self, cache_id: CacheId) -> torch.Tensor:
-        """[blocks, KV heads, tokens, row], on any device."""
+        """[blocks, KV heads, rows, row], on any device."""
         return self.caches[cache_id] if self.device == CPU else self.caches[cache_id].transpose(1, 2)
 
     def take(self) -> int:
@@ -118,7 +118,8 @@ class BlockPool:
         self.num_blocks = num_blocks
 
     def _allocate(self, spec: PagedSpec, num_blocks: int) -> torch.Tensor:
-        inner = (spec.kv_heads, self.block_size) if self.device == CPU else (self.block_size, spec.kv_heads)
+        rows = spec.rows_per_block(self.block_size)
+        inner = (spec.kv_heads, rows) if self.device == CPU else (rows, spec.kv_heads)
         return allocate((num_blocks, *inner, spec.row_width), spec.dtype, self.device)
 
     def _set_cache(self, cache_id: CacheId, cache: torch.Tensor) -> None:
@@ -164,6 +165,12 @@ class BlockTable:
         span, size = self.span(start, stop), self.pool.block_size
         places = np.arange(start - self.origin, stop - self.origin)
         return np.array(self.blocks[span], np.int64)[places // size - span.start] * size + places % size
+
+    def places(self, tokens: range, tokens_per_row: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
+        """The block of each of those tokens, and the row there of the entry that it completes."""
+        indices, offsets = divmod(np.arange(tokens.start, tokens.stop, tokens.step) - self.origin, self.pool.block_size)
+        blocks, rows = np.array(self.blocks, np.int64)[indices], offsets // tokens_per_row
+        return torch.from_numpy(blocks).to(self.pool.device), torch.from_numpy(rows).to(self.pool.device)
 
     def context(self, start: int, stop: int) -> tuple[list[int], int]:
         """The blocks that those tokens attend to, and the number of tokens from the start of the first up to `stop`."""

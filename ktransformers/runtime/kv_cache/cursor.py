@@ -33,7 +33,7 @@ class CacheCursor:
         self,
         cache: Cache,
         specs: Mapping[int, CacheSpec],
-        specs_by_group: Mapping[Group, Mapping[int, PagedSpec]],
+        specs_by_group: Mapping[Group, Mapping[CacheId, PagedSpec]],
         padding: Sequence[int],
         gpu_pools: Mapping[Group, BlockPool],
         turn: Callable[[], AbstractContextManager[None]],
@@ -43,7 +43,9 @@ class CacheCursor:
         self.length = self._limit = adapter.length_of(cache, specs)  # the caller moves it, over tokens that are written
         self._cache, self._specs_by_group, self._padding = cache, specs_by_group, padding
         layer_states = {index: spec.states for index, spec in specs.items() if spec.states}
-        self._states = self._published = states.Slots(cache, layer_states, len(padding), self.length, 0).states
+        self._states = states.Slots(cache, layer_states, len(padding), self.length, 0).states
+        self._layer_states = layer_states
+        self._published = states.put(cache, layer_states, self._states, self.length)  # as the layers hold them
         self._slot_bytes = sum(each.slot_bytes for spec in specs.values() for each in spec.states)
         self._slots: dict[int, int] = {}  # by length, once a single sequence has slots to spare
         self.sequences: list[SequenceCache] = []
@@ -82,15 +84,16 @@ class CacheCursor:
         except KeyboardInterrupt:  # layers of uneven lengths could not be cut back
             self._extend()
             raise
+        current = self._states
         if self._slots:
             slot = self._slots[self.length]
-            self._published = {key: state[slot : slot + 1] for key, state in self._states.items()}
-        states.put(self._cache, self._published, self.length)
+            current = {key: state[slot : slot + 1] for key, state in current.items()}
+        self._published = states.put(self._cache, self._layer_states, current, self.length)
 
     def is_as_published(self) -> bool:
         """If not, somebody has used the cache since. Its layers then say what it holds, and the cursor is void."""
         tables = self.sequences[0].block_tables
-        return states.are_in(self._cache, self._published) and all(
+        return states.are_in(self._cache, self._layer_states, self._published) and all(
             adapter.is_untouched(self._cache, specs, tables[group].pool, self.length)
             for group, specs in self._specs_by_group.items()
         )
@@ -105,7 +108,7 @@ class CacheCursor:
     def free_slots(self) -> None:
         """A layer that holds a view of its slot would keep all of them alive. This ends a void cursor too."""
         if self._slots:
-            states.unshare(self._cache, self._published)
+            states.unshare(self._cache, self._layer_states, self._published)
 
     def _extend(self) -> None:
         for specs in self._specs_by_group.values():

@@ -14,7 +14,8 @@ from transformers.cache_utils import DynamicLayer
 
 from ktransformers import compat
 from ktransformers.errors import InputError
-from ktransformers.runtime.kv_cache.adapter import PagedLayer, is_plain, is_sliding
+from ktransformers.runtime.kv_cache import indexed
+from ktransformers.runtime.kv_cache.adapter import PagedLayer, is_indexed, is_plain, is_sliding, stock_class
 
 _STOCK_CACHES = (DynamicCache, StaticCache)  # another class may keep state beside its layers
 
@@ -97,29 +98,38 @@ def _restore(cache: Any, start: int | None) -> bool:
 def _empty(cache: Any) -> bool:
     """In older transformers, `reset` only zeroes a dynamic layer's tokens, and keeps them."""
     for layer in cache.layers:
-        if is_plain(layer) or is_sliding(layer):
+        if is_plain(layer) or is_sliding(layer) or is_indexed(layer):
             layer.keys, layer.values, layer.is_initialized = None, None, False
+            for name in indexed.all_rows(layer, type(layer)):
+                indexed.set_rows(layer, type(layer), name, None)
     cache.reset()
     return not any(isinstance(layer, DynamicLayer) and layer.is_initialized for layer in cache.layers)
 
 
 def _can_cut_back(layers: list[Any], start: int) -> bool:
-    if not all(is_plain(layer) or is_sliding(layer) for layer in layers):
+    if not all(is_plain(layer) or is_sliding(layer) or _has_a_row_for_each_token(layer) for layer in layers):
         return False
     lengths = [layer.get_seq_length() for layer in layers]
     # The first layers have all grown alike, and the others not at all. A window that has moved has lost its oldest.
     return lengths == sorted(lengths, reverse=True) and all(
-        length == start or (start < length == lengths[0] and (is_plain(layer) or length < layer.sliding_window))
+        length == start or (start < length == lengths[0] and (not layer.is_sliding or length < layer.sliding_window))
         for layer, length in zip(layers, lengths, strict=True)
     )
+
+
+def _has_a_row_for_each_token(layer: Any) -> bool:
+    """A tail is overwritten as the sequence goes on."""
+    return is_indexed(layer) and not indexed.tails(layer)
 
 
 def _cut_back(layer: Any, start: int) -> None:
     if (length := layer.get_seq_length()) == start:
         return
-    if isinstance(layer, PagedLayer) and is_plain(layer):
+    if isinstance(layer, PagedLayer) and not layer.is_sliding and not indexed.all_rows(layer, stock_class(layer)):
         return layer.crop(start - length)  # which keeps a GPU's blocks
     # Not by `crop`, since the keys may have grown and the values not yet.
     layer.keys, layer.values = layer.keys[..., :start, :], layer.values[..., :start, :]
+    for name, rows in indexed.all_rows(layer, type(layer)).items():
+        indexed.set_rows(layer, type(layer), name, rows[:, :start])
     if is_sliding(layer):
         layer.cumulative_length = start

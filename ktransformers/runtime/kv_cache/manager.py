@@ -183,9 +183,10 @@ class KVCacheManager:
         sequence = SequenceCache(tables, stock=None if config is None else DynamicCache(config=config), states=pooled)
         if pooled:
             slot = sequence.state_slot = self.state_pool.take(snapshot.states if snapshot else {})
-            for layer in {layer for layer, _ in pooled} if sequence.stock is not None else ():
-                own = [pooled[layer, number][slot : slot + 1] for number in range(len(self._specs[layer].states))]
-                states.bind(sequence.stock.layers[layer], own, length)
+            for layer, spec in self._specs.items() if sequence.stock is not None else ():
+                if states.can_bind(spec):
+                    own = [pooled[layer, number][slot : slot + 1] for number in range(len(spec.states))]
+                    states.bind(sequence.stock.layers[layer], spec.states, own, length)
         return sequence
 
 

@@ -40,6 +40,7 @@ class PagedSpec:
     tokens_per_row: int = 1
     name: str | None = None  # of a cache beside the layer's keys and values, as the stock cache has it: "indexer"
     values_are_keys: bool = False  # as in DeepSeek-V4. Like any cache without values, it has a `value_width` of 0.
+    keeps_padding: bool = False  # whether the stock cache has rows of this name for padding too, as MiniMax-M3's has
 
     def rows_per_block(self, block_size: int) -> int:
         return -(-block_size // self.tokens_per_row)
@@ -57,12 +58,18 @@ class PagedSpec:
         return self._aligned(self.value_start + self.value_width)
 
     @property
+    def block_bytes(self) -> int:
+        return self.rows_per_block(BLOCK_SIZE) * self.kv_heads * self.row_width * self.dtype.itemsize
+
+    @property
     def token_bytes(self) -> int:
-        return self.kv_heads * self.row_width * self.dtype.itemsize
+        """On average, where a row covers several."""
+        return -(-self.block_bytes // BLOCK_SIZE)
 
     def split(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Views of the keys and of the values."""
-        return rows.narrow(-1, 0, self.key_width), rows.narrow(-1, self.value_start, self.value_width)
+        keys = rows.narrow(-1, 0, self.key_width)
+        return keys, keys if self.values_are_keys else rows.narrow(-1, self.value_start, self.value_width)
 
     def _aligned(self, width: int) -> int:
         return -(-width // _CPU_ROW_ALIGNMENT) * _CPU_ROW_ALIGNMENT if self.device == CPU else width
@@ -124,7 +131,7 @@ class Capacity:
     def bytes_by_device(self, specs: Iterable[PagedSpec]) -> Counter[torch.device]:
         sizes: Counter[torch.device] = Counter()
         for spec in specs:
-            sizes[spec.device] += self.num_blocks(spec.window) * BLOCK_SIZE * spec.token_bytes
+            sizes[spec.device] += self.num_blocks(spec.window) * spec.block_bytes
         return sizes
 
 

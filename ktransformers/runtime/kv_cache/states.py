@@ -1,11 +1,11 @@
-"""Recurrent states inside a stock `DynamicCache`.
+"""States of fixed size inside a stock `DynamicCache`.
 
 Native steps work in the stock layer's own tensors, with each row of the batch as a slot. So beam search, copies and
-layers that run as modules need no support here.
+layers that run as modules need no support here. Only token ids are copied, which the stock layer has as integers.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -13,12 +13,26 @@ from transformers import Cache
 from transformers.cache_utils import LinearAttentionLayer
 
 from ktransformers.errors import InputError, KTransformersError
-from ktransformers.runtime.kv_cache.spec import CacheId, StateSpec
+from ktransformers.kernels.devices import compute_dtype
+from ktransformers.runtime.kv_cache import indexed
+from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, StateSpec
 
-LayerStates = Mapping[int, Sequence[StateSpec]]  # the convolution's, and perhaps a recurrent one
+LayerStates = Mapping[int, Sequence[StateSpec]]  # a layer has either tails, or the kinds of a `LinearAttentionLayer`
 
-# A stock layer with only a convolution records all of a prompt, so drafts may grow without asking. This is their limit.
-_CONV_ONLY_PAST = 256
+# A stock layer without a recurrent state records all of a prompt, so drafts may grow without asking. These limit them.
+_UNASKED_PAST = 256
+_UNASKED_BYTES = 1 << 29
+
+
+class _PastTail(NamedTuple):
+    """The tail from before one token, as an item of the stock layer's `compression_history`.
+
+    With these sizes and counts, the stock `crop` takes that token for a call, and restores the tail as it is.
+    """
+
+    group_size: int  # 1
+    counts: torch.Tensor  # [sequences, 2] zeros
+    groups: torch.Tensor  # [sequences, 1, *the tail's shape]
 
 
 class RecordingLayer(LinearAttentionLayer):  # type: ignore[misc]
@@ -27,7 +41,7 @@ class RecordingLayer(LinearAttentionLayer):  # type: ignore[misc]
     def crop(self, tokens_to_remove: int) -> None:
         kept = max(0, self.conv_states[0].shape[-1] - self.conv_kernel_size[0])
         if self.is_recurrent_states_initialized[0]:
-            kept = min(kept, len(_history(self)))
+            kept = min(kept, len(vars(self).get("recurrent_states_history", {0: []})[0]))
         if self.record_past and -tokens_to_remove > kept:
             raise InputError(
                 f"the cache cannot go back {-int(tokens_to_remove)} tokens, since its recurrent layers have kept their "
@@ -39,17 +53,21 @@ class RecordingLayer(LinearAttentionLayer):  # type: ignore[misc]
 
 
 class Slots:
-    """The states of some layers, for one call that adds `new` tokens to each sequence of a cache, or of none."""
+    """The states of some layers, for one call that adds `new` tokens to each sequence of a cache, or of none.
+
+    Layers with tails must have been through `adapter.reserve`.
+    """
 
     def __init__(self, cache: Cache | None, specs: LayerStates, sequences: int, cached: int, new: int) -> None:
-        self._layers = {index: LinearAttentionLayer() if cache is None else cache.layers[index] for index in specs}
+        self._specs, self._layers = specs, {} if cache is None else {index: cache.layers[index] for index in specs}
         self._sequences, self._new, self._length = sequences, new, cached + new
-        self._num_past = max((_states_to_keep(layer, specs[i], new) for i, layer in self._layers.items()), default=0)
+        self._num_past = min(new, _states_to_keep(self._layers, specs, sequences))
         self.states: dict[CacheId, torch.Tensor] = {}
-        for index, layer in self._layers.items():
-            _check_length(layer, cached)
-            for number, spec in enumerate(specs[index]):
-                self.states[index, number] = self._slots_of(layer, number, spec)
+        for index, own in specs.items():
+            if layer := self._layers.get(index):
+                _check_length(layer, own, cached)
+            for number, spec in enumerate(own):
+                self.states[index, number] = self._slots_of(layer, spec, cached) if layer else self._zeros(spec, 1)
 
     def past_slots(self, sequence: int) -> dict[int, int]:
         """For its last tokens. The sequence's own slot is its row of the batch."""
@@ -59,18 +77,29 @@ class Slots:
     def commit(self) -> None:
         """Leaves the layers as their stock modules would have."""
         for index, layer in self._layers.items():
-            if self._num_past:
-                self._record(layer, self.states[index, 0], self.states.get((index, 1)))
-            layer.has_previous_state[0] = True
+            specs = self._specs[index]
+            for number, spec in enumerate(specs):
+                if self._num_past:
+                    self._record(layer, spec, self.states[index, number])
+                elif spec.kind == "ids":
+                    layer.conv_states[spec.key] = _as_stock(layer, spec, self.states[index, number])
+                if spec.kind != "tail":
+                    layer.has_previous_state[spec.key] = True
             if (length := _length(layer)) is not None:
                 length.add_(self._new)
+            if self._num_past and specs[0].kind != "tail" and layer.record_past:
+                layer.__class__ = RecordingLayer
 
-    def _slots_of(self, layer: Any, number: int, spec: StateSpec) -> torch.Tensor:
-        held, shape = _held(layer, number), (self._sequences, *spec.shape)
-        if held[0] is None or not layer.has_previous_state[0]:
-            _initialize(layer, number, torch.zeros(shape, dtype=spec.dtype, device=spec.device))
-        state = held[0]
-        if number == 0 and state.ndim == 3 and layer.conv_kernel_size[0] == shape[-1] != state.shape[-1]:
+    def _zeros(self, spec: StateSpec, slots: int) -> torch.Tensor:
+        """So many for each sequence."""
+        return torch.zeros((slots * self._sequences, *spec.shape), dtype=spec.dtype, device=spec.device)
+
+    def _slots_of(self, layer: Any, spec: StateSpec, cached: int) -> torch.Tensor:
+        held, shape = _held(layer, spec), (self._sequences, *spec.shape)
+        if not cached:
+            _initialize(layer, spec, self._zeros(spec, 1))
+        state = held[spec.key]
+        if spec.kind in ("conv", "ids") and layer.conv_kernel_size[spec.key] == shape[-1] != state.shape[-1]:
             state = functional.pad(state, (shape[-1] - state.shape[-1], 0))  # a recording has any number of inputs
         if state.shape != shape:
             raise InputError(
@@ -78,98 +107,153 @@ class Slots:
                 f"where {list(shape)} would fit."
             )
         if self._num_past:
-            slots = torch.zeros((len(state) * (1 + self._num_past), *spec.shape), dtype=spec.dtype, device=spec.device)
+            slots = self._zeros(spec, 1 + self._num_past)
             slots[: len(state)] = state
             return slots
-        held[0] = state.to(spec.device, spec.dtype).contiguous()
-        return held[0]
+        state = state.to(spec.device, spec.dtype).contiguous()
+        if spec.kind != "ids":
+            held[spec.key] = state
+        return state
 
-    def _record(self, layer: Any, conv: torch.Tensor, recurrent: torch.Tensor | None) -> None:
-        """A stock recording is all the convolution's inputs, and the recurrent state from before each token."""
-        now, *past = conv.split(self._sequences)
-        is_unbroken = self._num_past == self._new
-        before = past[0]
-        if is_unbroken and layer.conv_states[0].shape[-1] > before.shape[-1]:
-            before = layer.conv_states[0].to(before)
-        layer.conv_states[0] = torch.cat([before, *(each[..., -1:] for each in (*past[1:], now))], dim=-1)
-        if recurrent is not None:
-            layer.recurrent_states[0], *past = recurrent.split(self._sequences)
-            history = _history(layer)
-            history[:] = [*history, *past] if is_unbroken else past
-        if layer.record_past:
-            layer.__class__ = RecordingLayer
+    def _record(self, layer: Any, spec: StateSpec, slots: torch.Tensor) -> None:
+        """A stock recording is all of a convolution's inputs, or any other state from before each token."""
+        held, is_unbroken = _held(layer, spec), self._num_past == self._new
+        now, *past = _as_stock(layer, spec, slots).split(self._sequences)
+        if spec.kind in ("conv", "ids"):
+            before = past[0]
+            if is_unbroken and held[spec.key].shape[-1] > before.shape[-1]:
+                before = held[spec.key].to(before)
+            held[spec.key] = torch.cat([before, *(each[..., -1:] for each in (*past[1:], now))], dim=-1)
+            return
+        held[spec.key], history = now, _history(layer, spec)
+        if spec.kind == "tail":
+            counts = torch.zeros((self._sequences, 2), dtype=torch.long, device=spec.device)
+            past = [_PastTail(1, counts, each[:, None].to(compute_dtype(spec.device))) for each in past]
+        history[:] = [*history, *past] if is_unbroken else past
 
 
-def can_adapt(layer: Any) -> bool:
-    return type(layer) in (LinearAttentionLayer, RecordingLayer) and layer.number_of_states == 1
+def can_adapt(layer: Any, specs: Sequence[StateSpec]) -> bool:
+    """For a layer without keys and values."""
+    return type(layer) in (LinearAttentionLayer, RecordingLayer) and all(
+        spec.key in layer.conv_states for spec in specs
+    )
 
 
-def bind(layer: Any, states: Sequence[torch.Tensor], length: int) -> None:
+def can_bind(spec: CacheSpec) -> bool:
+    """Whether all that the layer's module keeps can lie in a slot."""
+    return bool(spec.states) and not spec.paged and all(each.kind in ("conv", "recurrent") for each in spec.states)
+
+
+def bind(layer: Any, specs: Sequence[StateSpec], states: Sequence[torch.Tensor], length: int) -> None:
     """Makes a stock layer keep its states in these tensors. Its module updates them in place."""
-    for number, state in enumerate(states):
-        _initialize(layer, number, state)
-    layer.has_previous_state[0] = length > 0
+    for spec, state in zip(specs, states, strict=True):
+        _initialize(layer, spec, state)
+        layer.has_previous_state[spec.key] = length > 0
     if (counted := _length(layer)) is not None:
         counted.fill_(length)
 
 
-def put(cache: Cache, states: Mapping[CacheId, torch.Tensor], length: int) -> None:
-    """Gives other states to layers that have some already."""
-    for (index, number), state in states.items():
-        layer = cache.layers[index]
-        _held(layer, number)[0] = state
-        if number == 0 and (counted := _length(layer)) is not None:
+def put(
+    cache: Cache, specs: LayerStates, states: Mapping[CacheId, torch.Tensor], length: int
+) -> dict[CacheId, torch.Tensor]:
+    """Gives other states to layers that have some already. Returns them as the layers hold them."""
+    given = {}
+    for key, state in states.items():
+        layer, spec = cache.layers[key[0]], specs[key[0]][key[1]]
+        given[key] = _held(layer, spec)[spec.key] = _as_stock(layer, spec, state)
+        if key[1] == 0 and (counted := _length(layer)) is not None:
             counted.fill_(length)
+    return given
 
 
-def unshare(cache: Cache, states: Mapping[CacheId, torch.Tensor]) -> None:
+def unshare(cache: Cache, specs: LayerStates, states: Mapping[CacheId, torch.Tensor]) -> None:
     """Gives a copy to each layer that still holds one of these."""
     for (index, number), state in states.items():
-        if (held := _held(cache.layers[index], number))[0] is state:
-            held[0] = state.clone()
+        spec = specs[index][number]
+        if (held := _held(cache.layers[index], spec)).get(spec.key) is state:
+            held[spec.key] = state.clone()
 
 
-def are_in(cache: Cache, states: Mapping[CacheId, torch.Tensor]) -> bool:
+def are_in(cache: Cache, specs: LayerStates, states: Mapping[CacheId, torch.Tensor]) -> bool:
     """Whether the layers are as `put` left them."""
-    layers = cache.layers
-    return all(
-        _held(layer := layers[index], number)[0] is state and layer.has_previous_state[0] and not layer.record_past
-        for (index, number), state in states.items()
-    )
+    for (index, number), state in states.items():
+        layer, spec = cache.layers[index], specs[index][number]
+        if _held(layer, spec).get(spec.key) is not state or vars(layer).get("record_past"):
+            return False
+        if spec.kind != "tail" and not layer.has_previous_state[spec.key]:
+            return False
+    return True
 
 
-def _held(layer: Any, number: int) -> dict[int, Any]:
-    return layer.recurrent_states if number else layer.conv_states
+def roll_back_tails(layer: Any, tokens: int) -> bool:
+    """What the stock `crop` does with a layer's tails, if it has any. False if native steps have not recorded them."""
+    tails, histories = indexed.tails(layer), vars(layer).get("compression_history", {})
+    if tokens:
+        past = {name: histories.get(name, [])[-tokens:] for name in tails}
+        if not all(len(items) == tokens and {*map(type, items)} == {_PastTail} for items in past.values()):
+            return False
+        tails.update({name: items[0].groups[:, 0].clone() for name, items in past.items()})
+    else:  # a tail that is a view would keep the past slots alive
+        tails.update({name: tail.clone() for name, tail in tails.items()})
+    histories.clear()
+    return True
 
 
-def _initialize(layer: Any, number: int, state: torch.Tensor) -> None:
-    name, length = "recurrent_states" if number else "conv_states", _length(layer)
-    layer.lazy_initialization(**{name: state})
-    getattr(layer, name)[0] = state
-    if length is not None:
-        layer.cumulative_length_linear = length  # that has moved it to the GPU, where each reading would wait
+def _held(layer: Any, spec: StateSpec) -> dict[Any, Any]:
+    """The layer's states of that kind, by their keys."""
+    if spec.kind == "recurrent":
+        return layer.recurrent_states
+    return indexed.tails(layer) if spec.kind == "tail" else layer.conv_states
 
 
-def _check_length(layer: Any, cached: int) -> None:
-    length = _length(layer)
-    if layer.has_previous_state[0] != (cached > 0) or (length is not None and length.is_cpu and int(length) != cached):
+def _as_stock(layer: Any, spec: StateSpec, state: torch.Tensor) -> torch.Tensor:
+    return state.to(layer.device or state.device, torch.long) if spec.kind == "ids" else state
+
+
+def _initialize(layer: Any, spec: StateSpec, state: torch.Tensor) -> None:
+    state = _as_stock(layer, spec, state)
+    if spec.kind != "tail":
+        name, length = "recurrent_states" if spec.kind == "recurrent" else "conv_states", _length(layer)
+        device, dtype = layer.device, layer.dtype
+        layer.lazy_initialization(**{name: state}, state_idx=spec.key)
+        if spec.kind == "ids":  # which do not say where the layer is
+            layer.device, layer.dtype = device, dtype
+        if length is not None:
+            layer.cumulative_length_linear = length  # that has moved it to the GPU, where each reading would wait
+    _held(layer, spec)[spec.key] = state
+
+
+def _check_length(layer: Any, specs: Sequence[StateSpec], cached: int) -> None:
+    if specs[0].kind == "tail":
+        is_right = not cached or all(spec.key in indexed.tails(layer) for spec in specs)
+    else:
+        length = _length(layer)
+        is_right = all(layer.has_previous_state[spec.key] == (cached > 0) for spec in specs)
+        is_right = is_right and (length is None or not length.is_cpu or int(length) == cached)
+    if not is_right:
         raise KTransformersError(
             f"the cache holds {cached} tokens, but its recurrent states are of another number. "
             "It is another model's, or was only partly reset or cropped, or a call with it failed. Use a new one."
         )
 
 
-def _states_to_keep(layer: Any, specs: Sequence[StateSpec], new: int) -> int:
-    if not layer.record_past:
+def _states_to_keep(layers: Mapping[int, Any], specs: LayerStates, sequences: int) -> int:
+    """All the layers of a call have the same past slots."""
+    recording = [vars(layer) for layer in layers.values() if vars(layer).get("record_past")]
+    if not recording:
         return 0
-    unasked = _CONV_ONLY_PAST if len(specs) == 1 else 1  # a stock layer always keeps the state from before a call
-    return min(new, max(unasked, getattr(layer, "recurrent_states_to_keep", 0)))
+    every = [spec for own in specs.values() for spec in own]
+    unasked = min(_UNASKED_PAST, _UNASKED_BYTES // (sequences * sum(spec.slot_bytes for spec in every)))
+    if any(spec.kind == "recurrent" for spec in every):
+        unasked = 1  # a stock layer always keeps the state from before a call
+    return max(1, unasked, *(state.get("recurrent_states_to_keep", 0) for state in recording))
 
 
-# Older versions of transformers have neither of these.
+# Older versions of transformers have none of these.
 def _length(layer: Any) -> torch.Tensor | None:
-    return getattr(layer, "cumulative_length_linear", None)
+    return vars(layer).get("cumulative_length_linear")
 
 
-def _history(layer: Any) -> list[torch.Tensor]:
-    return getattr(layer, "recurrent_states_history", {0: []})[0]
+def _history(layer: Any, spec: StateSpec) -> list[Any]:
+    histories = vars(layer).get("compression_history" if spec.kind == "tail" else "recurrent_states_history")
+    return [] if histories is None else histories[spec.key]
