@@ -1,5 +1,6 @@
 """What a family says: how its layers are composed, and how llama.cpp's converter describes it and lays it out."""
 
+import copy
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -116,6 +117,7 @@ class Family:
     # "{layers}" stands for the model's number of layers. A family without any has no head.
     mtp_names: ClassVar[dict[str, str]] = {}
     mtp_takes_streams: ClassVar[bool] = False  # from before the collapse, and not the state after the final norm
+    mtp_layer_types: ClassVar[dict[str, str]] = {}  # the head's entries for the config's lists by layer, if its own
 
     @classmethod
     def window(cls, attention: StockModule) -> int:
@@ -163,6 +165,19 @@ class Family:
         """Does what the stock layer's `forward` does, or raises `Unsupported`."""
         build.add(build.attention(cls.attention(layer), build.norm(layer.input_layernorm)))
         build.add(*cls.compose_mlp(build, layer.mlp, build.norm(layer.post_attention_layernorm)))
+
+    @classmethod
+    def compose_attention_input(cls, build: LayerBuilder, layer: StockModule) -> Slice:
+        """Only that much of an MTP head's layer."""
+        return build.norm(layer.get_submodule(cls.input_norm))
+
+    @classmethod
+    def mtp_layer(cls, decoder: PreTrainedModel, index: int) -> StockModule:
+        """A new one, like the decoder's layer of that index but for `mtp_layer_types`."""
+        config = copy.copy(decoder.config)
+        for key, kind in cls.mtp_layer_types.items():
+            setattr(config, key, [kind] * config.num_hidden_layers)
+        return type(decoder.layers[index])(config, index)
 
     @classmethod
     def compose_mlp(cls, build: LayerBuilder, block: StockModule, x: Slice) -> list[Slice]:
@@ -289,6 +304,10 @@ class Family:
             if place[1] in self.optional and not self.metadata.has_tensor(place[1]):
                 return views.Computed("".join(place), F32, shape, lambda: torch.zeros(shape))
             raise MissingTensor(f"{self.file} lacks the tensor {error}, which the model needs as {name}.") from None
+
+    def gguf_name(self, name: str) -> str:
+        """Of the tensor with this state-dict name. Empty if the files have none."""
+        return "".join(self._place(name) or ())
 
     def read(self, block: str, name: str) -> LazyTensor:
         """Undoes what the converter did to the tensor `block + name`."""

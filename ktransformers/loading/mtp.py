@@ -18,6 +18,7 @@ from ktransformers.weights.sources import StoredModel, mtp_gguf_beside, mtp_safe
 from ktransformers.weights.tensor import LazyTensor
 
 _WRAPPERS = re.compile(r"^((model|language_model)\.)*")
+_DSPARK_TENSOR = "mtp.0.main_proj.weight"  # DeepSeek-V4-Flash-0731 has that drafter under the head's names
 
 HeadFiles = GGUFModel | SafetensorsModel
 
@@ -26,7 +27,9 @@ def find_head(model: PreTrainedModel, family: type[Family], stored: StoredModel)
     """The model's own files if they hold its head, or else a file beside them."""
     if not isinstance(stored, HeadFiles):
         return None
-    if "eh_proj" in _parts_in(stored, model, family):
+    if _DSPARK_TENSOR in stored.tensors:
+        raise KTransformersError("the model's mtp.* tensors are DSpark, a block-wise drafter that is not supported.")
+    if _has_head(stored, model, family):
         return stored
     if isinstance(stored, GGUFModel) and (file := mtp_gguf_beside(stored)):
         check_architecture(model, stored := read_gguf(file))
@@ -34,7 +37,7 @@ def find_head(model: PreTrainedModel, family: type[Family], stored: StoredModel)
         stored = read_safetensors([file])
     else:
         return None
-    if "eh_proj" not in _parts_in(stored, model, family):
+    if not _has_head(stored, model, family):
         raise KTransformersError(f"{stored} holds no head for a model of {model.config.num_hidden_layers} layers.")
     return stored
 
@@ -64,8 +67,7 @@ def _match(model: PreTrainedModel, head: MtpHead, stored: HeadFiles, shapes: dic
     tensors = _from_safetensors(model, head, stored, any(ROUTED_EXPERTS in name for name in shapes))
     for name, shape in shapes.items():
         if name not in tensors:
-            part, _, rest = name.partition(".")
-            raise KTransformersError(f"{stored} lacks the tensor {_prefixes(model, head.family)[part]}{rest}.")
+            raise KTransformersError(f"{stored} lacks the tensor {_renamed(name, _stored_names(model, head.family))}.")
         if tensors[name].shape != shape:
             raise KTransformersError(
                 f"{stored} holds weights for another model: {tensors[name].name} gives the shape "
@@ -76,17 +78,22 @@ def _match(model: PreTrainedModel, head: MtpHead, stored: HeadFiles, shapes: dic
 
 def _from_gguf(head: MtpHead, file: GGUFModel, shapes: Mapping[str, Shape]) -> dict[str, LazyTensor]:
     block = head.config.num_hidden_layers
-    in_layer = f"model.layers.{block}."
-    family = head.family(file, head.config, {in_layer + n: tuple(t.shape) for n, t in head.layer.state_dict().items()})
+    as_in_model = {"layer": f"model.layers.{block}", "collapse": f"model.{head.family.collapse}"}
+    state = head.state_dict().items()
+    family = head.family(file, head.config, {_renamed(name, as_in_model): tuple(each.shape) for name, each in state})
     tensors = {}
     for name, shape in shapes.items():
         part, _, rest = name.partition(".")
         if part == "layer":
-            tensors[name] = family.tensor(in_layer + rest)
+            tensors[name] = family.tensor(_renamed(name, as_in_model))
             continue
-        place = f"blk.{block}.", f"{GGUF_NAMES[part]}.{rest}"
-        if part == "norm" and "".join(place) not in file.tensors:  # llama.cpp then takes the model's
-            place = "", "output_norm.weight"
+        if part == "collapse":
+            models_own = family.gguf_name(_renamed(name, as_in_model))
+            own = models_own.replace("output_hc_", "nextn.hc_head_")
+        else:
+            own, models_own = f"{GGUF_NAMES[part]}.{rest}", "output_norm.weight" if part == "norm" else ""
+        # llama.cpp falls back on the model's names too. A file with only DeepSeek-V4's head has its collapse there.
+        place = ("", models_own) if models_own and f"blk.{block}.{own}" not in file.tensors else (f"blk.{block}.", own)
         try:
             tensors[name] = family.checked(family.read(*place), shape)
         except MissingTensor as error:
@@ -98,16 +105,21 @@ def _from_safetensors(
     model: PreTrainedModel, head: MtpHead, files: SafetensorsModel, with_experts: bool
 ) -> dict[str, LazyTensor]:
     """The layer's tensors go through the conversion rules of the model's layer that it is built like."""
-    prefixes = _prefixes(model, head.family)
-    own = {name: tensor for name, tensor in files.tensors.items() if _name_in_head(name, prefixes)}
+    names = _stored_names(model, head.family)
+    own = {name: tensor for name, tensor in files.tensors.items() if _name_in_head(name, names)}
     own = {name: tensor for name, tensor in own.items() if with_experts or ROUTED_EXPERTS not in name}
     weights = joined_weights(model, replace(files, tensors=own))
-    tensors = {_name_in_head(name, prefixes): tensor for name, tensor in weights.items()}
+    tensors = {_name_in_head(name, names): tensor for name, tensor in weights.items()}
 
     key, mapping = f"{model.base_model_prefix}.layers.{head.built_like}.", KeyMapping(model)
+    mapping.state |= head.layer.state_dict(prefix=key)  # which may have an indexer or a router that the model's lacks
     in_layer = {key + n.removeprefix("layer."): tensors.pop(n) for n in list(tensors) if n.startswith("layer.")}
     converted, _ = convert_names(fuse_separate_experts(in_layer, mapping), mapping)
     return tensors | {f"layer.{name.removeprefix(key)}": tensor for name, tensor in converted.items()}
+
+
+def _has_head(stored: HeadFiles, model: PreTrainedModel, family: type[Family]) -> bool:
+    return not _parts_in(stored, model, family).isdisjoint(["eh_proj", "h_proj"])
 
 
 def _parts_in(stored: HeadFiles, model: PreTrainedModel, family: type[Family]) -> set[str]:
@@ -115,19 +127,23 @@ def _parts_in(stored: HeadFiles, model: PreTrainedModel, family: type[Family]) -
     if isinstance(stored, GGUFModel):
         block = f"blk.{model.config.num_hidden_layers}."
         return {part for part, name in GGUF_NAMES.items() if f"{block}{name}.weight" in stored.tensors}
-    prefixes = _prefixes(model, family)
-    return {_name_in_head(name, prefixes).partition(".")[0] for name in stored.tensors}
+    names = _stored_names(model, family)
+    return {_name_in_head(name, names).partition(".")[0] for name in stored.tensors}
 
 
-def _prefixes(model: PreTrainedModel, family: type[Family]) -> dict[str, str]:
-    """Of each part's names in the maker's checkpoint. The layer's comes last, as the others may lie within it."""
+def _stored_names(model: PreTrainedModel, family: type[Family]) -> dict[str, str]:
+    """Of each part in the maker's checkpoint. The layer's comes last, as the others may lie within it."""
     names = sorted(family.mtp_names.items(), key=lambda item: item[0] == "layer")
-    return {part: f"{name.format(layers=model.config.num_hidden_layers)}." for part, name in names}
+    return {part: name.format(layers=model.config.num_hidden_layers) for part, name in names}
 
 
-def _name_in_head(name: str, prefixes: Mapping[str, str]) -> str:
+def _name_in_head(name: str, stored_names: Mapping[str, str]) -> str:
     """Empty for a tensor of the model itself."""
-    name = _WRAPPERS.sub("", name)
+    return _renamed(_WRAPPERS.sub("", name), {stored: part for part, stored in stored_names.items()})
+
+
+def _renamed(name: str, new_names: Mapping[str, str]) -> str:
+    """By the first of those that names the tensor, or a module above it. Empty if none does."""
     return next(
-        (f"{part}.{name.removeprefix(start)}" for part, start in prefixes.items() if name.startswith(start)), ""
+        (new + name.removeprefix(old) for old, new in new_names.items() if f"{name}.".startswith(f"{old}.")), ""
     )

@@ -38,7 +38,7 @@ from ktransformers.runtime.model_runner import HIDDEN_STATES_TO, whole_program
 from ktransformers.runtime.watch import has_stock_method, hook_count
 from ktransformers.speculation.decode_steps import DecodeSteps, SpeculativeSteps, WholeModel
 from ktransformers.speculation.proposer import Speculation, speculation_of
-from ktransformers.speculation.speculator import Speculator
+from ktransformers.speculation.speculator import DraftState, Speculator
 
 _SKIPPED_METHODS = (
     "_sample",
@@ -158,11 +158,21 @@ class _Logits:
 
     def after_prompt(self, input_ids: torch.Tensor) -> torch.Tensor:
         speculator, inputs, self._device = self._speculator, self._inputs, input_ids.device
-        chunks: list[torch.Tensor] = []
+        state, chunks = DraftState(input_ids[0].tolist()) if speculator else None, []
+        has_all_ids = inputs.get("inputs_embeds") is None and inputs["position_ids"].shape[1] == input_ids.shape[1]
+
+        def receive(hidden: torch.Tensor) -> None:
+            """The proposer takes each chunk but the last at once, so that a long prompt's states do not pile up."""
+            assert speculator and state
+            if chunks and has_all_ids:
+                computed = adapter.length_of(self.cache, self._program.specs) - hidden.shape[1]
+                speculator.advance(state, computed, chunks.pop())
+            chunks.append(hidden[0].cpu().float())
+
         if speculator and speculator.needs_hidden_states:
-            inputs = inputs | {HIDDEN_STATES_TO: lambda hidden: chunks.append(hidden.cpu().float())}
+            inputs = inputs | {HIDDEN_STATES_TO: receive}
         logits = self._take(self._model._prefill(input_ids, self._config, inputs))
-        self._steps = self._steps_after(input_ids, torch.cat(chunks, dim=1)[0] if chunks else None)
+        self._steps = self._steps_after(input_ids, state, torch.cat(chunks) if chunks else None)
         return logits
 
     def after(self, ids: np.ndarray) -> torch.Tensor:
@@ -190,7 +200,9 @@ class _Logits:
         elif steps:
             steps.cursor.free_slots()
 
-    def _steps_after(self, prompt: torch.Tensor, hidden: torch.Tensor | None) -> DecodeSteps | None:
+    def _steps_after(
+        self, prompt: torch.Tensor, state: DraftState | None, hidden: torch.Tensor | None
+    ) -> DecodeSteps | None:
         """None if they could not go on from this mask or this cache."""
         program, cache = self._program, self.cache
         padding = masks.left_padding(self._inputs, len(prompt), adapter.length_of(cache, program.specs) + 1)
@@ -198,9 +210,9 @@ class _Logits:
         if padding is None or is_recording or not adapter.can_adapt(cache, program.specs):
             return None
         positions = self._inputs["position_ids"][:, -1].expand(len(prompt)).tolist()
-        if self._speculator is None:
+        if self._speculator is None or state is None:
             return DecodeSteps(program, cache, padding, positions)
-        return SpeculativeSteps(program, cache, padding, positions, self._speculator, prompt[0].tolist(), hidden)
+        return SpeculativeSteps(program, cache, padding, positions, self._speculator, state, hidden)
 
     def _take(self, outputs: Any) -> torch.Tensor:
         self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs)

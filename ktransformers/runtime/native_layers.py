@@ -53,7 +53,7 @@ class NativeLayers:
         self.specs = {index: self._widened(index, spec) for index, spec in specs.items()}
         self.layers = list(decoder.layers)
         self.units = units_of(family, self.layers)
-        self.width = decoder.config.hidden_size * family.stream_count(decoder.config)  # of the hidden states
+        self.width = hidden_width(family, decoder.config)
         self.end_names = [name for name in (family.collapse, family.final_norm) if name]
         self.can_take_end = has_native_collapse or not family.collapse
         if family.final_norm:  # a user's own may have no parameters
@@ -156,6 +156,11 @@ class NativeLayers:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"executors": {}}  # a copy of the model has its own norms and routers
+
+
+def hidden_width(family: LayerComposer, config: Any) -> int:
+    """Of all residual streams together."""
+    return config.hidden_size * family.stream_count(config)
 
 
 def units_of(family: LayerComposer, layers: Sequence[Any]) -> list[range]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -71,12 +71,13 @@ class SpeculativeSteps(DecodeSteps):
         padding: Sequence[int],
         positions: list[int],
         speculator: Speculator,
-        prompt: list[int],
+        state: DraftState,
         hidden: torch.Tensor | None,
     ) -> None:
-        """`hidden` has the states of the tokens that were just prefilled, if the speculator needs them."""
+        """`state` has the prompt, and `hidden` the states of its last tokens, if the speculator still needs them."""
         super().__init__(program, cache, padding, positions)
-        self._speculator, self._tokens, self._state = speculator, prompt, DraftState(prompt)
+        prompt = cast(list[int], state.tokens)
+        self._speculator, self._tokens, self._state = speculator, prompt, state
         self._hidden = None if hidden is None else hidden[max(0, len(hidden) - len(prompt)) :]  # embeddings have no ids
         self._taken = 0 if self._hidden is None else len(self._hidden)  # of the last pass's rows
         self._logits = np.empty((0, 0), np.float32)

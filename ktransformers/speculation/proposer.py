@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import nn
 
 from ktransformers.runtime.kv_cache.manager import SequenceCache
-from ktransformers.runtime.kv_cache.spec import CacheSpec
+from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,15 +19,18 @@ class DraftRequest:
     cache: SequenceCache  # with the proposer's caches, and blocks for `num_cached + len(tokens) + count` rows
     num_cached: int  # rows that are valid. Any after them are left from a draft, and are to be overwritten.
     tokens: list[int]  # that follow those rows; at least one, and perhaps a whole prompt
-    # [tokens, hidden size], if the proposer needs them: the model's state of the token *before* each, after its final
-    # norm. It is zero where there is none: before the first token, and for tokens that came from a cache.
+    # [tokens, width], if the proposer needs them: the model's state of the token *before* each (see families/mtp.py).
+    # It is zero where there is none: before the first token, and for tokens that came from a cache.
     hidden_states: torch.Tensor | None
     count: int  # of the tokens to draft after the last one; 0 if only the rows are wanted
     vocab_size: int = sys.maxsize  # ids from here on are so rare in this sequence that they need no logits
+    # The unfinished entries of the proposer's indexer, which it moves on from `num_cached` over `tokens`. They are lost
+    # in the prefix cache, which only blurs one entry for the drafts.
+    tails: dict[CacheId, torch.Tensor] = field(default_factory=dict)
 
 
 class Proposer(Protocol):
-    """An MTP head or a draft model. It keeps nothing of a sequence but the rows in the cache that it is given.
+    """An MTP head or a draft model. It keeps nothing of a sequence but what a request holds.
 
     In the engine those rows lie in the sequence's own blocks, so the prefix cache shares and frees them with the rest.
     """

@@ -8,7 +8,7 @@ import torch
 
 from ktransformers.runtime.kv_cache.blocks import BlockPool, BlockTable, block_pools
 from ktransformers.runtime.kv_cache.manager import SequenceCache
-from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, CacheSpec, Capacity, blocks_for
+from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, CacheId, CacheSpec, Capacity, blocks_for
 from ktransformers.speculation.proposer import DraftRequest
 
 _RECENT_TOKENS, _RARE_TOKENS = 256, 4
@@ -43,6 +43,7 @@ class ProposerCache:
         self.num_cached = num_cached
         self._cache, self._is_private = cache, is_private
         self._hidden: list[torch.Tensor] = []  # the model's, up to the last token that it has computed
+        self._tails: dict[CacheId, torch.Tensor] = {}
 
     @classmethod
     def private(cls, specs: Mapping[int, CacheSpec]) -> "ProposerCache":
@@ -69,7 +70,9 @@ class ProposerCache:
                 known = torch.nn.functional.pad(known, (0, 0, missing, 0))
             hidden, self._hidden = known[: stop - start], [] if count else [known[-1:].clone()]
         self.num_cached = stop
-        return DraftRequest(self._cache, start, list(tokens[start:stop]), hidden, count, draft_vocab_size(tokens))
+        return DraftRequest(
+            self._cache, start, list(tokens[start:stop]), hidden, count, draft_vocab_size(tokens), self._tails
+        )
 
 
 def draft_vocab_size(tokens: Sequence[int]) -> int:

@@ -16,6 +16,7 @@ from ktransformers.optimize.plan.tiers import cpu_cache_dtype, dry_program
 from ktransformers.optimize.rules.rule_file import load_rules
 from ktransformers.runtime.kv_cache.spec import CacheSpec
 from ktransformers.runtime.program import Unsupported
+from ktransformers.weights.gguf_file import GGUFModel
 from ktransformers.weights.loader import Checkpoint
 from ktransformers.weights.sources import mtp_file_name
 from ktransformers.weights.tensor import InMemoryModel
@@ -58,12 +59,13 @@ def plan_mtp(
         if found:
             # A head's own output matrix is a copy of the model's, which a GPU reads many times faster than RAM.
             output_device = placements["lm_head"].device
-            head = MtpHead(family, model.base_model, has_output=output_device == CPU)
+            has_eh_proj = isinstance(found[0], GGUFModel) or "eh_proj" in family.mtp_names
+            head = MtpHead(family, model.base_model, output_device == CPU, has_eh_proj)
             tensors = match_head(model, checkpoint.tensors, head, *found)
             experts = found[1] if found[1:] else None
             own = replace(checkpoint, stored=found[0], stored_experts=experts, tensors=tensors)
             placed = place_modules(head, load_rules(None), own, DeviceMap(CPU), beside=placements.values())
-            _dry_run(head, getattr(model.base_model, family.rotary), placed)
+            _dry_run(head, getattr(model.base_model, family.rotary, None), placed)
             spec = family.cache_spec(head.layer).to(CPU, cpu_cache_dtype(placed))
             return MtpPlan(head, own, placed, spec, output_device, is_required)
     except KTransformersError as error:
@@ -72,10 +74,10 @@ def plan_mtp(
     raise KTransformersError(f"the model's files have no MTP head, and there is no {name} beside them.")
 
 
-def _dry_run(head: MtpHead, rotary: torch.nn.Module, placements: Mapping[str, Placement]) -> None:
+def _dry_run(head: MtpHead, rotary: torch.nn.Module | None, placements: Mapping[str, Placement]) -> None:
     keys: dict[object, str] = {module: key for key, module in head.named_modules()}
-    program = dry_program(head.family, head.config, CPU, {each: placements[keys[each]] for each in keys})
+    program = dry_program(head.width, CPU, {each: placements[keys[each]] for each in keys})
     try:
-        head.compose(program, rotary, program.add_register(program.hidden.width))
+        head.compose(program, rotary, program.add_register(head.config.hidden_size))
     except Unsupported as error:
         raise KTransformersError(f"{keys.get(error.module, '')} {error}.".lstrip()) from None

@@ -19,7 +19,7 @@ from ktransformers.optimize.plan.placement import Placement
 from ktransformers.optimize.rules.classes import is_shipped
 from ktransformers.runtime.experts.backend import identify_gating
 from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec
-from ktransformers.runtime.native_layers import units_of
+from ktransformers.runtime.native_layers import hidden_width, units_of
 from ktransformers.runtime.program import Experts, LatentWeights, Linear, Program, Slice, Unsupported
 from ktransformers.runtime.watch import is_stock
 
@@ -144,7 +144,7 @@ def _dry_run(
     for module in modules:  # what is inside the experts runs wherever they do
         _require_unchanged(module, placed[module], placed[module].device if module in in_experts else device, decoder)
     try:
-        family.compose(dry_program(family, decoder.config, device, placed), decoder, unit, with_end=False)
+        family.compose(dry_program(hidden_width(family, decoder.config), device, placed), decoder, unit, with_end=False)
     except AttributeError as error:  # a stock class in the place of another
         raise Unsupported(f"is not built as its family's layers are: {error}", modules[0]) from error
 
@@ -157,7 +157,9 @@ def _has_native_collapse(
     with suppress(AttributeError, Unsupported):
         for module in getattr(decoder, family.collapse).modules():
             _require_unchanged(module, placed[module], device, decoder)
-        family.compose(dry_program(family, decoder.config, device, placed), decoder, range(0), with_end=True)
+        family.compose(
+            dry_program(hidden_width(family, decoder.config), device, placed), decoder, range(0), with_end=True
+        )
         return True
     return False
 
@@ -179,10 +181,8 @@ def _require_unchanged(module: nn.Module, placement: Placement, device: torch.de
         raise Unsupported(f"is a {type(module).__name__}", module)
 
 
-def dry_program(
-    family: type[Family], config: PreTrainedConfig, device: torch.device, placed: Mapping[object, Placement]
-) -> Program:
-    return cast(Program, _DryRun(config.hidden_size * family.stream_count(config), device, placed))
+def dry_program(width: int, device: torch.device, placed: Mapping[object, Placement]) -> Program:
+    return cast(Program, _DryRun(width, device, placed))
 
 
 class _DryRun:
