@@ -22,6 +22,7 @@ from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec
 from ktransformers.runtime.native_layers import hidden_width, units_of
 from ktransformers.runtime.program import Experts, LatentWeights, Linear, Program, Slice, Unsupported
 from ktransformers.runtime.watch import is_stock
+from ktransformers.weights.disk_table import TABLE_MODULE
 
 _TORCH_MODULES = (nn.Linear, nn.Conv1d, nn.LayerNorm, nn.Identity)  # that stock layers are made of
 _KEY_PROJECTIONS = (".k_proj", ".kv_a_proj_with_mqa", ".self_attn.kv_proj")
@@ -169,6 +170,8 @@ def _require_unchanged(module: nn.Module, placement: Placement, device: torch.de
     operator = placement.operator
     if operator and not is_shipped(operator):
         raise Unsupported(f"is a {operator.__name__}", module)
+    if operator and placement.is_native and placement.key.endswith(TABLE_MODULE):  # a layer on any device reads it
+        return
     elsewhere = {placement.input_device, placement.out_device or device} - {device}
     if elsewhere and (placement.rule or placement.tensors):
         raise Unsupported(f"is on {elsewhere.pop()}", module)
