@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -38,27 +37,17 @@ class TableTensor(LazyTensor):
                 raise _error(shard, f"has the type {shard.type.name}, and {first.name} has {first.type.name}")
             if len(shard.shape) != 2:
                 raise _error(shard, f"has the shape {list(shard.shape)}, and should be a matrix")
-        if scale is not None and (scale.type.name not in FLOAT_TYPES or scale.rows * scale.columns != 1):
-            raise _error(scale, f"is {scale.type.name} of the shape {list(scale.shape)}, and should be a single float")
         self._joined = Joined(shards, dim=0)
         super().__init__(first.name, first.type, self._joined.shape)
         self.shards = shards
-        self._scale = scale
-
-    @cached_property
-    def scale(self) -> float:
-        if self._scale is None:
-            return 1.0
-        if not 0 < (scale := self._scale.peek().item()) < math.inf:
-            raise _error(self._scale, f"is corrupt: it holds the scale {scale:g}")
-        return scale
+        self.scale = 1.0 if scale is None else _read_scale(scale)
 
     def read(self, start: int, stop: int) -> Rows:
         return self._joined.read(start, stop)
 
     def decode(self, start: int, stop: int) -> torch.Tensor:
         values = FP8.values(self.read(start, stop)) if self.type == _FP8 else super().decode(start, stop)
-        return values if self._scale is None else values.float() * self.scale
+        return values if self.scale == 1 else values.float() * self.scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +113,14 @@ def _join(prefix: str, stored: Mapping[str, FileTensor]) -> TableTensor:
     if shards[0].type == _FP8 and scale is None:
         raise _error(shards[0], f"cannot be read without {prefix}weight_scale, which is missing")
     return TableTensor(shards, scale)
+
+
+def _read_scale(tensor: FileTensor) -> float:
+    if tensor.type.name not in FLOAT_TYPES or tensor.rows * tensor.columns != 1:
+        raise _error(tensor, f"is {tensor.type.name} of the shape {list(tensor.shape)}, and should be a single float")
+    if not 0 < (scale := tensor.peek().item()) < math.inf:
+        raise _error(tensor, f"is corrupt: it holds the scale {scale:g}")
+    return scale
 
 
 def _open(file: ModelFile) -> native.TableFile:
