@@ -2,6 +2,7 @@
 
 A head's key is W_k @ latent beside a rotated part that all heads share, and its value is W_v @ latent. The expanded
 form computes those. The absorbed form applies W_k to the query and W_v to the result, and attends to the latents.
+With an indexer, each query gathers the latents that are selected for it, and takes the absorbed form.
 """
 
 import sys
@@ -12,11 +13,13 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from transformers import Cache, DynamicCache
 
 from ktransformers import compat
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import CPU
 from ktransformers.operators._packing import ReadOnly
+from ktransformers.operators._selection import ChunkedIndexer
 from ktransformers.operators.base_operator import BaseInjectedModule, OperatorPlan, PlanRequest
 from ktransformers.runtime import masks
 from ktransformers.runtime.kv_cache.adapter import append_latents
@@ -29,21 +32,27 @@ from ktransformers.weights.tensor import LazyTensor
 
 __all__ = ["KDeepseekV2Attention", "StockMLA"]
 
-# By model. These compute the same thing but for RoPE; other models add an indexer, a gate or a scale.
+# By model. These compute the same thing but for RoPE and an indexer; other models add a gate or a scale.
 _STOCK_CLASSES = {
     "deepseek_v2": "DeepseekV2Attention",
     "deepseek_v3": "DeepseekV3Attention",
     "glm4_moe_lite": "Glm4MoeLiteAttention",
+    "deepseek_v32": "DeepseekV32Attention",
+    "glm_moe_dsa": "GlmMoeDsaAttention",
+    "glm5_next": "Glm5NextTextAttention",
     "kimi_linear": "KimiLinearAttention",
     "axk1": "AXK1Attention",
     "youtu": "YoutuAttention",
 }
 _STOCK_PATHS = {f"transformers.models.{model}.modeling_{model}.{name}" for model, name in _STOCK_CLASSES.items()}
 
+_WITHOUT_ROPE = ("kimi_linear", "glm5_next_text")  # they leave positions to their recurrent layers
+
 _TILE_QUERIES = 256
 _TILE_KEYS = 1024
 _CPU_TILE_SCORES = 1 << 21  # stays in the cache
 _GPU_TILE_SCORES = 1 << 25  # is worth a launch
+_INDEXER_SCORES = 1 << 24  # of a chunk. Each one makes the stock indexer copy its cache.
 _DEQUANTIZING_COST = 32  # of the weights, as a number of tokens that could be expanded in that time
 
 
@@ -74,23 +83,28 @@ class KDeepseekV2Attention(BaseInjectedModule):
             self.kv_b_proj.weight = self.packed_kv_b.weight
         super().load()
 
-    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
+    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         if args or self._needs_stock_forward(kwargs):
             return self.orig_module(hidden_states, *args, **masks.with_dense_mask(kwargs, hidden_states.device))
 
         stock: Any = self.orig_module
         cache = compat.cache_among(kwargs)
-        query, query_rope, latent, key_rope = self._project(hidden_states)
-        if stock.config.model_type != "kimi_linear":  # which leaves positions to its recurrent layers
+        narrow, query, query_rope, latent, key_rope = self._project(hidden_states)
+        if stock.config.model_type not in _WITHOUT_ROPE:
             query_rope, key_rope = _rotate(stock, query_rope, key_rope, kwargs["position_embeddings"])
+        weights = self.packed_kv_b or DenseUpProjection(stock.kv_b_proj.weight, stock.num_heads, stock.qk_nope_head_dim)
+
+        if hasattr(stock, "indexer"):
+            cache = DynamicCache(config=stock.config) if cache is None else cache  # the chunks need one
+            indexer = ChunkedIndexer(stock, hidden_states, narrow, cache, kwargs)
+            sparse = SparseAttention(stock, query, query_rope, weights)
+            attended, selection = sparse.run(indexer, cache, latent, key_rope)
+            shared = [selection] if hasattr(stock, "skip_topk") else []  # GLM's layers pass it on
+            return stock.o_proj(attended), None, *shared
+
         mask = masks.tiled(kwargs.get("attention_mask"), query, cache, stock.layer_idx)
         if cache is not None:
-            if needs_gradient(query, latent, key_rope):  # autograd must not keep views of what we would overwrite
-                latent, key_rope = cache.update(latent, key_rope, stock.layer_idx)
-            else:
-                latent, key_rope = append_latents(cache, stock.layer_idx, latent, key_rope)
-
-        weights = self.packed_kv_b or DenseUpProjection(stock.kv_b_proj.weight, stock.num_heads, stock.qk_nope_head_dim)
+            latent, key_rope = _add_to_cache(cache, stock.layer_idx, query, latent, key_rope)
         attention = LatentAttention(query, query_rope, latent, key_rope, mask, weights, stock.scaling)
         absorb = self.absorb_for_prefill or attention.is_cheaper_absorbed(stock.v_head_dim)
         return stock.o_proj(attention.absorbed() if absorb else attention.expanded()), None
@@ -99,16 +113,19 @@ class KDeepseekV2Attention(BaseInjectedModule):
         return f"on {self.generate_device}"
 
     def _project(self, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The query, its part for RoPE, the latent and the key's part for RoPE, as [batch, heads or 1, tokens, _]."""
+        """What the query comes from, and then the query, its part for RoPE, the latent and the key's part for RoPE.
+
+        Those four are [batch, heads or 1, tokens, _].
+        """
         stock: Any = self.orig_module
         if stock.q_lora_rank is None:
-            query = stock.q_proj(hidden)
+            query = stock.q_proj(narrow := hidden)
         else:
-            query = stock.q_b_proj(stock.q_a_layernorm(stock.q_a_proj(hidden)))
+            query = stock.q_b_proj(narrow := stock.q_a_layernorm(stock.q_a_proj(hidden)))
         query = query.unflatten(-1, (stock.num_heads, -1)).transpose(1, 2)
         query, query_rope = query.tensor_split([stock.qk_nope_head_dim], dim=-1)
         latent, key_rope = stock.kv_a_proj_with_mqa(hidden).tensor_split([stock.kv_lora_rank], dim=-1)
-        return query, query_rope, stock.kv_a_layernorm(latent)[:, None], key_rope[:, None]
+        return narrow, query, query_rope, stock.kv_a_layernorm(latent)[:, None], key_rope[:, None]
 
     def _needs_stock_forward(self, kwargs: dict[str, Any]) -> bool:
         """Whether the call asks for something that the tiles never form, or for another kind of attention."""
@@ -117,6 +134,7 @@ class KDeepseekV2Attention(BaseInjectedModule):
         return (
             kwargs.get("output_attentions", stock.config.output_attentions)
             or not masks.is_plainly_causal(stock.config, kwargs)
+            or (hasattr(stock, "indexer") and kwargs.get("cu_seq_lens_q") is not None)  # packed sequences
             or (stock.training and stock.attention_dropout > 0)
             or type(up) is not nn.Linear  # a user's operator, or an adapter
             or (self.packed_kv_b is not None and up.weight is not self.packed_kv_b.weight)
@@ -132,12 +150,21 @@ class KDeepseekV2Attention(BaseInjectedModule):
         return OperatorPlan(device, children={"kv_b_proj": OperatorPlan(device, "absorbed", packed)}, is_native=True)
 
 
+def _add_to_cache(
+    cache: Cache, layer: int, query: torch.Tensor, latent: torch.Tensor, key_rope: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """All that it then holds."""
+    if needs_gradient(query, latent, key_rope):  # autograd must not keep views of what we would overwrite
+        return cache.update(latent, key_rope, layer)
+    return append_latents(cache, layer, latent, key_rope)
+
+
 def _rotate(stock: Any, query: torch.Tensor, key: torch.Tensor, rotation: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """With the model's own functions, so that the cache holds just what the stock module would put there."""
     modeling = sys.modules[type(stock).__module__]
     if isinstance(rotation, torch.Tensor):  # DeepSeek-V2's complex numbers
         return modeling.apply_rotary_emb(query, key, rotation.to(query.device))
-    if stock.config.rope_interleave:
+    if hasattr(stock, "indexer") or stock.config.rope_interleave:
         return modeling.apply_rotary_pos_emb_interleave(query, key, *rotation)
     return modeling.apply_rotary_pos_emb(query, key, *rotation)
 
@@ -282,7 +309,60 @@ class LatentAttention:
 
     def _fit(self, scores: int) -> int:
         """How many times that many scores fit in a tile."""
-        return max(1, (_CPU_TILE_SCORES if self.query.device == CPU else _GPU_TILE_SCORES) // scores)
+        return max(1, _tile_size(self.query.device) // scores)
+
+
+@dataclass(frozen=True)
+class SparseAttention:
+    stock: Any
+    query: torch.Tensor  # as in `LatentAttention`
+    query_rope: torch.Tensor
+    weights: DenseUpProjection | PackedUpProjection
+
+    def run(
+        self, indexer: ChunkedIndexer, cache: Cache, latent: torch.Tensor, key_rope: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Adds the new tokens to the cache. Gives [batch, queries, heads * value], and the indexer's selection."""
+        (batch, heads, length, _), config, layer = self.query.shape, self.stock.config, self.stock.layer_idx
+        keys = cache.get_mask_sizes(length, layer)[0]
+        step = max(1, min(_TILE_QUERIES, _INDEXER_SCORES // (batch * config.index_n_heads * keys)))
+        attended, selection = self.query.new_empty((batch, length, heads, self.stock.v_head_dim)), None
+        for queries in _spans(length, step):
+            cached = _add_to_cache(cache, layer, self.query, latent[:, :, queries], key_rope[:, :, queries])
+            indices, bias = indexer.select(queries, cached[0].shape[2])
+            attended[:, queries] = self._attend(queries, *cached, indices, bias)
+            if selection is None:  # some indexers give fewer columns while they have few keys
+                columns = max(indices.shape[-1], min(keys, config.index_topk))
+                selection = indices.new_empty((batch, length, columns))
+            selection[:, queries] = _widened(indices, selection.shape[-1])
+        assert selection is not None
+        return attended.flatten(2), selection
+
+    def _attend(
+        self, queries: slice, latent: torch.Tensor, key_rope: torch.Tensor, indices: torch.Tensor, bias: torch.Tensor
+    ) -> torch.Tensor:
+        """[batch, queries, heads, value]"""
+        indices = indices.clamp(0, latent.shape[2] - 1)
+        if indices.shape[-1] > latent.shape[2]:  # most of the budget is unused
+            bias, order = bias.topk(latent.shape[2], sorted=False)
+            indices = indices.gather(-1, order)
+        query = self.weights.absorb(self.query[:, :, queries]).transpose(1, 2) * self.stock.scaling
+        query_rope = self.query_rope[:, :, queries].transpose(1, 2) * self.stock.scaling
+        rows, result = torch.arange(len(query), device=query.device)[:, None, None], torch.empty_like(query)
+        step = _tile_size(query.device) // (indices[:, 0].numel() * latent.shape[-1])
+        for tile in _spans(query.shape[1], max(1, step)):
+            latents, ropes = (each[rows, 0, indices[:, tile]] for each in (latent, key_rope))
+            scores = (query[:, tile] @ latents.mT).float() + query_rope[:, tile] @ ropes.mT + bias[:, tile, None]
+            average = _RunningAverage(query[:, tile], latent.shape[-1])
+            average.add(scores, latents)
+            result[:, tile] = average.result()
+        return self.weights.release(result.transpose(1, 2)).transpose(1, 2)
+
+
+def _widened(indices: torch.Tensor, columns: int) -> torch.Tensor:
+    """Such an indexer has selected all its keys, in some order. The later keys follow, which the mask hides."""
+    later = torch.arange(indices.shape[-1], columns, dtype=indices.dtype, device=indices.device)
+    return torch.cat([indices, later.expand(*indices.shape[:-1], -1)], dim=-1)
 
 
 class _RunningAverage:
@@ -312,6 +392,10 @@ def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if right.shape[1] > 1:
         return left @ right
     return (left.flatten(1, 2) @ right[:, 0]).unflatten(1, left.shape[1:3])
+
+
+def _tile_size(device: torch.device) -> int:
+    return _CPU_TILE_SCORES if device == CPU else _GPU_TILE_SCORES
 
 
 def _spans(length: int, step: int) -> Iterator[slice]:
