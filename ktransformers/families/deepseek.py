@@ -1,8 +1,9 @@
 """DeepSeek-V2, V3 and R1, and Kimi-K2, which is V3 at another size."""
 
+import re
 from typing import ClassVar
 
-from ktransformers.errors import warn
+from ktransformers.errors import KTransformersError, warn
 from ktransformers.families.base import Family, StockModule, Values
 from ktransformers.families.layers import LatentAttention, Moe
 from ktransformers.families.metadata import Metadata, rope_parameters
@@ -14,6 +15,7 @@ from ktransformers.weights.tensor import LazyTensor
 
 _GLM_VOCABULARY = 154880
 _KIMI_K2_EXPERTS = (384, 8)
+_V3_2 = re.compile(r"deepseek[-_ ]?v3\.2", re.IGNORECASE)
 
 # V3 stores its MTP head as one more layer, and GLM has copied that.
 TRAILING_MTP_LAYER = {
@@ -40,11 +42,15 @@ class MLAFamily(Family):
     }
 
     @classmethod
+    def rotated_width(cls, metadata: Metadata) -> int:
+        return metadata.count("rope.dimension_count")
+
+    @classmethod
     def attention_values(cls, metadata: Metadata) -> Values:
         # Files with split keys and values give the usual head keys to the latent, as if it were one wide head.
         suffix = "_mla" if "attention.key_length_mla" in metadata else ""
         key_width = metadata.count(f"attention.key_length{suffix}")
-        rotated = metadata.count("rope.dimension_count")
+        rotated = cls.rotated_width(metadata)
         if rotated % 2 or rotated >= key_width:
             raise metadata.invalid("rope.dimension_count", f"even, and less than the head's width of {key_width}")
         heads = metadata.count("attention.head_count")
@@ -80,7 +86,7 @@ class MLAFamily(Family):
 
 
 class Deepseek2Family(MLAFamily):
-    """What the families of the architecture deepseek2 share."""
+    """What the families of the architecture deepseek2 share, and those that have added an indexer to it."""
 
     architecture = "deepseek2"
     gating: ClassVar[int]
@@ -162,6 +168,12 @@ class DeepseekV3(Deepseek2Family):
 
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:
+        if _V3_2.search(name := str(metadata.file.metadata.get("general.name"))):
+            raise KTransformersError(
+                f"{metadata.file} holds {name} as deepseek2, without the tensors of its indexer. It would run with "
+                "dense attention, which is another model past 2,048 tokens. Use a file whose architecture is "
+                "deepseek32, or accept that by putting DeepSeek-V3's config.json beside it."
+            )
         values = super().config_values(metadata)
         rope, key = values["rope_parameters"], "rope.scaling.yarn_beta_fast"
         if rope["rope_type"] == "yarn" and key not in metadata and _is_kimi_k2(metadata, values):
@@ -176,6 +188,13 @@ def deepseek_v3_moe(block: StockModule) -> Moe:
     groups = gate.num_group, gate.topk_group, 2 if gate.topk_group < gate.num_group else 1
     config = RouterConfig(gate.top_k, "sigmoid", bool(gate.norm_topk_prob), gate.routed_scaling_factor, *groups)
     return Moe(block.experts, gate, config, gate.e_score_correction_bias, shared)
+
+
+def refuse_other_values(stated: Values, built_in: Values) -> None:
+    """For keys of a maker's config.json that transformers overlooks."""
+    for key, value in built_in.items():
+        if stated.get(key) not in (None, value):
+            raise ValueError(f"{key} is {stated[key]!r}, which the model in transformers cannot express.")
 
 
 def _is_kimi_k2(metadata: Metadata, values: Values) -> bool:

@@ -1,9 +1,10 @@
 """Kimi-Linear: most layers have Kimi Delta Attention (KDA), and the others MLA without RoPE."""
 
+import math
 from functools import partial
 
 from ktransformers.families.base import StockModule, Values, mapped
-from ktransformers.families.deepseek import MLAFamily, deepseek_v3_moe
+from ktransformers.families.deepseek import MLAFamily, deepseek_v3_moe, refuse_other_values
 from ktransformers.families.layers import Attention, LatentAttention, LayerBuilder, Moe
 from ktransformers.families.linear_attention import DeltaInputs, DeltaNet
 from ktransformers.families.metadata import Metadata
@@ -26,9 +27,9 @@ _BUILT_IN = {
 }
 
 
-class KimiLinear(MLAFamily):
-    model_type = "kimi_linear"
-    architecture = "kimi-linear"
+class KDAFamily(MLAFamily):
+    """How GGUF describes a model with KDA in some layers and MLA in the others."""
+
     names = MLAFamily.names | {
         "self_attn.conv1d": "ssm_conv1d",
         "self_attn.forget_gate.A_log": "ssm_a",
@@ -42,19 +43,41 @@ class KimiLinear(MLAFamily):
     }
 
     @classmethod
+    def config_values(cls, metadata: Metadata) -> Values:
+        kv_heads = metadata.counts("attention.head_count_kv")
+        dense_layers = metadata.count("leading_dense_block_count", 0)
+        return super().config_values(metadata) | {
+            "layer_types": ["full_attention" if count else "linear_attention" for count in kv_heads],
+            "mlp_layer_types": ["dense" if layer < dense_layers else "sparse" for layer in range(metadata.layers)],
+            "intermediate_size": metadata.count("feed_forward_length"),
+            "n_shared_experts": metadata.count("expert_shared_count"),
+            "linear_num_heads": _kda_heads(metadata),
+            "linear_head_dim": metadata.count("kda.head_dim"),
+            "linear_conv_kernel_dim": metadata.count("ssm.conv_kernel"),
+        }
+
+    def read(self, block: str, name: str) -> LazyTensor:
+        # The converter gives these axes of length 1, and the quantizer drops the leading ones.
+        if name == "ssm_a":
+            decays, shape = self.stored(block + name), self.shapes[block + name]
+            fits = decays.rows * decays.columns == math.prod(shape)
+            return mapped(decays, lambda decay: (-decay).log(), shape if fits else None)
+        if name == "ssm_conv1d.weight":
+            parts = (self.stored(f"{block}ssm_conv1d_{each}.weight") for each in "qkv")
+            channels, _, kernel_size = self.shapes[block + name]
+            convs = (views.Reshaped(part, (part.rows, 1, part.columns)) for part in parts)
+            return views.Joined([self.checked(conv, (channels // 3, 1, kernel_size)) for conv in convs], dim=0)
+        return super().read(block, name)
+
+
+class KimiLinear(KDAFamily):
+    model_type = "kimi_linear"
+    architecture = "kimi-linear"
+
+    @classmethod
     def attention(cls, layer: StockModule) -> Attention:
-        module = layer.self_attn
-        if layer.block_type == "full_attention":
-            return LatentAttention(module, pairing=None)
-        return DeltaNet(
-            partial(_project, module),
-            module.conv1d,
-            module.activation,
-            Decay(module.forget_gate.A_log, module.forget_gate.dt_bias),
-            (module.num_heads, module.head_dim, module.head_dim),
-            module.o_norm,
-            module.o_proj,
-        )
+        is_latent = layer.block_type == "full_attention"
+        return LatentAttention(layer.self_attn, pairing=None) if is_latent else kda(layer.self_attn)
 
     @classmethod
     def moe(cls, block: StockModule) -> Moe:
@@ -68,56 +91,42 @@ class KimiLinear(MLAFamily):
             raise metadata.invalid(key, "given where several groups are chosen. Put the model's config.json beside it")
         experts = grouped_experts(metadata, SIGMOID, normalizes=True)
         experts["num_local_experts"] = experts.pop("n_routed_experts")
-        kv_heads, dense_layers = (
-            metadata.counts("attention.head_count_kv"),
-            metadata.count("leading_dense_block_count", 0),
-        )
-        return {
-            **super().config_values(metadata),
-            **experts,
-            "layer_types": ["full_attention" if count else "linear_attention" for count in kv_heads],
-            "mlp_layer_types": ["dense" if layer < dense_layers else "sparse" for layer in range(metadata.layers)],
-            "intermediate_size": metadata.count("feed_forward_length"),
-            "n_shared_experts": metadata.count("expert_shared_count"),
-            "linear_num_heads": _kda_heads(metadata),
-            "linear_head_dim": metadata.count("kda.head_dim"),
-            "linear_conv_kernel_dim": metadata.count("ssm.conv_kernel"),
-        }
+        return super().config_values(metadata) | experts
 
     @classmethod
     def mend_config(cls, values: Values) -> Values:
-        stated = values | values.get("linear_attn_config", {})
-        for key, built_in in _BUILT_IN.items():
-            if stated.get(key) not in (None, built_in):
-                raise ValueError(f"{key} is {stated[key]!r}, which the model in transformers cannot express.")
+        refuse_other_values(values | values.get("linear_attn_config", {}), _BUILT_IN)
         return {key: value for key, value in values.items() if key != "rope_scaling"}  # unused, and warned of
 
-    def read(self, block: str, name: str) -> LazyTensor:
-        # The converter gives these axes of length 1, and the quantizer drops the leading ones.
-        if name == "ssm_a":
-            decays = self.stored(block + name)
-            return mapped(decays, lambda decay: (-decay).log(), (1, 1, decays.rows * decays.columns, 1))
-        if name == "ssm_conv1d.weight":
-            parts = (self.stored(f"{block}ssm_conv1d_{each}.weight") for each in "qkv")
-            channels, _, kernel_size = self.shapes[block + name]
-            convs = (views.Reshaped(part, (part.rows, 1, part.columns)) for part in parts)
-            return views.Joined([self.checked(conv, (channels // 3, 1, kernel_size)) for conv in convs], dim=0)
-        return super().read(block, name)
+
+def kda(module: StockModule, lower_bound: float | None = None) -> DeltaNet:
+    return DeltaNet(
+        partial(_project, module),
+        module.conv1d,
+        module.activation,
+        Decay(module.forget_gate.A_log, module.forget_gate.dt_bias, lower_bound),
+        (module.num_heads, module.head_dim, module.head_dim),
+        module.o_norm,
+        module.o_proj,
+    )
 
 
-def _project(kda: StockModule, build: LayerBuilder, x: Slice) -> DeltaInputs:
+def _project(module: StockModule, build: LayerBuilder, x: Slice) -> DeltaInputs:
     """The forget gate and the output gate are of low rank, so each takes a second product."""
     queries, keys, values, beta, narrow_dt, narrow_gate = build.linears(
         x,
-        queries=kda.q_proj,
-        keys=kda.k_proj,
-        values=kda.v_proj,
-        beta=kda.b_proj,
-        narrow_dt=kda.forget_gate.f_a_proj,
-        narrow_gate=kda.g_a_proj,
+        queries=module.q_proj,
+        keys=module.k_proj,
+        values=module.v_proj,
+        beta=module.b_proj,
+        narrow_dt=module.forget_gate.f_a_proj,
+        narrow_gate=module.g_a_proj,
     )
-    [dt], [gate] = build.linears(narrow_dt, dt=kda.forget_gate.f_b_proj), build.linears(narrow_gate, gate=kda.g_b_proj)
-    return DeltaInputs(queries.heads(kda.head_dim), keys.heads(kda.head_dim), values, dt, beta, gate)
+    [dt], [gate] = (
+        build.linears(narrow_dt, dt=module.forget_gate.f_b_proj),
+        build.linears(narrow_gate, gate=module.g_b_proj),
+    )
+    return DeltaInputs(queries.heads(module.head_dim), keys.heads(module.head_dim), values, dt, beta, gate)
 
 
 def _kda_heads(metadata: Metadata) -> int:

@@ -401,16 +401,17 @@ class LayerBuilder:
         elif self._selection is None:
             raise Unsupported("shares the selection of a layer that is not native with it", module)
         queries = queries.heads(nope + rotated)
-        self._prepare_latents(attention, latents, queries.columns(nope, rotated))
+        self._prepare_latents(attention, latents, queries)
         results = attended.heads(module.v_head_dim)
         self.program.latent_attention(queries, latents, (self.layer, 0), module, results, *_given(self._selection))
 
     def _prepare_latents(self, attention: LatentAttention, latents: Slice, *queries: Slice) -> None:
-        """Norms the latent, and rotates the RoPE key together with those parts of the queries."""
+        """Norms the latent, and rotates the RoPE key together with that part of each of the queries' heads."""
         module, rank = attention.module, attention.module.kv_lora_rank
         self.norm(module.kv_a_layernorm, latents.columns(0, rank), latents.columns(0, rank))
         if attention.pairing is not None:
-            for part in (*queries, latents.columns(rank, module.qk_rope_head_dim)):
+            for whole in (*queries, latents):
+                part = whole.columns(whole.width - module.qk_rope_head_dim, module.qk_rope_head_dim)
                 self.program.rotate(part, attention.pairing, None)
 
 

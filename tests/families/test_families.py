@@ -162,7 +162,8 @@ def written(case, layout, folder):
 
 
 def test_every_family_has_a_case():
-    assert {case.partition("-")[0] for case in families.CASES} == set(all_families())
+    with_files = {name for name, family in all_families().items() if family.architecture}
+    assert {case.partition("-")[0] for case in families.CASES} == with_files
 
 
 @pytest.mark.parametrize(("case", "layout"), LAYOUTS + FOREIGN_LAYOUTS)
@@ -292,6 +293,10 @@ def quantized_and_twin(case, kind, folder):
     return path, contents.write(folder / "f32.gguf")
 
 
+# What else llama.cpp's quantizer leaves in floats.
+_SPARED = {"glm5_next_text": r"indexer|kv_a_proj|\.([fg]_[ab]|b)_proj"}
+
+
 def packed_types(model):
     weights = {name: vars(module).get("weight") for name, module in model.named_modules()}
     return {name: weight.matrix.type for name, weight in weights.items() if isinstance(weight, PackedWeight)}
@@ -308,7 +313,7 @@ def test_files_from_llama_cpps_quantizer(case, kind, tmp_path, rules):
     # The kernels round activations to 8 bits.
     assert tiny.relative_error(tiny.logits(model), expected) < 0.05
     floats = [name for name, weight_type in packed_types(model).items() if weight_type.is_float]
-    assert all(re.search("shared_expert_gate|router", name) for name in floats), floats
+    assert all(re.search(f"shared_expert_gate|router|{_SPARED.get(case, '^$')}", name) for name in floats), floats
 
 
 @pytest.mark.parametrize("rules", [None, "reference"])

@@ -347,7 +347,7 @@ def test_a_model_without_a_head(saved):
         torch.testing.assert_close(ours, stock, **CLOSE)
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v32", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", ["mistral4", "qwen3_moe"])
 def test_other_attention_is_refused_and_stays_stock_by_default(model_type, tmp_path, rules, no_reads):
     saved = tiny.saved(model_type, tmp_path, num_hidden_layers=1)
     with pytest.raises(KTransformersError, match=r"rule\.yaml:1: .*cannot replace model\.layers\.0\.self_attn, a "):
