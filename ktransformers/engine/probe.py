@@ -9,7 +9,8 @@ from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 from ktransformers.errors import KTransformersError, first_line
 from ktransformers.runtime import rope
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
-from ktransformers.runtime.kv_cache.adapter import held_bytes, is_plain
+from ktransformers.runtime.kv_cache import indexed
+from ktransformers.runtime.kv_cache.adapter import held_bytes, is_croppable, is_plain
 from ktransformers.runtime.kv_cache.manager import KVCacheManager, SequenceCache, StockLayers
 from ktransformers.runtime.kv_cache.spec import BLOCK_SIZE, Capacity
 from ktransformers.runtime.model_runner import ModelRunner, cache_keyword
@@ -83,10 +84,11 @@ def probe(model: PreTrainedModel, runner: ModelRunner) -> Probe:
     reused = 0 if makes_caches and _has_extras(cache, config) else chunked
     if makes_caches and reused:
         used = {index: layer for index, layer in enumerate(cache.layers) if index not in specs and held_bytes(layer)}
-        growing = [index for index, layer in used.items() if is_plain(layer) and layer.get_seq_length() == 3]
+        growing = [index for index, layer in used.items() if _has_a_row_for_each_token(layer)]
         stock = StockLayers(config, growing, [index for index in used if index not in growing])
     declared = sum(each.slot_bytes for spec in specs.values() for each in spec.states)  # a stock cache has these too
     state_bytes = max(declared, before - len(_PROMPT) * token_bytes)
+    token_bytes += sum(map(_entry_bytes, getattr(cache, "layers", ())))
     return Probe(logits.shape[-1], has_modules, stock, token_bytes, state_bytes, chunked, reused)
 
 
@@ -120,6 +122,17 @@ def can_resume(model: PreTrainedModel) -> bool:
 def longest_chunked(model: PreTrainedModel) -> float:
     """A longer prompt is prefilled in one pass, and a longer sequence is of no use to another."""
     return rope.fixed_length(model.config) if can_resume(model) else 0
+
+
+def _has_a_row_for_each_token(layer: Any) -> bool:
+    lengths = {rows.shape[1] for rows in indexed.all_rows(layer, type(layer)).values()}
+    return is_croppable(layer) and {layer.get_seq_length(), *lengths} == {len(_PROMPT + _NEXT)}
+
+
+def _entry_bytes(layer: Any) -> int:
+    """At most, for each token. The trial is too short to add an entry, but a tail has the tokens of one or two."""
+    rows = indexed.all_rows(layer, type(layer))
+    return sum(2 * rows[name][0, :1].nbytes // tail.shape[1] for name, tail in indexed.tails(layer).items())
 
 
 def _has_extras(cache: Any, config: PreTrainedConfig) -> bool:

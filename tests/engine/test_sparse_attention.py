@@ -9,14 +9,23 @@ from tests.support import odd_models, tiny
 from tests.support.engine import ask, assert_as_stock, finish, prompt, start
 
 IN_CI = {"deepseek_v32", "deepseek_v4", "glm_moe_dsa"}
-MODEL_TYPES = IN_CI | {"axk2", "hy_v4", "minimax_m3_vl_text", "qwen4_exp_text"}
+MODEL_TYPES = IN_CI | {"axk2", "glm5_next_text", "hy_v4", "minimax_m3_vl_text", "qwen4_exp_text"}
 MODEL_TYPES |= {name for name in ("dots3_note_text", "kolibri1_1", "qwen4_moe_text") if name in CONFIG_MAPPING}  # newer
+AS_MODULES = ("modules", "mixed")
 
 
 @pytest.fixture(scope="module", params=odd_models.marked(MODEL_TYPES, IN_CI))
-def pair(request, tmp_path_factory):
-    saved = tiny.saved(request.param, tmp_path_factory.mktemp("sparse"), is_sparse=True)
-    return optimize_and_load_gguf(saved.empty()), saved.stock
+def saved(request, tmp_path_factory):
+    return tiny.saved(request.param, tmp_path_factory.mktemp("sparse"), is_sparse=True)
+
+
+@pytest.fixture(scope="module", params=["native", *(pytest.param(each, marks=pytest.mark.full) for each in AS_MODULES)])
+def pair(request, saved):
+    """A model without a family runs as modules in any case."""
+    model = optimize_and_load_gguf(saved.empty(), fuse=request.param != "modules")
+    if request.param == "mixed":
+        model.base_model.layers[-1].register_forward_hook(lambda *_: None)
+    return model, saved.stock
 
 
 def test_overlapping_requests_match_stock(pair):
@@ -40,3 +49,14 @@ def test_requests_that_share_a_prefix_match_stock(pair):
     assert_as_stock(stock, first, continued, branched)
     if stock.config.model_type != "qwen4_exp_text":  # whose cache is not reused with older versions of transformers
         assert continued.result.cached_tokens == tiny.PAST_SPANS + 2
+
+
+def test_modules_get_snapshots_only_of_what_cannot_be_cut_back(saved):
+    """So they have the same size at any length, and an indexer with a row for each token needs none."""
+    scheduler = Scheduler(optimize_and_load_gguf(saved.empty(), fuse=False), chunk_size=64)
+    first = ask(scheduler, prompt(192), 1)
+    sizes = {snapshot.bytes for snapshot in scheduler._cache._snapshots()}
+    assert len(sizes) <= (saved.stock.config.model_type not in ("deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text"))
+    branched = ask(scheduler, first.prompt[:141] + prompt(9, seed=1), 3)
+    assert_as_stock(saved.stock, branched)
+    assert branched.result.cached_tokens == (128 if scheduler._probe.longest_reused else 0)

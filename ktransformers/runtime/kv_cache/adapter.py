@@ -205,6 +205,16 @@ def is_indexed(layer: Any) -> bool:
     return bool(indexed.attribute_of(kind)) and not (layer.is_sliding or issubclass(kind, indexed.NativeIndexedLayer))
 
 
+def is_croppable(layer: Any) -> bool:
+    """Whether all that a layer keeps has a row for each token. A tail is overwritten as the sequence goes on."""
+    return is_plain(layer) or (is_indexed(layer) and not indexed.tails(layer))
+
+
+def growing_tensors(layer: Any) -> dict[str, torch.Tensor]:
+    """See `indexed.growing_tensors`."""
+    return indexed.growing_tensors(_turn_back(layer))
+
+
 def held_tensors(holder: Any) -> Iterator[torch.Tensor]:
     """Of a cache or a part of one, of any class."""
     if isinstance(holder, torch.Tensor):

@@ -15,7 +15,14 @@ from transformers.cache_utils import DynamicLayer
 from ktransformers import compat
 from ktransformers.errors import InputError
 from ktransformers.runtime.kv_cache import indexed
-from ktransformers.runtime.kv_cache.adapter import PagedLayer, is_indexed, is_plain, is_sliding, stock_class
+from ktransformers.runtime.kv_cache.adapter import (
+    PagedLayer,
+    is_croppable,
+    is_indexed,
+    is_plain,
+    is_sliding,
+    stock_class,
+)
 
 _STOCK_CACHES = (DynamicCache, StaticCache)  # another class may keep state beside its layers
 
@@ -107,7 +114,7 @@ def _empty(cache: Any) -> bool:
 
 
 def _can_cut_back(layers: list[Any], start: int) -> bool:
-    if not all(is_plain(layer) or is_sliding(layer) or _has_a_row_for_each_token(layer) for layer in layers):
+    if not all(is_croppable(layer) or is_sliding(layer) for layer in layers):
         return False
     lengths = [layer.get_seq_length() for layer in layers]
     # The first layers have all grown alike, and the others not at all. A window that has moved has lost its oldest.
@@ -115,11 +122,6 @@ def _can_cut_back(layers: list[Any], start: int) -> bool:
         length == start or (start < length == lengths[0] and (not layer.is_sliding or length < layer.sliding_window))
         for layer, length in zip(layers, lengths, strict=True)
     )
-
-
-def _has_a_row_for_each_token(layer: Any) -> bool:
-    """A tail is overwritten as the sequence goes on."""
-    return is_indexed(layer) and not indexed.tails(layer)
 
 
 def _cut_back(layer: Any, start: int) -> None:

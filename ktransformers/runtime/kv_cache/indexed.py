@@ -71,6 +71,7 @@ class NativeSlidingIndexedLayer(NativeIndexedLayer, DynamicSlidingWindowLayer): 
 
 _STAND_INS = (NativeIndexedLayer, NativeSlidingIndexedLayer)
 _ATTRIBUTES = {"DynamicIndexedLayer": "indexer_keys", "MiniMaxM3VLSparseCacheLayer": "idx_keys"}
+_OLD_COMPRESSED = ("DeepseekV4CSACache", "DeepseekV4HCACache")
 if compat.HAS_COMPRESSED_CACHE:
     _ATTRIBUTES |= dict.fromkeys(["DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer"], _BY_NAME)
 
@@ -135,6 +136,20 @@ def all_rows(layer: Any, kind: type) -> dict[str, torch.Tensor]:
         return dict(vars(layer)[attribute])
     rows = get_rows(layer, kind, "indexer") if attribute else None
     return {} if rows is None else {"indexer": rows}
+
+
+def growing_tensors(layer: Any) -> dict[str, torch.Tensor]:
+    """Of a layer that is not paged: those that only get more rows, in their second last dimension.
+
+    An unfinished entry's row may change too, but each call makes that again before it is read.
+    """
+    state, kind = vars(layer), type(layer)
+    attribute = "compressed_kv" if kind.__name__ in _OLD_COMPRESSED and _is_stock(kind) else attribute_of(kind)
+    if attribute is None:
+        return {}
+    found = dict(state[attribute]) if isinstance(state[attribute], dict) else {attribute: state[attribute]}
+    found |= {} if layer.is_sliding else {"keys": layer.keys, "values": layer.values}
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
 def tails(layer: Any) -> dict[str, torch.Tensor]:

@@ -13,7 +13,7 @@ import torch
 from transformers import DynamicCache, PreTrainedConfig
 
 from ktransformers.kernels.devices import CPU
-from ktransformers.runtime.kv_cache import adapter, states
+from ktransformers.runtime.kv_cache import adapter, indexed, states
 from ktransformers.runtime.kv_cache.blocks import NO_BLOCK, BlockPool, BlockTable, StatePool, block_pools
 from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, Capacity, Group
 
@@ -27,6 +27,7 @@ class SequenceCache:
     stock: Any = None  # for the layers that run as modules
     states: Mapping[CacheId, torch.Tensor] = field(default_factory=dict)  # of all slots
     past_slots: dict[int, int] = field(default_factory=dict)  # its states at some earlier lengths, during a step
+    retired_rows: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)  # what is left of `changing` layers
 
     @property
     def full_table(self) -> BlockTable:
@@ -54,11 +55,19 @@ class StockLayers:
 
 
 @dataclass(frozen=True, eq=False)
+class _FirstRows:
+    """In a snapshot of a stock layer, stands for the start of a tensor that only grows, which the sequence keeps."""
+
+    name: str
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
 class Snapshot:
     """What a sequence overwrites as it goes on, at one of its lengths."""
 
     states: dict[CacheId, torch.Tensor]
-    stock_layers: dict[int, Any]
+    stock_layers: dict[int, tuple[Any, list[_FirstRows]]]
     bytes: int
 
 
@@ -104,8 +113,12 @@ class KVCacheManager:
         for index in self._stock.growing:
             layer = source.stock.layers[index]
             sequence.stock.update(layer.keys[..., :length, :], layer.values[..., :length, :], index)
-        for index, layer in snapshot.stock_layers.items() if snapshot else ():
-            sequence.stock.layers[index] = _copy(layer)
+            for name, rows in indexed.all_rows(layer, type(layer)).items():
+                indexed.set_rows(sequence.stock.layers[index], type(layer), name, rows[:, :length].clone())
+        for index, (layer, starts) in snapshot.stock_layers.items() if snapshot else ():
+            grown = _growing_tensors(source, index)
+            rows_of = {id(start): grown[start.name][..., : start.count, :].clone() for start in starts}
+            sequence.stock.layers[index] = _copy(layer, rows_of)
         return sequence
 
     def allocate(self, sequence: SequenceCache, start: int, stop: int) -> None:
@@ -160,7 +173,7 @@ class KVCacheManager:
 
     def snapshot(self, sequence: SequenceCache) -> Snapshot:
         saved = {} if sequence.state_slot is None else self.state_pool.save(sequence.state_slot)
-        layers = {index: _copy(sequence.stock.layers[index]) for index in self._stock.changing}
+        layers = {index: _without_growing_tensors(sequence.stock.layers[index]) for index in self._stock.changing}
         return Snapshot(saved, layers, adapter.held_bytes([saved, layers]))
 
     def retire(self, sequence: SequenceCache, length: int) -> None:
@@ -172,6 +185,7 @@ class KVCacheManager:
             self.state_pool.free.append(sequence.state_slot)
             sequence.state_slot = None
         for index in self._stock.changing:
+            sequence.retired_rows[index] = _growing_tensors(sequence, index)
             sequence.stock.layers[index] = None
 
     def _release_past(self, sequence: SequenceCache) -> None:
@@ -201,6 +215,19 @@ def _before_hole(table: BlockTable, length: int) -> int:
     )
 
 
-def _copy(layer: Any) -> Any:
-    """A plain deep copy of a view would take all that it is a view of."""
-    return copy.deepcopy(layer, {id(tensor): tensor.clone() for tensor in adapter.held_tensors(layer)})
+def _growing_tensors(sequence: SequenceCache, index: int) -> dict[str, torch.Tensor]:
+    layer = sequence.stock.layers[index]
+    return sequence.retired_rows[index] if layer is None else adapter.growing_tensors(layer)
+
+
+def _without_growing_tensors(layer: Any) -> tuple[Any, list[_FirstRows]]:
+    """A copy of a stock layer, and what it has in their place."""
+    tensors = adapter.growing_tensors(layer).items()
+    starts = {id(tensor): _FirstRows(name, tensor.shape[-2]) for name, tensor in tensors}
+    return _copy(layer, starts), list(starts.values())
+
+
+def _copy(layer: Any, replacements: dict[int, Any]) -> Any:
+    """They go by `id`. A plain deep copy of a view would take all that it is a view of."""
+    clones = {id(tensor): tensor.clone() for tensor in adapter.held_tensors(layer) if id(tensor) not in replacements}
+    return copy.deepcopy(layer, clones | replacements)
