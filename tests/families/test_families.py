@@ -277,6 +277,7 @@ def wide_model(case):
     # Every expert is chosen, so that rounding cannot decide a routing near-tie.
     sizes |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 4)
     sizes |= {"num_experts_per_token": 4, "num_expert_group": 1}  # Kimi-Linear's names
+    sizes["shared_intermediate_size"] = 256  # MiniMax-M3's
     present = families.config(case).to_dict()
     if "kv_lora_rank" in present:
         del sizes["head_dim"]  # which is the rotated part there
@@ -288,6 +289,8 @@ def quantized_and_twin(case, kind, folder):
     contents = families.contents(wide_model(case))
     path = llama_cpp.quantize(contents.write(folder / "f32.gguf"), folder / "quantized.gguf", kind)
     for tensor in gguf.GGUFReader(path).tensors:
+        if tensor.tensor_type == gguf.GGMLQuantizationType.I32:
+            continue
         values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
         contents.tensors[tensor.name] = values.view(contents.tensors[tensor.name].shape)
     return path, contents.write(folder / "f32.gguf")

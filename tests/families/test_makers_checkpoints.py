@@ -49,7 +49,7 @@ def use_older_rope_keys(config):
 
 
 # These never had the older keys for RoPE, or have a form of their own.
-_OTHER_KEYS = ("gemma4_text", "glm5_next_text", "kimi_linear", "nemotron_h", "step3p5")
+_OTHER_KEYS = ("deepseek_v4", "gemma4_text", "glm5_next_text", "kimi_linear", "nemotron_h", "step3p5")
 _IN_CI = ("deepseek_v2", "glm4_moe", "gpt_oss")
 
 

@@ -48,7 +48,10 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(model_type, tmp_path):
     assert is_ours == (model.config.model_type not in moe_models.STOCK_EXPERTS)
 
     ids, mask = tiny.ids(20, batch=2), torch.arange(20) >= torch.tensor([[0], [6]])
-    assert torch.equal(*(each.generate(ids, attention_mask=mask.long(), **GREEDY) for each in (model, stock)))
+    ours, theirs = (each.generate(ids, attention_mask=mask.long(), **GREEDY) for each in (model, stock))
+    if model_type == "minimax_m3_vl":  # the stock indexer counts padding into its blocks, and ours does not
+        theirs[1, 6:] = stock.generate(ids[1:, 6:], **GREEDY)[0]
+    assert torch.equal(ours, theirs)
     scheduler = Scheduler(model, chunk_size=40)
     answers = [start(scheduler, IDS[0, -length:].clamp(max=290).tolist(), 4) for length in (70, 9)]
     finish(scheduler)
