@@ -17,7 +17,9 @@ from tests.support import blocks, families, tiny
 from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantized
 
 _ROUTING_COLUMNS = 16
-_WRITES_HIDDEN = re.compile(r"\.(o_proj|out_proj|down_proj|fc2_latent_proj|w2)")
+_WRITES_HIDDEN = re.compile(r"\.(o_proj|o_b_proj|out_proj|down_proj|fc2_latent_proj|w2)")
+_NO_LINEAR = re.compile(r"embd|gate_inp|[._]conv|_norm|_fn\.|_ape\.|tid2eid")  # of a GGUF's tensors
+_BUDGETS = ("index_topk", "index_topk_blocks", "indexer_budget")
 _SLIDING_FIRST = ["sliding_attention", "full_attention", "sliding_attention"]
 
 # Beyond families.CASES: windows that end on either side of a KV block, and beyond the smallest cache buffer.
@@ -68,6 +70,8 @@ def specimen(variant, kind, folder, **overrides):
         sizes["hidden_size"] = 256
     if families.CASES[case].keys() & {"linear_key_head_dim", "linear_head_dim"}:
         sizes["rms_norm_eps"] = 1e-3  # or the norm of a head's result magnifies its rounding when that is near 0
+    if kind not in ("fp32", "F32"):  # rounding would decide an indexer's near-ties, so it keeps every entry
+        sizes |= {name: 4096 for name in _BUDGETS if name in families.CASES[case]}
     config = families.config(case, **sizes | own | overrides)
     if hasattr(config, "moe_intermediate_size") and "moe_intermediate_size" not in overrides:
         config.moe_intermediate_size = 96  # enough to be sliced among NUMA nodes
@@ -156,9 +160,9 @@ def _write_gguf(stock, kind, path):
     contents = families.contents(stock)
     storages = {parameter.untyped_storage().data_ptr() for parameter in stock.parameters()}
     for name, view in contents.tensors.items():
-        is_matrix = view.ndim > 1 and name.endswith(".weight") and not re.search(r"embd|gate_inp|[._]conv|_norm", name)
-        fitting = [each for each in (kind, "Q8_0") if view.shape[-1] % blocks.block_columns(each) == 0]
-        if is_matrix and fitting and view.untyped_storage().data_ptr() in storages:
+        is_matrix = name.endswith(".weight") and not _NO_LINEAR.search(name) and view.ndim > 1
+        fitting = [each for each in (kind, "Q8_0") if is_matrix and view.shape[-1] % blocks.block_columns(each) == 0]
+        if fitting and view.untyped_storage().data_ptr() in storages:
             rows = blocks.random_rows(fitting[0], view.shape[:-1].numel(), view.shape[-1], seed=sum(name.encode()))
             if fitting[0] == "Q4_K":
                 _center_q4_k(rows)
