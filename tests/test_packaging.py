@@ -34,6 +34,7 @@ def files_in(root, folder):
 def test_the_sdist_has_all_sources_and_the_wheel_all_of_the_package(clone):
     package, native = files_in(clone, "ktransformers"), files_in(clone, "csrc")
     assert {"ktransformers/optimize_rules/default.yaml", "ktransformers/server/page/static/index.html"} < package
+    assert "ktransformers/families/deepseek_v4.jinja" in package
     result = python(clone, "setup.py", "build_py", "--build-lib", "wheel", "sdist")
     assert result.returncode == 0, result.stderr
     assert files_in(clone / "wheel", "ktransformers") == package

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ktransformers.errors import KTransformersError, warn, warn_ignored
 from ktransformers.loading.config import own_config_file
+from ktransformers.loading.family_template import family_template
 from ktransformers.loading.side_files import read_beside, template_mismatch, warn_not_applied
 from ktransformers.loading.tokenizer_folder import (
     TEMPLATE_FILE,
@@ -35,8 +36,16 @@ def read_tokenizer(
     weights = source.weights if source.file and source.has_gguf else weights
     if isinstance(weights, GGUFModel) and (template := chat_template or _template_beside(source, weights, tokenizer)):
         chat_template = with_bos(template, added_bos(tokenizer))
-    tokenizer.chat_template = chat_template or tokenizer.chat_template
+    tokenizer.chat_template = (
+        chat_template or tokenizer.chat_template or family_template(source, weights or _gguf(source))
+    )
     return tokenizer
+
+
+def _gguf(source: ModelSource) -> StoredModel | None:
+    with suppress(KTransformersError):  # a folder may hold several
+        return source.weights if source.has_gguf else None
+    return None
 
 
 def _template_beside(source: ModelSource, gguf: GGUFModel, tokenizer: PreTrainedTokenizerBase) -> str | None:
@@ -75,9 +84,7 @@ def _from_model_folder(
 ) -> PreTrainedTokenizerBase:
     """The user has named it, so it wins."""
     tokenizer = tokenizer_from_folder(source.repository, config)
-    if weights is None and source.has_gguf:
-        with suppress(KTransformersError):  # it may hold several
-            weights = source.weights
+    weights = weights or _gguf(source)
     if isinstance(weights, GGUFModel) and TOKENS in weights.metadata:
         if has_vocabulary_of(tokenizer, weights):
             complete_from_gguf(tokenizer, weights)
