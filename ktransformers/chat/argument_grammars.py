@@ -3,15 +3,26 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import llguidance
 
 from ktransformers.chat.lark import ANY_TEXT, Lark, either, literal
 from ktransformers.chat.matchers import is_possible, walk
-from ktransformers.chat.schemas import Schema, allowed_types, branches, json_type, string_conditions, values_of
-from ktransformers.chat.tool_formats import KEY_CHARACTER, ToolCallFormat
+from ktransformers.chat.schemas import (
+    Place,
+    Schema,
+    allowed_types,
+    branches,
+    item_schemas,
+    json_type,
+    string_conditions,
+    values_of,
+)
+from ktransformers.chat.tool_formats import ITEM, KEY_CHARACTER, ToolCallFormat
 from ktransformers.errors import KTransformersError
 
 Branch = list[Schema]  # a value fits all of its parts
@@ -26,9 +37,14 @@ _ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)  # in a patte
 _ANCHORS = {"^", "$", r"\A", r"\z"}
 _FLAGS = re.compile(r"\(\?[a-zA-Z-]+\)")  # inline flags, which would also apply to later alternatives
 
+_CONSTANT_TYPES = {"null", "boolean"}
+_NO_CONSTANT = r"~/\s*(true|false|null|True|False|None)\s*/"
+_NO_NUMBER_OR_CONTAINER = r"~/\s*[-0-9\[{](?s:.*)/"
+
 _COMMA, _COLON, _APOSTROPHE = "/, ?/", "/: ?/", literal("'")
 _PYTHON_KEY = f"{KEY_CHARACTER}{{1,64}}"
 _GEMMA_KEY = f"{KEY_CHARACTER}( ?{KEY_CHARACTER}){{0,127}}"
+_ELEMENT_NAME = r"[^\/<>\s]([^<>\x00-\x1f]{0,126}[^<>\s])?"
 _WITH_ESCAPES = r"""/([^'\\]|\\[\\'"nrt])*/"""  # between single quotes
 
 
@@ -101,6 +117,12 @@ class TaggedArguments(_Arguments):
         self._delimiters = tool_format.parameter
 
     def expression(self) -> str:
+        parameters = self._parameters()
+        # DeepSeek's encoders write a blank line in a call without arguments.
+        may_be_blank = self._tool_format.before_string and not self._root.get("required")
+        return self._lark.rule(either([f'"" {parameters}', literal("\n")])) if may_be_blank else parameters
+
+    def _parameters(self) -> str:
         root, start = self._root, self._lark.fixed(self._delimiters.start)
         if beyond := BEYOND_PROPERTIES.intersection(root):
             self._refuse_if_strict(f"{min(beyond)!r} at their top level")
@@ -132,13 +154,9 @@ class TaggedArguments(_Arguments):
             # Many templates print these as Python does.
             choices.append(f"{either([value, *_constants(found, spellings=(repr,))])} {lark.fixed(end)}")
 
-        # The parser would read a string that looks like another type as that type, and it might then break the schema.
-        is_ambiguous = not self._tool_format.before_string and any(
-            types - {"string", "null", "boolean"} and not _ANNOTATIONS.issuperset(part)
-            for branch, types in found
-            for part in branch
+        unambiguous = [_NO_NUMBER_OR_CONTAINER] * (
+            not self._tool_format.before_string and _has_ambiguous_strings(found)
         )
-        unambiguous = [r"~/\s*[-0-9\[{](?s:.*)/"] * is_ambiguous
         tag, after = end.rstrip(), end[len(end.rstrip()) :]
         choices = [f"{lark.fixed(middle)} {choice}" for choice in choices]
         if string := self._raw_string(_of_type(found, "string"), self._tool_format.value_ends, tag, unambiguous):
@@ -152,20 +170,36 @@ class TaggedArguments(_Arguments):
 
 
 class _Members(NamedTuple):
-    """One or more members of an object, with commas between them."""
+    """One or more members of an object, with separators between them."""
 
     expression: str
     is_required: bool  # otherwise the object may have none of them
 
 
-class LiteralArguments(_Arguments):
-    """Arguments as Python's or Gemma 4's literals. Their strings differ from JSON's at any depth."""
+class _OtherKey(NamedTuple):
+    """Any key but the known ones."""
+
+    known: Sequence[str]
+
+    def matching(self, pattern: str) -> str:
+        return f"(/{pattern}/ & ~{either(map(literal, self.known))})" if self.known else f"/{pattern}/"
+
+
+# They write an item or a member whose value fits all the schemas, and return None if none does.
+_Item = Callable[[int, list[object]], str | None]
+_Member = Callable[[str | _OtherKey, list[object]], str | None]
+
+
+class _NestedArguments(_Arguments, ABC):
+    """What the formats share in which no value is JSON, so that arrays and objects need rules of our own."""
+
+    _separator: ClassVar[str]  # the expression between two items or members
 
     def __init__(self, lark: Lark, tool_format: ToolCallFormat, root: Schema, is_strict: bool) -> None:
         super().__init__(lark, tool_format, root, is_strict)
         # The rules of a request's tools are merged, and the same schema may mean something else in another tool.
         self._prefix = f"value_{hashlib.sha256(json.dumps([root, is_strict]).encode()).hexdigest()[:24]}"
-        self._values: dict[frozenset[str], str | None] = {}  # by the texts of the schemas
+        self._values: dict[Hashable, str | None] = {}
         self._reused: set[str | None] = set()
         self._lacking = ""  # the last required key that could not be written
 
@@ -174,45 +208,37 @@ class LiteralArguments(_Arguments):
         if found is None:
             self._refuse_if_strict("a '$ref' by name at their top level")
             found = self._branches(True) or []
-        choices = (self._members(branch, is_top=True) for branch in _containers(found, "object"))
+        choices = map(self._arguments, _containers(found, "object"))
         if not (possible := [self._lark.rule(f'"" {choice}') for choice in choices if choice is not None]):
             raise self._inexpressible(self._lacking)
         return either(possible)
 
-    def _value(self, schemas: Sequence[object]) -> str | None:
-        """The rule for a value that fits all the schemas, or None if none does. Schemas may be recursive."""
-        key = frozenset(json.dumps(schema) for schema in schemas if schema is not True)
+    @abstractmethod
+    def _arguments(self, branch: Branch) -> str | None:
+        """The expression for the members of a call's own object."""
+
+    def _rule(self, key: Hashable, choices: Iterator[str | None]) -> str | None:
+        """The rule for a value, or None if none fits. `choices` is run once for each key, as schemas may recurse."""
         if key in self._values:
             self._reused.add(self._values[key])
             return self._values[key]
         self._values[key] = name = f"{self._prefix}_{len(self._values)}"
-        if choices := list(filter(None, self._choices([json.loads(text) for text in sorted(key)]))):
-            self._lark.add(name, either(choices))
+        if possible := list(filter(None, choices)):
+            self._lark.add(name, either(possible))
             return name
         if name in self._reused:
             raise KTransformersError("no value fits a definition in it that refers to itself.")
         self._values[key] = None
         return None
 
-    def _choices(self, schemas: list[object]) -> Iterator[str | None]:
-        found = self._branches({"allOf": schemas})
-        if found is None:
-            yield None if self._is_strict else self._value([])
-            return
-        yield from _constants(found, spellings=(json.dumps, repr))
-        numbers = [
-            {"type": "number" if "number" in types else "integer", "allOf": [{}, *map(_number_conditions, branch)]}
-            for branch, types in found
-            if types & {"integer", "number"}
-        ]
-        yield self._json(numbers)
-        yield from self._strings(_of_type(found, "string"))
-        for branch in _containers(found, "array"):
-            items = self._items(branch)
-            yield None if items is None else f'"[" {items} "]"'
-        for branch in _containers(found, "object"):
-            members = self._members(branch, is_top=False)
-            yield None if members is None else f'"{{" {members} "}}"'
+    def _numbers(self, found: TypedBranches) -> str | None:
+        return self._json(
+            [
+                {"type": "number" if "number" in types else "integer", "allOf": [{}, *map(_number_conditions, branch)]}
+                for branch, types in found
+                if types & {"integer", "number"}
+            ]
+        )
 
     def _json(self, choices: list[dict[str, Any]]) -> str | None:
         """For numbers or strings. The whole schema has compiled, so an error means that no such value fits."""
@@ -226,6 +252,97 @@ class LiteralArguments(_Arguments):
             except KTransformersError:
                 return None
         return self._lark.json({"anyOf": choices}, self._is_strict)
+
+    def _items(self, branch: Branch, item: _Item, may_be_empty: bool = True) -> str | None:
+        """What is between an array's brackets."""
+        least = max([0 if may_be_empty else 1, *(int(part.get("minItems", 0)) for part in branch)])
+        most = min((int(part["maxItems"]) for part in branch if "maxItems" in part), default=None)
+        layouts = list(map(item_schemas, branch))
+        count = max([1, *(len(first) for first, _ in layouts)])  # of the items that are written one by one
+
+        values: list[str] = []
+        while len(values) <= count and len(values) != most:
+            index = len(values)
+            if value := item(index, [first[index] if index < len(first) else rest for first, rest in layouts]):
+                values.append(value)
+            else:
+                most = index
+        if most is not None and most < least:
+            return None
+        expression, between = "", self._separator
+        if len(values) > count:
+            expression = f"({between} {values.pop()}){{{max(least - count, 0)},{'' if most is None else most - count}}}"
+        for index, value in reversed(list(enumerate(values))):
+            expression = self._lark.rule(f"{between * bool(index)} {value} {expression}") + "?" * (index >= least)
+        return expression
+
+    def _members(self, branch: Branch, member: _Member, may_be_empty: bool = True) -> str | None:
+        """What is between an object's brackets, or a call's."""
+        if about_keys := _ABOUT_KEYS.intersection(key for part in branch for key in part):
+            self._refuse_if_strict(repr(min(about_keys)))
+        required = dict.fromkeys(key for part in branch for key in part.get("required", ()))
+        keys = list(dict.fromkeys(key for part in branch for key in part.get("properties", ())) | required)
+        if self._tool_format.quote and not self._tool_format.is_python:
+            keys.sort(key=str.lower)  # Gemma's template shows them so, and writes them so
+
+        members = []
+        for key in keys:
+            if known := member(key, [part.get("properties", {}).get(key, _other_values(part)) for part in branch]):
+                members.append(_Members(f"({known})", key in required))
+            elif key in required:
+                self._lacking = key
+                return None
+        if other := member(_OtherKey(keys), list(map(_other_values, branch))):
+            other = self._lark.rule(other)
+            members.append(_Members(f"({other} ({self._separator} {other})*)", is_required=False))
+        if not members:
+            return "" if may_be_empty else None
+        expression, is_required = self._joined(members)
+        return expression + "?" * (may_be_empty and not is_required)
+
+    def _joined(self, members: Sequence[_Members]) -> _Members:
+        """Joins halves, so that the grammar stays shallow however many keys are optional."""
+        if len(members) == 1:
+            return members[0]
+        left, right = self._joined(members[: len(members) // 2]), self._joined(members[len(members) // 2 :])
+        both = f"{left.expression} ({self._separator} {right.expression}){'?' * (not right.is_required)}"
+        body = both if left.is_required else either([both, right.expression])
+        return _Members(self._lark.rule(body), left.is_required or right.is_required)
+
+
+class LiteralArguments(_NestedArguments):
+    """Arguments as Python's or Gemma 4's literals. Their strings differ from JSON's at any depth."""
+
+    _separator = _COMMA
+
+    def _arguments(self, branch: Branch) -> str | None:
+        return self._members(branch, partial(self._member, is_top=True))
+
+    def _value(self, schemas: Sequence[object]) -> str | None:
+        """The rule for a value that fits all the schemas, or None if none does."""
+        texts = _texts(schema for schema in schemas if schema is not True)
+        return self._rule(texts, self._choices(list(map(json.loads, texts))))
+
+    def _choices(self, schemas: list[object]) -> Iterator[str | None]:
+        found = self._branches({"allOf": schemas})
+        if found is None:
+            yield None if self._is_strict else self._value([])
+            return
+        yield from _constants(found, spellings=(json.dumps, repr))
+        yield self._numbers(found)
+        yield from self._strings(_of_type(found, "string"))
+        for branch in _containers(found, "array"):
+            items = self._items(branch, lambda _, schemas: self._value(schemas))
+            yield None if items is None else f'"[" {items} "]"'
+        for branch in _containers(found, "object"):
+            members = self._members(branch, partial(self._member, is_top=False))
+            yield None if members is None else f'"{{" {members} "}}"'
+
+    def _member(self, key: str | _OtherKey, schemas: list[object], is_top: bool) -> str | None:
+        if not (value := self._value(schemas)):
+            return None
+        start = self._key(key, is_top) if isinstance(key, str) else self._other_key(key, is_top)
+        return start and f"{start} {value}"
 
     def _strings(self, found: list[Branch]) -> Iterator[str | None]:
         if not self._tool_format.is_python:
@@ -245,63 +362,6 @@ class LiteralArguments(_Arguments):
             texts.append(self._lark.lexeme(f"({_WITH_ESCAPES} & {lengths}) {_APOSTROPHE}"))
         yield from (f"{_APOSTROPHE} {text}" for text in texts if text)
 
-    def _items(self, branch: Branch) -> str | None:
-        """What is between an array's brackets."""
-        least = max((int(part.get("minItems", 0)) for part in branch), default=0)
-        most = min((int(part["maxItems"]) for part in branch if "maxItems" in part), default=None)
-        layouts = list(map(_item_schemas, branch))
-        count = max([1, *(len(first) for first, _ in layouts)])  # of the items that are written one by one
-
-        values: list[str] = []
-        while len(values) <= count and len(values) != most:
-            index = len(values)
-            if value := self._value([first[index] if index < len(first) else rest for first, rest in layouts]):
-                values.append(value)
-            else:
-                most = index
-        if most is not None and most < least:
-            return None
-        expression = ""
-        if len(values) > count:
-            expression = f"({_COMMA} {values.pop()}){{{max(least - count, 0)},{'' if most is None else most - count}}}"
-        for index, value in reversed(list(enumerate(values))):
-            expression = self._lark.rule(f"{_COMMA * bool(index)} {value} {expression}") + "?" * (index >= least)
-        return expression
-
-    def _members(self, branch: Branch, is_top: bool) -> str | None:
-        """What is between an object's brackets, or a call's."""
-        if about_keys := _ABOUT_KEYS.intersection(key for part in branch for key in part):
-            self._refuse_if_strict(repr(min(about_keys)))
-        required = dict.fromkeys(key for part in branch for key in part.get("required", ()))
-        keys = list(dict.fromkeys(key for part in branch for key in part.get("properties", ())) | required)
-        if not self._tool_format.is_python:
-            keys.sort(key=str.lower)  # Gemma's template shows them so, and writes them so
-
-        members = []
-        for key in keys:
-            value = self._value([part.get("properties", {}).get(key, _other_values(part)) for part in branch])
-            if value and (start := self._key(key, is_top)):
-                members.append(_Members(f"({start} {value})", key in required))
-            elif key in required:
-                self._lacking = key
-                return None
-        if value := self._value(list(map(_other_values, branch))):
-            other = self._lark.rule(f"{self._other_key(keys, is_top)} {value}")
-            members.append(_Members(f"({other} ({_COMMA} {other})*)", is_required=False))
-        if not members:
-            return ""
-        expression, is_required = self._joined(members)
-        return expression + "?" * (not is_required)
-
-    def _joined(self, members: Sequence[_Members]) -> _Members:
-        """Joins halves, so that the grammar stays shallow however many keys are optional."""
-        if len(members) == 1:
-            return members[0]
-        left, right = self._joined(members[: len(members) // 2]), self._joined(members[len(members) // 2 :])
-        both = f"{left.expression} ({_COMMA} {right.expression}){'?' * (not right.is_required)}"
-        body = both if left.is_required else either([both, right.expression])
-        return _Members(self._lark.rule(body), left.is_required or right.is_required)
-
     def _key(self, key: str, is_top: bool) -> str | None:
         """The expression for a key and the sign after it. None if the format cannot write it."""
         if self._tool_format.is_python:
@@ -313,16 +373,93 @@ class LiteralArguments(_Arguments):
         quoted = next(self._strings([[{"const": key}]]))
         return quoted and f"{quoted} {_COLON}"
 
-    def _other_key(self, known: Collection[str], is_top: bool) -> str:
-        def unknown(pattern: str) -> str:
-            return f"(/{pattern}/ & ~{either(map(literal, known))})" if known else f"/{pattern}/"
-
+    def _other_key(self, key: _OtherKey, is_top: bool) -> str:
         if not self._tool_format.is_python:
-            return f"{self._lark.lexeme(unknown(_GEMMA_KEY))} {_COLON}"
+            return f"{self._lark.lexeme(key.matching(_GEMMA_KEY))} {_COLON}"
         if is_top:
-            return f'{self._lark.lexeme(unknown(_PYTHON_KEY))} "="'
-        texts = {literal(quote): unknown(rf"[^{quote}\\\x00-\x1f]*") for quote in "'\""}
+            return f'{self._lark.lexeme(key.matching(_PYTHON_KEY))} "="'
+        texts = {literal(quote): key.matching(rf"[^{quote}\\\x00-\x1f]*") for quote in "'\""}
         return f"{self._lark.lexeme(either(f'{quote} {text} {quote}' for quote, text in texts.items()))} {_COLON}"
+
+
+class ElementArguments(_NestedArguments):
+    """Arguments as MiniMax-M3's nested elements. Nothing marks a value's type, so the parser must be able to tell it.
+
+    Each value includes the namespace that follows it. That ends a string, and the lexer then drops every lexeme that
+    is not lazy too. So a tag is a lexeme without its namespace, except at the start of an argument.
+    """
+
+    _separator = ""
+
+    def _arguments(self, branch: Branch) -> str | None:
+        return self._members(branch, partial(self._member, parent=Place.of_arguments(self._root), is_top=True))
+
+    def _value(self, schemas: Sequence[object], place: Place) -> str | None:
+        """The rule for a value that fits all the schemas, as the parser reads it at this place."""
+        texts = _texts(schema for schema in schemas if schema is not True)
+        return self._rule((texts, _texts(place.schemas)), self._choices(list(map(json.loads, texts)), place))
+
+    def _choices(self, schemas: list[object], place: Place) -> Iterator[str | None]:
+        found = self._branches({"allOf": schemas})
+        if found is None:
+            yield None if self._is_strict else self._value([], place)
+            return
+        namespace, empty = self._tool_format.namespace, place.empty_type
+        constants = list(_constants(found, spellings=(json.dumps,)))
+        constants += ['""'] * (empty == "null" and literal("null") in constants)
+        yield from (self._lark.through(constant, namespace) for constant in constants)
+        numbers = self._numbers(found)
+        yield numbers and f"{numbers} {self._namespace}"
+
+        # The parser may allow more types than this value, if its parent has several branches.
+        others = place.types.difference(["string"], *(types for _, types in found))
+        conditions = [_NO_NUMBER_OR_CONTAINER] * (bool(others - _CONSTANT_TYPES) or _has_ambiguous_strings(found))
+        conditions += [_NO_CONSTANT] * bool(others & _CONSTANT_TYPES)
+        if "string" in place.types:
+            yield self._raw_string(_of_type(found, "string"), [namespace], namespace, conditions)
+
+        def item(index: int, schemas: list[object]) -> str | None:
+            value = self._value(schemas, place.item(index))
+            return value and self._element(literal(ITEM), value, is_top=False)
+
+        member = partial(self._member, parent=place, is_top=False)
+        contents = [self._items(branch, item, empty == "array") for branch in _containers(found, "array")]
+        contents += [self._members(branch, member, empty == "object") for branch in _containers(found, "object")]
+        yield from (f"{self._namespace} {content}" for content in contents if content is not None)
+
+    def _member(self, key: str | _OtherKey, schemas: list[object], parent: Place, is_top: bool) -> str | None:
+        reserved = [ITEM] * (not is_top and "array" in parent.types)  # it would be read as a list
+        if isinstance(key, _OtherKey):
+            name, place = _OtherKey([*key.known, *reserved, "invoke"]).matching(_ELEMENT_NAME), parent.member(None)
+        elif _KEY.fullmatch(key) and not key.startswith("/") and key not in reserved:
+            name, place = literal(key), parent.member(key)
+        else:
+            return None
+        value = self._value(schemas, place)
+        return value and self._element(name, value, is_top)
+
+    def _element(self, name: str, value: str, is_top: bool) -> str:
+        """No grammar can make a free name come twice, so the parser does not compare the two."""
+        start = self._lark.lexeme(f'{literal(self._tool_format.namespace * is_top + "<")} {name} ">"')
+        end = self._lark.lexeme(f'"</" {name} ">"')
+        return f"{start} {value} {end}" if is_top else f"({start} {value} {end} {self._namespace})"
+
+    @property
+    def _namespace(self) -> str:
+        return self._lark.through('""', self._tool_format.namespace)
+
+
+def _texts(schemas: Iterable[object]) -> tuple[str, ...]:
+    return tuple(sorted(set(map(json.dumps, schemas))))
+
+
+def _has_ambiguous_strings(found: TypedBranches) -> bool:
+    """The parser would read a string that looks like another type as that type, and it might then break the schema."""
+    return any(
+        types - {"string", *_CONSTANT_TYPES} and not _ANNOTATIONS.issuperset(part)
+        for branch, types in found
+        for part in branch
+    )
 
 
 def _of_type(found: TypedBranches, kind: str) -> list[Branch]:
@@ -356,13 +493,6 @@ def _exactly(value: list[Any] | dict[str, Any]) -> Schema:
         return {"prefixItems": [{"const": item} for item in value], "items": False, "minItems": len(value)}
     properties = {key: {"const": item} for key, item in value.items()}
     return {"properties": properties, "required": list(value), "additionalProperties": False}
-
-
-def _item_schemas(part: Schema) -> tuple[list[object], object]:
-    """The schemas of an array's first items, and that of the rest."""
-    if isinstance(items := part.get("items", True), list):  # the spelling before 2020
-        return items, part.get("additionalItems", True)
-    return part.get("prefixItems", []), items
 
 
 def _other_values(part: Schema) -> object:

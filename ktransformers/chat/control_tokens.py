@@ -21,6 +21,7 @@ from ktransformers.engine.cancellation import check_cancelled
 
 _Edit = Callable[[str, frozenset[str]], str]  # edits a text, given the tokens that it is allowed to contain
 
+_DATA_VARIABLES = ("documents", "response_format")  # as foreign as a tool's text
 _JSON_STRING = regex.compile(r'"(?:[^"\\]++|\\.)*+"')
 
 
@@ -103,7 +104,7 @@ class ControlTokens:
 
     def _edited(self, chat: Chat, edit: _Edit) -> Chat:
         within = partial(_in_values, edit=lambda text: edit(text, self._allowed["tool"]))
-        # Except for documents, template variables come from whoever runs the chat, and may name the template's tags.
+        # Other template variables come from whoever runs the chat, and may name the template's tags.
         option = partial(_in_values, edit=lambda text: self._escape_tokens(text, self._allowed["assistant"]))
 
         def message(given: Message) -> Message:
@@ -128,7 +129,7 @@ class ControlTokens:
                 for tool in chat.tools
             ],
             template_kwargs={
-                name: within(value) if name == "documents" else option(value)
+                name: within(value) if name in _DATA_VARIABLES else option(value)
                 for name, value in chat.template_kwargs.items()
             },
         )

@@ -30,6 +30,7 @@ def parse_output(
     # Gemma 4 may reason again in the middle of its answer, or end a channel that it has not begun.
     restarts = (reasoning.start,) if tool_format is GEMMA_4 else ()
     stray = (*reasoning.parts, reasoning.end) if restarts else reasoning.parts
+    stray += (tool_format.namespace,) if openers and tool_format.namespace else ()
     dropped = stray  # markers that are not shown. Before the first call, a tag like </parameter> is text.
 
     def read_text(text: Trimmer, *ends: str) -> Parse[str]:

@@ -17,7 +17,7 @@ from ktransformers.chat.grammar import needs_grammar, output_grammar
 from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import Output, Parse, Scanner
 from ktransformers.chat.parser import HarmonyParser, parse_output
-from ktransformers.chat.reasoning import effort_levels, reasoning_markers
+from ktransformers.chat.reasoning import effort_levels, reasoning_markers, with_thinking_switches
 from ktransformers.chat.schema_grammar import SchemaLark
 from ktransformers.chat.schemas import Schema
 from ktransformers.chat.template import ANSWER, QUESTION, ChatTemplate, apply_template
@@ -175,7 +175,12 @@ class ChatProcessor:
         return ControlTokens(vocabulary, control, tags, (reasoning.start, reasoning.end, *parts))
 
     def _render(self, chat: Chat, template: ChatTemplate) -> str:
-        options = {**self._template_kwargs, **chat.template_kwargs}
+        defaults, own = (
+            with_thinking_switches(each, template) for each in (self._template_kwargs, chat.template_kwargs)
+        )
+        options = defaults | own
+        if chat.schema is not None and template.takes_schema:
+            options["response_format"] = chat.schema
         if level := self._efforts.get(str(options.get("reasoning_effort"))):
             options["reasoning_effort"] = level
         try:

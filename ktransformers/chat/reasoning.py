@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from ktransformers.chat.detokenizer import Vocabulary
 from ktransformers.chat.messages import Json
@@ -16,6 +16,8 @@ ReasoningState = Literal["open", "closed", "possible", "unknown to the model"]  
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS = get_args(Effort)
 
+_SWITCHES = ("enable_thinking", "thinking")
+_THINKING_MODES = {"enabled": "disabled", "thinking": "chat"}  # on and off, for MiniMax-M3 and for DeepSeek
 _THOUGHT = "probe_thought"
 _TAG = re.compile(r"<[^<>\n]+>|\[[^\[\]\n]+\]|◁[^◁▷\n]+▷")
 _OF_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
@@ -78,8 +80,9 @@ def _from_rendered_reasoning(template: ChatTemplate, on: str, off: str) -> Reaso
         start = before.removeprefix(header).strip() or on.removeprefix(header).strip()
     direct = _after_question(template.probe([QUESTION, ANSWER])).partition(ANSWER["content"])[0]
     answer_start = direct.removeprefix(header).strip()
-    is_part_of_end = end != first[0] and answer_start != end and end.endswith(answer_start)
-    return ReasoningMarkers(start, end, answer_start if is_part_of_end else "") if start else None
+    # Without reasoning, MiniMax-M3 writes its whole end marker, and others the last part of a long one.
+    is_marked = answer_start == end if end == first[0] else answer_start != end and end.endswith(answer_start)
+    return ReasoningMarkers(start, end, answer_start if is_marked else "") if start else None
 
 
 def _from_empty_reasoning(on: str, off: str) -> ReasoningMarkers | None:
@@ -120,7 +123,8 @@ def effort_levels(template: ChatTemplate) -> dict[str, str]:
         return {}
     # A default that has no name, as in DeepSeek-V4, is the level below the named ones.
     has_bare_default = unknown and all(texts[level] != unknown for level in known)
-    kept = EFFORTS[: EFFORTS.index(known[0]) if has_bare_default else 1]
+    can_turn_off = texts["none"] != unknown  # GLM-5.3 cannot, and would take "none" for its highest level
+    kept = EFFORTS[: EFFORTS.index(known[0]) if has_bare_default else int(can_turn_off)]
     return {level: level if level in kept and texts[level] else _nearest(level, known) for level in EFFORTS}
 
 
@@ -132,8 +136,18 @@ def thinking_kwargs(level: str | bool | None) -> Json:
     """The template variables for an effort level, or for on and off. Most templates have only the switch."""
     if level is None:
         return {}
-    switches: Json = dict.fromkeys(("enable_thinking", "thinking"), level not in (False, "none"))
+    switches: Json = dict.fromkeys(_SWITCHES, level not in (False, "none"))
     return switches if isinstance(level, bool) else {"reasoning_effort": level, **switches}
+
+
+def with_thinking_switches(options: Mapping[str, Any], template: ChatTemplate) -> Json:
+    """Whichever switch the options set also sets the others, so that it overrides a default under another name."""
+    is_on = next((options[name] for name in _SWITCHES if isinstance(options.get(name), bool)), None)
+    switches = thinking_kwargs(is_on)
+    for on, off in _THINKING_MODES.items():
+        if switches and re.search(rf"""thinking_mode\s*==\s*['"]{on}['"]""", template.source):
+            switches["thinking_mode"] = on if is_on else off
+    return {**switches, **options}
 
 
 def _after_question(text: str) -> str:

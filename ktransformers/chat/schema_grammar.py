@@ -5,23 +5,32 @@ llguidance.
 """
 
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from ktransformers.chat.argument_grammars import BEYOND_PROPERTIES, LiteralArguments, TaggedArguments
+from ktransformers.chat.argument_grammars import BEYOND_PROPERTIES, ElementArguments, LiteralArguments, TaggedArguments
 from ktransformers.chat.lark import GAP, Lark
 from ktransformers.chat.matchers import begin_schema, is_possible, walk
 from ktransformers.chat.messages import Tool
 from ktransformers.chat.sandbox import Sandbox, TimeLimit
-from ktransformers.chat.schemas import Schema, check_references, patterned_strings, schema_text, string_conditions
+from ktransformers.chat.schemas import (
+    MAX_REFERENCE_DEPTH,
+    Schema,
+    check_references,
+    patterned_strings,
+    schema_text,
+    string_conditions,
+)
 from ktransformers.chat.tool_formats import ToolCallFormat
 from ktransformers.engine.cancellation import Cancelled
 from ktransformers.errors import KTransformersError
 
 MAX_SECONDS_EACH, MAX_SECONDS_IN_ALL = 3, 15  # for checking the schemas of one request
 
+_MAX_FRAMES = 8 * MAX_REFERENCE_DEPTH  # a nested value's rule takes up to six
 _SANDBOX = Sandbox(__name__, workers=8)
 
 
@@ -72,6 +81,7 @@ def _translate(
 ) -> tuple[str, dict[str, str]]:
     """The expression and the rules for a tool's schema, or for the response's if there is no `tool_format`."""
     schema, lark = json.loads(text), SchemaLark(dict(markers))
+    sys.setrecursionlimit(_MAX_FRAMES)  # of this worker alone
     check_references(schema)
     begin_schema()
     if tool_format:
@@ -104,6 +114,8 @@ def _arguments(lark: Lark, schema: dict[str, Any], tool_format: ToolCallFormat, 
         schema.setdefault("additionalProperties", False)  # JSON Schema allows more keys, but no tool wants them
     if tool_format.parameter:
         return TaggedArguments(lark, tool_format, schema, is_strict).expression()
+    if tool_format.namespace:
+        return ElementArguments(lark, tool_format, schema, is_strict).expression()
     if tool_format.quote:
         return LiteralArguments(lark, tool_format, schema, is_strict).expression()
     return lark.json(schema, is_strict)

@@ -1,8 +1,10 @@
 """Inspects JSON schemas without compiling them: the types that a value may have, and the limits on size and depth."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 from urllib.parse import unquote
@@ -15,6 +17,7 @@ JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array
 _JSON_TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _NESTING = ("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties")
+_OTHER_KEYS = "additionalProperties"
 _OF_STRINGS = ("pattern", "format", "minLength", "maxLength")
 _MAX_EXPANSION_STEPS = 50_000  # a union takes about five for each choice
 _MAX_EXPANSION_DEPTH = 100
@@ -104,20 +107,58 @@ def values_of(part: Schema) -> list[Any] | None:
     return values if isinstance(values, list) else None
 
 
-def parameter_types(parameters: Schema, key: str) -> frozenset[str]:
-    """The types that a parameter may have, or all if unknown. The schema may be malformed, as nothing checked it."""
-    try:
-        stated = [
-            part["properties"][key]
-            for branch in branches(parameters, parameters)
-            for part in branch
-            if isinstance(part.get("properties"), Mapping) and key in part["properties"]
-        ] or [parameters.get("additionalProperties")]
+@dataclass(frozen=True)
+class Place:
+    """A place in a call's arguments, with the schemas of which a value there fits at least one.
+
+    They may be malformed, as nothing checked them. Where they say nothing, a value may have any type.
+    """
+
+    schemas: Sequence[object]
+    root: Schema
+
+    @classmethod
+    def of_arguments(cls, parameters: Schema) -> "Place":
+        return cls([parameters], parameters)
+
+    @cached_property
+    def types(self) -> frozenset[str]:
+        return frozenset[str]().union(*map(allowed_types, self._branches)) or JSON_TYPES
+
+    @property
+    def empty_type(self) -> str:
+        """The type of a value that is written as nothing at all."""
+        return next(filter(self.types.__contains__, ("string", "array", "object", "null")), "string")
+
+    def member(self, key: str | None) -> "Place":
+        """None stands for a key that no schema names."""
+        parts = list(chain(*self._branches))
+        listed = (part["properties"] for part in parts if isinstance(part.get("properties"), Mapping))
+        stated = [properties[key] for properties in listed if key in properties]
+        return Place(stated or [part[_OTHER_KEYS] for part in parts if _types_other_keys(part)], self.root)
+
+    def item(self, index: int) -> "Place":
+        layouts = map(item_schemas, chain(*self._branches))
+        stated = (first[index] if index < len(first) else rest for first, rest in layouts)
+        return Place([schema for schema in stated if schema is not True], self.root)
+
+    @cached_property
+    def _branches(self) -> list[list[Schema]]:
         # A single schema is not wrapped, so that it reaches the expansion limits exactly when the grammar does.
-        found = branches(stated[0] if len(stated) == 1 else {"anyOf": stated}, parameters)
-    except TooManyBranches:
-        return JSON_TYPES
-    return frozenset[str]().union(*map(allowed_types, found)) or JSON_TYPES
+        with suppress(TooManyBranches):
+            return branches(self.schemas[0] if len(self.schemas) == 1 else {"anyOf": list(self.schemas)}, self.root)
+        return []
+
+
+def _types_other_keys(part: Schema) -> bool:
+    return _OTHER_KEYS in part and "patternProperties" not in part
+
+
+def item_schemas(part: Schema) -> tuple[list[object], object]:
+    """The schemas of an array's first items, and that of the rest."""
+    if isinstance(items := part.get("items", True), list):  # the spelling before 2020
+        return items, part.get("additionalItems", True)
+    return first if isinstance(first := part.get("prefixItems"), list) else [], items
 
 
 def _subschemas(schema: object) -> Iterator[Schema]:

@@ -32,6 +32,7 @@ _RESERVED = {"self", "messages", "conversations", "available_tools"}
 _CALL = ToolCall("functions.probe_tool:0", "probe_tool", '{"probe_key":  "probe_value"}')
 _ARGUMENTS = json.loads(_CALL.arguments)
 _TOOL: Json = {"name": _CALL.name, "description": "", "parameters": {"type": "object", "properties": {}}}
+_SCHEMA = {"title": "probe_schema"}
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates disagree on the name
 
@@ -72,6 +73,9 @@ class ChatTemplate:
         self.drops_system = bool(first) and not self.takes_system
         both = self.probe([system, QUESTION, ANSWER, {"role": "system", "content": "probe_later"}, QUESTION], tools)
         self.takes_later_system = "probe_first" in both and "probe_later" in both
+        self.takes_schema = "response_format" in self.source and json.dumps(_SCHEMA) in self.probe(
+            [QUESTION], options={"response_format": _SCHEMA}
+        )
         # Two plain turns, which show the tokens that frame a message.
         self.turns = self.probe([*[system] * self.takes_system, QUESTION, ANSWER, QUESTION])
 

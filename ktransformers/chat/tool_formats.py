@@ -14,7 +14,10 @@ from ktransformers.chat.messages import ToolCall
 NAME = re.compile(r"[\w.:/-]*")  # a tool's name
 KEY_CHARACTER = r"""[^\s\x00-\x1f"'<>=:,()\[\]{}]"""  # in a key without quotes; for both Python and llguidance
 
-_ATOM = re.compile(r"<[^<>\n]*>?|\n|[^<\n]+")
+ITEM = "item"  # the name of a list's elements, where arguments are nested elements
+
+_NAMESPACE = "]<]minimax[>["  # a token of MiniMax-M3, which counts as a part of the tag after it
+_ATOM = re.compile(rf"(?:{re.escape(_NAMESPACE)})?<[^<>\n]*>?|\n|(?:(?!{re.escape(_NAMESPACE)}<)[^<\n])+")
 
 
 class Delimiters(NamedTuple):
@@ -34,6 +37,7 @@ class ToolCallFormat:
     parameter: Delimiters | None = None  # around a key and its value; None where the arguments are no tags
     before_string: str | None = None  # in place of `parameter.middle`, where that tells the value's type
     quote: str = ""  # around a string, where the arguments are Python's or Gemma's literals
+    namespace: str = ""  # before every tag, where the arguments are nested elements named after their keys
     alias: str = ""  # another spelling of the first tag
     numbers_calls: bool = False  # as in "functions.name:0", which is also the id that a result must cite
     result_role: str = "tool"
@@ -77,6 +81,8 @@ class ToolCallFormat:
         if self.quote:
             write = _python_arguments if self.is_python else _gemma_arguments
             return self.call.middle + write(decoded_arguments(call), self.quote) + self.call.end
+        if self.namespace:
+            return self.call.middle + _elements(decoded_arguments(call), self.namespace) + self.call.end
         if not self.parameter:
             return self.call.middle + (call.arguments.strip() or "{}") + self.call.end
         start, middle, end = self.parameter
@@ -114,6 +120,17 @@ def _gemma_arguments(arguments: dict[str, Any], quote: str) -> str:
     return ",".join(f"{key}:{literal(arguments[key])}" for key in sorted(arguments, key=str.lower))
 
 
+def _elements(value: object, namespace: str) -> str:
+    """As in MiniMax-M3's template, which leaves out a key whose value is null."""
+    if isinstance(value, dict):
+        children = [(key, each) for key, each in value.items() if each is not None]
+    elif isinstance(value, list):
+        children = [(ITEM, each) for each in value]
+    else:
+        return value if isinstance(value, str) else "" if value is None else json.dumps(value)
+    return "".join(f"{namespace}<{name}>{_elements(each, namespace)}{namespace}</{name}>" for name, each in children)
+
+
 def decoded_arguments(call: ToolCall) -> dict[str, Any]:
     """Malformed JSON is wrapped in an object: clients resend a broken call with every turn, so it must not fail."""
     try:
@@ -134,7 +151,7 @@ def words(text: str) -> list[str]:
 
 
 def _tags(*texts: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(word for text in texts for word in words(text) if word.startswith("<")))
+    return tuple(dict.fromkeys(word for text in texts for word in words(text) if word.startswith(("<", _NAMESPACE))))
 
 
 _JSON = Delimiters('{"name": "', '", "arguments": ', "}")
@@ -218,6 +235,13 @@ MINIMAX = ToolCallFormat(
     Delimiters("<minimax:tool_call>\n", "\n", "\n</minimax:tool_call>"),
     Delimiters('<parameter name="', '">', "</parameter>\n"),
 )
+MINIMAX_M3 = ToolCallFormat(
+    "MiniMax-M3",
+    (_NAMESPACE,),
+    Delimiters(f'{_NAMESPACE}<invoke name="', '">', f"{_NAMESPACE}</invoke>"),
+    Delimiters(f"{_NAMESPACE}<tool_call>\n", "\n", f"\n{_NAMESPACE}</tool_call>"),
+    namespace=_NAMESPACE,
+)
 DEEPSEEK_V3 = ToolCallFormat(
     "DeepSeek-V3",
     ("<｜tool▁calls▁begin｜>", "```json"),
@@ -255,7 +279,7 @@ HARMONY = ToolCallFormat(
 
 # If one format's template markers include another's, it must come first.
 FORMATS = (
-    *(HARMONY, KIMI, MINIMAX, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V3, DEEPSEEK_V3_1),
+    *(HARMONY, KIMI, MINIMAX_M3, MINIMAX, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V3, DEEPSEEK_V3_1),
     *(GEMMA_4, LFM2, LFM2_5, NEMOTRON_V2, GRANITE, QWEN_XML, MIMO_V2, MIMO_V2_6, GLM_4_7, GLM_4_5, HERMES),
 )
 

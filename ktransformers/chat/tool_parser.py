@@ -1,23 +1,20 @@
 """The streaming tool-call parser, for every format of `tool_formats.py`. It tolerates whitespace and missing tags."""
 
-import ast
 import json
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import NoReturn
 
 from ktransformers.chat.detokenizer import well_formed
+from ktransformers.chat.element_parser import ElementParser
 from ktransformers.chat.literal_parser import LiteralParser
 from ktransformers.chat.messages import Tool
 from ktransformers.chat.output import SPACE, Output, Parse, Scanner, Sink
-from ktransformers.chat.schemas import JSON_TYPES, Schema, json_type, parameter_types
+from ktransformers.chat.schemas import JSON_TYPES, Place
 from ktransformers.chat.tool_formats import NAME, Delimiters, ToolCallFormat, words
+from ktransformers.chat.unquoted_value import UnquotedValue, quoted
 
 _SCALAR = re.compile(r"[-+.\w]*")
-_PYTHON_STRING_FIRST = re.compile(r"[^\"]*'")
-_LOOKAHEAD = 32  # characters that are enough to tell a string from a number, a truth value or null
-
 _CALL_NUMBER = re.compile(r":\d+$")
 
 
@@ -83,8 +80,11 @@ class ToolCallParser:
             return False
         self._start(name)
         yield from scanner.take_each(middle)
+        arguments = Place.of_arguments(self._schemas.get(name, {}))
         if parameter:
-            yield from self._read_parameters(parameter, self._schemas.get(name, {}), end)
+            yield from self._read_parameters(parameter, arguments, end)
+        elif self._tool_format.namespace:
+            yield from ElementParser(self._tool_format, arguments, scanner, self._output.arguments).read()
         elif self._tool_format.quote:
             yield from LiteralParser(self._tool_format, scanner, self._output.arguments).read()
         else:
@@ -118,7 +118,7 @@ class ToolCallParser:
             self._output.arguments("{}")
         return is_started
 
-    def _read_parameters(self, delimiters: Delimiters, schema: Schema, end: list[str]) -> Parse[None]:
+    def _read_parameters(self, delimiters: Delimiters, arguments: Place, end: list[str]) -> Parse[None]:
         """Closes the JSON only at the call's end tag, so that a truncated call does not look complete."""
         scanner, tool_format, write = self._scanner, self._tool_format, self._output.arguments
         after_key, *before_value = words(delimiters.middle)
@@ -129,7 +129,7 @@ class ToolCallParser:
             parts: list[str] = []
             key_end = scanner.skip((yield from scanner.until((*key_ends, *end), parts.append)))
             key = "".join(parts).strip()
-            write(f"{separator}{_quoted(key)}: ")
+            write(f"{separator}{quoted(key)}: ")
             separator = ", "
             if key_end not in key_ends:
                 return
@@ -139,13 +139,13 @@ class ToolCallParser:
             if tool_format.before_string:
                 yield from self._read_value({"string"} if key_end != after_key else JSON_TYPES - {"string"})
             else:
-                yield from self._read_value(parameter_types(schema, key))
+                yield from self._read_value(arguments.member(key).types)
         if (yield from scanner.sees(*end)):
             write("}")
 
     def _read_value(self, types: Collection[str]) -> Parse[None]:
         scanner, ends = self._scanner, self._tool_format.value_ends
-        value = _UnquotedValue(types, self._output.arguments)
+        value = UnquotedValue(types, self._output.arguments)
         if "string" not in types and (yield from scanner.sees("[", "{")):  # a string in it may hold an end tag
             yield from _copy_json(scanner, value.write, self._tool_format.tags)
         yield from scanner.until(ends, value.write)
@@ -196,74 +196,8 @@ def _copy_rest_of_string(scanner: Scanner, sink: Sink, tags: Sequence[str]) -> P
             return
 
 
-class _UnquotedValue:
-    """Converts a value that is written without quotes to JSON, of one of the types that its schema allows."""
-
-    def __init__(self, types: Collection[str], sink: Sink) -> None:
-        self._types = types
-        self._sink = sink
-        self._held: list[str] = []
-        self._is_decided = False
-        self._stream: Sink | None = None
-
-    def write(self, text: str) -> None:
-        if self._stream:
-            self._stream(text)
-            return
-        self._held.append(text)
-        if not self._is_decided and len(start := "".join(self._held)) >= _LOOKAHEAD:
-            self._is_decided = True
-            self._decide(start)
-
-    def end(self) -> None:
-        if not self._stream:
-            self._sink(_typed("".join(self._held), self._types))
-        elif self._stream == self._write_escaped:
-            self._sink('"')
-
-    def _decide(self, text: str) -> None:
-        """Starts to stream the value if its start settles its type. Otherwise it is buffered until its end."""
-        start = text[:_LOOKAHEAD].lstrip()
-        is_container = start.startswith(("[", "{"))
-        if "string" not in self._types:
-            self._stream = self._sink if is_container and not _PYTHON_STRING_FIRST.match(start) else None
-        elif not is_container or not {"array", "object"}.intersection(self._types):
-            self._sink('"')
-            self._stream = self._write_escaped
-        if self._stream:
-            self._stream(text)
-
-    def _write_escaped(self, text: str) -> None:
-        self._sink(_quoted(text)[1:-1])
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _unquoted(text: str) -> str | None:
     """The value of a JSON string, or None if the text is not one."""
     with suppress(ValueError):
         return well_formed(json.loads(text, strict=False)) if text.startswith('"') else None
     return None
-
-
-def _typed(text: str, types: Collection[str]) -> str:
-    literal = text.strip()
-    try:
-        value = json.loads(literal, parse_constant=_refuse)
-    except (ValueError, RecursionError):
-        # Models learn Python's syntax from templates, which print True and None that way, and older ones whole dicts.
-        if literal not in ("True", "False", "None") and not literal.startswith(("[", "{")):
-            return _quoted(text)
-        try:
-            value = ast.literal_eval(literal)
-            literal = well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False))
-        except (ValueError, TypeError, SyntaxError, MemoryError, OverflowError, RecursionError):
-            return _quoted(text)
-    is_string = "string" in types and (isinstance(value, str) or json_type(value) not in types)
-    return _quoted(text) if is_string else literal
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")

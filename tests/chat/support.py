@@ -49,6 +49,13 @@ GEMMA_LITERAL = (
     "{% elif v is sequence %}[{% for item in v %}{{ ',' * (not loop.first) }}{{ literal(item) }}{% endfor %}]"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
+NS = "]<]minimax[>["
+ELEMENTS = (
+    "{% macro elements(v) %}{% if v is mapping %}{% for k, item in v.items() if item is not none %}"
+    "NS<{{ k }}>{{ elements(item) }}NS</{{ k }}>{% endfor %}{% elif v is string %}{{ v }}{% elif v is sequence %}"
+    "{% for item in v %}NS<item>{{ elements(item) }}NS</item>{% endfor %}"
+    "{% elif v is not none %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
 COMMA = '{{ "" if loop.first else ", " }}'
 JSON_CALL = '{"name": "{{ f.name }}", "arguments": ' + JSON_ARGUMENTS + "}"
 NEWLINE = "{% if m.content or not loop.first %}\n{% endif %}"
@@ -131,13 +138,20 @@ TEMPLATES = {
         "<|tool_call_start|>[CALLS]<|tool_call_end|>",
         COMMA + "{{ f.name }}(" + each(COMMA + "{{ k }}={{ ([v] | string)[1:-1] }}") + ")",
     ),
+    "minimax-m3": (
+        ELEMENTS
+        + template(
+            "NS<tool_call>\nCALLSNS</tool_call>",
+            'NS<invoke name="{{ f.name }}">{{ elements(f.arguments) }}NS</invoke>\n',
+        )
+    ).replace("NS<", f"{NS}<"),
 }
 TAGGED = [name for name in TEMPLATES if name != "harmony"]
-BARE_VALUES = ["qwen-xml", "glm-4.5", "glm-4.7", "minimax", "mimo"]  # typed by the tool's schema
+BARE_VALUES = ["qwen-xml", "glm-4.5", "glm-4.7", "minimax", "mimo", "minimax-m3"]  # typed by the tool's schema
 STYLES = ["special", "added", "plain"]  # of the markers' tokens
 MARKER = re.compile(
     r"</?(?:think|tool_call|arg_key|arg_value|minimax:tool_call|TOOLCALL)>|<\|[a-z_\"]+\|>|<｜tool[^>]+>|｜DSML｜"
-    r"|<\|tool_call>|<tool_call\|>",
+    r"|<\|tool_call>|<tool_call\|>|\]<\]minimax\[>\[",
 )
 
 WEATHER = Tool(

@@ -15,6 +15,7 @@ from ktransformers.chat.messages import Tool
 from tests.chat.support import (
     ARGUMENTS,
     MARKER,
+    NS,
     STYLES,
     TEMPLATES,
     TOOLS,
@@ -58,7 +59,7 @@ def random_output(model, prompt, seed):
     bias = np.array([2.0 * any(byte in b'<>/"]}' for byte in text) for text in texts], np.float32)
     bias[[token for token in model.tokenizer.added_tokens_decoder if token < model.vocab_size]] = 4
     endings = [model.encode(end) for end in ("</think>", "</parameter>", "\n</parameter>", "</arg_value>")]
-    endings += map(model.encode, ("</｜DSML｜parameter>", '<|"|>', "'", ")"))  # noqa: RUF001
+    endings += map(model.encode, ("</｜DSML｜parameter>", '<|"|>', "'", ")", NS))  # noqa: RUF001
     wishes = []
     for _ in range(5000):
         scores = bias + generator.gumbel(size=model.vocab_size).astype(np.float32)

@@ -14,6 +14,7 @@ from tokenizers import AddedToken
 
 from ktransformers import load_tokenizer
 from ktransformers.chat.messages import Message, ToolCall
+from ktransformers.chat.reasoning import thinking_kwargs
 from tests.chat.support import ARGUMENTS, MARKER, QUESTION, TOOLS, FakeModel, ParsedOutput, read, tokenizer_for
 from tests.chat.test_constraints import allows
 from tests.chat.test_control_tokens import added_in, chat_with
@@ -40,12 +41,14 @@ TEMPLATES = {
     "deepseek-ai-DeepSeek-V3.1": DEEPSEEK,
     "deepseek-ai-DeepSeek-V3.2": DEEPSEEK,
     "deepseek-ai-DeepSeek-V4": DEEPSEEK,
+    "deepseek-ai-DeepSeek-V4-Flash-0731": DEEPSEEK,
     "GLM-4.6": GLM,
     "GLM-4.7-Flash": GLM,
     GEMMA: Turn("<|turn>model\n", "<|tool_response>"),
     "ibm-granite-granite-4.0": Turn("<|start_of_role|>assistant<|end_of_role|>", "<|end_of_text|>"),
     "LFM2.5-8B-A1B": CHATML,
     "MiniMax-M2": Turn("]~b]ai\n", "[e~["),
+    "MiniMax-M3": Turn("]~b]ai\n", "[e~["),
     "moonshotai-Kimi-K2": Turn("<|im_assistant|>assistant<|im_middle|>", "<|im_end|>"),
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": CHATML,
     "NVIDIA-Nemotron-Nano-v2": Turn("<SPECIAL_11>Assistant\n", "<SPECIAL_12>"),
@@ -58,13 +61,18 @@ TEMPLATES = {
 }
 # These keep the reasoning of the last message.
 REASONING = {"GLM-4.6", "GLM-4.7-Flash", "MiniMax-M2", "openai-gpt-oss-120b", "Qwen-Qwen3-0.6B", "Qwen3.5-4B"}
-REASONING |= {"deepseek-ai-DeepSeek-V3.2", "deepseek-ai-DeepSeek-V4"}
+REASONING |= {
+    "deepseek-ai-DeepSeek-V3.2",
+    "deepseek-ai-DeepSeek-V4",
+    "deepseek-ai-DeepSeek-V4-Flash-0731",
+    "MiniMax-M3",
+}
 HYBRIDS = [GEMMA, "LFM2.5-8B-A1B", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Qwen3.5-4B", "StepFun3.5-Flash"]
 REASONING |= {*HYBRIDS}
-# The parser takes both spellings, and the grammar only the second, without a blank line in an empty call.
-RESPELLED = {"deepseek-ai-DeepSeek-V4": ('"weather_now">\n\n', '"weather_now">\n')}
-TAG = re.compile(rf"{MARKER.pattern}|<｜[\w▁]+｜>|</?tool_response>|\]~b\]|\[e~\[|<SPECIAL_\d+>|<\|\w+>|<\w+\|>")
-THINKING = {"thinking": True, "enable_thinking": True}
+TAG = re.compile(
+    rf"{MARKER.pattern}|<｜[\w▁]+｜>|</?tool_response>|</?mm:think>|\]~b\]|\[e~\[|<SPECIAL_\d+>|<\|\w+>|<\w+\|>"
+)
+THINKING = {"thinking": True, "enable_thinking": True, "thinking_mode": "enabled"}
 every_template = pytest.mark.parametrize("name", TEMPLATES)
 
 
@@ -126,11 +134,7 @@ def test_reasoning_and_calls_are_parsed(name):
 def test_the_grammar_allows_the_templates_calls_if_they_fit_the_schema(name):
     model, strict = model_of(name), [replace(tool, is_strict=True) for tool in TOOLS]
     prompt = model.prompt(tools=strict, tool_choice="required", template_kwargs=THINKING)
-    text = completion(name, calls_of(name), **THINKING)
-    if name in RESPELLED:
-        assert RESPELLED[name][0] in text
-        text = text.replace(*RESPELLED[name])
-    assert allows(model, prompt, text)
+    assert allows(model, prompt, completion(name, calls_of(name), **THINKING))
     assert not allows(model, prompt, completion(name, [("weather", {"city": "Oslo", "days": "many"})], **THINKING))
 
 
@@ -152,10 +156,12 @@ def after_results(answer):
 
 
 @pytest.mark.full(but=HYBRIDS[:1])
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", [*HYBRIDS, "MiniMax-M3"])
 @pytest.mark.parametrize("content", ["", "Let me look."])
 def test_the_next_prompt_starts_with_the_last_and_its_answer(name, content):
     model, calls = model_of(name), [("weather", {"city": "Oslo", "hours": [{"at": None}]}), ("weather_now", {})]
+    if name == "MiniMax-M3":  # its template leaves out a null
+        calls[0][1]["hours"] = [{"at": 1}]
     if name == GEMMA:  # its template would put the content after the calls
         said = completion(name, calls, **THINKING).replace("<channel|>", f"<channel|>{content}")
     else:
@@ -230,3 +236,19 @@ def test_gemma_with_its_own_vocabulary():
     first = FakeModel(tokenizer_for(first_template))
     chat = [*after_results(replace(answer, content="Look.", reasoning="")), Message("assistant", "Sunny."), *QUESTION]
     assert first.rendered(chat).partition("Weather?")[2] == model.rendered(chat).partition("Weather?")[2]
+
+
+def test_minimax_m3_thinks_as_it_likes_unless_a_switch_is_set():
+    model, number = model_of("MiniMax-M3"), {"tools": (), "schema": {"type": "integer"}}
+    for options, mode, opening in [
+        ({}, "adaptive", ""),
+        (thinking_kwargs("high"), "enabled", "<mm:think>"),
+        ({"enable_thinking": False}, "disabled", "</mm:think>"),
+        ({"thinking": True, "thinking_mode": "adaptive"}, "adaptive", ""),
+    ]:
+        text = model.rendered(template_kwargs=options)
+        assert f"Current thinking mode: {mode}." in text
+        assert text.endswith(f"]~b]ai\n{opening}")
+    for said, reasoning in (("</mm:think>4", ""), ("<mm:think>Hm.</mm:think>4", "Hm.")):
+        assert read(model.prompt(tools=()), model.encode(said)) == ParsedOutput("4", reasoning)
+        assert allows(model, model.prompt(**number), said)

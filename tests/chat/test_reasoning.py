@@ -108,7 +108,11 @@ CHECKED = (
             CHECKED.replace("LEVELS", "['low', 'medium', 'xhigh']") + "{{ reasoning_effort }}",
             "low low low medium xhigh xhigh xhigh",
         ),
-        ("{{ 'high' if reasoning_effort == 'high' else 'max' }}", "max high high high high max max"),
+        ("{{ 'high' if reasoning_effort == 'high' else 'max' }}", "high high high high high max max"),
+        (
+            "{{ 'off' if enable_thinking is false else {'low': 'low', 'high': 'high'}.get(reasoning_effort, 'max') }}",
+            "max low low high high max max",
+        ),
         (
             "{{ {'high': 'more', 'max': 'most'}.get(reasoning_effort, 'usual') }}",
             "usual usual usual usual more most most",
@@ -116,7 +120,14 @@ CHECKED = (
         ("{{ 'off' if reasoning_effort == 'none' else 'on' }}", "off on on on on on on"),
         ("{{ reasoning_effort }}", " ".join(EFFORTS)),
     ],
-    ids=["raises", "has a named default", "has a nameless default", "is a switch", "takes any"],
+    ids=[
+        "raises",
+        "has a named default",
+        "keeps none for its switch",
+        "has a nameless default",
+        "is a switch",
+        "takes any",
+    ],
 )
 def test_an_effort_becomes_the_nearest_level_that_the_template_has(source, expected):
     model = model_of(source)

@@ -20,7 +20,7 @@ from ktransformers import KTransformersError
 from ktransformers.chat import constraint, lark, schema_grammar, schemas
 from ktransformers.chat.messages import Tool
 from ktransformers.chat.sandbox import TimeLimit
-from ktransformers.chat.schemas import JSON_TYPES, parameter_types
+from ktransformers.chat.schemas import JSON_TYPES, Place
 from ktransformers.engine.cancellation import Cancelled, cancelled
 from tests.chat.support import TEMPLATES, FakeModel, fake_model, read, tokenizer_for
 from tests.chat.test_constraints import SCHEMA, STRICT, allows, nested, random_output
@@ -318,6 +318,6 @@ def test_a_grammar_is_compiled_once_and_only_a_few_keep_a_process():
 )
 def test_the_parser_gives_up_on_a_schema_that_is_too_much_work(schema):
     """Without a grammar nothing is refused, and the engine's thread reads the schema."""
-    assert parameter_types(schema, "b") == JSON_TYPES
+    assert Place.of_arguments(schema).member("b").types == JSON_TYPES
     with pytest.raises(schemas.TooManyBranches):
         schemas.branches(schema["properties"]["b"], schema)

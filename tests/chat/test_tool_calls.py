@@ -171,7 +171,7 @@ def test_malformed_output_is_kept_without_its_markers(name, said, expected):
     assert fake_model(name).parse(said) == expected
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "minimax-m3"])  # which has no JSON
 def test_a_string_in_json_may_hold_the_formats_own_markers(name):
     model = fake_model(name)
     markers = model.output_for(calls=OSLO).replace('<|"|>', "")  # Gemma has no escape for its quote

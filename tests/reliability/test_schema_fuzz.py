@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ktransformers import KTransformersError
 from ktransformers.chat.messages import Tool
-from ktransformers.chat.schemas import JSON_TYPES, parameter_types
+from ktransformers.chat.schemas import JSON_TYPES, Place
 from tests.chat.support import fake_model, read
 
 WORDS = st.sampled_from(["a", "b", "enum", "", "1", "é", " a", 'a"b', "a\n", "</parameter>", "\ud83d"])
@@ -108,7 +108,7 @@ def test_a_schema_is_refused_at_once_or_never(search, name):
 
     @given(ROOTS, st.booleans(), st.integers(0, 9))
     def check(schema, is_strict, seed):
-        assert frozenset() < parameter_types(schema, "b") <= JSON_TYPES
+        assert frozenset() < Place.of_arguments(schema).member("b").types <= JSON_TYPES
         tools = [Tool("set", "", schema, is_strict)]
         try:
             if name == "content":
