@@ -259,7 +259,13 @@ class Qwen4(GatedStreams):
 def _indexer_values(metadata: Metadata, layer_types: list[str]) -> Values:
     budget, ratios = metadata.count("attention.indexer.top_k"), metadata.counts(key := "attention.compress_ratios")
     used = {ratio for ratio, kind in zip(ratios, layer_types, strict=True) if kind == FULL} or {1}
-    if len(used) > 1 or 0 in used or budget % max(used):  # for a 0, llama.cpp would run dense attention
+    if used == {0}:
+        raise KTransformersError(
+            f"{metadata.file}: {metadata.file.architecture}.{key} has only zeros, which would turn the indexer off. "
+            "llama.cpp's converter writes that under some versions of transformers. Put the model's config.json "
+            "beside the file."
+        )
+    if len(used) > 1 or budget % max(used):
         raise metadata.invalid(key, f"the same divisor of the indexer's top_k of {budget} for all attention layers")
     return {
         "indexer_n_heads": metadata.count("attention.indexer.head_count"),

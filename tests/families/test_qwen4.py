@@ -66,6 +66,7 @@ def test_shuffled_indexers_fail_the_comparison(model):
     assert errors[11:].median() > 0.01
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("options", [{}, {"fuse": False}], ids=["native", "modules"])
 def test_left_padding(options, tmp_path):
     ids, mask = torch.cat([IDS[:, :30], IDS[:, 30:60], IDS[:, 40:]]), torch.ones(3, 30, dtype=torch.long)
@@ -97,11 +98,13 @@ def another_token_ends_a_turn(contents):
     contents.keys["tokenizer.ggml.eos_token_id"] = int(IDS[0, 3])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("layout", [merged, a_row_for_each_streams_norm, scaled_table, another_token_ends_a_turn])
 def test_other_layouts(layout, tmp_path):
     assert_native_and_like(loaded(written(tmp_path, layout)), families.stock(CASE))
 
 
+@pytest.mark.full
 def test_the_hash_is_the_files_to_the_last_bit(tmp_path):
     stock = tiny.stock(families.config(CASE, seed=5))
     multipliers = stock.get_buffer(f"{HASHES}.layer_multipliers")
@@ -109,6 +112,7 @@ def test_the_hash_is_the_files_to_the_last_bit(tmp_path):
     assert_native_and_like(loaded(written(tmp_path, stock=stock)), stock)
 
 
+@pytest.mark.full
 def test_a_file_without_n_grams(tmp_path):
     stock = tiny.stock(families.config(CASE, ple_layer_ids=[]))
     assert_native_and_like(loaded(written(tmp_path, stock=stock)), stock)
@@ -121,7 +125,7 @@ def test_a_file_without_n_grams(tmp_path):
         ("blk.2.indexer.q_norm.weight", None, r"lacks the tensor blk\.2\.indexer\.q_norm\.weight"),
         ("attention.indexer.top_k", None, "lacks the required metadata key qwen4exp.attention.indexer.top_k"),
         ("attention.compress_ratios", None, "lacks the required metadata key qwen4exp.attention.compress_ratios"),
-        ("attention.compress_ratios", [0, 0, 0], r"compress_ratios is \[0, 0, 0\], and must be the same divisor"),
+        ("attention.compress_ratios", [0, 0, 0], "compress_ratios has only zeros, which would turn the indexer off"),
         ("attention.compress_ratios", [0, 0, 3], "must be the same divisor of the indexer's top_k of 8"),
         (TABLE, None, f"lacks the tensor {TABLE}, which is the model's n-gram table"),
         (TABLE, torch.ones(300, 32), "head_vocab_sizes is .* keep each head in the n-gram table's 300 rows"),
@@ -145,6 +149,13 @@ def test_a_bad_file_is_named_before_loading(name, value, message, tmp_path, no_r
 
     with pytest.raises(KTransformersError, match=message):
         loaded(written(tmp_path, change))
+
+
+@pytest.mark.full
+def test_a_config_beside_the_file_gives_the_ratio_that_it_lacks(tmp_path):
+    path = written(tmp_path, lambda contents: contents.keys.update({"attention.compress_ratios": [0, 0, 0]}))
+    families.config(CASE).save_pretrained(tmp_path)
+    assert_native_and_like(loaded(path), families.stock(CASE))
 
 
 def test_a_config_without_an_indexer_is_named(tmp_path):
@@ -188,6 +199,7 @@ def test_the_makers_safetensors(save, tmp_path):
     assert_native_and_like(model, stock)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("suffix", "change", "message"),
     [
@@ -224,12 +236,19 @@ OTHER_MODELS = {
 }
 
 
-@pytest.mark.parametrize("model_type", [name for name in OTHER_MODELS if name in CONFIG_MAPPING])
+@pytest.mark.full
+@pytest.mark.parametrize("model_type", OTHER_MODELS)
 def test_qwen4_from_safetensors(model_type, tmp_path):
+    if model_type not in CONFIG_MAPPING:
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type.removesuffix("_text")}))
+        with pytest.raises(KTransformersError, match=r"lacks\. Upgrade it"):
+            load_config(tmp_path)
+        return
     saved = tiny.saved(model_type, tmp_path, num_hidden_layers=3, eos_token_id=EOS, **OTHER_MODELS[model_type])
     assert_native_and_like(from_folder(tmp_path), saved.stock, piece=5)
 
 
+@pytest.mark.full
 def test_a_model_in_memory():
     stock = families.stock(CASE)
     assert_native_and_like(optimize_and_load_gguf(copy.deepcopy(stock), threads=1), stock)
@@ -256,10 +275,10 @@ import copy, resource, sys, torch, ktransformers
 resource.setrlimit(resource.RLIMIT_AS, (16 << 30, 16 << 30))  # so not even a mapping of the table would fit
 for path in sys.argv[1:]:
     model, _ = ktransformers.load(path, threads=1)
-    assert model.base_model.forward.native_layers == [0, 1, 2]
     model.state_dict(), repr(model)
     for each in (model, copy.deepcopy(model)):
         each.generate(torch.randint(300, (1, 2000)), max_new_tokens=8)
+        assert each.base_model.forward.native_layers == [0, 1, 2]
     print(model.get_memory_footprint(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
 """
 

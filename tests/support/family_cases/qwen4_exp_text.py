@@ -44,7 +44,8 @@ CASES = {
     "qwen4_exp_text": WITHOUT_NGRAMS | NGRAMS | {"num_experts_per_tok": 3},
     "qwen4_exp_text-other-sizes": WITHOUT_NGRAMS | NGRAMS | _OTHER_SIZES,
 }
-MAKERS_KEYS = {case: {"layer_types": values["layer_types"]} for case, values in CASES.items()}
+# With a type that it knows, transformers would rename the layers' types, and the converter would write ratios of 0.
+MAKERS_KEYS = {case: {"model_type": "unknown", "layer_types": values["layer_types"]} for case, values in CASES.items()}
 
 _KEYS = {
     "hyper_connection.count": "hc_count",
