@@ -16,6 +16,7 @@ from ktransformers.kernels.gpu.attention import (
     choose_backend,
     flashinfer_obstacle,
     torch_backend,
+    triton_backend,
 )
 from ktransformers.kernels.gpu.attention.base import flashinfer_serves
 from ktransformers.kernels.gpu.attention.flashinfer_backend import FlashInferBackend
@@ -312,7 +313,7 @@ def fail_to_compile(*_):
     ("owner", "method", "broken", "message"),
     [
         (TritonDecoder, "_attend", fail_to_compile, "out of resource: shared memory"),
-        (TritonDecoder, "_merge", lambda _, out, *__: out.fill_(torch.nan), "its decode differs"),
+        (triton_backend, "merge_splits", lambda *given: given[5].fill_(torch.nan), "its decode differs"),
         (TritonBackend, "prefill", lambda *_: None, "its prefill differs"),
         (None, "capture", lambda _: lambda: None, "its replayed decode differs"),
     ],

@@ -213,3 +213,15 @@ def test_experts(gpu, kind, is_reordered, way, tokens, no_host_sync):
             kernels.apply(x, resident, segments, results)
         combine(gpu, ExpertResults.of(results, ids, weights, expert_map, rest), out)
     assert_close(out, expected, roundings=3)
+
+
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_each_group_of_the_inputs_has_its_own_matrix(gpu, tokens):
+    multiplier, packed, values = random_matrices(gpu, "Q8_0", 3, 24, 64)
+    x, out = torch.randn(tokens, 3, 64).bfloat16(), torch.empty(tokens * 3, 24, dtype=torch.bfloat16, device=gpu.device)
+    inputs, segments = (
+        multiplier.layout.shuffle(x.flatten(0, 1).to(gpu.device)),
+        Segments.in_turn(3, tokens, gpu.device),
+    )
+    GpuMatrix(multiplier, packed.to(gpu.device)).apply(inputs, None, out, segments)
+    assert_close(out, torch.einsum("tgc,grc->tgr", x.float(), values).flatten(0, 1), roundings=2)

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from torch.nn.functional import softplus
+from torch.nn.functional import conv1d, silu, softplus
 from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 from transformers.models.nemotron_h import modeling_nemotron_h as nemotron
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
@@ -84,6 +84,20 @@ def test_causal_conv(gpu, batch, parts, size, has_bias, has_silu):
     assert all((whole[..., :8] == 7).all() and (whole[..., -8:] == 7).all() for whole in wholes)
 
 
+@pytest.mark.parametrize("batch", ["prefill", "decode", pytest.param("long", marks=pytest.mark.full)])
+def test_dilated_conv(gpu, batch):
+    step = Step(gpu, batch, 40, 9)
+    x, weight = step.random(1, 40), torch.randn(40, 1, 4)
+    [values] = step.on_gpu(x)
+    causal_conv(gpu, [values], weight.to(gpu.device), None, True, step.state, dilation=3)
+
+    def stock(rows, state):
+        inputs = torch.cat([state, x[rows, 0].T[None]], 2)
+        return silu(conv1d(inputs, weight, dilation=3, groups=40)).mT, inputs[..., -9:]
+
+    step.check(values, stock)
+
+
 def test_causal_conv_in_bf16(gpu):
     step = Step(gpu, "long", 64, 4, dtype=torch.bfloat16)
     x, weight = step.random(1, 64).bfloat16(), torch.randn(64, 4).bfloat16()
@@ -98,15 +112,16 @@ def test_causal_conv_in_bf16(gpu):
 
 @pytest.mark.parametrize("batch", ["prefill", "decode", pytest.param("drafts", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
-    ("key_heads", "heads", "key_width", "width", "is_kda"),
+    ("key_heads", "heads", "key_width", "width", "is_kda", "lower_bound"),
     [
-        pytest.param(2, 4, 24, 40, False, id="gated"),
-        pytest.param(2, 2, 24, 24, True, id="kda"),
-        pytest.param(1, 2, 128, 128, False, id="qwen3_5", marks=pytest.mark.full),
-        pytest.param(2, 2, 128, 128, True, id="kimi_linear", marks=pytest.mark.full),
+        pytest.param(2, 4, 24, 40, False, None, id="gated"),
+        pytest.param(2, 2, 24, 24, True, None, id="kda"),
+        pytest.param(1, 1, 24, 24, True, -5, id="bounded"),
+        pytest.param(1, 2, 128, 128, False, None, id="qwen3_5", marks=pytest.mark.full),
+        pytest.param(2, 2, 128, 128, True, None, id="kimi_linear", marks=pytest.mark.full),
     ],
 )
-def test_delta_rule(gpu, batch, key_heads, heads, key_width, width, is_kda):
+def test_delta_rule(gpu, batch, key_heads, heads, key_width, width, is_kda, lower_bound):
     """The values, dt and beta are grouped by the keys' heads, as Qwen3-Next projects them."""
     step, group, decays = Step(gpu, batch, heads, key_width, width), heads // key_heads, key_width if is_kda else 1
     q, k, v = (step.random(key_heads, each) for each in (key_width, key_width, group * width))
@@ -114,9 +129,10 @@ def test_delta_rule(gpu, batch, key_heads, heads, key_width, width, is_kda):
     dt, beta = 5 * step.random(key_heads, group * decays), step.random(key_heads, group)
     A_log, dt_bias = torch.randn(heads), torch.randn(heads * decays)
     [out] = step.on_gpu(step.random(heads, width))
-    delta_rule(gpu, step.on_gpu(q, k, v), *step.on_gpu(dt, beta, A_log, dt_bias), step.state, out)
+    delta_rule(gpu, step.on_gpu(q, k, v), *step.on_gpu(dt, beta, A_log, dt_bias), step.state, out, lower_bound)
 
-    g = -A_log.exp()[:, None] * softplus(dt.flatten(1) + dt_bias).unflatten(1, (heads, decays))
+    rates, steps = A_log.exp()[:, None], (dt.flatten(1) + dt_bias).unflatten(1, (heads, decays))
+    g = lower_bound * (rates * steps).sigmoid() if lower_bound else -rates * softplus(steps)
     inputs = *(x.repeat_interleave(group, 1) for x in (q, k)), v.view(-1, heads, width), g if is_kda else g[..., 0]
     inputs += (beta.flatten(1).sigmoid(),)
     function = kimi.recurrent_kimi_delta_attention if is_kda else qwen.torch_recurrent_gated_delta_rule

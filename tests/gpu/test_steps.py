@@ -1,19 +1,22 @@
 """The small kernels, against stock modules. Whole models test them together, but only up to bf16's rounding."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
-from torch.nn.functional import rms_norm
+from torch.nn.functional import layer_norm, rms_norm, silu, softplus
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
 from ktransformers.families import all_families
 from ktransformers.kernels.cpu import native
+from ktransformers.kernels.gpu import norm as norms
 from ktransformers.kernels.gpu import rope
+from ktransformers.kernels.gpu.activation import apply_sigmoid
 from ktransformers.kernels.gpu.experts import ExpertResults
+from ktransformers.kernels.gpu.gate import ngram_gate
 from ktransformers.kernels.gpu.matrix import Multiplier
 from ktransformers.kernels.gpu.norm import Residual, RmsNorm, add_norm
-from ktransformers.kernels.gpu.routing import FUSED_TOKENS, RouterProduct, route
+from ktransformers.kernels.gpu.routing import FUSED_TOKENS, ExpertsByToken, RouterProduct, route
 from ktransformers.runtime.experts.backend import RouterConfig
 from tests.runtime.test_model_runner import CASES
 from tests.support import families, tiny
@@ -33,6 +36,38 @@ def test_norm_of_each_head(gpu, heads, width):
     rope.transform(gpu, rope.Heads(view, RmsNorm(weights.to(gpu.device), 0.02, 1.0)), view)
     torch.testing.assert_close(view.cpu(), rms_norm(x, (width,), weights + 1, 0.02))
     assert (whole[..., :8] == 7).all() and (whole[..., -8:] == 7).all()
+
+
+@pytest.mark.parametrize(("heads", "width"), [(3, 24), (4, 2560)])
+def test_a_norm_with_weights_for_all_heads(gpu, heads, width):
+    x, weights = torch.randn(2, heads, width), torch.randn(heads, width)
+    view, _ = part_of_wider(x, gpu)
+    rope.transform(gpu, rope.Heads(view, RmsNorm(weights.to(gpu.device), 0.02, 1.0)), view)
+    torch.testing.assert_close(view.cpu(), rms_norm(x, (width,), None, 0.02) * (weights + 1))
+
+
+def test_layer_norm(gpu):
+    x, (weight, bias) = torch.randn(3, 2, 24) + 2, torch.randn(2, 24)
+    view, _ = part_of_wider(x, gpu)
+    norms.layer_norm(gpu, view, weight.to(gpu.device), bias.to(gpu.device), 0.02)
+    torch.testing.assert_close(view.cpu(), layer_norm(x, (24,), weight, bias, 0.02))
+
+
+@pytest.mark.parametrize(("width", "is_silu"), [(2, False), (600, True)])
+def test_sigmoid_and_silu(gpu, width, is_silu):
+    x = 9 * torch.randn(3, 2, width)
+    view, _ = part_of_wider(x, gpu)
+    apply_sigmoid(gpu, view, 0.25, 2, is_silu)
+    torch.testing.assert_close(view.cpu(), 2 * (silu if is_silu else torch.sigmoid)(x / 4))
+
+
+def test_the_ngram_gate(gpu):
+    (keys, queries), value = torch.randn(2, 3, 4, 40), torch.randn(3, 1, 40)
+    queries[0, 0], queries[0, 1] = 0, queries[0, 1] * 1e-9
+    view, _ = part_of_wider(keys, gpu)
+    ngram_gate(gpu, view, queries.to(gpu.device), value.to(gpu.device))
+    products = (keys * queries).sum(2, keepdim=True) / 40**0.5
+    torch.testing.assert_close(view.cpu(), (products.abs().clamp_min(1e-6).sqrt() * products.sign()).sigmoid() * value)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -89,12 +124,14 @@ def rope_of(gpu, angles, pairing, first=0):
     return rope.Rope(angles.cos().to(gpu.device), angles.sin().to(gpu.device), getattr(native.Pairing, pairing), first)
 
 
-@pytest.mark.parametrize("pairing", ["HALVES", "NEIGHBOURS", "NEIGHBOURS_TO_HALVES"])
-def test_rotate(gpu, pairing):
+@pytest.mark.parametrize(
+    ("pairing", "sign"), [("HALVES", 1), ("HALVES", -1), ("NEIGHBOURS", 1), ("NEIGHBOURS_TO_HALVES", 1)]
+)
+def test_rotate(gpu, pairing, sign):
     x, angles = torch.randn(3, 19, 24), torch.randn(3, 12)
     view, _ = part_of_wider(x, gpu)
-    rope.transform(gpu, rope.Heads(view, rope=rope_of(gpu, angles, pairing)), view)
-    torch.testing.assert_close(view.cpu(), rotated_by_stock(x, angles, pairing))
+    rope.transform(gpu, rope.Heads(view, rope=replace(rope_of(gpu, angles, pairing), is_inverse=sign < 0)), view)
+    torch.testing.assert_close(view.cpu(), rotated_by_stock(x, sign * angles, pairing))
 
 
 @pytest.mark.parametrize(
@@ -125,6 +162,12 @@ def test_heads_are_normed_rotated_and_cached(gpu, kv_heads, width, normed, first
     rope.transform_and_cache(gpu, queries, queries.source, keys, on_gpu, slots.to(gpu.device), blocks[1:])
     torch.testing.assert_close(queries.source.cpu(), expected_queries)
     torch.testing.assert_close(blocks.cpu().flatten(0, 1), expected)
+
+
+def test_rows_are_cached_without_queries(gpu):
+    keys, cache, slots = torch.randn(3, 1, 24), torch.zeros(3, 2, 1, 24).to(gpu.device), [3, rope.PAD_SLOT_ID, 0]
+    rope.cache_rows(gpu, rope.Heads(keys.to(gpu.device)), None, torch.tensor(slots).to(gpu.device), cache[1:])
+    assert torch.equal(cache.cpu().flatten(0, 1), torch.zeros(6, 1, 24).index_copy(0, torch.tensor([5, 2]), keys[::2]))
 
 
 def router_product(gpu, *tensors):
@@ -170,6 +213,19 @@ def test_each_experts_scale_applies_after_the_weights_are_normalized(gpu):
     route(gpu, logits.to(gpu.device), None, ids, weights, None, scales.to(gpu.device), **settings)
     best = logits.topk(5)
     torch.testing.assert_close(weights.cpu(), best.values.softmax(1) * scales[best.indices])
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_deepseek_v4s_routers(gpu, by_token):
+    logits, bias, tokens = 8 * torch.randn(3, 12), torch.randn(12), torch.tensor([4, 0, 2])
+    table, scores = torch.rand(5, 12).argsort()[:, :3].contiguous(), softplus(logits).sqrt()
+    ids, weights = (torch.empty(3, 3, dtype=dtype, device=gpu.device) for dtype in (torch.int32, torch.float32))
+    given = ExpertsByToken(table.to(gpu.device), tokens.to(gpu.device)) if by_token else None
+    settings = asdict(RouterConfig(3, "sqrtsoftplus", normalizes=True, scale=1.5))
+    route(gpu, logits.to(gpu.device), bias.to(gpu.device), ids, weights, by_token=given, **settings)
+    expected = table[tokens] if by_token else (scores + bias).topk(3).indices
+    chosen = scores.gather(1, expected)
+    torch.testing.assert_close((ids.cpu().long(), weights.cpu()), (expected, 1.5 * chosen / chosen.sum(1, True)))
 
 
 def test_a_wide_router_serves_launch_after_launch(gpu):

@@ -21,18 +21,23 @@ def causal_conv(
     bias: torch.Tensor | None,
     has_silu: bool,
     state: State,
+    dilation: int | None = None,
 ) -> None:
     """The parts are [tokens, heads, width], and their columns are the channels.
 
-    `weight` is a contiguous [channels, 1, kernel size]. A slot is [channels, kernel size], in the parts' type.
+    `weight` is a contiguous [channels, 1, kernel size]. A slot is [channels, kernel size], in the parts' type. With a
+    `dilation` it is [channels, (kernel size - 1) * dilation].
     """
-    sequences, size = len(state.spans), weight.shape[-1]
+    sequences, taps = len(state.spans), weight.shape[-1]
+    size = (taps - 1) * dilation if dilation else taps
     tokens, channels, warps = _DECODE_TILE if len(parts[0]) == sequences else _PREFILL_TILE
     gpu.launch(
         _conv_kernel,
         (sum(triton.cdiv(part.shape[1] * part.shape[2], channels) for part in parts), sequences),
         *(tuple(map(view_of, parts)), weight, bias, state),
         HAS_SILU=has_silu,
+        TAPS=taps,
+        DILATION=dilation or 1,
         SIZE=size,
         PADDED_SIZE=triton.next_power_of_2(size),
         TOKENS=tokens,
@@ -49,7 +54,9 @@ def _conv_kernel(
     bias: tl.tensor,
     state: tl.tuple,
     HAS_SILU: tl.constexpr,
-    SIZE: tl.constexpr,
+    TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
+    SIZE: tl.constexpr,  # of a channel's state
     PADDED_SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -60,7 +67,20 @@ def _conv_kernel(
         blocks = (parts[index].COLUMNS + CHANNELS - 1) // CHANNELS
         if (block >= 0) & (block < blocks):
             column = block * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-            _convolve(parts[index], column, first + column, weight, bias, state, HAS_SILU, SIZE, PADDED_SIZE, TOKENS)
+            _convolve(
+                parts[index],
+                column,
+                first + column,
+                weight,
+                bias,
+                state,
+                HAS_SILU,
+                TAPS,
+                DILATION,
+                SIZE,
+                PADDED_SIZE,
+                TOKENS,
+            )
         block, first = block - blocks, first + parts[index].COLUMNS
 
 
@@ -73,6 +93,8 @@ def _convolve(
     bias: tl.tensor,
     state: tl.tuple,
     HAS_SILU: tl.constexpr,
+    TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -93,11 +115,11 @@ def _convolve(
 
         for tile in range(tl.cdiv(spare_stop - start, TOKENS)):
             rows = spare_stop - (tile + 1) * TOKENS + tl.arange(0, TOKENS)[:, None]
-            is_inside, oldest = exists & (rows >= start), tl.minimum(rows, stop - 1) - (SIZE - 1)
+            is_inside, oldest = exists & (rows >= start), tl.minimum(rows, stop - 1) - (TAPS - 1) * DILATION
             total = tl.zeros(is_inside.shape, tl.float32)
-            for index in tl.static_range(SIZE):
-                inputs = _inputs(part, column, own, start, oldest + index, is_inside, SIZE)
-                total += inputs * load_floats(weight + channel * SIZE + index, exists)
+            for index in tl.static_range(TAPS):
+                inputs = _inputs(part, column, own, start, oldest + index * DILATION, is_inside, SIZE)
+                total += inputs * load_floats(weight + channel * TAPS + index, exists)
             if bias is not None:
                 total += load_floats(bias + channel, exists)
             if HAS_SILU:

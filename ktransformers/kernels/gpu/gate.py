@@ -1,4 +1,7 @@
-"""Multiplies values by a gate. In the gated norm of recurrent layers, each head gets an RMSNorm too."""
+"""Multiplies values by a gate. In the gated norm of recurrent layers, each head gets an RMSNorm too.
+
+The n-gram embedding's gate is made from keys and queries.
+"""
 
 from typing import Literal
 
@@ -9,9 +12,11 @@ import triton.language as tl
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.inputs import Inputs, store_inputs
 from ktransformers.kernels.gpu.norm import RmsNorm
-from ktransformers.kernels.gpu.views import load_floats, places, view_of
+from ktransformers.kernels.gpu.views import head_starts, load_floats, places, view_of
 
 GateActivation = Literal["identity", "sigmoid", "silu"]
+
+_LEAST_PRODUCT = tl.constexpr(1e-6)  # whose root the stock n-gram gate takes
 
 
 def apply_gate(
@@ -41,6 +46,13 @@ def apply_gate(
         BLOCK=block,
         num_warps=min(16, triton.cdiv(block, 256)),
     )
+
+
+def ngram_gate(gpu: Gpu, keys: torch.Tensor, queries: torch.Tensor, value: torch.Tensor) -> None:
+    """Into `keys`. All are [tokens, heads, width], and `value` has one head."""
+    tokens, heads, width = keys.shape
+    block, views = triton.next_power_of_2(width), map(view_of, (keys, queries, value))
+    gpu.launch(_ngram_gate_kernel, (tokens, heads), *views, BLOCK=block, num_warps=min(16, triton.cdiv(block, 256)))
 
 
 @triton.jit
@@ -73,3 +85,14 @@ def _gate_kernel(
     tl.store(places(out, token, column), result, is_inside)
     if SHUFFLES:
         store_inputs(shuffled, token, True, first, first + source.WIDTH, result[None, :])
+
+
+@triton.jit
+def _ngram_gate_kernel(keys: tl.tuple, queries: tl.tuple, value: tl.tuple, BLOCK: tl.constexpr) -> None:
+    token, head, column = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    own, is_inside = head_starts(keys, token, head) + column, column < keys.WIDTH
+    query = load_floats(head_starts(queries, token, head) + column, is_inside)
+    product = tl.sum(load_floats(own, is_inside) * query) * keys.WIDTH**-0.5
+    root = tl.sqrt(tl.maximum(tl.abs(product), _LEAST_PRODUCT))
+    logit = tl.where(product > 0, root, tl.where(product < 0, -root, product))  # which lets a NaN through
+    tl.store(own, tl.sigmoid(logit) * load_floats(places(value, token, column), is_inside), is_inside)

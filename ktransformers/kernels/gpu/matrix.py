@@ -75,6 +75,15 @@ class Segments(NamedTuple):
     bounds: torch.Tensor | None = None
     order: torch.Tensor | None = None
 
+    @staticmethod
+    def in_turn(count: int, tokens: int, device: torch.device) -> "Segments":
+        """Each token has an output from each of so many matrices."""
+        matrices, outputs = (torch.arange(size, dtype=torch.int32, device=device) for size in (count, count * tokens))
+        if tokens == 1:
+            return Segments(matrices, matrices)
+        bounds = torch.arange(0, count * tokens + 1, tokens, dtype=torch.int32, device=device)
+        return Segments(outputs % count, None, matrices, bounds, outputs.view(tokens, count).T.flatten())
+
 
 class Multiplier:
     """Describes `count` matrices of one type and shape, wherever on the GPU their bytes lie."""

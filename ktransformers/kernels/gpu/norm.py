@@ -1,4 +1,4 @@
-"""The residual add and the RMSNorm that follows it, in one launch."""
+"""The residual add and the RMSNorm that follows it, in one launch. And the indexers' LayerNorm."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import triton.language as tl
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.experts import ExpertResults, weighted_sum
 from ktransformers.kernels.gpu.inputs import Inputs, store_inputs
+from ktransformers.kernels.gpu.views import head_starts, load_floats, view_of
 
 
 class RmsNorm(NamedTuple):
@@ -52,6 +53,14 @@ def add_norm(
     )
 
 
+def layer_norm(gpu: Gpu, values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, epsilon: float) -> None:
+    """Of each head of [tokens, heads, width], in place."""
+    tokens, heads, width = values.shape
+    block = triton.next_power_of_2(width)
+    arguments = view_of(values), weight, bias, float(epsilon)
+    gpu.launch(_layer_norm_kernel, (tokens, heads), *arguments, BLOCK=block, num_warps=min(16, triton.cdiv(block, 256)))
+
+
 @triton.jit
 def _add_norm_kernel(
     x: tl.tensor,
@@ -84,3 +93,15 @@ def _add_norm_kernel(
         tl.store(out + offsets, normed, is_inside)
         if SHUFFLES:
             store_inputs(shuffled, token, True, 0, width, normed[None, :])
+
+
+@triton.jit
+def _layer_norm_kernel(
+    source: tl.tuple, weight: tl.tensor, bias: tl.tensor, epsilon: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    column = tl.arange(0, BLOCK)
+    own, is_inside = head_starts(source, tl.program_id(0).to(tl.int64), tl.program_id(1)), column < source.WIDTH
+    values = load_floats(own + column, is_inside)
+    values = tl.where(is_inside, values - tl.sum(values) / source.WIDTH, 0)
+    values *= tl.rsqrt(tl.sum(values * values) / source.WIDTH + epsilon) * load_floats(weight + column, is_inside)
+    tl.store(own + column, values + load_floats(bias + column, is_inside), is_inside)

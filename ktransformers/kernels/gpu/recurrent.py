@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton import cdiv, next_power_of_2
 
+from ktransformers.kernels.gpu.activation import softplus
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.states import State, slot_start, span_of
 from ktransformers.kernels.gpu.views import load_floats, places, view_of
@@ -29,6 +30,7 @@ def delta_rule(
     dt_bias: torch.Tensor,
     state: State,
     out: torch.Tensor,
+    lower_bound: float | None = None,
 ) -> None:
     """A slot is [heads, key width, value width]. Only q, k and `out` must be split into their own heads."""
     (_, heads, width), (_, key_heads, key_width) = out.shape, qkv[1].shape
@@ -37,6 +39,7 @@ def delta_rule(
         _delta_rule_kernel,
         (cdiv(width, part), heads, len(state.spans)),
         *(tuple(map(view_of, (*qkv, dt, beta))), A_log, dt_bias, state, view_of(out), key_width**-0.5),
+        None if lower_bound is None else float(lower_bound),
         GROUP=heads // key_heads,
         DECAYS_ROWS=dt.shape[1] * dt.shape[2] > heads,
         ROWS=whole,
@@ -85,6 +88,7 @@ def _delta_rule_kernel(
     state: tl.tuple,
     out: tl.tuple,
     scale: tl.tensor,
+    lower_bound: tl.tensor,
     GROUP: tl.constexpr,
     DECAYS_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -103,7 +107,7 @@ def _delta_rule_kernel(
     tile = tl.load(own, is_inside, 0)
 
     dt_column, is_dt = (head * KEY + row, is_row) if DECAYS_ROWS else (head, True)
-    rate, bias = -tl.exp(tl.load(A_log + head).to(tl.float32)), load_floats(dt_bias + dt_column, is_dt)
+    rate, bias = tl.exp(tl.load(A_log + head).to(tl.float32)), load_floats(dt_bias + dt_column, is_dt)
     key_column, value_column = head // GROUP * KEY + row, head * out.WIDTH + column
     columns, masks = (key_column, key_column, value_column, dt_column, head), (is_row, is_row, is_column, is_dt, True)
     ahead, result = _load_token(inputs, start, columns, masks), tl.zeros((COLUMNS,), tl.float32)
@@ -113,7 +117,8 @@ def _delta_rule_kernel(
         if token >= first_past:
             past = tl.load(state.past_slots + token)
             tl.store(slot_start(state, past, tl.float32, out.WIDTH) + offsets, tile, is_inside & (past >= 0))
-        decay, key = tl.exp(rate * _softplus(dt.to(tl.float32) + bias)), _unit(key)[:, None]
+        step, key = dt.to(tl.float32) + bias, _unit(key)[:, None]
+        decay = tl.exp(-rate * softplus(step) if lower_bound is None else lower_bound * tl.sigmoid(rate * step))
         tile *= decay[:, None] if DECAYS_ROWS else decay
         tile += key * (tl.sigmoid(beta.to(tl.float32)) * (value.to(tl.float32) - tl.sum(key * tile, 0)))[None, :]
         result = tl.sum(_unit(query)[:, None] * tile, 0) * scale
@@ -160,7 +165,7 @@ def _selective_scan_kernel(
         if token >= first_past:
             past = tl.load(state.past_slots + token)
             tl.store(slot_start(state, past, tl.float32, SIZE) + offsets, tile, is_inside & (past >= 0))
-        step = _softplus(dt.to(tl.float32) + bias)
+        step = softplus(dt.to(tl.float32) + bias)
         step = tl.where(step < least_dt, least_dt, tl.where(step > most_dt, most_dt, step))  # lets a NaN through
         tile = tile * tl.exp(rate * step) + (step * x.to(tl.float32))[:, None] * B.to(tl.float32)[None, :]
         result = tl.sum(tile * C.to(tl.float32)[None, :], 1) + skip * x.to(tl.float32)
@@ -183,10 +188,3 @@ def _load_token(views: tl.tuple, token: tl.tensor, columns: tl.tuple, masks: tl.
 def _unit(vector: tl.tensor) -> tl.tensor:
     floats = vector.to(tl.float32)
     return floats * tl.rsqrt(tl.sum(floats * floats) + _UNIT_EPSILON)
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """Its small values set the slowest decays, and 1 + e would round most of their digits away."""
-    e = tl.exp(x)
-    return tl.where(x > 20, x, tl.where(x < -4, e * (1 - e * (1 / 2 - e / 3)), tl.log(1 + e)))

@@ -25,11 +25,15 @@ class Rope:
     sin: torch.Tensor  # with the same strides
     pairing: native.Pairing
     first: int = 0  # the column of a head at which it starts
+    is_inverse: bool = False
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Queries or keys, and what is done to them. The norm comes first, and covers as many columns as it has weights."""
+    """Queries or keys, and what is done to them.
+
+    The norm comes first, and covers as many columns as it has weights. Those may have a row for each head.
+    """
 
     source: torch.Tensor
     norm: RmsNorm | None = None
@@ -44,6 +48,7 @@ class _Rotation(NamedTuple):
     PAIRS: tl.constexpr
     READS_HALVES: tl.constexpr
     WRITES_HALVES: tl.constexpr
+    SIGN: tl.constexpr  # of the angles
 
 
 class _Job(NamedTuple):
@@ -51,6 +56,7 @@ class _Job(NamedTuple):
     norm: RmsNorm | None
     rotation: _Rotation | None
     NORMED: tl.constexpr
+    NORM_STRIDE: tl.constexpr  # from one head's weights to the next one's
     HEADS: tl.constexpr
     TILE_HEADS: tl.constexpr
     TILE_COLUMNS: tl.constexpr
@@ -59,7 +65,7 @@ class _Job(NamedTuple):
 def transform(gpu: Gpu, heads: Heads, out: torch.Tensor) -> None:
     """`out` may be the source."""
     job, programs = _job(heads)
-    gpu.launch(_rope_kernel, (len(out), programs), job, view_of(out), None, None, None, None)
+    gpu.launch(_rope_kernel, (len(out), programs), job, view_of(out), None, None, None, None, QUERY_TILES=programs)
 
 
 def transform_and_cache(
@@ -74,7 +80,15 @@ def transform_and_cache(
     """The queries go to `out`. A token's keys and values go side by side, to row `slots[token]` of all blocks' rows."""
     (query_job, query_programs), (key_job, key_programs) = _job(queries), _job(keys, values)
     cached = key_job, None if values is None else view_of(values), slots, view_of(kv_cache.flatten(0, 1))
-    gpu.launch(_rope_kernel, (len(out), query_programs + key_programs), query_job, view_of(out), *cached)
+    grid = len(out), query_programs + key_programs
+    gpu.launch(_rope_kernel, grid, query_job, view_of(out), *cached, QUERY_TILES=query_programs)
+
+
+def cache_rows(gpu: Gpu, keys: Heads, values: torch.Tensor | None, slots: torch.Tensor, kv_cache: torch.Tensor) -> None:
+    """Likewise, without queries."""
+    job, programs = _job(keys, values)
+    cached = job, None if values is None else view_of(values), slots, view_of(kv_cache.flatten(0, 1))
+    gpu.launch(_rope_kernel, (len(slots), programs), None, None, *cached, QUERY_TILES=0)
 
 
 def _job(heads: Heads, values: torch.Tensor | None = None) -> tuple[_Job, int]:
@@ -85,20 +99,27 @@ def _job(heads: Heads, values: torch.Tensor | None = None) -> tuple[_Job, int]:
     rotation = None
     if rope := heads.rope:
         halves = rope.pairing == native.Pairing.HALVES, rope.pairing != native.Pairing.NEIGHBOURS
-        constants = map(tl.constexpr, (rope.first, rope.cos.shape[1], *halves))
+        constants = map(tl.constexpr, (rope.first, rope.cos.shape[1], *halves, -1 if rope.is_inverse else 1))
         rotation = _Rotation(rope.cos, rope.sin, rope.cos.stride(0), *constants)
-    sizes = map(tl.constexpr, (len(heads.norm.weights) if heads.norm else 0, count, tile_heads, columns))
+    normed = heads.norm.weights.shape[-1] if heads.norm else 0
+    norm_stride = normed if heads.norm and heads.norm.weights.ndim > 1 else 0
+    sizes = map(tl.constexpr, (normed, norm_stride, count, tile_heads, columns))
     return _Job(view_of(heads.source), heads.norm, rotation, *sizes), triton.cdiv(count, tile_heads)
 
 
 @triton.jit
 def _rope_kernel(
-    queries: tl.tuple, out: tl.tuple, keys: tl.tuple, values: tl.tuple, slots: tl.tensor, kv_cache: tl.tuple
+    queries: tl.tuple,
+    out: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    slots: tl.tensor,
+    kv_cache: tl.tuple,
+    QUERY_TILES: tl.constexpr,
 ) -> None:
     """The grid is (tokens, the queries' tiles of heads and then the keys')."""
     token, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    QUERY_TILES: tl.constexpr = (queries.HEADS + queries.TILE_HEADS - 1) // queries.TILE_HEADS
-    if tile < QUERY_TILES:
+    if QUERY_TILES > 0 and tile < QUERY_TILES:
         _transform(queries, token, tile, None, out, token)
     elif slots is not None:
         slot = tl.load(slots + token).to(tl.int64)
@@ -119,7 +140,7 @@ def _transform(
     if job.norm is not None:
         normed = tl.load(source + column, is_head & (column < job.NORMED), 0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / job.NORMED + job.norm.epsilon)
-    result = _load_normed(job, source, column, is_inside, scale)
+    result = _load_normed(job, source, head, column, is_inside, scale)
 
     if job.rotation is not None:
         rope = job.rotation
@@ -128,10 +149,11 @@ def _transform(
         pair = place % rope.PAIRS if rope.WRITES_HALVES else place // 2
         is_second = place >= rope.PAIRS if rope.WRITES_HALVES else place % 2 == 1
         at = rope.FIRST + (pair if rope.READS_HALVES else 2 * pair)
-        first = _load_normed(job, source, at, is_head & is_rotated, scale)
-        second = _load_normed(job, source, at + (rope.PAIRS if rope.READS_HALVES else 1), is_head & is_rotated, scale)
+        first = _load_normed(job, source, head, at, is_head & is_rotated, scale)
+        at += rope.PAIRS if rope.READS_HALVES else 1
+        second = _load_normed(job, source, head, at, is_head & is_rotated, scale)
         cos = tl.load(rope.cos + token * rope.token_stride + pair, is_rotated, 0)
-        sin = tl.load(rope.sin + token * rope.token_stride + pair, is_rotated, 0)
+        sin = tl.load(rope.sin + token * rope.token_stride + pair, is_rotated, 0) * rope.SIGN
         rotated = tl.where(is_second, second * cos + first * sin, first * cos - second * sin)
         result = tl.where(is_rotated, rotated, result)
 
@@ -144,10 +166,15 @@ def _transform(
 
 
 @triton.jit
-def _load_normed(job: tl.tuple, source: tl.tensor, column: tl.tensor, mask: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def _load_normed(
+    job: tl.tuple, source: tl.tensor, head: tl.tensor, column: tl.tensor, mask: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
     loaded = tl.load(source + column, mask, 0).to(tl.float32)
     if job.norm is not None:
         is_normed = (column >= 0) & (column < job.NORMED)
-        factors = job.norm.offset + tl.load(job.norm.weights + column, is_normed, 0).to(tl.float32)
+        weights = job.norm.weights + column
+        if job.NORM_STRIDE > 0:
+            weights, is_normed = weights + head * job.NORM_STRIDE, is_normed & mask
+        factors = job.norm.offset + tl.load(weights, is_normed, 0).to(tl.float32)
         loaded = tl.where(is_normed, loaded * scale * factors, loaded)
     return loaded

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from triton import next_power_of_2
 
+from ktransformers.kernels.gpu.activation import softplus
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.matrix import is_last_to_arrive
 
@@ -21,6 +22,11 @@ class RouterProduct(NamedTuple):
     arrivals: torch.Tensor  # int32 [FUSED_TOKENS], zero between launches
 
 
+class ExpertsByToken(NamedTuple):
+    table: torch.Tensor  # [vocabulary, top_k], contiguous
+    token_ids: torch.Tensor  # [tokens], all within the vocabulary
+
+
 def route(
     gpu: Gpu,
     logits: torch.Tensor,
@@ -29,6 +35,7 @@ def route(
     weights: torch.Tensor,
     product: RouterProduct | None = None,
     expert_scales: torch.Tensor | None = None,
+    by_token: ExpertsByToken | None = None,
     *,
     top_k: int,
     scoring_func: str,
@@ -44,11 +51,11 @@ def route(
     gpu.launch(
         _route_kernel,
         (len(logits), logits.shape[1] if product else 1),
-        *(product, logits, bias, expert_scales, ids, weights),
+        *(product, logits, bias, expert_scales, by_token, ids, weights),
         *(product.hidden.shape[1] if product else 0, groups, size, float(scale)),
         HAS_PRODUCT=product is not None,
         TOP_K=top_k,
-        IS_SIGMOID=scoring_func == "sigmoid",
+        SCORING=scoring_func,
         NORMALIZES=normalizes,
         TOP_GROUPS=top_groups,
         VOTES=group_votes,
@@ -66,6 +73,7 @@ def _route_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
     expert_scales: tl.tensor,
+    by_token: tl.tuple,
     ids: tl.tensor,
     weights: tl.tensor,
     width: tl.tensor,
@@ -74,7 +82,7 @@ def _route_kernel(
     scale: tl.tensor,
     HAS_PRODUCT: tl.constexpr,
     TOP_K: tl.constexpr,
-    IS_SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
     NORMALIZES: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     VOTES: tl.constexpr,
@@ -91,8 +99,10 @@ def _route_kernel(
             return
     expert, exists = group * size + member, (group < groups) & (member < size)
     scores = tl.load(logits + token * groups * size + expert, exists, -float("inf"), cache_modifier=".cg")
-    if IS_SIGMOID:
+    if SCORING == "sigmoid":
         scores = tl.sigmoid(scores)
+    elif SCORING == "sqrtsoftplus":
+        scores = tl.sqrt(softplus(scores))
     else:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
@@ -105,7 +115,10 @@ def _route_kernel(
     choice = tl.arange(0, CHOICES)
     chosen, gates = tl.zeros((CHOICES,), tl.int32), tl.zeros((CHOICES,), tl.float32)
     for rank in range(TOP_K):
-        best = tl.min(tl.where(exists & (biased == tl.max(biased)), expert, groups * size))
+        if by_token is None:
+            best = tl.min(tl.where(exists & (biased == tl.max(biased)), expert, groups * size))
+        else:
+            best = tl.load(by_token.table + tl.load(by_token.token_ids + token) * TOP_K + rank).to(tl.int32)
         is_best = exists & (expert == best)
         chosen = tl.where(choice == rank, best, chosen)
         gates = tl.where(choice == rank, tl.sum(tl.where(is_best, scores, 0)), gates)

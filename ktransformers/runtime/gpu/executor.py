@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ktransformers.errors import KTransformersError
+from ktransformers.kernels.devices import CPU
 from ktransformers.kernels.gpu.attention import LatentShape, choose_backend
 from ktransformers.kernels.self_check import first_passing, require_close
 from ktransformers.runtime import rope
@@ -19,7 +20,7 @@ from ktransformers.runtime.gpu.program import GpuProgram
 from ktransformers.runtime.gpu.steps import Step
 from ktransformers.runtime.gpu_resources import GRAPH_SIZES, GpuResources
 from ktransformers.runtime.kv_cache.blocks import MORE_ROOM, block_pools
-from ktransformers.runtime.kv_cache.spec import Capacity
+from ktransformers.runtime.kv_cache.spec import CacheId, Capacity
 from ktransformers.runtime.program import Executor, specs_by_group
 
 _KEPT_GRAPHS = len(GRAPH_SIZES)
@@ -79,29 +80,48 @@ class GpuExecutor(Executor):
             inputs += [each[:, :columns] for each in tables.side_by_side(self.program.rope, len(hidden))]
         inputs = [rows.to(self._gpu.device) for rows in inputs]
         decoding = list(_decoding(batch.entries, self.chunk_tokens))
+        ids = self._token_ids(batch)
         if len(decoding) == len(batch.entries):
-            out = self._decode(decoding, inputs).to(hidden.dtype, copy=True)
+            out = self._decode(ForwardBatch(decoding, ids), inputs).to(hidden.dtype, copy=True)
         else:
-            out = torch.zeros_like(inputs[0])
+            out = inputs[0].new_zeros((len(inputs[0]), self.program.output.count * self.program.output.width))
             if count := sum(entry.num_new for entry in decoding):
-                out[:count] = self._decode(decoding, [rows[:count] for rows in inputs])
-            self._prefill(list(zip(batch.entries, batch.row_ranges(), strict=True))[len(decoding) :], inputs, out)
+                first = ForwardBatch(decoding, None if ids is None else ids[:count])
+                out[:count] = self._decode(first, [rows[:count] for rows in inputs])
+            self._prefill(list(zip(batch.entries, batch.row_ranges(), strict=True))[len(decoding) :], ids, inputs, out)
         return select_rows(out, output_rows).unflatten(0, (len(hidden), -1)).to(hidden.device)
 
-    def _decode(self, entries: Sequence[BatchEntry], inputs: list[torch.Tensor]) -> torch.Tensor:
+    def _token_ids(self, batch: ForwardBatch) -> torch.Tensor | None:
+        """In RAM, if a step reads them."""
+        if not (self.program.routes_by_token or self.program.lookups):
+            return None
+        assert batch.input_ids is not None
+        return batch.input_ids.to(CPU)
+
+    def _fill(self, frame: Frame, batch: ForwardBatch) -> None:
+        """The lookups move their states on, so they happen here and not in steps, which a graph's check repeats."""
+        frame.fill(batch)
+        if batch.input_ids is None:
+            return
+        frame.upload(frame.token_ids, batch.input_ids)
+        for lookup, register in self.program.lookups:
+            blank = torch.empty((1, len(batch.input_ids), register.width), dtype=torch.float32, device=CPU)
+            frame.upload(frame.rows(register), lookup.run(batch, blank, rope.Tables(), None)[0])
+
+    def _decode(self, batch: ForwardBatch, inputs: list[torch.Tensor]) -> torch.Tensor:
         """A graph serves its number of tokens however the sequences share them, since each token attends by itself."""
         # Padding keeps the graphs few. It repeats the last token, which costs little, as that has the same experts.
         count = len(inputs[0])
         size = next((size for size in GRAPH_SIZES if size >= count), count)
         graph = self._graph(size)
-        graph.frame.fill(ForwardBatch(entries))
+        self._fill(graph.frame, batch)
         for target, rows in zip(self._inputs_of(graph.frame), inputs, strict=True):
             target.copy_(rows if size == count else torch.cat([rows, rows[-1].expand(size - count, -1)]))
         if graph.replay is None:
-            graph.replay = self._run_and_capture(graph.frame, entries)
+            graph.replay = self._run_and_capture(graph.frame, batch.entries)
         else:
             graph.replay()
-        return graph.frame.rows(self.program.hidden)[:count]
+        return graph.frame.rows(self.program.output)[:count]
 
     def _graph(self, size: int) -> _Graph:
         caches = [self.gpu_pools[spec.group].caches[key] for key, spec in self.program.caches.items()]
@@ -119,15 +139,15 @@ class GpuExecutor(Executor):
     def _run_and_capture(self, frame: Frame, entries: Sequence[BatchEntry]) -> Replay | None:
         """Runs the frame's step, and returns what runs later ones. The check repeats it from the same states."""
         eager, hidden = partial(_run_steps, self.program.steps, frame), frame.rows(self.program.hidden)
-        modes, inputs = self._stage.graph_modes, hidden.clone()
+        modes, inputs, output = self._stage.graph_modes, hidden.clone(), frame.rows(self.program.output)
         # In RAM, because the plan has no room for a second copy of every running sequence's states.
-        slots = [(slot, slot.cpu()) for entry in entries if modes for slot in self._slots(entry)]
+        slots = [(slot, slot.cpu()) for entry in entries if modes for slot in _slots(self.program.states, entry)]
         eager()
         if not modes:
             return eager
-        if not hidden.isfinite().all():  # which is reported later. No replay could match it, so the next step captures.
+        if not output.isfinite().all():  # which is reported later. No replay could match it, so the next step captures.
             return None
-        expected = hidden.clone()
+        expected = output.clone()
 
         def repeat_with(replay: Replay) -> Replay:
             hidden.copy_(inputs)
@@ -137,7 +157,7 @@ class GpuExecutor(Executor):
 
         def check(mode: str) -> Replay:
             replay = repeat_with(self._capture(frame, is_whole=mode == "whole"))
-            require_close("its replay", hidden, expected, _REPLAY_TOLERANCE)
+            require_close("its replay", output, expected, _REPLAY_TOLERANCE)
             return replay
 
         problem, outcome = "a {} CUDA graph cannot be used", "Decoding will be slower."
@@ -165,24 +185,30 @@ class GpuExecutor(Executor):
         return replay
 
     def _prefill(
-        self, entries: Sequence[tuple[BatchEntry, range]], inputs: list[torch.Tensor], out: torch.Tensor
+        self,
+        entries: Sequence[tuple[BatchEntry, range]],
+        ids: torch.Tensor | None,
+        inputs: list[torch.Tensor],
+        out: torch.Tensor,
     ) -> None:
-        """Each entry comes with its rows of the inputs and of `out`."""
+        """Each entry comes with its rows of the ids, of the inputs and of `out`."""
         cached = min(_unpadded(entry).start for entry, _ in entries)
         is_latent = any(isinstance(shape, LatentShape) for shape in self.program.shapes)
         few = max(_FEW_TOKENS, min(_FEW_LATENT_TOKENS, cached // 16) if is_latent else 0)
+        states = [*self.program.states, *self.program.histories]
         for entry, _ in entries:  # padding leaves a state as it was
             for past in _past_slots(entry, range(entry.num_cached, _unpadded(entry).start)).values():
-                _copy_slots(zip(self._slots(entry, past), self._slots(entry), strict=True))
+                _copy_slots(zip(_slots(states, entry, past), _slots(states, entry), strict=True))
         for chunk in _chunks(entries, self.chunk_tokens):
             sizes = [entry.num_new for entry, _ in chunk]
             frame = self._frame(sum(sizes), len(sizes), has_decoders=sum(sizes) <= few)
-            frame.fill(ForwardBatch([entry for entry, _ in chunk]))
+            own_ids = None if ids is None else torch.cat([ids[place] for _, place in chunk])
+            self._fill(frame, ForwardBatch([entry for entry, _ in chunk], own_ids))
             for target, source in zip(self._inputs_of(frame), inputs, strict=True):
                 for rows, (_, place) in zip(target.split(sizes), chunk, strict=True):
                     rows.copy_(source[place])
             _run_steps(self.program.steps, frame)
-            for rows, (_, place) in zip(frame.rows(self.program.hidden).split(sizes), chunk, strict=True):
+            for rows, (_, place) in zip(frame.rows(self.program.output).split(sizes), chunk, strict=True):
                 out[place] = rows
             del frame  # before the next one is allocated
         for backend in self.program.hybrids:
@@ -191,8 +217,8 @@ class GpuExecutor(Executor):
     def _frame(self, tokens: int, sequences: int, has_decoders: bool) -> Frame:
         program = self.program
         frame = Frame(self._gpu, self._stage.backend, self.gpu_pools, program.registers, program.rope_columns, tokens)
-        if has_decoders:
-            frame.use_decoders(program.shapes)
+        frame.use_dense_attention(program.shapes, has_decoders)
+        frame.use_sparse_attention(program.sparse_windows, sequences)
         if program.states:
             frame.use_states(program.states, sequences)
         return frame
@@ -200,9 +226,10 @@ class GpuExecutor(Executor):
     def _inputs_of(self, frame: Frame) -> list[torch.Tensor]:
         return [frame.rows(self.program.hidden), *([frame.cos, frame.sin] if self.program.rope else [])]
 
-    def _slots(self, entry: BatchEntry, past: int | None = None) -> list[torch.Tensor]:
-        """Its own slot of each of the program's states, or else that past one."""
-        return [entry.cache.states[key][state_slot(entry) if past is None else past] for key in self.program.states]
+
+def _slots(states: Iterable[CacheId], entry: BatchEntry, past: int | None = None) -> list[torch.Tensor]:
+    """Its own slot of each, or else that past one."""
+    return [entry.cache.states[key][state_slot(entry) if past is None else past] for key in states]
 
 
 @torch.inference_mode()  # which may write to the tensors of any mode

@@ -10,15 +10,17 @@ from ktransformers.kernels.gpu.attention import Backend, DecodeMetadata, Decoder
 from ktransformers.kernels.gpu.attention.triton_backend import TritonDecoder
 from ktransformers.kernels.gpu.device import Gpu
 from ktransformers.kernels.gpu.inputs import Activations, InputLayout, Inputs
+from ktransformers.kernels.gpu.matrix import Segments
 from ktransformers.kernels.gpu.rope import PAD_SLOT_ID, Heads, transform_and_cache
+from ktransformers.kernels.gpu.sparse.contexts import ContextTable, PagedRows, SequenceContext
 from ktransformers.kernels.gpu.states import SequenceSlots, State, StateTable
 from ktransformers.runtime.experts.hybrid import PendingExperts
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch
-from ktransformers.runtime.kv_cache.blocks import BlockPool
+from ktransformers.runtime.kv_cache.blocks import BlockPool, BlockTable
 from ktransformers.runtime.kv_cache.spec import CacheId, Group
 from ktransformers.runtime.program import Slice
 
-_EXPANDED_VALUES = 1 << 27  # of MLA's keys and values at a time, for as many heads as that allows
+EXPANDED_VALUES = 1 << 27  # of MLA's keys and values at a time, for as many heads as that allows
 
 
 class Frame:
@@ -39,14 +41,19 @@ class Frame:
         self._pools = {pool.window: pool for pool in pools.values()}
         self._registers = [self._empty(width, dtype=dtype) for width, dtype in registers]
         self.cos, self.sin = (self._empty(rope_columns, dtype=torch.float32) for _ in range(2))
+        self.token_ids = self._empty(dtype=torch.int64)
         self._views: dict[Slice, torch.Tensor] = {}
         self._shuffled: dict[tuple[int, InputLayout], Inputs] = {}  # copies of registers
+        self._segments: dict[int, Segments] = {}
 
         self._slots = {window: self._empty(dtype=torch.int64) for window in self._pools}  # where each token goes
+        self._pool_of = {cache: pool for pool in pools.values() for cache in pool.caches}
         self._metadata: dict[int, DecodeMetadata] = {}
         self._decoders: dict[Shape, Decoder] = {}
         # For prefill: each sequence's rows, the blocks that they see, and the number of tokens in those.
         self._contexts: dict[int, list[tuple[slice, torch.Tensor, int]]] = {}
+        self._sparse_contexts: dict[int, ContextTable] = {}
+        self.longest = 0  # of the contexts without a window, in tokens. A graph must be ready for any.
 
         self._state_table: StateTable | None = None
         self._states: dict[CacheId, State] = {}
@@ -55,11 +62,20 @@ class Frame:
         table = self._state_table = StateTable(self.gpu, len(keys), sequences, self.tokens)
         self._states = {key: table[index] for index, key in enumerate(keys)}
 
-    def use_decoders(self, shapes: set[Shape]) -> None:
-        """Each token then attends by itself, as in decoding."""
-        for window, pool in self._pools.items():
-            self._metadata[window] = DecodeMetadata(self.gpu, self.tokens, pool.num_blocks)
+    def use_dense_attention(self, shapes: set[Shape], has_decoders: bool) -> None:
+        """With decoders, each token attends by itself."""
+        windows = {shape.window for shape in shapes}
+        if not has_decoders:
+            self._contexts = {window: [] for window in windows}
+            return
+        for window in windows:
+            self._metadata[window] = DecodeMetadata(self.gpu, self.tokens, self._pools[window].num_blocks)
         self._decoders = {shape: self._backend.decoder(shape, self._metadata[shape.window]) for shape in shapes}
+
+    def use_sparse_attention(self, windows: set[int], sequences: int) -> None:
+        for window in windows:  # a ring of blocks may end in the one that it starts in
+            max_blocks = sequences * (self._pools[window].num_blocks + 1)
+            self._sparse_contexts[window] = ContextTable(self.gpu, self.tokens, max_blocks)
 
     def heads(self, part: Slice) -> torch.Tensor:
         """[tokens, heads, width]"""
@@ -85,6 +101,26 @@ class Frame:
         """`layout` is that of a copy which the register's producer has written."""
         return Activations(self.rows(whole), {layout: self._shuffled[whole.register, layout]} if layout else None)
 
+    def segments(self, groups: int) -> Segments:
+        """Of a grouped linear layer. They too are made in the first pass."""
+        if groups not in self._segments:
+            self._segments[groups] = Segments.in_turn(groups, self.tokens, self.gpu.device)
+        return self._segments[groups]
+
+    def rope_tables(self, columns: range) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.cos[:, columns.start : columns.stop], self.sin[:, columns.start : columns.stop]
+
+    def cache(self, key: CacheId) -> torch.Tensor:
+        return self._pool_of[key].caches[key]
+
+    def slots(self, key: CacheId) -> torch.Tensor:
+        """Where each token goes, in a cache with a row for each."""
+        return self._slots[self._pool_of[key].window]
+
+    def paged(self, key: CacheId) -> PagedRows:
+        pool = self._pool_of[key]
+        return self._sparse_contexts[pool.window].of(pool.caches[key], pool.specs[key].tokens_per_row)
+
     def state(self, key: CacheId) -> State:
         return self._states[key]
 
@@ -108,19 +144,27 @@ class Frame:
             spare = self.tokens - len(slots)
             slots = np.append(slots, np.full(spare, PAD_SLOT_ID))
             self._slots[window].copy_(self._staged(slots), non_blocking=True)
-            if self._decoders:
+            if window in self._sparse_contexts:
+                self._fill_sparse_contexts(pool, entries)
+            if window in self._metadata:
                 tokens = ((table, token) for entry, table in entries for token in range(entry.num_cached, entry.length))
                 contexts = [table.context(token, token + 1) for table, token in tokens]
                 blocks, lengths = zip(*contexts, *contexts[-1:] * spare, strict=True)
                 self._metadata[window].fill(blocks, lengths)
-                continue
-            self._contexts[window] = []
-            for (entry, table), rows in zip(entries, batch.row_ranges(), strict=True):
-                seen, length = table.context(entry.num_cached, entry.length)
-                on_gpu = self._staged(np.array(seen)).to(self.gpu.device, non_blocking=True)
-                self._contexts[window].append((slice(rows.start, rows.stop), on_gpu, length))
+            elif window in self._contexts:
+                self._contexts[window] = []
+                for (entry, table), rows in zip(entries, batch.row_ranges(), strict=True):
+                    seen, length = table.context(entry.num_cached, entry.length)
+                    on_gpu = self._staged(np.array(seen)).to(self.gpu.device, non_blocking=True)
+                    self._contexts[window].append((slice(rows.start, rows.stop), on_gpu, length))
         for decoder in self._decoders.values():
             decoder.plan()
+
+    def upload(self, target: torch.Tensor, rows: torch.Tensor) -> None:
+        """From RAM to one of its tensors, whose spare rows repeat the last. The host does not wait."""
+        staged = self.gpu.staging_zeros(tuple(target.shape), target.dtype)
+        staged[: len(rows)], staged[len(rows) :] = rows, rows[-1]
+        target.copy_(staged, non_blocking=True)
 
     def attend_grouped(
         self,
@@ -135,7 +179,7 @@ class Frame:
     ) -> None:
         """With `layout`, the result's shuffled copy is written too."""
         rotated, out, shuffled = queries.source, self.heads(result), self.shuffled(result, layout)
-        cache, decoder = self._store(shape, cache_id, queries, rotated, keys, values), self._decoders.get(shape)
+        cache, decoder = self._store(cache_id, queries, rotated, keys, values), self._decoders.get(shape)
         if isinstance(decoder, TritonDecoder):
             return decoder(rotated, cache, out, sinks, shuffled)
         if decoder:
@@ -161,20 +205,28 @@ class Frame:
     ) -> None:
         """`rope_queries` are the queries' last columns. `up` is [heads, nope + value, rank]: W_k, and then W_v."""
         if not self._decoders:
-            cache = self._store(shape, cache_id, rope_queries, rope_queries.source, latents)
+            cache = self._store(cache_id, rope_queries, rope_queries.source, latents)
             for rows, blocks, length in self._contexts[shape.window]:
                 self._expanded(shape, _gathered(cache, blocks, length)[:, 0], queries[rows], up, out[rows])
             return
         nope, absorbed = queries.shape[-1] - shape.rope, queries.new_empty((self.tokens, shape.heads, shape.row_width))
-        cache = self._store(shape, cache_id, rope_queries, absorbed[..., shape.rank :], latents)
+        cache = self._store(cache_id, rope_queries, absorbed[..., shape.rank :], latents)
         torch.bmm(queries[..., :nope].transpose(0, 1), up[:, :nope], out=absorbed[..., : shape.rank].transpose(0, 1))
         attended = queries.new_empty((self.tokens, shape.heads, shape.rank))
         self._decoders[shape](absorbed, cache, attended)
         torch.bmm(attended.transpose(0, 1), up[:, nope:].mT, out=out.transpose(0, 1))
 
+    def _fill_sparse_contexts(self, pool: BlockPool, entries: Sequence[tuple[BatchEntry, BlockTable]]) -> None:
+        contexts = [
+            SequenceContext(each.num_new, *table.context(each.num_cached, each.length)) for each, table in entries
+        ]
+        self._sparse_contexts[pool.window].fill(contexts)
+        if not pool.window:
+            capacity = pool.num_blocks * pool.block_size
+            self.longest = capacity if self.is_decoding else max(context.length for context in contexts)
+
     def _store(
         self,
-        shape: Shape,
         cache_id: CacheId,
         queries: Heads,
         rotated: torch.Tensor,
@@ -182,15 +234,15 @@ class Frame:
         values: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Finishes the queries into `rotated`, and the keys into the cache, which it returns."""
-        cache = self._pools[shape.window].caches[cache_id]
-        transform_and_cache(self.gpu, queries, rotated, keys, values, self._slots[shape.window], cache)
+        cache = self.cache(cache_id)
+        transform_and_cache(self.gpu, queries, rotated, keys, values, self.slots(cache_id), cache)
         return cache
 
     def _expanded(
         self, shape: LatentShape, cached: torch.Tensor, queries: torch.Tensor, up: torch.Tensor, out: torch.Tensor
     ) -> None:
         latents, rotated = cached.tensor_split([shape.rank], dim=-1)
-        step = max(1, _EXPANDED_VALUES // (len(cached) * up.shape[1]))
+        step = max(1, EXPANDED_VALUES // (len(cached) * up.shape[1]))
         for heads in (slice(first, first + step) for first in range(0, shape.heads, step)):
             expanded = (latents @ up[heads].flatten(0, 1).T).unflatten(1, (-1, up.shape[1]))
             keys, values = expanded.tensor_split([queries.shape[-1] - shape.rope], dim=-1)

@@ -13,7 +13,7 @@ from ktransformers.kernels.gpu.gate import GateActivation, apply_gate
 from ktransformers.kernels.gpu.inputs import Activations, InputLayout
 from ktransformers.kernels.gpu.matrix import GpuMatrix, Projection, multiply, multiply_gated
 from ktransformers.kernels.gpu.norm import Residual, RmsNorm, add_norm
-from ktransformers.kernels.gpu.routing import FUSED_TOKENS, RouterProduct, route
+from ktransformers.kernels.gpu.routing import FUSED_TOKENS, ExpertsByToken, RouterProduct, route
 from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.experts.hybrid import HybridExperts
 from ktransformers.runtime.gpu.frame import Frame
@@ -109,10 +109,11 @@ class Rotate(Step):
     values: Slice
     pairing: Pairing
     columns: range  # of the frame's RoPE tables
+    is_inverse: bool
 
     def within(self, frame: Frame, heads: Slice) -> rope.Rope:
-        cos, sin = (table[:, self.columns.start : self.columns.stop] for table in (frame.cos, frame.sin))
-        return rope.Rope(cos, sin, self.pairing, self.values.first - heads.first)
+        first = self.values.first - heads.first
+        return rope.Rope(*frame.rope_tables(self.columns), self.pairing, first, self.is_inverse)
 
     def run(self, frame: Frame) -> None:
         values = frame.heads(self.values)
@@ -207,6 +208,23 @@ class Linears(Step):
 
 
 @dataclass
+class GroupedLinear(Step):
+    """Each group has a matrix of its own, as an expert does."""
+
+    groups: Slice
+    matrix: GpuMatrix | torch.Tensor
+    out: Slice
+
+    def run(self, frame: Frame) -> None:
+        x, out = frame.heads(self.groups), frame.rows(self.out).unflatten(1, (self.groups.count, -1))
+        if isinstance(self.matrix, GpuMatrix):
+            inputs = self.matrix.layout.shuffle(x.flatten(0, 1).contiguous())
+            self.matrix.apply(inputs, None, out.flatten(0, 1), frame.segments(self.groups.count))
+        else:
+            torch.bmm(x.transpose(0, 1), self.matrix.unflatten(0, out.shape[1:]).mT, out=out.transpose(0, 1))
+
+
+@dataclass
 class Mlp(Step):
     source: Slice
     layout: InputLayout | None
@@ -233,6 +251,7 @@ class Route(Step):
     config: RouterConfig
     bias: torch.Tensor | None
     expert_scales: torch.Tensor | None
+    experts_by_token: torch.Tensor | None
     topk: tuple[Slice, Slice]  # the registers of ids and weights
     arrivals: torch.Tensor
     router: Linears | None = None  # with one dense matrix, which makes the logits
@@ -246,7 +265,9 @@ class Route(Step):
         elif self.router:
             self.router.run(frame)
         logits, ids, topk_weights = map(frame.rows, (self.logits, *self.topk))
-        route(frame.gpu, logits, self.bias, ids, topk_weights, product, self.expert_scales, **asdict(self.config))
+        by_token = None if self.experts_by_token is None else ExpertsByToken(self.experts_by_token, frame.token_ids)
+        options = product, self.expert_scales, by_token
+        route(frame.gpu, logits, self.bias, ids, topk_weights, *options, **asdict(self.config))
 
 
 def _project(x: Activations, weights: Sequence[Weights], outs: Sequence[torch.Tensor]) -> None:

@@ -199,7 +199,7 @@ def attend_splits_kernel(
     tl.store(lse + results, maximum + tl.log2(total), mask=is_head)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row_splits"])
 def merge_splits_kernel(
     partials: tl.tensor,
     lse: tl.tensor,
@@ -209,6 +209,7 @@ def merge_splits_kernel(
     shuffled: tl.tuple,
     out_row_stride: tl.tensor,
     out_head_stride: tl.tensor,
+    row_splits: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     SHUFFLES: tl.constexpr,
@@ -217,7 +218,10 @@ def merge_splits_kernel(
 ) -> None:
     head, row = tl.program_id(1), tl.program_id(2)
     columns = tl.program_id(0) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
-    begin, end = tl.load(spans + 2 * row), tl.load(spans + 2 * row + 1)
+    if spans is None:
+        begin, end = row * row_splits, (row + 1) * row_splits
+    else:
+        begin, end = tl.load(spans + 2 * row), tl.load(spans + 2 * row + 1)
     # The sink is a split whose output is zeros. Without one that split weighs nothing, unless it is the row's only one.
     maximum = tl.full([], LOWEST, tl.float32)
     if sinks is not None:
@@ -240,6 +244,35 @@ def merge_splits_kernel(
     if SHUFFLES:
         first = head * WIDTH + tl.program_id(0) * TILE_COLUMNS
         store_inputs(shuffled, row, True, first, (head + 1) * WIDTH, (merged / total)[None, :])
+
+
+def merge_splits(
+    gpu: Gpu,
+    partials: torch.Tensor,
+    lse: torch.Tensor,
+    spans: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    out: torch.Tensor,
+    shuffled: Inputs | None = None,
+) -> None:
+    """Without `spans`, all rows have as many splits."""
+    rows, heads, width = out.shape
+    least_columns = shuffled.STEP.value if shuffled and shuffled.sums is not None else 16  # a sum needs its step
+    splits = min(padded(len(partials) // rows), MERGE_ELEMENTS // least_columns)
+    columns = min(padded(width), MERGE_ELEMENTS // splits)
+    gpu.launch(
+        merge_splits_kernel,
+        (triton.cdiv(width, columns), heads, rows),
+        *(partials, lse, spans, sinks, out, shuffled),
+        *(*out.stride()[:2], len(partials) // rows),
+        HEADS=heads,
+        WIDTH=width,
+        SHUFFLES=shuffled is not None,
+        TILE_SPLITS=splits,
+        TILE_COLUMNS=columns,
+        num_warps=4,
+        num_stages=1,
+    )
 
 
 class TritonDecoder(Decoder):
@@ -268,7 +301,7 @@ class TritonDecoder(Decoder):
     ) -> None:
         """`shuffled` gets the result too. Its layout must take blocks as wide as a head."""
         self._attend(queries, kv_cache)
-        self._merge(out, sinks, shuffled)
+        merge_splits(self.gpu, self.partials, self.lse, self.spans, sinks, out, shuffled)
 
     def _attend(self, queries: torch.Tensor, kv_cache: torch.Tensor) -> None:
         shape, metadata, tile = self.shape, self.metadata, self.tile
@@ -298,25 +331,6 @@ class TritonDecoder(Decoder):
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=255,  # or the assembler would spill a few to fit more programs than `tile.resident`
-        )
-
-    def _merge(self, out: torch.Tensor, sinks: torch.Tensor | None, shuffled: Inputs | None) -> None:
-        shape, rows = self.shape, self.metadata.rows
-        least_columns = shuffled.STEP.value if shuffled and shuffled.sums is not None else 16  # a sum needs its step
-        splits = min(padded(self.max_splits // rows), MERGE_ELEMENTS // least_columns)
-        columns = min(padded(shape.value_width), MERGE_ELEMENTS // splits)
-        self.gpu.launch(
-            merge_splits_kernel,
-            (triton.cdiv(shape.value_width, columns), shape.heads, rows),
-            *(self.partials, self.lse, self.spans, sinks, out, shuffled),
-            *out.stride()[:2],
-            HEADS=shape.heads,
-            WIDTH=shape.value_width,
-            SHUFFLES=shuffled is not None,
-            TILE_SPLITS=splits,
-            TILE_COLUMNS=columns,
-            num_warps=4,
-            num_stages=1,
         )
 
 
