@@ -27,7 +27,7 @@ NEWER_MODELS_VERSION = "5.27"
 NEWER_MODELS = {
     *("bailing_hybrid", "beam", "dots3_note", "ergo", "flint", "hy_v4_vl", "inkling2", "inkling2_loop", "kolibri1"),
     *("kolibri1_1", "lara_mini", "minicpm5_moe", "mistral_large4", "muse_spark", "nemo_speechlm", "nemotron_h_omni"),
-    *("pi05", "qwen4_moe", "unlimited_ocr"),
+    *("pi05", "qwen4", "qwen4_moe", "unlimited_ocr"),
 }
 
 

@@ -34,7 +34,9 @@ def names(cell):
 
 def text_type(model_type):
     aliases = {alias: name for name, family in all_families().items() for alias in vars(family).get("aliases", ())}
-    return ({"qwen3_vl": "qwen3_vl_text"} | aliases | moe_models.MULTIMODAL).get(model_type, model_type)
+    return ({"qwen3_vl": "qwen3_vl_text", "qwen4": "qwen4_text"} | aliases | moe_models.MULTIMODAL).get(
+        model_type, model_type
+    )
 
 
 def installed_types(row):
