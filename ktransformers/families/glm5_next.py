@@ -33,6 +33,7 @@ from ktransformers.weights.tensor import LazyTensor
 _POOL_BIAS, _POOL_GATE = "indexer_compressor_ape.weight", "indexer_compressor_gate.weight"
 _EARLY_NAMES = {_POOL_BIAS: "indexer.kpool_ape.weight", _POOL_GATE: "indexer.kpool_gate.weight"}
 _KEY_NORM_EPSILON = 1e-6
+_MOST_STREAMS, _MOST_ITERATIONS = 64, 1000  # the released model has 4 and 20
 
 # Keys of the maker's config.json that transformers overlooks, with the values that it has built in.
 _BUILT_IN = {"index_kpool_compress": True, "mhc": True, "mla_use_nope": True, "scoring_func": "sigmoid"}
@@ -118,8 +119,8 @@ class Glm5Next(KDAFamily):
         return values | {
             "linear_lower_bound": _lower_bound(metadata),
             "swiglu_limit": _swiglu_limit(metadata),
-            "hc_mult": metadata.count("hyper_connection.count"),
-            "hc_sinkhorn_iters": metadata.count("hyper_connection.sinkhorn_iterations"),
+            "hc_mult": metadata.count("hyper_connection.count", most=_MOST_STREAMS),
+            "hc_sinkhorn_iters": metadata.count("hyper_connection.sinkhorn_iterations", most=_MOST_ITERATIONS),
             "hc_eps": metadata.number("hyper_connection.epsilon"),
         }
 

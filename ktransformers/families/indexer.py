@@ -24,6 +24,7 @@ INDEXER_NAMES = {
     "self_attn.indexer.weights_proj": "indexer.proj",
 }
 TYPES_KEY = "attention.indexer.types"
+_LARGEST_BUDGET = 1 << 20  # each token of a step takes room for all of it
 
 
 class IndexerModule(Protocol):
@@ -96,7 +97,7 @@ def indexer_values(metadata: Metadata) -> Values:
         "q_lora_rank": metadata.count("attention.q_lora_rank"),
         "index_n_heads": metadata.count("attention.indexer.head_count"),
         "index_head_dim": width,
-        "index_topk": metadata.count("attention.indexer.top_k"),
+        "index_topk": metadata.count("attention.indexer.top_k", most=_LARGEST_BUDGET),
     }
 
 

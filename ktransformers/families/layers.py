@@ -295,7 +295,7 @@ class LayerBuilder:
     def submit_experts(self, moe: Moe, x: Slice, router_input: Slice | None = None) -> None:
         """The routed ones. Steps up to `wait_experts` may overlap with them, and must leave `x` alone."""
         [logits] = self.linears(router_input or x, logits=moe.router)
-        self.program.route(logits, moe.config, moe.bias, moe.expert_scales, *_given(moe.experts_by_token))
+        self.program.route(logits, moe.config, moe.bias, moe.expert_scales, moe.experts_by_token)
         if moe.latent_projections:
             [x] = self.linears(x, latent=moe.latent_projections[0])
         self.program.submit_experts(x, moe.experts)
@@ -345,7 +345,7 @@ class LayerBuilder:
         found = self._project(attention, x, with_queries=True)
         qkv = found["queries"].columns(0, width), found["keys"], found["values"]
         results = attended.heads(found["values"].width)
-        program.grouped_attention(qkv, (self.layer, 0), module.scaling, attention.sinks, results, *_given(selection))
+        program.grouped_attention(qkv, (self.layer, 0), module.scaling, attention.sinks, results, selection)
         if attention.has_output_gate:
             program.gate(results, found["queries"].columns(width, width))
         if gates := found.get("gates"):
@@ -403,7 +403,7 @@ class LayerBuilder:
         queries = queries.heads(nope + rotated)
         self._prepare_latents(attention, latents, queries)
         results = attended.heads(module.v_head_dim)
-        self.program.latent_attention(queries, latents, (self.layer, 0), module, results, *_given(self._selection))
+        self.program.latent_attention(queries, latents, (self.layer, 0), module, results, self._selection)
 
     def _prepare_latents(self, attention: LatentAttention, latents: Slice, *queries: Slice) -> None:
         """Norms the latent, and rotates the RoPE key together with that part of each of the queries' heads."""
@@ -417,10 +417,6 @@ class LayerBuilder:
 
 def epsilon_of(norm: Norm) -> float:
     return vars(norm)["variance_epsilon" if "variance_epsilon" in vars(norm) else "eps"]
-
-
-def _given(argument: Any) -> list[Any]:
-    return [] if argument is None else [argument]
 
 
 def _with_indexer(first: PagedSpec, indexer: Indexer | None) -> CacheSpec:

@@ -135,6 +135,7 @@ _NO_INDEXERS = {
         (FLASH, {"swiglu_clamp_exp": [1.0, 2.0, 1.0]}, "swiglu_clamp_exp is [1.0, 2.0, 1.0], which the model in"),
         (FLASH, {"kda.gate_lower_bound": 5.0}, "gate_lower_bound is 5.0, and must be a negative number"),
         (FLASH, {"hyper_connection.count": None}, "lacks the required metadata key glm5-next.hyper_connection.count"),
+        (FLASH, {"hyper_connection.count": 1 << 24}, "count is 16777216, and must be a whole number from 1 to 64"),
         ("deepseek_v3", {"general.name": "Deepseek-V3.2"}, "holds Deepseek-V3.2 as deepseek2, without the tensors"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -190,11 +191,11 @@ def test_the_makers_fp8_checkpoint(case, tmp_path):
     folder.config["quantization_config"] = writer.config
     reference = type(exact.stock).from_pretrained(exact.save()) if case != FLASH else loaded(exact.save())
     model = loaded(folder.save())
+    assert tiny.relative_error(tiny.logits(model), tiny.logits(reference)) < 0.03
     assert all_native(model)
     assert model.model.layers[1 if case == FLASH else 0].self_attn.indexer.wq_b.weight.matrix.type.name.startswith(
         "FP8"
     )
-    assert tiny.relative_error(tiny.logits(model), tiny.logits(reference)) < 0.03
 
 
 @pytest.mark.full
@@ -244,6 +245,14 @@ def as_early_pull_requests_write(contents, model):
 @pytest.mark.parametrize("layout", [as_unsloth_writes, as_early_pull_requests_write, flat_halves, fused_experts])
 def test_other_layouts_of_glm_5_3_flash(layout, tmp_path):
     tiny.assert_same_logits(loaded(written(FLASH, layout, tmp_path)), families.stock(FLASH))
+
+
+@pytest.mark.full
+def test_a_file_without_a_swiglu_limit_is_not_clamped(tmp_path):
+    contents = families.contents(stock := tiny.stock(families.config(FLASH, swiglu_limit=1e9)))
+    del contents.keys["swiglu_clamp_exp"], contents.keys["swiglu_clamp_shexp"]
+    tiny.assert_same_logits(model := loaded(contents.write(tmp_path / "model.gguf")), stock)
+    assert all_native(model)
 
 
 @pytest.mark.full
