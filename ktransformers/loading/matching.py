@@ -30,6 +30,8 @@ _BEFORE_EXPERTS = (".post_attention_layernorm.weight", ".gate.weight", ".router.
 _LAYER = re.compile(r"(blk|((model|language_model)\.)+layers)\.")
 # Of multimodal checkpoints that transformers has no class for.
 _TOWERS = r"^(model\.)?(visual|(vision|audio|speech)_\w+|embed_(vision|audio)|\w+_projector)\."
+# Of DeepSeek-V4 and MiniMax-M3. A layer that leaves these out attends to other tokens than it was trained for.
+_SPARSE_ATTENTION = re.compile(r"\.(compressor\.|index_[qk]_)")
 _ROUNDING = 0.05  # well above what a change of float type does
 _SOME_ON_META = (
     "the model holds only some of its weights. Load the others into it, or pass gguf_path to take them all from files."
@@ -250,7 +252,8 @@ def _check_unused(model: PreTrainedModel, stored: StoredModel, unused: list[str]
     if leftovers:
         others = f" and {len(leftovers) - 1} more tensors" if leftovers[1:] else ""
         problem = f"{stored} holds {leftovers[0]}{others}, for which the model has no place."
-        if isinstance(stored, GGUFModel):  # converters keep only what the model computes with
+        # A GGUF's converter keeps only what the model computes with.
+        if isinstance(stored, GGUFModel) or any(map(_SPARSE_ATTENTION.search, leftovers)):
             raise KTransformersError(
                 f"{problem} Either the config is another model's, or transformers lacks that part."
             )

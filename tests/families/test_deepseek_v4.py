@@ -225,6 +225,13 @@ def test_ratios_that_leave_out_a_stored_compressor(tmp_path, no_reads):
         plan(contents.write(tmp_path / "model.gguf"))
 
 
+def test_a_config_that_leaves_out_a_stored_compressor(tmp_path, no_reads):
+    stock = families.stock("deepseek_v4")
+    config = deepseek_v4.makers_config(stock.config) | {"compress_ratios": [0, 4, 0]}
+    with pytest.raises(KTransformersError, match=r"layers\.2\.attn\.compressor.* has no place"):
+        plan(save(tmp_path, config, deepseek_v4.makers_tensors(stock.state_dict())))
+
+
 @pytest.mark.parametrize(
     ("key", "value", "words"),
     [

@@ -114,6 +114,13 @@ def test_a_checkpoint_that_lacks_its_indexer(tmp_path, no_reads):
         plan(save(tmp_path, minimax_m3.makers_config(stock.config), tensors))
 
 
+def test_a_config_that_leaves_out_the_stored_indexers(tmp_path, no_reads):
+    config = minimax_m3.makers_config((stock := families.stock(CASE)).config)
+    del config["text_config"]["sparse_attention_config"]
+    with pytest.raises(KTransformersError, match=r"self_attn\.index_.* has no place"):
+        plan(save(tmp_path, config, minimax_m3.makers_tensors(stock)))
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [
