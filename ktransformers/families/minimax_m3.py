@@ -1,20 +1,19 @@
 """The text model of MiniMax-M3. In most layers, an indexer chooses the blocks of tokens that each KV head reads."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ktransformers.errors import KTransformersError
 from ktransformers.families.base import Family, StockModule, Values, mapped
-from ktransformers.families.layers import GroupedAttention, LayerBuilder, Moe, Norm, index_cache_spec
+from ktransformers.families.layers import GroupedAttention, LayerBuilder, Moe, Norm
 from ktransformers.families.metadata import FULL, Metadata
 from ktransformers.families.minimax import with_rotary_factor
 from ktransformers.families.routing import SIGMOID, expert_counts
 from ktransformers.runtime import rope
 from ktransformers.runtime.experts.backend import Gating, RouterConfig
-from ktransformers.runtime.kv_cache.spec import CacheSpec
+from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec
 from ktransformers.runtime.program import Selection, Slice, Unsupported
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
@@ -44,7 +43,7 @@ class BlockIndexer:
         return self.module.k_norm
 
     def cache_spec(self) -> CacheSpec:
-        return index_cache_spec(self.module.head_dim)
+        return CacheSpec((PagedSpec(1, self.module.head_dim, 0, name="indexer", keeps_padding=True),))
 
     def cache_keys(self, build: LayerBuilder, x: Slice) -> None:
         self._cache(build, *build.linears(x, index_keys=self.module.k_proj))
@@ -68,7 +67,8 @@ class BlockIndexer:
         build.program.cache_rows(keys, None, build.index_cache)
 
 
-class _Half(NamedTuple):
+@dataclass
+class _Half:
     """Of a `gate_up_proj`, as a linear layer."""
 
     weight: torch.Tensor

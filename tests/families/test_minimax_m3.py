@@ -73,7 +73,8 @@ def to_mxfp8(tensors):
     return {"quant_method": "mxfp8", "activation_scheme": "dynamic", "weight_block_size": [1, 32]}
 
 
-@pytest.mark.parametrize("is_mxfp8", [pytest.param(False, marks=pytest.mark.full), True], ids=["floats", "mxfp8"])
+@pytest.mark.full
+@pytest.mark.parametrize("is_mxfp8", [False, True], ids=["floats", "mxfp8"])
 def test_the_published_checkpoint(is_mxfp8, tmp_path):
     stock = tiny.stock(families.config(CASE))
     config, tensors = minimax_m3.makers_config(stock.config), minimax_m3.makers_tensors(stock)
