@@ -18,7 +18,6 @@ from ktransformers.errors import KTransformersWarning
 from ktransformers.families.layers import Moe
 from ktransformers.families.qwen import Qwen3Moe
 from ktransformers.runtime import cpu_program
-from ktransformers.runtime.cpu_program import CpuProgram
 from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.kv_cache import adapter
 from tests.support import blocks, families, tiny
@@ -50,19 +49,6 @@ def pair(case, folder, dtype=torch.float32, rules=None, **options):
         parameter.data = parameter.data.to(dtype).float()
     copy.deepcopy(stock).to(dtype).save_pretrained(folder)
     return optimize_and_load_gguf(tiny.empty(stock.config), rules, folder, threads=1, **options), stock
-
-
-@pytest.fixture
-def native_runs(monkeypatch):
-    """The layers of each native call."""
-    calls, original = [], CpuProgram.run
-
-    def record(self, *args, **kwargs):
-        calls.append(list(self.specs))
-        return original(self, *args, **kwargs)
-
-    monkeypatch.setattr(CpuProgram, "run", record)
-    return calls
 
 
 @pytest.fixture

@@ -201,7 +201,10 @@ def test_a_prefix_cache_hit_brings_the_heads_rows(case, tmp_path, monkeypatch):
 def converted(request, tmp_path_factory):
     """For each case that will run: one GGUF with the head, and two with the model and the head apart."""
     root, jobs, found = tmp_path_factory.mktemp("converted"), [], {}
-    for case in {item.callspec.params["case"] for item in request.session.items if "converted" in item.fixturenames}:
+    tests = [
+        item for item in request.session.items if item.module is request.module and "converted" in item.fixturenames
+    ]
+    for case in {item.callspec.params["case"] for item in tests}:
         published = mtp.Published(case, with_own_ends=case == "glm4_moe")
         if case in ("deepseek_v3", "glm4_moe_lite"):  # or llama.cpp would know their routers only by the real sizes
             published.config["scoring_func"] = "sigmoid"

@@ -62,8 +62,8 @@ def logits(path, ids, **options):
         model.close()
 
 
-def draft_logits(path, tokens, count, **options):
-    """Of a greedy chain of drafts by the file's MTP head, from llama.cpp's own hidden states of the model."""
+def draft_logits(path, tokens, count, states=None, **options):
+    """Of a greedy chain of drafts by the file's MTP head, by default from llama.cpp's own states of the model."""
     import llama_cpp as api
 
     def run(context, ids, start, states=None):
@@ -100,8 +100,9 @@ def draft_logits(path, tokens, count, **options):
         model = api.llama_model_load_from_file(bytes(path), parameters)
         assert model
         stack.callback(api.llama_model_free, model)
-        width, size = api.llama_model_n_embd(model), api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
-        states, _ = run(new_context(api.LLAMA_CONTEXT_TYPE_DEFAULT), tokens[:-1], 0)
+        width, size = api.llama_model_n_embd_out(model), api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+        if states is None:
+            states, _ = run(new_context(api.LLAMA_CONTEXT_TYPE_DEFAULT), tokens[:-1], 0)
         head, ids, start, chain = new_context(api.LLAMA_CONTEXT_TYPE_MTP), tokens[1:], 1, []
         for _ in range(count):
             states, logits = run(head, ids, start, states)

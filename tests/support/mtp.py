@@ -41,7 +41,7 @@ class Published:
         for name, tensor in self.layer.state_dict().items():  # views, so a change in place reaches the reference
             part, _, rest = name.partition(".")
             name = (_QWEN if self.is_qwen else _DEEPSEEK)[part] + rest
-            self.head |= {name: tensor} if stacked or ".experts." not in name else _separate(name, tensor)
+            self.head |= {name: tensor} if stacked or ".experts." not in name else separate(name, tensor)
         if with_own_ends:
             self.embedding, self.output = (each.detach().roll(1, 1) for each in (self.embedding, self.output))
             self.head["model.layers.3.embed_tokens.weight"] = self.embedding
@@ -57,16 +57,19 @@ class Published:
 
     def save(self, folder, head_file="model.safetensors"):
         self.stock.save_pretrained(folder)
-        tokenizer = tiny.tokenizer()
-        tokenizer.unk_token = tokenizer.pad_token  # or Qwen's tokenizer class would add one
-        tokenizer.save_pretrained(folder)
-        (folder / "merges.txt").write_text("a b\n")  # llama.cpp loads no vocabulary without one
+        self.save_tokenizer(folder)
         config = json.loads((folder / "config.json").read_text())
         config.pop("num_mtp_layers", None)
         (folder / "config.json").write_text(json.dumps(config | self.config))
         tensors = load_file(folder / head_file) if (folder / head_file).exists() else {}
         save_file({name: each.contiguous().clone() for name, each in (tensors | self.head).items()}, folder / head_file)
         return folder
+
+    def save_tokenizer(self, folder):
+        tokenizer = tiny.tokenizer()
+        tokenizer.unk_token = tokenizer.pad_token  # or Qwen's tokenizer class would add one
+        tokenizer.save_pretrained(folder)
+        (folder / "merges.txt").write_text("a b\n")  # llama.cpp loads no vocabulary without one
 
     @torch.no_grad()
     def hidden_states(self, tokens):
@@ -108,7 +111,7 @@ def _reference_layer(case):
     return layer
 
 
-def _separate(name, stacked):
+def separate(name, stacked):
     stem, _, kind = name.rpartition(".")
     parts = zip(kind.split("_")[:-1], stacked.chunk(kind.count("_"), 1), strict=True)
     return {f"{stem}.{index}.{part}_proj.weight": each for part, experts in parts for index, each in enumerate(experts)}
