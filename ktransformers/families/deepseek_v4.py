@@ -8,7 +8,7 @@ streams, and the first layers look up their experts by token id.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from transformers import PreTrainedConfig
@@ -148,6 +148,13 @@ class DeepseekV4(Family):
         **{f"{block}_hc.{part}": f"hc_{block}_{part}.weight" for block in ("attn", "ffn") for part in _CONNECTION},
         **{f"hc_head.hc_{part}": f"output_hc_{part}.weight" for part in _CONNECTION},
     }
+    mtp_takes_streams = True
+    mtp_layer_types: ClassVar = {"layer_types": "sliding_attention", "mlp_layer_types": "moe"}
+    mtp_names: ClassVar = {
+        "layer": "mtp.0",
+        **{part: f"mtp.0.{part}" for part in ("enorm", "hnorm", "e_proj", "h_proj", "norm")},
+        **{f"collapse.hc_{part}": f"mtp.0.hc_head_{part}" for part in _CONNECTION},
+    }
 
     @classmethod
     def stream_count(cls, config: PreTrainedConfig) -> int:
@@ -179,6 +186,10 @@ class DeepseekV4(Family):
         residual.add(build.attention(cls.attention(layer), residual.input))
         residual = streams.hyper_connection(build, layer.ffn_hc, layer.post_attention_layernorm)
         residual.add(*cls.compose_mlp(build, layer.mlp, residual.input))
+
+    @classmethod
+    def compose_attention_input(cls, build: LayerBuilder, layer: StockModule) -> Slice:
+        return streams.hyper_connection(build, layer.attn_hc, layer.input_layernorm).input
 
     @classmethod
     def compose_collapse(cls, build: LayerBuilder, module: StockModule, config: PreTrainedConfig) -> Slice:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.families import streams
 from ktransformers.families.base import Shape, StockModule, Values
-from ktransformers.families.deepseek import deepseek_v3_moe, refuse_other_values
+from ktransformers.families.deepseek import TRAILING_MTP_LAYER, deepseek_v3_moe, refuse_other_values
 from ktransformers.families.indexer import (
     INDEXER_NAMES,
     TYPES_KEY,
@@ -77,6 +77,8 @@ class Glm5Next(KDAFamily):
         "self_attn.indexer.index_kpool_compress_gate": _POOL_GATE,
         **{f"{at}_hc.{part}": f"hc_{at}_{part}.weight" for at in ("attn", "ffn") for part in ("fn", "base", "scale")},
     }
+    mtp_names = TRAILING_MTP_LAYER
+    mtp_layer_types: ClassVar = {"indexer_types": "full", "mlp_layer_types": "sparse"}
 
     @classmethod
     def stream_count(cls, config: PreTrainedConfig) -> int:
@@ -100,7 +102,17 @@ class Glm5Next(KDAFamily):
         return [build.mlp(block, x, gating=_clamped_gating(block))]
 
     @classmethod
+    def mtp_layer(cls, decoder: PreTrainedModel, index: int) -> StockModule:
+        """It has one residual stream."""
+        layer = super().mtp_layer(decoder, index)
+        layer.attn_hc = layer.ffn_hc = None
+        return layer
+
+    @classmethod
     def compose_layer(cls, build: LayerBuilder, layer: StockModule) -> None:
+        if layer.attn_hc is None:
+            super().compose_layer(build, layer)
+            return
         residual = streams.hyper_connection(build, layer.attn_hc, layer.input_layernorm)
         residual.add(build.attention(cls.attention(layer), residual.input))
         residual = streams.hyper_connection(build, layer.ffn_hc, layer.post_attention_layernorm)

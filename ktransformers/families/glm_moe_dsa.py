@@ -1,6 +1,7 @@
 """GLM-5 and later: DeepSeek-V3.2 with interleaved RoPE in the indexer. Since GLM-5.2, most layers share a selection."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -20,6 +21,7 @@ class GlmMoeDsa(DeepseekV32):
     architecture = "glm-dsa"
     indexer_pairing = Pairing.NEIGHBOURS_TO_HALVES
     returns_selection = True
+    mtp_layer_types: ClassVar = {"indexer_types": "full", "mlp_layer_types": "sparse"}
 
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:

@@ -122,7 +122,15 @@ class GatedStreams(TiledValueHeads):
     collapse = "hyper_connection_mixer"
     final_norm = None
     has_sparse_attention = True
-    mtp_names: ClassVar = {}
+    mtp_takes_streams = True
+    mtp_names: ClassVar = {
+        "layer": "mtp.layers.0",
+        "enorm": "mtp.pre_fc_norm_embedding",
+        "hnorm": "mtp.pre_fc_norm_hidden",
+        "e_proj": "mtp.fc_embedding",
+        "h_proj": "mtp.fc_hidden",
+        "collapse": "mtp.hyper_connection_mixer",
+    }
 
     @classmethod
     def stream_count(cls, config: PreTrainedConfig) -> int:
@@ -153,6 +161,10 @@ class GatedStreams(TiledValueHeads):
         residual.add(build.attention(cls.attention(layer), residual.input))
         residual = streams.gated_residual(build, layer.mlp_hyper_connection)
         residual.add(*cls.compose_mlp(build, layer.mlp, residual.input))
+
+    @classmethod
+    def compose_attention_input(cls, build: LayerBuilder, layer: StockModule) -> Slice:
+        return streams.gated_residual(build, layer.attn_hyper_connection).input
 
     @classmethod
     def compose_collapse(cls, build: LayerBuilder, module: StockModule, config: PreTrainedConfig) -> Slice:

@@ -312,38 +312,37 @@ class ModelRunner:
             compare = partial(self._compare_with_modules, native, unhooked[0], device)
             if problem := attempt(compare, fatal=(KTransformersError,))[1]:
                 warn(f"decoder layer {unhooked[0].start} and those like it will run as modules: {problem}")
-                native.watches = {
-                    i: watch for i, watch in native.watches.items() if all(i not in each for each in units)
-                }
+                dropped = set(chain(*units))
+                native.watches = {index: watch for index, watch in native.watches.items() if index not in dropped}
         native.executors.clear()
 
     @torch.no_grad()
     def _compare_with_modules(self, native: NativeLayers, unit: range, device: torch.device) -> None:
-        decoder, random = native.decoder, torch.Generator().manual_seed(0)
-        small = 0.01 * torch.randn((1, 7, native.width), generator=random, dtype=torch.float32, device="cpu")
-        streams = small.to(device, compute_dtype(device))  # which differ, or their mix would not show
-        embeddings = streams[..., : decoder.config.hidden_size]
+        decoder, family, random = native.decoder, native.family, torch.Generator().manual_seed(0)
+        hidden = torch.randn((1, 7, native.width), generator=random, dtype=torch.float32, device="cpu")
+        hidden = hidden.to(device, compute_dtype(device))
+        ids = torch.randint(decoder.config.vocab_size, (1, 7), generator=random, device="cpu").to(device)
+        embeddings = hidden[..., : decoder.config.hidden_size]
         inputs: dict[str, Any] = dict.fromkeys([*RECORDED_OUTPUTS, "use_cache", "return_dict"], False)
-        if native.family.token_ids_keyword:
-            inputs["input_ids"] = torch.randint(decoder.config.vocab_size, (1, 7), generator=random, device="cpu").to(
-                device
-            )
-            decoder = twin_of(decoder, embed_tokens=lambda ids: embeddings)
-        else:
-            inputs["inputs_embeds"] = embeddings
+        inputs |= {"input_ids": ids} if family.token_ids_keyword else {"inputs_embeds": embeddings}
+        decoder = twin_of(decoder, embed_tokens=lambda ids: embeddings) if family.token_ids_keyword else decoder
+        if family.collapse:  # which could hide how the streams were mixed
+            decoder = twin_of(decoder, **dict.fromkeys(native.end_names, partial(torch.flatten, start_dim=2)))
         run = partial(_run_on_stock_cache, ForwardBatch([BatchEntry(SequenceCache({}), 0, 7)]))
 
-        def result(twin: Any) -> torch.Tensor:
+        def result(twin: Any, scale: float) -> torch.Tensor:
             first = twin.layers[unit.start]
-            twin.layers[unit.start] = StandIn(lambda x, *a, **k: first(streams.view(x.shape), *a, **k), first)
+            twin.layers[unit.start] = StandIn(lambda x, *a, **k: first(scale * hidden.view(x.shape), *a, **k), first)
             return twin.forward(**inputs)[0]
 
-        with without_fallback_warnings():
-            expected = result(self._twin(decoder, {index: native.layers[index] for index in unit}, [], run))
-        actual = result(self._twin(decoder, {}, [unit], run))
-        # The median, because of routing near-ties. Weights that are not finite are reported when they are used.
-        if expected.isfinite().all():
-            require_close("the native layer's result", actual[0], expected[0], _TOLERANCE, of="median row")
+        # A small input shows what the blocks add to it, and a large one what becomes of several streams.
+        for scale in (0.01, 100) if family.collapse else (0.01,):
+            with without_fallback_warnings():
+                expected = result(self._twin(decoder, {index: native.layers[index] for index in unit}, [], run), scale)
+            actual = result(self._twin(decoder, {}, [unit], run), scale)
+            # The median, because of routing near-ties. Weights that are not finite are reported when they are used.
+            if expected.isfinite().all():
+                require_close("the native layer's result", actual[0], expected[0], _TOLERANCE, of="median row")
 
     @torch.no_grad()
     def _checked_ends(self, native: NativeLayers) -> NativeEnds | None:

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, DynamicCache
+from transformers import DynamicCache
 
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.errors import KTransformersWarning
 from ktransformers.families import streams
 from ktransformers.optimize.optimize import plan_model
+from ktransformers.optimize.options import Options
 from ktransformers.runtime import cpu_program
 from ktransformers.runtime.cpu_program import CpuProgram
 from ktransformers.runtime.model_runner import whole_program
@@ -17,10 +18,8 @@ from tests.runtime.test_model_runner import assert_close, in_pieces, pair
 from tests.support import mtp, tiny
 from tests.support.engine import assert_as_stock, finish, prompt, start
 
-WITH_STREAMS = [
-    each for each in ("deepseek_v4", "glm5_next_text", "qwen4_exp_text", "qwen4_moe_text") if each in CONFIG_MAPPING
-]
-CASES = ["deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text", *WITH_STREAMS]
+WITH_STREAMS = ["deepseek_v4", "glm5_next_text", "qwen4_exp_text"]
+CASES = ["deepseek_v32", "glm_moe_dsa", "glm5_next_text-shared", "minimax_m3_vl_text", *WITH_STREAMS]
 
 
 def watch(module):
@@ -45,7 +44,14 @@ def test_modules_go_on_from_the_native_decode_loop(case, tmp_path):
     model, stock = pair(case, tmp_path)
     assert whole_program(model)
     cache = {CACHE_KEYWORD: DynamicCache(config=model.config)}
-    ids = model.generate(tiny.ids(21), max_new_tokens=9, do_sample=False, eos_token_id=None, **cache)
+    ids = model.generate(
+        torch.tensor([prompt(21, 9)]),
+        attention_mask=torch.ones(1, 21, dtype=torch.long),
+        max_new_tokens=9,
+        do_sample=False,
+        eos_token_id=None,
+        **cache,
+    )
     with torch.no_grad():
         actual = model(ids[:, -1:], output_hidden_states=True, **cache).logits
     assert_close(actual, tiny.logits(stock, ids)[:, -1:])

@@ -82,8 +82,9 @@ def test_after_a_prefix_cache_hit_the_head_drafts_nearly_as_it_would_have(case, 
 @pytest.mark.full
 @pytest.mark.skipif(not hasattr(modeling_layers, "MtpLayerHC"), reason="needs a later transformers")
 @torch.no_grad()
-def test_qwens_reference_is_wired_as_transformers_layer_is():
-    published = Published("qwen4_moe_text")
+def test_qwen4s_head_and_a_reference_that_is_wired_as_transformers_layer_is(tmp_path):
+    published = Published("qwen4_exp_text", "qwen4_moe_text")
+    assert_drafts_as_reference(mtp.load(published.save(tmp_path)), published)
     decoder, hidden, calls = published.carrier.model, published.hidden_states(TOKENS[:-1]), []
     with decoder.layers[0].register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True):
         expected = published.run_head(TOKENS, hidden)[1]
@@ -123,7 +124,7 @@ def converted(request, tmp_path_factory):
         if published.is_v4:
             deepseek_v4.to_mxfp4(published.tensors)
             deepseek_v4.to_mxfp4(published.head)
-        folder, whole, apart = published.save(root / case), root / f"{case}.gguf", root / f"{case}-apart"
+        folder, whole, apart = published.save_as_published(root / case), root / f"{case}.gguf", root / f"{case}-apart"
         apart.mkdir()
         jobs += [(folder, apart / "m-F32.gguf", ["model"]), (folder, apart / "mtp-m-F32.gguf", ["head"])]
         jobs += [] if published.is_v4 else [(folder, whole, ["model", "head"])]
@@ -137,6 +138,7 @@ def converted(request, tmp_path_factory):
 @pytest.mark.parametrize("case", ["deepseek_v32", "glm_moe_dsa", "glm5_next_text", "qwen4_exp_text"])
 def test_the_converters_files_against_transformers_and_llama_cpp(case, converted):
     published, whole, apart = converted[case]
+    assert_drafts_as_reference(mtp.load(whole.with_suffix("")), published)
     assert_drafts_as_reference(mtp.load(apart), published)
     assert_drafts_as_reference(model := mtp.load(whole), published)
     # In the heads of these two, llama.cpp attends to all tokens. That is the same only within the indexer's budget.

@@ -9,24 +9,22 @@ import json
 import re
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import CONFIG_MAPPING
 
 from tests.support import families, mtp, tiny
-from tests.support.family_cases import deepseek_v4
+from tests.support.family_cases import deepseek_v4, glm5_next_text
 
 _FULL_INDEXER = {"indexer_types": ["full"], "mlp_layer_types": ["sparse"]}
-_QWEN_LAYER = {"layer_types": ["full_attention"], "ple_layer_ids": []}
 _HEAD_LAYER = {
     "deepseek_v32": {"first_k_dense_replace": 0},
     "glm_moe_dsa": _FULL_INDEXER,
     "glm5_next_text": _FULL_INDEXER | {"layer_types": ["full_attention"]},
     "deepseek_v4": {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]},
-    "qwen4_exp_text": _QWEN_LAYER,
-    "qwen4_moe_text": _QWEN_LAYER,
+    "qwen4_exp_text": {"layer_types": ["full_attention"], "ple_layer_ids": []},
 }
-CASES = [case for case in _HEAD_LAYER if case in CONFIG_MAPPING]
+CASES = list(_HEAD_LAYER)
 
 # Patterns for the names in a state dict of that model and the parts before its layer, and the published names.
 _TRAILING = {
@@ -53,9 +51,13 @@ class _PlainResidual(nn.Module):
 
 
 class Published(mtp.Published):
-    def __init__(self, case):
-        self.stock, self.is_v4, self.is_qwen = copy.deepcopy(families.stock(case)), "v4" in case, "qwen" in case
-        self.carrier = tiny.stock(families.config(case, num_hidden_layers=1, **_HEAD_LAYER[case]))
+    def __init__(self, case, model_type=None):
+        """`model_type` is that of a relative, which takes the case's sizes."""
+        configs = families.config(case), families.config(case, num_hidden_layers=1, **_HEAD_LAYER[case])
+        if model_type:
+            configs = (CONFIG_MAPPING[model_type](**each.to_dict() | {"model_type": model_type}) for each in configs)
+        self.stock, self.carrier = map(tiny.stock, configs)
+        self.is_v4, self.is_qwen = "v4" in case, "qwen" in case
         self.embedding, self.output = self.stock.model.embed_tokens.weight, self.stock.lm_head.weight
         self.config = {"mtp_num_hidden_layers" if self.is_qwen else "num_nextn_predict_layers": 1}
         self.parts, layer = self._parts_before_the_layer(), self.carrier.model.layers[0]
@@ -91,6 +93,19 @@ class Published(mtp.Published):
         (folder / "config.json").write_text(json.dumps(config))
         tensors = self.tensors | self.head
         save_file({name: each.contiguous().clone() for name, each in tensors.items()}, folder / "model.safetensors")
+        return folder
+
+    def save_as_published(self, folder):
+        """For llama.cpp's converter, which takes GLM-5.3-Flash only inside its multimodal model."""
+        if self.stock.config.model_type != "glm5_next_text":
+            return self.save(folder)
+        glm5_next_text.save_as_published(self.stock, folder)
+        self.save_tokenizer(folder)
+        config = json.loads((folder / "config.json").read_text())
+        config["text_config"] |= self.config
+        (folder / "config.json").write_text(json.dumps(config))
+        head = {name.replace("model.", "model.language_model."): each.clone() for name, each in self.head.items()}
+        save_file(load_file(folder / "model.safetensors") | head, folder / "model.safetensors")
         return folder
 
     def hidden_states(self, tokens):
