@@ -1,21 +1,30 @@
-"""Calls a decoder on a long prompt a chunk at a time, because it would hold all of its residual streams at once."""
+"""Calls a decoder on a long prompt a chunk at a time, so that it never holds all tokens' hidden states."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import DynamicCache, PreTrainedModel
 
+from ktransformers.compat import CACHE_KEYWORD, cache_among
 from ktransformers.runtime.forward_batch import ForwardBatch, expanded_tokens
+from ktransformers.runtime.watch import is_unwatched
 
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "ple_input_ids": 1, "position_ids": -1}
 
 Call = Callable[[ForwardBatch, dict[str, Any]], Any]
 
 
-def call_in_chunks(call: Call, batch: ForwardBatch, inputs: dict[str, Any], size: int) -> Any:
-    """`inputs` have a cache and no mask. The last chunk is a whole one, as a cache may record its last states."""
+def call_in_chunks(call: Call, decoder: PreTrainedModel, batch: ForwardBatch, inputs: dict[str, Any], size: int) -> Any:
+    """`inputs` have no mask. The last chunk is a whole one, as a cache may record its last states."""
     first, hidden = batch.entries[0], []
+    if first.num_new <= size or not is_unwatched(decoder.get_input_embeddings()):
+        return call(batch, inputs)
+    if cache_among(inputs) is None:
+        if not (decoder.config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]):
+            return call(batch, inputs)
+        inputs = inputs | {CACHE_KEYWORD: DynamicCache(config=decoder.config)}
     for stop in reversed(range(first.num_new, 0, -size)):
         tokens = range(max(0, stop - size), stop)
         parts = {

@@ -19,9 +19,7 @@ from ktransformers.runtime.kv_cache.manager import SequenceCache
 from ktransformers.runtime.model_runner import ModelRunner
 from ktransformers.runtime.native_layers import NativeLayers
 from ktransformers.runtime.program import specs_by_group
-from ktransformers.runtime.watch import any_hook, has_stock_method, hooks_of
-
-_LIBRARIES = ("torch.", "transformers.", "ktransformers.")
+from ktransformers.runtime.watch import any_hook, has_stock_method, hooks_of, is_unwatched
 
 
 class GpuModel:
@@ -69,9 +67,8 @@ class GpuModel:
 def _is_unwatched(model: PreTrainedModel) -> bool:
     """Of the modules around the decoder's layers, which a survey of the layers does not cover."""
     callers = model, model.base_model
-    ends = [each for end in (model.get_input_embeddings(), model.lm_head) for each in end.modules()]
     return (
         all(has_stock_method(each, "forward") and not each._compiled_call_impl for each in callers)
-        and all(type(each).__module__.startswith(_LIBRARIES) and "forward" not in vars(each) for each in ends)
-        and not any(any_hook(hooks_of(each)) for each in (*callers, *ends))
+        and all(map(is_unwatched, (model.get_input_embeddings(), model.lm_head)))
+        and not any(any_hook(hooks_of(each)) for each in callers)
     )

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from ktransformers.compat import CACHE_KEYWORD, cache_among, without_fallback_warnings
 from ktransformers.errors import KTransformersError, warn
@@ -175,53 +175,40 @@ class ModelRunner:
             model.register_forward_pre_hook(Guard(_pass_on_logits_to_keep), with_kwargs=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        native, kept = self.native, kwargs.pop(_LOGITS_TO_KEEP, 0)
-        receive = kwargs.pop(HIDDEN_STATES_TO, None)
+        native, kept, receive = self.native, kwargs.pop(_LOGITS_TO_KEEP, 0), kwargs.pop(HIDDEN_STATES_TO, None)
         assert native is not None
-        decoder, family = native.decoder, native.family
-        gives_streams = receive is not None and family.mtp_takes_streams
-        if gives_streams and family.collapse:
-            decoder = twin_of(
-                decoder, **{family.collapse: partial(_passing, receive, getattr(decoder, family.collapse))}
-            )
-
-        def forward(twin: Any, *args: Any, **kwargs: Any) -> Any:
-            output = type(twin).forward(twin, *args, **kwargs)
-            if receive and not gives_streams:
-                receive(output[0])
-            return output
-
+        decoder, family, takes_end = native.decoder, native.family, native.can_take_end
+        if receive:
+            kept = 0
+            if family.mtp_takes_streams and (name := family.collapse):
+                decoder = twin_of(decoder, **{name: partial(_passing, receive, getattr(decoder, name))})
+                receive, takes_end = None, False
         inputs = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs if args else kwargs
         tokens: Any = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
         survey = self._survey_for(native, tokens, inputs)
         if family.has_sparse_attention:
             rope.mend_cached_positions(cache_among(inputs))
-        if survey is None or (batch := _batch_of(tokens, inputs, survey, 0 if receive else kept)) is None:
-            return forward(decoder, *args, **kwargs)
+        if survey is None or (batch := _batch_of(tokens, inputs, survey, kept)) is None:
+            return _forward(decoder, receive, *args, **kwargs)
         # Python is a good part of a small model's token. So where all is native, the decoder's ends take shortcuts.
         is_native = len(survey.specs) == len(native.layers)
         is_quick = is_native and survey.has_stock_ends
         modules = {} if is_native else {i: layer for i, layer in enumerate(native.layers) if i not in survey.specs}
-        with_end = is_quick and native.can_take_end and not gives_streams
 
         def call(batch: ForwardBatch, inputs: dict[str, Any]) -> Any:
             run = partial(_run_on_stock_cache, batch)
-            return forward(self._twin(decoder, modules, survey.spans, run, is_quick, with_end), **inputs)
+            twin = self._twin(decoder, modules, survey.spans, run, is_quick, is_quick and takes_end)
+            return _forward(twin, receive, **inputs)
 
-        if not is_native:
+        inputs = inputs | self._no_mask if is_native else inputs
+        if not (is_native and family.has_sparse_attention):
             return call(batch, inputs)
-        inputs = inputs | self._no_mask
-        if family.has_sparse_attention and inputs.get("position_ids") is None:
+        if inputs.get("position_ids") is None:
             inputs |= _positions_after_padding(batch, survey, tokens.device)
-        if not (is_quick and family.collapse) or tokens.shape[1] == 1:
+        if not is_quick or tokens.shape[1] == 1:
             return call(batch, inputs)
-        size = max(native.executor(span, with_end and span is survey.spans[-1]).chunk_tokens for span in survey.spans)
-        uses_cache = decoder.config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
-        if tokens.shape[1] > size and cache_among(inputs) is None and uses_cache:
-            inputs[CACHE_KEYWORD] = DynamicCache(config=decoder.config)
-        if tokens.shape[1] <= size or cache_among(inputs) is None:
-            return call(batch, inputs)
-        return call_in_chunks(call, batch, inputs, size)
+        size = max(native.executor(span, takes_end and span is survey.spans[-1]).chunk_tokens for span in survey.spans)
+        return call_in_chunks(call, decoder, batch, inputs, size)
 
     @cached_property
     def _no_mask(self) -> dict[str, Any]:
@@ -528,6 +515,13 @@ def _positions_after_padding(batch: ForwardBatch, survey: Survey, device: torch.
         return {}
     numbers = torch.arange(first.num_cached, first.length, device=device)
     return {"position_ids": (numbers - torch.tensor(padding, device=device)).clamp(min=0)}
+
+
+def _forward(decoder: Any, receive: Callable[[torch.Tensor], None] | None, /, *args: Any, **kwargs: Any) -> Any:
+    output = type(decoder).forward(decoder, *args, **kwargs)
+    if receive:
+        receive(output[0])
+    return output
 
 
 def _passing(receive: Callable[[torch.Tensor], None], module: Layer, streams: torch.Tensor) -> torch.Tensor:

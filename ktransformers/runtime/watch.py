@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
+_LIBRARIES = ("torch.", "transformers.", "ktransformers.")
+
 
 class Transfer(partial[Any]):
     """A hook of ours that moves or casts a module's tensors. A native run does that itself."""
@@ -52,6 +54,14 @@ class Watch:
 def is_stock(module: nn.Module, decoder: nn.Module) -> bool:
     """Whether it is from the decoder's own modeling file, with the `forward` of its class."""
     return type(module).__module__ == type(decoder).__module__ and "forward" not in vars(module)
+
+
+def is_unwatched(module: nn.Module) -> bool:
+    """Whether a call of it runs no code of a user's."""
+    return all(
+        type(each).__module__.startswith(_LIBRARIES) and "forward" not in vars(each) and not any_hook(hooks_of(each))
+        for each in module.modules()
+    )
 
 
 def has_stock_method(module: nn.Module, name: str) -> bool:

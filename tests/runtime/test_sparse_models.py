@@ -106,9 +106,9 @@ def test_the_decoders_end_and_rope_may_run_as_modules(case, tmp_path, native_run
 
 
 @pytest.mark.full(but=["qwen4_exp_text"])
-@pytest.mark.parametrize("case", WITH_STREAMS)
+@pytest.mark.parametrize("case", CASES)
 @torch.no_grad()
-def test_a_long_prompt_holds_the_streams_of_one_chunk_at_a_time(case, tmp_path, monkeypatch):
+def test_a_long_prompt_holds_the_hidden_states_of_one_chunk_at_a_time(case, tmp_path, monkeypatch):
     model, stock = pair(case, tmp_path)
     ids, mask = tiny.ids(70, batch=2), torch.ones(2, 70, dtype=torch.long)
     mask[1, :19] = 0
@@ -126,6 +126,9 @@ def test_a_long_prompt_holds_the_streams_of_one_chunk_at_a_time(case, tmp_path, 
         assert chunked.shape[1] == (kept or 70)
         torch.testing.assert_close(chunked[:, -51:], whole[:, -(kept or 51) :], atol=0, rtol=0)
     assert lengths == [6, 16, 16, 16, 16] * 3
+    with watch(model.model.embed_tokens):  # which may count on seeing the whole prompt
+        model(ids)
+    assert lengths[-1] == 70
 
 
 @pytest.mark.full

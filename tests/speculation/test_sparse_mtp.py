@@ -98,6 +98,12 @@ def test_qwen4s_head_and_a_reference_that_is_wired_as_transformers_layer_is(tmp_
 
 
 @pytest.mark.full
+def test_the_head_in_a_multimodal_checkpoint(tmp_path):
+    published = Published("glm5_next_text")
+    assert_drafts_as_reference(mtp.load(published.save_as_published(tmp_path)), published)
+
+
+@pytest.mark.full
 def test_dspark_is_named_and_left_out(tmp_path):
     published = Published("deepseek_v4")
     published.head["mtp.0.main_proj.weight"] = published.head.pop("mtp.0.h_proj.weight")
@@ -138,7 +144,6 @@ def converted(request, tmp_path_factory):
 @pytest.mark.parametrize("case", ["deepseek_v32", "glm_moe_dsa", "glm5_next_text", "qwen4_exp_text"])
 def test_the_converters_files_against_transformers_and_llama_cpp(case, converted):
     published, whole, apart = converted[case]
-    assert_drafts_as_reference(mtp.load(whole.with_suffix("")), published)
     assert_drafts_as_reference(mtp.load(apart), published)
     assert_drafts_as_reference(model := mtp.load(whole), published)
     # In the heads of these two, llama.cpp attends to all tokens. That is the same only within the indexer's budget.

@@ -23,11 +23,14 @@ import convert_hf_to_gguf
 from conversion.base import TextModel
 from conversion.deepseek import DeepseekV32Model
 from conversion.gemma import Gemma4Model
+from gguf import TensorNameMap
 
 TextModel.get_vocab_base_pre = lambda self, _: "glm4" if self.hparams["model_type"].startswith("glm") else "qwen2"
 TextModel._set_vocab_sentencepiece = TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
 Gemma4Model.set_vocab = DeepseekV32Model.set_vocab = TextModel._set_vocab_gpt2
+names = dict(TensorNameMap.block_mappings_cfg)
 for folder, target, parts in json.loads(sys.argv[1]):
+    TensorNameMap.block_mappings_cfg = dict(names)  # which some architectures change for good
     TextModel.no_mtp, TextModel.mtp_only = "head" not in parts, "model" not in parts  # as its flags do for some
     sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", target]
     convert_hf_to_gguf.main()

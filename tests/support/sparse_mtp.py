@@ -96,7 +96,7 @@ class Published(mtp.Published):
         return folder
 
     def save_as_published(self, folder):
-        """For llama.cpp's converter, which takes GLM-5.3-Flash only inside its multimodal model."""
+        """GLM-5.3-Flash comes inside its multimodal model."""
         if self.stock.config.model_type != "glm5_next_text":
             return self.save(folder)
         glm5_next_text.save_as_published(self.stock, folder)
