@@ -9,6 +9,7 @@ from tests.gpu.support.faults import FAULTS
 
 rig.install()  # before anything imports Triton, as transformers may
 
+from ktransformers.runtime.gpu.executor import GpuExecutor  # noqa: E402
 from tests.gpu.support import rates  # noqa: E402
 from tests.gpu.support.models import SMALL, saved_in_bf16  # noqa: E402
 from tests.support import tiny  # noqa: E402
@@ -86,6 +87,19 @@ def captures(monkeypatch):
 
     monkeypatch.setattr(kind, "capture", counting)
     return replays
+
+
+@pytest.fixture
+def gpu_runs(monkeypatch):
+    """The layers of each call of a GPU program."""
+    calls, original = [], GpuExecutor.run
+
+    def record(self, *args, **kwargs):
+        calls.append(list(self.program.specs))
+        return original(self, *args, **kwargs)
+
+    monkeypatch.setattr(GpuExecutor, "run", record)
+    return calls
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from ktransformers import KTransformersError, optimize_and_load_gguf
 from ktransformers.errors import KTransformersWarning
 from ktransformers.families.routing import active_experts
 from ktransformers.kernels.gpu.matrix import GpuMatrix
-from ktransformers.runtime.gpu.executor import GpuExecutor
 from ktransformers.weights.loader import WeightLoader
 from tests.gpu.support.models import BF16_ERROR, SMALL, assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
+from tests.gpu.test_sparse_layers import SPARSE
 from tests.optimize.test_rules import rule
 from tests.runtime.test_model_runner import CASES
 from tests.support import families, tiny
@@ -23,19 +23,6 @@ from tests.support.quantizers import BlockFp8, CompressedTensors, Gptq, quantize
 from tests.weights.test_quantized_models import KIMI, WIDER, everywhere, experts_only
 
 W4A16 = CompressedTensors(num_bits=4, group_size=64)
-
-
-@pytest.fixture
-def gpu_runs(monkeypatch):
-    """The layers of each call of a GPU program."""
-    calls, original = [], GpuExecutor.run
-
-    def record(self, *args, **kwargs):
-        calls.append(list(self.program.specs))
-        return original(self, *args, **kwargs)
-
-    monkeypatch.setattr(GpuExecutor, "run", record)
-    return calls
 
 
 def stock_with_rounded_linears(stock, model):
@@ -49,7 +36,7 @@ def stock_with_rounded_linears(stock, model):
 
 
 @pytest.mark.full(but=["gpt_oss"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case.partition("-")[0] not in SPARSE])
 def test_each_family_matches_stock(gpu, case, tmp_path, gpu_runs):
     name, overrides = CASES[case]
     saved = saved_in_bf16(families.config(name, **overrides), tmp_path)

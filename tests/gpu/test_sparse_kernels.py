@@ -134,13 +134,14 @@ def splitting(request, gpu, monkeypatch):
     monkeypatch.setattr(gpu, "multiprocessors", 24 if request.param == "split" else 1)
 
 
-@pytest.mark.full(but=["split-blocks", "whole-pools"])
+@pytest.mark.full(but=["split-blocks", "whole-pools", "whole-blocks-with-tail"])
 @pytest.mark.usefixtures("splitting")
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "widths", "selections", "size", "budget", "keeps_tail", "sequences"),
     [
         pytest.param(6, 2, (24, 40), 2, 6, 12, False, [(2, 8), (1, 141)], id="blocks"),
         pytest.param(4, 2, (16, 16), 1, 4, 18, True, [(2, 4), (2, 135)], id="pools"),
+        pytest.param(2, 2, (16, 16), 2, 4, 3, True, [(2, 6), (2, 14)], id="blocks-with-tail"),
         pytest.param(2, 1, (16, 16), 1, 4, 3, False, [(2, 4), (1, 39)], id="without-tail"),
         pytest.param(24, 2, (256, 256), 1, 4, 512, True, [(1, 2203)], id="qwen4"),
         pytest.param(64, 4, (128, 128), 4, 128, 16, False, [(1, 2203)], id="minimax_m3"),

@@ -46,9 +46,9 @@ def steps(monkeypatch):
     """For each decode step, the new tokens of each sequence. Drafts follow from the assumed times alone."""
     seen, decode = [], GpuExecutor._decode
 
-    def recording(self, entries, inputs):
-        seen.append([entry.num_new for entry in entries])
-        return decode(self, entries, inputs)
+    def recording(self, batch, inputs):
+        seen.append([entry.num_new for entry in batch.entries])
+        return decode(self, batch, inputs)
 
     monkeypatch.setattr(GpuExecutor, "_decode", recording)
     monkeypatch.setattr(Speculator, "record_step", lambda *_: None)

@@ -338,6 +338,7 @@ class GpuProgram(Program):
         layer, rows = history[0], self.add_register(out.width)
         lookup = CpuProgram(self._cpu, out.width, {layer: replace(self.specs[layer], paged=())})
         lookup.ngram_embedding(ngrams, history, lookup.hidden)
+        lookup.keep_output_rows()
         self.lookups.append((lookup, rows))
         self.copy(rows, out)
 

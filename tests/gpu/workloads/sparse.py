@@ -117,4 +117,4 @@ def minimax_m3(gpu):
     _attend(gpu, 64, 128, None, Selected(_cache(gpu, 4, 256), entries, 128))
 
 
-deepseek_v4.full = glm5_next.full = qwen4.full = minimax_m3.full = True
+deepseek_v32.full = deepseek_v4.full = glm5_next.full = qwen4.full = minimax_m3.full = True

@@ -146,6 +146,8 @@ def _attend_kernel(
     if selected is not None:
         length, table = context_of(selected, token)
         visible = length // selected.TOKENS_PER_ROW
+        if TAIL:  # a selection may have the unfinished entry too
+            visible -= visible % TAIL
         count = visible
         if entries is not None:
             chosen = head_starts(entries, token, kv_head if entries.COLUMNS > entries.WIDTH else 0)
