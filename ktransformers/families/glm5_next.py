@@ -39,7 +39,7 @@ _MOST_STREAMS, _MOST_ITERATIONS = 64, 1000  # the released model has 4 and 20
 _BUILT_IN = {"index_kpool_compress": True, "mhc": True, "mla_use_nope": True, "scoring_func": "sigmoid"}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _BareLinear:
     weight: torch.Tensor
 

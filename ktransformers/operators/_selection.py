@@ -3,16 +3,14 @@
 The masks that the indexers take differ between models, and between versions of transformers:
 
 - [batch, 1 + keys] integers, which count the tokens that are no padding;
-- [batch, queries] flags, which are false for padding;
+- [batch, queries] flags, which are false for padding. After a gap in those, such an indexer may select a key twice;
 - [batch, 1, queries, keys], as for dense attention. Such an indexer selects masked keys too, if it has too few others.
 """
 
 import inspect
-from functools import cache
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import Cache
 
 from ktransformers.compat import CACHE_KEYWORD
@@ -47,6 +45,9 @@ class ChunkedIndexer:
             indices = self._kwargs["prev_topk_indices"][:, queries].to(self._hidden.device)
         else:
             indices = self._call(queries, self._flat_mask(queries) if bias is None else bias)
+        if self._mask.ndim == 2 and self._mask.dtype == torch.bool:
+            indices = indices.sort().values
+            indices[..., 1:].masked_fill_(indices.diff() == 0, -1)
         places = indices.long().clamp(0, keys - 1)
         terms = self._hidden.new_zeros(indices.shape) if bias is None else bias.gather(-1, places)
         return indices, terms.masked_fill(indices != places, -torch.inf)
@@ -69,10 +70,5 @@ class ChunkedIndexer:
             "attention_mask": mask,
             CACHE_KEYWORD: self._cache,
         }
-        taken = _parameters(type(getattr(self._indexer, "orig_module", self._indexer)))
+        taken = inspect.signature(type(getattr(self._indexer, "orig_module", self._indexer)).forward).parameters
         return self._indexer(**{name: value for name, value in arguments.items() if name in taken})
-
-
-@cache
-def _parameters(indexer: type[nn.Module]) -> frozenset[str]:
-    return frozenset(inspect.signature(indexer.forward).parameters)

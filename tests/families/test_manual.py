@@ -53,7 +53,7 @@ def test_it_lists_each_published_type_once():
     assert len(LISTED) == len(set(LISTED))
     assert {*moe_models.MULTIMODAL, *moe_models.REFUSED, *aliases} <= set(LISTED)
     found = {text_type(name) for name in LISTED if name not in compat.NEWER_MODELS or name in CONFIG_MAPPING}
-    assert found == {*all_families(), *moe_models.TEXT_TYPES, *moe_models.REFUSED.keys() & set(CONFIG_MAPPING)}
+    assert found == {*moe_models.TEXT_TYPES, *{*all_families(), *moe_models.REFUSED} & set(CONFIG_MAPPING)}
 
 
 def test_it_marks_what_the_oldest_transformers_lacks():
@@ -68,7 +68,7 @@ def test_a_row_is_true(row):
     types = installed_types(row)
     own = [all_families()[name] for name in types if name in all_families()]
     assert names(row.gguf) == {architecture for family in own for architecture in architectures_of(family)}
-    assert ("llama.cpp" in row.checked) == (types <= families.CASES.keys())
+    assert ("llama.cpp" in row.checked) == (bool(types) and types <= families.CASES.keys())
     stock_experts = moe_models.STOCK_EXPERTS
     if VERSION == "5.17":
         excepted = names(re.search(r"On transformers 5\.17, that also applies to (.*)", MANUAL)[1])

@@ -1,6 +1,7 @@
 """Latent attention with an indexer, as a module, against the stock modules."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from tests.operators.test_attention import (
     peak_bytes,
 )
 from tests.optimize.test_rules import rule
-from tests.support import families, tiny
+from tests.support import families, moe_models, tiny
 
 CASES = ["deepseek_v32", "glm_moe_dsa", "glm5_next_text", "glm5_next_text-shared"]
 
@@ -52,12 +53,12 @@ def test_logits_are_the_stock_ones(case, load, small_chunks):
     assert tiny.relative_error(tiny.logits(tiny.with_shuffled_indexers(stock), ids), expected) > 0.01
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"num_beams": 3}, {"cache_implementation": "static"}, {"prefill_chunk_size": 7}, {"use_cache": False}],
-    ids=str,
-)
+MODES = [*product(CASES, [{}, {"num_beams": 3}, {"prefill_chunk_size": 7}, {"use_cache": False}])]
+# In the oldest transformers, the stock GLM-5.3-Flash fails with a static cache.
+MODES += product(CASES[:2] if moe_models.IS_OLDEST else CASES, [{"cache_implementation": "static"}])
+
+
+@pytest.mark.parametrize(("case", "options"), MODES, ids=str)
 def test_modes_on_a_left_padded_batch(case, options, load, small_chunks):
     mask = padding(24, 0, 7, 22)
     inputs = {"input_ids": tiny.ids(24, batch=3) * mask, "attention_mask": mask, "max_new_tokens": 6}
