@@ -14,6 +14,58 @@ KT_INLINE typename Isa::Floats weight_of(typename Isa::Floats exponent) {
   return exponent < -60 ? typename Isa::Floats{} : power_of_two<Isa>(exponent);
 }
 
+// Places in the tile, which count from the multiple of kTileKeys before it.
+struct Places {
+  int begin, end;
+
+  KT_INLINE int size() const { return end - begin; }
+  KT_INLINE Places whole_panels() const {
+    return {begin / kPanelRows * kPanelRows, (end + kPanelRows - 1) / kPanelRows * kPanelRows};
+  }
+};
+
+// Turns a row's scores into weights, 2^(score - peak). The peak need only be near the greatest score, so it rarely
+// moves.
+template <class Isa>
+KT_INLINE void weigh(const AttentionState& state, int row, Places seen, float* row_scores) {
+  using Floats = typename Isa::Floats;
+  constexpr int kLanes = Isa::kLanes, kVectors = kTileKeys / kLanes;
+  constexpr float kHeadroom = 16;
+  Floats scores[kVectors];
+  for (int i = 0; i < kVectors; ++i) scores[i] = Isa::load_floats(row_scores + i * kLanes);
+
+  if (seen.size() < kTileKeys) {
+    typename Isa::Ints places;
+    for (int lane = 0; lane < kLanes; ++lane) places[lane] = lane;
+    for (int i = 0; i < kVectors; ++i, places += kLanes) {
+      scores[i] = places >= seen.begin && places < seen.end ? scores[i] : Isa::splat(-__builtin_inff());
+    }
+  }
+
+  Floats greatest = scores[0];
+  for (int i = 1; i < kVectors; ++i) greatest = scores[i] > greatest ? scores[i] : greatest;
+  float* totals = state.totals + row * kPanelRows;
+  Floats total = Isa::load_floats(totals), peak = Isa::splat(state.peaks[row]);
+  if (Isa::any(greatest > peak + kHeadroom)) {
+    const Floats new_peak = Isa::greatest(greatest);
+    if (peak[0] != kNoPeak) {
+      const Floats decay = weight_of<Isa>(peak - new_peak);
+      float* sums = state.sums + row * state.value_width;
+      for (int i = 0; i < state.value_width; i += kLanes)
+        Isa::store_floats(sums + i, Isa::load_floats(sums + i) * decay);
+      total *= decay;
+    }
+    peak = new_peak;
+    state.peaks[row] = peak[0];
+  }
+  for (int i = 0; i < kVectors; ++i) {
+    const Floats weights = weight_of<Isa>(scores[i] - peak);
+    Isa::store_floats(row_scores + i * kLanes, weights);
+    total += weights;
+  }
+  Isa::store_floats(totals, total);
+}
+
 template <class Isa, class Element>
 class AttentionKernel {
  public:
@@ -31,17 +83,6 @@ class AttentionKernel {
   static constexpr int kLongKey = 256;  // from here on, a dot product's final sum costs less than transposing the keys
   static constexpr int kStripColumns = 64;  // of transposed keys, which stay in L1 beside the tile
   static constexpr int kStepColumns = 16;   // of one key, which are transposed for a step of the readahead
-  static constexpr float kInfinity = __builtin_inff();
-
-  // Places in the tile, which count from the multiple of kTileKeys before it.
-  struct Places {
-    int begin, end;
-
-    KT_INLINE int size() const { return end - begin; }
-    KT_INLINE Places whole_panels() const {
-      return {begin / kPanelRows * kPanelRows, (end + kPanelRows - 1) / kPanelRows * kPanelRows};
-    }
-  };
 
   KT_INLINE AttentionKernel(const QueryBlock& block, const KeyTile& tile, const AttentionState& state)
       : block_(block),
@@ -120,51 +161,11 @@ class AttentionKernel {
       Dense<Isa, Element, Ahead>{queries, width, at(tile_.keys, seen.begin), stride, weights, kTileKeys, ahead}
           .multiply_transposed(rows, seen.size(), width);
     }
-    for (int row = 0; row < rows; ++row) weigh(first + row, scores[row]);
+    for (int row = 0; row < rows; ++row) weigh<Isa>(state_, first + row, seen_by(first + row), scores[row]);
     float* sums = state_.sums + first * state_.value_width;
     Dense<Isa, Element, Ahead>{weights, kTileKeys, at(tile_.values, seen.begin), stride, sums, state_.value_width,
                                ahead}
         .multiply(rows, seen.size(), state_.value_width, true);
-  }
-
-  // Turns a row's scores into weights, 2^(score - peak). The peak need only be near the greatest score, so it rarely
-  // moves.
-  KT_INLINE void weigh(int row, float* row_scores) const {
-    constexpr int kVectors = kTileKeys / kLanes;
-    constexpr float kHeadroom = 16;
-    Floats scores[kVectors];
-    for (int i = 0; i < kVectors; ++i) scores[i] = Isa::load_floats(row_scores + i * kLanes);
-
-    if (const Places seen = seen_by(row); seen.size() < kTileKeys) {
-      Ints places;
-      for (int lane = 0; lane < kLanes; ++lane) places[lane] = lane;
-      for (int i = 0; i < kVectors; ++i, places += kLanes) {
-        scores[i] = places >= seen.begin && places < seen.end ? scores[i] : Isa::splat(-kInfinity);
-      }
-    }
-
-    Floats greatest = scores[0];
-    for (int i = 1; i < kVectors; ++i) greatest = scores[i] > greatest ? scores[i] : greatest;
-    float* totals = state_.totals + row * kPanelRows;
-    Floats total = Isa::load_floats(totals), peak = Isa::splat(state_.peaks[row]);
-    if (Isa::any(greatest > peak + kHeadroom)) {
-      const Floats new_peak = Isa::greatest(greatest);
-      if (peak[0] != kNoPeak) {
-        const Floats decay = weight_of<Isa>(peak - new_peak);
-        float* sums = state_.sums + row * state_.value_width;
-        for (int i = 0; i < state_.value_width; i += kLanes)
-          Isa::store_floats(sums + i, Isa::load_floats(sums + i) * decay);
-        total *= decay;
-      }
-      peak = new_peak;
-      state_.peaks[row] = peak[0];
-    }
-    for (int i = 0; i < kVectors; ++i) {
-      const Floats weights = weight_of<Isa>(scores[i] - peak);
-      Isa::store_floats(row_scores + i * kLanes, weights);
-      total += weights;
-    }
-    Isa::store_floats(totals, total);
   }
 
   bool has_finite_values() const {

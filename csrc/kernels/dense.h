@@ -25,6 +25,15 @@ class Readahead {
   uintptr_t next_, end_, bytes_, step_;
 };
 
+// The same for scattered rows: one of so many equal shares of their first `width` elements.
+template <class Isa, class Element>
+KT_INLINE void prefetch_next(const KeyRows& keys, int share, int shares, int width) {
+  for (int key = keys.next_count * share / shares; key < keys.next_count * (share + 1) / shares; ++key) {
+    const char* row = static_cast<const char*>(keys.rows[kTileKeys + key]);
+    for (size_t i = 0; i < width * sizeof(Element); i += 64) __builtin_prefetch(row + i, 0, 2);
+  }
+}
+
 // A result's arithmetic depends only on its own row and column. `Ahead` says whether there is a `readahead`.
 template <class Isa, class Element, bool Ahead>
 struct Dense {

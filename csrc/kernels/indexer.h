@@ -8,18 +8,18 @@ namespace kt {
 template <class Isa, class Element>
 class IndexerKernel {
  public:
-  static void score(const IndexerQueries& queries, const IndexerKeys& keys) {
+  static void score(const IndexerQueries& queries, const KeyRows& keys) {
     transpose(keys, queries.width, queries.scratch);
     const int rows = queries.count * queries.heads, width = queries.width;
-    const int passes = (rows + kScoreRows - 1) / kScoreRows, next = keys.next_count;
+    const int passes = (rows + kScoreRows - 1) / kScoreRows;
     for (int pass = 0; pass < passes; ++pass) {
-      for (int i = next * pass / passes; i < next * (pass + 1) / passes; ++i) prefetch(keys.rows[kTileKeys + i], width);
+      prefetch_next<Isa, Element>(keys, pass, passes, width);
       alignas(64) float products[kScoreRows][kTileKeys];
       const int first = pass * kScoreRows, count = rows - first < kScoreRows ? rows - first : kScoreRows;
       Dense<Isa, float, false>{
           queries.values + first * width, width, queries.scratch, kTileKeys, products[0], kTileKeys}
           .multiply(count, width, kTileKeys, false);
-      for (int i = 0; i < count; ++i) add_head(queries, first + i, products[i], keys);
+      for (int i = 0; i < count; ++i) add_head(queries, first + i, products[i]);
     }
   }
 
@@ -28,13 +28,8 @@ class IndexerKernel {
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kScoreRows = 12;  // whose products stay in L1 beside the keys
 
-  KT_INLINE static void prefetch(const void* row, int width) {
-    for (size_t i = 0; i < width * sizeof(Element); i += 64)
-      __builtin_prefetch(static_cast<const char*>(row) + i, 0, 2);
-  }
-
   // To [width][kTileKeys]. The first key stands in for those that the tile lacks.
-  static void transpose(const IndexerKeys& keys, int width, float* out) {
+  static void transpose(const KeyRows& keys, int width, float* out) {
     for (int first = 0; first < kTileKeys; first += kLanes) {
       const Element* rows[kLanes];
       for (int i = 0; i < kLanes; ++i)
@@ -50,9 +45,8 @@ class IndexerKernel {
     }
   }
 
-  KT_INLINE static void add_head(const IndexerQueries& queries, int row, const float* products,
-                                 const IndexerKeys& keys) {
-    float* scores = keys.scores + row / queries.heads * keys.scores_stride;
+  KT_INLINE static void add_head(const IndexerQueries& queries, int row, const float* products) {
+    float* scores = queries.scores + row / queries.heads * queries.scores_stride;
     if (!queries.head_weights) return (void)std::memcpy(scores, products, kTileKeys * sizeof(float));
     const bool is_first = row % queries.heads == 0;
     const Floats weight = Isa::splat(queries.head_weights[row]);
@@ -64,7 +58,7 @@ class IndexerKernel {
 };
 
 template <class Isa>
-void score_entries(const IndexerQueries& queries, const IndexerKeys& keys) {
+void score_entries(const IndexerQueries& queries, const KeyRows& keys) {
   (keys.is_half ? IndexerKernel<Isa, Half>::score : IndexerKernel<Isa, float>::score)(queries, keys);
 }
 

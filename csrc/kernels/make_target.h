@@ -8,6 +8,7 @@
 
 #include "formats/all.h"
 #include "kernels/attention.h"
+#include "kernels/attention_by_heads.h"
 #include "kernels/indexer.h"
 #include "kernels/panel.h"
 #include "kernels/recurrent.h"
@@ -34,6 +35,8 @@ constexpr Target make_target(FormatList<Formats...>) {
           convert<Isa, Half, float>,
           multiply_dense<Isa>,
           attend<Isa>,
+          attend_by_heads<Isa>,
+          transpose<Isa>,
           merge_states<Isa>,
           score_entries<Isa>,
           convolve<Isa>,

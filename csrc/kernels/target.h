@@ -111,6 +111,21 @@ struct AttentionState {
   float* peaks;           // [rows]; the other two are relative to 2^peak
 };
 
+// Up to kTileKeys rows of a cache, in fp16 or fp32, wherever they lie.
+struct KeyRows {
+  const void* const* rows;  // from kTileKeys on, those that this thread reads next, which are only prefetched
+  int count, next_count;
+  bool is_half;
+};
+
+constexpr int kBlockHeads = 64;
+
+// Up to kBlockHeads heads of one token.
+struct HeadBlock {
+  int key_width, value_column;  // multiples of 16
+  const float* queries;         // [key_width][the heads, rounded up to 16], scaled as a QueryBlock's
+};
+
 // A query's score for a key is the sum over its heads of weight * ReLU(head . key). Without weights it has one head,
 // and the score is the plain product.
 struct IndexerQueries {
@@ -118,14 +133,7 @@ struct IndexerQueries {
   const float* values;        // [count][heads][width]
   const float* head_weights;  // [count][heads], or null
   float* scratch;             // [width][kTileKeys]
-};
-
-// Up to kTileKeys keys, in fp16 or fp32.
-struct IndexerKeys {
-  const void* const* rows;  // from kTileKeys on, those that this thread reads next, which are only prefetched
-  int count, next_count;
-  bool is_half;
-  float* scores;  // [queries][kTileKeys], all of which it overwrites
+  float* scores;              // [count][kTileKeys], all of which the kernel overwrites
   int64_t scores_stride;
 };
 
@@ -190,8 +198,10 @@ struct Target {
   void (*from_halves)(const Half* values, int count, float* out);
   void (*multiply_dense)(const DenseProduct& product);
   void (*attend)(const QueryBlock& block, const KeyTile& tile, const AttentionState& state);
+  void (*attend_by_heads)(const HeadBlock& block, const KeyRows& keys, const AttentionState& state);
+  void (*transpose)(const float* values, int rows, int columns, float* out);
   void (*merge_states)(const AttentionState& state, const AttentionState& other);  // into the first
-  void (*score_entries)(const IndexerQueries& queries, const IndexerKeys& keys);
+  void (*score_entries)(const IndexerQueries& queries, const KeyRows& keys);
   void (*convolve)(const ConvBand& band);
   void (*apply_delta_rule)(const DeltaHead& head);
   void (*selective_scan)(const ScanHead& head);

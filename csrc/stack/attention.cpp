@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "runtime/linear.h"
-#include "stack/gather.h"
 #include "stack/products.h"
 
 namespace kt {
@@ -27,24 +26,32 @@ std::pair<bool, int64_t> form_at(const Sequence& sequence, int64_t token) {
 // To all the keys that the tokens see, or to those of the selection.
 void attend(const Cpu& cpu, const Flash& flash, std::span<const Sequence> sequences, const KVCache& cache,
             int64_t value_column, const Selection* selection) {
-  std::vector<Sequence> dense, sparse;
+  std::vector<Sequence> together, listed;
   for (Sequence rest : sequences) {
-    if (const int64_t count = selection ? selection->num_dense(rest) : rest.rows.size())
-      dense.push_back(rest.take(count));
-    if (rest.rows.size() > 0) sparse.push_back(rest);
+    const int64_t count = flash.goes_by_heads() ? 0 : selection ? selection->num_dense(rest) : rest.rows.size();
+    if (count > 0) together.push_back(rest.take(count));
+    if (rest.rows.size() > 0) listed.push_back(rest);
   }
-  flash.run(cpu, dense,
-            [&](const Sequence& sequence, int64_t head) { return cache_reader(cache, sequence, head, value_column); });
-  if (sparse.empty()) return;
-  const auto count = [&](const Sequence& sequence, int64_t row, int64_t head) {
-    return selection->num_tokens(sequence, row, head);
+  const auto make_reader = [&](const Sequence& sequence, int64_t head) {
+    return cache_reader(cache, sequence, head, value_column);
   };
-  const auto find = [&](const Sequence& sequence, int64_t row, int64_t head, Range places, const std::byte** rows) {
+  if (!together.empty()) flash.run(cpu, together, make_reader);
+  if (listed.empty()) return;
+
+  const auto count = [&](const Sequence& sequence, int64_t row, int64_t head) {
+    if (selection) return selection->num_tokens(sequence, row, head);
+    return flash.window ? std::min(flash.window, sequence.num_seen(row)) : sequence.num_seen(row);
+  };
+  const auto find = [&](const Sequence& sequence, int64_t row, int64_t head, Range places, const void** rows) {
     int64_t tokens[kTileKeys];
-    selection->tokens(sequence, row, head, places, tokens);
+    if (selection) {
+      selection->tokens(sequence, row, head, places, tokens);
+    } else {
+      std::iota(tokens, tokens + places.size(), sequence.token(row) + 1 - count(sequence, row, head) + places.begin);
+    }
     for (int64_t i = 0; i < places.size(); ++i) rows[i] = cache.row(sequence, head, tokens[i]);
   };
-  attend_to_gathered(cpu, flash, sparse, {cache, value_column, count, find});
+  flash.run(cpu, listed, KeyLists{cache, value_column, count, find});
 }
 
 }  // namespace
@@ -163,7 +170,7 @@ void CompressedAttention::run(const Cpu& cpu, std::span<const Sequence> sequence
   const auto count = [&](const Sequence& sequence, int64_t row, int64_t) {
     return num_entries(sequence, row) + std::min(window, sequence.num_seen(row));
   };
-  const auto find = [&](const Sequence& sequence, int64_t row, int64_t, Range places, const std::byte** rows) {
+  const auto find = [&](const Sequence& sequence, int64_t row, int64_t, Range places, const void** rows) {
     const int64_t entries = num_entries(sequence, row), complete = sequence.num_seen(row) / tokens_per_entry;
     const int64_t oldest = sequence.token(row) + 1 - std::min(window, sequence.num_seen(row));
     for (int64_t place = places.begin; place < places.end; ++place) {
@@ -175,7 +182,7 @@ void CompressedAttention::run(const Cpu& cpu, std::span<const Sequence> sequence
       }
     }
   };
-  attend_to_gathered(cpu, flash, sequences, {cache, 0, count, find});
+  flash.run(cpu, sequences, KeyLists{cache, 0, count, find});
 }
 
 }  // namespace kt

@@ -14,6 +14,16 @@ namespace kt {
 // Gives the tile of up to kTileKeys tokens. It need only last until the next call.
 using TileReader = std::function<KeyTile(Range tokens)>;
 
+// A list of cache rows for each token and key head, in place of the tokens before it. A place in it counts as a
+// position.
+struct KeyLists {
+  const KVCache& like;   // a cache with the rows' width and type
+  int64_t value_column;  // where values start in a row
+  std::function<int64_t(const Sequence&, int64_t row, int64_t key_head)> count;
+  // Gives the rows at up to kTileKeys places of a list.
+  std::function<void(const Sequence&, int64_t row, int64_t key_head, Range places, const void** rows)> find;
+};
+
 struct Flash {
   Heads queries, out;
   int64_t key_heads;
@@ -22,11 +32,14 @@ struct Flash {
   const float* sinks = nullptr;  // for each head, a score that takes a share of the weight and has no value
   int64_t block_rows = 192;      // the queries that meet each tile together
   int64_t piece_keys = 256;      // a power of two. It is the least that a task takes, and each costs a merge.
-  bool has_sequence_for_each_key_head = false;  // then they take the key heads in turn, and each stands for only one
 
   // Each task makes a reader of its own.
   void run(const Cpu& cpu, std::span<const Sequence> sequences,
            const std::function<TileReader(const Sequence&, int64_t key_head)>& make_reader) const;
+  void run(const Cpu& cpu, std::span<const Sequence> sequences, const KeyLists& lists) const;  // without the window
+
+  // Whether lists are the faster way even to keys that all tokens share. They then have a kernel that rounds otherwise.
+  bool goes_by_heads() const { return queries.count / key_heads >= 32 && queries.width >= 256; }
 };
 
 // Reads the cache in place. Values start `value_column` into a row.

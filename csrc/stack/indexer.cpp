@@ -101,23 +101,27 @@ class Scorer {
                                static_cast<int>(width),
                                values.data() + block.begin * heads * width,
                                head_weights_ ? weights.data() + block.begin * heads : nullptr,
-                               scratch.data()};
-      score_tiles(own, keys[task % parts], scores + block.begin * per_token_ * stride, stride);
+                               scratch.data(),
+                               scores + block.begin * per_token_ * stride,
+                               stride};
+      score_tiles(own, keys[task % parts]);
     });
   }
 
-  void score_tiles(const IndexerQueries& queries, Range keys, float* scores, int64_t stride) const {
+  void score_tiles(IndexerQueries queries, Range keys) const {
     const void* rows[2 * kTileKeys];
     const auto find_next = [&](int64_t first) {
       const int count = std::clamp<int64_t>(keys.end - first, 0, kTileKeys);
       for (int i = 0; i < count; ++i) rows[kTileKeys + i] = cache_.entry(sequence_, first + i, tokens_per_row_);
       return count;
     };
+    float* scores = queries.scores;
     int count = find_next(keys.begin);
     for (int64_t first = keys.begin; count; first += kTileKeys) {
       std::copy_n(rows + kTileKeys, count, rows);
       const int next_count = find_next(first + kTileKeys);
-      cpu_.target.score_entries(queries, {rows, count, next_count, cache_.is_half, scores + first, stride});
+      queries.scores = scores + first;
+      cpu_.target.score_entries(queries, {rows, count, next_count, cache_.is_half});
       count = next_count;
     }
   }

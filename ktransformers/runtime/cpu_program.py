@@ -176,7 +176,7 @@ class CpuProgram(Program, Executor):
         self._states.append(tail)
         pooling = self._use(cache).tokens_per_row, _array(compressor.position_bias), compressor.overlaps
         norm = _array(compressor.norm_weight), compressor.epsilon, compressor.norm_offset
-        rotation = []
+        rotation: list[Any] = []
         if turn := compressor.rope:
             rotation = [turn.first_column, turn.pairing, as_array(turn.inverse_frequencies), turn.scaling]
             if turn.follows_tables:
@@ -306,7 +306,8 @@ class CpuProgram(Program, Executor):
         self._native.copy(source, out)
 
     def hyper_connection(self, streams: Slice, connection: HyperConnection, mixes: Slice | None, out: Slice) -> None:
-        self._native.hyper_connection(streams, *map(as_array, connection[:3]), *connection[3:], mixes, out)
+        fn, base, scale = map(as_array, connection[:3])
+        self._native.hyper_connection(streams, fn, base, scale, *connection[3:], mixes, out)
 
     def mean_of_streams(self, streams: Slice, out: Slice) -> None:
         self._native.mean_of_streams(streams, out)
@@ -316,7 +317,7 @@ class CpuProgram(Program, Executor):
 
     def ngram_embedding(self, ngrams: NGrams, history: CacheId, out: Slice) -> None:
         self._states.append(history)
-        constants = (each.tolist() for each in (ngrams.multipliers, ngrams.sizes, ngrams.offsets))
+        constants = ngrams.multipliers.tolist(), ngrams.sizes.tolist(), ngrams.offsets.tolist()
         self._native.ngram_embedding(ngrams.table.weight.table.native, *constants, ngrams.eos, out)
 
     def ngram_gate(self, keys: Slice, queries: Slice, value: Slice) -> None:
