@@ -7,4 +7,6 @@ from tests.support.specimens import specimen
 
 @pytest.fixture(scope="module")
 def specimens(tmp_path_factory):
-    return cache(lambda variant, kind: specimen(variant, kind, tmp_path_factory.mktemp("specimen")))
+    return cache(
+        lambda variant, kind, **options: specimen(variant, kind, tmp_path_factory.mktemp("specimen"), **options)
+    )

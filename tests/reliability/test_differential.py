@@ -13,7 +13,7 @@ from transformers import DynamicCache
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.runtime import cpu_program
-from ktransformers.runtime.kv_cache.adapter import is_plain
+from ktransformers.runtime.kv_cache.adapter import is_croppable, is_plain
 from tests.reliability.thresholds import THRESHOLDS, edges, lengths
 from tests.support import blocks, tiny, topologies
 from tests.support.engine import finish, prompt, start
@@ -94,7 +94,7 @@ class Session:
         self.is_computed = torch.cat([self.is_computed, torch.arange(count) >= skipped])
 
     def crop(self, count):
-        if all(map(is_plain, self.cache.layers)) and (count := min(count, self.ids.shape[1])):
+        if all(map(is_croppable, self.cache.layers)) and (count := min(count, self.ids.shape[1])):
             self.cache.crop(-count)
             self.ids, self.logits = self.ids[:, :-count], self.logits[:, :-count]
             self.is_computed = self.is_computed[:-count]
@@ -181,6 +181,8 @@ def test_any_combination_matches_stock(variant, specimens, search, tmp_path):
     @given(setups, paddings, scripts, lengths(LONGEST_PIECE).filter(lambda size: size > 10), traffic)
     def test(setup, padding, script, chunk_size, requests):
         specimen = specimens(variant, setup.format)
+        if block := getattr(specimen.stock.config, "index_block_size", 0):  # MiniMax-M3's modules count padding in
+            padding = [each // block * block for each in padding]
         with loaded(specimen, setup, tmp_path) as model:
             play(model, specimen, padding, script)
             note("The calls were right, and now comes the engine.")

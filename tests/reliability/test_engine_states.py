@@ -15,7 +15,7 @@ from tests.reliability.thresholds import lengths
 from tests.support import tiny
 from tests.support.engine import finish, prompt, start
 from tests.support.proposers import Oracle, tokens_in_rows, untimed
-from tests.support.specimens import assert_answer_within
+from tests.support.specimens import SPARSE, assert_answer_within
 
 # A variant, whether its layers are fused, and one that a hook keeps to its modules.
 KINDS = {
@@ -42,6 +42,10 @@ KINDS = {
     "qwen3-vl": ("qwen3_vl_moe_text", True, None),
     "mixed-latent": ("deepseek_v3", True, 1),
     "mixed-sliding": ("gpt_oss-64", True, 0),
+    **{variant: (variant, True, None) for variant in SPARSE},
+    "modules-indexer": ("glm_moe_dsa", False, None),
+    "modules-compressor": ("deepseek_v4", False, None),
+    "mixed-ngrams": ("qwen4_exp_text", True, 0),
 }
 IN_CI = ("paged-sliding", "sliding", "recurrent")
 

@@ -12,11 +12,11 @@ from ktransformers.speculation.proposer import Speculation
 from tests.support import blocks, tiny, topologies
 from tests.support.engine import ask, finish, prompt, start
 from tests.support.proposers import Oracle, untimed
-from tests.support.specimens import VARIANTS
+from tests.support.specimens import SPARSE, VARIANTS
 from tests.support.steps import Steps
 
-# Latent, sliding-window and plain grouped-query attention, the delta rule and Mamba-2.
-KINDS = ("deepseek_v3", "gpt_oss-64", "qwen3_moe", "qwen3_next", "nemotron_h")
+# Latent, sliding-window and plain grouped-query attention, the delta rule, Mamba-2, and each kind of sparse attention.
+KINDS = ("deepseek_v3", "gpt_oss-64", "qwen3_moe", "qwen3_next", "nemotron_h", *SPARSE)
 OTHER_KERNELS = [("bf16", blocks.ISAS[0]), *zip(cycle(["Q4_0", "fp32"]), blocks.ISAS[1:])]
 SETTINGS = {"sampling": SamplingParams(temperature=2), "logprobs": tiny.VOCABULARY, "seed": 0}
 
@@ -34,7 +34,7 @@ def load(request, specimens, monkeypatch, tmp_path):
     variant, kind, isa = request.param
     monkeypatch.setenv("KTRANSFORMERS_ISA", isa)
     topologies.describe(monkeypatch, tmp_path, ["0-7"])
-    return lambda threads: specimens(variant, kind).load(threads=threads, speculation="off")
+    return lambda threads: specimens(variant, kind, keeps_budget=True).load(threads=threads, speculation="off")
 
 
 def text_of(answer):
@@ -70,7 +70,9 @@ def preempt(scheduler, answer, has_rival):
 
 
 @pytest.mark.parametrize(
-    "load", cases(VARIANTS, ["deepseek_v3", "qwen3_next"]) + cases(KINDS, kernels=OTHER_KERNELS), indirect=True
+    "load",
+    cases(VARIANTS, ["deepseek_v3", "deepseek_v4", "qwen3_next"]) + cases(KINDS, kernels=OTHER_KERNELS),
+    indirect=True,
 )
 def test_a_conversation_on_a_busy_server(load):
     """Its prompts are long enough for MLA to expand, and it reaches far enough for threads to share its keys."""

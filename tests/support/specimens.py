@@ -29,6 +29,7 @@ VARIANTS = {name: (name, {}) for name in families.CASES} | {
     "mixtral-65": ("mixtral", {"sliding_window": 65}),
     "mistral-257": ("mistral", {"sliding_window": 257}),
 }
+SPARSE = ("deepseek_v32", "deepseek_v4", "glm5_next_text", "glm_moe_dsa", "minimax_m3_vl_text", "qwen4_exp_text")
 
 WRITERS = {
     "fp8": BlockFp8((32, 32)),
@@ -63,14 +64,15 @@ class Specimen:
         return optimize_and_load_gguf(empty, rules, self.source, **options)
 
 
-def specimen(variant, kind, folder, **overrides):
+def specimen(variant, kind, folder, keeps_budget=False, **overrides):
+    """Rounding decides an indexer's near-ties, so outside fp32 it keeps every entry, unless it `keeps_budget`."""
     case, own = VARIANTS[variant]
     sizes = {"max_position_embeddings": 16384}
     if kind in GGUF_TYPES and blocks.block_columns(kind) == 256:
         sizes["hidden_size"] = 256
     if families.CASES[case].keys() & {"linear_key_head_dim", "linear_head_dim"}:
         sizes["rms_norm_eps"] = 1e-3  # or the norm of a head's result magnifies its rounding when that is near 0
-    if kind not in ("fp32", "F32"):  # rounding would decide an indexer's near-ties, so it keeps every entry
+    if kind not in ("fp32", "F32") and not keeps_budget:
         sizes |= {name: 4096 for name in _BUDGETS if name in families.CASES[case]}
     config = families.config(case, **sizes | own | overrides)
     if hasattr(config, "moe_intermediate_size") and "moe_intermediate_size" not in overrides:
@@ -110,7 +112,8 @@ def _int8_error(stock, integer_weights):
     model = copy.deepcopy(stock)
     for name in {name.rpartition(".")[0] for name in integer_weights}:
         module = model.get_submodule(name)
-        module.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0]), *inputs[1:]))
+        if not name.endswith(".indexer"):  # whose bare weights only select
+            module.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0]), *inputs[1:]))
         if name.endswith(".experts") and not module.has_gate:  # and the input of the down projection
             module.act_fn.register_forward_hook(lambda _, inputs, activated: rounded(activated))
         elif name.endswith(".experts"):
