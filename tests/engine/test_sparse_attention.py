@@ -7,6 +7,7 @@ from ktransformers import optimize_and_load_gguf
 from ktransformers.engine.scheduler import Scheduler
 from tests.support import odd_models, tiny
 from tests.support.engine import ask, assert_as_stock, finish, prompt, start
+from tests.support.specimens import SPARSE, assert_answer_within, specimen
 
 IN_CI = {"deepseek_v32", "deepseek_v4", "glm_moe_dsa"}
 MODEL_TYPES = IN_CI | {"axk2", "glm5_next_text", "hy_v4", "minimax_m3_vl_text", "qwen4_exp_text"}
@@ -60,3 +61,24 @@ def test_modules_get_snapshots_only_of_what_cannot_be_cut_back(saved):
     branched = ask(scheduler, first.prompt[:141] + prompt(9, seed=1), 3)
     assert_as_stock(saved.stock, branched)
     assert branched.result.cached_tokens == (128 if scheduler._probe.longest_reused else 0)
+
+
+@pytest.mark.parametrize("case", [pytest.param(each, marks=pytest.mark.full) for each in SPARSE])
+def test_native_layers_reuse_a_prefix_that_ends_inside_an_entry_in_the_memory_that_was_counted(case, tmp_path):
+    """V4's entries of 128 tokens span two blocks, so its branch at 192 has half of one in the tail."""
+    made = specimen(case, "fp32", tmp_path)
+    scheduler = Scheduler(made.load(speculation="off"), max_context=512)
+    pools = scheduler._kv_cache.pools.values()
+    assert sum(cache.nbytes for pool in pools for cache in pool.caches.values()) == scheduler.limits.cache_bytes
+
+    settings = {"max_tokens": 3, "logprobs": tiny.VOCABULARY}
+    first = ask(scheduler, prompt(203), **settings)
+    continued = ask(scheduler, first.prompt + first.ids + prompt(70, seed=1), **settings)
+    branched = ask(scheduler, first.prompt[:197] + prompt(70, seed=2), **settings)
+    again = ask(scheduler, branched.prompt, **settings)
+    answers = continued, branched, again
+    expected = [205, 192, 256 if scheduler._kv_cache.needs_snapshots else 266]
+    assert [each.result.cached_tokens for each in answers] == expected
+    assert scheduler._kv_cache.needs_snapshots == (case in ("deepseek_v4", "glm5_next_text", "qwen4_exp_text"))
+    for answer in answers:
+        assert_answer_within(made, answer)

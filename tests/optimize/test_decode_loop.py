@@ -107,6 +107,7 @@ def contents(cache):
     for layer in cache.layers:
         found += [getattr(layer, name, None) for name in ("keys", "values", "conv_states", "recurrent_states")]
         found += [getattr(layer, name, None) for name in ("cumulative_length", "cumulative_length_linear")]
+        found += [getattr(layer, name, None) for name in ("compressed_states", "compression_tails", "indexer_keys")]
     return [{k: v for k, v in each.items() if v is not None} if isinstance(each, dict) else each for each in found]
 
 
@@ -199,7 +200,7 @@ def test_stop_strings(load, steps):
 
 @pytest.mark.full
 @pytest.mark.parametrize("cached", [None, 0])
-@pytest.mark.parametrize("case", [*KINDS, "deepseek_v3", "lfm2"])
+@pytest.mark.parametrize("case", [*KINDS, "deepseek_v3", "deepseek_v4", "lfm2", "qwen4_exp_text"])
 def test_an_answer_that_outgrows_the_caches_memory_twice(case, cached, load, steps):
     model, options = load(case), {"max_new_tokens": 650, "do_sample": True, "cached": cached}
     model.config.max_position_embeddings = 1000

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from ktransformers import optimize_and_load_gguf
+from ktransformers import compat, optimize_and_load_gguf
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.families import family_of
 from ktransformers.runtime.kv_cache.blocks import NO_BLOCK
@@ -24,23 +24,38 @@ def manager_of(*specs, sequences=2):
     return KVCacheManager(dict(enumerate(specs)), Capacity(512, sequences), StockLayers(), {})
 
 
+def states_in(layer):
+    """Their shapes, by their kinds and keys."""
+    names = {"conv": "conv_states", "recurrent": "recurrent_states", "tail": "compression_tails"}
+    held = ((kind, *item) for kind, name in names.items() for item in getattr(layer, name, {}).items())
+    return {
+        (kind if state.is_floating_point() else "ids", key): state.shape[1:]
+        for kind, key, state in held
+        if state is not None
+    }
+
+
 @pytest.mark.parametrize("case", CASES)
 @torch.no_grad()
 def test_a_family_declares_what_its_stock_layers_keep(case):
     name, overrides = CASES[case]
     stock = tiny.stock(families.config(name, **overrides))
-    cache = stock(tiny.ids(3), use_cache=True)[CACHE_KEYWORD]
+    cache = stock(tiny.ids(length := 9), use_cache=True)[CACHE_KEYWORD]
+    family = family_of(stock.model)
     for layer, kept in zip(stock.model.layers, cache.layers, strict=True):
-        spec = family_of(stock.model).cache_spec(layer)
-        if spec.states:
-            held = kept.conv_states[0], kept.recurrent_states[0]
-            states = [(state.shape[1:], state.dtype) for state in held if state is not None]
-            assert (spec.paged, [(each.shape, each.dtype) for each in spec.states]) == ((), states)
-        elif not spec.paged:
-            assert getattr(kept, "keys", None) is None and getattr(kept, "conv_states", {0: None}) == {0: None}
-        else:
-            widths = kept.keys.shape[1], kept.keys.shape[3], kept.values.shape[3], getattr(kept, "sliding_window", 0)
-            assert [(each.kv_heads, each.key_width, each.value_width, each.window) for each in spec.paged] == [widths]
+        spec = family.cache_spec(layer)
+        if spec.paged and family.has_sparse_attention and not compat.HAS_COMPRESSED_CACHE:
+            continue  # older versions expand the latents, and keep what their indexers pool
+        assert {(each.kind, each.key): each.shape for each in spec.states} == states_in(kept)
+        rows = {name: each.shape[1:] for name, each in getattr(kept, "compressed_states", {}).items()}
+        assert {each.name: (each.rows_per_block(length), each.key_width) for each in spec.paged[1:]} == rows
+        if not spec.paged:
+            assert getattr(kept, "keys", None) is None
+            continue
+        own = spec.paged[0]
+        declared = own.kv_heads, own.key_width, own.key_width if own.values_are_keys else own.value_width, own.window
+        widths = kept.keys.shape[1], kept.keys.shape[3], kept.values.shape[3]
+        assert declared == (*widths, getattr(kept, "sliding_window", 0))
 
 
 def test_a_fork_shares_blocks_until_it_writes_in_every_cache_of_every_layer():
