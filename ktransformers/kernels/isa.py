@@ -2,6 +2,7 @@
 
 import os
 from functools import cache, partial
+from typing import Any
 
 import gguf
 import numpy as np
@@ -67,6 +68,7 @@ def _results(isa: str, bf16_products: bool) -> dict[str, Floats]:
     for tokens in (1, 67):
         results[f"attention over {tokens} tokens"] = _attend(cpu, inputs[:tokens, : 3 * _HEAD].copy())
         results[f"a recurrence over {tokens} tokens"] = _recur(cpu, inputs[:tokens])
+    results["sparse attention"] = _attend_sparsely(cpu, inputs.round())  # whole numbers make the indexer's scores exact
     return results
 
 
@@ -101,17 +103,29 @@ def _attend(cpu: native.Cpu, hidden: Floats) -> Floats:
     program.add(normalized, 100, program.hidden)
     program.keep_output_rows([attended])
     no_rope, cache = np.empty((tokens, 0), np.float32), np.empty((1, 1, tokens, 2 * _HEAD), np.float32)
-    return program.run(
-        cpu,
-        hidden,
-        no_rope,
-        no_rope,
-        [(tokens, 0, 0, [[0]], 0, {}, [])],
-        [(cache, 0, 0, cache.shape[2])],
-        [],
-        None,
-        tokens,
-    )
+    sequences = [_new_sequence(tokens)]
+    return program.run(cpu, hidden, no_rope, no_rope, sequences, [(cache, 0, 0, tokens)], [], None, tokens)
+
+
+def _attend_sparsely(cpu: native.Cpu, hidden: Floats) -> Floats:
+    """An indexer, and enough heads on its selection for the kernel that goes by heads."""
+    (tokens, width), heads = hidden.shape, 32
+    program = native.Program(width)
+    keys, queries, entries = program.hidden, program.add_register(heads * width), program.add_register(3)
+    program.copy(keys, queries.heads(width))
+    program.cache_rows(keys, None, 0)
+    program.select(keys, keys.columns(0, 1), 1, entries)
+    out = program.add_register(heads * width)
+    program.compressed_attention(queries.heads(width), keys, 0.005, 1, None, 1, entries, out.heads(width))
+    program.keep_output_rows([out])
+    program.set_output(out, out)
+    caches = [(np.empty((1, 1, tokens, width), np.float16), 0, 0, tokens)] * 4  # each use finds the same rows
+    return program.run(cpu, hidden, hidden, hidden, [_new_sequence(tokens)], caches, [], None, tokens)
+
+
+def _new_sequence(tokens: int) -> Any:
+    """In one block, and with the first slot."""
+    return tokens, 0, 0, [[0]], 0, {}, []
 
 
 def _recur(cpu: native.Cpu, hidden: Floats) -> Floats:
@@ -129,4 +143,4 @@ def _recur(cpu: native.Cpu, hidden: Floats) -> Floats:
     program.add(scanned, 100, whole)
     program.keep_output_rows([])
     states = [np.ones((1, size * width), np.float32) for size in (4, _HEAD, _HEAD)]
-    return program.run(cpu, hidden, hidden, hidden, [(tokens, 0, 0, [], 0, {}, [])], [], states, None, tokens)
+    return program.run(cpu, hidden, hidden, hidden, [_new_sequence(tokens)], [], states, None, tokens)
