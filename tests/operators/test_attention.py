@@ -18,7 +18,7 @@ from ktransformers.operators.attention import KDeepseekV2Attention, LatentAttent
 from ktransformers.operators.linear import KTransformersLinear
 from ktransformers.optimize.optimize import apply_plan, plan_model
 from ktransformers.optimize.options import Options
-from ktransformers.runtime.kv_cache import adapter
+from ktransformers.runtime.kv_cache import leases
 from tests.optimize.test_loading import FIXTURES, fixture_model
 from tests.optimize.test_rules import operators, rule
 from tests.support import blocks, tiny
@@ -51,7 +51,7 @@ def small_tiles(monkeypatch):
     """So that a short prompt crosses every kind of boundary."""
     for name, size in {"_TILE_QUERIES": 5, "_TILE_KEYS": 7, "_CPU_TILE_SCORES": 110}.items():
         monkeypatch.setattr(f"ktransformers.operators.attention.{name}", size)
-    monkeypatch.setattr(adapter, "_SPARE_TOKENS", 3)
+    monkeypatch.setattr(leases, "_SPARE_TOKENS", 3)
 
 
 @pytest.fixture(params=["absorbed", "expanded"])
