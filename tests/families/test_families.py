@@ -297,7 +297,11 @@ def quantized_and_twin(case, kind, folder):
 
 
 # What else llama.cpp's quantizer leaves in floats.
-_SPARED = {"glm5_next_text": r"indexer|kv_a_proj|\.([fg]_[ab]|b)_proj", "minimax_m3_vl_text": "indexer"}
+_SPARED = {
+    "qwen4_exp_text": "indexer",
+    "glm5_next_text": r"indexer|kv_a_proj|\.([fg]_[ab]|b)_proj",
+    "minimax_m3_vl_text": "indexer",
+}
 
 
 def packed_types(model):

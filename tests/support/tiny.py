@@ -55,7 +55,7 @@ SIZES = {
 }
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _LINEAR_HEADS = {"linear_head_dim": 16, "linear_num_heads": 4, "num_experts_per_token": 2, "num_expert_group": 2}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64}
+_INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64}
 _QWEN4 = _INDEXER | {"indexer_compress_ratio": 4, "hc_lowrank": 16}
 _INKLING = {"unpadded_vocab_size": VOCABULARY - 4, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2}
 SPECIAL_SIZES = {
@@ -131,8 +131,6 @@ _SPARSE_LAYERS = {
     "nemotron_h": {"mamba_num_heads": 8, "ssm_state_size": 16, "moe_shared_expert_intermediate_size": 64},
     "qwen2_moe": _SLIDING | {"use_sliding_window": True},
     "qwen3_moe": {"use_sliding_window": True},
-    "qwen4_exp_text": {"indexer_n_heads": 16},
-    "qwen4_moe_text": {"indexer_n_heads": 16},
     "step3p5": _SLIDING,
     "zaya": {"layer_types": ["hybrid_sliding", "hybrid"] * 2},
 }
