@@ -93,9 +93,9 @@ def add_ngram_embedding(build: LayerBuilder, ple: StockModule) -> None:
     program, hashes, width = build.program, ple.ple_embedding, ple.hidden_size
     if ple.conv1d.weight.shape[-1] > native.MAX_KERNEL_SIZE:
         raise Unsupported(f"spans more than {native.MAX_KERNEL_SIZE} tokens", ple.conv1d)
-    constants = (getattr(hashes, name) for name in _HASH_KEYS)
+    constants = hashes.layer_multipliers, hashes.ngram_heads_vocab_sizes, hashes.ngram_heads_offsets
     rows = build.register("ngram_rows", ple.value_proj.weight.shape[1])
-    ngrams = NGrams._make([hashes.ngram_embedding, *constants, hashes.eos_token_id])
+    ngrams = NGrams(hashes.ngram_embedding, *constants, hashes.eos_token_id)
     program.ngram_embedding(ngrams, (build.layer, _NGRAM_IDS), rows)
 
     # The two wide registers are those that the gated residual uses next.

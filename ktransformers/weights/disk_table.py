@@ -5,7 +5,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -50,13 +49,13 @@ class TableTensor(LazyTensor):
         return values if self.scale == 1 else values.float() * self.scale
 
 
-@dataclass(frozen=True, eq=False)
 class DiskTable:
-    cpu: native.Cpu
-    native: native.DiskTable
+    def __init__(self, cpu: native.Cpu, table: native.DiskTable) -> None:
+        self.cpu = cpu
+        self.native = table
 
     @classmethod
-    def open(cls, cpu: "native.Cpu", tensor: TableTensor) -> "DiskTable":
+    def open(cls, cpu: native.Cpu, tensor: TableTensor) -> "DiskTable":
         files = {file: _open(file) for file in {shard.file for shard in tensor.shards}}
         shards = [native.TableShard(files[shard.file], shard.offset, shard.rows) for shard in tensor.shards]
         return cls(cpu, native.DiskTable(tensor.type.name, tensor.columns, shards, tensor.scale))
@@ -79,7 +78,7 @@ class DiskTable:
 
 def gguf_table(tensor: LazyTensor, scale: LazyTensor | None) -> TableTensor:
     if isinstance(tensor, Nvfp4Tensor):  # which has taken in its scale
-        tensor, scale = tensor.blocks, tensor.outer
+        return gguf_table(tensor.blocks, tensor.outer)
     assert isinstance(tensor, FileTensor) and isinstance(scale, FileTensor | None)
     return TableTensor([tensor], scale)
 

@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -102,6 +103,16 @@ def another_token_ends_a_turn(contents):
 @pytest.mark.parametrize("layout", [merged, a_row_for_each_streams_norm, scaled_table, another_token_ends_a_turn])
 def test_other_layouts(layout, tmp_path):
     assert_native_and_like(loaded(written(tmp_path, layout)), families.stock(CASE))
+
+
+@pytest.mark.full
+def test_a_split_set_with_the_table_in_a_file_of_its_own(tmp_path):
+    whole = families.contents(families.stock(CASE))
+    split = {"split.count": 2, "split.tensors.count": len(whole.tensors)}
+    table = {TABLE: whole.tensors.pop(TABLE)}
+    first = replace(whole, keys=whole.keys | split | {"split.no": 0}).write(tmp_path / "model-00001-of-00002.gguf")
+    replace(whole, keys=split | {"split.no": 1}, tensors=table).write(tmp_path / "model-00002-of-00002.gguf")
+    assert_native_and_like(loaded(first), families.stock(CASE))
 
 
 @pytest.mark.full
