@@ -19,7 +19,7 @@ from ktransformers.operators.experts import count_experts
 from ktransformers.optimize.plan.needs import CacheReads
 from ktransformers.optimize.plan.planner import Plan
 from ktransformers.optimize.plan.step_time import dense_bytes
-from ktransformers.runtime.kv_cache.adapter import is_plain
+from ktransformers.runtime.kv_cache.adapter import is_croppable
 from ktransformers.speculation.proposer import Speculation
 
 _ACTIVE_EXPERTS = ("top_k", *ACTIVE_COUNT_NAMES)  # on a router or a config
@@ -129,7 +129,7 @@ class Benchmark:
     def _cache_at_depth(self) -> dict[str, Any]:
         if self._cache is None:
             return {}
-        if not all(map(is_plain, self._cache.layers)):  # windows and recurrent states cannot go back
+        if not all(map(is_croppable, self._cache.layers)):  # windows, tails and recurrent states cannot go back
             return {CACHE_KEYWORD: copy.deepcopy(self._cache)}
         if surplus := self._cache.get_seq_length() - self._depth:
             self._cache.crop(-surplus)

@@ -51,6 +51,18 @@ def two_gpus():
 
 
 @pytest.fixture
+def free(monkeypatch):
+    """Sets each GPU's free bytes."""
+
+    def set_free(gpus, *sizes):
+        by_gpu = dict(zip(gpus, sizes, strict=True))
+        monkeypatch.setattr(type(gpus[0]), "free_memory", lambda self: by_gpu.get(self, 0))
+        monkeypatch.setattr("ktransformers.kernels.devices._installed", lambda: list(gpus))  # the machine has no others
+
+    return set_free
+
+
+@pytest.fixture
 def launched(monkeypatch):
     """Counts launches by the kernel's name. One in a graph counts when it is captured, not when it is replayed."""
     counts, kind = Counter(), type(all_gpus()[0])

@@ -25,18 +25,6 @@ TOKEN_BYTES = 2 * 2 * 16 * 2  # likewise
 EXPERTS_IN_RAM = rule("name: 'experts$'", EXPERTS, "generate_op: KExpertsCPU")
 
 
-@pytest.fixture
-def free(monkeypatch):
-    """Sets each GPU's free bytes."""
-
-    def set_free(gpus, *sizes):
-        by_gpu = dict(zip(gpus, sizes, strict=True))
-        monkeypatch.setattr(type(gpus[0]), "free_memory", lambda self: by_gpu.get(self, 0))
-        monkeypatch.setattr("ktransformers.kernels.devices._installed", lambda: list(gpus))  # the machine has no others
-
-    return set_free
-
-
 def planned(saved, rules=None, **options):
     plan = plan_model(tiny.empty(load_config(saved.folder)), rules, None, Options(**options))
     plan.check_memory()

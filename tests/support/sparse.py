@@ -72,6 +72,17 @@ PUBLISHED = {
     ),
 }
 
+# A few layers of each, with their real heads and indexers but few heads and a narrow hidden state.
+_SMALL = models.Sizes(512, 4, 512, experts=16, active_experts=4, expert_width=256, vocabulary=256)
+NARROW = {
+    "deepseek_v32": lambda: models.deepseek32(1, _SMALL),
+    "glm_moe_dsa": lambda: models.glm5(1, _SMALL),
+    "deepseek_v4": lambda: models.deepseek4([4, 128], _SMALL),
+    "qwen4_exp": lambda: models.qwen4exp(4, _SMALL, ngram_rows=1000),
+    "glm5_next": lambda: models.glm5_next(4, _SMALL),
+    "minimax_m3": lambda: models.minimax_m3(2, _SMALL, dense_layers=1),
+}
+
 
 def write_published(name, folder):
     return write_hollow(PUBLISHED[name].contents(), folder / f"{name}.gguf")

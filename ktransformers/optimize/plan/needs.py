@@ -71,6 +71,7 @@ class CacheReads:
 class _Notes:
     def __init__(self, hidden_size: int) -> None:
         self.hidden, self.needs = Slice(0, hidden_size), Needs(hidden_size, exact_registers=hidden_size)
+        self._selects_blocks = False
 
     def add_register(self, width: int, is_exact: bool = False) -> Slice:
         self.needs.exact_registers += width * is_exact
@@ -88,6 +89,7 @@ class _Notes:
 
     def select_blocks(self, queries: Slice, cache: CacheId, block_size: int, local_blocks: int, out: Slice) -> None:
         self.needs.unscored_rows[cache] = out.width * block_size
+        self._selects_blocks = True
 
     def grouped_attention(
         self, qkv: Any, cache: CacheId, scale: float, sinks: Any, out: Slice, selection: Selection | None = None
@@ -106,8 +108,8 @@ class _Notes:
             self._attends(compressed, Selection(entries))
 
     def _attends(self, cache: CacheId, selection: Selection | None) -> None:
-        if selection is not None:
-            self.needs.selections[cache] = selection
+        if selection is not None:  # an unfinished block is among the selected ones, and not beside them
+            self.needs.selections[cache] = selection._replace(keeps_tail=False) if self._selects_blocks else selection
 
     def __getattr__(self, step: str) -> Callable[..., None]:
         getattr(Program, step)  # which must exist
