@@ -7,10 +7,12 @@ import warnings
 import pytest
 import torch
 
+from ktransformers.engine.memory import estimate_footprint
 from ktransformers.kernels.devices import CPU
 from ktransformers.optimize.optimize import apply_plan, plan_pretrained
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan import vram
+from ktransformers.optimize.plan.estimate import estimate_decode
 from ktransformers.runtime.model_runner import ModelRunner
 from tests.gpu.support import execution
 from tests.gpu.support.models import assert_matches, saved_in_bf16
@@ -27,7 +29,7 @@ def planned(tmp_path, monkeypatch, no_reads):
     def plan(name, context):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the plan's fallback says the same
-            return plan_pretrained(sparse.write_published(name, tmp_path), None, None, Options(max_context=context))[1]
+            return plan_pretrained(sparse.write_published(name, tmp_path), None, None, Options(max_context=context))
 
     monkeypatch.setattr("ktransformers.machine.available_memory", lambda: 10**12)
     return plan
@@ -36,7 +38,7 @@ def planned(tmp_path, monkeypatch, no_reads):
 @pytest.mark.parametrize("name", ["deepseek_v4", "qwen4_exp", "glm5_next"])
 def test_a_model_with_a_small_cache_fits_whole(name, gpu, free, planned):
     free([gpu], CARD)
-    model, plan = PUBLISHED[name], planned(name, CONTEXT)
+    model, (_, plan) = PUBLISHED[name], planned(name, CONTEXT)
     budget = plan.budgets[gpu.device]
     assert budget.fits and not plan.fallback and not any(plan.tiers.obstacles)
     assert set(plan.tiers.devices.values()) == {gpu.device}
@@ -51,21 +53,28 @@ def test_a_model_with_a_small_cache_fits_whole(name, gpu, free, planned):
 @pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa", "minimax_m3"])
 def test_a_model_with_a_large_cache_leaves_layers_to_the_cpu_and_says_what_fits(name, gpu, free, planned):
     free([gpu], CARD)
-    plan = planned(name, CONTEXT)
+    model, plan = planned(name, CONTEXT)
     assert plan.budgets[gpu.device].fits and not any(plan.tiers.obstacles)
+    assert estimate_footprint(model, plan).cost.per_token  # of the layers in RAM
     assert set(plan.tiers.devices.values()) == {gpu.device, CPU}
 
     context = int(re.search(r"All layers fit with max_context=(\d+)", plan.fallback)[1])
-    shorter = planned(name, context)
+    _, shorter = planned(name, context)
     assert shorter.budgets[gpu.device].fits and set(shorter.tiers.devices.values()) == {gpu.device}
     PUBLISHED[name].assert_cache(shorter.budgets[gpu.device].cache, context)
-    assert planned(name, context + 4096).fallback
+    assert planned(name, context + 4096)[1].fallback
+
+
+def test_the_estimate_counts_the_launches_of_indexers_compressors_and_streams(tmp_path):
+    path = sparse.write_hollow(NARROW["deepseek_v4"](), tmp_path / "narrow.gguf")
+    estimate = estimate_decode(*plan_pretrained(path, None, None, Options(device="cuda")))
+    assert estimate.parts["launches"] == pytest.approx((2 * (7 + 5 + 12) + 8 + 3 * 4) * 2.5e-6)
 
 
 @pytest.mark.parametrize("gibibytes", [(23, 23), (23, 21), (8, 9)])
 def test_layers_that_share_a_selection_share_a_device(gibibytes, two_gpus, free, planned):
     free(two_gpus, *(size << 30 for size in gibibytes))
-    plan = planned("glm_moe_dsa", CONTEXT)
+    _, plan = planned("glm_moe_dsa", CONTEXT)
     devices = plan.tiers.devices
     assert len(devices) == 78 and all(budget.fits for budget in plan.budgets.values())
     starts = [layer for layer in range(1, 78) if devices[layer] != devices[layer - 1]]

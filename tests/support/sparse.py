@@ -1,5 +1,6 @@
 """Files of real sizes that take no disk space: a header, and then a hole."""
 
+import json
 import math
 import os
 from collections.abc import Callable
@@ -94,6 +95,18 @@ def write_hollow(model, path):
     sizes = [path.stat().st_size, *(tensor.nbytes for tensor in writer.tensors[0].values())]
     writer.close()
     os.truncate(path, sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes))
+    return path
+
+
+def write_safetensors(path, tensors):
+    """`tensors` maps names to (type, shape)."""
+    header, end = {}, 0
+    for name, (kind, shape) in tensors.items():
+        start, end = end, end + math.prod(shape) * {"F8_E4M3": 1, "BF16": 2, "F32": 4}[kind]
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(path, 8 + len(text) + end)
     return path
 
 

@@ -30,6 +30,7 @@ ASSUMED_HANDOFF_SECONDS = 50e-6  # to the CPU and back, without the experts' own
 ASSUMED_LAUNCH_SECONDS = 2.5e-6  # of a kernel in a CUDA graph, without its reading
 # An MLP's launches, and the others of a layer of Qwen3-MoE, DeepSeek-V3 and Qwen3.5-MoE.
 _MLP_LAUNCHES, _GQA_LAUNCHES, _MLA_LAUNCHES, _RECURRENT_LAUNCHES = 5, 7, 13, 10
+_INDEXER_LAUNCHES, _COMPRESSOR_LAUNCHES, _STREAMS_LAUNCHES = 8, 4, 12  # roughly, since the families differ
 ASSUMED_VRAM_EFFICIENCY = 0.75  # the share of the card's peak bandwidth that our kernels reach
 _ASSUMED_VRAM_PEAK = 500e9  # of a card whose driver reports none
 ASSUMED_PYTHON_SECONDS = 1.7e-3  # of `generate`, for each token
@@ -49,10 +50,13 @@ def assumed_vram_bandwidth(device: torch.device) -> float:
     return ASSUMED_VRAM_EFFICIENCY * (gpu_at(device).memory_bandwidth or _ASSUMED_VRAM_PEAK)
 
 
-def assumed_launches(spec: CacheSpec, has_mlp: bool) -> int:
+def assumed_launches(spec: CacheSpec, has_mlp: bool, has_streams: bool) -> int:
     """Of a native layer on a GPU."""
-    attention = sum(_MLA_LAUNCHES if each.is_latent else _GQA_LAUNCHES for each in spec.paged)
-    return attention + bool(spec.states) * _RECURRENT_LAUNCHES + has_mlp * _MLP_LAUNCHES
+    attention = sum(_MLA_LAUNCHES if each.is_latent else _GQA_LAUNCHES for each in spec.paged[:1])
+    attention += _INDEXER_LAUNCHES * any(each.name == "indexer" for each in spec.paged)
+    attention += _COMPRESSOR_LAUNCHES * sum(each.kind == "tail" for each in spec.states)
+    attention += _RECURRENT_LAUNCHES * any(each.kind != "tail" for each in spec.states)
+    return attention + has_mlp * _MLP_LAUNCHES + has_streams * _STREAMS_LAUNCHES
 
 
 def dense_bytes(model: PreTrainedModel, placements: Mapping[str, Placement]) -> Counter[torch.device]:
