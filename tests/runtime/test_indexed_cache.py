@@ -18,7 +18,7 @@ from tests.support import families, tiny
 
 WITH_TAILS = ("deepseek_v4", "glm5_next_text", "qwen4_exp_text")
 KINDS = [
-    pytest.param(case, marks=() if case in ("deepseek_v4", "qwen4_exp_text") else pytest.mark.full)
+    pytest.param(case, marks=() if case == "deepseek_v4" else pytest.mark.full)
     for case in (*WITH_TAILS, "deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text")
 ]
 LENGTH = 150  # past V4's first entry of 128 tokens

@@ -237,12 +237,12 @@ def _only_appends(cache: Any) -> bool:
 
 
 def _can_hold(layer: Any, spec: CacheSpec) -> bool:
-    kind, window = stock_class(layer), spec.paged[0].window
-    if len(spec.paged) == 1 and not spec.states:
-        is_known = kind is DynamicLayer or kind is DynamicSlidingWindowLayer or bool(indexed.attribute_of(kind))
-    else:
+    kind = stock_class(layer)
+    if len(spec.paged) > 1 or spec.states:
         is_known = indexed.can_adapt(layer, kind, spec)
-    return is_known and (not layer.is_sliding or layer.sliding_window == window)
+    else:
+        is_known = kind is DynamicLayer or kind is DynamicSlidingWindowLayer or bool(indexed.attribute_of(kind))
+    return is_known and (not layer.is_sliding or layer.sliding_window == spec.paged[0].window)
 
 
 def _forgets(layer: Any) -> bool:
@@ -420,7 +420,7 @@ def _make_paged(layer: Any, loan: Loan) -> None:
     state, number = vars(layer), loan.key[1]
     if not isinstance(layer, PagedLayer):
         state.update(_loans={0: loan}, keys=None, values=None)
-        layer.__class__ = _paged_class(type(layer))
+        layer.__class__ = _paged_class(stock_class(layer))
         return
     state["_loans"] = layer._loans | {number: loan}
     if number:

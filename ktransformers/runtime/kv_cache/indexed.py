@@ -22,6 +22,8 @@ class NativeIndexedLayer(DynamicLayer):  # type: ignore[misc]
     Older ones keep what their indexers pool for every token, or keep gates with their biases added.
     """
 
+    keys: Any
+    _stands_in_for: type
     compressed_states: dict[str, torch.Tensor]
     compression_tails: dict[str, torch.Tensor]
 
@@ -50,7 +52,7 @@ class NativeIndexedLayer(DynamicLayer):  # type: ignore[misc]
     def reset(self) -> None:
         self.keys, self.values, self.is_initialized = None, None, False
         self.compressed_states, self.compression_tails = {}, {}
-        self.__class__ = vars(self).pop("_stands_in_for")
+        self.__class__ = self._stands_in_for
         self.reset()
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:

@@ -64,10 +64,12 @@ class Slots:
         self._num_past = min(new, _states_to_keep(self._layers, specs, sequences))
         self.states: dict[CacheId, torch.Tensor] = {}
         for index, own in specs.items():
-            if layer := self._layers.get(index):
-                _check_length(layer, own, cached)
+            layer = self._layers.get(index)
+            if layer is not None and (length := _length(layer)) is not None and length.is_cpu:
+                _require_agreement(length.item() == cached, cached)
             for number, spec in enumerate(own):
-                self.states[index, number] = self._slots_of(layer, spec, cached) if layer else self._zeros(spec, 1)
+                slots = self._zeros(spec, 1) if layer is None else self._slots_of(layer, spec, cached)
+                self.states[index, number] = slots
 
     def past_slots(self, sequence: int) -> dict[int, int]:
         """For its last tokens. The sequence's own slot is its row of the batch."""
@@ -96,20 +98,25 @@ class Slots:
 
     def _slots_of(self, layer: Any, spec: StateSpec, cached: int) -> torch.Tensor:
         held, shape = _held(layer, spec), (self._sequences, *spec.shape)
+        has_previous = (spec.key in held and cached > 0) if spec.kind == "tail" else layer.has_previous_state[spec.key]
+        _require_agreement(has_previous == (cached > 0), cached)
         if not cached:
             _initialize(layer, spec, self._zeros(spec, 1))
         state = held[spec.key]
-        if spec.kind in ("conv", "ids") and layer.conv_kernel_size[spec.key] == shape[-1] != state.shape[-1]:
-            state = functional.pad(state, (shape[-1] - state.shape[-1], 0))  # a recording has any number of inputs
         if state.shape != shape:
-            raise InputError(
-                f"the cache is from another model or batch: it holds a state of {list(state.shape)}, "
-                f"where {list(shape)} would fit."
-            )
+            is_recording = spec.kind in ("conv", "ids") and layer.conv_kernel_size[spec.key] == shape[-1]
+            if not is_recording or state.shape[:-1] != shape[:-1]:
+                raise InputError(
+                    f"the cache is from another model or batch: it holds a state of {list(state.shape)}, "
+                    f"where {list(shape)} would fit."
+                )
+            state = functional.pad(state, (shape[-1] - state.shape[-1], 0))  # it has any number of inputs
         if self._num_past:
             slots = self._zeros(spec, 1 + self._num_past)
             slots[: len(state)] = state
             return slots
+        if state.dtype is spec.dtype and state.device == spec.device and state.is_contiguous():
+            return state
         state = state.to(spec.device, spec.dtype).contiguous()
         if spec.kind != "ids":
             held[spec.key] = state
@@ -223,14 +230,8 @@ def _initialize(layer: Any, spec: StateSpec, state: torch.Tensor) -> None:
     _held(layer, spec)[spec.key] = state
 
 
-def _check_length(layer: Any, specs: Sequence[StateSpec], cached: int) -> None:
-    if specs[0].kind == "tail":
-        is_right = not cached or all(spec.key in indexed.tails(layer) for spec in specs)
-    else:
-        length = _length(layer)
-        is_right = all(layer.has_previous_state[spec.key] == (cached > 0) for spec in specs)
-        is_right = is_right and (length is None or not length.is_cpu or int(length) == cached)
-    if not is_right:
+def _require_agreement(agrees: bool, cached: int) -> None:
+    if not agrees:
         raise KTransformersError(
             f"the cache holds {cached} tokens, but its recurrent states are of another number. "
             "It is another model's, or was only partly reset or cropped, or a call with it failed. Use a new one."
@@ -239,19 +240,19 @@ def _check_length(layer: Any, specs: Sequence[StateSpec], cached: int) -> None:
 
 def _states_to_keep(layers: Mapping[int, Any], specs: LayerStates, sequences: int) -> int:
     """All the layers of a call have the same past slots."""
-    recording = [vars(layer) for layer in layers.values() if vars(layer).get("record_past")]
+    recording = [layer for layer in layers.values() if getattr(layer, "record_past", False)]
     if not recording:
         return 0
     every = [spec for own in specs.values() for spec in own]
     unasked = min(_UNASKED_PAST, _UNASKED_BYTES // (sequences * sum(spec.slot_bytes for spec in every)))
     if any(spec.kind == "recurrent" for spec in every):
         unasked = 1  # a stock layer always keeps the state from before a call
-    return max(1, unasked, *(state.get("recurrent_states_to_keep", 0) for state in recording))
+    return max(1, unasked, *(getattr(layer, "recurrent_states_to_keep", 0) for layer in recording))
 
 
 # Older versions of transformers have none of these.
 def _length(layer: Any) -> torch.Tensor | None:
-    return vars(layer).get("cumulative_length_linear")
+    return getattr(layer, "cumulative_length_linear", None)
 
 
 def _history(layer: Any, spec: StateSpec) -> list[Any]:
