@@ -18,8 +18,8 @@ from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import Output, Parse, Scanner
 from ktransformers.chat.parser import HarmonyParser, parse_output
 from ktransformers.chat.reasoning import effort_levels, reasoning_markers, with_thinking_switches
-from ktransformers.chat.schema_grammar import SchemaLark
-from ktransformers.chat.schemas import Schema
+from ktransformers.chat.schema_grammar import SchemaLark, enforcing
+from ktransformers.chat.schemas import Schema, schema_text
 from ktransformers.chat.template import ANSWER, QUESTION, ChatTemplate, apply_template
 from ktransformers.chat.tool_formats import HARMONY, NAME, atoms
 from ktransformers.engine.cancellation import check_cancelled
@@ -176,10 +176,12 @@ class ChatProcessor:
 
     def _render(self, chat: Chat, template: ChatTemplate) -> str:
         defaults, own = (
-            with_thinking_switches(each, template) for each in (self._template_kwargs, chat.template_kwargs)
+            with_thinking_switches(each, template.source) for each in (self._template_kwargs, chat.template_kwargs)
         )
         options = defaults | own
         if chat.schema is not None and template.takes_schema:
+            with enforcing("the response's schema"):
+                schema_text(chat.schema)  # checks its depth, as escaping it recurses
             options["response_format"] = chat.schema
         if level := self._efforts.get(str(options.get("reasoning_effort"))):
             options["reasoning_effort"] = level

@@ -140,12 +140,15 @@ def thinking_kwargs(level: str | bool | None) -> Json:
     return switches if isinstance(level, bool) else {"reasoning_effort": level, **switches}
 
 
-def with_thinking_switches(options: Mapping[str, Any], template: ChatTemplate) -> Json:
-    """Whichever switch the options set also sets the others, so that it overrides a default under another name."""
+def with_thinking_switches(options: Mapping[str, Any], source: str = "") -> Json:
+    """Whichever switch the options set also sets the others, so that it overrides a default under another name.
+
+    The template's `source` tells which values its `thinking_mode` takes, if it has one.
+    """
     is_on = next((options[name] for name in _SWITCHES if isinstance(options.get(name), bool)), None)
     switches = thinking_kwargs(is_on)
     for on, off in _THINKING_MODES.items():
-        if switches and re.search(rf"""thinking_mode\s*==\s*['"]{on}['"]""", template.source):
+        if switches and re.search(rf"""thinking_mode\s*==\s*['"]{on}['"]""", source):
             switches["thinking_mode"] = on if is_on else off
     return {**switches, **options}
 

@@ -26,7 +26,7 @@ from ktransformers.chat.messages import (
     ToolCallStart,
 )
 from ktransformers.chat.processor import Prompt
-from ktransformers.chat.reasoning import Effort, thinking_kwargs
+from ktransformers.chat.reasoning import Effort, thinking_kwargs, with_thinking_switches
 from ktransformers.engine.requests import Token
 from ktransformers.server.bodies import Array, Object, RequestModel, UnsupportedFields, by_type
 from ktransformers.server.errors import ApiError, invalid, openai_error, unsupported
@@ -280,7 +280,7 @@ class ChatCompletionRequest(_GenerationRequest):
             parallel_tool_calls=self.parallel_tool_calls and not self.functions,
             schema=self.response_format.content_schema(),
             stop=self.stop,
-            template_kwargs=thinking_kwargs(self.reasoning_effort) | self.chat_template_kwargs,
+            template_kwargs=thinking_kwargs(self.reasoning_effort) | with_thinking_switches(self.chat_template_kwargs),
         )
 
     def _history(self) -> Iterator[Message]:

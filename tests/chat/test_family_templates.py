@@ -23,7 +23,7 @@ import pytest
 from jinja2 import TemplateError
 from tokenizers import AddedToken
 
-from ktransformers import load_tokenizer
+from ktransformers import KTransformersError, load_tokenizer
 from ktransformers.chat.messages import Chat, Message, ToolCall
 from ktransformers.chat.processor import ChatProcessor
 from ktransformers.chat.reasoning import EFFORTS, thinking_kwargs
@@ -247,6 +247,15 @@ def test_an_effort_becomes_one_of_the_checkpoints_own(name, expected):
     prompts = [model_of(name).rendered(tools=(), template_kwargs=thinking_kwargs(level)) for level in EFFORTS]
     assert " ".join(prompt.partition("Effort: ")[2].partition(" ")[0] or "-" for prompt in prompts) == expected
     assert [prompt.endswith("</think>") for prompt in prompts] == [level == "none" for level in EFFORTS]
+
+
+@pytest.mark.full
+def test_a_schema_that_is_too_deep_to_show_is_named():
+    schema = {}
+    for _ in range(900):
+        schema = {"items": schema}
+    with pytest.raises(KTransformersError, match="the response's schema: it is nested more deeply"):
+        model_of("dsv4").prompt(schema=schema)
 
 
 @pytest.mark.full
