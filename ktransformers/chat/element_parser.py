@@ -28,7 +28,7 @@ class _Container:
         """Begins the next element inside it. Returns that one's place, and where its JSON goes."""
         if self.is_list is None:
             if name == ITEM and {"array", "object"} <= self.place.types:
-                self.held.append(parts := [])
+                self.held.append(parts := list[str]())
                 return self.place.item(len(self.held) - 1), parts.append
             self._decide("array" in self.place.types and (name == ITEM or "object" not in self.place.types))
         place = self.place.item(self.count) if self.is_list else self.place.member(name)
