@@ -65,15 +65,15 @@ def pass_cost(model: PreTrainedModel, device: torch.device, native: Collection[i
     if "logits_to_keep" not in inspect.signature(model.forward).parameters:  # all logits, scaled and capped
         per_token += 3 * _FLOAT * config.vocab_size
     heads = _most(config, "num_attention_heads", "swa_num_attention_heads", "decoder_attention_heads")
-    if tiled:  # it expands the latents of a few heads at a time
+    index_heads = _most(config, "index_n_heads", "index_num_heads", "indexer_n_heads")
+    if tiled:  # it expands the latents of a few heads at a time, and only a stock indexer forms scores
         per_key = _FLOAT * heads * (config.qk_nope_head_dim + config.v_head_dim) // 4
-        return PassCost(per_token, per_key, padding=padding)
+        return PassCost(per_token, per_key, _SCORE_COPIES * _FLOAT * index_heads, padding)
     if not heads or (native and not any(has_keys(config, index) for index in modules)):
         return PassCost(per_token, padding=padding)
 
     key_width = _most(config, "head_dim", "qk_head_dim", "global_head_dim") or config.hidden_size // heads
     value_width = _most(config, "v_head_dim") or key_width
-    index_heads = _most(config, "index_n_heads", "index_num_heads", "indexer_n_heads")
     # SDPA forms no scores, unless keys and values differ in width.
     is_fused = config._attn_implementation == "sdpa" and key_width == value_width
     masks_each_head = config.model_type in _WITH_A_MASK_FOR_EACH_HEAD or getattr(config, "alibi", False)
