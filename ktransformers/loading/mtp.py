@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from ktransformers.errors import KTransformersError
@@ -12,6 +13,7 @@ from ktransformers.families.mtp import GGUF_NAMES, MtpHead
 from ktransformers.loading.conversion_mapping import KeyMapping, convert_names
 from ktransformers.loading.matching import check_architecture, check_floats, joined_weights
 from ktransformers.loading.separate_experts import fuse_separate_experts
+from ktransformers.runtime.twin import twin_of
 from ktransformers.weights.gguf_file import GGUFModel, read_gguf
 from ktransformers.weights.safetensors_file import ROUTED_EXPERTS, SafetensorsModel, read_safetensors
 from ktransformers.weights.sources import StoredModel, mtp_gguf_beside, mtp_safetensors_beside
@@ -111,11 +113,18 @@ def _from_safetensors(
     weights = joined_weights(model, replace(files, tensors=own))
     tensors = {_name_in_head(name, names): tensor for name, tensor in weights.items()}
 
-    key, mapping = f"{model.base_model_prefix}.layers.{head.built_like}.", KeyMapping(model)
-    mapping.state |= head.layer.state_dict(prefix=key)  # which may have an indexer or a router that the model's lacks
+    key, mapping = f"{model.base_model_prefix}.layers.{head.built_like}.", KeyMapping(_with_layer_of(head, model))
     in_layer = {key + n.removeprefix("layer."): tensors.pop(n) for n in list(tensors) if n.startswith("layer.")}
     converted, _ = convert_names(fuse_separate_experts(in_layer, mapping), mapping)
     return tensors | {f"layer.{name.removeprefix(key)}": tensor for name, tensor in converted.items()}
+
+
+def _with_layer_of(head: MtpHead, model: PreTrainedModel) -> PreTrainedModel:
+    """A shallow copy. The head's layer may have an indexer or experts that the one in its place lacks."""
+    decoder, layers = model.base_model, nn.ModuleList(model.base_model.layers)
+    layers[head.built_like] = head.layer
+    decoder = twin_of(decoder, _modules=decoder._modules | {"layers": layers})
+    return twin_of(model, _modules=model._modules | {model.base_model_prefix: decoder})
 
 
 def _has_head(stored: HeadFiles, model: PreTrainedModel, family: type[Family]) -> bool:

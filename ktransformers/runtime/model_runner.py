@@ -186,8 +186,6 @@ class ModelRunner:
         inputs = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs if args else kwargs
         tokens: Any = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
         survey = self._survey_for(native, tokens, inputs)
-        if family.has_sparse_attention:
-            rope.mend_cached_positions(cache_among(inputs))
         if survey is None or (batch := _batch_of(tokens, inputs, survey, kept)) is None:
             return _forward(decoder, receive, *args, **kwargs)
         # Python is a good part of a small model's token. So where all is native, the decoder's ends take shortcuts.

@@ -28,7 +28,7 @@ class Tables:
         """Stands in for the decoder's rotary module. The quick way suits only native layers."""
         layer_type = next(iter([*args, *kwargs.values()]), None)
         new = hidden.shape[1]
-        has_past = position_ids.shape[-1] > new  # see `mend_cached_positions`
+        has_past = position_ids.shape[-1] > new  # as Qwen3.8 has them in transformers 5.17
         if is_quick:
             tables = own = _compute(rotary, hidden, position_ids[..., -new:] if has_past else position_ids, layer_type)
         else:
@@ -77,14 +77,6 @@ def both_ways(rotary: Any, layer_type: str | None) -> tuple[torch.Tensor, torch.
         positions = positions.expand(3, -1, -1)
     stock = torch.stack(_cos_and_sin(rotary(hidden, positions, *filter(None, [layer_type]))))
     return ours, stock[..., ::2] if _repeats_each_column(rotary) else stock[..., : ours.shape[-1]]
-
-
-def mend_cached_positions(cache: Any) -> None:
-    """In transformers 5.17, Qwen3.8's decoder keeps all positions on its cache, where native steps add none."""
-    if (known := getattr(cache, "position_ids", None)) is None:
-        return
-    missing = torch.arange(max(0, (length := cache.get_seq_length()) - known.shape[-1]), device=known.device)
-    cache.position_ids = torch.cat([known[..., :length], known[..., -1:] + 1 + missing], dim=-1)
 
 
 def context_limit(config: PreTrainedConfig) -> float:
@@ -136,7 +128,10 @@ def is_dynamic(module: torch.nn.Module) -> bool:
 
 def _compute(rotary: Any, hidden: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None) -> Any:
     """What the stock module would give, in fp32. For one token, its many small operations cost more than a layer."""
-    is_text = position_ids.ndim == 3 and position_ids.stride(0) == 0  # M-RoPE's time, height and width are then one
+    # For text, M-RoPE's time, height and width are one. Comparing them on a GPU would make the host wait.
+    is_text = position_ids.ndim == 3 and (
+        position_ids.stride(0) == 0 or (position_ids.is_cpu and bool((position_ids == position_ids[0]).all()))
+    )
     if not (position_ids.ndim == 2 or is_text) or not is_fixed(rotary, layer_type):
         tables = rotary(hidden[..., :0].float(), position_ids, *filter(None, [layer_type]))
         return [each[..., ::2] for each in tables] if _repeats_each_column(rotary) else tables

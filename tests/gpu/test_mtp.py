@@ -5,14 +5,15 @@ import pytest
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.kernels.devices import CPU
 from tests.gpu.support.models import BF16_ERROR
-from tests.support import mtp, tiny
+from tests.support import mtp, sparse_mtp, tiny
 from tests.support.engine import ask, prompt
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("through", ["engine", "generate"])
-def test_the_head_drafts_from_the_gpus_states(through, tmp_path):
-    published = mtp.Published("glm4_moe", with_own_ends=True)
+@pytest.mark.parametrize("case", ["glm4_moe", "deepseek_v4"])  # whose head takes the residual streams
+def test_the_head_drafts_from_the_gpus_states(case, through, tmp_path):
+    published = mtp.Published(case, with_own_ends=True) if case in mtp.CASES else sparse_mtp.Published(case)
     published.output = published.stock.lm_head.weight
     model = mtp.load(published.save(tmp_path), device="cuda", gpu_experts=0, max_context=128)
     assert model.lm_head.weight.device != CPU and model.speculation.proposer._head.lm_head is None

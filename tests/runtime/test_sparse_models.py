@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.compat import CACHE_KEYWORD, HAS_COMPRESSED_CACHE
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.errors import KTransformersWarning
 from ktransformers.families import streams
@@ -39,7 +39,7 @@ def test_any_layer_may_run_as_modules_among_native_ones(case, tmp_path, native_r
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES if HAS_COMPRESSED_CACHE else CASES[:2])  # an older cache refuses the others
 def test_modules_go_on_from_the_native_decode_loop(case, tmp_path):
     model, stock = pair(case, tmp_path)
     assert whole_program(model)
