@@ -158,7 +158,8 @@ class _Logits:
 
     def after_prompt(self, input_ids: torch.Tensor) -> torch.Tensor:
         speculator, inputs, self._device = self._speculator, self._inputs, input_ids.device
-        state, chunks = DraftState(input_ids[0].tolist()) if speculator else None, []
+        state = DraftState(input_ids[0].tolist()) if speculator else None
+        chunks: list[torch.Tensor] = []
         has_all_ids = inputs.get("inputs_embeds") is None and inputs["position_ids"].shape[1] == input_ids.shape[1]
 
         def receive(hidden: torch.Tensor) -> None:

@@ -44,7 +44,7 @@ def _part_of(batch: ForwardBatch, tokens: range) -> ForwardBatch:
     """Each chunk has at least one output, which stock modules need. Callers count their logits from the end."""
     first = batch.entries[0]
     outputs = range(min(max(first.output_tokens[0] - tokens.start, 0), len(tokens) - 1), len(tokens))
-    part = {"num_cached": first.num_cached + tokens.start, "num_new": len(tokens), "outputs": outputs}
+    part: dict[str, Any] = {"num_cached": first.num_cached + tokens.start, "num_new": len(tokens), "outputs": outputs}
     return ForwardBatch(
         [
             replace(each, **part, expanded=expanded_tokens(max(each.num_cached, each.padding), each.length))

@@ -13,6 +13,7 @@ from tests.speculation.test_mtp import CHAIN, TOKENS, assert_close, assert_draft
 from tests.support import family_cases, llama_cpp, mtp, tiny
 from tests.support.engine import ask, finish, prompt, start
 from tests.support.family_cases import deepseek_v4
+from tests.support.quantizers import BlockFp8
 from tests.support.sparse_mtp import CASES, Published
 
 
@@ -95,6 +96,22 @@ def test_qwen4s_head_and_a_reference_that_is_wired_as_transformers_layer_is(tmp_
     tables, mask = calls[0]["position_embeddings"], calls[0]["attention_mask"]
     states = layer(published.embedding[TOKENS[1:]][None], hidden[None], tables, mask, None, **{CACHE_KEYWORD: None})
     assert_close(states[0] @ published.output.T, expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", ["deepseek_v4", "glm_moe_dsa", "qwen4_exp_text"])
+def test_heads_in_fp8(case, tmp_path):
+    """The kernels round activations to 8 bits, which may decide a near-tie. So this takes a median."""
+    published = Published(case)
+    published.quantize(BlockFp8((32, 32)), r"(\.[qkvoeh]_proj|_[ab]_proj|fc_\w+|\.w(q_.|o_.|kv|\d))\.weight$")
+    if published.is_v4:
+        published.head = {name.replace("weight_scale_inv", "scale"): each for name, each in published.head.items()}
+    assert sum(each.dtype == torch.float8_e4m3fn for each in published.head.values()) > 3
+    model, errors = mtp.load(published.save(tmp_path)), []
+    for tokens in (TOKENS[:length] for length in range(3, 10)):
+        actual = mtp.draft_logits(model, tokens, published.hidden_states(tokens[:-1]), 1)
+        errors.append(tiny.relative_errors(actual, published.draft_logits(tokens, 1)))
+    assert torch.cat(errors).median() < 0.05
 
 
 @pytest.mark.full
