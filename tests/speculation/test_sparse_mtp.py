@@ -103,7 +103,7 @@ def test_qwen4s_head_and_a_reference_that_is_wired_as_transformers_layer_is(tmp_
 def test_heads_in_fp8(case, tmp_path):
     """The kernels round activations to 8 bits, which may decide a near-tie. So this takes a median."""
     published = Published(case)
-    published.quantize(BlockFp8((32, 32)), r"(\.[qkvoeh]_proj|_[ab]_proj|fc_\w+|\.w(q_.|o_.|kv|\d))\.weight$")
+    published.quantize(BlockFp8((32, 32)), r"(\.[qkvoeh]_proj|_[ab]_proj|\.fc_\w+|\.w(q_.|o_.|kv|\d))\.weight$")
     if published.is_v4:
         published.head = {name.replace("weight_scale_inv", "scale"): each for name, each in published.head.items()}
     assert sum(each.dtype == torch.float8_e4m3fn for each in published.head.values()) > 3
