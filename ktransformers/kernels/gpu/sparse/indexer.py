@@ -85,7 +85,7 @@ def _choose(
     buffer, ranked = out.new_empty((min(count, step), heads, width)), min(16 * padded(budget), _MAX_RANKED)
     for tokens in (slice(first, first + step) for first in range(0, count, step)):
         # The width is no constant of the kernels, or each length of context would compile its own.
-        scores = View(buffer[: len(out[tokens])], *buffer.stride()[:2], tl.constexpr(0), tl.constexpr(0))
+        scores = View(buffer[: len(out[tokens])], heads * width, width, tl.constexpr(0), tl.constexpr(0))
         if needs_scores:
             score(tokens, scores)
         gpu.launch(
