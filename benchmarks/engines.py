@@ -18,6 +18,7 @@ class Transformers:
     """Any model behind plain `model.generate`."""
 
     model: Any
+    all_logits = False
 
     def logits(self, ids: list[int]) -> np.ndarray:
         import torch
@@ -32,7 +33,11 @@ class Transformers:
         self.benchmark = Benchmark(self.model, depth)
 
     def measure(self, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
-        return {"prefill": self.benchmark.prefill(prompt_tokens), "decode": self.benchmark.decode(new_tokens)}
+        options = {"logits_to_keep": 0} if self.all_logits else {}
+        return {
+            "prefill": self.benchmark.prefill(prompt_tokens, **options),
+            "decode": self.benchmark.decode(new_tokens),
+        }
 
     def decode(self, prompt: list[int], tokens: int) -> float:
         """Tokens a second of a greedy continuation, after its first."""
@@ -52,9 +57,10 @@ class Transformers:
 
 
 class Ours(Transformers):
-    def __init__(self, path: Path, threads: int, rules: Path | None = None) -> None:
+    def __init__(self, path: Path, threads: int, rules: Path | None = None, all_logits: bool = False) -> None:
         import ktransformers
 
+        self.all_logits = all_logits
         self.model, _ = ktransformers.load(path, rules=rules, threads=threads, device="cpu", speculation="off")
 
 

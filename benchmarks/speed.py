@@ -6,6 +6,9 @@ python benchmarks/speed.py models/glm5.gguf --against --ik ik_llama.cpp "ik repa
 
 --ik takes a built checkout of ik_llama.cpp, and fields of its llama_model_params or llama_context_params. Every engine
 but a llama-bench fills its cache once for each depth.
+
+Engines skip different parts of the last layer for tokens that need no logits. In a file of two or three layers that
+would decide the result, so --all-logits makes them all compute everything.
 """
 
 import argparse
@@ -30,15 +33,17 @@ PHASES = ("prefill", "decode")
 
 def start(path: Path, arguments: argparse.Namespace) -> dict[str, EngineProcess | LlamaBench]:
     threads, context = arguments.threads, max(arguments.depths) + max(arguments.prompt_tokens, arguments.new_tokens, 32)
-    engines = {OURS: EngineProcess(Ours, path, threads)}
+    engines = {OURS: EngineProcess(Ours, path, threads, None, arguments.all_logits)}
     for name in arguments.against:
         if name.startswith("llama.cpp"):
-            options = {"n_ctx": context, "flash_attn": name == "llama.cpp"}
+            options = {"n_ctx": context, "flash_attn": name == "llama.cpp", "logits_all": arguments.all_logits}
             engines[name] = EngineProcess(LlamaCpp, path, threads, options)
         elif path.name.startswith("granite"):  # the only one with a checkpoint
             engines[name] = EngineProcess(Stock, name.removeprefix("transformers-"), threads)
     for name, (checkout, settings) in arguments.ik:
-        engines[name] = EngineProcess(IkLlamaCpp, checkout, path, threads, context, settings)
+        engines[name] = EngineProcess(
+            IkLlamaCpp, checkout, path, threads, context, settings | {"logits_all": arguments.all_logits}
+        )
     return engines | {name: LlamaBench(command, path, threads) for name, command in arguments.llama_bench}
 
 
@@ -99,6 +104,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ik", nargs=2, action="append", default=[], metavar=("NAME", "'CHECKOUT FIELD=NUMBER...'"))
     parser.add_argument("--prompt-tokens", type=int, default=PROMPT_TOKENS)
     parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
+    parser.add_argument("--all-logits", action="store_true", help="for every token of a prompt")
     parser.add_argument("--depths", type=int, nargs="+", default=[0, 8192])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
@@ -117,6 +123,8 @@ def parse_arguments() -> argparse.Namespace:
     names = [OURS, *arguments.against, *(name for name, _ in arguments.llama_bench + arguments.ik)]
     if len(set(names)) < len(names):
         parser.error(f"two engines have one name: {', '.join(names)}")
+    if arguments.all_logits and (arguments.llama_bench or any("transformers" in name for name in arguments.against)):
+        parser.error("--all-logits works only against llama.cpp and --ik")
     sizes = arguments.prompt_tokens, arguments.new_tokens
     if min(arguments.depths) < 0 or min(arguments.threads, arguments.rounds, *sizes) < 1:
         parser.error("depths start at 0, and threads, rounds and tokens at 1")

@@ -99,11 +99,11 @@ class Benchmark:
             for chunk in self._history.split(_FILL_CHUNK, dim=1):
                 model.base_model(chunk, use_cache=True, **{CACHE_KEYWORD: self._cache})  # without logits
 
-    def prefill(self, tokens: int) -> float | None:
+    def prefill(self, tokens: int, **options: Any) -> float | None:
         """Tokens a second, up to the first new one. None if the model cannot prefill onto a filled cache."""
         if self._depth and self._cache is None:
             return None
-        (start, first), _ = self._generate(tokens, 1)
+        (start, first), _ = self._generate(tokens, 1, **options)
         return tokens / (first - start)
 
     def decode(self, tokens: int) -> float:
@@ -116,10 +116,10 @@ class Benchmark:
         return self._generate(1, tokens + 1)[1]
 
     @torch.inference_mode()
-    def _generate(self, prompt_tokens: int, new_tokens: int) -> tuple[list[float], Any]:
+    def _generate(self, prompt_tokens: int, new_tokens: int, **options: Any) -> tuple[list[float], Any]:
         """The times of the start and of each new token, and the cache."""
         ids = torch.cat([self._history, self._random_tokens(prompt_tokens)], dim=1)
-        options = {"attention_mask": torch.ones_like(ids)} | self._cache_at_depth()
+        options |= {"attention_mask": torch.ones_like(ids)} | self._cache_at_depth()
         timer = _TokenTimer(self._random_tokens(new_tokens)[0].tolist(), ids.device)
         output = self._model.generate(
             ids, max_new_tokens=new_tokens, logits_processor=[timer], return_dict_in_generate=True, **options
