@@ -18,8 +18,10 @@ from ktransformers.errors import KTransformersError, nearest, unknown_name
 from ktransformers.kernels import devices
 from ktransformers.module_keys import layer_index
 from ktransformers.operators.base_operator import BaseInjectedModule
-from ktransformers.optimize.rules.classes import INJECTED_ARGUMENTS, Keywords, import_class, keywords_of
+from ktransformers.operators.embedding import KTransformersEmbedding
+from ktransformers.optimize.rules.classes import INJECTED_ARGUMENTS, Keywords, import_class, keywords_of, path_of
 from ktransformers.optimize.rules.yaml_lines import YamlMapping, read_yaml
+from ktransformers.weights.disk_table import TABLE_MODULE
 from ktransformers.weights.files import Source, looks_like_hub_id
 
 _parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
@@ -159,12 +161,32 @@ def load_rules(source: Source | None, translate: Translator | None = None) -> Ru
         raise KTransformersError(f"{path}:1: expected a list of rules, each with `match` and `replace`.")
     if len(content) > _MAX_RULES:
         raise KTransformersError(f"{path} has {len(content):,} rules, and the limit is {_MAX_RULES:,}.")
-    return RuleFile(path, [_rule(entry, number, path, translate) for number, entry in enumerate(content, 1)], weights)
+    rules = [_rule(entry, number, path, translate) for number, entry in enumerate(content, 1)]
+    return RuleFile(path, rules, weights, fallbacks=[_table_rule(path)])
 
 
 def shipped_files() -> dict[str, Path]:
     files = {file.name: file for file in SHIPPED.glob("*.yaml")}
     return files | {"Kimi-K2.yaml": files["DeepSeek-V3-Chat.yaml"]}  # the same architecture
+
+
+def _table_rule(path: Path) -> Rule:
+    """Left stock, an n-gram table would take hundreds of gigabytes of RAM."""
+    note = "so that the n-gram table stays on disk"
+    return Rule(
+        number=None,
+        line=None,
+        where=str(path),
+        name=NamePattern(f"{re.escape(TABLE_MODULE)}$", str(path)),
+        module_class=nn.Embedding,
+        layers=None,
+        operator=KTransformersEmbedding,
+        kwargs={},
+        devices={},
+        transfer_map={},
+        recursive=True,
+        translations=(Translation("replace.class", "default", path_of(KTransformersEmbedding), note),),
+    )
 
 
 def _find(source: Source | None) -> Path:
