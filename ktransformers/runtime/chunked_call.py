@@ -21,9 +21,9 @@ def call_in_chunks(call: Call, decoder: PreTrainedModel, batch: ForwardBatch, in
     first, hidden = batch.entries[0], []
     if first.num_new <= size or not is_unwatched(decoder.get_input_embeddings()):
         return call(batch, inputs)
-    if cache_among(inputs) is None:
-        if not (decoder.config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]):
-            return call(batch, inputs)
+    returns_cache = True
+    if cache_among(inputs) is None:  # the chunks need one, even if the caller does not
+        returns_cache = decoder.config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
         inputs = inputs | {CACHE_KEYWORD: DynamicCache(config=decoder.config)}
     for stop in reversed(range(first.num_new, 0, -size)):
         tokens = range(max(0, stop - size), stop)
@@ -34,14 +34,16 @@ def call_in_chunks(call: Call, decoder: PreTrainedModel, batch: ForwardBatch, in
         }
         output = call(_part_of(batch, tokens), inputs | parts)
         hidden.append(output[0])
-    if isinstance(output, tuple):
-        return torch.cat(hidden, dim=1), *output[1:]
-    output.last_hidden_state = torch.cat(hidden, dim=1)
-    return output
+    fields = {"last_hidden_state": torch.cat(hidden, dim=1)}  # a native call records nothing else
+    fields |= {CACHE_KEYWORD: cache_among(inputs)} if returns_cache else {}
+    return tuple(fields.values()) if isinstance(output, tuple) else type(output)(**fields)
 
 
 def _part_of(batch: ForwardBatch, tokens: range) -> ForwardBatch:
-    """Each chunk has at least one output, which stock modules need. Callers count their logits from the end."""
+    """Each chunk has at least one output, which stock modules need. Callers count their logits from the end.
+
+    MLA expands for the same tokens as in one pass, so that chunks change no bit.
+    """
     first = batch.entries[0]
     outputs = range(min(max(first.output_tokens[0] - tokens.start, 0), len(tokens) - 1), len(tokens))
     part: dict[str, Any] = {"num_cached": first.num_cached + tokens.start, "num_new": len(tokens), "outputs": outputs}

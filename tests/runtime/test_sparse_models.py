@@ -8,6 +8,7 @@ from ktransformers.compat import CACHE_KEYWORD, HAS_COMPRESSED_CACHE
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.errors import KTransformersWarning
 from ktransformers.families import streams
+from ktransformers.operators.embedding import DiskWeight
 from ktransformers.optimize.optimize import plan_model
 from ktransformers.optimize.options import Options
 from ktransformers.runtime import cpu_program
@@ -126,9 +127,39 @@ def test_a_long_prompt_holds_the_hidden_states_of_one_chunk_at_a_time(case, tmp_
         assert chunked.shape[1] == (kept or 70)
         torch.testing.assert_close(chunked[:, -51:], whole[:, -(kept or 51) :], atol=0, rtol=0)
     assert lengths == [6, 16, 16, 16, 16] * 3
+    uncached = model.model(ids, attention_mask=mask, use_cache=False)
+    assert list(uncached) == ["last_hidden_state"] and lengths[-1] == 16
+    [logits] = model(ids, attention_mask=mask, use_cache=False, return_dict=False)
+    torch.testing.assert_close(logits[:, -51:], whole[:, -51:], atol=0, rtol=0)
     with watch(model.model.embed_tokens):  # which may count on seeing the whole prompt
         model(ids)
     assert lengths[-1] == 70
+
+
+@pytest.mark.full
+@torch.no_grad()
+def test_chunks_change_no_bit_where_mla_expands(tmp_path, monkeypatch):
+    """It does so in a long prefill, for the tokens that fit the indexer's budget."""
+    model, _ = pair("deepseek_v32", tmp_path)
+    whole = model(ids := tiny.ids(205)).logits
+    monkeypatch.setattr(cpu_program, "CHUNK_TOKENS", 200)
+    model.model.forward.native.executors.clear()
+    torch.testing.assert_close(model(ids).logits, whole, atol=0, rtol=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "rule",
+    ["", "- {match: {name: layers}, replace: {class: default}}"],
+    ids=["unmatched", "left stock"],
+)
+def test_the_ngram_table_stays_on_disk_under_rules_that_do_not_replace_it(rule, tmp_path):
+    (rules := tmp_path / "rules.yaml").write_text(
+        "- {match: {name: experts$}, replace: {class: ktransformers.operators.experts.KTransformersExperts}}\n" + rule
+    )
+    model, stock = pair("qwen4_exp_text", tmp_path, rules=rules)
+    assert isinstance(model.model.layers[1].ple.ple_embedding.ngram_embedding.weight, DiskWeight)
+    tiny.assert_same_logits(model, stock)
 
 
 @pytest.mark.full

@@ -35,8 +35,8 @@ class NativeIndexedLayer(DynamicLayer):  # type: ignore[misc]
         raise KTransformersError(
             f"native layers have filled this cache, and with transformers {transformers.__version__} this model's "
             "modules cannot go on from there. A call runs as modules if it has output_hidden_states, a hook, "
-            "gradients, or a mask that is more than left padding. Start such a call with an empty cache, or "
-            f'upgrade with: pip install "transformers=={compat.NEWER_MODELS_VERSION}.*"'
+            "gradients, or a mask that is more than left padding. Start such a call with an empty cache, load the "
+            f'model with fuse=False, or upgrade with: pip install "transformers=={compat.NEWER_MODELS_VERSION}.*"'
         )
 
     update_indexer = update
