@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from ktransformers.cli.main import main
 from ktransformers.engine.scheduler import Scheduler
@@ -16,7 +15,7 @@ from ktransformers.optimize.optimize import apply_plan, plan_pretrained
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.needs import CacheReads
 from ktransformers.optimize.plan.step_time import dense_bytes
-from tests.support import sparse, tiny
+from tests.support import sparse, sparse_checkpoints
 from tests.support.engine import ask
 from tests.support.sparse import CONTEXT, NARROW, PUBLISHED
 
@@ -52,28 +51,28 @@ def test_the_plan_of_a_published_model(name, run, tmp_path):
 
 
 @pytest.mark.full
-def test_the_plan_of_deepseek_v32_in_fp8(run, tmp_path):
-    """The config's defaults are the published ones. The maker's checkpoint has three matrices for each expert."""
-    config, tensors = AutoConfig.for_model("deepseek_v32"), {}
-    shapes = {name: list(each.shape) for name, each in tiny.empty(config).state_dict().items()}
-    for experts in [name.removesuffix(".down_proj") for name in shapes if name.endswith(".experts.down_proj")]:
-        del shapes[f"{experts}.gate_up_proj"], shapes[f"{experts}.down_proj"]
-        for part, shape in (("gate", [2048, 7168]), ("up", [2048, 7168]), ("down", [7168, 2048])):
-            shapes |= {f"{experts}.{expert}.{part}_proj.weight": shape for expert in range(256)}
-    for name, shape in shapes.items():
-        if len(shape) == 2 and not re.search(r"embed_tokens|lm_head|\.gate\.|weights_proj", name):
-            tensors |= {name: ("F8_E4M3", shape), f"{name}_scale_inv": ("F32", [-(-size // 128) for size in shape])}
-        else:
-            tensors[name] = "BF16", shape
-    config.quantization_config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
-    config.save_pretrained(tmp_path)
-    path = sparse.write_safetensors(tmp_path / "model.safetensors", tensors)
-
+@pytest.mark.parametrize(
+    ("name", "write", "growth"),
+    [
+        ("deepseek_v32", sparse_checkpoints.deepseek_v32, 4 / 128),  # each row of a block gets its own scale
+        ("glm_moe_dsa", sparse_checkpoints.glm_5_2, 4 / 128),
+        ("glm5_next", sparse_checkpoints.glm_5_3_flash, 4 / 128),
+        ("qwen4_exp", sparse_checkpoints.qwen3_8_flash_next, 4 / 128),
+        ("deepseek_v4", sparse_checkpoints.deepseek_v4_flash, 0),
+        ("minimax_m3", sparse_checkpoints.minimax_m3, 3 / 33),  # a scale of one byte becomes an fp32
+    ],
+)
+def test_the_plan_of_a_makers_checkpoint(name, write, growth, run, tmp_path):
+    stored, has_head = write(tmp_path).stat().st_size, name != "minimax_m3"
     code, out, err = run(tmp_path, 1000 * GB, "--max-context", CONTEXT, "--json")
     summary = json.loads(out)
     assert (code, err, {each["tier"] for each in summary["tiers"]}) == (0, "", {"native"})
-    assert 1 <= summary["memory"]["cpu"]["weights"] / path.stat().st_size < 1.04  # each row gets its own scales
-    PUBLISHED["deepseek_v32"].assert_cache(summary["memory"]["cpu"]["cache"], CONTEXT)
+    assert ("mtp" in summary["speculation"]["proposers"]) == has_head
+    on_disk, memory = sum(each["disk_bytes"] for each in summary["modules"]), summary["memory"]["cpu"]
+    assert on_disk == (320_001_536 * 160 if name == "qwen4_exp" else 0)
+    assert memory["weights"] == pytest.approx((stored - on_disk) * (1 + growth), rel=4e-3)
+    without_head = json.loads(run(tmp_path, 1000 * GB, "--max-context", CONTEXT, "--speculation", "off", "--json")[1])
+    PUBLISHED[name].assert_cache(without_head["memory"]["cpu"]["cache"], CONTEXT)
 
 
 @pytest.mark.full

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import gguf
+import torch
 
 from benchmarks import random_models as models
 from tests.support.gguf_writer import Contents
@@ -14,6 +15,7 @@ from tests.support.gguf_writer import Contents
 Q = gguf.GGMLQuantizationType
 
 CONTEXT = 131072
+_ITEM_BYTES = {"F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "U8": 1, "BF16": 2, "F32": 4, "I64": 8}
 
 
 @dataclass(frozen=True)
@@ -98,15 +100,19 @@ def write_hollow(model, path):
     return path
 
 
-def write_safetensors(path, tensors):
-    """`tensors` maps names to (type, shape)."""
+def write_safetensors(path, tensors, values=None):
+    """`tensors` maps names to (type, shape). They hold zeros, but for those with `values`."""
     header, end = {}, 0
     for name, (kind, shape) in tensors.items():
-        start, end = end, end + math.prod(shape) * {"F8_E4M3": 1, "BF16": 2, "F32": 4}[kind]
+        start, end = end, end + math.prod(shape) * _ITEM_BYTES[kind]
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text)
     os.truncate(path, 8 + len(text) + end)
+    with path.open("r+b") as file:
+        for name, tensor in (values or {}).items():
+            file.seek(8 + len(text) + header[name]["data_offsets"][0])
+            file.write(tensor.view(torch.uint8).numpy().tobytes())
     return path
 
 
