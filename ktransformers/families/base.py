@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ktransformers.errors import KTransformersError
 from ktransformers.families.cache_range import fits_fp16
 from ktransformers.families.layers import Attention, GroupedAttention, LatentAttention, LayerBuilder, Moe, Norm
-from ktransformers.families.metadata import FREQUENCY_DIVISORS, Metadata, context_length, rope_parameters
+from ktransformers.families.metadata import FREQUENCY_DIVISORS, Metadata, context_length, rope_parameters, rotary_factor
 from ktransformers.runtime.experts.backend import RouterConfig
 from ktransformers.runtime.kv_cache.spec import CacheSpec
 from ktransformers.runtime.program import Ends, Program, Slice
@@ -48,6 +48,13 @@ Values = dict[str, Any]  # a config's keyword arguments
 StockModule = Any  # each model has classes of its own. The parts in layers.py say what they need of one.
 
 _STATE_NAME = re.compile(r"(?:model\.)?(?:layers\.(?P<layer>\d+)\.)?(?P<stem>.*?)(?P<suffix>\.weight|\.bias)?")
+
+
+def refuse_other_values(stated: Values, built_in: Values) -> None:
+    """For keys of a maker's config.json that transformers overlooks."""
+    for key, value in built_in.items():
+        if stated.get(key) not in (None, value):
+            raise ValueError(f"{key} is {stated[key]!r}, which the model in transformers cannot express.")
 
 
 class MissingTensor(KTransformersError):
@@ -261,8 +268,7 @@ class Family:
             raise metadata.invalid("rope.dimension_count", f"even, and at most the head's width of {width}")
         rope = rope_parameters(metadata, rotated)
         if cls.rotates_part_of_head:
-            share = rotated / width  # transformers multiplies it back, and rounds down
-            rope["partial_rotary_factor"] = share if int(share * width) == rotated else (rotated + 0.5) / width
+            rope["partial_rotary_factor"] = rotary_factor(rotated, width)
         elif rotated != width:
             raise metadata.inexpressible("rope.dimension_count")
         return rope

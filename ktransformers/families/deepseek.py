@@ -190,13 +190,6 @@ def deepseek_v3_moe(block: StockModule) -> Moe:
     return Moe(block.experts, gate, config, gate.e_score_correction_bias, shared)
 
 
-def refuse_other_values(stated: Values, built_in: Values) -> None:
-    """For keys of a maker's config.json that transformers overlooks."""
-    for key, value in built_in.items():
-        if stated.get(key) not in (None, value):
-            raise ValueError(f"{key} is {stated[key]!r}, which the model in transformers cannot express.")
-
-
 def _is_kimi_k2(metadata: Metadata, values: Values) -> bool:
     """K2.5 and later have the same sizes but YaRN's default betas. Only their tokens for images tell them apart."""
     has_experts = (values["n_routed_experts"], values["num_experts_per_tok"]) == _KIMI_K2_EXPERTS

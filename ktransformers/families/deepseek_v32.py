@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
-from ktransformers.families.base import StockModule, Values
-from ktransformers.families.deepseek import TRAILING_MTP_LAYER, Deepseek2Family, refuse_other_values
+from ktransformers.families.base import StockModule, Values, refuse_other_values
+from ktransformers.families.deepseek import TRAILING_MTP_LAYER, Deepseek2Family
 from ktransformers.families.indexer import INDEXER_NAMES, LightningIndexer, indexer_values, sparse_attention
 from ktransformers.families.layers import LatentAttention
 from ktransformers.families.metadata import Metadata

@@ -15,11 +15,12 @@ from transformers import PreTrainedConfig
 
 from ktransformers.errors import KTransformersError
 from ktransformers.families import streams
-from ktransformers.families.base import Family, Shape, StockModule, Values
+from ktransformers.families.base import Family, Shape, StockModule, Values, refuse_other_values
 from ktransformers.families.cache_range import normed_keys_fit
+from ktransformers.families.indexer import indexer_budget
 from ktransformers.families.layers import LayerBuilder, Moe, epsilon_of
 from ktransformers.families.metadata import Metadata, rope_parameters, rope_theta, rotary_factor
-from ktransformers.families.routing import SQRT_SOFTPLUS, expert_counts
+from ktransformers.families.routing import SIGMOID, SQRT_SOFTPLUS, expert_counts
 from ktransformers.runtime import rope
 from ktransformers.runtime.experts.backend import RouterConfig, mlp_gating
 from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec, StateSpec
@@ -31,12 +32,12 @@ from ktransformers.weights.types import TYPES
 
 _RATIOS = (0, 4, 128)  # of a layer's compressor: none, with an indexer, and without
 _RATIOS_IN_WORDS = "0, 4 or 128 for each layer (DeepSeek-V4.1 has other ratios, and transformers lacks that model)"
+_SCORING = {SIGMOID: "sigmoid", SQRT_SOFTPLUS: "sqrtsoftplus"}
 _UNCOMPRESSED_LAYERS = 2  # the most that a released model starts with
 _COMPRESSED_ROPE = "compress"  # the type of the RoPE tables in layers that have a compressor
 
 # The model's names to the ends of GGUF's.
 _COMPRESSOR = {"kv_proj": "kv", "gate_proj": "gate", "position_bias": "ape.weight", "kv_norm": "norm"}
-_CONNECTION = ("fn", "base", "scale")
 # Converters that came before llama.cpp's have these in a tensor's name, or leave out a final ".weight".
 _OTHER_SPELLINGS = (
     ("output_hc_", "hc_head_"),
@@ -145,15 +146,15 @@ class DeepseekV4(Family):
         "mlp.gate.tid2eid": "ffn_gate_tid2eid.weight",
         **{f"self_attn.compressor.{part}": f"attn_compressor_{end}" for part, end in _COMPRESSOR.items()},
         **{f"self_attn.compressor.indexer.{part}": f"indexer_compressor_{end}" for part, end in _COMPRESSOR.items()},
-        **{f"{block}_hc.{part}": f"hc_{block}_{part}.weight" for block in ("attn", "ffn") for part in _CONNECTION},
-        **{f"hc_head.hc_{part}": f"output_hc_{part}.weight" for part in _CONNECTION},
+        **streams.HYPER_CONNECTION_NAMES,
+        **{f"hc_head.hc_{part}": f"output_hc_{part}.weight" for part in streams.CONNECTION_PARTS},
     }
     mtp_takes_streams = True
     mtp_layer_types: ClassVar = {"layer_types": "sliding_attention", "mlp_layer_types": "moe"}
     mtp_names: ClassVar = {
         "layer": "mtp.0",
         **{part: f"mtp.0.{part}" for part in ("enorm", "hnorm", "e_proj", "h_proj", "norm")},
-        **{f"collapse.hc_{part}": f"mtp.0.hc_head_{part}" for part in _CONNECTION},
+        **{f"collapse.hc_{part}": f"mtp.0.hc_head_{part}" for part in streams.CONNECTION_PARTS},
     }
 
     @classmethod
@@ -167,7 +168,7 @@ class DeepseekV4(Family):
     @classmethod
     def moe(cls, block: StockModule) -> Moe:
         gate, shared = block.gate, block.shared_experts
-        if (scoring := shared.config.scoring_func) not in ("sqrtsoftplus", "sigmoid"):
+        if (scoring := shared.config.scoring_func) not in _SCORING.values():
             raise Unsupported(f"scores with {scoring}, which has no kernel", gate)
         gating = mlp_gating(shared.act_fn, has_gate=True)
         return Moe(
@@ -209,15 +210,15 @@ class DeepseekV4(Family):
         if metadata.number(key := "swiglu_clamp_shexp", limit) != limit:
             raise metadata.inexpressible(key)
         tables = sum("ffn_gate_tid2eid.weight" in map(_usual_name, names) for names in metadata.blocks.values())
-        values = super().config_values(metadata) | expert_counts(metadata, "n_routed_experts", SQRT_SOFTPLUS)
+        gating = metadata.choice("expert_gating_func", (0, *_SCORING), 0) or SQRT_SOFTPLUS
+        values = super().config_values(metadata) | expert_counts(metadata, "n_routed_experts", gating)
         return values | {
+            "scoring_func": _SCORING[gating],
             "moe_intermediate_size": metadata.count("expert_feed_forward_length"),
             "routed_scaling_factor": metadata.number("expert_weights_scale"),
             "swiglu_limit": limit,
             "num_hash_layers": metadata.count("hash_layer_count", tables),
-            "hc_mult": metadata.count("hyper_connection.count", 4),
-            "hc_sinkhorn_iters": metadata.count("hyper_connection.sinkhorn_iterations", 20),
-            "hc_eps": metadata.number("hyper_connection.epsilon", 1e-6),
+            **streams.hyper_connection_values(metadata, count=4, iterations=20, epsilon=1e-6),
         }
 
     @classmethod
@@ -240,7 +241,7 @@ class DeepseekV4(Family):
             "compress_ratios": _compress_ratios(metadata),
             "index_n_heads": metadata.count("attention.indexer.head_count"),
             "index_head_dim": index_width,
-            "index_topk": metadata.count("attention.indexer.top_k"),
+            "index_topk": indexer_budget(metadata),
             "partial_rotary_factor": rotary_factor(rotated, width),
             "rope_theta": rope_theta(metadata),
             "compress_rope_theta": rope_theta(metadata, _key_in_use(metadata, base, "rope.freq_base_swa")),
@@ -255,9 +256,7 @@ class DeepseekV4(Family):
         ratios, layers = values.get("compress_ratios"), values.get("num_hidden_layers", 0)
         if ratios is not None and (len(ratios) < layers or not set(ratios) <= set(_RATIOS)):
             raise ValueError(f"compress_ratios is {ratios!r:.60}, and must have {_RATIOS_IN_WORDS}.")
-        for key, built_in in (("norm_topk_prob", True), ("n_shared_experts", 1)):
-            if values.get(key, built_in) != built_in:
-                raise ValueError(f"{key} is {values[key]!r}, which the model in transformers cannot express.")
+        refuse_other_values(values, {"norm_topk_prob": True, "n_shared_experts": 1})
         return values
 
     @classmethod

@@ -4,7 +4,7 @@ from ktransformers.families.base import Family, StockModule, Values
 from ktransformers.families.deepseek import TRAILING_MTP_LAYER, Deepseek2Family, deepseek_v3_moe, is_glm
 from ktransformers.families.layers import Moe
 from ktransformers.families.metadata import Metadata
-from ktransformers.families.routing import SIGMOID, deepseek_style_experts
+from ktransformers.families.routing import SIGMOID, deepseek_style_experts, mlp_layer_types
 
 
 class Glm4Moe(Family):
@@ -40,5 +40,5 @@ class Glm4MoeLite(Deepseek2Family):
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:
         values = super().config_values(metadata)
-        dense = values.pop("first_k_dense_replace")
-        return values | {"mlp_layer_types": ["dense" if i < dense else "sparse" for i in range(metadata.layers)]}
+        del values["first_k_dense_replace"]
+        return values | {"mlp_layer_types": mlp_layer_types(metadata)}

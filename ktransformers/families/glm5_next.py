@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ktransformers.families import streams
-from ktransformers.families.base import Shape, StockModule, Values
-from ktransformers.families.deepseek import TRAILING_MTP_LAYER, deepseek_v3_moe, refuse_other_values
+from ktransformers.families.base import Shape, StockModule, Values, refuse_other_values
+from ktransformers.families.deepseek import TRAILING_MTP_LAYER, deepseek_v3_moe
 from ktransformers.families.indexer import (
     INDEXER_NAMES,
     TYPES_KEY,
@@ -21,7 +20,7 @@ from ktransformers.families.indexer import (
     unused_indexers,
 )
 from ktransformers.families.kimi_linear import KDAFamily, kda
-from ktransformers.families.layers import Attention, LayerBuilder, Moe, index_cache_spec
+from ktransformers.families.layers import Attention, BareLinear, LayerBuilder, Moe, index_cache_spec
 from ktransformers.families.metadata import Metadata
 from ktransformers.families.routing import SIGMOID, grouped_experts
 from ktransformers.runtime.experts.backend import Gating, mlp_gating
@@ -33,15 +32,9 @@ from ktransformers.weights.tensor import LazyTensor
 _POOL_BIAS, _POOL_GATE = "indexer_compressor_ape.weight", "indexer_compressor_gate.weight"
 _EARLY_NAMES = {_POOL_BIAS: "indexer.kpool_ape.weight", _POOL_GATE: "indexer.kpool_gate.weight"}
 _KEY_NORM_EPSILON = 1e-6
-_MOST_STREAMS, _MOST_ITERATIONS = 64, 1000  # the released model has 4 and 20
 
 # Keys of the maker's config.json that transformers overlooks, with the values that it has built in.
 _BUILT_IN = {"index_kpool_compress": True, "mhc": True, "mla_use_nope": True, "scoring_func": "sigmoid"}
-
-
-@dataclass(eq=False)
-class _BareLinear:
-    weight: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -54,7 +47,7 @@ class PooledIndexer(LightningIndexer):
         return index_cache_spec(self.module.head_dim, self.module.index_kpool, tail_width=2 * self.module.head_dim)
 
     def cache_keys(self, build: LayerBuilder, x: Slice) -> None:
-        [gates] = build.linears(x, pool_gates=_BareLinear(self.module.index_kpool_compress_gate))
+        [gates] = build.linears(x, pool_gates=BareLinear(self.module.index_kpool_compress_gate))
         pooling = Compressor(self.module.index_kpool_compress_ape)
         build.program.compress(self._keys(build, x), gates, pooling, build.index_tail, build.index_cache)
 
@@ -73,9 +66,9 @@ class Glm5Next(KDAFamily):
     names: ClassVar = {
         **KDAFamily.names,
         **INDEXER_NAMES,
+        **streams.HYPER_CONNECTION_NAMES,
         "self_attn.indexer.index_kpool_compress_ape": _POOL_BIAS,
         "self_attn.indexer.index_kpool_compress_gate": _POOL_GATE,
-        **{f"{at}_hc.{part}": f"hc_{at}_{part}.weight" for at in ("attn", "ffn") for part in ("fn", "base", "scale")},
     }
     mtp_names = TRAILING_MTP_LAYER
     mtp_layer_types: ClassVar = {"indexer_types": "full", "mlp_layer_types": "sparse"}
@@ -131,9 +124,7 @@ class Glm5Next(KDAFamily):
         return values | {
             "linear_lower_bound": _lower_bound(metadata),
             "swiglu_limit": _swiglu_limit(metadata),
-            "hc_mult": metadata.count("hyper_connection.count", most=_MOST_STREAMS),
-            "hc_sinkhorn_iters": metadata.count("hyper_connection.sinkhorn_iterations", most=_MOST_ITERATIONS),
-            "hc_eps": metadata.number("hyper_connection.epsilon"),
+            **streams.hyper_connection_values(metadata),
         }
 
     @classmethod

@@ -10,6 +10,7 @@ from ktransformers.families.base import Shape, Values
 from ktransformers.families.deepseek_v32 import DeepseekV32
 from ktransformers.families.indexer import TYPES_KEY, indexer_types, unused_indexers
 from ktransformers.families.metadata import Metadata, context_length
+from ktransformers.families.routing import mlp_layer_types
 from ktransformers.runtime.program import Pairing
 from ktransformers.weights.gguf_file import GGUFModel
 
@@ -29,9 +30,7 @@ class GlmMoeDsa(DeepseekV32):
         kinds = indexer_types(metadata, [] if TYPES_KEY in metadata else _implied_indexers(metadata))
         if kinds[0] == "shared":
             raise metadata.invalid(TYPES_KEY, "true for the first layer, which has no selection to share")
-        dense = values["first_k_dense_replace"]
-        mlps = ["dense" if layer < dense else "sparse" for layer in range(metadata.layers)]
-        return values | {"indexer_types": kinds, "mlp_layer_types": mlps}
+        return values | {"indexer_types": kinds, "mlp_layer_types": mlp_layer_types(metadata)}
 
     @classmethod
     def mend_config(cls, values: Values) -> Values:

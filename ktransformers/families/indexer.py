@@ -97,8 +97,12 @@ def indexer_values(metadata: Metadata) -> Values:
         "q_lora_rank": metadata.count("attention.q_lora_rank"),
         "index_n_heads": metadata.count("attention.indexer.head_count"),
         "index_head_dim": width,
-        "index_topk": metadata.count("attention.indexer.top_k", most=_LARGEST_BUDGET),
+        "index_topk": indexer_budget(metadata),
     }
+
+
+def indexer_budget(metadata: Metadata) -> int:
+    return metadata.count("attention.indexer.top_k", most=_LARGEST_BUDGET)
 
 
 def indexer_types(metadata: Metadata, default: list[bool]) -> list[str]:

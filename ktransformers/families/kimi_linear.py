@@ -3,12 +3,12 @@
 import math
 from functools import partial
 
-from ktransformers.families.base import StockModule, Values, mapped
-from ktransformers.families.deepseek import MLAFamily, deepseek_v3_moe, refuse_other_values
+from ktransformers.families.base import StockModule, Values, mapped, refuse_other_values
+from ktransformers.families.deepseek import MLAFamily, deepseek_v3_moe
 from ktransformers.families.layers import Attention, LatentAttention, LayerBuilder, Moe
 from ktransformers.families.linear_attention import DeltaInputs, DeltaNet
 from ktransformers.families.metadata import Metadata
-from ktransformers.families.routing import SIGMOID, grouped_experts
+from ktransformers.families.routing import SIGMOID, grouped_experts, mlp_layer_types
 from ktransformers.runtime.program import Decay, Slice
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
@@ -45,10 +45,9 @@ class KDAFamily(MLAFamily):
     @classmethod
     def config_values(cls, metadata: Metadata) -> Values:
         kv_heads = metadata.counts("attention.head_count_kv")
-        dense_layers = metadata.count("leading_dense_block_count", 0)
         return super().config_values(metadata) | {
             "layer_types": ["full_attention" if count else "linear_attention" for count in kv_heads],
-            "mlp_layer_types": ["dense" if layer < dense_layers else "sparse" for layer in range(metadata.layers)],
+            "mlp_layer_types": mlp_layer_types(metadata),
             "intermediate_size": metadata.count("feed_forward_length"),
             "n_shared_experts": metadata.count("expert_shared_count"),
             "linear_num_heads": _kda_heads(metadata),

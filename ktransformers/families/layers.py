@@ -33,6 +33,13 @@ _RegisterKind = tuple[int, bool]  # its width, and whether it is exact
 Norm = Any  # a stock RMS norm, which may have no `weight`
 
 
+@dataclass(eq=False)
+class BareLinear:
+    """A matrix that is no module's whole `weight`, as a linear layer."""
+
+    weight: torch.Tensor
+
+
 class MLP(Protocol):
     """It has a `gate_proj` too, unless it is ungated."""
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from ktransformers.errors import KTransformersError
-from ktransformers.families.base import Family, StockModule, Values, mapped
-from ktransformers.families.layers import GroupedAttention, LayerBuilder, Moe, Norm
+from ktransformers.families.base import Family, StockModule, Values, mapped, refuse_other_values
+from ktransformers.families.indexer import indexer_budget
+from ktransformers.families.layers import LANES, BareLinear, GroupedAttention, LayerBuilder, Moe, Norm
 from ktransformers.families.metadata import FULL, Metadata
 from ktransformers.families.minimax import with_rotary_factor
-from ktransformers.families.routing import SIGMOID, expert_counts
+from ktransformers.families.routing import SIGMOID, expert_counts, mlp_layer_types
 from ktransformers.runtime import rope
 from ktransformers.runtime.experts.backend import Gating, RouterConfig
 from ktransformers.runtime.kv_cache.spec import CacheSpec, PagedSpec
@@ -18,7 +18,6 @@ from ktransformers.runtime.program import Selection, Slice, Unsupported
 from ktransformers.weights import views
 from ktransformers.weights.tensor import LazyTensor
 
-_LANES = 16  # of the CPU's activation
 _SPARSE = "sparse_attention_config"
 # Keys of the maker's config that transformers ignores, with the values that it has built in.
 _BUILT_IN = {
@@ -67,13 +66,6 @@ class BlockIndexer:
         build.program.cache_rows(keys, None, build.index_cache)
 
 
-@dataclass
-class _Half:
-    """Of a `gate_up_proj`, as a linear layer."""
-
-    weight: torch.Tensor
-
-
 class MiniMaxM3(Family):
     model_type = "minimax_m3_vl_text"
     architecture = "minimax-m3"
@@ -110,30 +102,22 @@ class MiniMaxM3(Family):
     def config_values(cls, metadata: Metadata) -> Values:
         """The activation's constants are not in the file. llama.cpp has the config's defaults built in."""
         metadata.expect("expert_weights_norm", True)
-        dense_layers, width = (
-            metadata.count("leading_dense_block_count", 0),
-            metadata.count("expert_feed_forward_length"),
-        )
+        dense_layers = metadata.count("leading_dense_block_count", 0)
         values = super().config_values(metadata) | expert_counts(metadata, "num_local_experts", SIGMOID)
-        return (
-            values
-            | _indexer_values(metadata, values, dense_layers)
-            | {
-                "mlp_layer_types": ["dense" if layer < dense_layers else "sparse" for layer in range(metadata.layers)],
-                "intermediate_size": width,
-                "dense_intermediate_size": metadata.count("feed_forward_length", None if dense_layers else 1),
-                "shared_intermediate_size": width * metadata.count("expert_shared_count"),
-                "routed_scaling_factor": metadata.number("expert_weights_scale", 1.0),
-                "rotary_dim": metadata.count("rope.dimension_count", values["head_dim"]),
-            }
-        )
+        return values | {
+            **_indexer_values(metadata, values, dense_layers),
+            "mlp_layer_types": mlp_layer_types(metadata),
+            "intermediate_size": metadata.count("expert_feed_forward_length"),
+            "dense_intermediate_size": metadata.count("feed_forward_length", None if dense_layers else 1),
+            "shared_intermediate_size": _shared_width(metadata),
+            "routed_scaling_factor": metadata.number("expert_weights_scale", 1.0),
+            "rotary_dim": metadata.count("rope.dimension_count", values["head_dim"]),
+        }
 
     @classmethod
     def mend_config(cls, values: Values) -> Values:
         sparse = dict(values.get(_SPARSE) or {})
-        for key, built_in in _BUILT_IN.items():
-            if (value := (values | sparse).get(key, built_in)) != built_in:
-                raise ValueError(f"{key} is {value!r}, which the model in transformers cannot express.")
+        refuse_other_values(values | sparse, _BUILT_IN)
         if kinds := values.get("layer_types"):  # each version of transformers has its own word for the sparse ones
             sparse["sparse_attention_freq"] = [kind != FULL for kind in kinds]
         if sparse and not sparse.get("sparse_attention_freq"):
@@ -160,9 +144,9 @@ def _compose_dense(build: LayerBuilder, mlp: StockModule, x: Slice, name: str) -
     gating = Gating(alpha=mlp.swiglu_alpha, gate_limit=mlp.swiglu_limit, up_limit=mlp.swiglu_limit, up_offset=1.0)
     weight, width = mlp.gate_up_proj.weight, mlp.down_proj.weight.shape[1]
     if hasattr(weight, "mixed_parts") and (parts := weight.mixed_parts()):
-        return build.feed_forward(x, _Half(parts[0]), _Half(parts[1]), mlp.down_proj, gating, name)
-    if width % _LANES:
-        raise Unsupported(f"is no multiple of {_LANES} wide", mlp)
+        return build.feed_forward(x, BareLinear(parts[0]), BareLinear(parts[1]), mlp.down_proj, gating, name)
+    if width % LANES:
+        raise Unsupported(f"is no multiple of {LANES} wide", mlp)
     [both] = build.linears(x, gate_up=mlp.gate_up_proj)
     gate, up, out = build.register("gate", width), build.register("up", width), build.register(name, x.width)
     build.program.copy(both.columns(0, width), gate)
@@ -170,6 +154,12 @@ def _compose_dense(build: LayerBuilder, mlp: StockModule, x: Slice, name: str) -
     build.program.activate(gate, up, gating)
     build.program.linears(gate, [(mlp.down_proj, out)])
     return out
+
+
+def _shared_width(metadata: Metadata) -> int:
+    """The config has a size of its own for it, which the converter leaves out."""
+    gates = (tensor for name, tensor in metadata.file.tensors.items() if name.endswith(".ffn_gate_shexp.weight"))
+    return next((gate.rows for gate in gates), 1)
 
 
 def _indexer_values(metadata: Metadata, values: Values, dense_layers: int) -> Values:
@@ -186,7 +176,7 @@ def _indexer_values(metadata: Metadata, values: Values, dense_layers: int) -> Va
         )
     if (heads := metadata.count(key := "attention.indexer.head_count")) != values["num_key_value_heads"]:
         raise metadata.invalid(key, f"the number of KV heads, {values['num_key_value_heads']}")
-    blocks = metadata.count("attention.indexer.top_k")
+    blocks = indexer_budget(metadata)
     return {
         _SPARSE: {"sparse_attention_freq": is_sparse},
         "index_n_heads": heads,

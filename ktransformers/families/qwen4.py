@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from ktransformers.errors import KTransformersError
+from ktransformers.errors import KTransformersError, warn
 from ktransformers.families import streams
 from ktransformers.families.base import StockModule, Values, mapped
 from ktransformers.families.cache_range import fits_fp16
+from ktransformers.families.indexer import indexer_budget
 from ktransformers.families.layers import Attention, GroupedAttention, LayerBuilder, Norm, epsilon_of, index_cache_spec
 from ktransformers.families.linear_attention import split
 from ktransformers.families.metadata import FULL, Metadata
@@ -28,6 +29,7 @@ from ktransformers.weights.tensor import FileTensor, LazyTensor
 from ktransformers.weights.types import TYPES
 
 _TABLE = "per_layer_token_embd.weight"
+_RATIOS_KEY = "attention.compress_ratios"
 # The stock module's buffers, and the keys under which a GGUF has them. As tensors they would have become floats.
 _HASH_KEYS = {
     "layer_multipliers": "ple.layer_multipliers",
@@ -37,10 +39,9 @@ _HASH_KEYS = {
 _MOST_NGRAM_SIZE, _MOST_HEADS_PER_NGRAM = 8, 64
 _NGRAM_CONV, _NGRAM_IDS = 2, 3  # a layer's states, after those of its delta net
 _INDEXER_KEYS = ("indexer_n_heads", "indexer_kv_heads", "indexer_head_dim", "indexer_budget", "indexer_compress_ratio")
-_INDEXED_LAYER_TYPES = (
-    "indexed_attention",
-    "qwen_sparse_attention",
-)  # each version of transformers knows one, and FULL
+# Each version of transformers knows one of these, and FULL.
+_INDEXED_LAYER_TYPES = ("indexed_attention", "qwen_sparse_attention")
+_RELEASED_INDEXER, _RELEASED_RATIO = (4, 128, 2048), 4  # its heads, their width and its budget
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,6 @@ class MeanPooledIndexer:
         return queries.heads(width), keys
 
     def _compress(self, build: LayerBuilder, keys: Slice) -> None:
-
         frequencies, scaling = rope.inverse_frequencies(build.rotary, None), rope.attention_scaling(build.rotary, None)
         compressor = Compressor(
             position_bias=None,
@@ -228,7 +228,7 @@ class Qwen4Exp(GatedStreams):
             **shared_expert(metadata),
             **_indexer_values(metadata, values["layer_types"]),
             **_ngram_values(metadata, values["layer_types"]),
-            "hc_count": metadata.count("hyper_connection.count"),
+            "hc_count": streams.stored_count(metadata),
             "hc_lowrank": metadata.count("hyper_connection.low_rank"),
             "norm_topk_prob": metadata.flag("expert_weights_norm", True),
             "output_gate_type": "sigmoid",
@@ -269,23 +269,38 @@ class Qwen4(GatedStreams):
 
 
 def _indexer_values(metadata: Metadata, layer_types: list[str]) -> Values:
-    budget, ratios = metadata.count("attention.indexer.top_k"), metadata.counts(key := "attention.compress_ratios")
+    heads, width = metadata.count("attention.indexer.head_count"), metadata.count("attention.indexer.key_length")
+    budget, ratios = indexer_budget(metadata), metadata.counts(_RATIOS_KEY)
     used = {ratio for ratio, kind in zip(ratios, layer_types, strict=True) if kind == FULL} or {1}
     if used == {0}:
-        raise KTransformersError(
-            f"{metadata.file}: {metadata.file.architecture}.{key} has only zeros, which would turn the indexer off. "
-            "llama.cpp's converter writes that under some versions of transformers. Put the model's config.json "
-            "beside the file."
-        )
+        used = {_lost_ratio(metadata, is_released=(heads, width, budget) == _RELEASED_INDEXER)}
     if len(used) > 1 or budget % max(used):
-        raise metadata.invalid(key, f"the same divisor of the indexer's top_k of {budget} for all attention layers")
+        wanted = f"the same divisor of the indexer's top_k of {budget} for all attention layers"
+        raise metadata.invalid(_RATIOS_KEY, wanted)
     return {
-        "indexer_n_heads": metadata.count("attention.indexer.head_count"),
+        "indexer_n_heads": heads,
         "indexer_kv_heads": 1,
-        "indexer_head_dim": metadata.count("attention.indexer.key_length"),
+        "indexer_head_dim": width,
         "indexer_budget": budget,
         "indexer_compress_ratio": max(used),
     }
+
+
+def _lost_ratio(metadata: Metadata, is_released: bool) -> int:
+    """llama.cpp's converter writes zeros where transformers has renamed the layers' types, but not for the MTP block.
+
+    llama.cpp then attends to all tokens, which is not what the model was trained for.
+    """
+    if ratio := max(metadata.listed(_RATIOS_KEY, 0) or [0]):
+        return ratio
+    problem = f"{metadata.file}: {metadata.file.architecture}.{_RATIOS_KEY} has only zeros"
+    if not is_released:
+        raise KTransformersError(
+            f"{problem}, which would turn the indexer off. llama.cpp's converter writes that under some versions of "
+            "transformers. Put the model's config.json beside the file."
+        )
+    warn(f"{problem}. Its indexer is that of Qwen3.8-Flash-Next, so the ratio is taken as {_RELEASED_RATIO}.")
+    return _RELEASED_RATIO
 
 
 def _ngram_values(metadata: Metadata, layer_types: list[str]) -> Values:

@@ -53,6 +53,11 @@ def grouped_experts(metadata: Metadata, gating: int, normalizes: bool) -> Values
     }
 
 
+def mlp_layer_types(metadata: Metadata) -> list[str]:
+    dense_layers = metadata.count("leading_dense_block_count", 0)
+    return ["dense" if layer < dense_layers else "sparse" for layer in range(metadata.layers)]
+
+
 def deepseek_style_experts(metadata: Metadata, gating: int) -> Values:
     """Dense layers first, then routed experts in groups beside shared ones."""
     dense_layers = metadata.count("leading_dense_block_count", 0)

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ktransformers.families.base import Family, StockModule, Values, mapped
+from ktransformers.families.base import Family, StockModule, Values, mapped, refuse_other_values
 from ktransformers.families.layers import GroupedAttention, LayerBuilder, Moe
 from ktransformers.families.metadata import FULL, SLIDING, Metadata, rope_parameters, rope_theta, rotary_factor
 from ktransformers.families.routing import SIGMOID, expert_counts
@@ -115,9 +115,7 @@ class Step3(Family):
 
     @classmethod
     def mend_config(cls, values: Values) -> Values:
-        for key, built_in in _BUILT_IN.items():
-            if values.get(key, built_in) != built_in:
-                raise ValueError(f"{key} is {values[key]!r}, which the model in transformers cannot express.")
+        refuse_other_values(values, _BUILT_IN)
         if not all(values.get("use_rope_layers") or ()):
             raise ValueError("use_rope_layers leaves some layers without RoPE, which transformers cannot express.")
         if values.get("rope_scaling") and values.get("yarn_only_types", [FULL]) != [FULL]:

@@ -9,8 +9,17 @@ from typing import Protocol
 
 import torch
 
+from ktransformers.families.base import Values
 from ktransformers.families.layers import LANES, LayerBuilder, Norm, epsilon_of
+from ktransformers.families.metadata import Metadata
+from ktransformers.kernels.cpu import native
 from ktransformers.runtime.program import HyperConnection, Linear, Slice, Unsupported
+
+CONNECTION_PARTS = ("fn", "base", "scale")
+HYPER_CONNECTION_NAMES = {
+    f"{block}_hc.{part}": f"hc_{block}_{part}.weight" for block in ("attn", "ffn") for part in CONNECTION_PARTS
+}
+_MOST_STREAMS, _MOST_ITERATIONS = 64, 1000  # the released models have 4 and 20
 
 
 class HyperConnectionModule(Protocol):
@@ -58,6 +67,21 @@ class Residual:
         self.build.add(*others, to=update)
         streams = self.build.program.hidden.heads(update.width)
         self.build.program.update_streams(streams, update, self.weights, self.mix)
+
+
+def stored_count(metadata: Metadata, default: int | None = None) -> int:
+    return metadata.count("hyper_connection.count", default, most=_MOST_STREAMS)
+
+
+def hyper_connection_values(
+    metadata: Metadata, count: int | None = None, iterations: int | None = None, epsilon: float | None = None
+) -> Values:
+    """The arguments are for files that lack those keys."""
+    return {
+        "hc_mult": stored_count(metadata, count),
+        "hc_sinkhorn_iters": metadata.count("hyper_connection.sinkhorn_iterations", iterations, most=_MOST_ITERATIONS),
+        "hc_eps": metadata.number("hyper_connection.epsilon", epsilon),
+    }
 
 
 def hyper_connection(build: LayerBuilder, module: HyperConnectionModule, norm: Norm) -> Residual:
@@ -114,6 +138,8 @@ def _gated_blend(build: LayerBuilder, module: GatedResidualModule, *others: tupl
 def _streams(build: LayerBuilder, count: int) -> tuple[Slice, Slice]:
     """The streams as heads, and a register for a blend of them."""
     width = build.program.hidden.width // count
+    if count > native.MAX_RESIDUAL_STREAMS:
+        raise Unsupported(f"there are more than {native.MAX_RESIDUAL_STREAMS} residual streams")
     if width % LANES:
         raise Unsupported(f"the hidden size is no multiple of {LANES}")
     return build.program.hidden.heads(width), build.register("blended", width)

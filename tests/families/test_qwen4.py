@@ -17,6 +17,7 @@ from transformers import CONFIG_MAPPING
 
 from ktransformers import KTransformersError, load, load_config, optimize_and_load_gguf
 from ktransformers.convert.conversion import convert
+from ktransformers.errors import KTransformersWarning
 from ktransformers.operators.embedding import DiskWeight
 from tests.families.test_families import fuse, fused_delta_net, loaded
 from tests.runtime.test_model_runner import in_pieces
@@ -167,6 +168,20 @@ def test_a_config_beside_the_file_gives_the_ratio_that_it_lacks(tmp_path):
     path = written(tmp_path, lambda contents: contents.keys.update({"attention.compress_ratios": [0, 0, 0]}))
     families.config(CASE).save_pretrained(tmp_path)
     assert_native_and_like(loaded(path), families.stock(CASE))
+
+
+@pytest.mark.full
+def test_the_mtp_block_gives_the_ratio_that_the_others_lack(tmp_path):
+    keys = {"attention.compress_ratios": [0, 0, 0, 3], "block_count": 4, "nextn_predict_layers": 1}
+    stock = families.stock(f"{CASE}-other-sizes")
+    assert_native_and_like(loaded(written(tmp_path, lambda contents: contents.keys.update(keys), stock)), stock)
+
+
+def test_the_released_model_gets_its_ratio_if_the_file_has_only_zeros(tmp_path):
+    contents = sparse.NARROW["qwen4_exp"]()
+    contents.keys["attention.compress_ratios"] = [0] * 4
+    with pytest.warns(KTransformersWarning, match="has only zeros. .* taken as 4"):
+        assert load_config(sparse.write_hollow(contents, tmp_path / "model.gguf")).indexer_compress_ratio == 4
 
 
 def test_a_config_without_an_indexer_is_named(tmp_path):

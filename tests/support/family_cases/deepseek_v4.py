@@ -190,7 +190,7 @@ def contents(model, tokenizer_keys):
         "expert_used_count": config.num_experts_per_tok,
         "expert_feed_forward_length": config.moe_intermediate_size,
         "expert_shared_count": 1,
-        "expert_gating_func": 4,
+        "expert_gating_func": {"sigmoid": 2, "sqrtsoftplus": 4}[config.scoring_func],
         "expert_weights_scale": config.routed_scaling_factor,
         "expert_weights_norm": True,
         "swiglu_clamp_exp": [config.swiglu_limit] * config.num_hidden_layers,

@@ -141,7 +141,7 @@ def contents(model, tokenizer_keys):
         "expert_count": config.num_local_experts,
         "expert_used_count": config.num_experts_per_tok,
         "expert_feed_forward_length": config.intermediate_size,
-        "expert_shared_count": config.shared_intermediate_size // config.intermediate_size,
+        "expert_shared_count": 1,
         "expert_gating_func": 2,
         "expert_weights_scale": config.routed_scaling_factor,
         "expert_weights_norm": True,
