@@ -18,7 +18,7 @@ from ktransformers.kernels.gpu.attention.triton_backend import (
     padded,
     store_rows,
 )
-from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.gpu.device import HOPPER, Gpu
 from ktransformers.kernels.gpu.sparse.contexts import PagedRows, context_of, row_starts
 from ktransformers.kernels.gpu.views import head_starts, load_floats, view_of
 
@@ -97,7 +97,7 @@ def attend(
         ENTRY_ROWS=selected.rows_per_entry if selected else 1,
         TILE_HEADS=_TILE_HEADS,
         TILE_ROWS=tile,
-        num_warps=4,
+        num_warps=8 if rope and gpu.capability > HOPPER else 4,  # fewer would spill there
         maxnreg=255,  # or the assembler would spill a few to fit more programs
     )
     if lse is not None:

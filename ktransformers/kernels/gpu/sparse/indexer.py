@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 
 from ktransformers.kernels.gpu.attention.triton_backend import load_rows, padded
-from ktransformers.kernels.gpu.device import Gpu
+from ktransformers.kernels.gpu.device import HOPPER, Gpu
 from ktransformers.kernels.gpu.sparse.contexts import PagedRows, context_of, row_starts
 from ktransformers.kernels.gpu.views import View, head_starts, load_floats, places, view_of
 
 MAX_SCORES = 1 << 24  # at a time, for as many tokens as that allows
 _SCORED_ROWS = 64  # by a program at a time
 _RESIDENT = 4  # scoring programs that a multiprocessor holds at once
-_MAX_RANKED = 8192  # scores in one program's registers
+_MAX_THREADS = 512  # of a program that chooses
 _LOWEST_RANK = tl.constexpr(-(2**31))
 
 
@@ -82,7 +82,9 @@ def _choose(
     needs_scores = entries > budget
     width = 16 * triton.cdiv(entries, 16) if needs_scores else 16  # so that every length has the same alignment
     step = max(1, MAX_SCORES // (heads * width))
-    buffer, ranked = out.new_empty((min(count, step), heads, width)), min(16 * padded(budget), _MAX_RANKED)
+    buffer = out.new_empty((min(count, step), heads, width))
+    thread_ranks = 8 if gpu.capability > HOPPER else 16  # more would spill
+    ranked = min(16 * padded(budget), _MAX_THREADS * thread_ranks)
     for tokens in (slice(first, first + step) for first in range(0, count, step)):
         # The width is no constant of the kernels, or each length of context would compile its own.
         scores = View(buffer[: len(out[tokens])], heads * width, width, tl.constexpr(0), tl.constexpr(0))
@@ -94,7 +96,7 @@ def _choose(
             *(scores, keys.part(tokens), view_of(out[tokens])),
             ENTRY_ROWS=entry_rows,
             RANKED=ranked,
-            num_warps=triton.cdiv(ranked, 512),
+            num_warps=triton.cdiv(ranked, 32 * thread_ranks),
             maxnreg=128,
         )
 
