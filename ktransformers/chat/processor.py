@@ -17,7 +17,14 @@ from ktransformers.chat.grammar import needs_grammar, output_grammar
 from ktransformers.chat.messages import Chat
 from ktransformers.chat.output import Output, Parse, Scanner
 from ktransformers.chat.parser import HarmonyParser, parse_output
-from ktransformers.chat.reasoning import effort_levels, reasoning_markers, with_thinking_switches
+from ktransformers.chat.reasoning import (
+    effort_levels,
+    reasoning_markers,
+    thinking_kwargs,
+    turns_thinking_off,
+    with_known_effort,
+    with_thinking_switches,
+)
 from ktransformers.chat.schema_grammar import SchemaLark, enforcing
 from ktransformers.chat.schemas import Schema, schema_text
 from ktransformers.chat.template import ANSWER, QUESTION, ChatTemplate, apply_template
@@ -91,10 +98,9 @@ class ChatProcessor:
         uses_tools = chat.tools or any(message.tool_calls for message in chat.messages)
         template = self._tool_template if uses_tools else self._plain_template
         text, tool_format, reasoning = self._render(chat, template), self._tool_format, self._reasoning
+        if chat.force_think and not turns_thinking_off(chat.template_kwargs) and tool_format is not HARMONY:
+            text = self._with_open_reasoning(text, chat, template)
         thinking = reasoning.after(text)
-        may_think = chat.template_kwargs.get("enable_thinking") is not False
-        if chat.force_think and may_think and thinking != "open" and tool_format is not HARMONY:
-            text, thinking = f"{text}{reasoning.start}\n", "open"
 
         def parse(scanner: Scanner, output: Output) -> Parse[None]:
             if self._vocabulary.adds_prefix_space and (yield from scanner.peek()) == " ":
@@ -178,13 +184,11 @@ class ChatProcessor:
         defaults, own = (
             with_thinking_switches(each, template.source) for each in (self._template_kwargs, chat.template_kwargs)
         )
-        options = defaults | own
+        options = with_known_effort(defaults | own, self._efforts)
         if chat.schema is not None and template.takes_schema:
             with enforcing("the response's schema"):
                 schema_text(chat.schema)  # checks its depth, as escaping it recurses
             options["response_format"] = chat.schema
-        if level := self._efforts.get(str(options.get("reasoning_effort"))):
-            options["reasoning_effort"] = level
         try:
             return self._control_tokens.render(
                 replace(chat, template_kwargs=options), partial(apply_template, template=template)
@@ -192,6 +196,14 @@ class ChatProcessor:
         except KTransformersError as error:  # a template's message may quote the chat
             error.args = (self._control_tokens.unescaped(str(error)),)
             raise
+
+    def _with_open_reasoning(self, text: str, chat: Chat, template: ChatTemplate) -> str:
+        """A template that has closed the reasoning is switched on first: no model is trained on </think><think>."""
+        if self._reasoning.after(text) == "closed":
+            text = self._render(
+                replace(chat, template_kwargs={**chat.template_kwargs, **thinking_kwargs(True)}), template
+            )
+        return text if self._reasoning.after(text) == "open" else f"{text}{self._reasoning.start}\n"
 
     def _check_length(self, text: str) -> None:
         """Rejects a text that cannot fit before it is tokenized, which takes about 300 bytes a character."""

@@ -143,14 +143,33 @@ def thinking_kwargs(level: str | bool | None) -> Json:
 def with_thinking_switches(options: Mapping[str, Any], source: str = "") -> Json:
     """Whichever switch the options set also sets the others, so that it overrides a default under another name.
 
-    The template's `source` tells which values its `thinking_mode` takes, if it has one.
+    An effort of "none" is a switch too. The template's `source` tells which values its `thinking_mode` takes.
     """
     is_on = next((options[name] for name in _SWITCHES if isinstance(options.get(name), bool)), None)
+    if is_on is None and options.get("reasoning_effort") == "none":
+        is_on = False
     switches = thinking_kwargs(is_on)
     for on, off in _THINKING_MODES.items():
         if switches and re.search(rf"""thinking_mode\s*==\s*['"]{on}['"]""", source):
             switches["thinking_mode"] = on if is_on else off
     return {**switches, **options}
+
+
+def turns_thinking_off(options: Mapping[str, Any]) -> bool:
+    is_mode_off = options.get("thinking_mode") in _THINKING_MODES.values()
+    return is_mode_off or with_thinking_switches(options).get("enable_thinking") is False
+
+
+def with_known_effort(options: Mapping[str, Any], levels: Mapping[str, str]) -> Json:
+    """Makes the effort agree with the switch, and be one of the template's. `levels` is from `effort_levels`."""
+    options, is_on = dict(options), options.get("enable_thinking")
+    if is_on is True and options.get("reasoning_effort") == "none":
+        del options["reasoning_effort"]
+    elif is_on is False and levels.get("none", "none") != "none":  # it cannot stop reasoning, but can reason less
+        options.setdefault("reasoning_effort", "none")
+    if level := levels.get(str(options.get("reasoning_effort"))):
+        options["reasoning_effort"] = level
+    return options
 
 
 def _after_question(text: str) -> str:

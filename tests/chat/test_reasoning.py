@@ -111,7 +111,7 @@ CHECKED = (
         ("{{ 'high' if reasoning_effort == 'high' else 'max' }}", "high high high high high max max"),
         (
             "{{ 'off' if enable_thinking is false else {'low': 'low', 'high': 'high'}.get(reasoning_effort, 'max') }}",
-            "max low low high high max max",
+            "off low low high high max max",
         ),
         (
             "{{ {'high': 'more', 'max': 'most'}.get(reasoning_effort, 'usual') }}",
@@ -142,10 +142,55 @@ def test_an_effort_of_the_templates_own_is_passed_on():
         model.prompt(template_kwargs={"reasoning_effort": "hyper"})
 
 
+# As in Qwen3.8, GLM-5.3, and DeepSeek-V3.2.
+SWITCHED = (
+    "{% if enable_thinking is false %}off{% elif reasoning_effort | default('low') not in ['low', 'xhigh'] %}"
+    "{{ raise_exception('no') }}{% else %}{{ reasoning_effort | default('usual') }}{% endif %}"
+)
+ALWAYS_ON = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"
+OFF_BY_DEFAULT = turns(opening="{{ '<think>' if thinking_mode == 'thinking' else '</think>' }}")
+NONE, ON, OFF = {"reasoning_effort": "none"}, {"enable_thinking": True}, {"enable_thinking": False}
+
+
+def rendered_with(source, defaults, options, **fields):
+    tokenizer = tokenizer_for(source)
+    processor = ChatProcessor(tokenizer, [], len(tokenizer), template_kwargs=defaults)
+    return tokenizer.decode(processor.chat_prompt(Chat(QUESTION, template_kwargs=options, **fields)).ids)
+
+
+@pytest.mark.parametrize(
+    ("source", "defaults", "options", "expected"),
+    [
+        (SWITCHED, NONE, {}, "off"),
+        (SWITCHED, NONE, ON, "usual"),
+        (SWITCHED, ON, NONE, "off"),
+        (SWITCHED, {}, NONE | ON, "usual"),
+        (ALWAYS_ON, {}, {}, "max"),
+        (ALWAYS_ON, {}, OFF, "low"),
+        (ALWAYS_ON, {}, OFF | {"reasoning_effort": "high"}, "high"),
+        (ALWAYS_ON, OFF, ON, "max"),
+    ],
+)
+def test_the_effort_agrees_with_the_switch(source, defaults, options, expected):
+    assert rendered_with(source, defaults, options) == expected
+
+
+@pytest.mark.parametrize(
+    ("defaults", "options", "expected"),
+    [
+        ({}, {}, "<think>"),
+        (OFF, {}, "<think>"),
+        ({}, {"thinking": False}, "</think>"),
+        ({}, {"thinking_mode": "chat"}, "</think>"),
+        ({}, NONE, "</think>"),
+    ],
+)
+def test_force_think_uses_the_switch_of_a_template_that_closes_the_reasoning(defaults, options, expected):
+    assert rendered_with(OFF_BY_DEFAULT, defaults, options, force_think=True).endswith(f"assistant:{expected}")
+
+
 def test_a_chats_options_win_over_the_servers():
-    tokenizer = tokenizer_for("{{ first }} {{ second }}")
-    processor = ChatProcessor(tokenizer, [], len(tokenizer), template_kwargs={"first": 1, "second": 2})
-    assert tokenizer.decode(processor.chat_prompt(Chat(QUESTION, template_kwargs={"second": 3})).ids) == "1 3"
+    assert rendered_with("{{ first }} {{ second }}", {"first": 1, "second": 2}, {"second": 3}) == "1 3"
 
 
 @pytest.mark.parametrize(
