@@ -29,15 +29,15 @@ _PUBLISHED: dict[tuple[str, ...], list[tuple[float, ...]]] = {
         (0.6, 0.95, 20),
         (0.7, 0.8, 20),
     ],
-    ("qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text", "qwen4_moe_text"): [(1.0, 0.95, 20)],
+    ("qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"): [(1.0, 0.95, 20)],
     ("deepseek_v2",): [(0.3, 0.95, 0)],
     ("deepseek_v3",): [(0.6, 0.95, 0)],
     ("kimi",): [(1.0, 0.95, 0), (0.6, 1.0, 0)],
     ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm5_next_text", "deepseek_v32"): [(1.0, 0.95, 0)],
     ("gpt_oss", "deepseek_v4"): [(1.0, 1.0, 0)],
-    ("minimax_m2", "minimax_m3_vl_text"): [(1.0, 0.95, 40)],
+    ("minimax_m2",): [(1.0, 0.95, 40)],
     ("gemma4_text",): [(1.0, 0.95, 64)],
-    ("mimo_v2_flash", "nemotron_h", "step3p5"): [(1.0, 0.95, 0)],
+    ("mimo_v2_flash", "minimax_m3_vl_text", "nemotron_h", "step3p5"): [(1.0, 0.95, 0)],
     ("lfm2_moe",): [(0.2, 1.0, 80, 0.0, 1.05), (0.3, 1.0, 0, 0.15, 1.05)],
 }
 

@@ -95,6 +95,22 @@ def test_a_known_family_gets_its_makers_values_and_generate_stays_greedy(chat):
     assert [recommended_sampling(config, "<think>").values["temperature"] for config in (kimi, deepseek)] == [1, 0.6]
 
 
+@pytest.mark.parametrize(
+    ("model_type", "top_p", "top_k"),
+    [
+        ("deepseek_v32", 0.95, 0),
+        ("deepseek_v4", 1.0, 0),
+        ("glm_moe_dsa", 0.95, 0),
+        ("glm5_next_text", 0.95, 0),
+        ("minimax_m3_vl_text", 0.95, 0),
+        ("qwen4_exp_text", 0.95, 20),
+    ],
+)
+def test_the_published_values_of_the_sparse_families(model_type, top_p, top_k):
+    values = recommended_sampling(tiny.config(model_type), "").values
+    assert values == {"temperature": 1.0, "top_p": top_p, "top_k": top_k}
+
+
 def test_a_gguf_may_suppress_tokens(chat, tmp_path):
     path = vocabularies.rewrite(MIXTRAL, tmp_path / "m.gguf", {"suppress_tokens": [7, -1, 10**6]})
     assert load(path)[0].generation_config.suppress_tokens == [7]
