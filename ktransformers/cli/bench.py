@@ -133,11 +133,10 @@ def _measure(
     cache_reads: "CacheReads",
 ) -> dict[str, Any]:
     """A shared machine's bandwidth changes from minute to minute, so the probe takes turns with decode."""
-    from ktransformers.diagnostics.bench import cache_bytes
     from ktransformers.kernels.devices import CPU
 
     # The cache of the middle token stands for all. Getting there warms the model up, too.
-    token_bytes = weight_bytes + cache_bytes(benchmark.cache_after(summary["new_tokens"] // 2), cache_reads)
+    token_bytes = weight_bytes + benchmark.cache_bytes_after(summary["new_tokens"] // 2, cache_reads)
     if summary["gpus"]:
         benchmark.prefill(summary["prompt_tokens"])  # compiles the prefill kernels
     prefill = [benchmark.prefill(summary["prompt_tokens"]) for _ in range(summary["repetitions"])]

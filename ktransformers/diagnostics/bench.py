@@ -15,6 +15,7 @@ from ktransformers.engine.probe import can_resume
 from ktransformers.errors import KTransformersError
 from ktransformers.families.routing import ACTIVE_COUNT_NAMES
 from ktransformers.kernels.devices import CPU, gpu_at
+from ktransformers.operators.attention import KDeepseekV2Attention
 from ktransformers.operators.experts import count_experts
 from ktransformers.optimize.plan.needs import CacheReads
 from ktransformers.optimize.plan.planner import Plan
@@ -47,6 +48,20 @@ def cache_bytes(cache: Any, reads: CacheReads | None = None) -> Counter[torch.de
         return sum(map(layer_bytes, layers.values()), Counter())
     selected = reads.at(layers[min(reads.sparse_layers)].get_seq_length(), reads.sparse_layers)
     return sum((layer_bytes(layer) for index, layer in layers.items() if index not in reads.sparse_layers), selected)
+
+
+def unselected_bytes(model: PreTrainedModel, cache: Any, reads: CacheReads) -> Counter[torch.device]:
+    """The latents that `cache_bytes` counts in layers that run as modules, and that our operator does not gather.
+
+    Stock modules do read all of theirs, as they turn a selection into a mask.
+    """
+    sizes: Counter[torch.device] = Counter()
+    for module in model.modules():
+        is_sparse = isinstance(module, KDeepseekV2Attention) and hasattr(module, "indexer")
+        if is_sparse and module.layer_idx not in reads.sparse_layers:
+            layer, budget = cache.layers[module.layer_idx], module.config.index_topk
+            sizes[layer.keys.device] += sum(part[:, :, budget:].nbytes for part in (layer.keys, layer.values))
+    return sizes
 
 
 def layer_bytes(layer: Any) -> Counter[torch.device]:
@@ -110,6 +125,11 @@ class Benchmark:
         """Tokens a second."""
         (_, first, *_, last), _ = self._generate(1, tokens + 1)
         return tokens / (last - first)
+
+    def cache_bytes_after(self, tokens: int, reads: CacheReads) -> Counter[torch.device]:
+        """What a step reads of the cache, after decoding so many tokens."""
+        cache = self.cache_after(tokens)
+        return cache_bytes(cache, reads) - unselected_bytes(self._model, cache, reads)
 
     def cache_after(self, tokens: int) -> Any:
         """The cache after decoding so many tokens. It is valid until the next measurement."""

@@ -17,7 +17,7 @@ from ktransformers.operators.experts import StockExperts
 from ktransformers.optimize.optimize import plan_pretrained
 from ktransformers.optimize.options import Options
 from tests.families.test_models import MODEL_TYPES
-from tests.support import tiny
+from tests.support import families, tiny
 
 SMALL = ("--prompt-tokens", 8, "--new-tokens", 4, "--repetitions", 2, "--threads", 1)
 
@@ -115,6 +115,15 @@ def test_a_stock_cache_is_counted_whole(model_type, overrides, values):
 def test_an_indexers_keys_are_counted(model_type):
     narrow, wide = (bench.cache_bytes(cache_after_prefill(model_type, 20, index_head_dim=size)) for size in (32, 48))
     assert wide - narrow == {CPU: tiny.LAYERS * 20 * 16 * 4}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("model_type", "indexers"), [("deepseek_v32", 3), ("glm_moe_dsa", 2)])
+def test_only_the_indexers_keys_grow_in_sparse_layers_that_run_as_modules(model_type, indexers, run, tmp_path):
+    stock = families.stock(model_type)
+    families.contents(stock).write(path := tmp_path / "model.gguf")
+    shallow, deep = json.loads(run(path, *SMALL, "--no-fuse", "--depths", "20,50", "--json")[1])["results"]
+    assert deep["bytes_per_token"] - shallow["bytes_per_token"] == 30 * indexers * stock.config.index_head_dim * 4
 
 
 def test_a_layer_is_counted_whatever_its_names_and_a_shared_tensor_once():
