@@ -225,6 +225,8 @@ FLAGS: Table = {
     ),
     "--speculative-num-steps N, --speculative-num-draft-tokens N": ignored("a draft's length adapts to what pays"),
     "--speculative-eagle-topk N": ignored("a draft is one sequence of tokens, and not a tree"),
+    "--speculative-moe-runner-backend NAME": ignored("there is only one"),
+    "--limit-mm-data-per-request JSON, --mm-process-config JSON": ignored("the server takes only text"),
     "--enable-lora, --lora-backend NAME": ignored("no adapter is loaded"),
     # Leaving these out would change the answers.
     "--lora-paths PATH..., --kt-lora-path PATH, --kt-expert-lora-path PATH": refused(
