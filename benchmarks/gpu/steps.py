@@ -117,6 +117,7 @@ STAGES = [
         Step("graphs", "more batch sizes than graphs are kept, and two models", _cases("graphs:cases"), 90),
         _warm_up("products", "products:cases"),
         _warm_up("attention", "attention:cases"),
+        _warm_up("sparse", "sparse:cases"),
         _warm_up("qwen3", "decode:qwen3"),
         _warm_up("deepseek", "decode:deepseek"),
         _warm_up("prefill", "prefill:cases"),
@@ -128,6 +129,7 @@ STAGES = [
     [Step("prefill", "streaming against the PCIe rate, and peak VRAM against the plan", _cases("prefill:cases"), 40)],
     [Step("attention", "decode against FlashInfer, and prefill against torch", _cases("attention:cases"), 15)],
     [Step("recurrent", "the delta rule, Mamba-2's scan and their convolution", _cases("recurrent:cases"), 15)],
+    [Step("sparse", "the indexer, the attention after it, and a hyper-connection", _cases("sparse:cases"), 10)],
     [Step("scaling", "the CPU alone, on 1 to 16 threads", _cases("decode:scaling"), 35)],
     [
         Step(
