@@ -29,7 +29,8 @@ def hyper_connection(
 ) -> None:
     """The norm has no weights, so it is applied to the few products, which cuBLAS computes in fp32."""
     tokens, count, width = streams.shape
-    products = torch.mm(streams.flatten(1).float(), fn.float().T)
+    products = streams.new_empty((tokens, len(fn)), dtype=torch.float32)
+    torch.mm(streams.flatten(1).float(), fn.float().T, out=products)  # with `out`, a caller's autocast leaves it alone
     columns = min(next_power_of_2(width), _CONNECTED_COLUMNS)
     gpu.launch(
         _hyper_connection_kernel,
