@@ -49,6 +49,7 @@ def _cpu_checks(isa: str) -> Checks:
 
 def _gpu_checks(gpu: Gpu) -> Checks:
     from ktransformers.kernels.gpu.handoff import SIGNALLINGS, check_signalling
+    from ktransformers.kernels.gpu.sparse import checks as sparse
 
     cpu = native.Cpu(native.supported_isas()[0], 1)
     return {
@@ -59,6 +60,10 @@ def _gpu_checks(gpu: Gpu) -> Checks:
             for backend in (["triton", "flashinfer"] if has_flashinfer() else ["triton"])
             for kind, shape in _SHAPES.items()
         },
+        "indexer": partial(sparse.IndexerCheck(heads=16, width=128, budget=32), gpu),
+        "block indexer": partial(sparse.BlockIndexerCheck(heads=4, width=128, budget=2, size=32, local_blocks=1), gpu),
+        "compressor": partial(sparse.CompressorCheck(256, size=4, overlaps=True, has_gates=True, has_bias=True), gpu),
+        "sparse attention": partial(sparse.AttentionCheck(16, kv_heads=1, widths=(512, 64, 0), budget=48), gpu),
         **{f"hand-off ({way})": partial(check_signalling, gpu, cpu, way) for way in SIGNALLINGS},
     }
 

@@ -39,6 +39,7 @@ def test_every_kind_of_kernel_runs_and_passes(gpu, run, launched):
     )
     names = {check["name"] for check in report["checks"] if check["group"] == str(gpu.device)}
     assert {"linear Q4_K", "experts INT4_G128", "latent attention by triton", "hand-off (callbacks)"} <= names
+    assert {"indexer", "block indexer", "compressor", "sparse attention"} <= names
     assert {"product_kernel", "dequantize_kernel", "post_kernel"} <= launched.keys()
 
 

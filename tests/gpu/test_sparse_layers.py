@@ -9,9 +9,11 @@ from transformers import DynamicCache
 
 from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.engine.scheduler import Scheduler
+from ktransformers.errors import KTransformersWarning
+from ktransformers.kernels.gpu.sparse import indexer
 from ktransformers.speculation.proposer import Speculation
 from ktransformers.speculation.speculator import Speculator
-from tests.gpu.support.models import assert_close, in_pieces, loaded, saved_in_bf16
+from tests.gpu.support.models import assert_close, assert_matches, in_pieces, loaded, saved_in_bf16
 from tests.gpu.test_engine import assert_like_stock
 from tests.gpu.test_launches import matches_packed
 from tests.support import families, tiny
@@ -21,6 +23,7 @@ from tests.support.proposers import Oracle
 V4, QWEN, GLM_FLASH, M3 = "deepseek_v4", "qwen4_exp_text", "glm5_next_text", "minimax_m3_vl_text"
 WITHIN_BUDGET = 8  # tokens, after which every indexer drops some
 # Each token takes all experts, so none can tie. A selection still can, and so few layers follow one.
+# test_near_ties.py has deeper models.
 _SMALL = {"num_hidden_layers": 2, "num_experts_per_tok": 2}
 _DEEPSEEK = _SMALL | {"n_routed_experts": 2, "n_group": 1, "topk_group": 1, "index_topk": 4}
 _LAYERS = {"mlp_layer_types": ["dense", "sparse"]}
@@ -60,7 +63,7 @@ def with_shuffled_indexers(stock):
     return stock
 
 
-@pytest.mark.full(but=[QWEN])
+@pytest.mark.full(but=["glm_moe_dsa"])
 @pytest.mark.parametrize("case", SPARSE)
 def test_each_family_matches_stock(saved, case, captures, gpu_runs):
     model, stock, ids, sizes = on_gpu(saved(case)), saved(case).stock, tiny.ids(19), [11, 3, 1, 1, 1, 1, 1]
@@ -133,3 +136,18 @@ def test_the_host_never_waits_inside_sparse_layers(gpu, saved, case, no_host_syn
         with torch.no_grad(), no_host_sync():
             hidden = model.model(inputs_embeds=embeddings, **{CACHE_KEYWORD: cache}).last_hidden_state
         assert hidden.isfinite().all()
+
+
+@pytest.mark.full
+def test_layers_whose_sparse_kernels_are_wrong_run_as_modules(saved, monkeypatch, gpu_runs):
+    """This indexer is right within its budget, where a layer's own self-check stays."""
+    select, model = indexer.select, saved("deepseek_v32")
+
+    def wrong_past_seven_tokens(gpu, queries, head_weights, keys, longest, out):
+        select(gpu, queries, head_weights if longest <= 7 else -head_weights, keys, longest, out)
+
+    monkeypatch.setattr(indexer, "select", wrong_past_seven_tokens)
+    with pytest.warns(KTransformersWarning, match="will run as modules: the indexer's selection differs"):
+        fallen_back = on_gpu(model)
+    assert_matches(fallen_back, model.stock, (12, 1, 1, 1))
+    assert not gpu_runs

@@ -39,6 +39,8 @@ class GpuStage:
         setup, shapes = resources.setup, [shape for program in programs for shape in program.shapes]
         self.resources = resources
         self.backend = choose_backend(resources.gpu, setup.attention_backend, shapes)
+        for check in dict.fromkeys(check for program in programs for check in program.sparse_checks):
+            check(resources.gpu)  # if one fails, the layers' self-check does, and they run as modules
         specs = {key: spec for program in programs for key, spec in program.caches.items()}
         self.pools = block_pools(specs, Capacity(setup.cache_tokens))
         self.graph_modes = ["whole", "piecewise"] if setup.uses_graphs else []  # that have not failed yet

@@ -17,7 +17,7 @@ from ktransformers.kernels.gpu.handoff import Handoff
 from ktransformers.kernels.gpu.inputs import InputLayout
 from ktransformers.kernels.gpu.norm import RmsNorm, layer_norm
 from ktransformers.kernels.gpu.routing import FUSED_TOKENS
-from ktransformers.kernels.gpu.sparse import indexer
+from ktransformers.kernels.gpu.sparse import checks, indexer
 from ktransformers.runtime.cpu_program import CpuProgram
 from ktransformers.runtime.experts.backend import Gating, RouterConfig
 from ktransformers.runtime.experts.hybrid import HybridExperts
@@ -59,6 +59,7 @@ class GpuProgram(Program):
         self.registers: list[tuple[int, torch.dtype]] = []
         self.shapes: set[Shape] = set()  # of its dense attention steps
         self.sparse_windows: set[int] = set()  # of the caches that the kernels of sparse attention read
+        self.sparse_checks: list[checks.Check] = []  # of those kernels, at its sizes
         self.lookups: list[tuple[CpuProgram, Slice]] = []  # that fill a register each, before the steps run
         self.routes_by_token = False
         self.rope: dict[str | None, range] = {}
@@ -130,6 +131,11 @@ class GpuProgram(Program):
     ) -> None:
         self._read_sparsely(cache)
         tables = self._tables_for_entries(compressor.rope, cache) if compressor.rope else None
+        sizes = values.count * values.width, self.caches[cache].tokens_per_row, compressor.overlaps
+        gating = gates is not None, compressor.position_bias is not None
+        self.sparse_checks.append(
+            checks.CompressorCheck(*sizes, *gating, len(tables) if isinstance(tables, range) else 0)
+        )
         self._append(sparse_steps.Compress(values, gates, compressor, tail, cache, tables))
 
     def select(self, queries: Slice, head_weights: Slice | None, cache: CacheId, out: Slice) -> None:
@@ -137,6 +143,8 @@ class GpuProgram(Program):
             inputs = frame.heads(queries), frame.heads(head_weights) if head_weights else None
             indexer.select(self._gpu, *inputs, frame.paged(cache), frame.longest, frame.heads(out))
 
+        sizes = queries.count, queries.width, out.width, self.caches[cache].tokens_per_row
+        self.sparse_checks.append(checks.IndexerCheck(*sizes, is_weighted=head_weights is not None))
         self._read_sparsely(cache)
         self._call(choose, out)
 
@@ -145,6 +153,9 @@ class GpuProgram(Program):
             inputs = frame.heads(queries), frame.paged(cache), frame.longest
             indexer.select_blocks(self._gpu, *inputs, block_size, local_blocks, frame.heads(out))
 
+        self.sparse_checks.append(
+            checks.BlockIndexerCheck(queries.count, queries.width, out.width, block_size, local_blocks)
+        )
         self._read_sparsely(cache)
         self._call(choose, out)
 
@@ -160,6 +171,7 @@ class GpuProgram(Program):
         queries, keys, values = qkv
         if selection:
             self._cache_for_gathering(cache, queries, keys, values)
+            self._check_attention(queries.count, keys.count, (keys.width, 0, values.width), selection)
             return self._append(sparse_steps.AttendSelected(queries, cache, selection, scale, sinks, out), out)
         sizes = queries.count, keys.count, keys.width
         shape = GroupedShape(
@@ -184,6 +196,7 @@ class GpuProgram(Program):
         turning = queries.columns(queries.width - shape.rope, shape.rope) if shape.rope else None
         if selection or turning is None:  # the dense kernels need a RoPE key
             self._cache_for_gathering(cache, turning or queries, latents, None)
+            self._check_attention(queries.count, 1, (shape.rank, shape.rope, 0), selection)
             step = sparse_steps.AttendSelectedLatents(queries, shape.rope, cache, selection, up, mla.scaling, out)
             return self._append(step, out)
         rope_queries, prepared = self._attention_inputs(turning, latents)
@@ -204,7 +217,9 @@ class GpuProgram(Program):
         self._cache_for_gathering(cache, queries, keys, None)
         if compressed:
             self._read_sparsely(compressed)
-        window = self.caches[cache].window
+        window, size = self.caches[cache].window, self.caches[compressed].tokens_per_row if compressed else 0
+        sizes = queries.count, keys.count, (keys.width, 0, 0), entries.width if entries else 0
+        self.sparse_checks.append(checks.AttentionCheck(*sizes, tokens_per_row=size, window=window))
         self._append(sparse_steps.AttendCompressed(queries, cache, window, compressed, entries, scale, sinks, out), out)
 
     def causal_conv(self, parts: Sequence[Slice], conv: Conv, has_silu: bool, state: CacheId) -> None:
@@ -380,6 +395,12 @@ class GpuProgram(Program):
 
     def _read_sparsely(self, cache: CacheId) -> None:
         self.sparse_windows.add(self.caches[cache].window)
+
+    def _check_attention(
+        self, heads: int, kv_heads: int, widths: tuple[int, int, int], selection: Selection | None
+    ) -> None:
+        selected = (selection.entries.width, selection.entries.count, *selection[1:]) if selection else ()
+        self.sparse_checks.append(checks.AttentionCheck(heads, kv_heads, widths, *selected))
 
     def _cache_for_gathering(self, cache: CacheId, queries: Slice, keys: Slice, values: Slice | None) -> None:
         prepared_queries, prepared_keys = self._attention_inputs(queries, keys)

@@ -22,9 +22,9 @@ from ktransformers.kernels.gpu.device import HOPPER, Gpu
 from ktransformers.kernels.gpu.sparse.contexts import PagedRows, context_of, row_starts
 from ktransformers.kernels.gpu.views import head_starts, load_floats, view_of
 
+MAX_SPLITS = 32
 _TILE_HEADS = 16
 _PROGRAMS = 2  # for each multiprocessor; the keys are split until there are that many
-_MAX_SPLITS = 32
 # Two tiles of rows are in flight. That takes two stages for them, for the block table and for a selection.
 _DIRECT_STAGES, _LISTED_STAGES = tl.constexpr(5), tl.constexpr(7)
 
@@ -64,6 +64,7 @@ def attend(
     out: torch.Tensor,
     sinks: torch.Tensor | None = None,
     rope_queries: torch.Tensor | None = None,
+    max_splits: int = MAX_SPLITS,
 ) -> None:
     """One softmax over both kinds of keys, whose rows must be alike. A token that has none gets zeros."""
     (tokens, heads, value), key = out.shape, queries.shape[2]
@@ -73,7 +74,7 @@ def attend(
     tile = 64 if max(widths) <= 128 else 32
     head_tiles = kv_heads * triton.cdiv(heads // kv_heads, _TILE_HEADS)
     entries = selected.entries if selected else None
-    splits = min(_PROGRAMS * gpu.multiprocessors // (tokens * head_tiles), _MAX_SPLITS)
+    splits = min(_PROGRAMS * gpu.multiprocessors // (tokens * head_tiles), max_splits)
     if selected and entries is not None:
         splits = min(splits, triton.cdiv(entries.shape[2] * selected.rows_per_entry, tile))
     elif recent and recent.window and not selected:
