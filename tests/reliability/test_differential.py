@@ -10,7 +10,7 @@ from hypothesis import given, note
 from hypothesis import strategies as st
 from transformers import DynamicCache
 
-from ktransformers.compat import CACHE_KEYWORD
+from ktransformers.compat import CACHE_KEYWORD, HAS_COMPRESSED_CACHE
 from ktransformers.engine.scheduler import Scheduler
 from ktransformers.runtime import cpu_program
 from ktransformers.runtime.kv_cache.adapter import is_croppable, is_plain
@@ -182,7 +182,8 @@ def test_any_combination_matches_stock(variant, specimens, search, tmp_path):
     def test(setup, padding, script, chunk_size, requests):
         specimen = specimens(variant, setup.format)
         if block := getattr(specimen.stock.config, "index_block_size", 0):  # MiniMax-M3's modules count padding in
-            padding = [each // block * block for each in padding]
+            # Older ones take positions for places in the cache, which no padding suits.
+            padding = [each // block * block if HAS_COMPRESSED_CACHE else 0 for each in padding]
         with loaded(specimen, setup, tmp_path) as model:
             play(model, specimen, padding, script)
             note("The calls were right, and now comes the engine.")
