@@ -18,6 +18,8 @@ CACHE_KEYWORD = "cache" if _VERSION >= (5, 24) else "past_key_values"
 CONTRACTS_MAMBA_SCANS = _VERSION >= (5, 27)
 # Whether the cache's layers for sparse attention are known to keep finished entries and tails, as native layers do.
 HAS_COMPRESSED_CACHE = _VERSION >= (5, 27)
+# The models whose norms ask for fp32 weights, but may then give fp32 results, which a bf16 linear layer refuses.
+NORMS_DO_NOT_CAST_BACK = () if _VERSION >= (5, 27) else ("deepseek_v4",)
 # The name of the module that makes LFM2-MoE's RoPE tables.
 LFM2_MOE_ROTARY = "rotary_emb" if _VERSION >= (5, 26) else "pos_emb"
 

@@ -151,3 +151,9 @@ def test_layers_whose_sparse_kernels_are_wrong_run_as_modules(saved, monkeypatch
         fallen_back = on_gpu(model)
     assert_matches(fallen_back, model.stock, (12, 1, 1, 1))
     assert not gpu_runs
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", SPARSE)
+def test_each_family_runs_as_modules(saved, case):
+    assert_matches(on_gpu(saved(case), fuse=False), saved(case).stock, (12, 1, 1, 1))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ktransformers.compat import NORMS_DO_NOT_CAST_BACK
 from ktransformers.errors import KTransformersError
 from ktransformers.families import all_families
 from ktransformers.families.mtp import MtpHead
@@ -136,6 +137,8 @@ def router_tensors(model: PreTrainedModel | MtpHead) -> set[str]:
 def exact_tensors(model: PreTrainedModel | MtpHead) -> set[str]:
     """The routers' tensors, and those that the stock model keeps in fp32 beside bf16."""
     patterns = [pattern.replace("*", ".*") for pattern in getattr(model, "_keep_in_fp32_modules_strict", None) or ()]
+    if model.config.model_type in NORMS_DO_NOT_CAST_BACK:
+        patterns = [pattern for pattern in patterns if not pattern.endswith("norm")]
     declared = {name for name in model.state_dict() if any(re.search(pattern, name) for pattern in patterns)}
     return router_tensors(model) | declared
 
