@@ -73,7 +73,7 @@ def specimen(variant, kind, folder, keeps_budget=False, **overrides):
     if families.CASES[case].keys() & {"linear_key_head_dim", "linear_head_dim"}:
         sizes["rms_norm_eps"] = 1e-3  # or the norm of a head's result magnifies its rounding when that is near 0
     if kind not in ("fp32", "F32") and not keeps_budget:
-        sizes |= {name: 4096 for name in _BUDGETS if name in families.CASES[case]}
+        sizes |= {name: 4608 for name in _BUDGETS if name in families.CASES[case]}
     config = families.config(case, **sizes | own | overrides)
     if hasattr(config, "moe_intermediate_size") and "moe_intermediate_size" not in overrides:
         config.moe_intermediate_size = 96  # enough to be sliced among NUMA nodes
@@ -89,7 +89,11 @@ def specimen(variant, kind, folder, keeps_budget=False, **overrides):
     elif kind in WRITERS:
         stock.save_pretrained(folder / "floats")
         # Quantizers leave out gpt-oss's experts, which are not matrices, and they have a format of their own.
-        writer = lambda name: WRITERS[kind] if name.endswith(".weight") else None  # noqa: E731
+        # GPTQ packs the zeros of eight rows into a word, so it leaves out other matrices too.
+        odd = {
+            name for name, each in stock.named_parameters() if kind == "act-order" and each.ndim == 2 and len(each) % 8
+        }
+        writer = lambda name: WRITERS[kind] if name.endswith(".weight") and name not in odd else None  # noqa: E731
         saved = quantized(tiny.Saved(stock, folder / "floats"), folder / kind, writer)
         stock, source = saved.stock, saved.folder
     else:
