@@ -108,11 +108,24 @@ def deepseek_v4_flash(folder):
 
 def qwen3_8_flash_next(folder):
     text = {
-        "hidden_size": 2560, "num_hidden_layers": 48, "num_attention_heads": 24, "linear_num_value_heads": 48,
-        "moe_intermediate_size": 640, "shared_expert_intermediate_size": 640, "output_gate_type": "sigmoid",
-        "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048,
-        "indexer_compress_ratio": 4, "ple_layer_ids": [2], "ple_embed_dim": 2560, "split_ngram_parts": 128,
-        "max_position_embeddings": 262144, "eos_token_id": 248044, "partial_rotary_factor": 0.25,
+        "hidden_size": 2560,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 24,
+        "linear_num_value_heads": 48,
+        "moe_intermediate_size": 640,
+        "shared_expert_intermediate_size": 640,
+        "output_gate_type": "sigmoid",
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "ple_embed_dim": 2560,
+        "split_ngram_parts": 128,
+        "max_position_embeddings": 262144,
+        "eos_token_id": 248044,
+        "partial_rotary_factor": 0.25,
     }
     config = AutoConfig.for_model("qwen4_exp_text", mtp_num_hidden_layers=1, **text)
     stock, hashes = _with_separate_experts(config), f"{_TEXT}layers.1.ple.ple_embedding."
