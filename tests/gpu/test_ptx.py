@@ -167,6 +167,15 @@ def test_threads_and_programs_diverge_and_meet_again():
     assert run(body, programs=70) == [10 * (thread % 4 + program) for program in range(70) for thread in range(64)]
 
 
+def test_a_jump_table():
+    body = """and.b32 b, thread, 1; add.s32 b, b, program; table: .branchtargets third, first, second; brx.idx b, table;
+        first: mov.b32 d, 1; bra done;
+        second: mov.b32 d, 2; bra done;
+        third: mov.b32 d, 3;
+        done: st.global.b32 [own], d;"""
+    assert run(body, programs=2) == [3, 1] * 32 + [1, 2] * 32
+
+
 def test_the_seed_orders_the_programs():
     body = "setp.eq.b32 p, thread, 0; @p atom.global.gpu.relaxed.add.u32 d, [base], 1; @p st.global.b32 [own+4], d;"
     first, second = (run(body, programs=9, seed=seed)[1::64] for seed in (0, 1))

@@ -13,7 +13,7 @@ from tests.gpu.support.ptx.programs import Programs, warp_dtype
 from tests.gpu.support.ptx.registers import constant, reader
 
 _THREADS_AT_ONCE = 4096
-_BRANCHES = ("bra", "bra.uni", "ret")
+_BRANCHES = ("bra", "bra.uni", "brx.idx", "ret")
 
 
 def _patience(instruction):
@@ -77,7 +77,7 @@ class Kernel:
             if guard:
                 mask = guard(programs) if active is None else guard(programs) & active
             if not execute:
-                target = self.entry.labels[instruction.operands[0]] if instruction.operands else end
+                target = self._target(instruction, programs) if instruction.operands else end
                 return self._branch(programs, np.where(True if mask is None else mask, target, position), is_here)
             if not guard or (count := np.count_nonzero(mask)):
                 ordering.instruction = instruction
@@ -89,6 +89,14 @@ class Kernel:
                 break
         programs.positions = np.where(is_here, position, positions)
         return [programs]
+
+    def _target(self, branch, programs):
+        """A position, or one for each thread. The index of a thread that does not take the branch may be anything."""
+        if branch.opcode != "brx.idx":
+            return self.entry.labels[branch.operands[0]]
+        index, table = branch.operands
+        positions = [self.entry.labels[label] for label in self.entry.jump_tables[table]]
+        return np.take(positions, reader(index, "u32")(programs), mode="clip")
 
     @staticmethod
     def _branch(programs, targets, is_here):

@@ -15,6 +15,7 @@ _STATEMENT = re.compile(
     r"""\.loc\s+(?P<file>\d+)\s+(?P<line>\d+).*
     | \.pragma\s.* | [{}]
     | \.reg\s+\.(?P<type>\w+)\s+(?P<names>[^;]+);
+    | (?P<table>[\w$]+):\s*\.branchtargets(?P<targets>[^;]+);
     | (?P<label>[\w$]+):(?!:)
     | (?:@(?P<negated>!?)(?P<guard>\S+)\s+)? (?P<opcode>[^\s;]+) (?P<operands>[^;]*);""",
     re.VERBOSE,
@@ -51,6 +52,7 @@ class Entry:
     parameters: list[Register]
     instructions: list[Instruction]
     labels: dict[str, int]
+    jump_tables: dict[str, list[str]]  # of labels
 
 
 @cache
@@ -85,13 +87,15 @@ def parse(text):
     parameters = [Register(name, int(bits)) for bits, name in re.findall(r"\.param \.\D(\d+).* (\w+)", declared)]
 
     widths = dict.fromkeys(SPECIAL_REGISTERS, 32) | dict(parameters)
-    instructions, labels, source = [], {}, "no source line"
+    instructions, labels, jump_tables, source = [], {}, {}, "no source line"
     for found in _STATEMENT.finditer(body):
         if found["file"]:
             source = f"{files.get(found['file'])}:{found['line']}"
         elif found["type"]:
             names = re.sub(r"<\d+>", "<>", found["names"]).replace(",", " ").split()
             widths |= dict.fromkeys(names, bits_of(found["type"]))
+        elif found["table"]:
+            jump_tables[found["table"]] = found["targets"].replace(",", " ").split()
         elif found["label"]:
             labels[found["label"]] = len(instructions)
         elif found["opcode"]:
@@ -101,4 +105,4 @@ def parse(text):
             instructions.append(
                 Instruction(found["opcode"], operands, guard, bool(found["negated"]), statement, source)
             )
-    return Entry(name, int(threads[1]), parameters, instructions, labels)
+    return Entry(name, int(threads[1]), parameters, instructions, labels, jump_tables)
