@@ -109,6 +109,7 @@ def test_a_prompt_of_the_whole_context_stays_within_the_plan(name, gpu, tmp_path
     budget = plan.budgets[gpu.device]
     # The simulated kernels are far too slow for these widths, and no allocation depends on their results.
     monkeypatch.setattr(ModelRunner, "_drop_layers_that_disagree", lambda *_: None)
+    monkeypatch.setattr("ktransformers.kernels.gpu.sparse.checks.require_close", lambda *_: None)
     model, ids = apply_plan(model, plan, model.config), torch.ones(1, 4096, dtype=torch.long, device=gpu.device)
     monkeypatch.setattr(execution, "execute", lambda *launch: None)
     model.base_model(ids[:, :2])  # cuBLAS takes its workspace, which is part of the reserve
