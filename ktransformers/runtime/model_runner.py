@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 
 from ktransformers.compat import CACHE_KEYWORD, cache_among, without_fallback_warnings
 from ktransformers.errors import KTransformersError, warn
@@ -29,7 +29,7 @@ from ktransformers.runtime import masks, rope
 from ktransformers.runtime.chunked_call import call_in_chunks
 from ktransformers.runtime.cpu_program import Bindings, CpuProgram
 from ktransformers.runtime.forward_batch import BatchEntry, ForwardBatch, select_rows
-from ktransformers.runtime.kv_cache import adapter, states
+from ktransformers.runtime.kv_cache import adapter, cached_padding, states
 from ktransformers.runtime.kv_cache.blocks import BlockPool
 from ktransformers.runtime.kv_cache.manager import SequenceCache
 from ktransformers.runtime.kv_cache.spec import CacheSpec, Group, has_keys
@@ -186,8 +186,27 @@ class ModelRunner:
         inputs = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs if args else kwargs
         tokens: Any = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
         survey = self._survey_for(native, tokens, inputs)
-        if survey is None or (batch := _batch_of(tokens, inputs, survey, kept)) is None:
-            return _forward(decoder, receive, *args, **kwargs)
+        batch = None if survey is None else _batch_of(tokens, inputs, survey, kept)
+        as_modules = partial(_forward, decoder, receive, *args, **kwargs)
+        natively = None
+        if survey is not None and batch is not None:
+            natively = partial(self._call_natively, decoder, survey, batch, tokens, inputs, receive, takes_end)
+        if family.has_sparse_attention and isinstance(tokens, torch.Tensor) and tokens.ndim > 1:
+            return _call_minding_padding(natively, as_modules, native, tokens, inputs)
+        return (natively or as_modules)()
+
+    def _call_natively(
+        self,
+        decoder: Any,
+        survey: Survey,
+        batch: ForwardBatch,
+        tokens: torch.Tensor,
+        inputs: dict[str, Any],
+        receive: Callable[[torch.Tensor], None] | None,
+        takes_end: bool,
+    ) -> Any:
+        assert self.native is not None
+        native, family = self.native, self.native.family
         # Python is a good part of a small model's token. So where all is native, the decoder's ends take shortcuts.
         is_native = len(survey.specs) == len(native.layers)
         is_quick = is_native and survey.has_stock_ends
@@ -502,6 +521,29 @@ def _batch_of(tokens: torch.Tensor, inputs: dict[str, Any], survey: Survey, kept
         return None
     outputs = range(new - kept, new) if 0 < kept < new and survey.has_stock_ends else None
     return ForwardBatch([BatchEntry(SequenceCache({}), cached, new, outputs, each) for each in padding])
+
+
+def _call_minding_padding(
+    natively: Callable[[], Any] | None,
+    as_modules: Callable[[], Any],
+    native: NativeLayers,
+    tokens: torch.Tensor,
+    inputs: dict[str, Any],
+) -> Any:
+    """With sparse attention, a call runs as modules if its mask changes the padding of cached tokens."""
+    cache, (sequences, new) = cache_among(inputs), tokens.shape[:2]
+    if not isinstance(cache, DynamicCache | None) or torch.compiler.is_compiling():
+        return (natively or as_modules)()
+    cached = 0 if cache is None else adapter.length_of(cache, native.specs)
+    padding = masks.left_padding(inputs, sequences, cached + new)
+    if cached and padding is not None and cached_padding.has_changed(cache, padding, cached):
+        natively, padding = None, None
+    output = (natively or as_modules)()
+    for each in output if isinstance(output, tuple) else output.values():  # the decoder may have made the cache
+        cache = each if isinstance(each, DynamicCache) else cache
+    if cache is not None:
+        cached_padding.record(cache, padding, cached, new, is_native=natively is not None)
+    return output
 
 
 def _positions_after_padding(batch: ForwardBatch, survey: Survey, device: torch.device) -> dict[str, torch.Tensor]:

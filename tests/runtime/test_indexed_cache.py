@@ -44,6 +44,12 @@ def is_opaque(model):
     return has_tails(model) and not compat.HAS_COMPRESSED_CACHE
 
 
+def refuses_modules(model, is_padded):
+    """Then the older layout cannot be made from ours."""
+    kind = model.config.model_type
+    return is_opaque(model) and (kind == "qwen4_exp_text" or (kind == "deepseek_v4" and is_padded))
+
+
 class Batch:
     """Rows with left padding. Each must get what the stock model gives it alone, in one pass."""
 
@@ -73,17 +79,70 @@ class Batch:
         self.ids, self.padding, self.expected = self.ids[rows], self.padding[rows], self.expected[rows]
 
 
-def test_native_calls_and_calls_of_the_modules_take_turns(models):
-    """The first piece is all padding in one row, and the others end inside entries."""
+@pytest.mark.parametrize("padding", [(0, 5), (0, 0)])
+def test_native_calls_and_calls_of_the_modules_take_turns(models, padding):
+    """With padding, the first piece is nothing else in one row. The others end inside entries."""
     model, stock = models
-    batch = Batch(stock)
+    batch = Batch(stock, padding=padding)
+    stays_stock = is_opaque(model) and model.config.model_type == "glm5_next_text"
     for count, as_modules in zip([3, 14, 1, 1, 100, 11, 1, 19], [False, True] * 4, strict=True):
-        if as_modules and is_opaque(model):
+        if as_modules and refuses_modules(model, any(padding)):
             with pytest.raises(KTransformersError, match="modules cannot go on from there"):
                 batch.feed(model, count, output_hidden_states=True)
             return
         batch.feed(model, count, output_hidden_states=as_modules)
-        assert any(isinstance(layer, PagedLayer) for layer in batch.cache.layers) or as_modules
+        assert any(isinstance(layer, PagedLayer) for layer in batch.cache.layers) or as_modules or stays_stock
+
+
+@pytest.mark.parametrize("cached", [64, 127, 128, 134])
+def test_the_modules_go_on_from_many_entries_after_a_reordering(models, cached):
+    model, stock = models
+    batch = Batch(stock, padding=(0, 0) if refuses_modules(model, is_padded=True) else (0, 5))
+    batch.feed(model, cached)
+    batch.select([1, 0])
+    for count in (1, 1, 14):
+        batch.feed(model, count, output_hidden_states=not refuses_modules(model, is_padded=False))
+
+
+def test_the_stock_model_goes_on_from_a_native_call(models):
+    model, stock = models
+    batch = Batch(stock, 40, [0])
+    batch.feed(model, 21)
+    if is_opaque(model) and model.config.model_type != "deepseek_v4":
+        with pytest.raises(KTransformersError, match="modules cannot go on from there"):
+            batch.feed(stock, 19)
+    elif compat.HAS_COMPRESSED_CACHE or not hasattr(model.config, "kv_lora_rank"):  # older MLA caches expanded keys
+        batch.feed(stock, 19)
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+@pytest.mark.parametrize("hidden", [slice(0, 6), slice(10, 13)], ids=["more padding", "a gap"])
+def test_a_mask_that_hides_cached_tokens_gives_the_stock_result(models, hidden, is_copied):
+    def generate(model):
+        cache = model(ids[:, :41], use_cache=True)[CACHE_KEYWORD]
+        settings = {"max_new_tokens": 5, "eos_token_id": None, "do_sample": False, "output_logits": True}
+        settings[CACHE_KEYWORD] = copy.deepcopy(cache) if is_copied else cache
+        return torch.stack(model.generate(ids, attention_mask=mask, return_dict_in_generate=True, **settings).logits)
+
+    model, stock = models
+    ids, mask = tiny.ids(50, batch=2), torch.ones(2, 50, dtype=torch.long)
+    mask[1, hidden] = 0
+    if refuses_modules(model, is_padded=False):
+        with pytest.raises(KTransformersError, match="modules cannot go on from there"):
+            generate(model)
+    else:
+        assert_close(generate(model), generate(stock))
+
+
+@pytest.mark.parametrize("as_modules", [False, True])
+def test_a_mask_that_shows_cached_padding_is_refused(models, as_modules):
+    model, stock = models
+    batch = Batch(stock, 40)
+    if batch.padding.any():
+        batch.feed(model, 30)
+        with pytest.raises(KTransformersError, match="were padding when they were cached"):
+            model(batch.ids[:, 30:], output_hidden_states=as_modules, **{CACHE_KEYWORD: batch.cache})
+        batch.feed(model, 10)
 
 
 def test_a_cache_that_the_modules_began_goes_on(models):
@@ -165,7 +224,7 @@ def test_generate_gives_the_stock_tokens_and_leaves_a_cache_that_goes_on(models,
     without_cache = {"num_beams": options.get("num_beams", 1), "use_cache": not options}
     assert torch.equal(ours.sequences, stock.generate(prompt, **settings, **without_cache).sequences)
     if "num_beams" not in options:
-        as_modules = {"output_hidden_states": not is_opaque(model), CACHE_KEYWORD: ours[CACHE_KEYWORD]}
+        as_modules = {"output_hidden_states": not refuses_modules(model, False), CACHE_KEYWORD: ours[CACHE_KEYWORD]}
         assert_close(model(ours.sequences[:, -1:], **as_modules).logits, tiny.logits(stock, ours.sequences)[:, -1:])
 
 

@@ -19,7 +19,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from ktransformers.errors import KTransformersError
 from ktransformers.kernels.cpu import needs_gradient
 from ktransformers.kernels.devices import compute_dtype
-from ktransformers.runtime.kv_cache import indexed, states
+from ktransformers.runtime.kv_cache import indexed, stand_ins, states
 from ktransformers.runtime.kv_cache.blocks import BlockPool, BlockTable
 from ktransformers.runtime.kv_cache.leases import ContiguousLease, Lease, Loan, Need, PagedLease, ring_pool
 from ktransformers.runtime.kv_cache.spec import CacheId, CacheSpec, Group, PagedSpec
@@ -144,7 +144,7 @@ def scratch_cache(specs_by_group: Mapping[Group, GroupSpecs]) -> Cache:
     cache = DynamicCache()
     for index in range(max(windows, default=-1) + 1):
         window = windows.get(index)
-        layer = indexed.NativeSlidingIndexedLayer(sliding_window=window) if window else indexed.NativeIndexedLayer()
+        layer = stand_ins.NativeCompressedLayer(sliding_window=window) if window else stand_ins.NativeIndexedLayer()
         cache.layers.append(layer)
     return cache
 
@@ -202,7 +202,7 @@ def is_sliding(layer: Any) -> bool:
 def is_indexed(layer: Any) -> bool:
     """Whether a stock layer keeps the keys and values of all tokens, and beside them an indexer's rows."""
     kind = stock_class(layer)
-    return bool(indexed.attribute_of(kind)) and not (layer.is_sliding or issubclass(kind, indexed.NativeIndexedLayer))
+    return bool(indexed.attribute_of(kind)) and not (layer.is_sliding or issubclass(kind, stand_ins.NativeIndexedLayer))
 
 
 def is_croppable(layer: Any) -> bool:
@@ -425,7 +425,10 @@ def _make_paged(layer: Any, loan: Loan) -> None:
     state["_loans"] = layer._loans | {number: loan}
     if number:
         if not indexed.can_hold(layer._stock_class, loan.spec):
-            object.__setattr__(layer, "__class__", _paged_class(indexed.stand_in(layer, layer._stock_class)))
+            kind = stand_ins.stand_in(layer, layer._stock_class, layer._loans[0].spec)
+            object.__setattr__(layer, "__class__", _paged_class(kind))
+        if isinstance(layer, stand_ins.NativeIndexedLayer):
+            state["_padding"] = torch.tensor(loan.lease.padding, device="cpu")
         indexed.set_rows(layer, layer._stock_class, loan.spec.name, None)
 
 
