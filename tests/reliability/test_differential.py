@@ -155,6 +155,21 @@ def play(model, specimen, padding, script):
         each.check()
 
 
+def within_older_limits(config, setup, padding, script):
+    """Without what older transformers get wrong themselves, or cannot do with our cache of a sparse model."""
+    is_v4, is_qwen, left_out = config.model_type == "deepseek_v4", config.model_type == "qwen4_exp_text", set()
+    # V4's compressors pool the padding, and Qwen's eager attention adds two masks, which gives NaN for it.
+    if is_v4 or (is_qwen and setup.implementation == "eager"):
+        padding = [0] * len(padding)
+    if is_v4 or is_qwen:  # the stock cache leaves V4's entries and Qwen's positions in their old order
+        left_out.add("reorder")
+    if is_qwen:
+        left_out |= {"modules", "stock"}
+    if hasattr(config, "kv_lora_rank") and hasattr(config, "index_topk"):  # the stock attention caches expanded keys
+        left_out.add("stock")
+    return padding, [(action, size) for action, size in script if action not in left_out]
+
+
 # Each request: how much it shares with the one before, its own tokens, and the steps until the next one comes.
 traffic = st.lists(
     st.tuples(st.just(0) | lengths(LONGEST_PIECE), lengths(LONGEST_PIECE), st.sampled_from([99, 2, 0])),
@@ -184,6 +199,8 @@ def test_any_combination_matches_stock(variant, specimens, search, tmp_path):
         if block := getattr(specimen.stock.config, "index_block_size", 0):  # MiniMax-M3's modules count padding in
             # Older ones take positions for places in the cache, which no padding suits.
             padding = [each // block * block if HAS_COMPRESSED_CACHE else 0 for each in padding]
+        if not HAS_COMPRESSED_CACHE:
+            padding, script = within_older_limits(specimen.stock.config, setup, padding, script)
         with loaded(specimen, setup, tmp_path) as model:
             play(model, specimen, padding, script)
             note("The calls were right, and now comes the engine.")
