@@ -33,7 +33,7 @@ from ktransformers.compat import CACHE_KEYWORD
 from ktransformers.kernels.devices import CPU
 from ktransformers.runtime import masks, rope
 from ktransformers.runtime.gpu_model import GpuModel
-from ktransformers.runtime.kv_cache import adapter
+from ktransformers.runtime.kv_cache import adapter, cached_padding
 from ktransformers.runtime.model_runner import HIDDEN_STATES_TO, whole_program
 from ktransformers.runtime.watch import has_stock_method, hook_count
 from ktransformers.speculation.decode_steps import DecodeSteps, SpeculativeSteps, WholeModel
@@ -47,7 +47,7 @@ _SKIPPED_METHODS = (
     "prepare_inputs_for_generation",
 )
 # Any other argument goes to the modules, which may have a use for it.
-_KNOWN_INPUTS = {
+KNOWN_INPUTS = {
     CACHE_KEYWORD,
     "attention_mask",
     "position_ids",
@@ -206,9 +206,12 @@ class _Logits:
     ) -> DecodeSteps | None:
         """None if they could not go on from this mask or this cache."""
         program, cache = self._program, self.cache
-        padding = masks.left_padding(self._inputs, len(prompt), adapter.length_of(cache, program.specs) + 1)
+        cached = adapter.length_of(cache, program.specs)
+        padding = masks.left_padding(self._inputs, len(prompt), cached + 1)
         is_recording = any(vars(layer).get("record_past") for layer in cache.layers)
         if padding is None or is_recording or not adapter.can_adapt(cache, program.specs):
+            return None
+        if cached_padding.has_changed(cache, padding, cached):
             return None
         positions = self._inputs["position_ids"][:, -1].expand(len(prompt)).tolist()
         if self._speculator is None or state is None:
@@ -240,7 +243,7 @@ def _whole_model(model: PreTrainedModel, speculator: Speculator | None) -> Whole
 def _are_plain(inputs: dict[str, Any]) -> bool:
     positions = inputs.get("position_ids")
     return (
-        all(name in _KNOWN_INPUTS or value is None for name, value in inputs.items())
+        all(name in KNOWN_INPUTS or value is None for name, value in inputs.items())
         and type(inputs.get(CACHE_KEYWORD)) is DynamicCache
         and inputs["use_cache"]
         and isinstance(inputs.get("logits_to_keep", 0), int)

@@ -30,6 +30,7 @@ from ktransformers.optimize.media import refuse_media
 from ktransformers.optimize.options import Options
 from ktransformers.optimize.plan.planner import DraftPlan, Plan, make_plan, warn_of_full_nodes
 from ktransformers.optimize.plan.speculation import plan_speculation
+from ktransformers.optimize.prefill import install_chunked_prefill
 from ktransformers.runtime.gpu_resources import GpuResources
 from ktransformers.runtime.model_runner import ModelRunner
 from ktransformers.runtime.native_layers import NativeLayers
@@ -137,6 +138,8 @@ def _load(
     refuse_media(model, plan.checkpoint.stored)
     if family := family_of(decoder):
         family.mend_modules(decoder)
+    if family and family.has_sparse_attention and model.can_generate():
+        install_chunked_prefill(model)
     if family and plan.tiers.native_specs:
         native = NativeLayers(decoder, family, plan.tiers.native_specs, cpu, gpus, plan.tiers.has_native_collapse)
         ModelRunner(model, family, native).install(input_devices[plan.tiers.decoder])

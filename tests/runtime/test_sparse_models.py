@@ -9,6 +9,7 @@ from ktransformers.engine.scheduler import Scheduler
 from ktransformers.errors import KTransformersWarning
 from ktransformers.families import streams
 from ktransformers.operators.embedding import DiskWeight
+from ktransformers.optimize import prefill
 from ktransformers.optimize.optimize import plan_model
 from ktransformers.optimize.options import Options
 from ktransformers.runtime import cpu_program
@@ -40,7 +41,7 @@ def test_any_layer_may_run_as_modules_among_native_ones(case, tmp_path, native_r
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("case", CASES if HAS_COMPRESSED_CACHE else CASES[:2])  # an older cache refuses the others
+@pytest.mark.parametrize("case", CASES if HAS_COMPRESSED_CACHE else CASES[:-1])  # an older cache refuses Qwen's
 def test_modules_go_on_from_the_native_decode_loop(case, tmp_path):
     model, stock = pair(case, tmp_path)
     assert whole_program(model)
@@ -134,6 +135,74 @@ def test_a_long_prompt_holds_the_hidden_states_of_one_chunk_at_a_time(case, tmp_
     with watch(model.model.embed_tokens):  # which may count on seeing the whole prompt
         model(ids)
     assert lengths[-1] == 70
+
+
+def record_passes(model, monkeypatch):
+    """The lengths of those through the modules. A hook would keep the prompt whole."""
+    lengths, kind = [], type(model.model.layers[0])
+    forward = kind.forward
+
+    def recording(layer, hidden, *args, **kwargs):
+        lengths.extend([hidden.shape[1]] if layer is model.model.layers[0] else [])
+        return forward(layer, hidden, *args, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", recording)
+    return lengths
+
+
+def generated(model, **inputs):
+    settings = {"max_new_tokens": 2, "eos_token_id": None, "do_sample": False, "output_logits": True}
+    return model.generate(**inputs, **settings, return_dict_in_generate=True)
+
+
+@pytest.mark.full(but=["deepseek_v4"])
+@pytest.mark.parametrize("case", CASES)
+@torch.no_grad()
+def test_generate_gives_the_modules_a_long_prompt_in_chunks(case, tmp_path, monkeypatch):
+    model, stock = pair(case, tmp_path, fuse=False)
+    monkeypatch.setattr(cpu_program, "CHUNK_TOKENS", 16)
+    lengths, ids = record_passes(model, monkeypatch), tiny.ids(49, batch=2)
+
+    def check(expected_lengths, cached=0, **inputs):
+        outputs = []
+        for each in (stock, model):
+            cache = {CACHE_KEYWORD: each(ids[:, :cached], use_cache=True)[CACHE_KEYWORD]} if cached else {}
+            lengths.clear()
+            outputs.append(generated(each, **inputs, **cache))
+        assert lengths[:-1] == expected_lengths
+        assert torch.equal(outputs[1].sequences, outputs[0].sequences)
+        assert_close(outputs[1].logits, outputs[0].logits)
+        return outputs[1]
+
+    full, padded, with_gap = torch.ones(3, 2, 49, dtype=torch.long)
+    padded[1, :19], with_gap[1, 10:15] = 0, 0
+    for mask in (full, padded, with_gap):
+        is_whole = case == "minimax_m3_vl_text" and not HAS_COMPRESSED_CACHE and mask is not full
+        check([49] if is_whole else [12, 12, 12, 13], input_ids=ids, attention_mask=mask)
+    check([14, 15], cached=20, input_ids=ids, attention_mask=full)
+    check([14, 15], cached=20, input_ids=ids[:, 20:], attention_mask=full)
+    if case != "deepseek_v4":  # which routes by id
+        check([12, 12, 12, 13], inputs_embeds=stock.model.embed_tokens(ids), attention_mask=full)
+    check([30, 19], input_ids=ids, attention_mask=full, prefill_chunk_size=30)
+    check([49], input_ids=ids, attention_mask=full, use_cache=False)
+    assert check([49], input_ids=ids, attention_mask=full, output_hidden_states=True).hidden_states[0][0].shape[1] == 49
+    with watch(model.model.layers[1]):
+        check([49], input_ids=ids, attention_mask=full)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", CASES)
+def test_chunks_among_native_layers_shrink_as_the_prompt_grows(case, tmp_path, monkeypatch):
+    model, stock = pair(case, tmp_path)
+    model.model.layers[0].train()
+    monkeypatch.setattr(prefill, "_LEAST_SCORE_BYTES", 1 << 19)
+    lengths, longest = record_passes(model, monkeypatch), []
+    for length in (20, 200):
+        lengths.clear()
+        inputs = {"input_ids": tiny.ids(length), "attention_mask": torch.ones(1, length, dtype=torch.long)}
+        assert_close(generated(model, **inputs).logits, generated(stock, **inputs).logits)
+        longest.append(max(lengths))
+    assert longest[0] == 20 and longest[1] <= 50
 
 
 @pytest.mark.full
