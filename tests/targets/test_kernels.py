@@ -174,6 +174,18 @@ def test_attention(emulated, target, rows, size, spread):
 
 
 @every_foreign_base
+@pytest.mark.parametrize(("heads", "size", "count"), [(64, 272, 64), (16, 48, 37)])
+def test_the_kernels_of_sparse_attention(emulated, target, heads, size, count):
+    queries, weights = normal(heads, size) / size**0.5, normal(heads, seed=2)
+    keys = normal(count, size, seed=1).astype(np.float16)
+    products = queries.astype(np.float64) @ keys.T
+    scores = emulated(target).call("score_entries", size, queries, weights, keys)
+    np.testing.assert_allclose(scores[:count], weights @ products.clip(0), atol=1e-4)
+    out = emulated(target).call("attend_by_heads", size, queries, keys)
+    np.testing.assert_allclose(out.reshape(heads, -1), 2**products @ keys / (2**products).sum(1)[:, None], atol=1e-5)
+
+
+@every_foreign_base
 @pytest.mark.parametrize(("tokens", "width"), [(1, 128), (35, 38)])
 def test_the_recurrent_kernels(emulated, target, tokens, width):
     """One input stands for all of a step's, and its first column for those that are one number."""

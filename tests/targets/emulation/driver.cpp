@@ -152,6 +152,44 @@ Floats attend(const Target& target) {
   return sums;
 }
 
+// At most one tile of them.
+std::vector<const void*> rows_of(const std::vector<Half>& keys, int width) {
+  std::vector<const void*> rows;
+  for (size_t first = 0; first < keys.size(); first += width) rows.push_back(&keys[first]);
+  return rows;
+}
+
+// The keys are the values too.
+Floats attend_by_heads(const Target& target) {
+  const int width = scalar();
+  const Floats queries = array<float>();
+  const auto keys = array<Half>();
+  const auto rows = rows_of(keys, width);
+  const int heads = queries.size() / width;
+  Floats transposed(queries.size()), sums(queries.size()), totals(heads * kPanelRows), peaks(heads, kNoPeak);
+  target.transpose(queries.data(), heads, width, transposed.data());
+  target.attend_by_heads({width, 0, transposed.data()}, {rows.data(), static_cast<int>(rows.size()), 0, true},
+                         {heads, width, sums.data(), totals.data(), peaks.data()});
+  for (int i = 0; i < heads * width; ++i) {
+    const float* total = &totals[i / width * kPanelRows];
+    sums[i] /= std::reduce(total, total + kPanelRows);
+  }
+  return sums;
+}
+
+// [kTileKeys], of one query
+Floats score_entries(const Target& target) {
+  const int width = scalar();
+  const Floats queries = array<float>(), weights = array<float>();
+  const auto keys = array<Half>();
+  const auto rows = rows_of(keys, width);
+  Floats scratch(width * kTileKeys), scores(kTileKeys);
+  target.score_entries({1, static_cast<int>(weights.size()), width, queries.data(), weights.data(), scratch.data(),
+                        scores.data(), kTileKeys},
+                       {rows.data(), static_cast<int>(rows.size()), 0, true});
+  return scores;
+}
+
 // Each of these three takes one head, and returns its results followed by its state.
 Floats convolve(const Target& target) {
   const int channels = scalar();
@@ -188,6 +226,7 @@ Floats apply_delta_rule(const Target& target) {
                            width,
                            width,
                            0.1f,
+                           0,
                            true});
   out.insert(out.end(), state.begin(), state.end());
   return out;
@@ -212,6 +251,8 @@ const std::map<std::string, Floats (*)(const Target&)> kCalls = {
     {"through_halves", through_halves},
     {"multiply_dense", multiply_dense},
     {"attend", attend},
+    {"attend_by_heads", attend_by_heads},
+    {"score_entries", score_entries},
     {"convolve", convolve},
     {"apply_delta_rule", apply_delta_rule},
     {"selective_scan", selective_scan},
