@@ -51,7 +51,7 @@ MODULES = {"deepseek_v3", "deepseek_v32", "deepseek_v4", "doge", "gemma4_text", 
 MODULES |= {"granitemoehybrid", "kimi_linear", "lfm2_moe", "llama4_text", "minimax", "nemotron_h", "qwen3_next"}
 
 
-@pytest.mark.parametrize("model_type", odd_models.marked(MODULES, in_ci={"deepseek_v32", "minimax"}))
+@pytest.mark.parametrize("model_type", odd_models.marked(MODULES, in_ci={"minimax"}))
 def test_the_longest_prompt_is_read_within_the_memory_that_was_counted(model_type, tmp_path, free_memory):
     config = odd_models.config(model_type, max_position_embeddings=1024, vocab_size_per_layer_input=tiny.VOCABULARY)
     stock = tiny.stock(config)

@@ -52,6 +52,7 @@ def test_requests_that_share_a_prefix_match_stock(pair):
         assert continued.result.cached_tokens == tiny.PAST_SPANS + 2
 
 
+@pytest.mark.full(but=["deepseek_v32"])
 def test_modules_get_snapshots_only_of_what_cannot_be_cut_back(saved):
     """So they have the same size at any length, and an indexer with a row for each token needs none."""
     scheduler = Scheduler(optimize_and_load_gguf(saved.empty(), fuse=False), chunk_size=64)

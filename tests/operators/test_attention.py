@@ -283,8 +283,8 @@ def peak_bytes(function, *args, **kwargs):
     ("kwargs", "implementation", "options"),
     [
         ("", "eager", {}),
-        ("absorb_for_prefill: true", "sdpa", {}),
-        ("", "sdpa", {"cache_implementation": "static"}),
+        pytest.param("absorb_for_prefill: true", "sdpa", {}, marks=pytest.mark.full),
+        pytest.param("", "sdpa", {"cache_implementation": "static"}, marks=pytest.mark.full),
     ],
 )
 def test_a_padded_prompt_needs_memory_in_proportion_to_its_length(tmp_path, rules, kwargs, implementation, options):

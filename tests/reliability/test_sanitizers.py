@@ -65,6 +65,7 @@ def isa():
     pytest.skip("this machine runs only the portable kernels")
 
 
+@pytest.mark.full(but=["address,undefined"])
 @pytest.mark.parametrize("sanitizers", RUNTIMES)
 def test_a_sanitizer_finds_nothing(sanitizers, isa, models):
     run_scenarios(build(sanitizers, isa, False), isa, models, [RUNTIMES[sanitizers], "libstdc++.so"])

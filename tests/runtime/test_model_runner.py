@@ -68,6 +68,7 @@ def assert_close(ours, stock):
     torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.full(but=[case for case in CASES if not case.endswith(("-other-sizes", "-shared"))])
 @pytest.mark.parametrize("case", CASES)
 def test_every_family_matches_stock_on_prompts_and_single_tokens(case, tmp_path, native_runs):
     model, stock = pair(case, tmp_path)

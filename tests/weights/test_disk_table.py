@@ -36,6 +36,7 @@ def sharded(values, count):
     return {f"shard_{number}.weight": shard for number, shard in enumerate(values.tensor_split(count))}
 
 
+@pytest.mark.full(but=["BF16", "Q8_0", "IQ4_NL"])
 @pytest.mark.parametrize("kind", [kind for kind in blocks.TYPES if kind in TYPES])
 def test_rows_of_every_gguf_type(kind, tmp_path):
     stored = blocks.random_rows(kind, 50, {1: 40, 32: 160}.get(blocks.block_columns(kind), 512))
